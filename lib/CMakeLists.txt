@@ -1,0 +1,42 @@
+file(GLOB sources CONFIGURE_DEPENDS
+     base/*.cpp ../format/*.cpp aio/*.cpp checkpoint/*.cpp interop/*.cpp)
+if(WIN32)
+  list(FILTER sources EXCLUDE REGEX "/(posix|uring)_[a-z_]*\\.cpp$")
+else()
+  list(FILTER sources EXCLUDE REGEX "/win32_[a-z_]*\\.cpp$")
+endif()
+
+add_library(dscheckpoint STATIC ${sources} ${DSCHECKPOINT_FETCHED_SOURCES})
+add_library(dscheckpoint::dscheckpoint ALIAS dscheckpoint)
+dscheckpoint_settings(dscheckpoint)
+target_compile_features(dscheckpoint PUBLIC cxx_std_20)
+target_compile_definitions(dscheckpoint PRIVATE
+  DSCHECKPOINT_VERSION="${PROJECT_VERSION}" _FILE_OFFSET_BITS=64)
+target_include_directories(dscheckpoint PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(dscheckpoint PRIVATE ${DSCHECKPOINT_LIBRARIES} Threads::Threads)
+
+if(DSCHECKPOINT_FETCHED_SOURCES)
+  set_source_files_properties(${DSCHECKPOINT_FETCHED_SOURCES} PROPERTIES
+    COMPILE_DEFINITIONS "ZSTD_DISABLE_ASM;LIBURING_INTERNAL;_GNU_SOURCE" COMPILE_OPTIONS -w)
+endif()
+
+# Only *_avx2.cpp files may use AVX2. They are called after a check of the processor.
+set(avx2_sources ${sources})
+list(FILTER avx2_sources INCLUDE REGEX "_avx2\\.cpp$")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_source_files_properties(${avx2_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+    COMPILE_OPTIONS $<IF:$<CXX_COMPILER_ID:MSVC>,/arch:AVX2,-mavx2>)
+endif()
+
+if(NOT SKBUILD)
+  include(CMakePackageConfigHelpers)
+  set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/dscheckpoint)
+  write_basic_package_version_file(dscheckpointConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+  install(TARGETS dscheckpoint EXPORT dscheckpointTargets)
+  install(DIRECTORY include/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  install(EXPORT dscheckpointTargets NAMESPACE dscheckpoint:: DESTINATION ${package_dir})
+  install(FILES cmake/dscheckpointConfig.cmake
+          ${CMAKE_CURRENT_BINARY_DIR}/dscheckpointConfigVersion.cmake DESTINATION ${package_dir})
+endif()

@@ -1,0 +1,25 @@
+// What a command-line program needs from the OS. The library itself never calls these.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace dscheckpoint::aio::console {
+
+enum class Output { results, messages }; // stdout, stderr
+
+// The arguments after the program's name, as UTF-8.
+std::vector<std::string> arguments(int count, char** values);
+// The paths that an argument stands for, where the shell leaves wildcards to the program.
+std::vector<std::string> expand_wildcards(const std::string& argument);
+
+// Turns Ctrl-C and its like into stop_signal(), and the signals of a closed pipe and a file-size
+// limit into failed writes. Keeps a closed standard stream from being reused for a data file.
+void prepare_process();
+int stop_signal(); // the signal that asked the process to stop, or 0
+
+int write(Output output, std::string_view value); // an OS code, or 0 once all of it is written
+unsigned terminal_columns(Output output);         // 0 if it is not a terminal
+
+} // namespace dscheckpoint::aio::console

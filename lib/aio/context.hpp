@@ -1,0 +1,70 @@
+// One operation's view of the OS: its settings, its statistics, and its errors.
+#pragma once
+
+#include "aio/os.hpp"
+#include "dscheckpoint/error.hpp"
+
+#include <mutex>
+
+namespace dscheckpoint::aio {
+
+// The fault for a failed call: its name, the OS's words and code, and advice for that cause.
+Fault os_fault(const Status& status, const Path& path);
+void check(const Status& status, const Path& path);
+std::string reason(const Status& status); // "fcntl: Invalid argument"
+
+// Counts transient failures in a row and pauses between them, for about a second in all.
+class Backoff {
+public:
+  [[nodiscard]] bool try_again();
+
+private:
+  unsigned attempts_ = 0;
+};
+
+// Safe to share between threads. It must outlive the files and channels made with it.
+class Context {
+public:
+  explicit Context(IoOptions options); // validates them
+
+  [[nodiscard]] Os& os() const { return *options_.os; }
+  [[nodiscard]] const IoOptions& options() const { return options_; }
+
+  // How many workers to start for `job_count` transfers, and how many each keeps in flight.
+  struct Staffing {
+    unsigned workers;
+    unsigned depth;
+  };
+  [[nodiscard]] Staffing staffing(std::uint64_t job_count, std::size_t buffer_bytes) const;
+
+  std::unique_ptr<Queue> make_queue(unsigned depth);
+
+  // Repeats `call` while it fails transiently. Never for a sync or a close.
+  template <class Call> Status retrying(Call&& call) {
+    for (Backoff backoff;;) {
+      const Status status = call();
+      if (status.cause != Cause::transient || !backoff.try_again()) return status;
+      record([](Statistics& statistics) { ++statistics.retries; });
+    }
+  }
+
+  template <class Update> void record(Update&& update) {
+    const std::lock_guard lock(mutex_);
+    update(statistics_);
+  }
+  void note_direct_io(bool direct);
+  void note_memory_locked(bool locked);
+  void note_fallback(const std::string& message); // each message is kept once
+  void warn(const std::string& message);
+  void report(const Progress& progress) const;
+  [[nodiscard]] Statistics statistics() const;
+
+private:
+  IoOptions options_;
+  mutable std::mutex mutex_;
+  Statistics statistics_;
+  bool any_buffered_ = false;
+  bool any_unlocked_ = false;
+};
+
+} // namespace dscheckpoint::aio

@@ -1,0 +1,145 @@
+// The seam: every effect on the file system passes through Os and Queue.
+//
+// An implementation makes one call and reports its raw result. It never retries, resumes or
+// throws; File and Channel do that, once, for all of them. Tests wrap or replace it.
+#pragma once
+
+#include "dscheckpoint/options.hpp"
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace dscheckpoint::aio {
+
+using Path = std::filesystem::path;
+using Handle = std::intptr_t;
+
+// What the portable code needs to know about an OS code.
+enum class Cause {
+  none,
+  not_found,
+  exists,
+  no_space,
+  permission,
+  too_many_files,
+  unsupported, // this file system or kernel does not offer the call
+  invalid,     // EINVAL, which is also how direct I/O and rename flags are refused
+  transient,   // nothing happened, and the same call may work: EINTR, EAGAIN, a sharing violation
+  locked,      // try_lock only: somebody else holds the lock
+  other,
+};
+
+struct [[nodiscard]] Status {
+  Cause cause = Cause::none;
+  int code = 0;          // errno, or the Win32 error
+  const char* call = ""; // "fsync", "WriteFile"
+
+  [[nodiscard]] bool ok() const { return cause == Cause::none; }
+  [[nodiscard]] bool refused() const {
+    return cause == Cause::unsupported || cause == Cause::invalid;
+  }
+};
+
+// The Status of a native OS code, and the OS's own words for that code.
+Status status_of(int code, const char* call);
+std::string code_text(int code);
+
+enum class Access {
+  read,
+  create, // read and write a new file; Cause::exists if the name is taken
+  update, // read and write an existing file
+};
+
+enum class FileType { regular, directory, link, other };
+
+struct FileStatus {
+  FileType type = FileType::other;
+  std::uint64_t size_bytes = 0;
+  std::int64_t modified_ns = 0;
+  std::int64_t changed_ns = 0; // also moves when the modification time is set back
+  std::uint64_t device = 0;
+  std::uint64_t inode = 0;
+
+  bool operator==(const FileStatus&) const = default;
+};
+
+struct VolumeStatus {
+  std::uint64_t free_bytes = 0;
+  bool in_memory = false;     // writes cost CPU time and never wait for a device
+  bool serial_writes = false; // a file takes one write at a time, so several files go faster
+};
+
+enum class Advice { drop_cache, start_writeback };
+
+enum class Direction { read, write };
+
+struct Operation {
+  Direction direction = Direction::read;
+  Handle handle = -1;
+  std::uint64_t offset = 0;
+  std::byte* data = nullptr;
+  std::uint32_t size_bytes = 0;
+  std::uint32_t tag = 0; // below the queue's depth, and unique among the operations in flight
+};
+
+struct Completion {
+  std::uint32_t tag = 0;
+  Status status;
+  std::uint32_t bytes_done = 0; // may be short; 0 for a read at the end of the file
+};
+
+// Transfers in flight. One thread makes, uses and destroys a queue. The destructor returns only
+// when the OS has stopped using every buffer.
+class Queue {
+public:
+  virtual ~Queue() = default;
+  virtual void push(const Operation& operation) = 0;
+  // Starts what was pushed. What a failure leaves unstarted stays pushed.
+  virtual Status submit() = 0;
+  // Appends finished operations, in any order. With `wait`, submits and blocks until there is one
+  // or a signal arrives.
+  virtual Status reap(bool wait, std::vector<Completion>& out) = 0;
+};
+
+// Safe to call from any thread.
+class Os {
+public:
+  virtual ~Os() = default;
+
+  [[nodiscard]] virtual Backend preferred_backend() const = 0;
+  virtual Status make_queue(Backend backend, unsigned depth, std::unique_ptr<Queue>& out) = 0;
+
+  // With `direct`, asks to bypass the page cache. A refusal of just that leaves an open, buffered
+  // file and its reason in `direct_status`.
+  virtual Status open(const Path& path, Access access, bool direct, Handle& out,
+                      Status& direct_status) = 0;
+  virtual Status leave_direct(Handle handle) = 0;
+  virtual Completion transfer(const Operation& operation) = 0;       // blocks
+  virtual Status allocate(Handle handle, std::uint64_t size_bytes) = 0; // also grows the size
+  virtual Status resize(Handle handle, std::uint64_t size_bytes) = 0;
+  virtual Status advise(Handle handle, Advice advice, std::uint64_t offset,
+                        std::uint64_t size_bytes) = 0;
+  virtual Status try_lock(Handle handle) = 0; // exclusive and advisory, until the handle closes
+  virtual Status status(Handle handle, FileStatus& out) = 0;
+  virtual Status sync(Handle handle) = 0;
+  virtual Status close(Handle handle) = 0; // the handle is gone whatever the result
+
+  virtual Status status(const Path& path, bool follow_link, FileStatus& out) = 0;
+  virtual Status volume_status(const Path& path, VolumeStatus& out) = 0;
+  virtual Status list(const Path& directory, std::vector<std::string>& names) = 0;
+  virtual Status make_directory(const Path& path) = 0;
+  virtual Status rename(const Path& from, const Path& to, bool replace) = 0;
+  virtual Status link(const Path& from, const Path& to) = 0;
+  virtual Status remove(const Path& path) = 0;
+  virtual Status remove_directory(const Path& path) = 0; // only an empty one
+  virtual Status sync_directory(const Path& path) = 0;
+};
+
+std::shared_ptr<Os> native_os();
+
+// The `threads` backend: a queue served by threads that call os.transfer().
+std::unique_ptr<Queue> make_thread_queue(Os& os, unsigned depth);
+
+} // namespace dscheckpoint::aio

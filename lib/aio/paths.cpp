@@ -1,0 +1,139 @@
+#include "aio/paths.hpp"
+
+#include "base/failure.hpp"
+
+#include <algorithm>
+
+namespace dscheckpoint::aio {
+namespace {
+
+bool discarded(Context& context, const Status& status, const Path& path) {
+  if (status.ok() || status.cause == Cause::not_found) return true;
+  context.warn(text("could not remove {} ({})", to_utf8(path), reason(status)));
+  return false;
+}
+
+// For file systems that cannot refuse a taken name as part of a rename.
+Status rename_without_flag(Context& context, const Path& from, const Path& to) {
+  Os& os = context.os();
+  const Status linked = context.retrying([&] { return os.link(from, to); });
+  if (linked.ok()) discard_file(context, from);
+  if (!linked.refused() && linked.cause != Cause::permission) return linked;
+
+  context.note_fallback("the file system has no exclusive rename; if two writers race for one new "
+                        "path, the later one replaces the earlier");
+  if (status_if_present(context, to, Links::keep)) return {Cause::exists, 0, "rename"};
+  return context.retrying([&] { return os.rename(from, to, true); });
+}
+
+} // namespace
+
+Path tidy_path(const Path& path) {
+  if (path.empty()) refuse("the path is empty");
+  if (path.native().find(Path::value_type{}) != Path::string_type::npos) {
+    refuse("the path {} holds a NUL character", quote(to_utf8(path)));
+  }
+  return path.has_filename() || !path.has_relative_path() ? path : path.parent_path();
+}
+
+Path parent_directory(const Path& path) {
+  return path.has_parent_path() ? path.parent_path() : Path(".");
+}
+
+FileStatus path_status(Context& context, const Path& path) {
+  FileStatus out;
+  check(context.retrying([&] { return context.os().status(path, true, out); }), path);
+  return out;
+}
+
+std::optional<FileStatus> status_if_present(Context& context, const Path& path, Links links) {
+  FileStatus out;
+  const Status status =
+      context.retrying([&] { return context.os().status(path, links == Links::follow, out); });
+  if (status.cause == Cause::not_found) return std::nullopt;
+  check(status, path);
+  return out;
+}
+
+VolumeStatus volume_status(Context& context, const Path& path) {
+  VolumeStatus out;
+  return context.os().volume_status(path, out).ok() ? out : VolumeStatus{};
+}
+
+std::vector<std::string> list_directory(Context& context, const Path& path) {
+  std::vector<std::string> names;
+  check(context.retrying([&] { return context.os().list(path, names); }), path);
+  std::ranges::sort(names);
+  return names;
+}
+
+void sync_directory(Context& context, const Path& path) {
+  const Status status = context.os().sync_directory(path);
+  if (!status.refused()) return check(status, path);
+  context.note_fallback(text("directories cannot be synced ({}); names are as durable as the file "
+                             "system makes them",
+                             reason(status)));
+}
+
+bool discard_file(Context& context, const Path& path) {
+  return discarded(context, context.retrying([&] { return context.os().remove(path); }), path);
+}
+
+bool discard_directory(Context& context, const Path& path) {
+  const Status status = context.retrying([&] { return context.os().remove_directory(path); });
+  return status.cause != Cause::exists && discarded(context, status, path);
+}
+
+Status rename_path(Context& context, const Path& from, const Path& to, bool replace) {
+  const Status status = context.retrying([&] { return context.os().rename(from, to, replace); });
+  return status.refused() && !replace ? rename_without_flag(context, from, to) : status;
+}
+
+NewDirectories::NewDirectories(Context& context, const Path& path)
+    : context_(context), path_(path) {
+  try {
+    create(path);
+  } catch (...) {
+    remove_created();
+    throw;
+  }
+}
+
+void NewDirectories::create(const Path& path) {
+  const auto make = [&] { return context_.os().make_directory(path); };
+  std::optional<FileStatus> found = status_if_present(context_, path);
+  if (!found) {
+    if (path.has_parent_path() && path.has_relative_path()) create(path.parent_path());
+    const Status status = context_.retrying(make);
+    if (status.ok()) return created_.push_back(path);
+    if (status.cause != Cause::exists) check(status, path);
+    found = path_status(context_, path); // somebody else was faster, or it is a dangling link
+  }
+  if (found->type != FileType::directory) {
+    throw Error(Fault{.kind = ErrorKind::exists,
+                      .cause = "it exists and is not a directory",
+                      .path = to_utf8(path),
+                      .advice = "Choose another path"});
+  }
+}
+
+void NewDirectories::sync_parents() {
+  const std::uint64_t device = path_status(context_, path_).device;
+  for (Path child = path_; child.has_relative_path(); child = child.parent_path()) {
+    const Path parent = parent_directory(child);
+    if (std::ranges::find(created_, child) != created_.end()) {
+      sync_directory(context_, parent);
+      continue;
+    }
+    if (path_status(context_, parent).device != device) return;
+    // A folder that this user may pass through but not open holds no entry that we made.
+    const Status status = context_.os().sync_directory(parent);
+    if (!status.refused() && status.cause != Cause::permission) check(status, parent);
+  }
+}
+
+void NewDirectories::remove_created() noexcept {
+  for (; !created_.empty(); created_.pop_back()) discard_directory(context_, created_.back());
+}
+
+} // namespace dscheckpoint::aio

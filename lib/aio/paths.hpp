@@ -1,0 +1,53 @@
+// Checked operations on names and directories.
+#pragma once
+
+#include "aio/context.hpp"
+
+#include <optional>
+
+namespace dscheckpoint::aio {
+
+enum class Links { follow, keep };
+
+// `path` without a trailing separator. An empty path, or one holding a NUL, is refused.
+Path tidy_path(const Path& path);
+Path parent_directory(const Path& path); // "." for a bare name
+
+FileStatus path_status(Context& context, const Path& path); // follows links
+std::optional<FileStatus> status_if_present(Context& context, const Path& path,
+                                            Links links = Links::follow);
+VolumeStatus volume_status(Context& context, const Path& path); // the defaults if it cannot tell
+std::vector<std::string> list_directory(Context& context, const Path& path); // sorted
+void sync_directory(Context& context, const Path& path);
+
+// Removes a file or an empty directory. A failure is a warning: nothing depends on it but space.
+bool discard_file(Context& context, const Path& path);
+bool discard_directory(Context& context, const Path& path);
+
+// Renames atomically. Without `replace`, a taken name is Cause::exists. Where a file system reports
+// a failure for a rename that happened, as NFS can, so does this: look before cleaning up.
+Status rename_path(Context& context, const Path& from, const Path& to, bool replace);
+
+// Creates a directory and its missing parents, and removes the empty ones again unless kept.
+class NewDirectories {
+public:
+  NewDirectories(Context& context, const Path& path);
+  NewDirectories(const NewDirectories&) = delete;
+  NewDirectories& operator=(const NewDirectories&) = delete;
+  ~NewDirectories() { remove_created(); }
+
+  // Makes the way to the directory durable. A run that was killed may have created any part of it
+  // and not synced, so this covers every parent, and not just those of what was created here.
+  void sync_parents();
+  void keep() { created_.clear(); }
+
+private:
+  void create(const Path& path);
+  void remove_created() noexcept;
+
+  Context& context_;
+  Path path_;
+  std::vector<Path> created_; // outermost first
+};
+
+} // namespace dscheckpoint::aio

@@ -1,0 +1,78 @@
+#include "aio/system.hpp"
+
+#include "base/numbers.hpp"
+
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <random>
+
+namespace dscheckpoint::aio {
+namespace {
+
+constexpr std::size_t huge_page_bytes = std::size_t{2} << 20;
+
+bool wants_huge_pages(std::size_t size_bytes) { return size_bytes >= huge_page_bytes / 2; }
+
+std::size_t mapped_size(std::size_t size_bytes) {
+  return round_up(size_bytes, wants_huge_pages(size_bytes) ? huge_page_bytes : limits::page_bytes);
+}
+
+} // namespace
+
+std::byte* map_pages(std::size_t size_bytes) {
+  const std::size_t size = mapped_size(size_bytes);
+  // Only an aligned range gets huge pages: map more than needed and cut off both ends.
+  const std::size_t slack = wants_huge_pages(size_bytes) ? huge_page_bytes : 0;
+  void* mapping =
+      ::mmap(nullptr, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return nullptr;
+  auto* data = static_cast<std::byte*>(mapping);
+  if (slack > 0) {
+    const auto address = reinterpret_cast<std::uintptr_t>(mapping);
+    const std::size_t head = round_up(address, huge_page_bytes) - address;
+    if (head > 0) ::munmap(data, head);
+    data += head;
+    ::munmap(data + size, slack - head);
+    ::madvise(data, size, MADV_HUGEPAGE); // only speed depends on it
+  }
+  // Should this be refused, a transfer that a fork corrupts still fails its block's checksum.
+  ::madvise(data, size, MADV_DONTFORK);
+  return data;
+}
+
+void unmap_pages(std::byte* data, std::size_t size_bytes) {
+  ::munmap(data, mapped_size(size_bytes));
+}
+
+int lock_pages(std::byte* data, std::size_t size_bytes) {
+  return ::mlock(data, size_bytes) == 0 ? 0 : errno;
+}
+
+std::uint64_t process_id() { return static_cast<std::uint64_t>(::getpid()); }
+
+unsigned usable_cores() {
+  cpu_set_t allowed;
+  if (::sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+    return static_cast<unsigned>(CPU_COUNT(&allowed));
+  }
+  return static_cast<unsigned>(std::max(1L, ::sysconf(_SC_NPROCESSORS_ONLN)));
+}
+
+void fill_random(std::span<std::byte> out) {
+  if (::getrandom(out.data(), out.size(), 0) == static_cast<ssize_t>(out.size())) return;
+  std::random_device device;
+  for (std::byte& value : out) value = static_cast<std::byte>(device());
+}
+
+std::string name_problem(std::string_view name) {
+  return name.size() > 255 ? "it is longer than 255 bytes" : "";
+}
+
+std::string name_key(std::string_view path) { return std::string(path); }
+
+} // namespace dscheckpoint::aio

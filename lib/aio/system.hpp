@@ -1,0 +1,26 @@
+// What the library needs from the OS besides files: memory and facts about the process.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace dscheckpoint::aio {
+
+// Zeroed pages that a forked child does not inherit; null if there is no memory.
+std::byte* map_pages(std::size_t size_bytes);
+void unmap_pages(std::byte* data, std::size_t size_bytes);
+int lock_pages(std::byte* data, std::size_t size_bytes); // an OS code, or 0
+
+std::uint64_t process_id();
+unsigned usable_cores();
+void fill_random(std::span<std::byte> out);
+
+// Why this OS cannot hold a file or folder called `name`; empty if it can.
+std::string name_problem(std::string_view name);
+// A key that is equal for two paths if this OS takes them for the same file.
+std::string name_key(std::string_view path);
+
+} // namespace dscheckpoint::aio

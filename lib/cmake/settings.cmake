@@ -1,0 +1,25 @@
+# dscheckpoint_settings(TARGET) gives one of our targets the warnings, the sanitizers and the
+# private headers.
+if(NOT MSVC)
+  # -O3 makes no benchmark faster, and costs a third more build time.
+  string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+endif()
+
+function(dscheckpoint_settings target)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/lib)
+  target_include_directories(${target} SYSTEM PRIVATE ${DSCHECKPOINT_HEADER_DIRS})
+  target_compile_definitions(${target} PRIVATE FMT_HEADER_ONLY)
+  if(MSVC)
+    target_compile_options(${target} PRIVATE /W3 /utf-8 /permissive- /bigobj)
+    return()
+  endif()
+  target_compile_options(${target} PRIVATE
+    -Wall -Wextra -Wconversion -Wno-sign-conversion -Wno-missing-field-initializers
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict> # GCC 12 misjudges std::string's operator+
+    $<$<BOOL:${DSCHECKPOINT_WERROR}>:-Werror>)
+  if(DSCHECKPOINT_SANITIZE)
+    target_compile_options(${target} PRIVATE
+      -fsanitize=${DSCHECKPOINT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    target_link_options(${target} PRIVATE -fsanitize=${DSCHECKPOINT_SANITIZE})
+  endif()
+endfunction()

@@ -1,0 +1,8 @@
+// The whole public API.
+#pragma once
+
+#include "dscheckpoint/aio.hpp"
+#include "dscheckpoint/files.hpp"
+#include "dscheckpoint/limits.hpp"
+#include "dscheckpoint/reader.hpp"
+#include "dscheckpoint/save.hpp"

@@ -1,0 +1,42 @@
+// Between checkpoints and the files that models are published as.
+#pragma once
+
+#include "dscheckpoint/reader.hpp"
+#include "dscheckpoint/save.hpp"
+
+namespace dscheckpoint {
+
+// Saves safetensors files, sharded sets named by their index, folders and any other files,
+// streaming them. A source that changes meanwhile is an error. docs/cli.md gives the naming rules.
+SaveResult save_files(const std::vector<std::filesystem::path>& sources,
+                      const std::filesystem::path& checkpoint, const SaveOptions& options = {},
+                      const Metadata& metadata = {});
+
+struct ExportOptions {
+  IoOptions io;
+  bool overwrite = false;
+  std::vector<std::string> only;         // globs, each of which must match; empty means everything
+  std::string strip_prefix;              // removed from the tensor names that start with it
+  std::uint64_t max_file_size_bytes = 0; // split the tensors over files with an index; 0: never
+};
+
+struct ExportResult {
+  std::uint64_t tensor_count = 0;
+  std::uint64_t file_count = 0;
+  std::uint64_t size_bytes = 0;
+  Statistics statistics;
+};
+
+// Writes a checkpoint's tensors to one file if `destination` ends in .safetensors, and else its
+// saved files, byte for byte, to a folder. The output is synced, and an exception leaves none.
+ExportResult export_files(const std::filesystem::path& checkpoint,
+                          const std::filesystem::path& destination,
+                          const ExportOptions& options = {});
+
+// Every checkpoint directory at or below `root`, uncommitted ones too, in name order. A folder
+// that cannot be listed is added to `faults`. Symbolic links below `root` are not followed.
+std::vector<std::filesystem::path> find_checkpoints(const std::filesystem::path& root,
+                                                    std::vector<Fault>& faults,
+                                                    const IoOptions& options = {});
+
+} // namespace dscheckpoint

@@ -1,0 +1,77 @@
+// What a checkpoint holds and where: manifest.json as structs. docs/format.md defines each field.
+#pragma once
+
+#include "dscheckpoint/tensor.hpp"
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace dscheckpoint {
+
+inline constexpr std::uint64_t format_version = 1;
+
+using Metadata = std::map<std::string, std::string>;
+
+// An XXH3-128 value. It detects accidents, not forgery.
+struct Checksum {
+  std::uint64_t high = 0;
+  std::uint64_t low = 0;
+
+  bool operator==(const Checksum&) const = default;
+};
+
+struct ShardInfo {
+  std::string name;
+  std::uint64_t size_bytes = 0;
+  std::uint64_t block_count = 0;
+  Checksum table_checksum;
+};
+
+// A range of a shard's stream, which is its decoded blocks in table order.
+struct Extent {
+  std::uint64_t shard = 0;
+  std::uint64_t offset = 0;
+  std::uint64_t size_bytes = 0;
+};
+
+struct Piece {
+  std::optional<Box> box; // none: the whole tensor
+  std::vector<Extent> data;
+};
+
+struct TensorInfo {
+  std::string name;
+  DType dtype = DType::u8;
+  Shape shape;
+  std::vector<Piece> pieces;           // they tile the tensor; none for an alias
+  std::optional<std::size_t> alias_of; // index of the tensor that holds this one's bytes
+};
+
+// A saved file: its own data, followed by the bytes of the tensors listed.
+struct FileInfo {
+  std::string path;
+  std::uint64_t size_bytes = 0;
+  std::vector<Extent> data;
+  std::vector<std::size_t> tensors;
+  Metadata metadata; // a safetensors file's __metadata__
+};
+
+struct Manifest {
+  std::string id;      // 32 hex digits, different for every save
+  std::string created; // UTC, as 2026-01-31T12:00:00Z
+  std::string writer;
+  Metadata metadata;
+  std::vector<ShardInfo> shards;
+  std::vector<TensorInfo> tensors;
+  std::vector<FileInfo> files;
+  std::vector<std::string> directories; // the empty ones; a file's path implies the others
+  std::string state;                    // JSON text; empty if there is none
+};
+
+// The bytes of all tensors and files, with aliases and the tensors inside files counted once.
+std::uint64_t content_bytes(const Manifest& manifest);
+
+} // namespace dscheckpoint

@@ -1,0 +1,69 @@
+// Settings that every operation takes, and the statistics that every operation returns.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace dscheckpoint {
+
+namespace aio {
+class Os;
+}
+
+// `automatic` falls back to `threads`. Any other choice is an error where it is unavailable.
+enum class Backend { automatic, uring, threads, iocp };
+
+std::string_view to_string(Backend backend);
+std::optional<Backend> parse_backend(std::string_view name);
+
+struct Progress {
+  std::string_view phase; // "save", "load" or "verify"
+  std::uint64_t bytes_done = 0;
+  std::uint64_t bytes_total = 0;
+};
+
+struct IoOptions {
+  Backend backend = Backend::automatic;
+  std::size_t block_size_bytes = std::size_t{1} << 20; // a multiple of 4096
+  unsigned queue_depth = 0;                            // transfers in flight in all; 0 chooses
+  unsigned threads = 0;                                // workers; 0 chooses
+  bool direct_io = true;                               // bypass the page cache where possible
+  bool lock_memory = false;                            // keep the buffers out of swap
+  bool batch_submit = true;                            // false: one system call per transfer
+  bool overlap = true; // false: a full queue empties completely before it is refilled
+
+  // Called on the thread that runs the operation, about twenty times a second and once more just
+  // before a result is committed. An exception from it cancels the operation, which cleans up and
+  // lets that exception pass.
+  std::function<void(const Progress&)> on_progress;
+
+  // The operating system to use; null means the real one. The type is not part of the public API.
+  std::shared_ptr<aio::Os> os;
+};
+
+struct Statistics {
+  Backend backend = Backend::automatic; // the one that ran; `automatic` if none was needed
+  bool direct_io = false;               // every block bypassed the page cache
+  bool memory_locked = false;
+  std::uint64_t bytes_read = 0;
+  std::uint64_t bytes_written = 0;
+  std::uint64_t transfers = 0;
+  std::uint64_t short_transfers = 0;  // moved fewer bytes than asked
+  std::uint64_t retries = 0;          // repeated after EINTR, EAGAIN or their like
+  std::vector<std::string> fallbacks; // what was unavailable, why, and what was done instead
+  std::vector<std::string> warnings;  // harmless failures, such as an old file left behind
+};
+
+// The library's version, such as "0.1.0".
+std::string_view version();
+
+// Reads "4096", "4K", "1.5GiB" (powers of 1024) or "5GB" (powers of 1000).
+std::uint64_t parse_size(std::string_view spelling);
+
+} // namespace dscheckpoint

@@ -1,0 +1,109 @@
+// Reading and verifying a checkpoint.
+#pragma once
+
+#include "dscheckpoint/error.hpp"
+#include "dscheckpoint/manifest.hpp"
+#include "dscheckpoint/options.hpp"
+
+#include <filesystem>
+#include <span>
+
+namespace dscheckpoint {
+
+// A destination that is not one range of memory: a file, a strided view, a device.
+class Sink {
+public:
+  virtual ~Sink() = default;
+  // Takes checked bytes, or throws. Called from several threads at once, for disjoint ranges.
+  virtual void write(std::uint64_t offset, std::span<const std::byte> bytes) = 0;
+};
+
+// Where read bytes go. Memory is borrowed until the read returns.
+class Target {
+public:
+  Target() = default;
+  Target(void* memory, std::uint64_t size_bytes)
+      : memory_(static_cast<std::byte*>(memory)), size_bytes_(size_bytes) {}
+  Target(std::shared_ptr<Sink> sink, std::uint64_t offset, std::uint64_t size_bytes)
+      : sink_(std::move(sink)), offset_(offset), size_bytes_(size_bytes) {}
+
+  // The counterpart of Data::strided. No two elements may share an address.
+  static Target strided(void* first, std::size_t element_bytes, const Shape& shape,
+                        const std::vector<std::int64_t>& strides_bytes);
+
+  [[nodiscard]] std::uint64_t size_bytes() const { return size_bytes_; }
+  void write(std::uint64_t offset, std::span<const std::byte> bytes) const;
+
+private:
+  std::byte* memory_ = nullptr;
+  std::shared_ptr<Sink> sink_;
+  std::uint64_t offset_ = 0;
+  std::uint64_t size_bytes_ = 0;
+};
+
+struct TensorRead {
+  std::string name;
+  Target target; // exactly the size of the tensor, or of the slice
+  std::optional<Box> slice = std::nullopt;
+};
+
+struct FileRead {
+  std::string path;
+  Target target; // exactly FileInfo::size_bytes
+};
+
+// An open checkpoint. It holds no file open between calls, and threads may share it.
+class Reader {
+public:
+  // Reads and checks the manifest, and nothing else.
+  explicit Reader(const std::filesystem::path& path, const IoOptions& options = {});
+  Reader(Reader&&) noexcept;
+  Reader& operator=(Reader&&) noexcept;
+  ~Reader();
+
+  [[nodiscard]] const Manifest& manifest() const;
+  [[nodiscard]] const TensorInfo* find(std::string_view name) const; // null if there is none
+  [[nodiscard]] const TensorInfo& tensor(std::string_view name) const;
+
+  // Reads only the blocks that the requests need, each once. All requests are validated before
+  // any target is touched. A block is checked before a byte of it is handed over, so after an
+  // exception the targets are partly filled but hold no wrong byte.
+  void read(std::span<const TensorRead> tensors, std::span<const FileRead> files = {}) const;
+
+  // Reads one tensor, or a slice of it, into a vector, array or span.
+  template <class Range>
+  void read_into(std::string name, Range& values, std::optional<Box> slice = {}) const {
+    const auto bytes = std::as_writable_bytes(std::span(values));
+    const TensorRead request{std::move(name), {bytes.data(), bytes.size()}, std::move(slice)};
+    read({&request, 1});
+  }
+
+  [[nodiscard]] Statistics statistics() const; // of all calls so far
+
+private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// Whether `name` equals `pattern` or matches it as a glob: `*`, `?`, `[a-z]`, `[!a-z]`.
+bool matches(std::string_view pattern, std::string_view name);
+
+struct VerifyReport {
+  std::vector<Fault> faults; // every one found, in file order
+  std::uint64_t tensor_count = 0;
+  std::uint64_t shard_count = 0;
+  std::uint64_t blocks_checked = 0;
+  std::uint64_t bytes_checked = 0;
+  Statistics statistics;
+
+  [[nodiscard]] bool ok() const { return faults.empty(); }
+};
+
+// Checks every byte of a checkpoint, reading past the page cache and going on after a fault.
+// What is wrong with the checkpoint, or with reading it, is reported and not thrown.
+[[nodiscard]] VerifyReport verify(const std::filesystem::path& path, const IoOptions& options = {});
+
+// The kind that speaks for a list of faults: damaged, else io, else incomplete, else the first.
+ErrorKind gravest_kind(std::span<const Fault> faults);
+
+} // namespace dscheckpoint

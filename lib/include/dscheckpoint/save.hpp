@@ -1,0 +1,118 @@
+// Writing a checkpoint.
+#pragma once
+
+#include "dscheckpoint/error.hpp"
+#include "dscheckpoint/manifest.hpp"
+#include "dscheckpoint/options.hpp"
+
+#include <filesystem>
+#include <span>
+
+namespace dscheckpoint {
+
+// Bytes that are not one range of memory: a file, a strided view, a device.
+class Source {
+public:
+  virtual ~Source() = default;
+  // Fills all of `out` or throws. Called from several threads at once, in any order.
+  virtual void read(std::uint64_t offset, std::span<std::byte> out) const = 0;
+  // Called after the last read and before the commit. Throws if the bytes changed meanwhile.
+  virtual void check_unchanged() const {}
+};
+
+// Bytes to save. Memory is borrowed: it must stay valid and unchanged until the save returns.
+class Data {
+public:
+  Data() = default;
+  Data(const void* memory, std::uint64_t size_bytes)
+      : memory_(static_cast<const std::byte*>(memory)), size_bytes_(size_bytes) {}
+  Data(std::shared_ptr<const Source> source, std::uint64_t offset, std::uint64_t size_bytes)
+      : source_(std::move(source)), offset_(offset), size_bytes_(size_bytes) {}
+
+  // A view whose element i is at first + sum(i[d] * strides_bytes[d]), saved in row-major order.
+  // Strides may be zero or negative.
+  static Data strided(const void* first, std::size_t element_bytes, const Shape& shape,
+                      const std::vector<std::int64_t>& strides_bytes);
+
+  [[nodiscard]] std::uint64_t size_bytes() const { return size_bytes_; }
+  [[nodiscard]] const Source* source() const { return source_.get(); }
+  [[nodiscard]] std::uint64_t source_offset() const { return offset_; }
+  void read(std::uint64_t offset, std::span<std::byte> out) const;
+
+private:
+  const std::byte* memory_ = nullptr;
+  std::shared_ptr<const Source> source_;
+  std::uint64_t offset_ = 0;
+  std::uint64_t size_bytes_ = 0;
+};
+
+struct TensorData {
+  std::string name; // any UTF-8
+  DType dtype = DType::u8;
+  Shape shape;
+  Data data;
+  // With a box, `data` is only that piece. The entries of one name must tile the tensor exactly.
+  std::optional<Box> box = std::nullopt;
+};
+
+// A second name for a tensor, as with tied weights. It takes no space.
+struct Alias {
+  std::string name;
+  std::string target;
+};
+
+struct FileData {
+  std::string path; // relative, with '/' between its parts
+  Data data;
+  std::vector<std::string> tensors = {}; // their bytes follow `data` in the file
+  Metadata metadata = {};
+};
+
+struct Contents {
+  std::vector<TensorData> tensors;
+  std::vector<Alias> aliases;
+  std::vector<FileData> files;
+  std::vector<std::string> directories;
+  Metadata metadata;
+  std::string state; // any JSON text, or empty
+
+  // Adds a tensor that is the whole of a vector, array or span. The values are borrowed.
+  template <class Range> void add(std::string name, DType dtype, Shape shape, Range& values) {
+    const auto bytes = std::as_bytes(std::span(values));
+    tensors.push_back({std::move(name), dtype, std::move(shape), {bytes.data(), bytes.size()}});
+  }
+};
+
+enum class Compression {
+  automatic, // compress while storage is the bottleneck
+  none,
+  zstd, // compress every block that shrinks
+};
+
+std::optional<Compression> parse_compression(std::string_view name);
+
+struct SaveOptions {
+  IoOptions io;
+  bool overwrite = false;
+  bool verify = false; // read everything back from storage before the commit
+  Compression compression = Compression::automatic;
+  std::uint64_t shard_size_bytes = std::uint64_t{4} << 30; // of content, before compression
+};
+
+struct SaveResult {
+  std::string id;
+  std::uint64_t tensor_count = 0;
+  std::uint64_t file_count = 0;
+  std::uint64_t shard_count = 0;
+  std::uint64_t content_bytes = 0;
+  std::uint64_t stored_bytes = 0; // shards and manifest
+  Statistics statistics;
+};
+
+// Writes `contents` as a checkpoint in the directory `path`, creating it and its parents.
+// A return means that every byte is written, synced and committed. After an exception, a kill or
+// a power cut, `path` holds its previous checkpoint or the new one, whole.
+SaveResult save(const Contents& contents, const std::filesystem::path& path,
+                const SaveOptions& options = {});
+
+} // namespace dscheckpoint
