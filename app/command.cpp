@@ -1,0 +1,33 @@
+#include "app/command.hpp"
+
+#include "aio/console.hpp"
+#include "base/failure.hpp"
+
+namespace dscheckpoint::cli {
+
+std::span<const CommandEntry> all_commands() {
+  static const std::vector<CommandEntry> commands{
+      {"save", "Save model files or folders as a checkpoint", save_command},
+      {"load", "Write a checkpoint back to a folder or to one safetensors file", load_command},
+      {"verify", "Check every byte of one or more checkpoints", verify_command},
+      {"inspect", "List a checkpoint's tensors, files and shards", inspect_command},
+  };
+  return commands;
+}
+
+std::vector<std::filesystem::path> expand_paths(std::span<const std::string> operands) {
+  std::vector<std::filesystem::path> paths;
+  for (const std::string& operand : operands) {
+    for (const std::string& match : aio::console::expand_wildcards(operand)) {
+      paths.push_back(from_utf8(match));
+    }
+  }
+  return paths;
+}
+
+void stop_if_signalled() {
+  const int number = aio::console::stop_signal();
+  if (number != 0) fail(ErrorKind::interrupted, text("interrupted by signal {}", number));
+}
+
+} // namespace dscheckpoint::cli
