@@ -17,11 +17,54 @@ endfunction()
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support OBJECT ${support_sources})
 dscheckpoint_test_settings(test_support)
+set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Each suite is a folder, and becomes the program `folder`_tests.
+add_custom_target(suites)
 foreach(suite unit faults)
   file(GLOB suite_sources CONFIGURE_DEPENDS ${suite}/*.cpp)
   add_executable(${suite}_tests ${suite_sources} $<TARGET_OBJECTS:test_support>)
   dscheckpoint_test_settings(${suite}_tests)
-  add_test(NAME ${suite} COMMAND ${suite}_tests)
+  set_target_properties(${suite}_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+  add_dependencies(suites ${suite}_tests)
+  if(DSCHECKPOINT_SANITIZE STREQUAL "thread")
+    add_test(NAME ${suite} COMMAND ${suite}_tests [concurrent])
+  else()
+    add_test(NAME ${suite} COMMAND ${suite}_tests)
+  endif()
+  set_tests_properties(${suite} PROPERTIES TIMEOUT 900)
 endforeach()
+set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON) # parses Catch2 once, not once a file
+
+# A unity build of the library has one translation unit per folder. Names in anonymous namespaces
+# must therefore differ within a folder.
+get_target_property(library_sources dscheckpoint SOURCES)
+list(FILTER library_sources INCLUDE REGEX "\\.cpp$")
+foreach(source ${library_sources})
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  set_source_files_properties(${source} TARGET_DIRECTORY dscheckpoint
+                              PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+set_target_properties(dscheckpoint PROPERTIES UNITY_BUILD_MODE GROUP)
+
+# Compiled here for the warnings and clang-tidy. The install test builds it as a user would.
+add_library(cpp_example OBJECT ../examples/cpp/save_and_load.cpp)
+dscheckpoint_settings(cpp_example)
+target_link_libraries(cpp_example PRIVATE dscheckpoint)
+
+if(UNIX AND NOT DSCHECKPOINT_SANITIZE)
+  add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/scripts/check_install.sh
+           ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
+  add_test(NAME quickstart COMMAND ${PROJECT_SOURCE_DIR}/examples/quickstart.sh)
+  set_tests_properties(quickstart PROPERTIES
+                       ENVIRONMENT DSCHECKPOINT_CLI=${PROJECT_BINARY_DIR}/dscheckpoint)
+endif()
+
+option(DSCHECKPOINT_FUZZ "Build the libFuzzer program, which needs Clang" OFF)
+if(DSCHECKPOINT_FUZZ)
+  add_subdirectory(fuzz)
+endif()
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/bench/CMakeLists.txt)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,71 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds, and runs the tests.
+#
+#   tests/run.sh            every stage except `slow`
+#   tests/run.sh STAGE...   only those: release pytest asan fuzz tsan slow
+#
+# docs/testing.md describes the stages and the settings.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+source tests/scripts/setup.sh
+
+# The release build tries every case of a sweep. The far slower sanitizer builds try every nth.
+sanitizer_stride=${DSCHECKPOINT_SWEEP_STRIDE:-13}
+
+run_ctest() {
+  ctest --test-dir "$builds/$1" -j "$jobs" --output-on-failure --no-tests=error
+  # CTest hides the output of a suite that passes, and with it the totals and what was skipped.
+  grep -hE '^All tests passed|[Ss]kipped' "$builds/$1/Testing/Temporary/LastTest.log" || true
+}
+
+run_pytest() {
+  use_python
+  DSCHECKPOINT_CLI=$builds/release/dscheckpoint python -m pytest -q -rs "$@"
+}
+
+build_release() {
+  configure release
+  build release
+}
+
+build_asan() {
+  install_clang_runtime
+  configure_clang asan -DDSCHECKPOINT_SANITIZE=address,undefined -DDSCHECKPOINT_FUZZ=ON
+  build asan "$@"
+}
+
+stage_release() {
+  build_release
+  run_ctest release
+}
+
+stage_pytest() {
+  build_release
+  run_pytest -m 'not slow' -n "$jobs" tests
+}
+
+stage_asan() {
+  build_asan suites
+  DSCHECKPOINT_SWEEP_STRIDE=$sanitizer_stride run_ctest asan
+}
+
+stage_fuzz() {
+  build_asan fuzzer
+  tests/fuzz/run.sh "$builds/asan/fuzzer" "$builds/fuzz" "${DSCHECKPOINT_FUZZ_SECONDS:-5}"
+}
+
+stage_tsan() {
+  install_clang_runtime
+  configure_clang tsan -DDSCHECKPOINT_SANITIZE=thread
+  build tsan suites
+  DSCHECKPOINT_SWEEP_STRIDE=$sanitizer_stride run_ctest tsan
+}
+
+stage_slow() {
+  build_release
+  "$builds/release/unit_tests" '[slow]'
+  run_pytest -m slow tests
+}
+
+(($# > 0)) || set -- release pytest asan fuzz tsan
+run_stages "$@"

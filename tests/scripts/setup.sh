@@ -1,0 +1,65 @@
+# shellcheck shell=bash
+# Build folders, the compiler cache and the Python environment. Sourced from the repository root.
+
+source tests/scripts/packages.sh
+
+builds=${DSCHECKPOINT_BUILD_DIR:-$PWD/build-tests}
+venv=${XDG_CACHE_HOME:-$HOME/.cache}/dscheckpoint/venv
+jobs=${DSCHECKPOINT_JOBS:-$(nproc)}
+
+# With these two, a clone in another folder finds this one's objects in the cache.
+export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
+
+# configure NAME [CMAKE OPTION]... prepares the build folder $builds/NAME.
+configure() {
+  install_packages "${build_packages[@]}" catch2 ccache
+  cmake -S . -B "$builds/$1" -G Ninja --log-level=WARNING -DDSCHECKPOINT_TESTS=ON \
+    -DDSCHECKPOINT_WERROR=ON -DCMAKE_CXX_COMPILER_LAUNCHER=ccache "${@:2}"
+}
+
+# The same with Clang and a few large translation units, which compile several times faster.
+configure_clang() {
+  install_packages clang
+  configure "$1" -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_UNITY_BUILD=ON \
+    -DCMAKE_BUILD_TYPE=Debug "-DCMAKE_CXX_FLAGS_DEBUG=-O0 -gline-tables-only" "${@:2}"
+}
+
+# Only some releases have Clang's sanitizer and fuzzer libraries in a package of their own.
+install_clang_runtime() {
+  install_packages clang llvm # llvm turns the addresses in a report into lines
+  compgen -G "$(clang -print-runtime-dir)/libclang_rt.fuzzer*" >/dev/null ||
+    install_packages libclang-rt-dev
+}
+
+# build NAME [TARGET]...
+build() { ninja -j "$jobs" -C "$builds/$1" "${@:2}"; }
+
+# Puts the tools of tests/requirements.txt on PATH. Every checkout shares one environment.
+use_python() {
+  if ! "$venv/bin/python" -m pip --version &>/dev/null; then
+    install_packages python3 python3-dev python3-venv ca-certificates
+    python3 -m venv --clear "$venv"
+  fi
+  if ! cmp -s tests/requirements.txt "$venv/requirements.txt"; then
+    "$venv/bin/python" -m pip install --quiet -r tests/requirements.txt
+    cp tests/requirements.txt "$venv/requirements.txt"
+  fi
+  [[ $PATH == "$venv/bin:"* ]] || export PATH=$venv/bin:$PATH
+}
+
+# Runs the function stage_NAME for each NAME, and says how long it took.
+run_stages() {
+  local name started
+  for name in "$@"; do
+    if ! declare -F "stage_$name" >/dev/null; then
+      echo "Unknown stage '$name'. Choose from: $(compgen -A function stage_ | cut -c7- | xargs)" >&2
+      exit 2
+    fi
+  done
+  for name in "$@"; do
+    echo "=== $name"
+    started=$SECONDS
+    "stage_$name"
+    echo "=== $name passed in $((SECONDS - started)) s"
+  done
+}
