@@ -85,12 +85,14 @@ public:
   Writer& raw(std::string_view valid_json);
   Writer& new_line(); // before the next key or element
 
+  [[nodiscard]] std::size_t value_count() const { return value_count_; } // at least; keys too
   [[nodiscard]] std::string take() { return std::move(out_); }
 
 private:
   void separate();
 
   std::string out_;
+  std::size_t value_count_ = 0;
   bool needs_comma_ = false;
 };
 

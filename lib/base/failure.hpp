@@ -38,6 +38,13 @@ template <class Work, class Amend> decltype(auto) amending(Work&& work, Amend&& 
   }
 }
 
+// Runs `work`, and starts the cause of its errors with the name of the tensor concerned.
+template <class Work> decltype(auto) about_tensor(std::string_view name, Work&& work) {
+  return amending(std::forward<Work>(work), [&](Fault& fault) {
+    fault.cause = text("tensor {}: {}", quote(name), fault.cause);
+  });
+}
+
 // Runs `work`, which parses the file `path`, and names that file in its errors.
 template <class Work>
 decltype(auto) parsing(const std::filesystem::path& path, std::string_view advice, Work&& work) {

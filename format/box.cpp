@@ -1,0 +1,139 @@
+#include "format/box.hpp"
+
+#include "base/failure.hpp"
+#include "base/numbers.hpp"
+
+#include <set>
+
+namespace dscheckpoint::format {
+namespace {
+
+std::uint64_t volume(const Shape& shape) {
+  std::uint64_t count = 1;
+  for (const std::uint64_t length : shape) count *= length;
+  return count;
+}
+
+std::string box_text(const Box& box) {
+  return text("{} at {}", shape_text(box.shape), shape_text(box.start));
+}
+
+std::uint64_t end_of(const Box& box, std::size_t axis) { return box.start[axis] + box.shape[axis]; }
+
+bool intersect(const Box& one, const Box& other) {
+  for (std::size_t axis = 0; axis < one.shape.size(); ++axis) {
+    if (std::max(one.start[axis], other.start[axis]) >=
+        std::min(end_of(one, axis), end_of(other, axis))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+std::size_t most_divided_axis(const std::vector<const Box*>& boxes, std::size_t rank) {
+  std::size_t best = 0;
+  std::size_t most_starts = 0;
+  for (std::size_t axis = 0; axis < rank && most_starts < boxes.size(); ++axis) {
+    std::set<std::uint64_t> starts;
+    for (const Box* box : boxes) starts.insert(box->start[axis]);
+    if (starts.size() > most_starts) {
+      best = axis;
+      most_starts = starts.size();
+    }
+  }
+  return best;
+}
+
+} // namespace
+
+Box whole_box(const Shape& shape) { return {Shape(shape.size(), 0), shape}; }
+
+void check_box(const Box& box, const Shape& shape) {
+  bool inside = box.start.size() == shape.size() && box.shape.size() == shape.size();
+  for (std::size_t axis = 0; inside && axis < shape.size(); ++axis) {
+    inside = fits(box.start[axis], box.shape[axis], shape[axis]);
+  }
+  if (!inside) refuse("the box {} is not inside the shape {}", box_text(box), shape_text(shape));
+}
+
+void check_tiling(std::vector<const Box*> boxes, const Shape& shape) {
+  if (shape.empty() && boxes.size() > 1) refuse("a scalar has {} pieces", boxes.size());
+  // Sweeping along one axis compares each box only with the few that it is level with.
+  const std::size_t axis = most_divided_axis(boxes, shape.size());
+  std::ranges::sort(boxes, {}, [&](const Box* box) { return box->start[axis]; });
+  std::uint64_t covered = 0;
+  for (auto one = boxes.begin(); one != boxes.end(); ++one) {
+    for (auto other = one + 1; other != boxes.end(); ++other) {
+      if ((*other)->start[axis] >= end_of(**one, axis)) break;
+      if (intersect(**one, **other)) {
+        refuse("the pieces {} and {} overlap", box_text(**one), box_text(**other));
+      }
+    }
+    covered += volume((*one)->shape);
+  }
+  if (covered != volume(shape)) {
+    refuse("the pieces cover {} of {} elements", covered, volume(shape));
+  }
+}
+
+std::optional<Overlap> Overlap::between(const Box& source, const Box& target, DType dtype) {
+  if (!intersect(source, target)) return std::nullopt;
+  // Everything is in bits until the end.
+  Overlap out;
+  Place stride{element_bits(dtype), element_bits(dtype)};
+  out.run_bytes_ = element_bits(dtype);
+  bool contiguous = true;
+  for (std::size_t axis = source.shape.size(); axis-- > 0;) {
+    const std::uint64_t start = std::max(source.start[axis], target.start[axis]);
+    const std::uint64_t length = std::min(end_of(source, axis), end_of(target, axis)) - start;
+    out.first_.source += (start - source.start[axis]) * stride.source;
+    out.first_.target += (start - target.start[axis]) * stride.target;
+    if (contiguous) {
+      out.run_bytes_ *= length;
+    } else if (length > 1) {
+      out.axes_.push_back({length, stride});
+      out.run_count_ *= length;
+    }
+    contiguous = contiguous && length == source.shape[axis] && length == target.shape[axis];
+    stride = {stride.source * source.shape[axis], stride.target * target.shape[axis]};
+  }
+  const auto to_bytes = [&](std::uint64_t& bits) {
+    if (bits % 8 != 0) {
+      refuse("the box {} would split a byte of {} elements", box_text(target), to_string(dtype));
+    }
+    bits /= 8;
+  };
+  for (std::uint64_t* bits : {&out.first_.source, &out.first_.target, &out.run_bytes_}) {
+    to_bytes(*bits);
+  }
+  for (Axis& axis : out.axes_) {
+    to_bytes(axis.stride.source);
+    to_bytes(axis.stride.target);
+  }
+  return out;
+}
+
+Overlap::Place Overlap::place(std::uint64_t run) const {
+  Place at = first_;
+  for (const Axis& axis : axes_) {
+    const std::uint64_t index = run % axis.length;
+    at = {at.source + index * axis.stride.source, at.target + index * axis.stride.target};
+    run /= axis.length;
+  }
+  return at;
+}
+
+std::uint64_t Overlap::first_run_after(std::uint64_t source_offset) const {
+  std::uint64_t low = 0;
+  for (std::uint64_t high = run_count_; low < high;) {
+    const std::uint64_t middle = low + (high - low) / 2;
+    if (place(middle).source + run_bytes_ > source_offset) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
+} // namespace dscheckpoint::format

@@ -1,0 +1,57 @@
+// Geometry of the pieces and slices of a tensor.
+#pragma once
+
+#include "dscheckpoint/tensor.hpp"
+
+#include <algorithm>
+
+namespace dscheckpoint::format {
+
+Box whole_box(const Shape& shape);
+void check_box(const Box& box, const Shape& shape); // refuses a box that is not inside the shape
+// Refuses non-empty boxes that overlap or leave a gap. Each has passed check_box().
+void check_tiling(std::vector<const Box*> boxes, const Shape& shape);
+
+// Where the elements that two boxes share lie in the row-major bytes of each: equal runs of bytes,
+// which come in the same order on both sides.
+class Overlap {
+public:
+  // None if they share nothing. Refuses an overlap that would split a byte of a sub-byte dtype.
+  static std::optional<Overlap> between(const Box& source, const Box& target, DType dtype);
+
+  // Whether any of the source bytes [begin, end) is shared.
+  [[nodiscard]] bool touches(std::uint64_t begin, std::uint64_t end) const {
+    const std::uint64_t run = first_run_after(begin);
+    return run < run_count_ && place(run).source < end;
+  }
+
+  // Calls copy(source offset, target offset, size) for what is shared of the bytes [begin, end).
+  template <class Copy> void for_each(std::uint64_t begin, std::uint64_t end, Copy&& copy) const {
+    for (std::uint64_t run = first_run_after(begin); run < run_count_; ++run) {
+      const Place at = place(run);
+      if (at.source >= end) return;
+      const std::uint64_t from = std::max(begin, at.source);
+      copy(from, at.target + (from - at.source), std::min(end, at.source + run_bytes_) - from);
+    }
+  }
+
+private:
+  struct Place {
+    std::uint64_t source = 0;
+    std::uint64_t target = 0;
+  };
+  struct Axis {
+    std::uint64_t length;
+    Place stride;
+  };
+
+  [[nodiscard]] Place place(std::uint64_t run) const;
+  [[nodiscard]] std::uint64_t first_run_after(std::uint64_t source_offset) const;
+
+  Place first_;
+  std::uint64_t run_bytes_ = 0;
+  std::uint64_t run_count_ = 1;
+  std::vector<Axis> axes_; // innermost first
+};
+
+} // namespace dscheckpoint::format

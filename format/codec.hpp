@@ -1,0 +1,50 @@
+// Lossless block codecs.
+#pragma once
+
+#include "dscheckpoint/tensor.hpp"
+
+#include <memory>
+
+namespace dscheckpoint::format {
+
+enum class Codec : std::uint8_t {
+  raw = 0,
+  zstd = 1, // one zstd frame
+};
+
+inline constexpr Codec last_codec = Codec::zstd;
+
+struct Encoded {
+  Codec codec;
+  std::size_t size_bytes;
+};
+
+// Both belong to one thread, and keep their working memory from block to block.
+class Encoder {
+public:
+  Encoder();
+  ~Encoder();
+
+  // None if the result does not fit in `out`. `dtype` only guides the choice of codec.
+  std::optional<Encoded> encode(std::span<const std::byte> block, DType dtype,
+                                std::span<std::byte> out);
+
+private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+class Decoder {
+public:
+  Decoder();
+  ~Decoder();
+
+  // Throws ErrorKind::damaged unless `stored` decodes to exactly `out.size()` bytes.
+  void decode(Codec codec, std::span<const std::byte> stored, std::span<std::byte> out);
+
+private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+} // namespace dscheckpoint::format

@@ -1,0 +1,28 @@
+// manifest.json, to and from a Manifest.
+#pragma once
+
+#include "dscheckpoint/manifest.hpp"
+
+#include <string_view>
+
+namespace dscheckpoint::format {
+
+// A manifest starts with this, then its checksum in hex, then `",`. The checksum covers the rest.
+inline constexpr std::string_view manifest_opening = R"({"checksum":")";
+inline constexpr std::size_t manifest_seal_bytes = manifest_opening.size() + 32 + 2;
+
+// Puts the opening and the checksum before `rest`: the other members and the closing brace.
+std::string seal_manifest(std::string_view rest);
+
+std::string encode_manifest(const Manifest& manifest);
+
+// Throws ErrorKind::damaged, or ErrorKind::usage for a newer format or a manifest over a limit.
+// The result has passed check_contents() and check_extents().
+Manifest decode_manifest(std::string_view source);
+
+// Refuses names, shapes, pieces, aliases and files that do not describe one consistent whole.
+void check_contents(const Manifest& manifest);
+// Refuses impossible shards, and extents that do not add up to their piece or file.
+void check_extents(const Manifest& manifest);
+
+} // namespace dscheckpoint::format

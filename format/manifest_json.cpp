@@ -1,0 +1,237 @@
+#include "base/failure.hpp"
+#include "dscheckpoint/limits.hpp"
+#include "format/checksum.hpp"
+#include "format/json.hpp"
+#include "format/manifest.hpp"
+
+#include <array>
+
+namespace dscheckpoint::format {
+namespace {
+
+constexpr std::string_view format_name = "dscheckpoint";
+
+void write_metadata(json::Writer& out, const Metadata& metadata) {
+  out.key("metadata").begin_object();
+  for (const auto& [key, value] : metadata) out.key(key).string(value);
+  out.end_object();
+}
+
+void write_extents(json::Writer& out, const std::vector<Extent>& extents) {
+  out.key("data").begin_array();
+  for (const Extent& extent : extents) {
+    out.wholes(std::array{extent.shard, extent.offset, extent.size_bytes});
+  }
+  out.end_array();
+}
+
+void write_tensor(json::Writer& out, const TensorInfo& tensor) {
+  out.begin_object().key("name").string(tensor.name);
+  out.key("dtype").string(to_string(tensor.dtype)).key("shape").wholes(tensor.shape);
+  if (tensor.alias_of) {
+    out.key("alias_of").whole(*tensor.alias_of);
+  } else if (tensor.pieces.size() == 1 && !tensor.pieces.front().box) {
+    write_extents(out, tensor.pieces.front().data);
+  } else {
+    out.key("pieces").begin_array();
+    for (const Piece& piece : tensor.pieces) {
+      const Box& box = piece.box.value();
+      out.begin_object().key("start").wholes(box.start).key("shape").wholes(box.shape);
+      write_extents(out, piece.data);
+      out.end_object();
+    }
+    out.end_array();
+  }
+  out.end_object();
+}
+
+void write_file(json::Writer& out, const FileInfo& file) {
+  out.begin_object().key("path").string(file.path).key("size").whole(file.size_bytes);
+  write_extents(out, file.data);
+  if (!file.tensors.empty()) {
+    out.key("tensors").begin_array();
+    for (const std::size_t index : file.tensors) out.whole(index);
+    out.end_array();
+  }
+  if (!file.metadata.empty()) write_metadata(out, file.metadata);
+  out.end_object();
+}
+
+void write_shard(json::Writer& out, const ShardInfo& shard) {
+  out.begin_object().key("name").string(shard.name).key("size").whole(shard.size_bytes);
+  out.key("blocks").whole(shard.block_count);
+  out.key("table_checksum").string(to_hex(shard.table_checksum)).end_object();
+}
+
+template <class Entry, class Write>
+void write_list(json::Writer& out, std::string_view key, const std::vector<Entry>& entries,
+                Write write) {
+  out.new_line().key(key).begin_array();
+  for (const Entry& entry : entries) write(out.new_line(), entry);
+  out.end_array();
+}
+
+template <class Read>
+auto read_list(const json::Value& list, std::string_view what, std::size_t limit, Read read) {
+  check_limit(what, list.size(), limit);
+  std::vector<decltype(read(list))> out;
+  out.reserve(list.size());
+  for (const json::Value& element : list.elements()) out.push_back(read(element));
+  return out;
+}
+
+Shape read_shape(const json::Value& list) {
+  return read_list(list, "the number of dimensions", limits::max_rank,
+                   [](const json::Value& length) { return length.whole(); });
+}
+
+std::vector<Extent> read_extents(const json::Value& list) {
+  return read_list(list, "the number of extents", SIZE_MAX, [](const json::Value& extent) {
+    if (extent.size() != 3) malformed("an extent must be [shard, offset, size]");
+    const std::vector<json::Value> fields = extent.elements();
+    return Extent{fields[0].whole(), fields[1].whole(), fields[2].whole()};
+  });
+}
+
+Metadata read_metadata(const std::optional<json::Value>& object) {
+  Metadata metadata;
+  if (!object) return metadata;
+  for (const json::Member& member : object->members()) {
+    metadata[std::string(member.key)] = member.value.string();
+  }
+  return metadata;
+}
+
+Piece read_piece(const json::Value& entry) {
+  return {Box{read_shape(entry.at("start")), read_shape(entry.at("shape"))},
+          read_extents(entry.at("data"))};
+}
+
+TensorInfo read_tensor(const json::Value& entry) {
+  TensorInfo tensor{.name = std::string(entry.at("name").string())};
+  const std::string_view dtype_name = entry.at("dtype").string();
+  const std::optional<DType> dtype = parse_dtype(dtype_name);
+  if (!dtype) {
+    refuse("tensor {} has the dtype {}, which this release does not know; upgrade dscheckpoint",
+           quote(tensor.name), quote(dtype_name));
+  }
+  tensor.dtype = *dtype;
+  tensor.shape = read_shape(entry.at("shape"));
+  const auto data = entry.find("data");
+  const auto pieces = entry.find("pieces");
+  const auto alias = entry.find("alias_of");
+  if ((data ? 1 : 0) + (pieces ? 1 : 0) + (alias ? 1 : 0) != 1) {
+    malformed("tensor {} needs exactly one of data, pieces and alias_of", quote(tensor.name));
+  }
+  if (data) tensor.pieces.push_back({std::nullopt, read_extents(*data)});
+  if (alias) tensor.alias_of = alias->whole();
+  if (pieces) {
+    tensor.pieces =
+        read_list(*pieces, "the number of pieces", limits::max_pieces_per_tensor, read_piece);
+  }
+  return tensor;
+}
+
+FileInfo read_file(const json::Value& entry) {
+  FileInfo file{.path = std::string(entry.at("path").string()),
+                .size_bytes = entry.at("size").whole(),
+                .data = read_extents(entry.at("data")),
+                .metadata = read_metadata(entry.find("metadata"))};
+  if (const auto tensors = entry.find("tensors")) {
+    file.tensors = read_list(*tensors, "the number of tensors", limits::max_tensors,
+                             [](const json::Value& index) { return std::size_t{index.whole()}; });
+  }
+  return file;
+}
+
+ShardInfo read_shard(const json::Value& entry) {
+  const std::optional<Checksum> table = from_hex(entry.at("table_checksum").string());
+  if (!table) malformed("a table_checksum is not 32 hex digits");
+  return {std::string(entry.at("name").string()), entry.at("size").whole(),
+          entry.at("blocks").whole(), *table};
+}
+
+void check_seal(std::string_view source) {
+  if (source.size() < manifest_seal_bytes || !source.starts_with(manifest_opening) ||
+      source.substr(manifest_seal_bytes - 2, 2) != "\",") {
+    malformed("it does not start as a dscheckpoint manifest does");
+  }
+  if (from_hex(source.substr(manifest_opening.size(), 32)) !=
+      checksum(bytes_of(source.substr(manifest_seal_bytes)))) {
+    malformed("checksum mismatch: the manifest is damaged, truncated or was edited");
+  }
+}
+
+void check_readable(const json::Value& root) {
+  if (root.at("format").string() != format_name) malformed("it is not a dscheckpoint manifest");
+  const std::uint64_t found = root.at("version").whole();
+  if (found != format_version) {
+    refuse("it has format version {}, and this release reads version {}; upgrade dscheckpoint",
+           found, format_version);
+  }
+  const std::vector<json::Value> features = root.at("requires").elements();
+  if (!features.empty()) {
+    refuse("it requires the feature {}, which this release lacks; upgrade dscheckpoint",
+           quote(features.front().string()));
+  }
+}
+
+Manifest read_manifest(const json::Value& root) {
+  check_readable(root);
+  const auto read_string = [](const json::Value& value) { return std::string(value.string()); };
+  const auto state = root.find("state");
+  return {.id = read_string(root.at("id")),
+          .created = read_string(root.at("created")),
+          .writer = read_string(root.at("writer")),
+          .metadata = read_metadata(root.at("metadata")),
+          .shards = read_list(root.at("shards"), "the shard count", limits::max_shards, read_shard),
+          .tensors =
+              read_list(root.at("tensors"), "the tensor count", limits::max_tensors, read_tensor),
+          .files = read_list(root.at("files"), "the file count", limits::max_files, read_file),
+          .directories =
+              read_list(root.at("directories"), "the folder count", limits::max_files, read_string),
+          .state = state ? json::Writer().copy(*state).take() : ""};
+}
+
+} // namespace
+
+std::string seal_manifest(std::string_view rest) {
+  std::string out = text("{}{}\",", manifest_opening, to_hex(checksum(bytes_of(rest))));
+  out += rest;
+  return out;
+}
+
+std::string encode_manifest(const Manifest& manifest) {
+  json::Writer out;
+  out.new_line().key("format").string(format_name).key("version").whole(format_version);
+  out.key("requires").begin_array().end_array();
+  out.new_line().key("id").string(manifest.id).key("created").string(manifest.created);
+  out.key("writer").string(manifest.writer);
+  write_metadata(out.new_line(), manifest.metadata);
+  write_list(out, "shards", manifest.shards, write_shard);
+  write_list(out, "tensors", manifest.tensors, write_tensor);
+  write_list(out, "files", manifest.files, write_file);
+  out.new_line().key("directories").strings(manifest.directories);
+  if (!manifest.state.empty()) out.new_line().key("state").raw(manifest.state);
+  // What could not be read back must not be written.
+  check_limit("the number of JSON values", out.value_count() + manifest.state.size() / 2 + 8,
+              limits::max_json_values);
+  const std::string rest = out.end_object().take() + '\n';
+  check_limit("the manifest's size", rest.size() + manifest_seal_bytes, limits::max_manifest_bytes);
+  return seal_manifest(rest);
+}
+
+Manifest decode_manifest(std::string_view source) {
+  check_seal(source);
+  Manifest manifest = read_manifest(json::Document(source).root());
+  // What would be a caller's mistake in a save is damage in a file.
+  amending(
+      [&] {
+        check_contents(manifest);
+        check_extents(manifest);
+      },
+      [](Fault& fault) { fault.kind = ErrorKind::damaged; });
+  return manifest;
+}
+
+} // namespace dscheckpoint::format

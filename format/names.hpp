@@ -1,0 +1,33 @@
+// The names of the files in a checkpoint directory, and the rules for stored paths.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace dscheckpoint::format {
+
+inline constexpr std::string_view manifest_name = "manifest.json";
+
+// What a file is to the save whose id its name starts with.
+enum class Role {
+  shard,
+  starting, // the marker, before it is locked
+  pending,  // the marker of a save that may still commit; it becomes the manifest
+  dead,     // the marker of a save that no longer can
+};
+
+struct OwnFile {
+  std::string_view id;
+  Role role;
+};
+
+std::string shard_name(std::string_view id, std::uint64_t number);
+std::string marker_name(std::string_view id, Role role);
+std::optional<OwnFile> parse_own_name(std::string_view name); // none for anybody else's file
+
+// Refuses a path that is not relative, or has an empty, "." or ".." part, or a NUL.
+void check_stored_path(std::string_view path);
+
+} // namespace dscheckpoint::format
