@@ -57,12 +57,14 @@ std::string reason(const Status& status) {
   return text("{}: {}", status.call, code_text(status.code));
 }
 
-bool Backoff::try_again() {
+void Os::pause(std::chrono::milliseconds duration) { std::this_thread::sleep_for(duration); }
+
+bool Backoff::try_again(Os& os) {
   constexpr unsigned immediate = 16;
   constexpr unsigned paused = 10;
   if (attempts_ == immediate + paused) return false;
   if (attempts_ >= immediate) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1U << (attempts_ - immediate)));
+    os.pause(std::chrono::milliseconds(1U << (attempts_ - immediate)));
   }
   ++attempts_;
   return true;

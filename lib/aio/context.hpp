@@ -16,7 +16,7 @@ std::string reason(const Status& status); // "fcntl: Invalid argument"
 // Counts transient failures in a row and pauses between them, for about a second in all.
 class Backoff {
 public:
-  [[nodiscard]] bool try_again();
+  [[nodiscard]] bool try_again(Os& os);
 
 private:
   unsigned attempts_ = 0;
@@ -43,7 +43,7 @@ public:
   template <class Call> Status retrying(Call&& call) {
     for (Backoff backoff;;) {
       const Status status = call();
-      if (status.cause != Cause::transient || !backoff.try_again()) return status;
+      if (status.cause != Cause::transient || !backoff.try_again(os())) return status;
       record([](Statistics& statistics) { ++statistics.retries; });
     }
   }

@@ -23,8 +23,9 @@ public:
   void fail(Fault fault);
   void advance(std::uint64_t bytes) { bytes_done_ += bytes; }
 
+  void guarded(const std::function<void()>& work); // records what `work` throws
+
 private:
-  void guarded(const std::function<void()>& work);
   void report();
 
   const Context& context_;

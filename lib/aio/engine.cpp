@@ -205,8 +205,8 @@ struct Stream::State {
     const std::size_t head = std::min<std::uint64_t>(round_up(offset) - offset, bytes.size());
     const std::size_t pages = round_down(bytes.size() - head);
     const auto add = [&](const auto& file, std::size_t start, std::size_t size, bool bounce) {
-      engine->add({file, direction, offset + start, bytes.subspan(start, size), bounce, request,
-                   activity});
+      engine->add(
+          {file, direction, offset + start, bytes.subspan(start, size), bounce, request, activity});
     };
     add(buffered, 0, head, false);
     add(direct, head, pages, direct->direct() && !(own_buffer && head == 0));

@@ -169,7 +169,7 @@ bool Transfer::advance(const Completion& completion) {
 
 bool Transfer::recover(const Status& status) {
   Context& context = file_->context_;
-  if (status.cause == Cause::transient && backoff_.try_again()) {
+  if (status.cause == Cause::transient && backoff_.try_again(context.os())) {
     context.record([](Statistics& statistics) { ++statistics.retries; });
     return true;
   }

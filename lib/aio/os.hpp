@@ -6,6 +6,7 @@
 
 #include "dscheckpoint/options.hpp"
 
+#include <chrono>
 #include <filesystem>
 #include <memory>
 #include <string>
@@ -116,7 +117,7 @@ public:
   virtual Status open(const Path& path, Access access, bool direct, Handle& out,
                       Status& direct_status) = 0;
   virtual Status leave_direct(Handle handle) = 0;
-  virtual Completion transfer(const Operation& operation) = 0;       // blocks
+  virtual Completion transfer(const Operation& operation) = 0;          // blocks
   virtual Status allocate(Handle handle, std::uint64_t size_bytes) = 0; // also grows the size
   virtual Status resize(Handle handle, std::uint64_t size_bytes) = 0;
   virtual Status advise(Handle handle, Advice advice, std::uint64_t offset,
@@ -135,6 +136,8 @@ public:
   virtual Status remove(const Path& path) = 0;
   virtual Status remove_directory(const Path& path) = 0; // only an empty one
   virtual Status sync_directory(const Path& path) = 0;
+
+  virtual void pause(std::chrono::milliseconds duration); // before a retry
 };
 
 std::shared_ptr<Os> native_os();

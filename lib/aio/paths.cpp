@@ -40,6 +40,10 @@ Path parent_directory(const Path& path) {
   return path.has_parent_path() ? path.parent_path() : Path(".");
 }
 
+bool same_file(const FileStatus& one, const FileStatus& other) {
+  return one.device == other.device && one.inode == other.inode && one.inode != 0;
+}
+
 FileStatus path_status(Context& context, const Path& path) {
   FileStatus out;
   check(context.retrying([&] { return context.os().status(path, true, out); }), path);

@@ -13,6 +13,7 @@ enum class Links { follow, keep };
 Path tidy_path(const Path& path);
 Path parent_directory(const Path& path); // "." for a bare name
 
+bool same_file(const FileStatus& one, const FileStatus& other);
 FileStatus path_status(Context& context, const Path& path); // follows links
 std::optional<FileStatus> status_if_present(Context& context, const Path& path,
                                             Links links = Links::follow);

@@ -45,7 +45,8 @@ void prepare_process() {
   handle(SIGINT, note_signal);
   handle(SIGTERM, note_signal);
   struct sigaction hangup {};
-  const bool under_nohup = ::sigaction(SIGHUP, nullptr, &hangup) == 0 && hangup.sa_handler == SIG_IGN;
+  const bool under_nohup =
+      ::sigaction(SIGHUP, nullptr, &hangup) == 0 && hangup.sa_handler == SIG_IGN;
   if (!under_nohup) handle(SIGHUP, note_signal);
   handle(SIGPIPE, SIG_IGN);
   handle(SIGXFSZ, SIG_IGN);

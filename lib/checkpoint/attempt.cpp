@@ -1,0 +1,167 @@
+#include "checkpoint/attempt.hpp"
+
+#include "aio/system.hpp"
+#include "base/failure.hpp"
+#include "checkpoint/directory.hpp"
+#include "format/checksum.hpp"
+#include "format/manifest.hpp"
+#include "format/names.hpp"
+
+#include <algorithm>
+
+namespace dscheckpoint::checkpoint {
+namespace {
+
+[[noreturn]] void refuse_taken(const aio::Path& path, std::string cause, std::string advice) {
+  throw Error(Fault{.kind = ErrorKind::exists,
+                    .cause = std::move(cause),
+                    .operation = "save",
+                    .path = to_utf8(path),
+                    .advice = std::move(advice)});
+}
+
+} // namespace
+
+std::string new_id() {
+  Checksum bits;
+  aio::fill_random(std::as_writable_bytes(std::span(&bits, 1)));
+  return format::to_hex(bits);
+}
+
+Attempt::Attempt(aio::Context& context, const aio::Path& directory, bool overwrite)
+    : context_(context), directory_(aio::tidy_path(directory)), overwrite_(overwrite),
+      new_directories_(context, directory_) {
+  check_destination();
+  try {
+    constexpr unsigned most_tries = 8;
+    for (unsigned tries = 1; !place_marker(); ++tries) {
+      if (tries == most_tries) {
+        fail(ErrorKind::io,
+             text("another process keeps removing this save's files from {}", to_utf8(directory_)));
+      }
+    }
+    clear_abandoned(context_, directory_, id_);
+  } catch (...) {
+    remove_files();
+    throw;
+  }
+}
+
+Attempt::~Attempt() {
+  if (!keep_files_) remove_files();
+}
+
+void Attempt::check_destination() {
+  const std::optional<std::string> seal = read_seal(context_, directory_);
+  if (!seal) return;
+  // Shards beside it show that a manifest is ours even when it is damaged past recognition.
+  if (!seal->starts_with(format::manifest_opening) &&
+      std::ranges::all_of(list_saves(context_, directory_),
+                          [](const auto& save) { return save.second.shards.empty(); })) {
+    refuse_taken(manifest_path(directory_), "it exists and belongs to no checkpoint",
+                 "Choose another path, or move that file away");
+  }
+  if (!overwrite_) {
+    refuse_taken(directory_, "a checkpoint already exists there",
+                 "Choose another path, or ask to overwrite it");
+  }
+}
+
+// The marker gets its name by a rename, which shows before any data is written that the commit's
+// rename can work. Returns false if another save took it for abandoned before it was locked.
+bool Attempt::place_marker() {
+  remove_files();
+  id_ = new_id();
+  const aio::Path starting = directory_ / format::marker_name(id_, format::Role::starting);
+  lock_ = std::make_unique<aio::File>(context_, starting, aio::Access::create);
+  marker_ = directory_ / format::marker_name(id_, format::Role::pending);
+  const aio::Status locked = lock_->try_lock();
+  if (locked.cause == aio::Cause::locked) return false;
+  if (!locked.ok()) {
+    context_.note_fallback(text("file locks are unavailable ({}); the files of a killed save "
+                                "cannot be told from those of a running one",
+                                aio::reason(locked)));
+  }
+  const aio::Status renamed = aio::rename_path(context_, starting, marker_, overwrite_);
+  if (renamed.cause == aio::Cause::not_found) return false;
+  aio::check(renamed, starting);
+  return true;
+}
+
+aio::Path Attempt::claim_shard(std::uint64_t number) {
+  const std::lock_guard lock(mutex_);
+  return shards_.emplace_back(directory_ / format::shard_name(id_, number));
+}
+
+void Attempt::stage(std::string_view manifest, bool read_back) {
+  aio::sync_directory(context_, directory_);
+  const auto file = aio::File::open_if_present(context_, marker_, aio::Access::update);
+  if (!file) {
+    throw Error(Fault{.kind = ErrorKind::io,
+                      .cause = "this save's marker is gone: another process took the save for "
+                               "abandoned, or removed the folder",
+                      .operation = "open",
+                      .path = to_utf8(marker_),
+                      .advice = "Do not save to one path from two machines at once; save again"});
+  }
+  file->write(0, bytes_of(manifest));
+  file->sync();
+  if (read_back) {
+    file->drop_cache();
+    if (file->read_text(0, manifest.size()) != manifest) {
+      fail(ErrorKind::damaged, text("{} does not read back as it was written", to_utf8(marker_)));
+    }
+  }
+  file->close();
+  seal_ = manifest.substr(0, format::manifest_seal_bytes);
+}
+
+// After a rename that reported failure, and that may have happened all the same.
+bool Attempt::is_committed() {
+  try {
+    if (read_seal(context_, directory_) == seal_) return true;
+    // If it happened and a later save has replaced it since, that one may not be durable yet.
+    keep_files_ = !aio::status_if_present(context_, marker_) &&
+                  !aio::status_if_present(
+                      context_, directory_ / format::marker_name(id_, format::Role::dead));
+  } catch (const Error&) {
+    keep_files_ = true; // there is no telling
+  }
+  return false;
+}
+
+void Attempt::commit() {
+  const aio::Path manifest = manifest_path(directory_);
+  const aio::Status renamed = aio::rename_path(context_, marker_, manifest, overwrite_);
+  if (!renamed.ok() && !is_committed()) {
+    if (renamed.cause != aio::Cause::exists) aio::check(renamed, marker_);
+    refuse_taken(directory_, "another save has just put a checkpoint there",
+                 "Choose another path, or ask to overwrite it");
+  }
+  keep_files_ = true;
+  amending(
+      [&] {
+        aio::sync_directory(context_, directory_);
+        new_directories_.sync_parents();
+      },
+      [](Fault& fault) {
+        fault.advice = "The new checkpoint is whole, but may not survive a power cut. Save again";
+      });
+  new_directories_.keep();
+  lock_.reset();
+  clear_abandoned(context_, directory_, id_);
+  if (overwrite_) clear_replaced(context_, directory_, id_, seal_);
+}
+
+// The marker goes last: while it is there, the next save knows that the rest is abandoned.
+void Attempt::remove_files() noexcept {
+  if (!lock_) return;
+  bool all_gone = true;
+  for (const aio::Path& shard : shards_) all_gone = aio::discard_file(context_, shard) && all_gone;
+  lock_.reset();
+  if (!all_gone) return;
+  aio::discard_file(context_, directory_ / format::marker_name(id_, format::Role::starting));
+  aio::discard_file(context_, marker_);
+}
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,27 @@
+// A save's contents, checked and turned into a manifest that only lacks shards and extents.
+#pragma once
+
+#include "dscheckpoint/save.hpp"
+
+namespace dscheckpoint::checkpoint {
+
+// One run of bytes to store: a piece of a tensor, or a file's own data.
+struct Item {
+  const Data* data;
+  DType dtype;
+  const std::string* name;
+  bool is_file;
+  std::vector<Extent>* extents; // in the catalog's manifest
+};
+
+// It points into `contents`, and into itself.
+struct Catalog {
+  explicit Catalog(const Contents& contents);
+  Catalog(const Catalog&) = delete;
+  Catalog& operator=(const Catalog&) = delete;
+
+  Manifest manifest;
+  std::vector<Item> items; // in the order to store them; none is empty
+};
+
+} // namespace dscheckpoint::checkpoint

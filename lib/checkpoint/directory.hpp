@@ -1,0 +1,49 @@
+// Reading a checkpoint directory: its manifest, and the files that saves have left in it.
+#pragma once
+
+#include "aio/file.hpp"
+#include "dscheckpoint/manifest.hpp"
+
+#include <map>
+
+namespace dscheckpoint::checkpoint {
+
+inline constexpr std::string_view damage_advice =
+    "Use another copy of this checkpoint, or an earlier one";
+
+// A committed checkpoint, as it was when its manifest was read.
+struct Stored {
+  aio::Path directory;
+  Manifest manifest;
+  std::string seal; // the manifest's first bytes, which hold its checksum
+  std::uint64_t manifest_bytes = 0;
+};
+
+aio::Path manifest_path(const aio::Path& directory);
+Stored open_stored(aio::Context& context, const aio::Path& directory, bool past_cache = false);
+// The first bytes of the manifest that is there now; none if there is none.
+std::optional<std::string> read_seal(aio::Context& context, const aio::Path& directory);
+
+// The files of one save, by the names that only we give.
+struct SaveFiles {
+  std::vector<std::string> shards;
+  bool starting = false;
+  bool pending = false;
+  bool dead = false;
+};
+
+std::map<std::string, SaveFiles> list_saves(aio::Context& context, const aio::Path& directory);
+
+// Whether a process holds the marker's lock, or the file system cannot tell. It is only a hint.
+bool may_be_running(aio::Context& context, const aio::Path& marker);
+
+// Removes the files of saves whose process is gone, and warns of what it cannot remove. Each such
+// save is first made unable to commit, so a wrong guess costs it an error and harms nothing.
+void clear_abandoned(aio::Context& context, const aio::Path& directory, std::string_view own_id);
+
+// Removes the shards of earlier generations, if the manifest is still the one with `seal`, which
+// must be durable. Otherwise the later save that replaced it does so. Failures are warnings.
+void clear_replaced(aio::Context& context, const aio::Path& directory, std::string_view own_id,
+                    std::string_view seal);
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,207 @@
+#include "checkpoint/shard_writer.hpp"
+
+#include "aio/channel.hpp"
+#include "aio/crew.hpp"
+#include "base/failure.hpp"
+#include "base/numbers.hpp"
+#include "format/checksum.hpp"
+#include "format/shard.hpp"
+
+#include <algorithm>
+#include <deque>
+
+namespace dscheckpoint::checkpoint {
+namespace {
+
+// A shard being written. Its file is open only from its first block to its last.
+struct ShardOutput {
+  explicit ShardOutput(const PlannedShard& planned)
+      : blocks(planned),
+        unwritten(planned.size()), table{std::vector<format::BlockEntry>(planned.size())} {}
+
+  const PlannedShard& blocks;
+  std::atomic<std::size_t> next_block{0};
+  std::atomic<std::size_t> unwritten;
+  std::atomic<std::uint64_t> end_offset{format::shard_header_bytes};
+  format::BlockTable table; // each entry belongs to the worker that took its block
+  ShardInfo info;
+
+  std::mutex mutex; // for the three below
+  bool opened = false;
+  std::shared_ptr<aio::File> file;
+  std::uint64_t reserved_bytes = 0;
+};
+
+class ShardWriter {
+public:
+  ShardWriter(aio::Context& context, Attempt& attempt, const Layout& layout, const WritePlan& plan)
+      : context_(context), attempt_(attempt), layout_(layout), plan_(plan) {
+    std::uint64_t total_bytes = 0;
+    for (const PlannedShard& shard : plan.shards) {
+      shards_.emplace_back(shard);
+      block_count_ += shard.size();
+      for (const PlannedBlock* block : shard) {
+        total_bytes += block->size_bytes;
+        buffer_bytes_ = std::max(buffer_bytes_, round_up(block->size_bytes));
+      }
+    }
+    crew_.emplace(context, "save", total_bytes);
+  }
+
+  std::vector<ShardInfo> run() {
+    const auto staffing = context_.staffing(block_count_, buffer_bytes_);
+    crew_->run(shards_.empty() ? 0 : staffing.workers, [&](unsigned worker) {
+      const std::size_t lane = plan_.volume.serial_writes ? worker : 0;
+      work(lane * shards_.size() / staffing.workers, staffing.depth);
+    });
+    std::vector<ShardInfo> written;
+    for (ShardOutput& shard : shards_) written.push_back(std::move(shard.info));
+    return written;
+  }
+
+private:
+  struct Worker {
+    aio::Channel channel;
+    std::optional<format::Encoder> encoder;
+    std::vector<std::byte> gathered;
+  };
+
+  void work(std::size_t first_shard, unsigned depth) {
+    Worker worker{.channel{context_, depth, buffer_bytes_}};
+    crew_->guarded([&] {
+      for (std::size_t i = 0; i < shards_.size() && !crew_->stopping(); ++i) {
+        write_blocks(worker, shards_[(first_shard + i) % shards_.size()]);
+      }
+    });
+    worker.channel.drain(); // also after a failure, to report every write that failed with it
+  }
+
+  void write_blocks(Worker& worker, ShardOutput& shard) {
+    if (shard.next_block >= shard.blocks.size()) return;
+    worker.channel.limit_open_files();
+    while (true) {
+      worker.channel.poll();
+      worker.channel.acquire();
+      if (crew_->stopping()) return;
+      const std::size_t index = shard.next_block++;
+      if (index >= shard.blocks.size()) return;
+      amending([&] { write_block(worker, shard, index); },
+               [&](Fault& fault) { layout_.name_contents(*shard.blocks[index], fault); });
+    }
+  }
+
+  void write_block(Worker& worker, ShardOutput& shard, std::size_t index) {
+    const std::shared_ptr<aio::File> file = open(shard);
+    if (!file) return;
+    const PlannedBlock& block = *shard.blocks[index];
+    const std::span buffer = worker.channel.acquire();
+    format::BlockEntry& entry = shard.table.blocks[index];
+    entry = plan_.compression == Compression::zstd ? fill_encoded(worker, block, buffer)
+                                                   : fill_raw(block, buffer);
+    const std::size_t padded = round_up(entry.stored_bytes);
+    entry.file_offset = shard.end_offset.fetch_add(padded);
+    worker.channel.start(file, aio::Direction::write, entry.file_offset, buffer.first(padded),
+                         [this, &shard, &block](const aio::Transfer& transfer) {
+                           block_written(shard, block, transfer);
+                         });
+  }
+
+  // The checksum is of the private copy that is written, whatever happens to the original.
+  format::BlockEntry fill_raw(const PlannedBlock& block, std::span<std::byte> buffer) const {
+    layout_.gather(block, buffer);
+    const Checksum sum = format::pad_and_checksum(buffer, block.size_bytes);
+    return {0,  block.stream_offset, block.size_bytes, block.size_bytes, format::Codec::raw, sum,
+            sum};
+  }
+
+  format::BlockEntry fill_encoded(Worker& worker, const PlannedBlock& block,
+                                  std::span<std::byte> buffer) const {
+    if (!worker.encoder) {
+      worker.encoder.emplace();
+      worker.gathered.resize(buffer_bytes_);
+    }
+    format::BlockEntry entry = fill_raw(block, worker.gathered);
+    const std::span content = std::span(worker.gathered).first(block.size_bytes);
+    // Encoding pays only if it saves a whole page.
+    const std::size_t padded = round_up(content.size());
+    const auto encoded =
+        worker.encoder->encode(content, block.dtype, buffer.first(padded - limits::page_bytes));
+    if (!encoded) {
+      std::copy_n(worker.gathered.begin(), padded, buffer.begin());
+      return entry;
+    }
+    entry.codec = encoded->codec;
+    entry.stored_bytes = static_cast<std::uint32_t>(encoded->size_bytes);
+    entry.stored_checksum = format::pad_and_checksum(buffer, encoded->size_bytes);
+    return entry;
+  }
+
+  // Null if another worker has failed to open it.
+  std::shared_ptr<aio::File> open(ShardOutput& shard) {
+    const std::lock_guard lock(shard.mutex);
+    if (std::exchange(shard.opened, true)) return shard.file;
+    const aio::Path path = attempt_.claim_shard(shard.blocks.front()->shard);
+    auto file =
+        std::make_shared<aio::File>(context_, path, aio::Access::create, aio::Caching::direct);
+    std::uint64_t raw_size = format::shard_header_bytes + format::table_bytes(shard.blocks.size());
+    for (const PlannedBlock* block : shard.blocks) raw_size += round_up(block->size_bytes);
+    if (!plan_.volume.in_memory &&
+        file->reserve(raw_size, plan_.compression == Compression::none)) {
+      shard.reserved_bytes = raw_size;
+    }
+    const aio::Buffer header(format::shard_header_bytes);
+    format::encode_shard_header(attempt_.id(), header.bytes());
+    shard.table.header_checksum = format::checksum(header.bytes());
+    file->write(0, header.bytes());
+    shard.file = std::move(file);
+    return shard.file;
+  }
+
+  void block_written(ShardOutput& shard, const PlannedBlock& block, const aio::Transfer& transfer) {
+    if (std::optional<Fault> fault = transfer.fault()) {
+      layout_.name_contents(block, *fault);
+      return crew_->fail(std::move(*fault));
+    }
+    crew_->advance(block.size_bytes);
+    if (--shard.unwritten > 0 || crew_->stopping()) return;
+    crew_->guarded([&] {
+      amending([&] { finish(shard); },
+               [&](Fault& fault) {
+                 for (const PlannedBlock* each : shard.blocks) layout_.name_contents(*each, fault);
+               });
+    });
+  }
+
+  static void finish(ShardOutput& shard) {
+    const std::lock_guard lock(shard.mutex);
+    const std::shared_ptr<aio::File> file = std::move(shard.file);
+    const aio::Buffer table(format::table_bytes(shard.blocks.size()));
+    format::encode_table(shard.table, table.bytes());
+    file->write(shard.end_offset, table.bytes());
+    const std::uint64_t size = shard.end_offset + table.size();
+    if (size < shard.reserved_bytes) file->resize(size);
+    file->sync();
+    file->close();
+    shard.info = {to_utf8(file->path().filename()), size, shard.blocks.size(),
+                  format::checksum(table.bytes())};
+    shard.table = {};
+  }
+
+  aio::Context& context_;
+  Attempt& attempt_;
+  const Layout& layout_;
+  const WritePlan& plan_;
+  std::deque<ShardOutput> shards_;
+  std::uint64_t block_count_ = 0;
+  std::uint64_t buffer_bytes_ = 0;
+  std::optional<aio::Crew> crew_;
+};
+
+} // namespace
+
+std::vector<ShardInfo> write_shards(aio::Context& context, Attempt& attempt, const Layout& layout,
+                                    const WritePlan& plan) {
+  return ShardWriter(context, attempt, layout, plan).run();
+}
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,19 @@
+// The write pipeline: gather, encode, hash and write blocks, then finish each shard.
+#pragma once
+
+#include "checkpoint/attempt.hpp"
+#include "checkpoint/layout.hpp"
+
+namespace dscheckpoint::checkpoint {
+
+struct WritePlan {
+  std::vector<PlannedShard> shards;
+  Compression compression = Compression::none;
+  aio::VolumeStatus volume;
+};
+
+// Returns once every shard is written, synced and closed.
+std::vector<ShardInfo> write_shards(aio::Context& context, Attempt& attempt, const Layout& layout,
+                                    const WritePlan& plan);
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,117 @@
+#include "checkpoint/writer.hpp"
+
+#include "base/failure.hpp"
+#include "base/numbers.hpp"
+#include "checkpoint/audit.hpp"
+#include "checkpoint/shard_writer.hpp"
+#include "format/manifest.hpp"
+
+#include <chrono>
+#include <unordered_set>
+
+namespace dscheckpoint {
+namespace checkpoint {
+namespace {
+
+std::string time_now() {
+  namespace chrono = std::chrono;
+  const auto now = chrono::floor<chrono::seconds>(chrono::system_clock::now());
+  const auto midnight = chrono::floor<chrono::days>(now);
+  const chrono::year_month_day date(midnight);
+  const chrono::hh_mm_ss time(now - midnight);
+  return text("{:04}-{:02}-{:02}T{:02}:{:02}:{:02}Z", static_cast<int>(date.year()),
+              static_cast<unsigned>(date.month()), static_cast<unsigned>(date.day()),
+              time.hours().count(), time.minutes().count(), time.seconds().count());
+}
+
+// Where a file takes one write at a time, each worker gets a shard of its own.
+std::uint64_t shard_bytes_for(const aio::Context& context, const aio::VolumeStatus& volume,
+                              const std::vector<PlannedBlock*>& blocks, std::uint64_t limit) {
+  if (!volume.serial_writes) return limit;
+  constexpr std::uint64_t smallest_share = std::uint64_t{32} << 20;
+  const std::size_t block_bytes = context.options().block_size_bytes;
+  std::uint64_t total = 0;
+  for (const PlannedBlock* block : blocks) total += block->size_bytes;
+  const std::uint64_t share = total / context.staffing(blocks.size(), block_bytes).workers;
+  return std::min(limit, std::max(smallest_share, share + block_bytes));
+}
+
+void check_sources_unchanged(const Contents& contents) {
+  std::unordered_set<const Source*> checked{nullptr};
+  const auto check = [&](const Data& data) {
+    if (checked.insert(data.source()).second) data.source()->check_unchanged();
+  };
+  for (const TensorData& tensor : contents.tensors) check(tensor.data);
+  for (const FileData& file : contents.files) check(file.data);
+}
+
+void read_back(aio::Context& context, const Stored& stored) {
+  VerifyReport report = audit(context, stored);
+  if (report.ok()) return;
+  for (Fault& fault : report.faults) {
+    fault.advice = "Nothing was committed. Check the storage and the memory, then save again";
+  }
+  throw Error(std::move(report.faults));
+}
+
+} // namespace
+
+SaveResult write(aio::Context& context, const Contents& contents, const aio::Path& path,
+                 const SaveOptions& options) {
+  if (options.shard_size_bytes < limits::page_bytes) {
+    refuse("the shard size must be at least 4096, not {}", options.shard_size_bytes);
+  }
+  Catalog catalog(contents);
+  Layout layout(catalog.items, std::min<std::uint64_t>(context.options().block_size_bytes,
+                                                       round_down(options.shard_size_bytes)));
+  Attempt attempt(context, path, options.overwrite);
+
+  std::vector<PlannedBlock*> blocks;
+  for (PlannedBlock& block : layout.blocks()) blocks.push_back(&block);
+  WritePlan plan{.compression = options.compression,
+                 .volume = aio::volume_status(context, attempt.directory())};
+  plan.shards = place_in_shards(
+      blocks, shard_bytes_for(context, plan.volume, blocks, options.shard_size_bytes), 0);
+  layout.record_extents();
+
+  Stored stored{attempt.directory(), std::move(catalog.manifest)};
+  Manifest& manifest = stored.manifest;
+  manifest.id = attempt.id();
+  manifest.created = time_now();
+  manifest.writer = text("dscheckpoint {}", version());
+  manifest.shards = write_shards(context, attempt, layout, plan);
+  check_sources_unchanged(contents);
+  format::check_extents(manifest);
+  if (options.verify) read_back(context, stored);
+
+  const std::string encoded = format::encode_manifest(manifest);
+  SaveResult result{.id = manifest.id,
+                    .tensor_count = manifest.tensors.size(),
+                    .file_count = manifest.files.size(),
+                    .shard_count = manifest.shards.size(),
+                    .content_bytes = content_bytes(manifest),
+                    .stored_bytes = encoded.size()};
+  for (const ShardInfo& shard : manifest.shards) result.stored_bytes += shard.size_bytes;
+  attempt.stage(encoded, options.verify);
+  context.report({"save", result.content_bytes, result.content_bytes});
+  attempt.commit();
+  result.statistics = context.statistics();
+  return result;
+}
+
+} // namespace checkpoint
+
+std::optional<Compression> parse_compression(std::string_view name) {
+  if (name == "auto") return Compression::automatic;
+  if (name == "none") return Compression::none;
+  if (name == "zstd") return Compression::zstd;
+  return std::nullopt;
+}
+
+SaveResult save(const Contents& contents, const std::filesystem::path& path,
+                const SaveOptions& options) {
+  aio::Context context(options.io);
+  return checkpoint::write(context, contents, path, options);
+}
+
+} // namespace dscheckpoint
