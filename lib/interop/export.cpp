@@ -1,0 +1,107 @@
+// export_files(): carries out an export plan.
+#include "base/failure.hpp"
+#include "checkpoint/load.hpp"
+#include "interop/export_plan.hpp"
+#include "interop/safetensors.hpp"
+#include "interop/staging.hpp"
+
+namespace dscheckpoint {
+namespace interop {
+namespace {
+
+constexpr std::size_t most_open_outputs = 8;
+
+// Tensors lie at any offset of an output file, so it is written through the page cache.
+class FileSink final : public Sink {
+public:
+  FileSink(aio::Context& context, const aio::Path& path, const OutputFile& output, bool in_memory)
+      : file_(context, path, aio::Access::create) {
+    if (output.size_bytes >= large_bytes && !in_memory) file_.reserve(output.size_bytes, true);
+    file_.write(0, bytes_of(output.header));
+  }
+
+  void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
+    file_.write(offset, bytes);
+    // Otherwise the disk would stand idle until the final sync.
+    if (bytes.size() >= large_bytes) file_.start_writeback(offset, bytes.size());
+  }
+
+  void finish() {
+    file_.sync();
+    file_.close();
+  }
+
+private:
+  static constexpr std::size_t large_bytes = std::size_t{256} << 10;
+  aio::File file_;
+};
+
+void write_outputs(aio::Context& context, const checkpoint::Stored& stored, const Staging& staging,
+                   std::span<const OutputFile> outputs, bool in_memory) {
+  checkpoint::Load load(stored);
+  std::vector<std::shared_ptr<FileSink>> sinks;
+  std::deque<Target> targets;
+  for (const OutputFile& output : outputs) {
+    sinks.push_back(
+        std::make_shared<FileSink>(context, staging.path_for(output.path), output, in_memory));
+    const Target& target = targets.emplace_back(sinks.back(), 0, output.size_bytes);
+    if (output.saved != nullptr) load.add_file(*output.saved, target);
+    for (const auto& [tensor, offset] : output.tensors) {
+      load.add_tensor(*tensor, std::nullopt, target, offset);
+    }
+  }
+  load.run(context);
+  for (const auto& sink : sinks) sink->finish();
+}
+
+} // namespace
+} // namespace interop
+
+ExportResult export_files(const std::filesystem::path& checkpoint,
+                          const std::filesystem::path& destination, const ExportOptions& options) {
+  // Files are written a few at a time, and progress is reported for all of them together.
+  ExportResult result;
+  std::uint64_t finished_bytes = 0;
+  IoOptions io = options.io;
+  io.on_progress = [&](const Progress& batch) {
+    if (!options.io.on_progress) return;
+    options.io.on_progress({batch.phase, finished_bytes + batch.bytes_done, result.size_bytes});
+  };
+  aio::Context context(io);
+  const aio::Path target = aio::tidy_path(destination);
+  const std::string name = to_utf8(destination.filename());
+  if (name.ends_with(".npz")) refuse("writing .npz is not supported; use .safetensors or a folder");
+  const bool merged = name.ends_with(safetensors::extension);
+  const checkpoint::Stored stored = checkpoint::open_stored(context, aio::tidy_path(checkpoint));
+  const interop::ExportPlan plan = merged ? interop::plan_merged(stored.manifest, name, options)
+                                          : interop::plan_folder(stored.manifest, options);
+
+  interop::Staging::Layout layout{.folder = merged ? aio::parent_directory(target) : target,
+                                  .directories = plan.directories,
+                                  .owns_folder = !merged};
+  for (const interop::OutputFile& file : plan.files) {
+    layout.files.push_back(file.path);
+    result.size_bytes += file.size_bytes;
+    result.tensor_count += file.saved != nullptr ? file.saved->tensors.size() : file.tensors.size();
+  }
+  result.file_count = plan.files.size();
+  const auto folder = aio::status_if_present(context, target);
+  if (folder && aio::same_file(*folder, aio::path_status(context, stored.directory))) {
+    refuse("{} is both the checkpoint and the destination", to_utf8(target));
+  }
+
+  interop::Staging staging(context, std::move(layout), options.overwrite);
+  const bool in_memory = aio::volume_status(context, staging.path_for(".")).in_memory;
+  for (std::span rest(plan.files); !rest.empty();) {
+    const std::span batch = rest.first(std::min(rest.size(), interop::most_open_outputs));
+    interop::write_outputs(context, stored, staging, batch, in_memory);
+    for (const interop::OutputFile& file : batch) finished_bytes += file.size_bytes;
+    rest = rest.subspan(batch.size());
+  }
+  context.report({"load", 0, 0});
+  staging.publish();
+  result.statistics = context.statistics();
+  return result;
+}
+
+} // namespace dscheckpoint

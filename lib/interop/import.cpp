@@ -1,0 +1,128 @@
+// save_files(): source files become tensors and attachments.
+#include "aio/paths.hpp"
+#include "base/failure.hpp"
+#include "checkpoint/writer.hpp"
+#include "dscheckpoint/files.hpp"
+#include "interop/source_tree.hpp"
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+#include <unordered_set>
+
+namespace dscheckpoint {
+namespace interop {
+namespace {
+
+struct TensorFile {
+  safetensors::Header header;
+  std::uint64_t data_offset = 0;
+};
+
+using TensorFiles = std::map<std::string, TensorFile>; // by stored path
+
+TensorFile read_header(const SourceFile& file) {
+  return parsing(file.path(), download_advice, [&] {
+    const std::uint64_t size = file.size_bytes();
+    const std::uint64_t length = safetensors::parse_header_length(
+        file.read_text(0, std::min<std::uint64_t>(size, 256)), size);
+    const std::uint64_t data_offset = safetensors::prefix_bytes + length;
+    const std::string header = file.read_text(safetensors::prefix_bytes, length);
+    return TensorFile{safetensors::parse_header(header, size - data_offset), data_offset};
+  });
+}
+
+std::set<std::string> shards_of(const safetensors::WeightMap& weights) {
+  std::set<std::string> shards;
+  for (const auto& [tensor, shard] : weights) shards.insert(shard);
+  return shards;
+}
+
+TensorFiles read_headers(const SourceTree& tree) {
+  std::set<std::string> shards;
+  for (const auto& [name, weights] : tree.indexes) shards.merge(shards_of(weights));
+  TensorFiles files;
+  for (const auto& [name, file] : tree.files) {
+    // macOS leaves a "._" companion beside each file that it copies to another file system.
+    const bool companion = to_utf8(file->path().filename()).starts_with("._");
+    if (shards.contains(name) || (name.ends_with(safetensors::extension) && !companion)) {
+      files.emplace(name, read_header(*file));
+    }
+  }
+  return files;
+}
+
+void check_index(const safetensors::WeightMap& weights, const TensorFiles& files) {
+  std::map<std::string_view, std::unordered_set<std::string_view>> held;
+  for (const auto& [tensor, shard] : weights) {
+    const auto [names, is_new] = held.try_emplace(shard);
+    if (is_new) {
+      for (const auto& entry : files.at(shard).header.tensors) names->second.insert(entry.name);
+    }
+    if (!names->second.contains(tensor)) {
+      malformed("the index puts tensor {} in {}, where it is missing", quote(tensor), quote(shard));
+    }
+  }
+}
+
+// The files that share a tensor name with another, and the other shards of their sets.
+std::set<std::string> files_to_qualify(const SourceTree& tree, const TensorFiles& files) {
+  std::set<std::string> clashing;
+  std::unordered_map<std::string_view, const std::string*> first_holder;
+  for (const auto& [name, file] : files) {
+    for (const safetensors::Entry& entry : file.header.tensors) {
+      const auto [holder, is_new] = first_holder.try_emplace(entry.name, &name);
+      if (!is_new) clashing.insert({name, *holder->second});
+    }
+  }
+  for (const auto& [name, weights] : tree.indexes) {
+    std::set<std::string> shards = shards_of(weights);
+    if (std::ranges::any_of(shards, [&](const auto& shard) { return clashing.contains(shard); })) {
+      clashing.merge(shards);
+    }
+  }
+  return clashing;
+}
+
+Contents describe(const SourceTree& tree) {
+  TensorFiles tensor_files = read_headers(tree);
+  for (const auto& index : tree.indexes) {
+    parsing(tree.files.at(index.first)->path(), "Download the index and its shards again",
+            [&] { check_index(index.second, tensor_files); });
+  }
+  const std::set<std::string> qualified = files_to_qualify(tree, tensor_files);
+  Contents contents{.directories = tree.empty_directories};
+  for (const auto& [name, source] : tree.files) {
+    const auto found = tensor_files.find(name);
+    if (found == tensor_files.end()) {
+      contents.files.push_back({name, {source, 0, source->size_bytes()}});
+      continue;
+    }
+    auto& [header, data_offset] = found->second;
+    FileData file{name, {source, 0, data_offset}, {}, std::move(header.metadata)};
+    const std::string prefix = qualified.contains(name) ? name + ":" : "";
+    for (safetensors::Entry& entry : header.tensors) {
+      file.tensors.push_back(prefix + entry.name);
+      contents.tensors.push_back({file.tensors.back(), entry.dtype, std::move(entry.shape),
+                                  Data(source, data_offset + entry.offset, entry.size_bytes)});
+    }
+    contents.files.push_back(std::move(file));
+  }
+  return contents;
+}
+
+} // namespace
+} // namespace interop
+
+SaveResult save_files(const std::vector<std::filesystem::path>& sources,
+                      const std::filesystem::path& checkpoint, const SaveOptions& options,
+                      const Metadata& metadata) {
+  aio::Context context(options.io);
+  interop::OpenFiles files(context);
+  Contents contents =
+      interop::describe(interop::collect_sources(files, sources, aio::tidy_path(checkpoint)));
+  contents.metadata = metadata;
+  return checkpoint::write(context, contents, checkpoint, options);
+}
+
+} // namespace dscheckpoint

@@ -1,0 +1,53 @@
+#include "interop/source_file.hpp"
+
+#include "aio/paths.hpp"
+#include "base/failure.hpp"
+
+namespace dscheckpoint::interop {
+namespace {
+
+constexpr std::size_t most_open_files = 4;
+constexpr const char* change_advice = "Wait until whatever writes it has finished, then save again";
+
+[[noreturn]] void fail_changed(const aio::Path& path) {
+  throw Error(Fault{.kind = ErrorKind::damaged,
+                    .cause = "the source changed while it was being read",
+                    .operation = "read",
+                    .path = to_utf8(path),
+                    .advice = change_advice});
+}
+
+} // namespace
+
+std::shared_ptr<aio::File> OpenFiles::get(const aio::Path& path, const aio::FileStatus& expected) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& file : recent_) {
+    if (file->path().native() == path.native()) return file;
+  }
+  if (recent_.size() == most_open_files) recent_.pop_back();
+  auto file = std::make_shared<aio::File>(context_, path, aio::Access::read);
+  if (file->status() != expected) fail_changed(path);
+  return recent_.emplace_front(std::move(file));
+}
+
+std::string SourceFile::read_text(std::uint64_t offset, std::size_t size_bytes) const {
+  std::string out(size_bytes, '\0');
+  read(offset, std::as_writable_bytes(std::span(out)));
+  return out;
+}
+
+void SourceFile::read(std::uint64_t offset, std::span<std::byte> out) const {
+  const std::shared_ptr<aio::File> file = files_.get(path_, status_);
+  amending([&] { file->read(offset, out); },
+           [](Fault& fault) {
+             if (fault.kind != ErrorKind::damaged) return;
+             fault.cause = "the source changed while it was being read: " + fault.cause;
+             fault.advice = change_advice;
+           });
+}
+
+void SourceFile::check_unchanged() const {
+  if (aio::status_if_present(files_.context(), path_) != status_) fail_changed(path_);
+}
+
+} // namespace dscheckpoint::interop

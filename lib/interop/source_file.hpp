@@ -1,0 +1,44 @@
+// Input files that notice when they change, and keep few descriptors open.
+#pragma once
+
+#include "aio/file.hpp"
+#include "dscheckpoint/save.hpp"
+
+#include <deque>
+
+namespace dscheckpoint::interop {
+
+// The most recently used files of one save.
+class OpenFiles {
+public:
+  explicit OpenFiles(aio::Context& context) : context_(context) {}
+
+  [[nodiscard]] aio::Context& context() const { return context_; }
+  // Throws if it has to open the file and finds that its status is no longer `expected`.
+  std::shared_ptr<aio::File> get(const aio::Path& path, const aio::FileStatus& expected);
+
+private:
+  aio::Context& context_;
+  std::mutex mutex_;
+  std::deque<std::shared_ptr<aio::File>> recent_;
+};
+
+class SourceFile final : public Source {
+public:
+  SourceFile(OpenFiles& files, aio::Path path, const aio::FileStatus& status)
+      : files_(files), path_(std::move(path)), status_(status) {}
+
+  [[nodiscard]] const aio::Path& path() const { return path_; }
+  [[nodiscard]] std::uint64_t size_bytes() const { return status_.size_bytes; }
+  [[nodiscard]] std::string read_text(std::uint64_t offset, std::size_t size_bytes) const;
+
+  void read(std::uint64_t offset, std::span<std::byte> out) const override;
+  void check_unchanged() const override;
+
+private:
+  OpenFiles& files_;
+  aio::Path path_;
+  aio::FileStatus status_;
+};
+
+} // namespace dscheckpoint::interop

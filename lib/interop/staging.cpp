@@ -1,0 +1,193 @@
+#include "interop/staging.hpp"
+
+#include "aio/system.hpp"
+#include "base/failure.hpp"
+#include "checkpoint/attempt.hpp"
+
+#include <map>
+
+namespace dscheckpoint::interop {
+namespace {
+
+[[noreturn]] void refuse_existing(const aio::Path& path, std::string cause, bool overwrite_helps) {
+  throw Error(Fault{.kind = ErrorKind::exists,
+                    .cause = std::move(cause),
+                    .operation = "load",
+                    .path = to_utf8(path),
+                    .advice = overwrite_helps ? "Choose another path, or ask to overwrite"
+                                              : "Choose another path, or move that away"});
+}
+
+void check_names(const std::vector<std::string>& files, const std::set<std::string>& directories) {
+  std::map<std::string, std::string_view> taken;
+  const auto check = [&](std::string_view path) {
+    const std::string problem = aio::name_problem(path.substr(path.rfind('/') + 1));
+    if (!problem.empty()) refuse("{} cannot be created here: {}", quote(path), problem);
+    const auto [other, is_new] = taken.try_emplace(aio::name_key(path), path);
+    if (!is_new) refuse("{} and {} would be one file here", quote(other->second), quote(path));
+  };
+  for (const std::string& file : files) check(file);
+  for (const std::string& directory : directories) check(directory);
+}
+
+void make_directory(aio::Context& context, const aio::Path& path) {
+  aio::check(context.retrying([&] { return context.os().make_directory(path); }), path);
+}
+
+// A rename that reports failure has happened all the same if only the new name is left.
+void rename_checked(aio::Context& context, const aio::Path& from, const aio::Path& to,
+                    bool replace) {
+  const aio::Status status = aio::rename_path(context, from, to, replace);
+  if (status.ok()) return;
+  if (status.cause == aio::Cause::not_found ||
+      aio::status_if_present(context, from, aio::Links::keep)) {
+    aio::check(status, to);
+  }
+}
+
+} // namespace
+
+Staging::Staging(aio::Context& context, Layout layout, bool overwrite)
+    : context_(context), layout_(std::move(layout)), overwrite_(overwrite) {
+  const auto add_parents = [&](const std::string& path) {
+    for (std::size_t end = path.find('/'); end != path.npos; end = path.find('/', end + 1)) {
+      directories_.insert(path.substr(0, end));
+    }
+  };
+  for (const std::string& file : layout_.files) add_parents(file);
+  for (const std::string& directory : layout_.directories) add_parents(directory + "/");
+  check_names(layout_.files, directories_);
+
+  new_folder_ =
+      layout_.owns_folder && !aio::status_if_present(context, layout_.folder, aio::Links::keep);
+  const aio::Path home = new_folder_ ? aio::parent_directory(layout_.folder) : layout_.folder;
+  parents_.emplace(context, home);
+  if (!new_folder_) check_destination();
+  const aio::Path hidden = home / (".dscheckpoint-" + checkpoint::new_id());
+  make_directory(context, hidden);
+  hidden_ = hidden;
+  try {
+    for (const std::string& directory : directories_) make_directory(context, path_for(directory));
+  } catch (...) {
+    clean_up();
+    throw;
+  }
+}
+
+void Staging::check_destination() const {
+  if (layout_.owns_folder && !overwrite_ &&
+      !aio::list_directory(context_, layout_.folder).empty()) {
+    refuse_existing(layout_.folder, "the folder exists and is not empty", true);
+  }
+  // Links are not followed, so nothing that is already there can lead a stored name outside.
+  for (const std::string& directory : directories_) {
+    const aio::Path path = layout_.folder / from_utf8(directory);
+    const auto found = aio::status_if_present(context_, path, aio::Links::keep);
+    if (found && found->type != aio::FileType::directory) {
+      refuse_existing(path, "a file or link exists where a folder must go", false);
+    }
+  }
+  for (const std::string& file : layout_.files) {
+    const aio::Path path = layout_.folder / from_utf8(file);
+    const auto found = aio::status_if_present(context_, path, aio::Links::keep);
+    if (!found) continue;
+    if (found->type != aio::FileType::regular && found->type != aio::FileType::link) {
+      refuse_existing(path, "it exists and is not a regular file", false);
+    }
+    if (!overwrite_) refuse_existing(path, "it already exists", true);
+  }
+}
+
+aio::Path Staging::path_for(const std::string& file) const { return hidden_ / from_utf8(file); }
+
+aio::Path Staging::backup_path(std::size_t index) const {
+  return hidden_ / text("{}-{}.old", to_utf8(hidden_.filename()), index);
+}
+
+void Staging::publish() {
+  new_folder_ ? publish_folder() : publish_files();
+  parents_->keep();
+}
+
+void Staging::publish_folder() {
+  for (const std::string& directory : directories_) {
+    aio::sync_directory(context_, path_for(directory));
+  }
+  aio::sync_directory(context_, hidden_);
+  rename_checked(context_, hidden_, layout_.folder, false);
+  // Should its name not become durable, the folder is cleaned up from where it now is.
+  hidden_ = layout_.folder;
+  aio::sync_directory(context_, aio::parent_directory(layout_.folder));
+  parents_->sync_parents();
+  hidden_.clear();
+}
+
+void Staging::publish_files() {
+  try {
+    for (const std::string& directory : directories_) {
+      const aio::Path path = layout_.folder / from_utf8(directory);
+      if (aio::status_if_present(context_, path, aio::Links::keep)) continue;
+      make_directory(context_, path);
+      made_directories_.push_back(path);
+    }
+    while (moves_begun_ < layout_.files.size()) move_into_place(moves_begun_++);
+    for (const std::string& directory : directories_) {
+      aio::sync_directory(context_, layout_.folder / from_utf8(directory));
+    }
+    aio::sync_directory(context_, layout_.folder);
+    parents_->sync_parents();
+  } catch (...) {
+    undo();
+    throw;
+  }
+  clean_up();
+}
+
+void Staging::move_into_place(std::size_t index) {
+  const std::string& file = layout_.files[index];
+  const aio::Path path = layout_.folder / from_utf8(file);
+  const auto old =
+      overwrite_ ? aio::status_if_present(context_, path, aio::Links::keep) : std::nullopt;
+  if (old) {
+    // A second link keeps the old file under its own name until the new one takes that over.
+    const auto link = [&] { return context_.os().link(path, backup_path(index)); };
+    if (old->type == aio::FileType::link || !context_.retrying(link).ok()) {
+      rename_checked(context_, path, backup_path(index), true);
+    }
+  }
+  rename_checked(context_, path_for(file), path, overwrite_);
+}
+
+void Staging::undo() noexcept {
+  while (moves_begun_ > 0) {
+    const std::size_t index = --moves_begun_;
+    const aio::Path path = layout_.folder / from_utf8(layout_.files[index]);
+    try {
+      if (aio::status_if_present(context_, backup_path(index), aio::Links::keep)) {
+        rename_checked(context_, backup_path(index), path, true);
+      } else if (!aio::status_if_present(context_, path_for(layout_.files[index]))) {
+        aio::discard_file(context_, path);
+      }
+    } catch (const Error&) {
+      keep_backups_ = true; // one may be the only copy of a file that was there before
+    }
+  }
+  for (; !made_directories_.empty(); made_directories_.pop_back()) {
+    aio::discard_directory(context_, made_directories_.back());
+  }
+}
+
+void Staging::clean_up() noexcept {
+  if (hidden_.empty()) return;
+  for (std::size_t index = 0; index < layout_.files.size(); ++index) {
+    aio::discard_file(context_, path_for(layout_.files[index]));
+    if (overwrite_ && !keep_backups_) aio::discard_file(context_, backup_path(index));
+  }
+  for (auto each = directories_.rbegin(); each != directories_.rend(); ++each) {
+    aio::discard_directory(context_, path_for(*each));
+  }
+  aio::discard_directory(context_, hidden_);
+  hidden_.clear();
+}
+
+} // namespace dscheckpoint::interop
