@@ -36,6 +36,17 @@ foreach(suite unit faults)
 endforeach()
 set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON) # parses Catch2 once, not once a file
 
+# The checkout's path is compiled into this one small file, so that ccache can share all the others.
+file(CONFIGURE OUTPUT fixtures_folder.cpp CONTENT [[
+#include <filesystem>
+namespace dscheckpoint::testing {
+std::filesystem::path fixtures_folder() { return u8"@CMAKE_CURRENT_SOURCE_DIR@/fixtures"; }
+}
+]] @ONLY)
+target_sources(unit_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/fixtures_folder.cpp)
+set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/fixtures_folder.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 # A unity build of the library has one translation unit per folder. Names in anonymous namespaces
 # must therefore differ within a folder.
 get_target_property(library_sources dscheckpoint SOURCES)

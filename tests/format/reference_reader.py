@@ -1,0 +1,145 @@
+"""A checkpoint reader written from docs/format.md alone. It shares no code with the library."""
+
+import itertools
+import json
+import math
+import struct
+from pathlib import Path
+
+import xxhash
+import zstandard
+
+PAGE = 4096
+BITS = {
+    name: bits
+    for bits, names in {
+        4: "F4",
+        6: "F6_E2M3 F6_E3M2",
+        8: "BOOL U8 I8 F8_E5M2 F8_E4M3 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
+        16: "I16 U16 F16 BF16",
+        32: "I32 U32 F32 C32",
+        64: "I64 U64 F64 C64",
+        128: "C128",
+    }.items()
+    for name in names.split()
+}
+
+
+class FormatError(Exception):
+    """The files are not what the format document describes."""
+
+
+def require(condition, what):
+    if not condition:
+        raise FormatError(what)
+
+
+def whole_pages(size):
+    return -(-size // PAGE) * PAGE
+
+
+def checksum(data):
+    """A checksum as a shard holds it."""
+    return xxhash.xxh3_128_intdigest(data).to_bytes(16, "little")
+
+
+def read_manifest(path):
+    text = path.read_bytes()
+    seal = f'{{"checksum":"{xxhash.xxh3_128_hexdigest(text[47:])}",'
+    require(text[:47] == seal.encode(), "manifest checksum")
+    manifest = json.loads(text.decode())
+    require((manifest["format"], manifest["version"]) == ("dscheckpoint", 1), "format and version")
+    require(not manifest["requires"], f"unknown features {manifest['requires']}")
+    return manifest
+
+
+def read_block(shard, entry):
+    offset, _, stored_size, size, codec, stored_checksum, decoded_checksum = entry
+    padded = shard[offset : offset + whole_pages(stored_size)]
+    require(offset % PAGE == 0 and 1 <= stored_size <= size, "block entry")
+    require(checksum(padded) == stored_checksum, "stored checksum")
+    require(not any(padded[stored_size:]), "block padding")
+    require(codec in (0, 1), f"unknown codec {codec}")
+    block = padded[:stored_size]
+    if codec == 1:
+        block = zstandard.ZstdDecompressor().decompress(block, size, allow_extra_data=False)
+    require(len(block) == size, "decoded size")
+    require(checksum(block.ljust(whole_pages(size), b"\0")) == decoded_checksum, "decoded checksum")
+    return block
+
+
+def read_shard(path, listed):
+    """Returns the shard's stream, and the codec of each block."""
+    shard = path.read_bytes()
+    require(len(shard) == listed["size"], "shard size")
+    count = listed["blocks"]
+    header, table = shard[:PAGE], shard[-whole_pages(64 * count + 32) :]
+    require(xxhash.xxh3_128_hexdigest(table) == listed["table_checksum"], "table checksum")
+    require(table[-32:] == struct.pack("<16sQ8s", checksum(header), count, b"DSCKTABL"), "footer")
+    require(header[:16] == struct.pack("<8sQ", b"DSCKSHRD", 1), "shard header")
+    require(not any(header[48:]) and not any(table[64 * count : -32]), "zeros")
+
+    entries = list(struct.iter_unpack("<QQIIQ16s16s", table[: 64 * count]))
+    end = PAGE
+    for offset, _, stored_size, *_ in sorted(entries):
+        require(offset == end, "a gap or an overlap between blocks")
+        end += whole_pages(stored_size)
+    require(end == len(shard) - len(table), "a gap before the table")
+
+    stream = bytearray()
+    for entry in entries:
+        require(entry[1] == len(stream), "stream offset")
+        stream += read_block(shard, entry)
+    return bytes(stream), [entry[4] for entry in entries]
+
+
+class Checkpoint:
+    """Reads and checks everything, into `tensors` and `files`, which map names to bytes."""
+
+    def __init__(self, folder):
+        self.manifest = read_manifest(Path(folder, "manifest.json"))
+        self.streams = []
+        self.codecs = []
+        for listed in self.manifest["shards"]:
+            require(listed["name"].startswith(self.manifest["id"]), "shard name")
+            stream, codecs = read_shard(Path(folder, listed["name"]), listed)
+            self.streams.append(stream)
+            self.codecs += codecs
+        self.tensors = {
+            tensor["name"]: self.tensor_bytes(tensor) for tensor in self.manifest["tensors"]
+        }
+        self.files = {file["path"]: self.file_bytes(file) for file in self.manifest["files"]}
+
+    def join(self, extents):
+        for shard, offset, size in extents:
+            require(size > 0 and offset + size <= len(self.streams[shard]), "extent")
+        return b"".join(self.streams[shard][at : at + size] for shard, at, size in extents)
+
+    def tensor_bytes(self, tensor):
+        if "alias_of" in tensor:
+            tensor = self.manifest["tensors"][tensor["alias_of"]]
+        data = self.join(tensor["data"]) if "data" in tensor else self.assemble(tensor)
+        require(8 * len(data) == math.prod(tensor["shape"]) * BITS[tensor["dtype"]], "tensor size")
+        return data
+
+    def assemble(self, tensor):
+        """Places each element of each piece. An element is a string of bits, the lowest first."""
+        bits = BITS[tensor["dtype"]]
+        elements = {}
+        for piece in tensor["pieces"]:
+            digits = "".join(f"{byte:08b}"[::-1] for byte in self.join(piece["data"]))
+            sides = zip(piece["start"], piece["shape"], strict=True)
+            places = itertools.product(*(range(start, start + size) for start, size in sides))
+            for place, at in zip(places, range(0, len(digits), bits), strict=True):
+                require(place not in elements, "pieces overlap")
+                elements[place] = digits[at : at + bits]
+        places = list(itertools.product(*map(range, tensor["shape"])))
+        require(sorted(elements) == places, "pieces do not cover the tensor")
+        digits = "".join(elements[place] for place in places)
+        return bytes(int(digits[at : at + 8][::-1], 2) for at in range(0, len(digits), 8))
+
+    def file_bytes(self, file):
+        names = [self.manifest["tensors"][index]["name"] for index in file.get("tensors", [])]
+        data = self.join(file["data"]) + b"".join(self.tensors[name] for name in names)
+        require(len(data) == file["size"], "file size")
+        return data

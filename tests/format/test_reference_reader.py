@@ -1,0 +1,116 @@
+"""The format document is enough to read what the library writes."""
+
+import json
+import os
+import random
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from .reference_reader import BITS, Checkpoint, FormatError
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
+BUILT = Path(__file__).parents[2] / "build" / "dscheckpoint"
+
+
+def run(*arguments):
+    program = os.environ.get("DSCHECKPOINT_CLI", BUILT)
+    subprocess.run([program, *arguments, "--quiet"], check=True, timeout=60)
+
+
+def noise(size, state):
+    data = bytearray()
+    for _ in range(size):
+        state = (state * 1664525 + 1013904223) % 2**32
+        data.append(state >> 24)
+    return bytes(data)
+
+
+def safetensors_file(tensors):
+    header, data = {}, b""
+    for name, (dtype, shape, content) in tensors.items():
+        offsets = [len(data), len(data) + len(content)]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+        data += content
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + data
+
+
+def test_the_fixture_holds_its_known_values():
+    checkpoint = Checkpoint(FIXTURE)
+    assert checkpoint.tensors == {
+        "noise": noise(10_000, 1),
+        "tied": noise(10_000, 1),
+        "repeated": b"0123456789" * 1200,
+        "grid": b"aAbBcCdDeEfFgGhHiIjJkKlL",
+        "nibbles": b"wxyz",
+        "步数": struct.pack("<q", 1000),
+        "empty": b"",
+    }
+    assert checkpoint.files == {
+        "config.json": b'{"layers": 2}\n',
+        "sub/joined.bin": b"head:wxyzaAbBcCdDeEfFgGhHiIjJkKlL",
+    }
+    assert checkpoint.manifest["state"] == {"step": 1000, "rate": 0.001, "tags": ["a", None]}
+    assert set(checkpoint.codecs) == {0, 1}
+    assert len(checkpoint.streams) == 3
+
+
+def test_the_program_loads_the_same_from_the_fixture(tmp_path):
+    checkpoint = Checkpoint(FIXTURE)
+    run("load", FIXTURE, tmp_path / "folder")
+    for path, content in checkpoint.files.items():
+        assert (tmp_path / "folder" / path).read_bytes() == content
+
+    run("load", FIXTURE, tmp_path / "merged.safetensors")
+    merged = (tmp_path / "merged.safetensors").read_bytes()
+    end = 8 + int.from_bytes(merged[:8], "little")
+    header = json.loads(merged[8:end])
+    del header["__metadata__"]
+    assert checkpoint.tensors == {
+        name: merged[end:][slice(*entry["data_offsets"])] for name, entry in header.items()
+    }
+
+
+@pytest.mark.parametrize("compress", ["none", "zstd", "auto"])
+@pytest.mark.parametrize(("block", "shard"), [("4K", "4G"), ("12K", "100K"), ("1M", "4G")])
+def test_it_reads_what_the_program_saves(tmp_path, compress, block, shard):
+    generator = random.Random(1)
+    tensors = {"scalar": ("F32", [], b"four"), "empty": ("I8", [0, 3], b"")}
+    for dtype, bits in BITS.items():
+        if dtype not in ("C32", "C128"):  # safetensors lacks these
+            tensors[f"{dtype}.noise"] = (dtype, [8, 301], generator.randbytes(301 * bits))
+            plain = bytes(generator.choices(b"ab", k=501 * bits))
+            tensors[f"{dtype}.plain"] = (dtype, [501, 8], plain)
+    files = {"model.safetensors": safetensors_file(tensors), "vocabulary.txt": b"word\n" * 3000}
+    (tmp_path / "model").mkdir()
+    for name, content in files.items():
+        (tmp_path / "model" / name).write_bytes(content)
+
+    options = ["--compress", compress, "--block-size", block, "--shard-size", shard]
+    run("save", tmp_path / "model", tmp_path / "checkpoint", "--meta", "key=value", *options)
+    checkpoint = Checkpoint(tmp_path / "checkpoint")
+    assert checkpoint.files == files
+    assert checkpoint.manifest["metadata"] == {"key": "value"}
+    assert tensors == {
+        entry["name"]: (entry["dtype"], entry["shape"], checkpoint.tensors[entry["name"]])
+        for entry in checkpoint.manifest["tensors"]
+    }
+    if compress != "auto":
+        assert any(checkpoint.codecs) == (compress == "zstd")
+
+
+def test_it_notices_a_flip_in_any_page_of_any_file(tmp_path):
+    shutil.copytree(FIXTURE, tmp_path / "copy")
+    for path in (tmp_path / "copy").iterdir():
+        original = path.read_bytes()
+        for offset in range(20, len(original), 2048):
+            damaged = bytearray(original)
+            damaged[offset] ^= 1
+            path.write_bytes(damaged)
+            with pytest.raises(FormatError):
+                Checkpoint(tmp_path / "copy")
+        path.write_bytes(original)

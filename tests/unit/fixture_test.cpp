@@ -1,0 +1,58 @@
+// The checkpoint in tests/fixtures, which every release must open.
+#include "unit/common.hpp"
+
+namespace dscheckpoint::testing {
+
+fs::path fixtures_folder(); // tests/CMakeLists.txt generates it
+
+namespace {
+
+std::string fixture_noise(std::size_t size, std::uint32_t state) {
+  std::string bytes(size, '\0');
+  for (char& byte : bytes) {
+    state = state * 1664525 + 1013904223;
+    byte = static_cast<char>(state >> 24);
+  }
+  return bytes;
+}
+
+} // namespace
+
+TEST_CASE("the checkpoint of format version 1 still opens", "[fixture]") {
+  const fs::path path = fixtures_folder() / "format-1";
+  Model model;
+  std::string repeated;
+  for (int i = 0; i < 1200; ++i) repeated += "0123456789";
+  model.expected = {{"noise", fixture_noise(10'000, 1)},
+                    {"tied", fixture_noise(10'000, 1)},
+                    {"repeated", repeated},
+                    {"grid", "aAbBcCdDeEfFgGhHiIjJkKlL"},
+                    {"nibbles", "wxyz"},
+                    {"步数", std::string{'\xe8', 3, 0, 0, 0, 0, 0, 0}},
+                    {"empty", ""}};
+  check_holds(path, model);
+
+  const Reader reader(path);
+  const std::map<std::string, std::pair<DType, Shape>> types{
+      {"noise", {DType::f32, {50, 50}}},   {"tied", {DType::f32, {50, 50}}},
+      {"repeated", {DType::bf16, {6000}}}, {"grid", {DType::i16, {3, 4}}},
+      {"nibbles", {DType::f4, {2, 4}}},    {"步数", {DType::i64, {}}},
+      {"empty", {DType::f16, {2, 0}}}};
+  for (const auto& [name, type] : types) {
+    CHECK(std::pair(reader.tensor(name).dtype, reader.tensor(name).shape) == type);
+  }
+  CHECK(load_tensor(reader, "grid", 8, Box{{1, 0}, {2, 2}}) == "eEfFiIjJ");
+  CHECK(load_file(reader, "config.json", 14) == "{\"layers\": 2}\n");
+  CHECK(load_file(reader, "sub/joined.bin", 33) == "head:wxyzaAbBcCdDeEfFgGhHiIjJkKlL");
+
+  const Manifest& manifest = reader.manifest();
+  CHECK(manifest.shards.size() == 3);
+  CHECK(reader.tensor("grid").pieces.size() == 3);
+  CHECK(manifest.tensors.at(reader.tensor("tied").alias_of.value()).name == "noise");
+  CHECK(manifest.metadata == Metadata{{"run", "fixture"}});
+  CHECK(manifest.files.at(1).metadata == Metadata{{"format", "pt"}});
+  CHECK(manifest.directories == std::vector<std::string>{"logs"});
+  CHECK(manifest.state == R"({"step":1000,"rate":0.001,"tags":["a",null]})");
+}
+
+} // namespace dscheckpoint::testing
