@@ -106,7 +106,12 @@ void run_command(const CommandEntry& entry, const Arguments& arguments, Report& 
     stop_if_signalled();
     report.progress(progress);
   };
-  command->run(*operands, io, report);
+  // The library's advice serves every caller, so it cannot name our flag.
+  amending([&] { command->run(*operands, io, report); },
+           [](Fault& fault) {
+             const bool helps = fault.advice.find("ask to overwrite") != std::string::npos;
+             if (helps) fault.advice += " (--overwrite)";
+           });
 }
 
 void run(Arguments arguments, Report& report) {

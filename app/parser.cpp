@@ -74,7 +74,11 @@ std::string describe_options(const Syntax& syntax) {
   declare(app, syntax);
   CLI::Formatter formatter;
   formatter.column_width(26);
-  return formatter.make_groups(&app, CLI::AppFormatMode::Normal);
+  std::string table = formatter.make_groups(&app, CLI::AppFormatMode::Normal);
+  // Some versions of CLI11 leave two empty lines between groups.
+  for (std::size_t at = 0; (at = table.find("\n\n\n", at)) != std::string::npos;)
+    table.erase(at, 1);
+  return table;
 }
 
 } // namespace dscheckpoint::cli

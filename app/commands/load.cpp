@@ -13,7 +13,7 @@ Examples:
   dscheckpoint load gpt2.ckpt restored/
   dscheckpoint load llama.ckpt merged.safetensors
   dscheckpoint load gpt2.ckpt first.safetensors --only 'h.0.*' --strip-prefix h.0.
-  dscheckpoint load llama.ckpt resharded/ --max-file-size 5GB
+  dscheckpoint load llama.ckpt resharded/model.safetensors --max-file-size 5GB
 )";
 
 class Load final : public Command {
