@@ -1,0 +1,103 @@
+"""Runs the binary, and holds every run to the promises that all commands share."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+DAMAGED, USAGE, INCOMPLETE, IO = 1, 2, 3, 4
+TIMEOUT_SECONDS = 600
+
+# One small transfer at a time.
+CRAWL = ["--block-size", "4K", "--queue-depth", "1", "--threads", "1"]
+
+# A child's peak memory starts at its parent's, so a fresh, small process has to be the parent.
+MEASURE = """
+import os, sys
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(status, usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime)
+"""
+
+
+def read_report(stdout, exit_code):
+    report = json.loads(stdout.decode())
+    assert report["exit_code"] == exit_code
+    assert report["ok"] is (exit_code == 0)
+    assert (report["error"] is None) == (report["faults"] == []) == report["ok"]
+    return report
+
+
+def open_paths(process):
+    try:
+        return [os.readlink(link) for link in Path(f"/proc/{process.pid}/fd").iterdir()]
+    except FileNotFoundError:
+        return []
+
+
+class Program:
+    def __init__(self, binary):
+        self.binary = binary
+        self.started = []
+
+    def start(self, *arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        self.started.append(subprocess.Popen([self.binary, *arguments], **options))
+        return self.started[-1]
+
+    def kill_started(self):
+        for process in self.started:
+            with process:
+                process.kill()
+
+    def run(self, *arguments, **options):
+        process = self.start(*arguments, **options)
+        stdout, stderr = process.communicate(timeout=TIMEOUT_SECONDS)
+        self.started.remove(process)
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    def finish(self, process):
+        """The report of a run that was started with --json."""
+        stdout, stderr = process.communicate(timeout=TIMEOUT_SECONDS)
+        assert process.returncode >= 0, stderr
+        return read_report(stdout, process.returncode)
+
+    def report(self, command, *arguments, **options):
+        result = self.run(command, "--json", *arguments, **options)
+        assert result.returncode >= 0, result.stderr
+        return read_report(result.stdout, result.returncode)
+
+    def ok(self, *arguments, **options):
+        report = self.report(*arguments, **options)
+        assert report["ok"], report["error"]["message"]
+        return report
+
+    def fails(self, exit_code, *arguments, **options):
+        report = self.report(*arguments, **options)
+        assert report["exit_code"] == exit_code, report["error"]
+        return report["error"]
+
+    def frozen(self, command, *arguments, **options):
+        """Starts a run, and stops it with SIGSTOP while it has a shard open."""
+        process = self.start(command, "--json", *arguments, **options)
+        while True:
+            time.sleep(0.001)
+            assert process.poll() is None, f"it ended too early: {process.communicate()}"
+            process.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            if any(path.endswith(".shard") for path in open_paths(process)):
+                return process
+            process.send_signal(signal.SIGCONT)
+
+    def thaw(self, process):
+        process.send_signal(signal.SIGCONT)
+        return self.finish(process)
+
+    def measure(self, *arguments):
+        """The peak memory in bytes, and the processor time in seconds, of a run that succeeds."""
+        command = [sys.executable, "-S", "-c", MEASURE, self.binary, *arguments, "--quiet"]
+        status, peak_bytes, seconds = subprocess.check_output(command).split()
+        assert int(status) == 0
+        return int(peak_bytes), float(seconds)

@@ -1,0 +1,21 @@
+"""Marks and fixtures that every pytest suite may use."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: moves gigabytes, or takes minutes")
+    config.addinivalue_line("markers", "models: downloads a published model")
+
+
+@pytest.fixture(scope="session")
+def cli_binary():
+    path = Path(os.environ.get("DSCHECKPOINT_CLI", ROOT / "build" / "dscheckpoint")).resolve()
+    if not path.is_file():
+        pytest.fail(f"{path} is missing: build it, or name it in DSCHECKPOINT_CLI", pytrace=False)
+    return path
