@@ -1,0 +1,242 @@
+#include "faults/scenarios.hpp"
+
+#include "faults/simulated_disk.hpp"
+#include "support/scratch.hpp"
+
+#include <algorithm>
+
+namespace dscheckpoint::testing {
+namespace {
+
+// Every scenario goes from generation 1, or from nothing, to generation 2.
+constexpr unsigned old_generation = 1;
+constexpr unsigned new_generation = 2;
+
+Holds judge(unsigned found, unsigned before) {
+  if (found == new_generation) return Holds::after;
+  if (found == before) return Holds::before;
+  throw Wrong(found == 0 ? "what was there is gone" : "an unexpected generation is there");
+}
+
+Tree joined(Tree first, Tree second) {
+  first.merge(second);
+  return first;
+}
+
+Tree below(const Tree& tree, const std::string& prefix) {
+  Tree part;
+  for (const auto& entry : tree) {
+    if (entry.first.starts_with(prefix)) part.insert(entry);
+  }
+  return part;
+}
+
+// The folder "checkpoint", saved from a published model.
+Tree saved(unsigned generation) {
+  const auto disk = std::make_shared<SimulatedDisk>();
+  write_tree(*disk, ".", model(generation).folder("source"));
+  save_files({"source"}, "checkpoint", small_save(small_io(disk), false));
+  return below(read_tree(*disk, "."), "checkpoint/");
+}
+
+using Saver = std::function<SaveResult(const Path& root, const Path& path, SaveOptions)>;
+
+SaveResult save_memory(const Path&, const Path& path, const SaveOptions& options) {
+  return save(model(new_generation).contents(), path, options);
+}
+
+SaveResult save_verified(const Path& root, const Path& path, SaveOptions options) {
+  options.verify = true;
+  options.compression = Compression::zstd;
+  return save_memory(root, path, options);
+}
+
+SaveResult save_folder(const Path& root, const Path& path, const SaveOptions& options) {
+  return save_files({root / "source"}, path, options);
+}
+
+Scenario saving(std::string name, const Tree& start, const Path& path, const Saver& saver) {
+  const unsigned before = start.contains("checkpoint/manifest.json") ? old_generation : 0;
+  const auto run = [=](const Place& place, bool overwrite) {
+    return saver(place.root, place.root / path, small_save(place.io, overwrite)).statistics;
+  };
+  return {
+      std::move(name), start, [=](const Place& place) { return run(place, before != 0); },
+      [=](const Place& place) { return judge(generation_at(place.root / path, place.io), before); },
+      [=](const Place& place) { run(place, true); }};
+}
+
+Scenario exporting(std::string name, const Tree& present, const Path& destination,
+                   const std::function<Holds(const Tree&)>& examine) {
+  const auto run = [=](const Place& place, bool overwrite) {
+    const ExportOptions options{.io = place.io, .overwrite = overwrite};
+    return export_files(place.root / "checkpoint", place.root / destination, options).statistics;
+  };
+  const bool overwrite = !present.empty();
+  return {std::move(name), joined(saved(new_generation), present),
+          [=](const Place& place) { return run(place, overwrite); },
+          [=](const Place& place) { return examine(read_tree(*place.io.os, place.root)); },
+          [=](const Place& place) { run(place, true); }};
+}
+
+Holds examine_new_file(const Tree& tree) {
+  const auto file = tree.find("out/model.safetensors");
+  return judge(file == tree.end() ? 0 : generation_of_file(file->second), 0);
+}
+
+Holds examine_replaced_file(const Tree& tree) {
+  const auto file = tree.find("out/model.safetensors");
+  return judge(file == tree.end() ? 0 : generation_of_file(file->second), old_generation);
+}
+
+Holds examine_new_folder(const Tree& tree) {
+  Tree found = below(tree, "deep/out/");
+  // A second export stages its files inside the first one's folder.
+  std::erase_if(found, [](const auto& entry) { return entry.first.starts_with("deep/out/."); });
+  if (found == model(new_generation).folder("deep/out")) return Holds::after;
+  if (found.empty()) return Holds::before;
+  throw Wrong("the exported folder is partial:" + listing(found));
+}
+
+Tree folder_in_use() {
+  return joined(model(old_generation).folder("out"), {{"out/notes.txt", "the user's own"}});
+}
+
+// Files are replaced one at a time, so each is whole but they may be of both generations.
+Holds examine_folder_in_use(const Tree& tree) {
+  const Tree before = folder_in_use();
+  const Tree after = joined(model(new_generation).folder("out"), before);
+  Tree found;
+  for (const auto& [name, bytes] : before) {
+    const auto file = tree.find(name);
+    if (file == tree.end()) throw Wrong(name + " is gone");
+    if (file->second != bytes && file->second != after.at(name)) throw Wrong(name + " is torn");
+    found.insert(*file);
+  }
+  if (found == after) return Holds::after;
+  return found == before ? Holds::before : Holds::part_way;
+}
+
+Statistics read_checkpoint(const Place& place) {
+  const Reader reader(place.root / "checkpoint", place.io);
+  if (read_generation(reader) != new_generation) throw Wrong("another generation was read");
+  return reader.statistics();
+}
+
+Statistics verify_checkpoint(const Place& place) {
+  VerifyReport report;
+  try {
+    report = verify(place.root / "checkpoint", place.io);
+  } catch (const Error& error) {
+    throw Wrong(std::string("verify threw what it should report: ") + error.what());
+  }
+  if (!report.ok()) throw Error(report.faults);
+  std::uint64_t tensor_bytes = 0;
+  for (const auto& entry : model(new_generation).tensors) tensor_bytes += entry.second.size();
+  if (report.bytes_checked < tensor_bytes) throw Wrong("verify passed without checking it all");
+  return report.statistics;
+}
+
+// Two requests that meet inside a page, each with whole pages and a ragged end.
+const std::string& plain_bytes() {
+  static const std::string bytes = random_bytes(22'000, 7);
+  return bytes;
+}
+constexpr std::size_t first_request_bytes = 9'000;
+
+// The requests are dropped unseen, so it falls to sync() to report their failures.
+Statistics engine_write(const Place& place) {
+  aio::Engine engine(place.io);
+  aio::Stream stream = engine.open(place.root / "plain.bin", aio::Mode::create);
+  const auto bytes = std::as_bytes(std::span(plain_bytes()));
+  stream.reserve(bytes.size());
+  {
+    const aio::Request first = stream.write(0, bytes.first(first_request_bytes));
+    const aio::Request rest = stream.write(first_request_bytes, bytes.subspan(first_request_bytes));
+  }
+  stream.sync();
+  stream.close();
+  return engine.statistics();
+}
+
+Holds examine_plain_file(const Place& place) {
+  const Tree tree = read_tree(*place.io.os, place.root);
+  if (!tree.contains("plain.bin")) return Holds::before;
+  return tree.at("plain.bin") == plain_bytes() ? Holds::after : Holds::part_way;
+}
+
+Statistics engine_read(const Place& place) {
+  aio::Engine engine(place.io);
+  aio::Stream stream = engine.open(place.root / "plain.bin", aio::Mode::read);
+  std::string end(plain_bytes().size() - first_request_bytes, '\0');
+  aio::Buffer head(first_request_bytes);
+  const aio::Request first = stream.read(0, head, head.size());
+  const aio::Request rest =
+      stream.read(first_request_bytes, std::as_writable_bytes(std::span(end)));
+  first.wait();
+  rest.wait();
+  if (std::string(reinterpret_cast<char*>(head.data()), head.size()) + end != plain_bytes()) {
+    throw Wrong("the engine read wrong bytes");
+  }
+  stream.close();
+  return engine.statistics();
+}
+
+std::vector<Scenario> make_scenarios() {
+  const Tree old_checkpoint = saved(old_generation);
+  const Tree source = model(new_generation).folder("source");
+  return {
+      saving("first save", {}, "runs/seven/checkpoint", save_memory),
+      saving("overwrite", old_checkpoint, "checkpoint", save_memory),
+      saving("verified overwrite", old_checkpoint, "checkpoint", save_verified),
+      saving("save_files", joined(source, old_checkpoint), "checkpoint", save_folder),
+      {"read", saved(new_generation), read_checkpoint},
+      {"verify", saved(new_generation), verify_checkpoint},
+      exporting("export to a new file", {}, "out/model.safetensors", examine_new_file),
+      exporting("export over a file", folder_in_use(), "out/model.safetensors",
+                examine_replaced_file),
+      exporting("export to a new folder", {}, "deep/out", examine_new_folder),
+      exporting("export into a folder", folder_in_use(), "out", examine_folder_in_use),
+      {.name = "engine write", .run = engine_write, .observe = examine_plain_file, .atomic = false},
+      {"engine read", {{"plain.bin", plain_bytes()}}, engine_read},
+  };
+}
+
+} // namespace
+
+const std::vector<Scenario>& scenarios() {
+  static const std::vector<Scenario> all = make_scenarios();
+  return all;
+}
+
+const Scenario& scenario_named(std::string_view name) {
+  const auto found = std::ranges::find(scenarios(), name, &Scenario::name);
+  if (found == scenarios().end()) throw std::out_of_range("no scenario " + std::string(name));
+  return *found;
+}
+
+std::string Ending::describe() const {
+  if (succeeded()) return "success";
+  return error ? error->fault().describe() : wrong;
+}
+
+Ending attempt(const std::function<Statistics()>& work) {
+  try {
+    return {.statistics = work()};
+  } catch (const Error& error) {
+    return {.error = error};
+  } catch (const std::exception& error) {
+    return {.wrong = std::string("not an Error: ") + error.what()};
+  }
+}
+
+std::optional<Holds> observe(const Scenario& scenario, const Place& place, Findings& findings) {
+  try {
+    return scenario.observe(place);
+  } catch (const std::exception& error) {
+    findings.add(error.what());
+    return std::nullopt;
+  }
+}
+
+} // namespace dscheckpoint::testing

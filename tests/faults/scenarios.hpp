@@ -1,0 +1,53 @@
+// The operations under test. An entry added to the table in scenarios.cpp joins the fault sweep,
+// the power cuts and the file systems that refuse things.
+#pragma once
+
+#include "faults/models.hpp"
+
+namespace dscheckpoint::testing {
+
+struct Place {
+  Path root;
+  IoOptions io;
+};
+
+// What a scenario's destination holds.
+enum class Holds {
+  before,
+  part_way, // neither, in a way that the operation documents for a run that was cut short
+  after,
+};
+
+struct Scenario {
+  std::string name;
+  Tree start;
+  // Throws Error if the operation fails, and Wrong if it returns something wrong.
+  std::function<Statistics(const Place&)> run;
+  // Throws Wrong if the destination is broken. Empty if the operation only reads.
+  std::function<Holds(const Place&)> observe = {};
+  // What a user would run after a failure. It must succeed, and clear what was left behind.
+  std::function<void(const Place&)> run_again = {};
+  bool atomic = true; // false: a failure may leave the work part way, as with a plain file
+
+  [[nodiscard]] bool writes() const { return static_cast<bool>(observe); }
+};
+
+const std::vector<Scenario>& scenarios();
+const Scenario& scenario_named(std::string_view name);
+
+// How a run ended: with statistics, with an Error, or with something that is never acceptable.
+struct Ending {
+  Statistics statistics;
+  std::optional<Error> error;
+  std::string wrong;
+
+  [[nodiscard]] bool succeeded() const { return !error && wrong.empty(); }
+  [[nodiscard]] std::string describe() const;
+};
+
+Ending attempt(const std::function<Statistics()>& work);
+
+// What the destination holds, or nothing, with a finding, if it is broken.
+std::optional<Holds> observe(const Scenario& scenario, const Place& place, Findings& findings);
+
+} // namespace dscheckpoint::testing
