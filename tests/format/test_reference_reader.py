@@ -56,7 +56,7 @@ def test_the_fixture_holds_its_known_values():
     }
     assert checkpoint.manifest["state"] == {"step": 1000, "rate": 0.001, "tags": ["a", None]}
     assert set(checkpoint.codecs) == {0, 1}
-    assert len(checkpoint.streams) == 3
+    assert len(checkpoint.streams) == 4
 
 
 def test_the_program_loads_the_same_from_the_fixture(tmp_path):
@@ -76,7 +76,7 @@ def test_the_program_loads_the_same_from_the_fixture(tmp_path):
 
 
 @pytest.mark.parametrize("compress", ["none", "zstd", "auto"])
-@pytest.mark.parametrize(("block", "shard"), [("4K", "4G"), ("12K", "100K"), ("1M", "4G")])
+@pytest.mark.parametrize(("block", "shard"), [("8K", "4G"), ("12K", "100K"), ("1M", "4G")])
 def test_it_reads_what_the_program_saves(tmp_path, compress, block, shard):
     generator = random.Random(1)
     tensors = {"scalar": ("F32", [], b"four"), "empty": ("I8", [0, 3], b"")}

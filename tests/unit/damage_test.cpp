@@ -8,8 +8,10 @@ namespace dscheckpoint::testing {
 namespace {
 
 // Several threads would put the blocks in the file in any order.
-SaveOptions blocks_in_order(std::uint64_t shard_size_bytes, Compression compression) {
+SaveOptions blocks_in_order(std::size_t block_size_bytes, std::uint64_t shard_size_bytes,
+                            Compression compression) {
   SaveOptions options = small_blocks(shard_size_bytes, compression);
+  options.io.block_size_bytes = block_size_bytes;
   options.io.threads = 1;
   return options;
 }
@@ -22,17 +24,17 @@ IoOptions from_cache() {
 }
 
 // A checkpoint of two shards, each with a header page, its blocks of a page, and a table page:
-//   shard 0: "raw", then "packed", which is compressed and so has padding
+//   shard 0: "packed", which is two pages compressed into one, then "raw"
 //   shard 1: one block that "left", "right" and the file "notes" share
 class Victim {
 public:
   explicit Victim(std::uint64_t seed = 1) {
+    model_.add("packed", DType::bf16, {page}, compressible_bytes(2 * page, seed));
     model_.add("raw", DType::u8, {page}, random_bytes(page, seed));
-    model_.add("packed", DType::bf16, {page / 2}, compressible_bytes(page, seed));
     model_.add_bytes("left", 300, seed + 100);
     model_.add_bytes("right", 200, seed + 200);
     model_.contents.files.push_back({"notes", model_.keep(notes_)});
-    save(model_.contents, path(), blocks_in_order(2 * page, Compression::zstd));
+    save(model_.contents, path(), blocks_in_order(2 * page, 3 * page, Compression::zstd));
     const Reader reader(path());
     for (const ShardInfo& info : reader.manifest().shards) shards_.push_back(path() / info.name);
     REQUIRE(shards_.size() == 2);
@@ -52,8 +54,8 @@ public:
   // What is lost with a page of a shard. A load has no use for the header, and needs the table.
   static Names in_page(std::size_t index, std::size_t page_number) {
     if (page_number == 0) return {};
-    if (index == 0 && page_number == 1) return {"raw"};
-    if (index == 0 && page_number == 2) return {"packed"};
+    if (index == 0 && page_number == 1) return {"packed"};
+    if (index == 0 && page_number == 2) return {"raw"};
     return in_shard(index);
   }
 
@@ -254,7 +256,7 @@ TEST_CASE("a shard, block or manifest from another save is found", "[damage][con
   }
   SECTION("a block") {
     patch(victim.shard(0), page, page_of(other.shard(0), 1));
-    CHECK(victim.blamed() == Names{"raw"});
+    CHECK(victim.blamed() == Names{"packed"});
   }
   SECTION("a shard behind the right header") {
     patch(victim.shard(0), page, read_file(other.shard(0)).substr(page));
@@ -273,7 +275,7 @@ TEST_CASE("verify lists every damaged block in order, and the rest still loads",
   Model model;
   for (std::uint64_t i = 0; i < 40; ++i) model.add_bytes(std::to_string(i), page, i);
   model.contents.aliases.push_back({"tied", "21"});
-  save(model.contents, scratch.path(), blocks_in_order(20 * page, Compression::none));
+  save(model.contents, scratch.path(), blocks_in_order(page, 20 * page, Compression::none));
   const Reader reader(scratch.path());
   const std::vector<std::size_t> damaged{0, 7, 8, 19, 21, 39};
   const auto shard_of = [&](std::size_t i) {

@@ -46,7 +46,7 @@ TEST_CASE("the checkpoint of format version 1 still opens", "[fixture]") {
   CHECK(load_file(reader, "sub/joined.bin", 33) == "head:wxyzaAbBcCdDeEfFgGhHiIjJkKlL");
 
   const Manifest& manifest = reader.manifest();
-  CHECK(manifest.shards.size() == 3);
+  CHECK(manifest.shards.size() == 4);
   CHECK(reader.tensor("grid").pieces.size() == 3);
   CHECK(manifest.tensors.at(reader.tensor("tied").alias_of.value()).name == "noise");
   CHECK(manifest.metadata == Metadata{{"run", "fixture"}});

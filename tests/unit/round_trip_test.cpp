@@ -59,7 +59,8 @@ TEST_CASE("every dtype keeps its name, its width and its bits", "[round trip]") 
   const Scratch scratch;
   const Compression compression =
       GENERATE(Compression::none, Compression::zstd, Compression::automatic);
-  save(model.contents, scratch.path(), small_blocks(1 << 20, compression));
+  save(model.contents, scratch.path(),
+       {.io = {.block_size_bytes = 3 * page}, .compression = compression});
   check_holds(scratch.path(), model);
   const Reader reader(scratch.path());
   for (const auto& [name, bits] : widths) {
