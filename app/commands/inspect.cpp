@@ -8,7 +8,7 @@
 namespace dscheckpoint::cli {
 namespace {
 
-constexpr const char* details = R"(
+constexpr const char* inspect_details = R"(
 Reads and checks the manifest only. To check the data, use verify.
 
 Examples:
@@ -124,7 +124,7 @@ class Inspect final : public Command {
 public:
   void declare(Syntax& syntax) override {
     syntax.operand_list("CKPT", 1, 1);
-    syntax.details = details;
+    syntax.details = inspect_details;
   }
 
   void run(const std::vector<std::string>& operands, const IoOptions& io, Report& report) override {

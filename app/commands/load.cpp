@@ -5,7 +5,7 @@
 namespace dscheckpoint::cli {
 namespace {
 
-constexpr const char* details = R"(
+constexpr const char* load_details = R"(
 A DEST that ends in .safetensors becomes one file with the tensors.
 Any other DEST is a folder, and gets the saved files back byte for byte.
 
@@ -20,7 +20,7 @@ class Load final : public Command {
 public:
   void declare(Syntax& syntax) override {
     syntax.operand_list("CKPT DEST", 2, 2);
-    syntax.details = details;
+    syntax.details = load_details;
     syntax.value("--only", "GLOB", "Only these tensors or files; may be repeated",
                  [this](const std::string& glob) { options_.only.push_back(glob); });
     syntax.flag("--overwrite", "Replace files at DEST; others there are kept", options_.overwrite);

@@ -5,7 +5,7 @@
 namespace dscheckpoint::cli {
 namespace {
 
-constexpr const char* details = R"(
+constexpr const char* save_details = R"(
 SRC is a safetensors file, the index of a sharded set, a folder or any other file.
 CKPT is the checkpoint's directory, which is created.
 
@@ -19,7 +19,7 @@ class Save final : public Command {
 public:
   void declare(Syntax& syntax) override {
     syntax.operand_list("SRC... CKPT", 2, Syntax::any_number);
-    syntax.details = details;
+    syntax.details = save_details;
     syntax.flag("--overwrite", "Replace the checkpoint at CKPT, atomically", options_.overwrite);
     syntax.value("--compress", "MODE", "auto (the default), none or zstd",
                  [this](const std::string& name) { choose_compression(name); });

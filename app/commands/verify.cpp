@@ -8,7 +8,7 @@ namespace {
 
 using Path = std::filesystem::path;
 
-constexpr const char* details = R"(
+constexpr const char* verify_details = R"(
 Reads past the page cache, goes on after a fault, and lists each damaged block with its
 file, offset and tensors. The exit code is that of the gravest fault found.
 
@@ -66,7 +66,7 @@ class Verify final : public Command {
 public:
   void declare(Syntax& syntax) override {
     syntax.operand_list("PATH...", 1, Syntax::any_number);
-    syntax.details = details;
+    syntax.details = verify_details;
     syntax.flag("--recursive", "Verify every checkpoint in or below each PATH", recursive_);
   }
 
