@@ -15,12 +15,12 @@ def require_space(size_bytes):
         pytest.skip(f"needs {size_bytes // GB + 1} GB of free space")
 
 
-def peaks(cli, size_bytes):
+def peaks(cli, size_bytes, *options):
     """The peak memory of save, verify and load."""
     require_space(2 * size_bytes)
     write_sparse_safetensors("in.safetensors", size_bytes)
     commands = ["save in.safetensors ckpt --compress none", "verify ckpt", "load ckpt out"]
-    result = [cli.measure(*command.split())[0] for command in commands]
+    result = [cli.measure(*command.split(), *options)[0] for command in commands]
     assert os.path.getsize("out/in.safetensors") > size_bytes
     shutil.rmtree("ckpt")
     shutil.rmtree("out")
@@ -33,7 +33,8 @@ def test_a_model_larger_than_256_mib_streams_in_less(cli):
 
 @pytest.mark.slow
 def test_peak_memory_is_the_same_for_1_gb_and_10_gb(cli):
-    for small, big in zip(peaks(cli, GB), peaks(cli, 10 * GB), strict=True):
+    # A buffer counts only once it is used. --lock-step uses them all, however fast the disk is.
+    for small, big in zip(peaks(cli, GB, "--lock-step"), peaks(cli, 10 * GB), strict=True):
         assert big < min(256 * MIB, small + 8 * MIB)
 
 
