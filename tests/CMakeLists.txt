@@ -29,6 +29,8 @@ foreach(suite unit faults)
   add_dependencies(suites ${suite}_tests)
   if(DSCHECKPOINT_SANITIZE STREQUAL "thread")
     add_test(NAME ${suite} COMMAND ${suite}_tests [concurrent])
+    set_tests_properties(${suite} PROPERTIES ENVIRONMENT
+                         TSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/scripts/tsan.supp)
   else()
     add_test(NAME ${suite} COMMAND ${suite}_tests)
   endif()

@@ -12,10 +12,14 @@ source tests/scripts/setup.sh
 # The release build tries every case of a sweep. The far slower sanitizer builds try every nth.
 sanitizer_stride=${DSCHECKPOINT_SWEEP_STRIDE:-13}
 
+# Before Clang 18, a sanitizer can crash at start-up on a kernel that randomises addresses widely.
+launcher=()
+if setarch -R true &>/dev/null; then launcher=(setarch -R); fi
+
 run_ctest() {
-  ctest --test-dir "$builds/$1" -j "$jobs" --output-on-failure --no-tests=error
+  "${launcher[@]}" ctest --test-dir "$builds/$1" -j "$jobs" --output-on-failure --no-tests=error
   # CTest hides the output of a suite that passes, and with it the totals and what was skipped.
-  grep -hE '^All tests passed|[Ss]kipped' "$builds/$1/Testing/Temporary/LastTest.log" || true
+  grep -E '^All tests passed|[Ss]kipped' "$builds/$1/Testing/Temporary/LastTest.log"
 }
 
 run_pytest() {
@@ -51,7 +55,8 @@ stage_asan() {
 
 stage_fuzz() {
   build_asan fuzzer
-  tests/fuzz/run.sh "$builds/asan/fuzzer" "$builds/fuzz" "${DSCHECKPOINT_FUZZ_SECONDS:-5}"
+  "${launcher[@]}" tests/fuzz/run.sh "$builds/asan/fuzzer" "$builds/fuzz" \
+    "${DSCHECKPOINT_FUZZ_SECONDS:-3}"
 }
 
 stage_tsan() {

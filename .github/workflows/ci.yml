@@ -16,8 +16,9 @@ jobs:
   linux:
     runs-on: ubuntu-24.04
     timeout-minutes: 45
-    env:
-      CCACHE_DIR: /home/runner/.cache/ccache
+    container:
+      image: debian:12
+      options: --privileged # for io_uring, and for the tests that mount small file systems
     steps:
       - uses: actions/checkout@v4
       - uses: actions/cache@v4
@@ -27,6 +28,4 @@ jobs:
             ~/.cache/huggingface
           key: linux-${{ github.sha }}
           restore-keys: linux-
-      - name: Allow the user namespaces in which tests mount small file systems
-        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
