@@ -23,6 +23,7 @@ run_ctest() {
 }
 
 run_pytest() {
+  install_packages e2fsprogs mount util-linux # the real faults happen on small mounts
   use_python
   DSCHECKPOINT_CLI=$builds/release/dscheckpoint python -m pytest -q -rs "$@"
 }
