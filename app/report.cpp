@@ -85,6 +85,7 @@ void Report::add_faults(std::span<const Fault> faults) {
 }
 
 void Report::stopped_by(const Error& error) {
+  if (error.statistics() != nullptr) add_statistics(*error.statistics());
   stopping_fault_ = error.fault();
   add_faults(error.faults());
 }

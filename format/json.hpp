@@ -4,6 +4,8 @@
 // for a manifest of 100,000 tensors, and it has no streaming writer.
 #pragma once
 
+#include "dscheckpoint/limits.hpp"
+
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -57,7 +59,7 @@ struct Member {
 class Document {
 public:
   // Throws ErrorKind::damaged unless `source` is exactly one JSON value in UTF-8.
-  explicit Document(std::string_view source);
+  explicit Document(std::string_view source, std::size_t max_nesting = limits::max_json_nesting);
   [[nodiscard]] Value root() const { return {nodes_.data(), texts_.data(), "the document"}; }
 
 private:

@@ -15,7 +15,8 @@ const Node* next_sibling(const Node* node) {
 // Receives nlohmann's parse events.
 class TreeBuilder {
 public:
-  TreeBuilder(std::vector<Node>& nodes, std::string& texts) : nodes_(nodes), texts_(texts) {}
+  TreeBuilder(std::vector<Node>& nodes, std::string& texts, std::size_t max_nesting)
+      : nodes_(nodes), texts_(texts), max_nesting_(max_nesting) {}
 
   bool null() { return add({Type::null, 0, 0}); }
   bool boolean(bool value) { return add({Type::boolean, 0, value ? 1U : 0U}); }
@@ -67,7 +68,7 @@ private:
   bool open(Type type) {
     add({type, 0, 0});
     open_.push_back(nodes_.size() - 1);
-    check_limit("the JSON nesting depth", open_.size(), limits::max_json_nesting);
+    check_limit("the JSON nesting depth", open_.size(), max_nesting_);
     return true;
   }
 
@@ -79,12 +80,13 @@ private:
 
   std::vector<Node>& nodes_;
   std::string& texts_;
+  std::size_t max_nesting_;
   std::vector<std::size_t> open_;
 };
 
 } // namespace
 
-Document::Document(std::string_view source) {
+Document::Document(std::string_view source, std::size_t max_nesting) {
   check_limit("the size of the JSON text", source.size(), limits::max_manifest_bytes);
   // nlohmann would skip the mark, and take a NUL for the end of the text.
   if (source.starts_with("\xEF\xBB\xBF")) malformed("invalid JSON: it has a byte-order mark");
@@ -92,7 +94,7 @@ Document::Document(std::string_view source) {
     malformed("invalid JSON near byte {}: a NUL character", nul);
   }
   nodes_.reserve(source.size() / 6);
-  TreeBuilder builder(nodes_, texts_);
+  TreeBuilder builder(nodes_, texts_, max_nesting);
   if (!nlohmann::json::sax_parse(source.data(), source.data() + source.size(), &builder)) {
     malformed("invalid JSON");
   }

@@ -48,6 +48,18 @@ public:
     }
   }
 
+  // Runs a whole operation, and gives its result, or its Error, the statistics.
+  template <class Work> auto with_statistics(Work&& work) {
+    try {
+      auto result = work();
+      result.statistics = statistics();
+      return result;
+    } catch (Error& error) {
+      error.set_statistics(statistics());
+      throw;
+    }
+  }
+
   template <class Update> void record(Update&& update) {
     const std::lock_guard lock(mutex_);
     update(statistics_);

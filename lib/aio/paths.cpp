@@ -16,7 +16,14 @@ bool discarded(Context& context, const Status& status, const Path& path) {
 // For file systems that cannot refuse a taken name as part of a rename.
 Status rename_without_flag(Context& context, const Path& from, const Path& to) {
   Os& os = context.os();
-  const Status linked = context.retrying([&] { return os.link(from, to); });
+  Status linked = context.retrying([&] { return os.link(from, to); });
+  // NFS can report a failure for a link that it made.
+  FileStatus original;
+  FileStatus second;
+  if (!linked.ok() && os.status(from, false, original).ok() && os.status(to, false, second).ok() &&
+      same_file(original, second)) {
+    linked = {};
+  }
   if (linked.ok()) discard_file(context, from);
   if (!linked.refused() && linked.cause != Cause::permission) return linked;
 
@@ -91,6 +98,18 @@ bool discard_directory(Context& context, const Path& path) {
 Status rename_path(Context& context, const Path& from, const Path& to, bool replace) {
   const Status status = context.retrying([&] { return context.os().rename(from, to, replace); });
   return status.refused() && !replace ? rename_without_flag(context, from, to) : status;
+}
+
+void rename_checked(Context& context, const Path& from, const Path& to, bool replace) {
+  const FileStatus before = status_if_present(context, from, Links::keep).value_or(FileStatus{});
+  const Status status = rename_path(context, from, to, replace);
+  if (status.ok()) return;
+  const std::optional<FileStatus> after = status_if_present(context, to, Links::keep);
+  if (!after || !same_file(before, *after)) check(status, to);
+}
+
+void make_directory(Context& context, const Path& path) {
+  check(context.retrying([&] { return context.os().make_directory(path); }), path);
 }
 
 NewDirectories::NewDirectories(Context& context, const Path& path)

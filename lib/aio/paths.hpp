@@ -29,6 +29,10 @@ bool discard_directory(Context& context, const Path& path);
 // a failure for a rename that happened, as NFS can, so does this: look before cleaning up.
 Status rename_path(Context& context, const Path& from, const Path& to, bool replace);
 
+// The same, but it throws, unless the failure turns out to have moved `from` all the same.
+void rename_checked(Context& context, const Path& from, const Path& to, bool replace);
+void make_directory(Context& context, const Path& path);
+
 // Creates a directory and its missing parents, and removes the empty ones again unless kept.
 class NewDirectories {
 public:

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <fstream>
 #include <random>
 
 namespace dscheckpoint::aio {
@@ -51,6 +52,24 @@ void unmap_pages(std::byte* data, std::size_t size_bytes) {
 
 int lock_pages(std::byte* data, std::size_t size_bytes) {
   return ::mlock(data, size_bytes) == 0 ? 0 : errno;
+}
+
+void prefer_huge_pages(void* data, std::size_t size_bytes) {
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const std::size_t head = round_up(address, huge_page_bytes) - address;
+  if (size_bytes < head + huge_page_bytes) return;
+  ::madvise(static_cast<std::byte*>(data) + head, round_down(size_bytes - head, huge_page_bytes),
+            MADV_HUGEPAGE);
+}
+
+std::uint64_t usable_memory_bytes() {
+  auto bytes = static_cast<std::uint64_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
+  for (const char* path :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    std::uint64_t limit = 0;
+    if (std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
 }
 
 std::uint64_t process_id() { return static_cast<std::uint64_t>(::getpid()); }

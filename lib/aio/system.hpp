@@ -14,6 +14,10 @@ std::byte* map_pages(std::size_t size_bytes);
 void unmap_pages(std::byte* data, std::size_t size_bytes);
 int lock_pages(std::byte* data, std::size_t size_bytes); // an OS code, or 0
 
+// Asks for huge pages behind fresh memory that is about to be filled. Only speed depends on it.
+void prefer_huge_pages(void* data, std::size_t size_bytes);
+std::uint64_t usable_memory_bytes(); // the machine's, or the container's limit if that is lower
+
 std::uint64_t process_id();
 unsigned usable_cores();
 void fill_random(std::span<std::byte> out);

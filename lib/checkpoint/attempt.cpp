@@ -83,9 +83,9 @@ bool Attempt::place_marker() {
                                 aio::reason(locked)));
   }
   const aio::Status renamed = aio::rename_path(context_, starting, marker_, overwrite_);
+  if (renamed.ok() || aio::status_if_present(context_, marker_)) return true;
   if (renamed.cause == aio::Cause::not_found) return false;
-  aio::check(renamed, starting);
-  return true;
+  throw Error(aio::os_fault(renamed, starting));
 }
 
 aio::Path Attempt::claim_shard(std::uint64_t number) {

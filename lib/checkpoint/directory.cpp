@@ -67,15 +67,15 @@ void clear_if_abandoned(aio::Context& context, const aio::Path& directory, const
   }
 }
 
-template <class Work> void tidying(aio::Context& context, Work work) {
+} // namespace
+
+void tidying(aio::Context& context, const std::function<void()>& work) {
   try {
     work();
   } catch (const Error& error) {
     context.warn(text("could not clear away old files: {}", error.what()));
   }
 }
-
-} // namespace
 
 aio::Path manifest_path(const aio::Path& directory) { return directory / format::manifest_name; }
 

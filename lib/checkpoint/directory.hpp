@@ -37,6 +37,9 @@ std::map<std::string, SaveFiles> list_saves(aio::Context& context, const aio::Pa
 // Whether a process holds the marker's lock, or the file system cannot tell. It is only a hint.
 bool may_be_running(aio::Context& context, const aio::Path& marker);
 
+// Runs `work`, which clears away old files, and turns its Error into a warning.
+void tidying(aio::Context& context, const std::function<void()>& work);
+
 // Removes the files of saves whose process is gone, and warns of what it cannot remove. Each such
 // save is first made unable to commit, so a wrong guess costs it an error and harms nothing.
 void clear_abandoned(aio::Context& context, const aio::Path& directory, std::string_view own_id);

@@ -90,18 +90,19 @@ ExportResult export_files(const std::filesystem::path& checkpoint,
     refuse("{} is both the checkpoint and the destination", to_utf8(target));
   }
 
-  interop::Staging staging(context, std::move(layout), options.overwrite);
-  const bool in_memory = aio::volume_status(context, staging.path_for(".")).in_memory;
-  for (std::span rest(plan.files); !rest.empty();) {
-    const std::span batch = rest.first(std::min(rest.size(), interop::most_open_outputs));
-    interop::write_outputs(context, stored, staging, batch, in_memory);
-    for (const interop::OutputFile& file : batch) finished_bytes += file.size_bytes;
-    rest = rest.subspan(batch.size());
-  }
-  context.report({"load", 0, 0});
-  staging.publish();
-  result.statistics = context.statistics();
-  return result;
+  return context.with_statistics([&] {
+    interop::Staging staging(context, std::move(layout), options.overwrite);
+    const bool in_memory = aio::volume_status(context, staging.path_for(".")).in_memory;
+    for (std::span rest(plan.files); !rest.empty();) {
+      const std::span batch = rest.first(std::min(rest.size(), interop::most_open_outputs));
+      interop::write_outputs(context, stored, staging, batch, in_memory);
+      for (const interop::OutputFile& file : batch) finished_bytes += file.size_bytes;
+      rest = rest.subspan(batch.size());
+    }
+    context.report({"load", 0, 0});
+    staging.publish();
+    return result;
+  });
 }
 
 } // namespace dscheckpoint

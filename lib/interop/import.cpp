@@ -122,7 +122,8 @@ SaveResult save_files(const std::vector<std::filesystem::path>& sources,
   Contents contents =
       interop::describe(interop::collect_sources(files, sources, aio::tidy_path(checkpoint)));
   contents.metadata = metadata;
-  return checkpoint::write(context, contents, checkpoint, options);
+  return context.with_statistics(
+      [&] { return checkpoint::write(context, contents, checkpoint, options); });
 }
 
 } // namespace dscheckpoint

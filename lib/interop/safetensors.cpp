@@ -13,7 +13,9 @@
 namespace dscheckpoint::safetensors {
 namespace {
 
-constexpr std::uint64_t max_header_bytes = 100'000'000; // the safetensors package's limit
+// The limits of the safetensors package.
+constexpr std::uint64_t max_header_bytes = 100'000'000;
+constexpr std::size_t max_nesting = 127;
 constexpr std::string_view metadata_key = "__metadata__";
 
 bool is_supported(DType dtype) { return dtype != DType::c32 && dtype != DType::c128; }
@@ -97,7 +99,7 @@ std::uint64_t parse_header_length(std::string_view start, std::uint64_t file_byt
 }
 
 Header parse_header(std::string_view header, std::uint64_t data_bytes) {
-  const json::Document document(header);
+  const json::Document document(header, max_nesting);
   Header out;
   const auto metadata = document.root().find(metadata_key);
   if (metadata && metadata->type() != json::Type::null) {

@@ -2,7 +2,6 @@
 
 #include "aio/system.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/attempt.hpp"
 
 #include <map>
 
@@ -30,21 +29,6 @@ void check_names(const std::vector<std::string>& files, const std::set<std::stri
   for (const std::string& directory : directories) check(directory);
 }
 
-void make_directory(aio::Context& context, const aio::Path& path) {
-  aio::check(context.retrying([&] { return context.os().make_directory(path); }), path);
-}
-
-// A rename that reports failure has happened all the same if only the new name is left.
-void rename_checked(aio::Context& context, const aio::Path& from, const aio::Path& to,
-                    bool replace) {
-  const aio::Status status = aio::rename_path(context, from, to, replace);
-  if (status.ok()) return;
-  if (status.cause == aio::Cause::not_found ||
-      aio::status_if_present(context, from, aio::Links::keep)) {
-    aio::check(status, to);
-  }
-}
-
 } // namespace
 
 Staging::Staging(aio::Context& context, Layout layout, bool overwrite)
@@ -62,16 +46,11 @@ Staging::Staging(aio::Context& context, Layout layout, bool overwrite)
       layout_.owns_folder && !aio::status_if_present(context, layout_.folder, aio::Links::keep);
   const aio::Path home = new_folder_ ? aio::parent_directory(layout_.folder) : layout_.folder;
   parents_.emplace(context, home);
+  clear_abandoned_workspaces(context, home);
   if (!new_folder_) check_destination();
-  const aio::Path hidden = home / (".dscheckpoint-" + checkpoint::new_id());
-  make_directory(context, hidden);
-  hidden_ = hidden;
-  try {
-    for (const std::string& directory : directories_) make_directory(context, path_for(directory));
-  } catch (...) {
-    clean_up();
-    throw;
-  }
+  workspace_.emplace(context, home);
+  for (const std::string& directory : directories_)
+    aio::make_directory(context, path_for(directory));
 }
 
 void Staging::check_destination() const {
@@ -98,28 +77,35 @@ void Staging::check_destination() const {
   }
 }
 
-aio::Path Staging::path_for(const std::string& file) const { return hidden_ / from_utf8(file); }
+aio::Path Staging::path_for(const std::string& file) const {
+  return workspace_->path() / from_utf8(file);
+}
 
 aio::Path Staging::backup_path(std::size_t index) const {
-  return hidden_ / text("{}-{}.old", to_utf8(hidden_.filename()), index);
+  return path_for(text("{}-{}.old", to_utf8(workspace_->path().filename()), index));
 }
 
 void Staging::publish() {
   new_folder_ ? publish_folder() : publish_files();
   parents_->keep();
+  workspace_.reset();
 }
 
 void Staging::publish_folder() {
   for (const std::string& directory : directories_) {
     aio::sync_directory(context_, path_for(directory));
   }
-  aio::sync_directory(context_, hidden_);
-  rename_checked(context_, hidden_, layout_.folder, false);
-  // Should its name not become durable, the folder is cleaned up from where it now is.
-  hidden_ = layout_.folder;
-  aio::sync_directory(context_, aio::parent_directory(layout_.folder));
-  parents_->sync_parents();
-  hidden_.clear();
+  aio::sync_directory(context_, workspace_->path());
+  aio::rename_checked(context_, workspace_->path(), layout_.folder, false);
+  // From here it stays whole: emptying it again under its own name could be cut short.
+  amending(
+      [&] {
+        aio::sync_directory(context_, aio::parent_directory(layout_.folder));
+        parents_->sync_parents();
+      },
+      [](Fault& fault) {
+        fault.advice = "The output is whole, but may not survive a power cut. Load it again";
+      });
 }
 
 void Staging::publish_files() {
@@ -127,7 +113,7 @@ void Staging::publish_files() {
     for (const std::string& directory : directories_) {
       const aio::Path path = layout_.folder / from_utf8(directory);
       if (aio::status_if_present(context_, path, aio::Links::keep)) continue;
-      make_directory(context_, path);
+      aio::make_directory(context_, path);
       made_directories_.push_back(path);
     }
     while (moves_begun_ < layout_.files.size()) move_into_place(moves_begun_++);
@@ -140,7 +126,6 @@ void Staging::publish_files() {
     undo();
     throw;
   }
-  clean_up();
 }
 
 void Staging::move_into_place(std::size_t index) {
@@ -152,10 +137,10 @@ void Staging::move_into_place(std::size_t index) {
     // A second link keeps the old file under its own name until the new one takes that over.
     const auto link = [&] { return context_.os().link(path, backup_path(index)); };
     if (old->type == aio::FileType::link || !context_.retrying(link).ok()) {
-      rename_checked(context_, path, backup_path(index), true);
+      aio::rename_checked(context_, path, backup_path(index), true);
     }
   }
-  rename_checked(context_, path_for(file), path, overwrite_);
+  aio::rename_checked(context_, path_for(file), path, overwrite_);
 }
 
 void Staging::undo() noexcept {
@@ -164,30 +149,17 @@ void Staging::undo() noexcept {
     const aio::Path path = layout_.folder / from_utf8(layout_.files[index]);
     try {
       if (aio::status_if_present(context_, backup_path(index), aio::Links::keep)) {
-        rename_checked(context_, backup_path(index), path, true);
+        aio::rename_checked(context_, backup_path(index), path, true);
       } else if (!aio::status_if_present(context_, path_for(layout_.files[index]))) {
         aio::discard_file(context_, path);
       }
     } catch (const Error&) {
-      keep_backups_ = true; // one may be the only copy of a file that was there before
+      workspace_->leave_behind(); // a backup in it may be the only copy of an earlier file
     }
   }
   for (; !made_directories_.empty(); made_directories_.pop_back()) {
     aio::discard_directory(context_, made_directories_.back());
   }
-}
-
-void Staging::clean_up() noexcept {
-  if (hidden_.empty()) return;
-  for (std::size_t index = 0; index < layout_.files.size(); ++index) {
-    aio::discard_file(context_, path_for(layout_.files[index]));
-    if (overwrite_ && !keep_backups_) aio::discard_file(context_, backup_path(index));
-  }
-  for (auto each = directories_.rbegin(); each != directories_.rend(); ++each) {
-    aio::discard_directory(context_, path_for(*each));
-  }
-  aio::discard_directory(context_, hidden_);
-  hidden_.clear();
 }
 
 } // namespace dscheckpoint::interop

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "aio/paths.hpp"
+#include "interop/workspace.hpp"
 
 #include <set>
 
@@ -21,9 +22,6 @@ public:
 
   // Refuses names that this OS cannot hold or that are taken, before anything is written.
   Staging(aio::Context& context, Layout layout, bool overwrite);
-  Staging(const Staging&) = delete;
-  Staging& operator=(const Staging&) = delete;
-  ~Staging() { clean_up(); }
 
   // Where the caller is to create, sync and close one of the layout's files.
   [[nodiscard]] aio::Path path_for(const std::string& file) const;
@@ -35,7 +33,6 @@ private:
   void publish_files();
   void move_into_place(std::size_t index);
   void undo() noexcept;
-  void clean_up() noexcept;
   [[nodiscard]] aio::Path backup_path(std::size_t index) const;
 
   aio::Context& context_;
@@ -44,10 +41,9 @@ private:
   std::set<std::string> directories_; // all that the output needs; a parent sorts before its child
   bool new_folder_ = false;
   std::optional<aio::NewDirectories> parents_;
-  aio::Path hidden_;
+  std::optional<Workspace> workspace_;
   std::vector<aio::Path> made_directories_; // in the destination
   std::size_t moves_begun_ = 0;
-  bool keep_backups_ = false;
 };
 
 } // namespace dscheckpoint::interop

@@ -1,6 +1,8 @@
 // The one exception that the library throws, and the facts it carries.
 #pragma once
 
+#include "dscheckpoint/options.hpp"
+
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -50,8 +52,14 @@ public:
   [[nodiscard]] ErrorKind kind() const { return fault().kind; }
   [[nodiscard]] const Fault& fault() const { return faults_->front(); }
   [[nodiscard]] const std::vector<Fault>& faults() const { return *faults_; }
+  // What a failed save or export had done, with its fallbacks and warnings; else null.
+  [[nodiscard]] const Statistics* statistics() const { return statistics_.get(); }
+  void set_statistics(const Statistics& value) {
+    statistics_ = std::make_shared<Statistics>(value);
+  }
 
 private:
+  std::shared_ptr<const Statistics> statistics_;
   std::shared_ptr<const std::vector<Fault>> faults_; // shared, so that copying cannot throw
 };
 

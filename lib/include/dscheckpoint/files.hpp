@@ -28,7 +28,8 @@ struct ExportResult {
 };
 
 // Writes a checkpoint's tensors to one file if `destination` ends in .safetensors, and else its
-// saved files, byte for byte, to a folder. The output is synced, and an exception leaves none.
+// saved files, byte for byte, to a folder. The output is synced. An exception leaves none of it, or
+// all of it if only the last sync failed.
 ExportResult export_files(const std::filesystem::path& checkpoint,
                           const std::filesystem::path& destination,
                           const ExportOptions& options = {});

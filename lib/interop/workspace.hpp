@@ -1,0 +1,33 @@
+// The hidden folder in which an export is written.
+#pragma once
+
+#include "aio/file.hpp"
+
+namespace dscheckpoint::interop {
+
+// The folder is .dscheckpoint-ID, and a lock on .dscheckpoint-ID.lock shows that it is in use. The
+// destructor removes both, with all that is still in the folder.
+class Workspace {
+public:
+  // Fails if `home` cannot rename, so before any data is written.
+  Workspace(aio::Context& context, const aio::Path& home);
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace() { remove(); }
+
+  [[nodiscard]] const aio::Path& path() const { return path_; }
+  void leave_behind() { left_behind_ = true; } // until the next export clears it away
+
+private:
+  void remove() noexcept;
+
+  aio::Context& context_;
+  aio::Path path_;
+  std::unique_ptr<aio::File> lock_;
+  bool left_behind_ = false;
+};
+
+// Removes the workspaces of exports that were killed. Failures are warnings.
+void clear_abandoned_workspaces(aio::Context& context, const aio::Path& home);
+
+} // namespace dscheckpoint::interop
