@@ -11,6 +11,9 @@ std::span<const CommandEntry> all_commands() {
       {"load", "Write a checkpoint back to a folder or to one safetensors file", load_command},
       {"verify", "Check every byte of one or more checkpoints", verify_command},
       {"inspect", "List a checkpoint's tensors, files and shards", inspect_command},
+      {"list", "List the steps of a training run", list_command},
+      {"latest", "Print the checkpoint that a training run would resume from", latest_command},
+      {"gc", "Remove what killed saves have left in a training run", gc_command},
   };
   return commands;
 }

@@ -34,6 +34,9 @@ std::unique_ptr<Command> save_command();
 std::unique_ptr<Command> load_command();
 std::unique_ptr<Command> verify_command();
 std::unique_ptr<Command> inspect_command();
+std::unique_ptr<Command> list_command();
+std::unique_ptr<Command> latest_command();
+std::unique_ptr<Command> gc_command();
 
 // The operands as paths, with wildcards expanded where the shell leaves that to the program.
 std::vector<std::filesystem::path> expand_paths(std::span<const std::string> operands);

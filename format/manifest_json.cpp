@@ -5,6 +5,7 @@
 #include "format/manifest.hpp"
 
 #include <array>
+#include <charconv>
 
 namespace dscheckpoint::format {
 namespace {
@@ -61,6 +62,13 @@ void write_shard(json::Writer& out, const ShardInfo& shard) {
   out.begin_object().key("name").string(shard.name).key("size").whole(shard.size_bytes);
   out.key("blocks").whole(shard.block_count);
   out.key("table_checksum").string(to_hex(shard.table_checksum)).end_object();
+}
+
+void write_run(json::Writer& out, const RunRecord& run) {
+  out.key("run").begin_object().key("id").string(run.id);
+  out.key("step").whole(run.step).key("sequence").whole(run.sequence);
+  if (run.metric) out.key("metric").string(text("{}", *run.metric));
+  out.end_object();
 }
 
 template <class Entry, class Write>
@@ -151,6 +159,18 @@ ShardInfo read_shard(const json::Value& entry) {
           entry.at("blocks").whole(), *table};
 }
 
+RunRecord read_run(const json::Value& entry) {
+  RunRecord run{std::string(entry.at("id").string()), entry.at("step").whole(),
+                entry.at("sequence").whole()};
+  if (const auto metric = entry.find("metric")) {
+    const std::string_view digits = metric->string();
+    const char* end = digits.data() + digits.size();
+    const auto parsed = std::from_chars(digits.data(), end, run.metric.emplace());
+    if (parsed.ec != std::errc() || parsed.ptr != end) malformed("the metric is not a number");
+  }
+  return run;
+}
+
 void check_seal(std::string_view source) {
   if (source.size() < manifest_seal_bytes || !source.starts_with(manifest_opening) ||
       source.substr(manifest_seal_bytes - 2, 2) != "\",") {
@@ -180,6 +200,7 @@ Manifest read_manifest(const json::Value& root) {
   check_readable(root);
   const auto read_string = [](const json::Value& value) { return std::string(value.string()); };
   const auto state = root.find("state");
+  const auto run = root.find("run");
   return {.id = read_string(root.at("id")),
           .created = read_string(root.at("created")),
           .writer = read_string(root.at("writer")),
@@ -190,7 +211,8 @@ Manifest read_manifest(const json::Value& root) {
           .files = read_list(root.at("files"), "the file count", limits::max_files, read_file),
           .directories =
               read_list(root.at("directories"), "the folder count", limits::max_files, read_string),
-          .state = state ? json::Writer().copy(*state).take() : ""};
+          .state = state ? json::Writer().copy(*state).take() : "",
+          .run = run ? std::optional(read_run(*run)) : std::nullopt};
 }
 
 } // namespace
@@ -212,6 +234,7 @@ std::string encode_manifest(const Manifest& manifest) {
   write_list(out, "tensors", manifest.tensors, write_tensor);
   write_list(out, "files", manifest.files, write_file);
   out.new_line().key("directories").strings(manifest.directories);
+  if (manifest.run) write_run(out.new_line(), *manifest.run);
   if (!manifest.state.empty()) out.new_line().key("state").raw(manifest.state);
   // What could not be read back must not be written.
   check_limit("the number of JSON values", out.value_count() + manifest.state.size() / 2 + 8,

@@ -57,7 +57,7 @@ void read_back(aio::Context& context, const Stored& stored) {
 } // namespace
 
 SaveResult write(aio::Context& context, const Contents& contents, const aio::Path& path,
-                 const SaveOptions& options) {
+                 const SaveOptions& options, const std::optional<RunRecord>& run) {
   if (options.shard_size_bytes < limits::page_bytes) {
     refuse("the shard size must be at least 4096, not {}", options.shard_size_bytes);
   }
@@ -77,6 +77,7 @@ SaveResult write(aio::Context& context, const Contents& contents, const aio::Pat
   Stored stored{attempt.directory(), std::move(catalog.manifest)};
   Manifest& manifest = stored.manifest;
   manifest.id = attempt.id();
+  manifest.run = run;
   manifest.created = time_now();
   manifest.writer = text("dscheckpoint {}", version());
   manifest.shards = write_shards(context, attempt, layout, plan);
@@ -95,7 +96,6 @@ SaveResult write(aio::Context& context, const Contents& contents, const aio::Pat
   attempt.stage(encoded, options.verify);
   context.report({"save", result.content_bytes, result.content_bytes});
   attempt.commit();
-  result.statistics = context.statistics();
   return result;
 }
 
@@ -111,7 +111,8 @@ std::optional<Compression> parse_compression(std::string_view name) {
 SaveResult save(const Contents& contents, const std::filesystem::path& path,
                 const SaveOptions& options) {
   aio::Context context(options.io);
-  return checkpoint::write(context, contents, path, options);
+  return context.with_statistics(
+      [&] { return checkpoint::write(context, contents, path, options); });
 }
 
 } // namespace dscheckpoint

@@ -6,8 +6,8 @@
 
 namespace dscheckpoint::checkpoint {
 
-// As dscheckpoint::save(). `context` stands in for `options.io`.
+// As dscheckpoint::save(). `context` stands in for `options.io`, and keeps the statistics.
 SaveResult write(aio::Context& context, const Contents& contents, const aio::Path& path,
-                 const SaveOptions& options);
+                 const SaveOptions& options, const std::optional<RunRecord>& run = {});
 
 } // namespace dscheckpoint::checkpoint

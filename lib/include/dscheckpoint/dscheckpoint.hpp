@@ -2,7 +2,9 @@
 #pragma once
 
 #include "dscheckpoint/aio.hpp"
+#include "dscheckpoint/background.hpp"
 #include "dscheckpoint/files.hpp"
 #include "dscheckpoint/limits.hpp"
+#include "dscheckpoint/manager.hpp"
 #include "dscheckpoint/reader.hpp"
 #include "dscheckpoint/save.hpp"

@@ -59,6 +59,14 @@ struct FileInfo {
   Metadata metadata; // a safetensors file's __metadata__
 };
 
+// A checkpoint's place in the run of the Manager that saved it.
+struct RunRecord {
+  std::string id;
+  std::uint64_t step = 0;
+  std::uint64_t sequence = 0; // the order of saving, which need not be that of the steps
+  std::optional<double> metric;
+};
+
 struct Manifest {
   std::string id;      // 32 hex digits, different for every save
   std::string created; // UTC, as 2026-01-31T12:00:00Z
@@ -69,6 +77,7 @@ struct Manifest {
   std::vector<FileInfo> files;
   std::vector<std::string> directories; // the empty ones; a file's path implies the others
   std::string state;                    // JSON text; empty if there is none
+  std::optional<RunRecord> run;
 };
 
 // The bytes of all tensors and files, with aliases and the tensors inside files counted once.

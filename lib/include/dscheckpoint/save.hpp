@@ -86,7 +86,7 @@ struct Contents {
 enum class Compression {
   automatic, // compress while storage is the bottleneck
   none,
-  zstd, // compress every block that shrinks
+  zstd, // compress every block that shrinks by a page or more
 };
 
 std::optional<Compression> parse_compression(std::string_view name);
@@ -97,6 +97,9 @@ struct SaveOptions {
   bool verify = false; // read everything back from storage before the commit
   Compression compression = Compression::automatic;
   std::uint64_t shard_size_bytes = std::uint64_t{4} << 30; // of content, before compression
+  // An earlier checkpoint whose shards are checked and hard-linked where they hold the same blocks.
+  // The new checkpoint is whole by itself. A base that cannot be used is a warning.
+  std::filesystem::path base;
 };
 
 struct SaveResult {
@@ -106,6 +109,7 @@ struct SaveResult {
   std::uint64_t shard_count = 0;
   std::uint64_t content_bytes = 0;
   std::uint64_t stored_bytes = 0; // shards and manifest
+  std::uint64_t reused_bytes = 0; // the part of stored_bytes that was linked from the base
   Statistics statistics;
 };
 

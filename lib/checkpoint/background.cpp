@@ -1,0 +1,27 @@
+#include "aio/paths.hpp"
+#include "checkpoint/save_queue.hpp"
+
+namespace dscheckpoint {
+
+BackgroundSaver::BackgroundSaver(const BackgroundOptions& options)
+    : queue_(checkpoint::SaveQueue::make(options)) {}
+
+PendingSave BackgroundSaver::save(Contents contents, const std::filesystem::path& path,
+                                  const SaveOptions& options, const Deferred& deferred) {
+  static_cast<void>(aio::Context(options.io)); // refuses bad options at once
+  // The caller may change its working directory before the save runs.
+  const aio::Path fixed_path = std::filesystem::absolute(aio::tidy_path(path));
+  SaveOptions fixed = options;
+  if (!fixed.base.empty()) fixed.base = std::filesystem::absolute(fixed.base);
+  const auto write = [fixed_path, fixed](const Contents& captured) {
+    return dscheckpoint::save(captured, fixed_path, fixed);
+  };
+  return queue_->add(std::move(contents), deferred,
+                     {write, options.io.threads, !options.base.empty()});
+}
+
+void BackgroundSaver::check() { queue_->check(); }
+
+void BackgroundSaver::wait() { queue_->wait(); }
+
+} // namespace dscheckpoint

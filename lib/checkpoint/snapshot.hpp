@@ -1,0 +1,66 @@
+// A private copy of a save's bytes, in staging buffers.
+#pragma once
+
+#include "dscheckpoint/aio.hpp"
+#include "dscheckpoint/background.hpp"
+
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+
+namespace dscheckpoint::checkpoint {
+
+// The bytes are laid end to end, the deferred ones first. Where the buffers are too few, the start
+// is not copied: the writer reads it in place, and only then is the snapshot captured.
+class Snapshot final : public Source {
+public:
+  // Points every Data of `contents` at the new snapshot, which takes over the originals.
+  static std::shared_ptr<Snapshot> take_over(Contents& contents, const Deferred& deferred);
+
+  [[nodiscard]] std::uint64_t size_bytes() const { return size_bytes_; }
+  // `rereads` says that the writer may read a byte twice, so that no count tells when it is done.
+  void adopt(std::vector<aio::Buffer> buffers, bool rereads);
+  // Whether some of the bytes that are not deferred will be read in place.
+  [[nodiscard]] bool holds_up_caller() const { return in_place_bytes_ > deferred_bytes_; }
+  [[nodiscard]] bool has_deferred() const { return deferred_bytes_ > 0; }
+
+  // Both are called once, before the writer starts. A failure is kept, and fails the save.
+  void copy_eager(unsigned threads) { copy(deferred_bytes_, size_bytes_, threads); }
+  void copy_deferred(unsigned threads);
+  void stop_reading() const; // the writer has made its last read, or has failed
+  std::vector<aio::Buffer> take_buffers() { return std::move(buffers_); }
+
+  bool wait_captured(std::chrono::milliseconds longest) const;
+  // Lets the save commit, or fails it. The first decision holds.
+  void approve();
+  void reject(const std::exception_ptr& why);
+
+  void read(std::uint64_t offset, std::span<std::byte> out) const override;
+  void check_unchanged() const override; // waits for the decision
+
+private:
+  struct Part {
+    std::uint64_t offset;
+    Data original;
+  };
+
+  void copy(std::uint64_t begin, std::uint64_t end, unsigned threads);
+  void read_originals(std::uint64_t offset, std::span<std::byte> out) const;
+  [[nodiscard]] std::span<std::byte> staged(std::uint64_t offset, std::uint64_t most) const;
+
+  std::vector<Part> parts_;
+  std::uint64_t size_bytes_ = 0;
+  std::uint64_t deferred_bytes_ = 0;
+  std::uint64_t in_place_bytes_ = 0;
+  std::vector<aio::Buffer> buffers_; // all of one size
+  bool rereads_ = false;
+
+  mutable std::mutex mutex_;
+  mutable std::condition_variable changed_;
+  mutable std::uint64_t unread_in_place_ = 0;
+  bool copied_ = false;
+  bool approved_ = false;
+  std::exception_ptr rejection_;
+};
+
+} // namespace dscheckpoint::checkpoint

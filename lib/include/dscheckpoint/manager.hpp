@@ -1,0 +1,93 @@
+// A training run's folder of checkpoints: saving by step, retention and resuming.
+#pragma once
+
+#include "dscheckpoint/background.hpp"
+#include "dscheckpoint/reader.hpp"
+
+namespace dscheckpoint {
+
+enum class StepStatus { complete, in_progress, abandoned, damaged };
+
+std::string_view to_string(StepStatus status); // "complete", "in_progress", ...
+
+struct StepInfo {
+  std::uint64_t step = 0;
+  std::filesystem::path path;
+  // `complete` means that the manifest is sound and every shard is there with its size. Only
+  // reading the data can find a flipped bit.
+  StepStatus status = StepStatus::abandoned;
+  bool owned = false; // this run saved it here; nothing else is ever deleted
+  std::uint64_t sequence = 0;
+  std::optional<double> metric;
+  std::string created;
+  std::uint64_t stored_bytes = 0;
+  std::optional<Fault> fault; // why it is damaged
+};
+
+// The steps in a run folder, from the oldest save to the latest. Checkpoints that were copied in
+// count as older than the run's own. Times of files play no part.
+std::vector<StepInfo> list_run(const std::filesystem::path& root, const IoOptions& options = {});
+
+// Calls `use` with the latest complete step. If that throws ErrorKind::damaged or incomplete, or a
+// step is not complete, it warns and goes on to the one before. Returns the step that worked, or
+// none if nothing was ever committed. Throws if there are committed steps and none works.
+std::optional<StepInfo> find_latest(const std::filesystem::path& root,
+                                    const std::function<void(const StepInfo&)>& use,
+                                    const std::function<void(const std::string&)>& warn,
+                                    const IoOptions& options = {});
+
+struct Garbage {
+  std::vector<std::filesystem::path> files;
+  std::uint64_t size_bytes = 0;
+  Statistics statistics; // its warnings name what could not be removed
+};
+
+// Removes what killed saves and interrupted deletions have left in a run folder, and never a
+// checkpoint. With `dry_run` it only reports that.
+Garbage collect_garbage(const std::filesystem::path& root, bool dry_run,
+                        const IoOptions& options = {});
+
+// A checkpoint stays if any rule keeps it. The one just saved always stays.
+struct Retention {
+  std::uint64_t keep_last = 0;  // the latest N saves; 0 keeps everything
+  std::uint64_t keep_every = 0; // steps that are multiples of this
+  std::uint64_t keep_best = 0;  // the N with the best metric; NaN is never among them
+  bool higher_is_better = false;
+};
+
+struct ManagerOptions {
+  Retention retention;
+  SaveOptions save; // the Manager sets `overwrite` and `base` itself
+  BackgroundOptions background;
+  bool incremental = false; // each save takes the latest checkpoint as its base
+  // Told of each checkpoint that restore_latest() passes over. The default prints to stderr.
+  std::function<void(const std::string&)> on_warning;
+};
+
+// Saves step N as ROOT/step-0000000N. It deletes a checkpoint only after a later commit, and only
+// if this run saved it under that name. Threads, forks and failures are as for BackgroundSaver.
+class Manager {
+public:
+  Manager(const std::filesystem::path& root, const ManagerOptions& options = {});
+
+  // Saving a step again replaces it. Either way it becomes the latest.
+  SaveResult save(std::uint64_t step, const Contents& contents, std::optional<double> metric = {});
+  PendingSave save_async(std::uint64_t step, Contents contents, std::optional<double> metric = {},
+                         const Deferred& deferred = {});
+
+  // find_latest(), with each candidate opened for `load`. It must overwrite all that an earlier
+  // call, which met damage, may have filled. Returns the step.
+  std::optional<std::uint64_t>
+  restore_latest(const std::function<void(std::uint64_t step, const Reader&)>& load);
+
+  [[nodiscard]] std::filesystem::path path_of(std::uint64_t step) const;
+  void check();
+  void wait();
+
+private:
+  struct State;
+  std::shared_ptr<State> state_;
+  std::shared_ptr<checkpoint::SaveQueue> queue_;
+};
+
+} // namespace dscheckpoint
