@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(dscheckpoint VERSION 0.1.0 LANGUAGES C CXX)
 
 option(DSCHECKPOINT_TESTS "Build the tests, the examples and the benchmark programs" OFF)
+option(DSCHECKPOINT_PYTHON "Build the Python extension module" OFF)
 option(DSCHECKPOINT_WERROR "Treat compiler warnings as errors" OFF)
 set(DSCHECKPOINT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
@@ -23,6 +24,9 @@ include(lib/cmake/settings.cmake)
 
 add_subdirectory(lib)
 add_subdirectory(app)
+if(DSCHECKPOINT_PYTHON OR SKBUILD)
+  add_subdirectory(lib/python)
+endif()
 if(DSCHECKPOINT_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,6 +1,9 @@
 # Each dependency comes from the system, or else from its pinned release.
 include(FetchContent)
 find_package(Threads REQUIRED)
+if(SKBUILD) # a wheel carries its libraries inside itself
+  set(CMAKE_FIND_LIBRARY_SUFFIXES ${CMAKE_STATIC_LIBRARY_SUFFIX})
+endif()
 
 # Downloads a release and sets `name`_SOURCE_DIR, without adding the release's own build.
 macro(dscheckpoint_fetch name repository tag)

@@ -1,0 +1,28 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS ${sources})
+dscheckpoint_settings(_native)
+target_link_libraries(_native PRIVATE dscheckpoint)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Our zstd must neither replace nor be replaced by another one in the process.
+  target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)
+endif()
+
+if(SKBUILD)
+  install(TARGETS _native LIBRARY DESTINATION dscheckpoint)
+  install(TARGETS dscheckpoint_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
+else()
+  # BUILD/python is then a folder for PYTHONPATH: the module, and links to the package's sources.
+  set(package ${PROJECT_BINARY_DIR}/python/dscheckpoint)
+  set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+  file(MAKE_DIRECTORY ${package})
+  file(GLOB modules CONFIGURE_DEPENDS dscheckpoint/*.py)
+  foreach(module ${modules})
+    cmake_path(GET module FILENAME name)
+    file(CREATE_LINK ${module} ${package}/${name} SYMBOLIC COPY_ON_ERROR)
+  endforeach()
+endif()

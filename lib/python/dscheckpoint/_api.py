@@ -1,0 +1,156 @@
+"""save, load, verify and save_async."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from . import _native
+from ._background import PendingSave, Queue, fence_all
+from ._decode import read_state
+from ._encode import Encoded
+from ._errors import UsageError
+from ._fill import Slices
+from ._options import Compress, IoOptions, PathLike, Size, io_options, save_options, size_bytes
+from ._results import SaveResult, VerifyReport, save_result, verify_report
+
+
+class _Saver:
+    """The saver behind save_async(). A forked child gets one of its own."""
+
+    def __init__(self, staging_bytes: int) -> None:
+        self.staging_bytes = staging_bytes
+        self.native = _native.BackgroundSaver(staging_bytes)
+        self.queue = Queue(self.native)
+        self.paths: deque[str] = deque(maxlen=2)  # at most two saves are unfinished
+
+    def wait(self) -> None:
+        with self.queue.lock:
+            self.queue.wait()
+            self.paths.clear()
+
+    def settle(self, path: PathLike) -> None:
+        """Before a read: waits for a save to that path, and raises any unseen failure."""
+        if self.paths and os.path.realpath(path) in self.paths:
+            self.wait()
+        else:
+            self.queue.check()
+
+
+_saver = _Saver(0)
+
+
+def _replace_saver(staging_bytes: int) -> None:
+    global _saver
+    _saver = _Saver(staging_bytes)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _replace_saver(_saver.staging_bytes))
+
+
+def _checked(path: PathLike) -> PathLike:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"the path is a {type(path).__name__}; a checkpoint is a named directory")
+    return path
+
+
+def save(
+    state: object,
+    path: PathLike,
+    overwrite: bool = False,
+    compress: Compress = "auto",
+    *,
+    verify: bool = False,
+    metadata: Mapping[str, str] | None = None,
+    base: PathLike | None = None,
+    shard_size: Size = "4G",
+    io: IoOptions | None = None,
+) -> SaveResult:
+    """Writes `state` as a checkpoint in the directory `path`, and returns when it is durable.
+
+    After an exception, a kill or a power cut, `path` holds its previous checkpoint or the new one.
+    `verify` reads everything back before the commit. `base` is an earlier checkpoint whose
+    unchanged shards are linked instead of written.
+    """
+    options = save_options(overwrite, compress, verify, shard_size, base, io)
+    encoded = Encoded(state, metadata)
+    _saver.wait()
+    return save_result(_native.save(encoded.contents, _checked(path), options))
+
+
+def save_async(
+    state: object,
+    path: PathLike,
+    overwrite: bool = False,
+    compress: Compress = "auto",
+    *,
+    overlap: Any = None,
+    verify: bool = False,
+    metadata: Mapping[str, str] | None = None,
+    base: PathLike | None = None,
+    shard_size: Size = "4G",
+    io: IoOptions | None = None,
+) -> PendingSave:
+    """Like save(), but returns as soon as `state` has been copied and may change.
+
+    With `overlap`, an optimizer or several, their parameters and state are copied later, and their
+    next step waits for that. A failure is raised by wait() or by the next call, or printed at exit.
+    """
+    options = save_options(overwrite, compress, verify, shard_size, base, io)
+    encoded = Encoded(state, metadata)
+    saver = _saver
+    with saver.queue.lock:
+        destination = os.path.realpath(_checked(path))
+        pending = saver.queue.start(
+            encoded, overlap, lambda late: saver.native.save(encoded.contents, path, options, late)
+        )
+        saver.paths.append(destination)
+        return pending
+
+
+def wait() -> None:
+    """Waits for every save_async(), and raises the failures that have not been raised yet."""
+    _saver.wait()
+
+
+def set_staging_limit(limit: Size | None) -> None:
+    """Caps the memory of save_async(), and frees what it holds. None: a quarter of all memory."""
+    staging_bytes = 0 if limit is None else size_bytes("the limit", limit)
+    _saver.wait()
+    _replace_saver(staging_bytes)
+
+
+def load(
+    path: PathLike,
+    into: Any = None,
+    only: str | Iterable[str] | None = None,
+    map_location: Any = None,
+    *,
+    slices: Slices | None = None,
+    framework: Literal["torch", "numpy"] | None = None,
+    io: IoOptions | None = None,
+) -> Any:
+    """Returns the state that was saved, having checked every block of it.
+
+    `into` is a tree of existing tensors, which are filled and take their places in the result.
+    `only` holds globs over dotted names, and `slices` maps a tensor's name to a part of it; both
+    read just the blocks they need. `map_location` is a device, or maps saved devices to others.
+    """
+    _saver.settle(_checked(path))
+    if into is not None:
+        fence_all()
+    reader = _native.Reader(path, io_options(io))
+    return read_state(reader, into, only, map_location, slices, framework)
+
+
+def metadata(path: PathLike) -> dict[str, str]:
+    """The strings that were saved as the checkpoint's metadata. It reads no tensor."""
+    _saver.settle(_checked(path))
+    return _native.Reader(path, io_options(None)).metadata()
+
+
+def verify(path: PathLike, *, io: IoOptions | None = None) -> VerifyReport:
+    """Checks every byte, past the page cache. Damage is reported, not raised."""
+    _saver.settle(_checked(path))
+    return verify_report(_native.verify(path, io_options(io)))

@@ -1,0 +1,192 @@
+"""The Python side of background saves: keeping tensors alive, fences, forks and exit."""
+
+import atexit
+import contextlib
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from . import _native
+from ._encode import Encoded
+from ._errors import Error, UsageError
+from ._overlap import Overlap
+from ._results import SaveResult, save_result
+
+
+class PendingSave:
+    """A save that runs in the background. Dropping it hides no failure."""
+
+    def __init__(self, native: _native.PendingSave, encoded: Encoded, overlap: Overlap | None):
+        self._native = native
+        self._process = os.getpid()
+        self._overlap = overlap
+        self._encoded = encoded if overlap else None  # its memory is in use until the fence
+        self._result: SaveResult | None = None
+        if overlap:
+            overlap.guard(self.fence)
+
+    def fence(self) -> None:
+        """Returns when the tensors may change. Only an overlapped save needs it, and the
+        optimizer's next step calls it. A tensor that has changed already fails the save."""
+        if self._overlap is None or self._encoded is None or self._process != os.getpid():
+            return
+        changed = self._overlap.changed()
+        if changed is None:
+            self._native.fence()
+        else:
+            self._native.cancel(
+                f"tensor {changed!r} was changed before the overlapped capture's fence; call "
+                "fence() before such a change, or save without overlap"
+            )
+        self._encoded = None
+
+    def done(self) -> bool:
+        """Whether wait() would return or raise at once."""
+        if self._native.captured():
+            self.fence()
+        return self._native.done()
+
+    def wait(self) -> SaveResult:
+        """Returns when the checkpoint is durable, or raises why it is not."""
+        if self._result is None:
+            self._release()
+            self._result = save_result(self._native.wait())
+        return self._result
+
+    def _release(self) -> None:
+        self.fence()
+        overlap, self._overlap = self._overlap, None
+        if overlap:
+            overlap.release()
+
+
+class Queue:
+    """The saves of one native saver or manager. While it has any, it cannot be collected."""
+
+    def __init__(self, native: _native.BackgroundSaver | _native.Manager) -> None:
+        self.lock = threading.RLock()
+        self._native = native
+        self._process = os.getpid()
+        self._pending: list[PendingSave] = []
+
+    def check_process(self) -> None:
+        if self._process != os.getpid():
+            raise UsageError("this belongs to the parent process; make a new one after a fork")
+
+    def start(
+        self,
+        encoded: Encoded,
+        optimizers: Any,
+        submit: Callable[[list[str]], _native.PendingSave],
+    ) -> PendingSave:
+        self.check_process()
+        with self.lock:
+            self.check()
+            overlap = None if optimizers is None else Overlap(encoded, optimizers)
+            _watch(self)
+            try:
+                pending = PendingSave(submit(overlap.names if overlap else []), encoded, overlap)
+                self._pending.append(pending)
+            except BaseException as error:
+                # Ctrl-C may come after the library has taken the save, which then has no fence.
+                if overlap and not isinstance(error, Error):
+                    self.wait()
+                raise
+        if _exiting:
+            _finish_interpreter()
+        return pending
+
+    def check(self) -> None:
+        """Fences every save, and raises the failures that nobody has seen."""
+        self._settle(wait=False)
+
+    def wait(self) -> None:
+        self._settle(wait=True)
+
+    def _settle(self, wait: bool) -> None:
+        self.check_process()
+        with self.lock:
+            for pending in self._pending:
+                pending._release()
+            # A save that ends after the check may have a failure that it has not reported.
+            finished = [pending for pending in self._pending if wait or pending.done()]
+            try:
+                self._native.wait() if wait else self._native.check()
+            except Error:
+                self._forget(finished, wait)
+                raise
+            self._forget(finished, wait)
+
+    def _forget(self, finished: list[PendingSave], idle: bool) -> None:
+        if idle:
+            _active.discard(self)
+        for pending in finished:
+            self._pending.remove(pending)
+            with contextlib.suppress(Error):  # it has been raised already
+                pending.wait()  # shows its warnings
+
+
+_active: set[Queue] = set()
+_exit_hooked = False
+_exiting = False  # an exit handler that runs after ours may still start a save
+
+
+def fence_all() -> None:
+    for queue in list(_active):
+        for pending in list(queue._pending):
+            pending.fence()
+
+
+def _watch(queue: Queue) -> None:
+    global _exit_hooked
+    _active.add(queue)
+    if not _exit_hooked and multiprocessing.parent_process() is not None:
+        # A multiprocessing worker may end without running atexit handlers. This goes after its
+        # own finalizers, which flush its queues.
+        multiprocessing.util.Finalize(None, _finish_worker, exitpriority=-1000)
+    _exit_hooked = True
+
+
+def _finish_all() -> bool:
+    succeeded = True
+    for queue in list(_active):
+        try:
+            queue.wait()
+        except BaseException as error:  # Ctrl-C too: the save is then not known to be durable
+            succeeded = False
+            with contextlib.suppress(Exception):
+                print(f"dscheckpoint: {str(error) or 'a save was interrupted'}", file=sys.stderr)
+    return succeeded
+
+
+def _finish_worker() -> None:
+    if not _finish_all():
+        if isinstance(sys.exc_info()[1], Exception):
+            traceback.print_exc()  # the worker's own, which it will not live to print
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(1)
+
+
+def _finish_interpreter() -> None:
+    global _exiting
+    _exiting = True
+    if not _finish_all():
+        _native.fail_at_exit()
+
+
+def _forget_parent() -> None:
+    global _exit_hooked
+    _active.clear()
+    _exit_hooked = False
+
+
+atexit.register(_finish_interpreter)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

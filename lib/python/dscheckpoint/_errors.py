@@ -1,0 +1,110 @@
+"""The exceptions, which mirror the C++ library's kinds and fields."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One thing that went wrong. Fields that do not apply are empty, None or 0."""
+
+    kind: str
+    message: str
+    cause: str = ""
+    operation: str = ""
+    path: str = ""
+    offset: int | None = None
+    bytes_expected: int | None = None
+    bytes_done: int | None = None
+    os_code: int = 0
+    tensors: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    advice: str = ""
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Error(Exception):
+    """The base of all our exceptions. It has the fields of the first of its `faults`."""
+
+    kind = "interrupted"
+
+    def __init__(self, message: str, faults: Sequence[Fault] = ()) -> None:
+        super().__init__(message)
+        self.faults = tuple(faults) or (Fault(self.kind, message, cause=message),)
+        first = self.faults[0]
+        self.cause = first.cause
+        self.operation = first.operation
+        self.path = first.path
+        self.offset = first.offset
+        self.bytes_expected = first.bytes_expected
+        self.bytes_done = first.bytes_done
+        self.os_code = first.os_code
+        self.tensors = first.tensors
+        self.files = first.files
+        self.advice = first.advice
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.faults), self.__dict__
+
+
+class DamagedError(Error):
+    """A checksum mismatch, a truncated or missing shard, or a malformed file."""
+
+    kind = "damaged"
+
+
+class UsageError(Error, ValueError):
+    """A wrong argument, a value that cannot be saved, or something over a limit."""
+
+    kind = "usage"
+
+
+class ExistsError(UsageError):
+    """The destination is taken, and overwriting was not asked for."""
+
+    kind = "exists"
+
+
+class IncompleteError(Error):
+    """No committed checkpoint is there, or it was replaced while being read."""
+
+    kind = "incomplete"
+
+
+class StorageError(Error, OSError):
+    """The operating system failed: no space, an I/O error, no permission, no such path."""
+
+    kind = "io"
+
+    def __init__(self, message: str, faults: Sequence[Fault] = ()) -> None:
+        super().__init__(message, faults)
+        self.errno = self.os_code or None
+
+
+class CheckpointWarning(UserWarning):
+    """A checkpoint was passed over, or an old file could not be removed."""
+
+
+_CLASSES = {
+    cls.kind: cls for cls in (DamagedError, UsageError, ExistsError, IncompleteError, StorageError)
+}
+
+
+def from_native(message: str, faults: list[dict[str, Any]]) -> Error:
+    return _CLASSES.get(faults[0]["kind"], Error)(message, [Fault(**each) for each in faults])
+
+
+def warn(message: str) -> None:
+    """Warns at the line that called into this package."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, CheckpointWarning, stacklevel=level)

@@ -1,0 +1,159 @@
+"""The Manager: a run folder with retention and resume."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal, SupportsFloat, SupportsIndex
+
+from . import _native
+from ._background import PendingSave, Queue, fence_all
+from ._decode import patterns_of, read_state
+from ._encode import Encoded
+from ._errors import DamagedError, IncompleteError, UsageError
+from ._options import Compress, IoOptions, PathLike, Size, save_options, size_bytes, whole
+from ._results import SaveResult, StepInfo, save_result
+
+
+def _metric(value: SupportsFloat | None) -> float | None:
+    return None if value is None else float(value)
+
+
+class Manager:
+    """Saves step N as `root`/step-0000000N, and deletes old steps after each commit.
+
+    It keeps the last `keep_last` saves (None: all), every step that is a multiple of `keep_every`,
+    and the `keep_best` with the lowest or highest metric. It deletes only what this run saved.
+    With `incremental`, each save links the unchanged shards of the one before.
+    """
+
+    def __init__(
+        self,
+        root: PathLike,
+        keep_last: int | None = None,
+        *,
+        keep_every: int | None = None,
+        keep_best: int = 0,
+        best: Literal["min", "max"] = "min",
+        compress: Compress = "auto",
+        incremental: bool = False,
+        verify: bool = False,
+        staging_limit: Size | None = None,
+        shard_size: Size = "4G",
+        io: IoOptions | None = None,
+    ) -> None:
+        if best not in ("min", "max"):
+            raise UsageError(f"best is {best!r}, and must be 'min' or 'max'")
+        native = _native.Manager(
+            root,
+            save_options(False, compress, verify, shard_size, None, io),
+            0 if keep_last is None else whole("keep_last", keep_last, least=1),
+            0 if keep_every is None else whole("keep_every", keep_every, least=1),
+            whole("keep_best", keep_best),
+            best == "max",
+            bool(incremental),
+            0 if staging_limit is None else size_bytes("staging_limit", staging_limit),
+        )
+        self.root = Path(root).absolute()
+        self._process = os.getpid()
+        self._open: tuple[_native.Manager, Queue] | None = (native, Queue(native))
+
+    def _parts(self) -> tuple[_native.Manager, Queue]:
+        if self._open is None:
+            raise UsageError("the Manager is closed")
+        self._open[1].check_process()
+        return self._open
+
+    def save(
+        self,
+        step: SupportsIndex,
+        state: object,
+        *,
+        metric: SupportsFloat | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> SaveResult:
+        """Returns when the step is durable. It becomes the latest, whatever its number."""
+        native, queue = self._parts()
+        encoded = Encoded(state, metadata)
+        with queue.lock:
+            queue.wait()
+            return save_result(native.save(whole("step", step), encoded.contents, _metric(metric)))
+
+    def save_async(
+        self,
+        step: SupportsIndex,
+        state: object,
+        *,
+        metric: SupportsFloat | None = None,
+        metadata: Mapping[str, str] | None = None,
+        overlap: Any = None,
+    ) -> PendingSave:
+        """Like save(), in the background; see dscheckpoint.save_async()."""
+        native, queue = self._parts()
+        number, score = whole("step", step), _metric(metric)
+        encoded = Encoded(state, metadata)
+        return queue.start(
+            encoded, overlap, lambda late: native.save_async(number, encoded.contents, score, late)
+        )
+
+    def restore_latest(
+        self,
+        into: Any = None,
+        only: str | Iterable[str] | None = None,
+        map_location: Any = None,
+        *,
+        framework: Literal["torch", "numpy"] | None = None,
+    ) -> tuple[int, Any] | None:
+        """Returns (step, state) of the latest save that loads, or None if there never was one.
+
+        It warns of each incomplete or damaged step that it passes over, and raises DamagedError if
+        no committed one is left. The arguments are those of dscheckpoint.load().
+        """
+        native, queue = self._parts()
+        patterns = patterns_of(only)
+        state = None
+
+        def load(reader: _native.Reader) -> str | None:
+            nonlocal state
+            try:
+                state = read_state(reader, into, patterns, map_location, None, framework)
+            except (DamagedError, IncompleteError) as error:
+                return str(error).encode(errors="backslashreplace").decode()
+            return None
+
+        if into is not None:
+            fence_all()
+        with queue.lock:
+            queue.wait()
+            step = native.restore_latest(load)
+        return None if step is None else (step, state)
+
+    def steps(self) -> list[StepInfo]:
+        """What the folder holds now, from the oldest save to the latest."""
+        if not self.root.exists():
+            return []
+        return [StepInfo(**fields) for fields in _native.list_run(self.root)]
+
+    def path_of(self, step: SupportsIndex) -> Path:
+        return self._parts()[0].path_of(whole("step", step))
+
+    def wait(self) -> None:
+        """Waits for every background save, and raises the failures not raised yet."""
+        self._parts()[1].wait()
+
+    def close(self) -> None:
+        """Does wait(), and frees the staging memory. In a forked child it does nothing."""
+        parts, self._open = self._open, None
+        if parts is not None and self._process == os.getpid():
+            parts[1].wait()
+
+    def __enter__(self) -> "Manager":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()

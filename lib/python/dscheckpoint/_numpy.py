@@ -1,0 +1,116 @@
+"""NumPy arrays, scalars and dtypes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from ._errors import UsageError
+from ._tensors import Shape, View
+
+_OWN = {
+    "BOOL": "bool",
+    "U8": "uint8",
+    "I8": "int8",
+    "U16": "uint16",
+    "I16": "int16",
+    "U32": "uint32",
+    "I32": "int32",
+    "U64": "uint64",
+    "I64": "int64",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "C64": "complex64",
+    "C128": "complex128",
+}
+_FROM_ML_DTYPES = {
+    "BF16": "bfloat16",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}
+_STORED_BY_NAME = {name: stored for stored, name in (_OWN | _FROM_ML_DTYPES).items()}
+_STORED_BY_DTYPE: dict[Any, str] = {np.dtype(name): stored for stored, name in _OWN.items()}
+
+
+def stored_dtype(dtype: Any) -> str | None:
+    """None for a dtype that is stored as bytes, such as strings, dates and records."""
+    return _STORED_BY_DTYPE.get(dtype) or _STORED_BY_NAME.get(dtype.name)
+
+
+def numpy_dtype(stored: str) -> Any:
+    if stored in _OWN:
+        return np.dtype(_OWN[stored])
+    if stored not in _FROM_ML_DTYPES:
+        raise UsageError(f"NumPy has no dtype for {stored}")
+    try:
+        import ml_dtypes
+    except ModuleNotFoundError:
+        raise UsageError(f"NumPy needs the ml_dtypes package for {stored}") from None
+    return np.dtype(getattr(ml_dtypes, _FROM_ML_DTYPES[stored]))
+
+
+def describe_dtype(dtype: Any) -> Any:
+    """Plain values from which `restore_dtype` gives back the same dtype."""
+    if dtype.name in _FROM_ML_DTYPES.values():
+        return _STORED_BY_NAME[dtype.name]
+    if not dtype.hasobject and dtype.isbuiltin != 2:
+        description = dtype_to_descr(dtype)
+        if descr_to_dtype(description) == dtype:
+            return description
+    raise UsageError(f"the NumPy dtype {dtype} cannot be saved without pickle")
+
+
+def restore_dtype(description: Any) -> Any:
+    if isinstance(description, str) and description in _FROM_ML_DTYPES:
+        return numpy_dtype(description)
+    dtype = descr_to_dtype(description)
+    # Stored bytes taken for pointers would crash the process.
+    if dtype.hasobject:
+        raise UsageError("it is an array of Python objects, which is never loaded")
+    return dtype
+
+
+def _view(array: Any) -> View:
+    address = array.ctypes.data
+    dtype = stored_dtype(array.dtype)
+    shape = array.shape if dtype else (*array.shape, array.itemsize)
+    memory = address
+    if not array.flags.c_contiguous and array.nbytes:
+        memory = (address, array.itemsize, array.shape, array.strides)
+    identity = (address, array.dtype, array.shape, array.strides) if array.nbytes else None
+    return View(dtype or "U8", shape, array.nbytes, memory, array, identity)
+
+
+def _needs_swapping(array: Any) -> bool:
+    return not array.dtype.isnative and stored_dtype(array.dtype) is not None
+
+
+def source(array: Any) -> View:
+    return _view(array.astype(array.dtype.newbyteorder("=")) if _needs_swapping(array) else array)
+
+
+def target(array: Any) -> View:
+    if not array.flags.writeable:
+        raise UsageError("the target array is read-only")
+    if array.dtype.hasobject:
+        raise UsageError("the target array holds Python objects")
+    if (
+        any(step == 0 and n > 1 for step, n in zip(array.strides, array.shape, strict=True))
+        and array.size
+    ):
+        raise UsageError("the target is broadcast, so its elements share memory")
+    view = _view(array)
+    if _needs_swapping(array):
+        return view._replace(finish=lambda: array.byteswap(inplace=True))
+    return view
+
+
+def allocate(stored: str, shape: Shape, dtype: Any = None) -> Any:
+    """`dtype` is that of the saved array, where the stored one does not imply it."""
+    if dtype is None:
+        return np.empty(shape, numpy_dtype(stored))
+    return np.empty(shape if stored_dtype(dtype) else shape[:-1], dtype)

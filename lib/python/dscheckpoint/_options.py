@@ -1,0 +1,65 @@
+"""Settings, checked and turned into the library's."""
+
+import operator
+import os
+from dataclasses import dataclass
+from typing import Literal, SupportsIndex
+
+from . import _native
+from ._errors import UsageError
+
+PathLike = str | os.PathLike[str]
+Size = int | str  # bytes, or a spelling such as "4M" or "1GiB"
+Compress = Literal["auto", "none", "zstd"]
+
+
+@dataclass(frozen=True)
+class IoOptions:
+    """Settings of the I/O engine. A depth or thread count of 0 lets it choose."""
+
+    backend: Literal["auto", "uring", "threads", "iocp"] = "auto"
+    block_size: Size = "1M"
+    queue_depth: int = 0
+    threads: int = 0
+    direct_io: bool = True
+    lock_memory: bool = False
+
+
+def whole(name: str, value: SupportsIndex, least: int = 0, bits: int = 64) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise UsageError(f"{name} must be a whole number, not {value!r}") from None
+    if not least <= number < 2**bits:
+        raise UsageError(f"{name} must be from {least} to 2**{bits} - 1, not {number}")
+    return number
+
+
+def size_bytes(name: str, size: Size) -> int:
+    return whole(name, _native.parse_size(size) if isinstance(size, str) else size, least=1)
+
+
+def io_options(io: IoOptions | None) -> _native.IoOptions:
+    io = io or IoOptions()
+    return _native.IoOptions(
+        io.backend,
+        size_bytes("block_size", io.block_size),
+        whole("queue_depth", io.queue_depth, bits=32),
+        whole("threads", io.threads, bits=32),
+        bool(io.direct_io),
+        bool(io.lock_memory),
+    )
+
+
+def save_options(
+    overwrite: bool,
+    compress: Compress,
+    verify: bool,
+    shard_size: Size,
+    base: PathLike | None,
+    io: IoOptions | None,
+) -> _native.SaveOptions:
+    shard_bytes = size_bytes("shard_size", shard_size)
+    return _native.SaveOptions(
+        io_options(io), bool(overwrite), str(compress), bool(verify), shard_bytes, base
+    )

@@ -1,0 +1,72 @@
+"""What the calls return."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ._errors import Fault, warn
+
+
+@dataclass(frozen=True)
+class Statistics:
+    backend: str
+    direct_io: bool
+    memory_locked: bool
+    bytes_read: int
+    bytes_written: int
+    transfers: int
+    short_transfers: int
+    retries: int
+    fallbacks: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SaveResult:
+    id: str
+    tensor_count: int
+    shard_count: int
+    content_bytes: int
+    stored_bytes: int
+    reused_bytes: int
+    statistics: Statistics
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """It is true only if the checkpoint is sound, so `if verify(path):` means what it says."""
+
+    faults: tuple[Fault, ...]
+    tensor_count: int
+    shard_count: int
+    blocks_checked: int
+    bytes_checked: int
+    statistics: Statistics
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    step: int
+    path: Path
+    status: str  # "complete", "in_progress", "abandoned" or "damaged"
+    owned: bool
+    metric: float | None
+
+
+def save_result(fields: dict[str, Any]) -> SaveResult:
+    statistics = Statistics(**fields.pop("statistics"))
+    for message in statistics.warnings:
+        warn(message)
+    return SaveResult(statistics=statistics, **fields)
+
+
+def verify_report(fields: dict[str, Any]) -> VerifyReport:
+    faults = tuple(Fault(**each) for each in fields.pop("faults"))
+    return VerifyReport(faults, statistics=Statistics(**fields.pop("statistics")), **fields)

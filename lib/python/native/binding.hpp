@@ -1,0 +1,42 @@
+// What the parts of the extension module share. The module is private to the Python package: it
+// takes raw addresses, whose owners the package keeps alive.
+#pragma once
+
+#include "dscheckpoint/dscheckpoint.hpp"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+namespace dscheckpoint::python {
+
+namespace nb = nanobind;
+
+// `memory` is an address, an (address, element size, shape, strides in bytes) tuple, or a function
+// of (offset, address, size) that moves those bytes itself. Such a function is only borrowed.
+Data data_from(nb::handle memory, std::uint64_t size_bytes);
+Target target_from(nb::handle memory, std::uint64_t size_bytes);
+
+// Raises a pending KeyboardInterrupt. The caller does not hold the GIL.
+void check_signals();
+// `options`, made to end an operation on Ctrl-C when it runs on the calling thread.
+IoOptions interruptible(IoOptions options);
+
+nb::str to_python(std::string_view value); // a path may hold bytes that are not UTF-8
+nb::dict to_python(const Statistics& statistics);
+nb::dict to_python(const SaveResult& result);
+nb::list to_python(const std::vector<Fault>& faults);
+
+template <class Work> auto without_gil(Work&& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+void bind_saving(nb::module_& module);
+void bind_reading(nb::module_& module);
+
+} // namespace dscheckpoint::python

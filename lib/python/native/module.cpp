@@ -1,0 +1,179 @@
+// The module itself, and the conversions of memory, results and errors.
+#include "python/native/binding.hpp"
+
+#include "aio/system.hpp"
+#include "base/failure.hpp"
+
+#include <cstdio>
+#include <cstdlib>
+
+namespace dscheckpoint::python {
+namespace {
+
+void* address_in(nb::handle number) {
+  return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(number)); // NOLINT(*-int-to-ptr)
+}
+
+// Memory that only Python code can reach, such as a GPU's.
+class CallbackMemory final : public Source, public Sink {
+public:
+  explicit CallbackMemory(nb::handle move) : move_(move) {}
+
+  void read(std::uint64_t offset, std::span<std::byte> out) const override { call(offset, out); }
+  void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
+    call(offset, bytes);
+  }
+
+private:
+  void call(std::uint64_t offset, std::span<const std::byte> bytes) const {
+    const nb::gil_scoped_acquire held;
+    try {
+      move_(offset, reinterpret_cast<std::uintptr_t>(bytes.data()), bytes.size());
+    } catch (const nb::python_error& error) {
+      fail(ErrorKind::io, text("copying a tensor failed: {}", nb::repr(error.value()).c_str()));
+    }
+  }
+
+  nb::handle move_;
+};
+
+template <class View> View view_from(nb::handle memory, std::uint64_t size_bytes) {
+  if (nb::isinstance<nb::int_>(memory)) return View(address_in(memory), size_bytes);
+  if (!nb::isinstance<nb::tuple>(memory)) {
+    return View(std::make_shared<CallbackMemory>(memory), 0, size_bytes);
+  }
+  return View::strided(address_in(memory[0]), nb::cast<std::size_t>(memory[1]),
+                       nb::cast<Shape>(memory[2]), nb::cast<std::vector<std::int64_t>>(memory[3]));
+}
+
+nb::tuple to_tuple(const std::vector<std::string>& values) {
+  nb::list out;
+  for (const std::string& value : values) out.append(to_python(value));
+  return nb::tuple(out);
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object raised =
+        nb::module_::import_("dscheckpoint._errors")
+            .attr("from_native")(to_python(error.what()), to_python(error.faults()));
+    PyErr_SetObject(raised.type().ptr(), raised.ptr());
+  }
+}
+
+void bind_options(nb::module_& module) {
+  nb::class_<IoOptions>(module, "IoOptions")
+      .def("__init__", [](IoOptions* self, std::string_view backend, std::size_t block_size,
+                          unsigned queue_depth, unsigned threads, bool direct_io,
+                          bool lock_memory) {
+        const std::optional<Backend> chosen = parse_backend(backend);
+        if (!chosen) refuse("the backend {} is not auto, uring, threads or iocp", quote(backend));
+        new (self) IoOptions{*chosen, block_size, queue_depth, threads, direct_io, lock_memory};
+      });
+}
+
+// Runs after the interpreter has been finalised, so every other exit handler has had its turn.
+void exit_with_failure() {
+  static_cast<void>(std::fflush(nullptr));
+  std::_Exit(1);
+}
+
+} // namespace
+
+Data data_from(nb::handle memory, std::uint64_t size_bytes) {
+  return view_from<Data>(memory, size_bytes);
+}
+
+Target target_from(nb::handle memory, std::uint64_t size_bytes) {
+  return view_from<Target>(memory, size_bytes);
+}
+
+void check_signals() {
+  const nb::gil_scoped_acquire held;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+IoOptions interruptible(IoOptions options) {
+  // Python handles signals on its main thread. Ours must not wait for the GIL to find that out.
+  options.on_progress = [](const Progress& /*progress*/) {
+    if (PyGILState_GetThisThreadState() != nullptr) check_signals();
+  };
+  return options;
+}
+
+nb::str to_python(std::string_view value) {
+  PyObject* decoded =
+      PyUnicode_DecodeUTF8(value.data(), static_cast<Py_ssize_t>(value.size()), "surrogateescape");
+  if (decoded == nullptr) throw nb::python_error();
+  return nb::steal<nb::str>(decoded);
+}
+
+nb::dict to_python(const Statistics& statistics) {
+  nb::dict out;
+  out["backend"] = to_string(statistics.backend);
+  out["direct_io"] = statistics.direct_io;
+  out["memory_locked"] = statistics.memory_locked;
+  out["bytes_read"] = statistics.bytes_read;
+  out["bytes_written"] = statistics.bytes_written;
+  out["transfers"] = statistics.transfers;
+  out["short_transfers"] = statistics.short_transfers;
+  out["retries"] = statistics.retries;
+  out["fallbacks"] = to_tuple(statistics.fallbacks);
+  out["warnings"] = to_tuple(statistics.warnings);
+  return out;
+}
+
+nb::dict to_python(const SaveResult& result) {
+  nb::dict out;
+  out["id"] = result.id;
+  out["tensor_count"] = result.tensor_count;
+  out["shard_count"] = result.shard_count;
+  out["content_bytes"] = result.content_bytes;
+  out["stored_bytes"] = result.stored_bytes;
+  out["reused_bytes"] = result.reused_bytes;
+  out["statistics"] = to_python(result.statistics);
+  return out;
+}
+
+nb::list to_python(const std::vector<Fault>& faults) {
+  nb::list all;
+  for (const Fault& fault : faults) {
+    nb::dict out;
+    out["kind"] = to_string(fault.kind);
+    out["message"] = to_python(fault.describe());
+    out["cause"] = to_python(fault.cause);
+    out["operation"] = fault.operation;
+    out["path"] = to_python(fault.path);
+    out["offset"] = fault.offset;
+    out["bytes_expected"] = fault.bytes_expected;
+    out["bytes_done"] = fault.bytes_done;
+    out["os_code"] = fault.os_code;
+    out["tensors"] = to_tuple(fault.tensors);
+    out["files"] = to_tuple(fault.files);
+    out["advice"] = fault.advice;
+    all.append(out);
+  }
+  return all;
+}
+
+} // namespace dscheckpoint::python
+
+NB_MODULE(_native, module) {
+  using namespace dscheckpoint;
+  nanobind::set_leak_warnings(false); // a forked child lets go of its parent's savers on purpose
+  nanobind::register_exception_translator(python::translate);
+  python::bind_options(module);
+  python::bind_saving(module);
+  python::bind_reading(module);
+  module.def("version", version);
+  module.def("parse_size", parse_size);
+  module.def("matches", matches);
+  module.def("prefer_huge_pages", [](nanobind::handle address, std::size_t size_bytes) {
+    aio::prefer_huge_pages(python::address_in(address), size_bytes);
+  });
+  module.def("fail_at_exit", [] {
+    if (Py_AtExit(python::exit_with_failure) != 0) python::exit_with_failure();
+  });
+}

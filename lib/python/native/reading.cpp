@@ -1,0 +1,81 @@
+// The Reader, verify and the listing of a run.
+#include "python/native/binding.hpp"
+
+namespace dscheckpoint::python {
+namespace {
+
+using Path = std::filesystem::path;
+
+// Maps each name to (dtype, shape, the name that holds its bytes).
+nb::dict describe_tensors(const Reader& reader) {
+  const std::vector<TensorInfo>& tensors = reader.manifest().tensors;
+  std::vector<nb::str> dtype_names;
+  for (const DType dtype : all_dtypes()) dtype_names.push_back(to_python(to_string(dtype)));
+  nb::dict out;
+  for (const TensorInfo& tensor : tensors) {
+    const nb::str name = to_python(tensor.name);
+    out[name] = nb::make_tuple(dtype_names[static_cast<std::size_t>(tensor.dtype)],
+                               nb::tuple(nb::cast(tensor.shape)),
+                               tensor.alias_of ? to_python(tensors[*tensor.alias_of].name) : name);
+  }
+  return out;
+}
+
+// Each request is (name, memory, size in bytes, None or (start, shape)).
+void read_tensors(const Reader& reader, const nb::list& requests) {
+  std::vector<TensorRead> reads;
+  reads.reserve(requests.size());
+  for (const nb::handle request : requests) {
+    TensorRead& read = reads.emplace_back();
+    read.name = nb::cast<std::string>(request[0]);
+    read.target = target_from(request[1], nb::cast<std::uint64_t>(request[2]));
+    const nb::object slice = request[3];
+    if (!slice.is_none()) read.slice = Box{nb::cast<Shape>(slice[0]), nb::cast<Shape>(slice[1])};
+  }
+  without_gil([&] { reader.read(reads); });
+}
+
+nb::dict verify_checkpoint(const Path& path, const IoOptions& options) {
+  const VerifyReport report = without_gil([&] { return verify(path, interruptible(options)); });
+  nb::dict out;
+  out["faults"] = to_python(report.faults);
+  out["tensor_count"] = report.tensor_count;
+  out["shard_count"] = report.shard_count;
+  out["blocks_checked"] = report.blocks_checked;
+  out["bytes_checked"] = report.bytes_checked;
+  out["statistics"] = to_python(report.statistics);
+  return out;
+}
+
+nb::list list_steps(const Path& root) {
+  nb::list steps;
+  for (const StepInfo& info : without_gil([&] { return list_run(root); })) {
+    nb::dict out;
+    out["step"] = info.step;
+    out["path"] = info.path;
+    out["status"] = to_string(info.status);
+    out["owned"] = info.owned;
+    out["metric"] = info.metric;
+    steps.append(out);
+  }
+  return steps;
+}
+
+} // namespace
+
+void bind_reading(nb::module_& module) {
+  nb::class_<Reader>(module, "Reader")
+      .def("__init__",
+           [](Reader* self, const Path& path, const IoOptions& options) {
+             new (self) Reader(without_gil([&] { return Reader(path, interruptible(options)); }));
+           })
+      .def("tensors", describe_tensors)
+      .def("state", [](const Reader& self) { return to_python(self.manifest().state); })
+      .def("metadata", [](const Reader& self) { return self.manifest().metadata; })
+      .def("read", read_tensors)
+      .def("statistics", [](const Reader& self) { return to_python(self.statistics()); });
+  module.def("verify", verify_checkpoint);
+  module.def("list_run", list_steps);
+}
+
+} // namespace dscheckpoint::python
