@@ -156,19 +156,22 @@ void Findings::begin(std::string run) {
   ++run_count_;
 }
 
-void Findings::add(const std::string& problem) { problems_.push_back(run_ + ": " + problem); }
+void Findings::add(const std::string& problem) {
+  problems_[problem.substr(0, problem.find(':'))].push_back(run_ + ": " + problem);
+}
 
 void Findings::expect(bool holds, const std::string& problem) {
   if (!holds) add(problem);
 }
 
 std::string Findings::report() const {
-  // Spread over the list, as neighbours tend to share a cause.
-  constexpr std::size_t most_shown = 6;
-  const std::size_t step = problems_.size() / most_shown + 1;
+  // Two examples of each kind, so that a common one cannot hide a rare one.
   std::string out;
-  for (std::size_t i = 0; i < problems_.size(); i += step) out += problems_[i] + "\n";
-  if (step > 1) out += "and others, " + std::to_string(problems_.size()) + " in all\n";
+  for (const auto& [kind, examples] : problems_) {
+    out += examples.front() + "\n";
+    if (examples.size() > 1) out += examples.back() + "\n";
+    if (examples.size() > 2) out += "and so on, " + std::to_string(examples.size()) + " times\n";
+  }
   return out;
 }
 

@@ -46,6 +46,7 @@ std::shared_ptr<WatchedOs> watch_real_os(WatchedOs::Hook hook = {}, unsigned shu
 class Stride {
 public:
   Stride();
+  [[nodiscard]] bool is_full() const { return step_ == 1; }
   [[nodiscard]] bool take() { return offered_++ % step_ == 0; }
 
 private:
@@ -71,7 +72,7 @@ public:
 private:
   void watch();
 
-  std::vector<std::string> problems_;
+  std::map<std::string, std::vector<std::string>> problems_; // by their words up to a colon
   std::mutex mutex_;
   std::condition_variable ended_;
   std::string run_;

@@ -89,7 +89,7 @@ public:
     // Last first, as that is where most faults show.
     for (std::size_t moment = recording.images.size(); moment-- > 0;) {
       const bool returned = moment + 1 == recording.images.size();
-      if (stride != nullptr && !stride->take() && !returned) continue;
+      if (stride != nullptr && !stride->take() && !returned && moment > 0) continue;
       const bool promised = returned && recording.ending.succeeded();
       ++cut_count;
       const DiskImage& image = recording.images[moment];
@@ -107,7 +107,8 @@ public:
 
   unsigned cut_count = 0;
   std::set<Holds> seen;
-  bool run_again = false; // after each restart, and require that it ends tidy
+  bool run_again = false; // after each restart
+  std::string litter;     // an example of what such a run left behind
   std::multiset<std::string> finished_names;
 
 private:
@@ -125,8 +126,7 @@ private:
       if (run_again) {
         scenario_.run_again(place_on(disk));
         const Tree tree = read_tree(*disk, "/");
-        if (names_in(tree) != finished_names)
-          throw Wrong("the next run left" + listing(tree, finished_names));
+        if (names_in(tree) != finished_names) litter = "left:" + listing(tree, finished_names);
       }
       seen.insert(holds);
       entry->second.holds = holds;
@@ -159,6 +159,7 @@ TEST_CASE("a power cut leaves the old state or the new, and the new after a succ
     examiner.finished_names = names_in(read_tree(finished, "/"));
     Stride stride;
     CHECK(examiner.cut_everywhere(recording, &stride) == "");
+    CHECK(examiner.litter == "");
     CHECK(examiner.seen.contains(Holds::before));
     CHECK(examiner.seen.contains(Holds::after));
     std::cout << "power, " << scenario.name << ": " << recording.call_count << " calls, "

@@ -49,7 +49,8 @@ DiskImage cut(const DiskImage& image, const std::function<bool(const Node&, unsi
     for (const Change& change : node.unsynced) {
       if (survives(node, number++)) kept.push_back(&change);
     }
-    if (chaos != nullptr) std::shuffle(kept.begin(), kept.end(), *chaos);
+    // Shuffling a directory's changes would split a rename. Losing earlier ones reorders them.
+    if (chaos != nullptr && !node.directory) std::shuffle(kept.begin(), kept.end(), *chaos);
     DiskImage::Content content = node.durable;
     for (const Change* change : kept) {
       apply_change(*change, content, chaos != nullptr && (*chaos)() % 3 == 0 ? chaos : nullptr);

@@ -60,7 +60,10 @@ struct Trial {
   // The calls that clean up were failing, or the commit was in doubt and both states had to stay.
   [[nodiscard]] bool may_litter() const {
     if (injector.hit_after_publishing) return true;
-    return hit([](const Event& event) {
+    return hit([&](const Event& event) {
+      const bool looks = event.call == Call::path_status || event.call == Call::list;
+      const std::string name = event.path.filename().string();
+      if (looks) return duration != Duration::once && without_ids(name) != name;
       return event.call == Call::remove || event.call == Call::remove_directory;
     });
   }
@@ -113,6 +116,8 @@ public:
 
   unsigned fault_count = 0; // runs in which the fault struck
   unsigned overtakings = 0;
+  bool touched_shards = false;
+  bool named_tensors = false;
 
 private:
   Ending run_under(Injector& injector) {
@@ -172,6 +177,8 @@ private:
     ++fault_count;
     const Trial trial{injury, duration, injector, ending};
     trial.check_ending(findings_);
+    touched_shards = touched_shards || injector.hits.front().path.extension() == ".shard";
+    named_tensors = named_tensors || (ending.error && !ending.error->fault().tensors.empty());
     if (!scenario_.writes()) return findings_.expect(fresh_, "reading changed the files");
     if (fresh_) return findings_.expect(!ending.succeeded(), "success, with nothing written");
     check_destination(trial);
@@ -185,6 +192,8 @@ private:
     if (!scenario_.atomic) return;
     findings_.expect(succeeded || holds == Holds::before || !trial.injector.hit_before_publishing,
                      "it failed early and still replaced the old state");
+    findings_.expect(holds != Holds::part_way || trial.duration != Duration::once,
+                     "one passing fault left the work part way");
     if (holds != Holds::before && names_in(tree_) == finished_names_) return;
 
     findings_.expect(trial.may_litter(), "litter:" + listing(tree_, finished_names_));
@@ -223,6 +232,9 @@ void sweep_all(Backend backend) {
     Findings findings;
     Sweep sweep(scenarios()[index], backend, findings);
     const unsigned point_count = sweep.run(true) + sweep.run(false);
+    findings.begin("all runs");
+    findings.expect(sweep.named_tensors || !sweep.touched_shards || !Stride().is_full(),
+                    "no error named the tensors that it affects");
     results[index] = {point_count, sweep.fault_count, sweep.overtakings, findings.report()};
   });
   for (std::size_t index = 0; index < results.size(); ++index) {
