@@ -1,32 +1,202 @@
+// The plane codec follows ZipNN (Hershcovitch et al., 2024): a float's exponent compresses well
+// once it is parted from the mantissa, which is close to random.
 #include "format/codec.hpp"
 
 #include "base/failure.hpp"
+#include "format/endian.hpp"
+#include "format/planes.hpp"
 
 #include <zstd.h>
-#include <zstd_errors.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
 
 namespace dscheckpoint::format {
+namespace {
 
-struct Encoder::State {
-  std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> context{ZSTD_createCCtx(), ZSTD_freeCCtx};
+using Bytes = std::span<const std::byte>;
+
+constexpr std::size_t slab_bytes = std::size_t{256} << 10; // with its planes, it fits in the cache
+constexpr unsigned most_planes = 4;
+constexpr std::size_t length_bytes = sizeof(std::uint32_t);
+
+// The size of one float in a block of this dtype; 0 if it is not worth taking apart.
+unsigned float_width(DType dtype) {
+  switch (dtype) {
+  case DType::f8_e5m2:
+  case DType::f8_e4m3:
+  case DType::f8_e8m0:
+  case DType::f8_e4m3fnuz:
+  case DType::f8_e5m2fnuz: return 1;
+  case DType::f16:
+  case DType::bf16:
+  case DType::c32: return 2;
+  case DType::f32:
+  case DType::c64: return 4;
+  default: return 0;
+  }
+}
+
+struct Sample {
+  double entropy_bits = 0;
+  double repeat_share = 0; // of the sampled words, those that are one byte eight times
 };
 
-Encoder::Encoder() : state_(std::make_unique<State>()) {
-  if (!state_->context) throw std::bad_alloc();
+Sample sample_plane(Bytes plane) {
+  constexpr std::size_t most_words = 192;
+  const std::size_t stride = std::max<std::size_t>(8, (plane.size() / most_words) | 1U);
+  std::array<unsigned, 256> counts{};
+  double words = 0;
+  Sample sample;
+  for (std::size_t at = 0; at + 8 <= plane.size(); at += stride, ++words) {
+    for (const std::byte value : plane.subspan(at, 8)) ++counts[std::to_integer<unsigned>(value)];
+    const auto word = load<std::uint64_t>(&plane[at]);
+    sample.repeat_share += word == std::rotl(word, 8) ? 1 : 0;
+  }
+  if (words == 0) return {.entropy_bits = 8};
+  for (const unsigned count : counts) {
+    const auto share = static_cast<float>(count / (8 * words));
+    if (count > 0) sample.entropy_bits -= share * std::log2(share);
+  }
+  sample.repeat_share /= words;
+  return sample;
 }
+
+class Compressor {
+public:
+  enum class Kind { matches, entropy_only };
+
+  explicit Compressor(Kind kind) {
+    if (!context_) throw std::bad_alloc();
+    set(ZSTD_c_compressionLevel, 1);
+    if (kind == Kind::matches) return;
+    // Matches in an exponent plane are chance, and cost both time and space. zstd has no switch
+    // for them, but a long step passes over nearly all. Such a step also turns Huffman coding off,
+    // so it is taken only if this release lets us force that back on. The frames are standard.
+    set(ZSTD_c_hashLog, 6);
+    set(ZSTD_c_minMatch, 7);
+    constexpr ZSTD_cParameter literal_compression_mode = ZSTD_c_experimentalParam5;
+    if (set(literal_compression_mode, 1)) set(ZSTD_c_targetLength, 4096);
+  }
+
+  std::optional<std::size_t> compress(Bytes in, std::span<std::byte> out) {
+    const std::size_t size =
+        ZSTD_compress2(context_.get(), out.data(), out.size(), in.data(), in.size());
+    return ZSTD_isError(size) != 0 ? std::nullopt : std::optional(size);
+  }
+
+private:
+  bool set(ZSTD_cParameter parameter, int value) {
+    return ZSTD_isError(ZSTD_CCtx_setParameter(context_.get(), parameter, value)) == 0;
+  }
+
+  std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> context_{ZSTD_createCCtx(), ZSTD_freeCCtx};
+};
+
+Bytes take(Bytes& rest, std::size_t size) {
+  if (size > rest.size()) malformed("the block does not decode: it ends too soon");
+  return std::exchange(rest, rest.subspan(size)).first(size);
+}
+
+} // namespace
+
+struct Encoder::State {
+  // Writes a plane's length and bytes to the front of `out`, and moves `out` past them.
+  bool put_plane(Bytes plane, std::span<std::byte>& out) {
+    if (out.size() < length_bytes) return false;
+    const std::span body = out.subspan(length_bytes);
+    const Sample sample = sample_plane(plane);
+    std::optional<std::size_t> size;
+    if (sample.entropy_bits < most_entropy_bits) {
+      // Huffman coding spends at least a bit on each byte, which long runs do not need.
+      Compressor& compressor = sample.repeat_share > 0.1 ? matches : entropy_only;
+      size = compressor.compress(plane, body.first(std::min(body.size(), plane.size() - 1)));
+    }
+    if (!size && body.size() < plane.size()) return false;
+    if (!size) std::ranges::copy(plane, body.begin());
+    store(out.data(), static_cast<std::uint32_t>(size.value_or(plane.size())));
+    out = body.subspan(size.value_or(plane.size()));
+    return true;
+  }
+
+  std::optional<std::size_t> encode_planes(Bytes block, unsigned width, std::span<std::byte> out) {
+    if (out.empty()) return std::nullopt;
+    out[0] = static_cast<std::byte>(width);
+    std::span rest = out.subspan(1);
+    while (block.size() >= width) {
+      const std::size_t count = std::min(block.size(), slab_bytes) / width;
+      const Bytes slab = take(block, count * width);
+      std::array<std::byte*, most_planes> planes{};
+      for (unsigned i = 0; i < width; ++i) planes[i] = &scratch[i * count];
+      if (width > 1) split_planes(width, slab.data(), count, planes.data());
+      for (unsigned i = 0; i < width; ++i) {
+        if (!put_plane(width == 1 ? slab : Bytes(planes[i], count), rest)) return std::nullopt;
+      }
+    }
+    if (rest.size() < block.size()) return std::nullopt;
+    std::ranges::copy(block, rest.begin());
+    return out.size() - rest.size() + block.size();
+  }
+
+  double most_entropy_bits;
+  Compressor matches{Compressor::Kind::matches};
+  Compressor entropy_only{Compressor::Kind::entropy_only};
+  std::vector<std::byte> scratch = std::vector<std::byte>(slab_bytes);
+};
+
+Encoder::Encoder(Effort effort) : state_(new State{effort == Effort::fast ? 6.5 : 7.7}) {}
 
 Encoder::~Encoder() = default;
 
-std::optional<Encoded> Encoder::encode(std::span<const std::byte> block, DType /*dtype*/,
-                                       std::span<std::byte> out) {
-  const std::size_t size = ZSTD_compressCCtx(state_->context.get(), out.data(), out.size(),
-                                             block.data(), block.size(), 1);
-  if (ZSTD_isError(size) != 0) return std::nullopt;
-  return Encoded{Codec::zstd, size};
+std::optional<Encoded> Encoder::encode(Bytes block, DType dtype, std::span<std::byte> out) {
+  if (const unsigned width = float_width(dtype); width != 0) {
+    const auto size = state_->encode_planes(block, width, out);
+    if (size) return Encoded{Codec::planes, *size};
+  }
+  const auto size = state_->matches.compress(block, out);
+  return size ? std::optional(Encoded{Codec::zstd, *size}) : std::nullopt;
 }
 
 struct Decoder::State {
+  void decode_frame(Bytes frame, std::span<std::byte> out) const {
+    const std::size_t size =
+        ZSTD_decompressDCtx(context.get(), out.data(), out.size(), frame.data(), frame.size());
+    if (ZSTD_isError(size) != 0)
+      malformed("the block does not decode: {}", ZSTD_getErrorName(size));
+    if (size != out.size()) malformed("a frame decodes to {} bytes, not {}", size, out.size());
+  }
+
+  // Returns where the plane is: still in `stored` if it is raw, and else in `spare`.
+  const std::byte* take_plane(Bytes& stored, std::span<std::byte> spare) const {
+    const Bytes body = take(stored, load<std::uint32_t>(take(stored, length_bytes).data()));
+    if (body.size() == spare.size()) return body.data();
+    decode_frame(body, spare);
+    return spare.data();
+  }
+
+  void decode_planes(Bytes stored, std::span<std::byte> out) {
+    const auto width = std::to_integer<unsigned>(take(stored, 1)[0]);
+    if (width != 1 && width != 2 && width != 4) malformed("the block has {} planes", width);
+    while (out.size() >= width) {
+      const std::size_t count = std::min(out.size(), slab_bytes) / width;
+      std::array<const std::byte*, most_planes> planes{};
+      for (unsigned i = 0; i < width; ++i) {
+        planes[i] = take_plane(stored, std::span(scratch).subspan(i * count, count));
+      }
+      if (width == 1) {
+        std::copy_n(planes[0], count, out.begin());
+      } else {
+        join_planes(width, planes.data(), count, out.data());
+      }
+      out = out.subspan(count * width);
+    }
+    std::ranges::copy(take(stored, out.size()), out.begin());
+    if (!stored.empty()) malformed("the block does not decode: it has bytes left over");
+  }
+
   std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> context{ZSTD_createDCtx(), ZSTD_freeDCtx};
+  std::vector<std::byte> scratch = std::vector<std::byte>(slab_bytes);
 };
 
 Decoder::Decoder() : state_(std::make_unique<State>()) {
@@ -35,11 +205,8 @@ Decoder::Decoder() : state_(std::make_unique<State>()) {
 
 Decoder::~Decoder() = default;
 
-void Decoder::decode(Codec /*codec*/, std::span<const std::byte> stored, std::span<std::byte> out) {
-  const std::size_t size = ZSTD_decompressDCtx(state_->context.get(), out.data(), out.size(),
-                                               stored.data(), stored.size());
-  if (ZSTD_isError(size) != 0) malformed("the block does not decode: {}", ZSTD_getErrorName(size));
-  if (size != out.size()) malformed("the block decodes to {} bytes, not {}", size, out.size());
+void Decoder::decode(Codec codec, Bytes stored, std::span<std::byte> out) {
+  codec == Codec::planes ? state_->decode_planes(stored, out) : state_->decode_frame(stored, out);
 }
 
 } // namespace dscheckpoint::format

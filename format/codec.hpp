@@ -9,10 +9,11 @@ namespace dscheckpoint::format {
 
 enum class Codec : std::uint8_t {
   raw = 0,
-  zstd = 1, // one zstd frame
+  zstd = 1,   // one zstd frame
+  planes = 2, // floats split into byte planes, each raw or a zstd frame
 };
 
-inline constexpr Codec last_codec = Codec::zstd;
+inline constexpr Codec last_codec = Codec::planes;
 
 struct Encoded {
   Codec codec;
@@ -22,7 +23,10 @@ struct Encoded {
 // Both belong to one thread, and keep their working memory from block to block.
 class Encoder {
 public:
-  Encoder();
+  // `fast` leaves raw a plane that would shrink by less than a fifth.
+  enum class Effort { fast, small };
+
+  explicit Encoder(Effort effort = Effort::small);
   ~Encoder();
 
   // None if the result does not fit in `out`. `dtype` only guides the choice of codec.

@@ -23,6 +23,8 @@ public:
     syntax.flag("--overwrite", "Replace the checkpoint at CKPT, atomically", options_.overwrite);
     syntax.value("--compress", "MODE", "auto (the default), none or zstd",
                  [this](const std::string& name) { choose_compression(name); });
+    syntax.value("--base", "CKPT", "Link the unchanged shards of this earlier checkpoint",
+                 [this](const std::string& path) { options_.base = from_utf8(path); });
     syntax.flag("--verify", "Read everything back before the commit", options_.verify);
     syntax.value("--meta", "KEY=VALUE", "Store a note; may be repeated",
                  [this](const std::string& pair) { add_metadata(pair); });
@@ -43,10 +45,14 @@ public:
     report.field("shard_count", result.shard_count);
     report.field("content_bytes", result.content_bytes);
     report.field("stored_bytes", result.stored_bytes);
-    report.line(text("saved {}{}: {}, {}, {} stored as {} in {}, {}",
+    report.field("reused_bytes", result.reused_bytes);
+    const std::string reused = result.reused_bytes == 0
+                                   ? ""
+                                   : text(" ({} from the base)", human_size(result.reused_bytes));
+    report.line(text("saved {}{}: {}, {}, {} stored as {}{} in {}, {}",
                      options_.verify ? "and verified " : "", checkpoint,
                      counted(result.tensor_count, "tensor"), counted(result.file_count, "file"),
-                     human_size(result.content_bytes), human_size(result.stored_bytes),
+                     human_size(result.content_bytes), human_size(result.stored_bytes), reused,
                      counted(result.shard_count, "shard"), report.timing(result.content_bytes)));
   }
 

@@ -96,14 +96,21 @@ private:
     const PlannedBlock& block = *shard.blocks[index];
     const std::span buffer = worker.channel.acquire();
     format::BlockEntry& entry = shard.table.blocks[index];
-    entry = plan_.compression == Compression::zstd ? fill_encoded(worker, block, buffer)
-                                                   : fill_raw(block, buffer);
+    entry = should_encode(worker.channel) ? fill_encoded(worker, block, buffer)
+                                          : fill_raw(block, buffer);
     const std::size_t padded = round_up(entry.stored_bytes);
     entry.file_offset = shard.end_offset.fetch_add(padded);
     worker.channel.start(file, aio::Direction::write, entry.file_offset, buffer.first(padded),
                          [this, &shard, &block](const aio::Transfer& transfer) {
                            block_written(shard, block, transfer);
                          });
+  }
+
+  // Writes that pile up show that storage is the bottleneck, and keep it busy while this block is
+  // encoded. When encoding falls behind they drain, and raw blocks fill the queue again.
+  [[nodiscard]] bool should_encode(const aio::Channel& channel) const {
+    if (plan_.compression != Compression::automatic) return plan_.compression == Compression::zstd;
+    return !plan_.volume.in_memory && channel.in_flight() >= divide_up(channel.depth(), 4);
   }
 
   // The checksum is of the private copy that is written, whatever happens to the original.
@@ -117,7 +124,8 @@ private:
   format::BlockEntry fill_encoded(Worker& worker, const PlannedBlock& block,
                                   std::span<std::byte> buffer) const {
     if (!worker.encoder) {
-      worker.encoder.emplace();
+      using Effort = format::Encoder::Effort;
+      worker.encoder.emplace(plan_.compression == Compression::zstd ? Effort::small : Effort::fast);
       worker.gathered.resize(buffer_bytes_);
     }
     format::BlockEntry entry = fill_raw(block, worker.gathered);

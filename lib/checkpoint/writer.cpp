@@ -3,6 +3,7 @@
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/audit.hpp"
+#include "checkpoint/reuse.hpp"
 #include "checkpoint/shard_writer.hpp"
 #include "format/manifest.hpp"
 
@@ -68,10 +69,13 @@ SaveResult write(aio::Context& context, const Contents& contents, const aio::Pat
 
   std::vector<PlannedBlock*> blocks;
   for (PlannedBlock& block : layout.blocks()) blocks.push_back(&block);
+  std::vector<ShardInfo> reused;
+  if (!options.base.empty()) reused = reuse_shards(context, attempt, layout, options.base, blocks);
   WritePlan plan{.compression = options.compression,
                  .volume = aio::volume_status(context, attempt.directory())};
   plan.shards = place_in_shards(
-      blocks, shard_bytes_for(context, plan.volume, blocks, options.shard_size_bytes), 0);
+      blocks, shard_bytes_for(context, plan.volume, blocks, options.shard_size_bytes),
+      reused.size());
   layout.record_extents();
 
   Stored stored{attempt.directory(), std::move(catalog.manifest)};
@@ -80,7 +84,10 @@ SaveResult write(aio::Context& context, const Contents& contents, const aio::Pat
   manifest.run = run;
   manifest.created = time_now();
   manifest.writer = text("dscheckpoint {}", version());
-  manifest.shards = write_shards(context, attempt, layout, plan);
+  manifest.shards = reused;
+  for (ShardInfo& shard : write_shards(context, attempt, layout, plan)) {
+    manifest.shards.push_back(std::move(shard));
+  }
   check_sources_unchanged(contents);
   format::check_extents(manifest);
   if (options.verify) read_back(context, stored);
@@ -93,6 +100,7 @@ SaveResult write(aio::Context& context, const Contents& contents, const aio::Pat
                     .content_bytes = content_bytes(manifest),
                     .stored_bytes = encoded.size()};
   for (const ShardInfo& shard : manifest.shards) result.stored_bytes += shard.size_bytes;
+  for (const ShardInfo& shard : reused) result.reused_bytes += shard.size_bytes;
   attempt.stage(encoded, options.verify);
   context.report({"save", result.content_bytes, result.content_bytes});
   attempt.commit();
