@@ -47,6 +47,9 @@ Staging::Staging(aio::Context& context, Layout layout, bool overwrite)
   const aio::Path home = new_folder_ ? aio::parent_directory(layout_.folder) : layout_.folder;
   parents_.emplace(context, home);
   clear_abandoned_workspaces(context, home);
+  // An export that made this folder worked beside it.
+  if (layout_.owns_folder && !new_folder_)
+    clear_abandoned_workspaces(context, aio::parent_directory(home));
   if (!new_folder_) check_destination();
   workspace_.emplace(context, home);
   for (const std::string& directory : directories_)
