@@ -14,6 +14,8 @@ std::span<const CommandEntry> all_commands() {
       {"list", "List the steps of a training run", list_command},
       {"latest", "Print the checkpoint that a training run would resume from", latest_command},
       {"gc", "Remove what killed saves have left in a training run", gc_command},
+      {"bench", "Measure the I/O engine in a folder, or find its best settings", bench_command},
+      {"doctor", "Try what a save in a folder needs", doctor_command},
   };
   return commands;
 }

@@ -37,6 +37,8 @@ std::unique_ptr<Command> inspect_command();
 std::unique_ptr<Command> list_command();
 std::unique_ptr<Command> latest_command();
 std::unique_ptr<Command> gc_command();
+std::unique_ptr<Command> bench_command();
+std::unique_ptr<Command> doctor_command();
 
 // The operands as paths, with wildcards expanded where the shell leaves that to the program.
 std::vector<std::filesystem::path> expand_paths(std::span<const std::string> operands);

@@ -7,14 +7,24 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 
+#include <algorithm>
+
 namespace dscheckpoint::cli {
 namespace {
 
-void declare(CLI::App& app, const Syntax& syntax) {
+// "--block-size,--block_size": DeepSpeed's users know the second spelling.
+std::string both_spellings(const std::string& name) {
+  std::string other = name;
+  std::replace(other.begin() + 2, other.end(), '-', '_');
+  return other == name ? name : name + "," + other;
+}
+
+void declare(CLI::App& app, const Syntax& syntax, bool for_help) {
   app.allow_windows_style_options(false); // "/data" is a path
   app.set_help_flag("-h,--help", "Show this help");
   for (const Option& option : syntax.options) {
-    CLI::Option* added = app.add_option(option.name, CLI::callback_t(), option.help);
+    const std::string names = for_help ? option.name : both_spellings(option.name);
+    CLI::Option* added = app.add_option(names, CLI::callback_t(), option.help);
     added->group(option.heading)->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
     if (option.value_name.empty()) {
       added->expected(0)->disable_flag_override();
@@ -45,7 +55,7 @@ std::vector<std::string> operands_among(const std::vector<std::string>& leftover
 std::optional<std::vector<std::string>> parse(const Syntax& syntax,
                                               const std::vector<std::string>& arguments) {
   CLI::App app;
-  declare(app, syntax);
+  declare(app, syntax, false);
   app.allow_extras();
   try {
     app.parse(std::vector(arguments.rbegin(), arguments.rend()));
@@ -71,7 +81,7 @@ std::optional<std::vector<std::string>> parse(const Syntax& syntax,
 
 std::string describe_options(const Syntax& syntax) {
   CLI::App app;
-  declare(app, syntax);
+  declare(app, syntax, true);
   CLI::Formatter formatter;
   formatter.column_width(26);
   std::string table = formatter.make_groups(&app, CLI::AppFormatMode::Normal);

@@ -1,5 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS
-     base/*.cpp ../format/*.cpp aio/*.cpp checkpoint/*.cpp interop/*.cpp)
+     base/*.cpp ../format/*.cpp aio/*.cpp checkpoint/*.cpp interop/*.cpp diagnostics/*.cpp)
 if(WIN32)
   list(FILTER sources EXCLUDE REGEX "/(posix|uring)_[a-z_]*\\.cpp$")
 else()
