@@ -55,7 +55,8 @@ struct Manager::State {
     settings.base.clear();
     for (const StepInfo& info : folder.list(context)) {
       if (info.owned) record.sequence = std::max(record.sequence, info.sequence + 1);
-      if (info.step == step) settings.overwrite = info.owned || !is_sound(info);
+      // A manifest that can be read and is another's protects its folder, even a damaged one.
+      if (info.step == step) settings.overwrite = info.owned || info.created.empty();
       if (options.incremental && info.owned && is_sound(info)) settings.base = info.path;
     }
     SaveResult result =

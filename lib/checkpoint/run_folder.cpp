@@ -78,6 +78,19 @@ std::vector<aio::Path> find_garbage(aio::Context& context, const aio::Path& dire
   return garbage;
 }
 
+// Removes the shards of deleted checkpoints, in an order that holds through a power cut: while the
+// manifest may come back they must all stay, and without their marker they would look like damage.
+void remove_dead_shards(aio::Context& context, const aio::Path& directory) {
+  std::map<std::string, SaveFiles> saves = list_saves(context, directory);
+  std::erase_if(saves, [](const auto& save) { return !save.second.dead; });
+  if (saves.empty() || read_seal(context, directory)) return;
+  aio::sync_directory(context, directory);
+  for (const auto& [id, files] : saves) {
+    for (const std::string& shard : files.shards) aio::discard_file(context, directory / shard);
+  }
+  aio::sync_directory(context, directory);
+}
+
 void collect_step(aio::Context& context, const aio::Path& directory, bool dry_run, Garbage& out) {
   const auto status = aio::status_if_present(context, directory, aio::Links::keep);
   if (!status || status->type != aio::FileType::directory) return;
@@ -85,7 +98,10 @@ void collect_step(aio::Context& context, const aio::Path& directory, bool dry_ru
   for (const aio::Path& path : find_garbage(context, directory)) {
     if (const auto file = aio::status_if_present(context, path)) sizes[path] = file->size_bytes;
   }
-  if (!dry_run && !sizes.empty()) clear_abandoned(context, directory, {});
+  if (!dry_run && !sizes.empty()) {
+    remove_dead_shards(context, directory);
+    clear_abandoned(context, directory, {});
+  }
   for (const auto& [path, size] : sizes) {
     if (!dry_run && aio::status_if_present(context, path)) continue;
     out.files.push_back(path);
@@ -150,6 +166,19 @@ void RunFolder::describe_committed(aio::Context& context, const Names& names,
   }
 }
 
+// A commit or a deletion between two looks passes for damage, so bad news needs a steady manifest.
+StepInfo RunFolder::describe(aio::Context& context, const Names& names, std::uint64_t step) {
+  constexpr unsigned most_looks = 8;
+  std::optional<std::string> seal = read_seal(context, path_of(step));
+  for (unsigned looks = 1;; ++looks) {
+    StepInfo info{step, path_of(step)};
+    seal ? describe_committed(context, names, *seal, info) : describe_uncommitted(context, info);
+    if (info.status == StepStatus::complete || looks == most_looks) return info;
+    const std::optional<std::string> earlier = std::exchange(seal, read_seal(context, info.path));
+    if (seal == earlier) return info;
+  }
+}
+
 std::vector<StepInfo> RunFolder::list(aio::Context& context) {
   const Names names = read_names(context);
   std::erase_if(summaries_, [&](const auto& summary) {
@@ -164,8 +193,7 @@ std::vector<StepInfo> RunFolder::list(aio::Context& context) {
     };
     if (!is_folder()) continue;
     try {
-      const std::optional<std::string> seal = read_seal(context, info.path);
-      seal ? describe_committed(context, names, *seal, info) : describe_uncommitted(context, info);
+      info = describe(context, names, step);
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::incomplete || !is_folder()) continue; // deleted meanwhile
       // Passing over what merely cannot be read now, or by this release, would lose progress.
@@ -197,7 +225,7 @@ void delete_checkpoint(aio::Context& context, const aio::Path& directory) {
   // Shards of a replaced generation, left by a kill, would later look like a lost checkpoint.
   clear_replaced(context, directory, id, read_seal(context, directory).value_or(""));
   aio::check(aio::rename_path(context, manifest, marker, true), manifest);
-  aio::sync_directory(context, directory);
+  remove_dead_shards(context, directory);
   clear_abandoned(context, directory, {});
   aio::discard_directory(context, directory);
 }

@@ -37,6 +37,7 @@ private:
   };
 
   [[nodiscard]] Names read_names(aio::Context& context) const;
+  StepInfo describe(aio::Context& context, const Names& names, std::uint64_t step);
   void describe_committed(aio::Context& context, const Names& names, const std::string& seal,
                           StepInfo& info);
 

@@ -83,6 +83,7 @@ SaveQueue::~SaveQueue() {
     while (!entry.save->snapshot->wait_captured(wait_interval)) {}
     entry.save->snapshot->approve();
     entry.thread.join();
+    entry.save->snapshot->take_buffers(); // a PendingSave that lives on must not hold them
     unchecked_.push_back(entry.save);
   }
   unfinished_.clear();

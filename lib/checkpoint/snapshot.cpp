@@ -5,6 +5,7 @@
 #include "base/numbers.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <unordered_set>
 
 namespace dscheckpoint::checkpoint {
@@ -76,6 +77,26 @@ void Snapshot::copy(std::uint64_t begin, std::uint64_t end, unsigned threads) {
   }
 }
 
+void Snapshot::check_sources(std::span<const Part> parts) {
+  std::unordered_set<const Source*> checked{nullptr};
+  for (const Part& part : parts) {
+    if (checked.insert(part.original.source()).second) part.original.source()->check_unchanged();
+  }
+}
+
+void Snapshot::copy_eager(unsigned threads) {
+  copy(deferred_bytes_, size_bytes_, threads);
+  if (holds_up_caller()) return;
+  // The caller may change or free these before the fence, so that is too late to ask them.
+  const auto eager = std::ranges::lower_bound(parts_, deferred_bytes_, {}, &Part::offset);
+  try {
+    check_sources({eager, parts_.end()});
+  } catch (...) {
+    reject(std::current_exception());
+  }
+  parts_.erase(eager, parts_.end());
+}
+
 void Snapshot::copy_deferred(unsigned threads) {
   copy(0, deferred_bytes_, threads);
   const std::lock_guard lock(mutex_);
@@ -96,13 +117,9 @@ bool Snapshot::wait_captured(std::chrono::milliseconds longest) const {
 
 void Snapshot::approve() {
   const std::lock_guard lock(mutex_);
-  if (approved_ || rejection_) return;
   try {
-    std::unordered_set<const Source*> checked{nullptr};
-    for (const Part& part : parts_) {
-      if (checked.insert(part.original.source()).second) part.original.source()->check_unchanged();
-    }
-    approved_ = true;
+    if (!rejection_) check_sources(parts_);
+    approved_ = !rejection_;
   } catch (...) {
     rejection_ = std::current_exception();
   }
@@ -132,7 +149,7 @@ void Snapshot::read(std::uint64_t offset, std::span<std::byte> out) const {
   }
   while (!out.empty()) {
     const std::span bytes = staged(offset, out.size());
-    std::ranges::copy(bytes, out.begin());
+    std::memcpy(out.data(), bytes.data(), bytes.size());
     offset += bytes.size();
     out = out.subspan(bytes.size());
   }

@@ -25,7 +25,7 @@ public:
   [[nodiscard]] bool has_deferred() const { return deferred_bytes_ > 0; }
 
   // Both are called once, before the writer starts. A failure is kept, and fails the save.
-  void copy_eager(unsigned threads) { copy(deferred_bytes_, size_bytes_, threads); }
+  void copy_eager(unsigned threads);
   void copy_deferred(unsigned threads);
   void stop_reading() const; // the writer has made its last read, or has failed
   std::vector<aio::Buffer> take_buffers() { return std::move(buffers_); }
@@ -44,6 +44,7 @@ private:
     Data original;
   };
 
+  static void check_sources(std::span<const Part> parts);
   void copy(std::uint64_t begin, std::uint64_t end, unsigned threads);
   void read_originals(std::uint64_t offset, std::span<std::byte> out) const;
   [[nodiscard]] std::span<std::byte> staged(std::uint64_t offset, std::uint64_t most) const;
