@@ -195,13 +195,15 @@ TEST_CASE("a power cut after a failed sync loses nothing", "[power]") {
     for (unsigned failed = 0;; ++failed) {
       INFO(scenario.name << ", sync " << failed);
       unsigned sync_count = 0;
+      bool spared = false;
       const Recording recording =
           record(image_of(scenario.start), scenario.run, [&](const Event& event, const auto&) {
             const bool fails = is_sync(event) && sync_count++ == failed;
+            if (fails) spared = scenario.can_spare(event);
             return fails ? Fate::fail(aio::Cause::other, EIO) : Fate{};
           });
       if (sync_count <= failed) break;
-      CHECK(recording.ending.error);
+      CHECK(recording.ending.error.has_value() != spared);
       if (stride.take()) CHECK(examiner.cut_everywhere(names_only(recording)) == "");
     }
     CHECK(examiner.cut_count > 0);

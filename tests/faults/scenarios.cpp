@@ -55,6 +55,42 @@ SaveResult save_folder(const Path& root, const Path& path, const SaveOptions& op
   return save_files({root / "source"}, path, options);
 }
 
+// The staging memory holds only part of the model, so both ways of capturing it are in use.
+SaveResult save_in_background(const Path&, const Path& path, const SaveOptions& options) {
+  BackgroundSaver saver({.staging_bytes = 2 * limits::page_bytes});
+  return saver.save(model(new_generation).contents(), path, options, {"weight"}).wait();
+}
+
+SaveResult save_planes(const Path&, const Path& path, SaveOptions options) {
+  Contents contents = model(new_generation).contents();
+  for (TensorData& tensor : contents.tensors) {
+    tensor.dtype = DType::bf16;
+    tensor.shape[0] /= 2;
+  }
+  options.io.block_size_bytes = 2 * limits::page_bytes; // a block of one page is never encoded
+  options.compression = Compression::zstd;
+  return save(contents, path, options);
+}
+
+// The folder "base", of whose two shards the new generation wants only the second.
+Tree saved_base() {
+  Model mixed = model(old_generation);
+  mixed.tensors["weight"] = model(new_generation).tensors.at("weight");
+  const auto disk = std::make_shared<SimulatedDisk>();
+  save(mixed.contents(), "base", small_save(small_io(disk), false));
+  return read_tree(*disk, ".");
+}
+
+SaveResult save_on_base(const Path& root, const Path& path, SaveOptions options) {
+  options.base = root / "base";
+  SaveResult result = save_memory(root, path, options);
+  const Statistics& said = result.statistics;
+  if (result.reused_bytes == 0 && said.warnings.empty() && said.fallbacks.empty()) {
+    throw Wrong("the base was passed over in silence");
+  }
+  return result;
+}
+
 Scenario saving(std::string name, const Tree& start, const Path& path, const Saver& saver) {
   const unsigned before = start.contains("checkpoint/manifest.json") ? old_generation : 0;
   const auto run = [=](const Place& place, bool overwrite) {
@@ -64,6 +100,55 @@ Scenario saving(std::string name, const Tree& start, const Path& path, const Sav
       std::move(name), start, [=](const Place& place) { return run(place, before != 0); },
       [=](const Place& place) { return judge(generation_at(place.root / path, place.io), before); },
       [=](const Place& place) { run(place, true); }};
+}
+
+Scenario saving_incrementally() {
+  Scenario scenario = saving("incremental save", saved_base(), "checkpoint", save_on_base);
+  scenario.spare_folder = "base";
+  scenario.observe = [destination = scenario.observe](const Place& place) {
+    if (!verify(place.root / "base", place.io).ok()) throw Wrong("the base was harmed");
+    return destination(place);
+  };
+  return scenario;
+}
+
+// Each generation is saved as the step of its number, and only the last is kept.
+Manager manager_at(const Place& place) {
+  return {place.root / "run",
+          {.retention = {.keep_last = 1},
+           .save = small_save(place.io, false),
+           .on_warning = [](const std::string&) {}}};
+}
+
+Statistics save_step(const Place& place, unsigned generation) {
+  return manager_at(place).save(generation, model(generation).contents()).statistics;
+}
+
+Holds examine_run(const Place& place) {
+  for (const StepInfo& info : list_run(place.root / "run", place.io)) {
+    // Whatever has a manifest must be whole, and what is being deleted must not pass for damage.
+    const unsigned found = generation_at(info.path, place.io);
+    if (found != (info.status == StepStatus::complete ? info.step : 0)) {
+      throw Wrong("a step is not what the list says");
+    }
+    if (info.step == old_generation && info.fault) throw Wrong("the old step is half deleted");
+  }
+  unsigned restored = 0;
+  manager_at(place).restore_latest(
+      [&](std::uint64_t, const Reader& reader) { restored = read_generation(reader); });
+  return judge(restored, old_generation);
+}
+
+Scenario rotating() {
+  const auto disk = std::make_shared<SimulatedDisk>();
+  save_step({"/", small_io(disk)}, old_generation);
+  const auto run = [](const Place& place) { return save_step(place, new_generation); };
+  return {.name = "Manager save with rotation",
+          .start = read_tree(*disk, "/"),
+          .run = run,
+          .observe = examine_run,
+          .run_again = run,
+          .spare_folder = "step-00000001"};
 }
 
 Scenario exporting(std::string name, const Tree& present, const Path& destination,
@@ -190,6 +275,10 @@ std::vector<Scenario> make_scenarios() {
       saving("overwrite", old_checkpoint, "checkpoint", save_memory),
       saving("verified overwrite", old_checkpoint, "checkpoint", save_verified),
       saving("save_files", joined(source, old_checkpoint), "checkpoint", save_folder),
+      saving("background save", {}, "checkpoint", save_in_background),
+      saving("plane-coded save", {}, "checkpoint", save_planes),
+      saving_incrementally(),
+      rotating(),
       {"read", saved(new_generation), read_checkpoint},
       {"verify", saved(new_generation), verify_checkpoint},
       exporting("export to a new file", {}, "out/model.safetensors", examine_new_file),

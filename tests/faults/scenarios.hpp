@@ -28,8 +28,14 @@ struct Scenario {
   // What a user would run after a failure. It must succeed, and clear what was left behind.
   std::function<void(const Place&)> run_again = {};
   bool atomic = true; // false: a failure may leave the work part way, as with a plain file
+  // A folder in which a failure costs only space or time, and so may end in a warning.
+  std::string spare_folder = {};
 
   [[nodiscard]] bool writes() const { return static_cast<bool>(observe); }
+  [[nodiscard]] bool can_spare(const Event& event) const {
+    return !spare_folder.empty() && (event.path.filename() == spare_folder ||
+                                     event.path.parent_path().filename() == spare_folder);
+  }
 };
 
 const std::vector<Scenario>& scenarios();

@@ -29,6 +29,7 @@ bool makes_progress(const Fate& fate) { return fate.shorten != nullptr && fate.s
 
 // One run with one fault, and all that it must live up to.
 struct Trial {
+  const Scenario& scenario;
   const Injury& injury;
   Duration duration;
   const Injector& injector;
@@ -39,16 +40,20 @@ struct Trial {
   }
 
   [[nodiscard]] bool must_fail() const {
-    if (hit(is_final)) return true;
+    if (hit([&](const Event& event) { return is_final(event) && !scenario.can_spare(event); })) {
+      return true;
+    }
     const bool passing = is_transient(injury.fate) && duration == Duration::once;
     if (passing || makes_progress(injury.fate)) return false;
     // What is read after the commit only serves to clear old files away.
-    const bool reads_matter = injector.hit_before_publishing && is_transfer(injector.hits[0].call);
+    const bool reads_matter = injector.hit_before_publishing &&
+                              is_transfer(injector.hits[0].call) &&
+                              !scenario.can_spare(injector.hits[0]);
     return reads_matter || hit([](const Event& event) { return event.call == Call::write; });
   }
 
   [[nodiscard]] bool must_succeed() const {
-    if (must_fail()) return false;
+    if (must_fail() || hit(is_final)) return false;
     // A direct transfer that never gets past its first page is an error; a buffered one creeps on.
     if (makes_progress(injury.fate)) {
       return duration == Duration::once || !hit([](const Event& event) { return event.direct; });
@@ -66,6 +71,12 @@ struct Trial {
       if (looks) return duration != Duration::once && without_ids(name) != name;
       return event.call == Call::remove || event.call == Call::remove_directory;
     });
+  }
+
+  // A fault that was passed over can come back after the commit, and only then be an error.
+  [[nodiscard]] bool failed_early() const {
+    return injector.hit_before_publishing &&
+           !(scenario.can_spare(injector.hits[0]) && injector.hit_after_publishing);
   }
 
   [[nodiscard]] bool is_precise(const Fault& fault) const {
@@ -175,7 +186,7 @@ private:
       return findings_.expect(ending.succeeded(), ending.describe());
     }
     ++fault_count;
-    const Trial trial{injury, duration, injector, ending};
+    const Trial trial{scenario_, injury, duration, injector, ending};
     trial.check_ending(findings_);
     touched_shards = touched_shards || injector.hits.front().path.extension() == ".shard";
     named_tensors = named_tensors || (ending.error && !ending.error->fault().tensors.empty());
@@ -190,7 +201,7 @@ private:
     const bool succeeded = trial.ending.succeeded();
     findings_.expect(!succeeded || holds == Holds::after, "success, without the new state");
     if (!scenario_.atomic) return;
-    findings_.expect(succeeded || holds == Holds::before || !trial.injector.hit_before_publishing,
+    findings_.expect(succeeded || holds == Holds::before || !trial.failed_early(),
                      "it failed early and still replaced the old state");
     findings_.expect(holds != Holds::part_way || trial.duration != Duration::once,
                      "one passing fault left the work part way");

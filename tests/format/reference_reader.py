@@ -1,5 +1,6 @@
 """A checkpoint reader written from docs/format.md alone. It shares no code with the library."""
 
+import io
 import itertools
 import json
 import math
@@ -10,6 +11,7 @@ import xxhash
 import zstandard
 
 PAGE = 4096
+SLAB = 262_144
 BITS = {
     name: bits
     for bits, names in {
@@ -53,16 +55,49 @@ def read_manifest(path):
     return manifest
 
 
+def decode_frame(frame, size):
+    data = zstandard.ZstdDecompressor().decompress(frame, size, allow_extra_data=False)
+    require(len(data) == size, "frame size")
+    return data
+
+
+def decode_planes(stored, size):
+    source = io.BytesIO(stored)
+
+    def take(count):
+        data = source.read(count)
+        require(len(data) == count, "the planes end too soon")
+        return data
+
+    width = take(1)[0]
+    require(width in (1, 2, 4), "element width")
+    block = bytearray()
+    while count := min(size - len(block), SLAB) // width:
+        slab = bytearray(count * width)
+        for index in range(width):
+            plane = take(int.from_bytes(take(4), "little"))
+            slab[index::width] = plane if len(plane) == count else decode_frame(plane, count)
+        for at in range(width - 2, len(slab), width) if width > 1 else ():
+            (top,) = struct.unpack_from("<H", slab, at)
+            struct.pack_into("<H", slab, at, top >> 1 | (top & 1) << 15)
+        block += slab
+    block += take(size - len(block))
+    require(not source.read(), "bytes after the planes")
+    return bytes(block)
+
+
 def read_block(shard, entry):
     offset, _, stored_size, size, codec, stored_checksum, decoded_checksum = entry
     padded = shard[offset : offset + whole_pages(stored_size)]
     require(offset % PAGE == 0 and 1 <= stored_size <= size, "block entry")
     require(checksum(padded) == stored_checksum, "stored checksum")
     require(not any(padded[stored_size:]), "block padding")
-    require(codec in (0, 1), f"unknown codec {codec}")
+    require(codec in (0, 1, 2), f"unknown codec {codec}")
     block = padded[:stored_size]
     if codec == 1:
-        block = zstandard.ZstdDecompressor().decompress(block, size, allow_extra_data=False)
+        block = decode_frame(block, size)
+    if codec == 2:
+        block = decode_planes(block, size)
     require(len(block) == size, "decoded size")
     require(checksum(block.ljust(whole_pages(size), b"\0")) == decoded_checksum, "decoded checksum")
     return block

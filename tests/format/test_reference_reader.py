@@ -59,6 +59,23 @@ def test_the_fixture_holds_its_known_values():
     assert len(checkpoint.streams) == 4
 
 
+def test_the_fixture_with_planes_holds_its_known_values():
+    folder = FIXTURE.with_name("format-1-planes")
+    checkpoint = Checkpoint(folder)
+    assert checkpoint.tensors == {
+        "widened": b"".join(bytes([0, 0, byte, 0xBC]) for byte in noise(3000, 1)),
+        "odd": b"odd",
+        "frozen": b"".join(struct.pack("<H", i // 1000 * 431) for i in range(150_000)),
+        "scales": bytes(byte & 0x11 for byte in noise(9000, 2)),
+        "adapter": b"\x02" * 140_000,
+    }
+    assert set(checkpoint.codecs) == {2}
+    manifest = checkpoint.manifest
+    assert [manifest["run"][key] for key in ("step", "sequence", "metric")] == [20, 2, "0.25"]
+    writers = [(folder / shard["name"]).read_bytes()[16:48] for shard in manifest["shards"]]
+    assert [writer.decode() == manifest["id"] for writer in writers] == [False, True]
+
+
 def test_the_program_loads_the_same_from_the_fixture(tmp_path):
     checkpoint = Checkpoint(FIXTURE)
     run("load", FIXTURE, tmp_path / "folder")

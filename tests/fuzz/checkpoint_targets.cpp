@@ -69,6 +69,7 @@ std::vector<std::string> manifest_seeds() {
   manifests[2].files = {{"a/b", 26, {{0, 50, 2}}, {0}, {{"k", "v"}}}, {"a.b"}};
   manifests[2].directories = {"a/.c"};
   manifests[3] = {.id = id, .metadata = {{"k", "é"}}, .state = R"({"a":[1,-2.5,null,true]})"};
+  manifests[3].run = {id, 100, 2, 0.25};
   std::vector<std::string> seeds{format::encode_manifest(manifest)};
   for (const Manifest& each : manifests) {
     seeds.push_back(format::encode_manifest(each).substr(format::manifest_seal_bytes));
@@ -113,11 +114,11 @@ std::string block_table_seed() {
   return std::string{2, 5, 0} + bytes.substr(page - 32) + bytes.substr(0, 128);
 }
 
-// The input is the codec (1 byte), the decoded size (2) and the stored bytes.
+// The input is the codec (1 byte), the decoded size (3; up to two slabs) and the stored bytes.
 void fuzz_decoder(std::string_view input) {
   const auto codec =
       static_cast<format::Codec>(1 + take_number(input, 1) % unsigned(format::last_codec));
-  const auto size = static_cast<std::uint32_t>(1 + take_number(input, 2));
+  const auto size = static_cast<std::uint32_t>(1 + take_number(input, 3) % (1U << 19));
   static format::Decoder decoder; // as in a load, one decoder sees good and bad blocks in turn
   std::vector<std::byte> decoded(size);
   decoder.decode(codec, bytes_of(input), decoded);
@@ -139,15 +140,21 @@ std::vector<std::string> decoder_seeds() {
   std::string block(1000, '\0');
   for (std::size_t i = 0; i < block.size(); ++i) block[i] = static_cast<char>(i * i / 7 % 5);
   std::vector<std::string> seeds;
-  for (const DType dtype : {DType::u8, DType::bf16, DType::f32}) {
+  const auto add = [&](DType dtype) {
     std::string stored(block.size(), '\0');
     const format::Encoded encoded =
         format::Encoder()
             .encode(bytes_of(block), dtype, std::as_writable_bytes(std::span(stored)))
             .value();
     const auto codec = static_cast<char>(static_cast<int>(encoded.codec) - 1);
-    seeds.push_back(std::string{codec, '\xe7', 3} + stored.substr(0, encoded.size_bytes));
-  }
+    std::string seed{codec};
+    for (const int shift : {0, 8, 16}) seed += static_cast<char>((block.size() - 1) >> shift);
+    seeds.push_back(seed + stored.substr(0, encoded.size_bytes));
+  };
+  for (const DType dtype : {DType::u8, DType::f8_e4m3, DType::bf16, DType::f32}) add(dtype);
+  // A second slab, too short to compress, and then bytes left over.
+  block.resize((std::size_t{256} << 10) + 11);
+  for (const DType dtype : {DType::bf16, DType::f32}) add(dtype);
   return seeds;
 }
 

@@ -55,4 +55,25 @@ TEST_CASE("the checkpoint of format version 1 still opens", "[fixture]") {
   CHECK(manifest.state == R"({"step":1000,"rate":0.001,"tags":["a",null]})");
 }
 
+TEST_CASE("the checkpoint with byte planes, a reused shard and a run record still opens",
+          "[fixture]") {
+  const fs::path path = fixtures_folder() / "format-1-planes";
+  Model model;
+  model.expected = {{"odd", "odd"}, {"adapter", std::string(140'000, '\2')}};
+  for (const char byte : fixture_noise(3000, 1)) model.expected["widened"] += {0, 0, byte, '\xbc'};
+  for (const char byte : fixture_noise(9000, 2)) {
+    model.expected["scales"] += static_cast<char>(byte & 0x11);
+  }
+  for (unsigned value = 0; value < 150 * 431; value += 431) {
+    const std::string element{static_cast<char>(value), static_cast<char>(value >> 8)};
+    for (int i = 0; i < 1000; ++i) model.expected["frozen"] += element;
+  }
+  check_holds(path, model);
+
+  const RunRecord run = Reader(path).manifest().run.value();
+  CHECK(run.step == 20);
+  CHECK(run.sequence == 2);
+  CHECK(run.metric == 0.25);
+}
+
 } // namespace dscheckpoint::testing

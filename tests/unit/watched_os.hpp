@@ -28,6 +28,11 @@ public:
     std::size_t transfer_bytes = 0;
   };
 
+  // With `slow`, no transfer ends until it is waited for. With `instant`, all have ended whenever
+  // anyone looks. Both pass for a disk, wherever the files are. Set it before the first call.
+  enum class Pace { real, slow, instant };
+  Pace pace = Pace::real;
+
   // From now on the named method fails with `code`, or with 0 works again.
   void refuse(const std::string& method, int code) {
     const std::lock_guard lock(mutex_);
@@ -111,7 +116,7 @@ public:
     return real_->status(path, follow, out);
   }
   Status volume_status(const Path& path, aio::VolumeStatus& out) override {
-    return real_->volume_status(path, out);
+    return pace == Pace::real ? real_->volume_status(path, out) : Status{};
   }
   Status list(const Path& path, std::vector<std::string>& names) override {
     return real_->list(path, names);
@@ -147,6 +152,8 @@ private:
     }
 
     Status reap(bool wait, std::vector<aio::Completion>& out) override {
+      if (os_.pace == Pace::slow && !wait) return {};
+      if (os_.pace == Pace::instant) return reap_all(out);
       const Status status = real_->reap(wait && held_.empty(), held_);
       if (status.ok() && !held_.empty()) {
         out.push_back(held_.back());
@@ -158,6 +165,16 @@ private:
     }
 
   private:
+    Status reap_all(std::vector<aio::Completion>& out) {
+      while (in_flight_ > 0) {
+        const std::size_t before = out.size();
+        const Status status = real_->reap(true, out);
+        in_flight_ -= out.size() - before;
+        if (!status.ok()) return status;
+      }
+      return {};
+    }
+
     WatchedOs& os_;
     std::unique_ptr<aio::Queue> real_;
     std::vector<aio::Completion> held_;

@@ -1,0 +1,169 @@
+// The byte-plane codec, and when `automatic` uses it.
+#include "format/codec.hpp"
+#include "format/cpu.hpp"
+#include "format/planes.hpp"
+#include "unit/common.hpp"
+#include "unit/watched_os.hpp"
+
+#include <array>
+#include <bit>
+#include <random>
+
+namespace dscheckpoint::testing {
+namespace {
+
+constexpr std::size_t slab_size = 262'144;
+
+void append_element(std::string& bytes, std::uint32_t value, std::size_t width) {
+  for (std::size_t i = 0; i < width; ++i) bytes += static_cast<char>(value >> (8 * i));
+}
+
+// Normal weights as fp32 or, cut to their top half, as bf16. `mask` clears bits of the fp32.
+std::string normal_weights(std::size_t size_bytes, std::size_t width, std::uint32_t mask = ~0U) {
+  std::mt19937 generator(static_cast<unsigned>(size_bytes));
+  std::normal_distribution<float> normal(0, 0.02F);
+  std::string bytes;
+  while (bytes.size() < size_bytes) {
+    const std::uint32_t bits = std::bit_cast<std::uint32_t>(normal(generator)) & mask;
+    append_element(bytes, bits >> (32 - 8 * width), width);
+  }
+  bytes.resize(size_bytes);
+  return bytes;
+}
+
+// Returns the block as codec 2 stores it, having checked that this decodes to the block.
+std::string through_planes(std::string block, DType dtype,
+                           format::Encoder::Effort effort = format::Encoder::Effort::small) {
+  std::string stored(block.size() + 100, '?'); // room for planes that do not shrink
+  const auto encoded = format::Encoder(effort).encode(span_of(block), dtype, span_of(stored));
+  REQUIRE(encoded.value().codec == format::Codec::planes);
+  stored.resize(encoded.value().size_bytes);
+  std::string decoded(block.size(), '?');
+  format::Decoder().decode(format::Codec::planes, span_of(stored), span_of(decoded));
+  REQUIRE(same(decoded, block));
+  return stored;
+}
+
+double coded_share(const std::string& block, DType dtype) {
+  return static_cast<double>(through_planes(block, dtype).size()) /
+         static_cast<double>(block.size());
+}
+
+SaveResult save_behind(WatchedOs::Pace pace, Compression compression) {
+  const Scratch scratch;
+  Model model;
+  model.add("w", DType::bf16, {128 * page}, normal_weights(256 * page, 2));
+  const auto os = std::make_shared<WatchedOs>();
+  os->pace = pace;
+  const IoOptions io{.block_size_bytes = 8 * page, .queue_depth = 4, .threads = 1, .os = os};
+  SaveResult result = save(model.contents, scratch / "c", {.io = io, .compression = compression});
+  check_holds(scratch / "c", model);
+  return result;
+}
+
+} // namespace
+
+TEST_CASE("every bit pattern of the small floats survives, NaN payloads too", "[codec]") {
+  using enum DType;
+  const auto effort = GENERATE(format::Encoder::Effort::fast, format::Encoder::Effort::small);
+  for (const DType dtype :
+       {f8_e5m2, f8_e4m3, f8_e8m0, f8_e4m3fnuz, f8_e5m2fnuz, f16, bf16, c32, f32, c64}) {
+    INFO(to_string(dtype));
+    const std::size_t width = element_bits(dtype) / (dtype == c32 || dtype == c64 ? 16 : 8);
+    std::string bare;
+    std::string sparse; // among zeros, so that the planes are compressed and not just copied
+    for (std::uint32_t top = 0; top < (width == 1 ? 0x100U : 0x10000U); ++top) {
+      const std::uint32_t value = width == 4 ? top << 16 | (top * 40'503 & 0xFFFFU) : top;
+      append_element(bare, value, width);
+      append_element(sparse, value, width);
+      sparse.append(3 * width, '\0');
+    }
+    through_planes(bare, dtype, effort);
+    CHECK(through_planes(sparse, dtype, effort).size() < sparse.size());
+  }
+}
+
+TEST_CASE("blocks of odd sizes, and at the edges of slabs, survive", "[codec]") {
+  const DType dtype = GENERATE(DType::f8_e4m3, DType::bf16, DType::f32);
+  const std::string weights = normal_weights(2 * slab_size + 5, element_bits(dtype) / 8);
+  for (const std::size_t edge : {std::size_t{5}, std::size_t{128}, slab_size, 2 * slab_size}) {
+    for (std::size_t size = edge - 4; size <= edge + 5; ++size) {
+      INFO(size);
+      through_planes(weights.substr(0, size), dtype);
+    }
+  }
+}
+
+TEST_CASE("weights shrink to near their entropy, and sparse or widened ones far more", "[codec]") {
+  // A normal value has about 2.55 bits of entropy in its exponent, and the other bits are noise.
+  CHECK(coded_share(normal_weights(4 * slab_size, 2), DType::bf16) < 0.675);
+  CHECK(coded_share(normal_weights(4 * slab_size, 4), DType::f32) < 0.84);
+  CHECK(coded_share(normal_weights(4 * slab_size, 4, 0xFFFF0000), DType::f32) < 0.34);
+  CHECK(coded_share(std::string(4 * slab_size, '\0'), DType::f32) < 0.001);
+  std::string sparse = normal_weights(4 * slab_size, 4);
+  const std::string choices = random_bytes(sparse.size() / 4, 1);
+  for (std::size_t i = 0; i < choices.size(); ++i) {
+    if ((choices[i] & 31) != 0) sparse.replace(4 * i, 4, 4, '\0');
+  }
+  CHECK(coded_share(sparse, DType::f32) < 0.15);
+}
+
+TEST_CASE("a block that does not fit is not encoded", "[codec]") {
+  std::string noise = random_bytes(3 * page, 1);
+  for (const std::size_t room : {std::size_t{0}, std::size_t{1}, std::size_t{4}, 2 * page}) {
+    std::vector<std::byte> out(room);
+    CHECK_FALSE(format::Encoder().encode(span_of(noise), DType::bf16, out));
+  }
+}
+
+TEST_CASE("the planes are laid out as the format says", "[codec]") {
+  // 1.0 and -2.5 in bf16, and a byte left over. Their exponents are 127 and 128.
+  CHECK(through_planes("\x80\x3f\x20\xc0z", DType::bf16) ==
+        std::string("\2\2\0\0\0\x00\x41\2\0\0\0\x7f\x80z", 14));
+}
+
+TEST_CASE("a coded block that is cut short, extended or of no known width is damage", "[codec]") {
+  const std::string stored = through_planes(normal_weights(1001, 2), DType::bf16);
+  std::vector<std::string> bad{stored + "x", '\0' + stored.substr(1), '\3' + stored.substr(1)};
+  for (std::size_t size = 0; size < stored.size(); ++size) bad.push_back(stored.substr(0, size));
+  format::Decoder decoder;
+  std::vector<std::byte> out(1001);
+  for (std::string& block : bad) {
+    REQUIRE(error_of([&] { decoder.decode(format::Codec::planes, span_of(block), out); }).kind() ==
+            ErrorKind::damaged);
+  }
+}
+
+TEST_CASE("the vector and the portable code give the same planes and the same elements",
+          "[codec]") {
+  if (!format::has_avx2()) WARN("skipped: this processor has only the portable path");
+  const unsigned width = GENERATE(2U, 4U);
+  for (std::size_t count = 0; count < 200; ++count) {
+    std::string source = random_bytes(1 + count * width, count);
+    const std::byte* elements = span_of(source).data() + 1; // not aligned
+    std::array<std::string, 4> results;
+    results.fill(std::string(4 * count + 64, '?')); // with a margin that must stay as it is
+    const auto planes_in = [&](std::string& bytes) {
+      std::byte* first = span_of(bytes).data();
+      return std::array{first, first + count, first + 2 * count, first + 3 * count};
+    };
+    const auto planes = planes_in(results[0]);
+    format::split_planes(width, elements, count, planes.data());
+    format::split_planes_portable(width, elements, 0, count, planes_in(results[1]).data());
+    format::join_planes(width, planes.data(), count, span_of(results[2]).data());
+    format::join_planes_portable(width, planes.data(), 0, count, span_of(results[3]).data());
+    REQUIRE(same(results[0], results[1]));
+    REQUIRE(same(results[2], results[3]));
+    REQUIRE(results[2].starts_with(source.substr(1)));
+  }
+}
+
+TEST_CASE("automatic compresses behind slow storage and stores raw behind fast", "[codec]") {
+  using Pace = WatchedOs::Pace;
+  const std::uint64_t raw = save_behind(Pace::slow, Compression::none).stored_bytes;
+  CHECK(save_behind(Pace::slow, Compression::automatic).stored_bytes < raw * 8 / 10);
+  CHECK(save_behind(Pace::instant, Compression::automatic).stored_bytes / page == raw / page);
+  CHECK(save_behind(Pace::instant, Compression::zstd).stored_bytes < raw * 8 / 10);
+}
+
+} // namespace dscheckpoint::testing
