@@ -65,10 +65,18 @@ set_target_properties(dscheckpoint PROPERTIES UNITY_BUILD_MODE GROUP)
 add_library(cpp_example OBJECT ../examples/cpp/save_and_load.cpp)
 dscheckpoint_settings(cpp_example)
 target_link_libraries(cpp_example PRIVATE dscheckpoint)
+add_executable(train_example ../examples/cpp/train.cpp)
+dscheckpoint_settings(train_example)
+target_link_libraries(train_example PRIVATE dscheckpoint)
 
 if(UNIX AND NOT DSCHECKPOINT_SANITIZE)
   add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/scripts/check_install.sh
            ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
+  add_test(NAME resume COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/scripts/check_resume.sh
+           $<TARGET_FILE:train_example>)
+  set_tests_properties(resume PROPERTIES TIMEOUT 300)
+  add_test(NAME manual COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/scripts/check_manual.sh
+           ${CMAKE_CXX_COMPILER})
   add_test(NAME quickstart COMMAND ${PROJECT_SOURCE_DIR}/examples/quickstart.sh)
   set_tests_properties(quickstart PROPERTIES
                        ENVIRONMENT DSCHECKPOINT_CLI=${PROJECT_BINARY_DIR}/dscheckpoint)

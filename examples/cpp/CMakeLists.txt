@@ -9,3 +9,6 @@ find_package(dscheckpoint 0.1 REQUIRED)
 
 add_executable(save_and_load save_and_load.cpp)
 target_link_libraries(save_and_load PRIVATE dscheckpoint::dscheckpoint)
+
+add_executable(train train.cpp)
+target_link_libraries(train PRIVATE dscheckpoint::dscheckpoint)
