@@ -24,7 +24,13 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter
 _TENSOR_TAGS = ("tensor", "array")
 _LEFT_OUT = object()
 _MALFORMED = (
-    LookupError, TypeError, ValueError, AttributeError, StopIteration, RecursionError, struct.error
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    StopIteration,
+    RecursionError,
+    struct.error,
 )
 _ATOMS: dict[str, Callable[[Any], Any]] = {
     "int": lambda digits: int(digits, 16),
