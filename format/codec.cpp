@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 
 namespace dscheckpoint::format {
 namespace {
@@ -94,6 +95,11 @@ private:
   std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> context_{ZSTD_createCCtx(), ZSTD_freeCCtx};
 };
 
+// GCC 12 compiles std::ranges::copy of bytes to a loop that moves one at a time.
+void copy_bytes(Bytes from, std::span<std::byte> to) {
+  if (!from.empty()) std::memcpy(to.data(), from.data(), from.size());
+}
+
 Bytes take(Bytes& rest, std::size_t size) {
   if (size > rest.size()) malformed("the block does not decode: it ends too soon");
   return std::exchange(rest, rest.subspan(size)).first(size);
@@ -114,7 +120,7 @@ struct Encoder::State {
       size = compressor.compress(plane, body.first(std::min(body.size(), plane.size() - 1)));
     }
     if (!size && body.size() < plane.size()) return false;
-    if (!size) std::ranges::copy(plane, body.begin());
+    if (!size) copy_bytes(plane, body);
     store(out.data(), static_cast<std::uint32_t>(size.value_or(plane.size())));
     out = body.subspan(size.value_or(plane.size()));
     return true;
@@ -135,7 +141,7 @@ struct Encoder::State {
       }
     }
     if (rest.size() < block.size()) return std::nullopt;
-    std::ranges::copy(block, rest.begin());
+    copy_bytes(block, rest);
     return out.size() - rest.size() + block.size();
   }
 
@@ -185,13 +191,13 @@ struct Decoder::State {
         planes[i] = take_plane(stored, std::span(scratch).subspan(i * count, count));
       }
       if (width == 1) {
-        std::copy_n(planes[0], count, out.begin());
+        copy_bytes({planes[0], count}, out);
       } else {
         join_planes(width, planes.data(), count, out.data());
       }
       out = out.subspan(count * width);
     }
-    std::ranges::copy(take(stored, out.size()), out.begin());
+    copy_bytes(take(stored, out.size()), out);
     if (!stored.empty()) malformed("the block does not decode: it has bytes left over");
   }
 

@@ -73,7 +73,11 @@ bool Attempt::place_marker() {
   remove_files();
   id_ = new_id();
   const aio::Path starting = directory_ / format::marker_name(id_, format::Role::starting);
-  lock_ = std::make_unique<aio::File>(context_, starting, aio::Access::create);
+  lock_ = aio::File::open_if_present(context_, starting, aio::Access::create);
+  if (!lock_) { // the folder, still empty, was taken for an abandoned save's
+    aio::make_directory(context_, directory_);
+    return false;
+  }
   marker_ = directory_ / format::marker_name(id_, format::Role::pending);
   const aio::Status locked = lock_->try_lock();
   if (locked.cause == aio::Cause::locked) return false;

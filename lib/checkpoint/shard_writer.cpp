@@ -4,6 +4,7 @@
 #include "aio/crew.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "checkpoint/flusher.hpp"
 #include "format/checksum.hpp"
 #include "format/shard.hpp"
 
@@ -12,6 +13,10 @@
 
 namespace dscheckpoint::checkpoint {
 namespace {
+
+constexpr std::uint64_t blocks_per_flush = 8;
+constexpr std::uint64_t fewest_blocks_to_flush = 128;
+constexpr std::uint64_t fewest_blocks_to_align = 128; // which keeps the filler under 1%
 
 // A shard being written. Its file is open only from its first block to its last.
 struct ShardOutput {
@@ -23,10 +28,14 @@ struct ShardOutput {
   std::atomic<std::size_t> next_block{0};
   std::atomic<std::size_t> unwritten;
   std::atomic<std::uint64_t> end_offset{format::shard_header_bytes};
+  // If it is aligned, blocks of that size go here, before all the others.
+  std::uint64_t aligned_bytes = 0;
+  std::atomic<std::uint64_t> aligned_offset{0};
   format::BlockTable table; // each entry belongs to the worker that took its block
   ShardInfo info;
 
-  std::mutex mutex; // for the three below
+  std::mutex sync_mutex; // keeps the file from being closed under a sync; taken before `mutex`
+  std::mutex mutex;      // for the three below
   bool opened = false;
   std::shared_ptr<aio::File> file;
   std::uint64_t reserved_bytes = 0;
@@ -49,10 +58,25 @@ public:
   }
 
   std::vector<ShardInfo> run() {
-    const auto staffing = context_.staffing(block_count_, buffer_bytes_);
-    crew_->run(shards_.empty() ? 0 : staffing.workers, [&](unsigned worker) {
+    auto staffing = context_.staffing(block_count_, buffer_bytes_);
+    flusher_.emplace(blocks_per_flush * context_.options().block_size_bytes, staffing.workers);
+    // Raw blocks cost so little processor time that there is nothing for a sync to overlap with.
+    const bool flushing = plan_.compression != Compression::none && !plan_.volume.in_memory &&
+                          block_count_ >= fewest_blocks_to_flush;
+    if (flushing) {
+      // Some devices take no write during a sync, and the encoders need buffers to go on with.
+      const bool affordable = staffing.workers * staffing.depth * buffer_bytes_ <= (32U << 20U);
+      if (context_.options().queue_depth == 0 && affordable) staffing.depth *= 2;
+      risking_all_of(shards_.front(), [&] { open(shards_.front()); });
+      flusher_->time_round_trip([&] { flush(0); });
+    }
+    // The flusher starts last, so it never waits for a writer whose thread could not be started.
+    crew_->run(shards_.empty() ? 0 : staffing.workers + (flushing ? 1 : 0), [&](unsigned worker) {
+      if (worker == staffing.workers)
+        return flusher_->run([&](std::size_t shard) { flush(shard); });
       const std::size_t lane = plan_.volume.serial_writes ? worker : 0;
-      work(lane * shards_.size() / staffing.workers, staffing.depth);
+      crew_->guarded([&] { work(lane * shards_.size() / staffing.workers, staffing.depth); });
+      flusher_->note_writer_ended();
     });
     std::vector<ShardInfo> written;
     for (ShardOutput& shard : shards_) written.push_back(std::move(shard.info));
@@ -99,18 +123,21 @@ private:
     entry = should_encode(worker.channel) ? fill_encoded(worker, block, buffer)
                                           : fill_raw(block, buffer);
     const std::size_t padded = round_up(entry.stored_bytes);
-    entry.file_offset = shard.end_offset.fetch_add(padded);
+    entry.file_offset =
+        (padded == shard.aligned_bytes ? shard.aligned_offset : shard.end_offset).fetch_add(padded);
     worker.channel.start(file, aio::Direction::write, entry.file_offset, buffer.first(padded),
                          [this, &shard, &block](const aio::Transfer& transfer) {
                            block_written(shard, block, transfer);
                          });
   }
 
-  // Writes that pile up show that storage is the bottleneck, and keep it busy while this block is
-  // encoded. When encoding falls behind they drain, and raw blocks fill the queue again.
+  // Writes that pile up, or a long sync, show that storage is the bottleneck, and keep it busy
+  // while this block is encoded. When encoding is the slower they drain, and raw blocks make up the
+  // rest.
   [[nodiscard]] bool should_encode(const aio::Channel& channel) const {
     if (plan_.compression != Compression::automatic) return plan_.compression == Compression::zstd;
-    return !plan_.volume.in_memory && channel.in_flight() >= divide_up(channel.depth(), 4);
+    return !plan_.volume.in_memory &&
+           (channel.in_flight() >= divide_up(channel.depth(), 4) || flusher_->busy());
   }
 
   // The checksum is of the private copy that is written, whatever happens to the original.
@@ -144,23 +171,49 @@ private:
     return entry;
   }
 
-  // Null if another worker has failed to open it.
+  // Storage takes a write faster at a multiple of its size, which the header would spoil for all
+  // of them. So in a large raw shard a block of zeros, which no extent names, fills the header up
+  // to a whole block; the whole blocks follow, and the short ones go last. Returns its size.
+  std::size_t align(ShardOutput& shard) const {
+    const std::size_t block_bytes = context_.options().block_size_bytes;
+    const auto whole_count = static_cast<std::uint64_t>(
+        std::ranges::count(shard.blocks, block_bytes,
+                           [](const PlannedBlock* block) { return round_up(block->size_bytes); }));
+    const auto size = static_cast<std::uint32_t>(block_bytes - format::shard_header_bytes);
+    if (plan_.compression != Compression::none || plan_.volume.in_memory || size == 0 ||
+        whole_count < fewest_blocks_to_align ||
+        shard.blocks.size() == limits::max_blocks_per_shard) {
+      return 0;
+    }
+    shard.aligned_offset = shard.aligned_bytes = block_bytes;
+    shard.end_offset = (1 + whole_count) * block_bytes;
+    const PlannedBlock& last = *shard.blocks.back();
+    const Checksum sum = format::checksum(std::vector<std::byte>(size));
+    shard.table.blocks.push_back({format::shard_header_bytes, last.stream_offset + last.size_bytes,
+                                  size, size, format::Codec::raw, sum, sum});
+    return size;
+  }
+
+  // Null if it is finished, or another worker has failed to open it.
   std::shared_ptr<aio::File> open(ShardOutput& shard) {
     const std::lock_guard lock(shard.mutex);
     if (std::exchange(shard.opened, true)) return shard.file;
     const aio::Path path = attempt_.claim_shard(shard.blocks.front()->shard);
     auto file =
         std::make_shared<aio::File>(context_, path, aio::Access::create, aio::Caching::direct);
-    std::uint64_t raw_size = format::shard_header_bytes + format::table_bytes(shard.blocks.size());
+    const std::size_t filler_bytes = align(shard);
+    std::uint64_t raw_size =
+        format::shard_header_bytes + filler_bytes + format::table_bytes(shard.table.blocks.size());
     for (const PlannedBlock* block : shard.blocks) raw_size += round_up(block->size_bytes);
     if (!plan_.volume.in_memory &&
         file->reserve(raw_size, plan_.compression == Compression::none)) {
       shard.reserved_bytes = raw_size;
     }
-    const aio::Buffer header(format::shard_header_bytes);
-    format::encode_shard_header(attempt_.id(), header.bytes());
-    shard.table.header_checksum = format::checksum(header.bytes());
-    file->write(0, header.bytes());
+    const aio::Buffer start(format::shard_header_bytes + filler_bytes);
+    const std::span header = start.bytes().first(format::shard_header_bytes);
+    format::encode_shard_header(attempt_.id(), header);
+    shard.table.header_checksum = format::checksum(header);
+    file->write(0, start.bytes());
     shard.file = std::move(file);
     return shard.file;
   }
@@ -171,26 +224,39 @@ private:
       return crew_->fail(std::move(*fault));
     }
     crew_->advance(block.size_bytes);
+    const std::size_t index = block.shard - plan_.shards.front().front()->shard;
+    flusher_->note_written(index, transfer.bytes().size());
     if (--shard.unwritten > 0 || crew_->stopping()) return;
-    crew_->guarded([&] {
-      amending([&] { finish(shard); },
-               [&](Fault& fault) {
-                 for (const PlannedBlock* each : shard.blocks) layout_.name_contents(*each, fault);
-               });
+    flusher_->note_finished(index);
+    crew_->guarded([&] { risking_all_of(shard, [&] { finish(shard); }); });
+  }
+
+  void risking_all_of(const ShardOutput& shard, const std::function<void()>& work) const {
+    amending(work, [&](Fault& fault) {
+      for (const PlannedBlock* block : shard.blocks) layout_.name_contents(*block, fault);
     });
   }
 
+  // A failure here fails the save, although the shard's final sync may well succeed.
+  void flush(std::size_t index) {
+    ShardOutput& shard = shards_[index];
+    const std::lock_guard syncing(shard.sync_mutex);
+    const std::shared_ptr<aio::File> file = open(shard);
+    if (file && !crew_->stopping()) risking_all_of(shard, [&] { file->sync(); });
+  }
+
   static void finish(ShardOutput& shard) {
+    const std::lock_guard syncing(shard.sync_mutex);
     const std::lock_guard lock(shard.mutex);
     const std::shared_ptr<aio::File> file = std::move(shard.file);
-    const aio::Buffer table(format::table_bytes(shard.blocks.size()));
+    const aio::Buffer table(format::table_bytes(shard.table.blocks.size()));
     format::encode_table(shard.table, table.bytes());
     file->write(shard.end_offset, table.bytes());
     const std::uint64_t size = shard.end_offset + table.size();
     if (size < shard.reserved_bytes) file->resize(size);
     file->sync();
     file->close();
-    shard.info = {to_utf8(file->path().filename()), size, shard.blocks.size(),
+    shard.info = {to_utf8(file->path().filename()), size, shard.table.blocks.size(),
                   format::checksum(table.bytes())};
     shard.table = {};
   }
@@ -203,6 +269,7 @@ private:
   std::uint64_t block_count_ = 0;
   std::uint64_t buffer_bytes_ = 0;
   std::optional<aio::Crew> crew_;
+  std::optional<Flusher> flusher_;
 };
 
 } // namespace

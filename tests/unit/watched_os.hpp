@@ -32,6 +32,7 @@ public:
   // anyone looks. Both pass for a disk, wherever the files are. Set it before the first call.
   enum class Pace { real, slow, instant };
   Pace pace = Pace::real;
+  std::size_t fail_only_sync = 0; // that one, counting from 1, gives EIO. Set it first too.
 
   // From now on the named method fails with `code`, or with 0 works again.
   void refuse(const std::string& method, int code) {
@@ -82,7 +83,7 @@ public:
   Status sync(Handle handle) override {
     {
       const std::lock_guard lock(mutex_);
-      ++seen_.syncs;
+      if (++seen_.syncs == fail_only_sync) return aio::status_of(EIO, "sync");
     }
     return unless("sync", [&] { return real_->sync(handle); });
   }

@@ -32,7 +32,7 @@ public:
   // Whether the caller's memory is no longer needed, so that fence() would not block.
   [[nodiscard]] bool captured() const;
   // Waits for that, and vouches that the deferred tensors did not change: only then may the save
-  // commit. wait() and every later call on the saver imply it.
+  // commit. wait() implies it, as does the saver's next save() or wait().
   void fence() const;
   // Instead of the fence: fails the save with this cause. Returns when it has been captured.
   void cancel(std::string cause) const;
