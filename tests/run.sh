@@ -25,11 +25,12 @@ run_ctest() {
 run_pytest() {
   install_packages e2fsprogs mount util-linux # the real faults happen on small mounts
   use_python
-  DSCHECKPOINT_CLI=$builds/release/dscheckpoint python -m pytest -q -rs "$@"
+  DSCHECKPOINT_CLI=$builds/release/dscheckpoint PYTHONPATH=$builds/release/python \
+    python -m pytest -q -rs "$@"
 }
 
 build_release() {
-  configure release
+  configure_release
   build release
 }
 

@@ -17,7 +17,13 @@ configure() {
     -DDSCHECKPOINT_WERROR=ON -DCMAKE_CXX_COMPILER_LAUNCHER=ccache "${@:2}"
 }
 
-# The same with Clang and a few large translation units, which compile several times faster.
+# The optimised build, whose python/ folder holds the Python package.
+configure_release() {
+  use_python
+  configure release -DDSCHECKPOINT_PYTHON=ON "-DPython_EXECUTABLE=$venv/bin/python"
+}
+
+# configure, with Clang and a few large translation units, which compile several times faster.
 configure_clang() {
   install_packages clang
   configure "$1" -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_UNITY_BUILD=ON \

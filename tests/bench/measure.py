@@ -1,0 +1,78 @@
+"""Taking turns, timing, and medians of ratios."""
+
+import gc
+import os
+import shutil
+import time
+from statistics import median
+
+
+def files_of(path):
+    return [each for each in path.rglob("*") if each.is_file()] if path.is_dir() else [path]
+
+
+def sync(path):
+    """What a tool that does not sync leaves to its caller: its files, and their names."""
+    for each in {*files_of(path), path, path.parent}:
+        descriptor = os.open(each, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def evict(path):
+    for each in files_of(path):
+        descriptor = os.open(each, os.O_RDONLY)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+
+
+def remove(path):
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+    os.sync()
+
+
+def timed(work):
+    """Returns the seconds and the result, so that freeing the result is not timed."""
+    gc.collect()
+    start = time.perf_counter()
+    result = work()
+    return time.perf_counter() - start, result
+
+
+def take_turns(contenders, rounds):
+    """Each contender returns {measure: seconds}. The result maps (contender, measure) to a list."""
+    times = {}
+    names = list(contenders)
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            for measure, seconds in contenders[name]().items():
+                times.setdefault((name, measure), []).append(seconds)
+    return times
+
+
+def ratios(times, ours, theirs):
+    """How many times faster `ours` was, round by round."""
+    return [other / own for own, other in zip(times[ours], times[theirs], strict=True)]
+
+
+def show_rates(title, times, size_bytes):
+    print(f"\n## {title} ({size_bytes / 1e9:.2f} GB)")
+    rates = {key: size_bytes / median(seconds) / 1e6 for key, seconds in times.items()}
+    for (name, measure), rate in sorted(rates.items(), key=lambda item: item[0][::-1]):
+        print(f"{measure:>12} {name:<24} {median(times[name, measure]):7.3f} s {rate:8.0f} MB/s")
+    return rates
+
+
+def show(label, values, at_least=None, at_most=None):
+    middle = median(values)
+    verdict = ""
+    if at_least is not None:
+        verdict = f"target >= {at_least}: {'met' if middle >= at_least else 'MISSED'}"
+    if at_most is not None:
+        verdict = f"target <= {at_most}: {'met' if middle <= at_most else 'MISSED'}"
+    print(
+        f"{label:<56} {middle:8.3f}  ({min(values):.3f} to {max(values):.3f})  {verdict}",
+        flush=True,
+    )

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Installs the peers, builds, and runs the benchmarks. Run nothing else meanwhile.
+#
+#   tests/bench/run.sh [--dir DIR] [--rounds N] [--chart FILE.svg] [SUITE]...
+#
+# docs/performance.md describes the suites and the method.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/../.."
+source tests/scripts/setup.sh
+
+install_packages fio libaio-dev
+use_python
+python -m pip install --quiet -r tests/bench/requirements.txt
+configure_release
+build release dscheckpoint_cli _native
+PYTHONPATH=$builds/release/python:tests python -m bench "$@"
