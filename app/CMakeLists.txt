@@ -4,9 +4,10 @@ set_target_properties(dscheckpoint_cli PROPERTIES OUTPUT_NAME dscheckpoint)
 dscheckpoint_settings(dscheckpoint_cli)
 target_link_libraries(dscheckpoint_cli PRIVATE dscheckpoint)
 
-# CLI11 runs once, for microseconds, and optimising it triples the time that it takes to compile.
+# CLI11 runs once and is slow to optimise. -O0 would go too far: the linker would take this file's
+# copies of the standard library's templates for the whole program.
 set_source_files_properties(parser.cpp PROPERTIES
-  COMPILE_OPTIONS $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O0>)
+  COMPILE_OPTIONS $<$<AND:$<CONFIG:Release>,$<NOT:$<CXX_COMPILER_ID:MSVC>>>:-O1>)
 
 if(NOT SKBUILD)
   install(TARGETS dscheckpoint_cli)

@@ -67,6 +67,7 @@ void check_index(const safetensors::WeightMap& weights, const TensorFiles& files
 
 // The files that share a tensor name with another, and the other shards of their sets.
 std::set<std::string> files_to_qualify(const SourceTree& tree, const TensorFiles& files) {
+  if (files.size() == 1) return {};
   std::set<std::string> clashing;
   std::unordered_map<std::string_view, const std::string*> first_holder;
   for (const auto& [name, file] : files) {
