@@ -42,15 +42,19 @@ def last_committed(folder):
 def kill_at_random_moments_then_finish(example):
     """Returns the final state, having checked it against that of an uninterrupted run."""
     generator = seeded_random()
-    for _ in range(KILLS):
+    kills = 0
+    while kills < KILLS:
         before = last_committed("killed")
-        process = start(example, "killed", 1_000_000)
+        # Should this process be held up, the run ends by itself and does not count.
+        process = start(example, "killed", before + 100)
         try:
             wait_until(lambda: last_committed("killed") > before or process.exitcode)  # noqa: B023
             time.sleep(generator.uniform(0, 0.1))
         finally:
             process.kill()
-        assert exit_code(process) == -signal.SIGKILL
+        code = exit_code(process)
+        assert code in (0, -signal.SIGKILL)
+        kills += code != 0
     resumed_at = last_committed("killed")
     steps = resumed_at + 5
     assert exit_code(start(example, "killed", steps)) == 0
