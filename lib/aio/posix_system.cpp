@@ -62,6 +62,12 @@ void prefer_huge_pages(void* data, std::size_t size_bytes) {
             MADV_HUGEPAGE);
 }
 
+void prefault(void* data, std::size_t size_bytes) {
+  constexpr int populate_write = 23; // MADV_POPULATE_WRITE; before Linux 5.14 it fails harmlessly
+  const std::size_t lead = reinterpret_cast<std::uintptr_t>(data) % limits::page_bytes;
+  ::madvise(static_cast<std::byte*>(data) - lead, lead + size_bytes, populate_write);
+}
+
 std::uint64_t usable_memory_bytes() {
   auto bytes = static_cast<std::uint64_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
   for (const char* path :

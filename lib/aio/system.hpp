@@ -16,6 +16,8 @@ int lock_pages(std::byte* data, std::size_t size_bytes); // an OS code, or 0
 
 // Asks for huge pages behind fresh memory that is about to be filled. Only speed depends on it.
 void prefer_huge_pages(void* data, std::size_t size_bytes);
+// Maps such memory in one call, where touching it would take a fault for each page.
+void prefault(void* data, std::size_t size_bytes);
 std::uint64_t usable_memory_bytes(); // the machine's, or the container's limit if that is lower
 
 std::uint64_t process_id();

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from . import _native
 from ._device import DeviceSink, DeviceSource, StreamMarks, span_bytes
 from ._errors import UsageError
 from ._registry import full_name, register
@@ -38,7 +37,7 @@ _NAMES = {
 _DTYPES = {stored: getattr(torch, name) for stored, name in _NAMES.items() if hasattr(torch, name)}
 _STORED = {dtype: stored for stored, dtype in _DTYPES.items()}
 _ALL_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
-_HUGE_BYTES = 4 << 20
+_LARGE_BYTES = 64 << 10
 
 Tensor = torch.Tensor
 Parameter = torch.nn.Parameter
@@ -141,9 +140,7 @@ def allocate(stored: str, shape: Shape, device: Any, marks: StreamMarks) -> tupl
     if not tensor.is_cpu:
         marks.pop(tensor.device, None)  # the allocator may hand out memory that is still in use
         return tensor, None if tensor.is_meta else DeviceSink(tensor, marks), size
-    if size >= _HUGE_BYTES:
-        _native.prefer_huge_pages(tensor.data_ptr(), size)
-    return tensor, tensor.data_ptr(), size
+    return tensor, [tensor.data_ptr()] if size >= _LARGE_BYTES else tensor.data_ptr(), size
 
 
 def choose_device(saved: str, map_location: Any) -> Any:

@@ -6,6 +6,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 
 namespace dscheckpoint::python {
 namespace {
@@ -35,6 +36,22 @@ private:
   }
 
   nb::handle move_;
+};
+
+// Memory that was just allocated, and whose page faults would cost more than the copy.
+class FreshMemory final : public Sink {
+public:
+  FreshMemory(void* data, std::size_t size_bytes) : data_(static_cast<std::byte*>(data)) {
+    aio::prefer_huge_pages(data, size_bytes);
+  }
+
+  void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
+    if (bytes.size() >= 4 * limits::page_bytes) aio::prefault(data_ + offset, bytes.size());
+    std::memcpy(data_ + offset, bytes.data(), bytes.size());
+  }
+
+private:
+  std::byte* data_;
 };
 
 template <class View> View view_from(nb::handle memory, std::uint64_t size_bytes) {
@@ -87,6 +104,9 @@ Data data_from(nb::handle memory, std::uint64_t size_bytes) {
 }
 
 Target target_from(nb::handle memory, std::uint64_t size_bytes) {
+  if (nb::isinstance<nb::list>(memory)) {
+    return {std::make_shared<FreshMemory>(address_in(memory[0]), size_bytes), 0, size_bytes};
+  }
   return view_from<Target>(memory, size_bytes);
 }
 
@@ -170,9 +190,6 @@ NB_MODULE(_native, module) {
   module.def("version", version);
   module.def("parse_size", parse_size);
   module.def("matches", matches);
-  module.def("prefer_huge_pages", [](nanobind::handle address, std::size_t size_bytes) {
-    aio::prefer_huge_pages(python::address_in(address), size_bytes);
-  });
   module.def("fail_at_exit", [] {
     if (Py_AtExit(python::exit_with_failure) != 0) python::exit_with_failure();
   });
