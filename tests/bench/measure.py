@@ -1,6 +1,7 @@
 """Taking turns, timing, and medians of ratios."""
 
 import gc
+import mmap
 import os
 import shutil
 import time
@@ -31,6 +32,13 @@ def remove(path):
         shutil.rmtree(path)
     path.unlink(missing_ok=True)
     os.sync()
+
+
+def wake_memory(size_bytes):
+    """A hypervisor may take back pages that lie free, and charge their next user for that."""
+    with mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(range(0, size_bytes, mmap.PAGESIZE)))
 
 
 def timed(work):

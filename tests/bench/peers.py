@@ -10,7 +10,8 @@ import torch
 
 import dscheckpoint
 
-from .measure import evict, remove, sync, timed
+from .data import size_of
+from .measure import evict, remove, sync, timed, wake_memory
 
 PAGE = 4096
 
@@ -41,9 +42,11 @@ def contender(path, state, save, load=None, **more):
     """Times a save and then cold reads, and checks that the load gives back the state."""
 
     def contend():
+        wake_memory(size_of(state))
         times = {"save": timed(lambda: save(state, path))[0]}
         for measure, read in ({"load": load} if load else {}).items() | more.items():
             evict(path)
+            wake_memory(2 * size_of(state))
             times[measure], loaded = timed(lambda read=read: read(path))
             if not loaded or (measure == "load" and not same(state, loaded)):
                 raise RuntimeError(f"{path} did not come back as it was saved")

@@ -13,4 +13,5 @@ use_python
 python -m pip install --quiet -r tests/bench/requirements.txt
 configure_release
 build release dscheckpoint_cli _native
+export DSCHECKPOINT_CLI=$builds/release/dscheckpoint
 PYTHONPATH=$builds/release/python:tests python -m bench "$@"

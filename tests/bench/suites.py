@@ -1,6 +1,7 @@
 """The benchmarks. Each takes a scratch folder and a count of rounds."""
 
 import functools
+import os
 import random
 import tempfile
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import torch
 
 import dscheckpoint
+from cli.files import write_sparse_safetensors
+from cli.program import Program
 
 from . import data, peers
 from .measure import evict, ratios, remove, show, show_rates, take_turns, timed
@@ -88,6 +91,8 @@ def tmpfs(_folder, rounds):
 
 def size(_folder, rounds):
     """Size and speed of the codec, against ZipNN. Ours also checksums and writes to tmpfs."""
+    if not hasattr(torch.jit, "script"):  # ZipNN wants it, but only for its lossy modes
+        torch.jit.script = lambda function: function
     from zipnn import ZipNN
 
     moments = {name: t for name, t in training_state().items() if t.dtype == torch.float32}
@@ -183,10 +188,9 @@ def stall(folder, rounds):
 
 def small(folder, rounds):
     """100,000 tensors of 256 bytes."""
-    state, tenth = data.small_tensors(100_000), data.small_tensors(10_000)
+    state = data.small_tensors(100_000)
     contenders = {
         OURS: contender(folder / "a", state, save_ours("auto"), dscheckpoint.load),
-        "a tenth": contender(folder / "b", tenth, save_ours("auto")),
         "safetensors": contender(
             folder / "c", state, peers.save_safetensors, peers.load_safetensors
         ),
@@ -195,9 +199,45 @@ def small(folder, rounds):
     show_rates("100,000 small tensors", times, data.size_of(state))
     versus(times, "save", "safetensors", 1)
     versus(times, "load", "safetensors", 1)
-    show("time to save 100,000 / 10,000", ratios(times, ("a tenth", "save"), (OURS, "save")))
+
+
+def cli(folder, rounds):
+    """The program's memory as the bytes grow, and its time as the tensors do."""
+    program = Program(os.environ["DSCHECKPOINT_CLI"])
+    print("\n## The command line")
+    source, saved, restored = folder / "in.safetensors", folder / "saved", folder / "restored"
+    for gigabytes in (1, 10):
+        write_sparse_safetensors(source, gigabytes * 10**9)
+        for command in (
+            ("save", source, saved, "--compress", "none"),
+            ("verify", saved),
+            ("load", saved, restored),
+        ):
+            peak = program.peak_bytes(*command) / 2**20
+            show(f"peak MiB of {command[0]}, {gigabytes} GB", [peak], at_most=256)
+        remove(saved)
+        remove(restored)
+
+    def saving(count):
+        path = folder / f"{count}.safetensors"
+        peers.save_safetensors(data.small_tensors(count), path)
+
+        def contend():
+            seconds, _ = timed(lambda: program.ok("save", path, saved))
+            remove(saved)
+            return {"save": seconds}
+
+        return contend
+
+    times = take_turns({"few": saving(10_000), "many": saving(100_000)}, rounds)
+    show("seconds to save 100,000 tensors", times["many", "save"])
+    show(
+        "that time / the time for 10,000",
+        ratios(times, ("few", "save"), ("many", "save")),
+        at_most=10,
+    )
 
 
 SUITES = {
-    each.__name__: each for each in (engine, training, tmpfs, size, incremental, stall, small)
+    each.__name__: each for each in (engine, training, tmpfs, size, incremental, stall, small, cli)
 }

@@ -18,7 +18,7 @@ CRAWL = ["--block-size", "4K", "--queue-depth", "1", "--threads", "1"]
 MEASURE = """
 import os, sys
 _, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
-print(status, usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime)
+print(status, usage.ru_maxrss * 1024)
 """
 
 
@@ -95,9 +95,9 @@ class Program:
         process.send_signal(signal.SIGCONT)
         return self.finish(process)
 
-    def measure(self, *arguments):
-        """The peak memory in bytes, and the processor time in seconds, of a run that succeeds."""
+    def peak_bytes(self, *arguments):
+        """The peak memory of a run that succeeds."""
         command = [sys.executable, "-S", "-c", MEASURE, self.binary, *arguments, "--quiet"]
-        status, peak_bytes, seconds = subprocess.check_output(command).split()
+        status, peak_bytes = subprocess.check_output(command).split()
         assert int(status) == 0
-        return int(peak_bytes), float(seconds)
+        return int(peak_bytes)
