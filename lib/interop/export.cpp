@@ -1,4 +1,5 @@
 // export_files(): carries out an export plan.
+#include "aio/system.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/load.hpp"
 #include "interop/export_plan.hpp"
@@ -54,6 +55,29 @@ void write_outputs(aio::Context& context, const checkpoint::Stored& stored, cons
   for (const auto& sink : sinks) sink->finish();
 }
 
+// A loader that finds both a whole file and an index of that name takes one of them without a
+// word, which may be the old weights. Neither is ours to delete.
+void check_no_rival(aio::Context& context, const Staging::Layout& layout) {
+  constexpr std::string_view index_suffix = ".index.json";
+  const std::set<std::string> outputs(layout.files.begin(), layout.files.end());
+  for (const std::string& file : layout.files) {
+    const bool is_index = file.ends_with(text("{}{}", safetensors::extension, index_suffix));
+    if (!is_index && !file.ends_with(safetensors::extension)) continue;
+    const std::string rival = is_index ? file.substr(0, file.size() - index_suffix.size())
+                                       : text("{}{}", file, index_suffix);
+    const aio::Path path = layout.folder / from_utf8(rival);
+    if (outputs.contains(rival) || !aio::name_problem(to_utf8(path.filename())).empty() ||
+        !aio::status_if_present(context, path))
+      continue;
+    throw Error(
+        Fault{.kind = ErrorKind::exists,
+              .cause = text("it exists, and a loader could take it in place of {}", quote(file)),
+              .operation = "load",
+              .path = to_utf8(path),
+              .advice = "Choose another path, or move that away"});
+  }
+}
+
 } // namespace
 } // namespace interop
 
@@ -85,8 +109,10 @@ ExportResult export_files(const std::filesystem::path& checkpoint,
     result.tensor_count += file.saved != nullptr ? file.saved->tensors.size() : file.tensors.size();
   }
   result.file_count = plan.files.size();
+  layout.source = aio::path_status(context, stored.directory);
+  interop::check_no_rival(context, layout);
   const auto folder = aio::status_if_present(context, target);
-  if (folder && aio::same_file(*folder, aio::path_status(context, stored.directory))) {
+  if (folder && aio::same_file(*folder, layout.source)) {
     refuse("{} is both the checkpoint and the destination", to_utf8(target));
   }
 

@@ -68,6 +68,9 @@ void Staging::check_destination() const {
     if (found && found->type != aio::FileType::directory) {
       refuse_existing(path, "a file or link exists where a folder must go", false);
     }
+    if (found && aio::same_file(*found, layout_.source)) {
+      refuse("the saved folder {} would be written into the checkpoint itself", quote(directory));
+    }
   }
   for (const std::string& file : layout_.files) {
     const aio::Path path = layout_.folder / from_utf8(file);
@@ -119,7 +122,7 @@ void Staging::publish_files() {
       aio::make_directory(context_, path);
       made_directories_.push_back(path);
     }
-    while (moves_begun_ < layout_.files.size()) move_into_place(moves_begun_++);
+    for (std::size_t index = 0; index < layout_.files.size(); ++index) move_into_place(index);
     for (const std::string& directory : directories_) {
       aio::sync_directory(context_, layout_.folder / from_utf8(directory));
     }
@@ -136,6 +139,7 @@ void Staging::move_into_place(std::size_t index) {
   const aio::Path path = layout_.folder / from_utf8(file);
   const auto old =
       overwrite_ ? aio::status_if_present(context_, path, aio::Links::keep) : std::nullopt;
+  moves_.push_back({aio::path_status(context_, path_for(file)), old.has_value()});
   if (old) {
     // A second link keeps the old file under its own name until the new one takes that over.
     const auto link = [&] { return context_.os().link(path, backup_path(index)); };
@@ -147,17 +151,21 @@ void Staging::move_into_place(std::size_t index) {
 }
 
 void Staging::undo() noexcept {
-  while (moves_begun_ > 0) {
-    const std::size_t index = --moves_begun_;
+  for (; !moves_.empty(); moves_.pop_back()) {
+    const std::size_t index = moves_.size() - 1;
+    const Move& move = moves_.back();
     const aio::Path path = layout_.folder / from_utf8(layout_.files[index]);
     try {
-      if (aio::status_if_present(context_, backup_path(index), aio::Links::keep)) {
+      if (move.replaces) {
+        if (!aio::status_if_present(context_, backup_path(index), aio::Links::keep)) continue;
         aio::rename_checked(context_, backup_path(index), path, true);
-      } else if (!aio::status_if_present(context_, path_for(layout_.files[index]))) {
+      } else if (const auto now = aio::status_if_present(context_, path, aio::Links::keep);
+                 now && aio::same_file(*now, move.staged)) {
         aio::discard_file(context_, path);
       }
     } catch (const Error&) {
-      workspace_->leave_behind(); // a backup in it may be the only copy of an earlier file
+      // A backup may now be the only copy of an earlier file.
+      if (move.replaces) workspace_->leave_behind();
     }
   }
   for (; !made_directories_.empty(); made_directories_.pop_back()) {

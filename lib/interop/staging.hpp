@@ -18,6 +18,7 @@ public:
     std::vector<std::string> files; // published in this order
     std::vector<std::string> directories;
     bool owns_folder = false; // the folder is the output, and not just where the output goes
+    aio::FileStatus source;   // a folder that no output may go into
   };
 
   // Refuses names that this OS cannot hold or that are taken, before anything is written.
@@ -28,6 +29,12 @@ public:
   void publish();
 
 private:
+  // A file whose move into place has begun.
+  struct Move {
+    aio::FileStatus staged;
+    bool replaces;
+  };
+
   void check_destination() const;
   void publish_folder();
   void publish_files();
@@ -43,7 +50,7 @@ private:
   std::optional<aio::NewDirectories> parents_;
   std::optional<Workspace> workspace_;
   std::vector<aio::Path> made_directories_; // in the destination
-  std::size_t moves_begun_ = 0;
+  std::vector<Move> moves_;
 };
 
 } // namespace dscheckpoint::interop

@@ -34,12 +34,19 @@ void remove_workspace(aio::Context& context, const aio::Path& path) {
 
 } // namespace
 
-Workspace::Workspace(aio::Context& context, const aio::Path& home)
-    : context_(context), path_(home / text("{}{}", workspace_prefix, checkpoint::new_id())),
-      lock_(std::make_unique<aio::File>(context, lock_of(path_), aio::Access::create)) {
-  // Without a lock, another export can at worst make this one fail.
-  static_cast<void>(lock_->try_lock());
+Workspace::Workspace(aio::Context& context, const aio::Path& home) : context_(context) {
   try {
+    // Another export may take the lock file for an abandoned one before it is locked. Where locks
+    // do not work at all, that export can at worst make this one fail.
+    constexpr unsigned most_tries = 8;
+    for (unsigned tries = 0; tries < most_tries; ++tries) {
+      remove();
+      path_ = home / text("{}{}", workspace_prefix, checkpoint::new_id());
+      lock_ = std::make_unique<aio::File>(context, lock_of(path_), aio::Access::create);
+      if (lock_->try_lock().cause != aio::Cause::locked &&
+          aio::status_if_present(context, lock_of(path_)))
+        break;
+    }
     aio::make_directory(context, spare_name_of(path_));
     aio::rename_checked(context, spare_name_of(path_), path_, true);
   } catch (...) {
@@ -49,8 +56,17 @@ Workspace::Workspace(aio::Context& context, const aio::Path& home)
 }
 
 void Workspace::remove() noexcept {
+  if (!lock_) return;
+  if (left_behind_) {
+    // Under its visible name no later export clears it away.
+    const aio::Path visible = path_.parent_path() / to_utf8(path_.filename()).substr(1);
+    const bool moved = aio::rename_path(context_, path_, visible, true).ok();
+    context_.warn(moved ? text("the files that were replaced are in {}", to_utf8(visible))
+                        : text("the files that were replaced are in {}, until the next load there",
+                               to_utf8(path_)));
+    if (!moved) return lock_.reset();
+  }
   lock_.reset();
-  if (left_behind_) return context_.warn(text("earlier files remain in {}", to_utf8(path_)));
   checkpoint::tidying(context_, [&] { remove_workspace(context_, path_); });
 }
 

@@ -16,7 +16,7 @@ public:
   ~Workspace() { remove(); }
 
   [[nodiscard]] const aio::Path& path() const { return path_; }
-  void leave_behind() { left_behind_ = true; } // until the next export clears it away
+  void leave_behind() { left_behind_ = true; } // and say so in a warning
 
 private:
   void remove() noexcept;

@@ -210,11 +210,22 @@ private:
     findings_.expect(trial.may_litter(), "litter:" + listing(tree_, finished_names_));
     findings_.expect(!succeeded || !trial.ending.statistics.warnings.empty(),
                      "litter without a warning:" + listing(tree_, finished_names_));
+    remove_kept_backups(trial);
     const Ending again = attempt([&] { return scenario_.run_again(healthy()), Statistics{}; });
     findings_.expect(again.succeeded(), "the next run failed: " + again.describe());
     tree_ = workspace_.tree();
     findings_.expect(names_in(tree_) == finished_names_,
                      "litter after the next run:" + listing(tree_, finished_names_));
+  }
+
+  // Replaced files that could not be put back are kept for good, in a folder that a warning names.
+  static void remove_kept_backups(const Trial& trial) {
+    constexpr std::string_view opening = "the files that were replaced are in ";
+    const auto& error = trial.ending.error;
+    if (!error || error->statistics() == nullptr) return;
+    for (const std::string& warning : error->statistics()->warnings) {
+      if (warning.starts_with(opening)) std::filesystem::remove_all(warning.substr(opening.size()));
+    }
   }
 
   [[nodiscard]] Place healthy() const { return {workspace_.root(), small_io(watch_real_os())}; }
