@@ -20,6 +20,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 include(GNUInstallDirs)
 include(lib/cmake/dependencies.cmake)
+include(lib/cmake/isal.cmake)
+include(lib/cmake/zip.cmake)
 include(lib/cmake/settings.cmake)
 
 add_subdirectory(lib)

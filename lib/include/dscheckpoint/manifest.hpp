@@ -23,11 +23,19 @@ struct Checksum {
   bool operator==(const Checksum&) const = default;
 };
 
+// The Reed-Solomon parity of one shard, which lies in a file beside it.
+struct ParityInfo {
+  std::uint64_t rows = 0;
+  std::uint64_t row_bytes = 0;
+  Checksum table_checksum;
+};
+
 struct ShardInfo {
   std::string name;
   std::uint64_t size_bytes = 0;
   std::uint64_t block_count = 0;
   Checksum table_checksum;
+  std::optional<ParityInfo> parity = std::nullopt;
 };
 
 // A range of a shard's stream, which is its decoded blocks in table order.
@@ -78,6 +86,7 @@ struct Manifest {
   std::vector<std::string> directories; // the empty ones; a file's path implies the others
   std::string state;                    // JSON text; empty if there is none
   std::optional<RunRecord> run;
+  bool has_spare = false; // a copy of the manifest lies beside it
 };
 
 // The bytes of all tensors and files, with aliases and the tensors inside files counted once.

@@ -94,6 +94,7 @@ struct VerifyReport {
   std::uint64_t shard_count = 0;
   std::uint64_t blocks_checked = 0;
   std::uint64_t bytes_checked = 0;
+  bool repairable = false; // there are faults, and repair() needs no other copy to mend them all
   Statistics statistics;
 
   [[nodiscard]] bool ok() const { return faults.empty(); }

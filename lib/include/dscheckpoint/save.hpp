@@ -100,6 +100,9 @@ struct SaveOptions {
   // An earlier checkpoint whose shards are checked and hard-linked where they hold the same blocks.
   // The new checkpoint is whole by itself. A base that cannot be used is a warning.
   std::filesystem::path base;
+  // Reed-Solomon parity as a share of the content, such as 0.02, and a spare manifest: what
+  // repair() rebuilds from. 0 for none.
+  double parity = 0;
 };
 
 struct SaveResult {

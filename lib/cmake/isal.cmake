@@ -1,0 +1,13 @@
+# ISA-L computes parity. A build without it loads and verifies checkpoints that have some.
+option(DSCHECKPOINT_ISAL "Use ISA-L, if it is installed" ON)
+if(DSCHECKPOINT_ISAL)
+  find_path(isal_INCLUDE_DIR isa-l/erasure_code.h)
+  find_library(isal_LIBRARY NAMES isal isa-l)
+endif()
+if(DSCHECKPOINT_ISAL AND isal_INCLUDE_DIR AND isal_LIBRARY)
+  list(APPEND DSCHECKPOINT_HEADER_DIRS ${isal_INCLUDE_DIR})
+  list(APPEND DSCHECKPOINT_LIBRARIES ${isal_LIBRARY})
+  add_compile_definitions(DSCHECKPOINT_HAS_ISAL)
+else()
+  message(STATUS "Building without ISA-L: parity can be verified, but not written or used")
+endif()

@@ -1,0 +1,1 @@
+# The zip library, for torch files and .npz.
