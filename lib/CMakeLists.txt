@@ -1,10 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS
      base/*.cpp ../format/*.cpp aio/*.cpp checkpoint/*.cpp interop/*.cpp diagnostics/*.cpp)
-if(WIN32)
-  list(FILTER sources EXCLUDE REGEX "/(posix|uring)_[a-z_]*\\.cpp$")
-else()
-  list(FILTER sources EXCLUDE REGEX "/win32_[a-z_]*\\.cpp$")
-endif()
+dscheckpoint_keep_native(sources)
 
 add_library(dscheckpoint STATIC ${sources} ${DSCHECKPOINT_FETCHED_SOURCES})
 add_library(dscheckpoint::dscheckpoint ALIAS dscheckpoint)

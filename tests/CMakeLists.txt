@@ -23,6 +23,7 @@ set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSI
 add_custom_target(suites)
 foreach(suite unit faults)
   file(GLOB suite_sources CONFIGURE_DEPENDS ${suite}/*.cpp)
+  dscheckpoint_keep_native(suite_sources)
   add_executable(${suite}_tests ${suite_sources} $<TARGET_OBJECTS:test_support>)
   dscheckpoint_test_settings(${suite}_tests)
   set_target_properties(${suite}_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

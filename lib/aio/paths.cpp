@@ -1,5 +1,6 @@
 #include "aio/paths.hpp"
 
+#include "aio/system.hpp"
 #include "base/failure.hpp"
 
 #include <algorithm>
@@ -37,14 +38,30 @@ Status rename_without_flag(Context& context, const Path& from, const Path& to) {
 
 Path tidy_path(const Path& path) {
   if (path.empty()) refuse("the path is empty");
+  if (const std::string problem = spelling_problem(path); !problem.empty()) refuse("{}", problem);
   if (path.native().find(Path::value_type{}) != Path::string_type::npos) {
     refuse("the path {} holds a NUL character", quote(to_utf8(path)));
   }
-  return path.has_filename() || !path.has_relative_path() ? path : path.parent_path();
+  return path.has_filename() || is_root(path) ? path : path.parent_path();
 }
 
 Path parent_directory(const Path& path) {
-  return path.has_parent_path() ? path.parent_path() : Path(".");
+  if (!path.has_parent_path()) return ".";
+  return is_root(path) ? path : path.parent_path();
+}
+
+Path path_below(const Path& folder, std::string_view relative) {
+  Path path = folder;
+  for (std::size_t start = 0; start < relative.size();) {
+    const std::size_t end = std::min(relative.find('/', start), relative.size());
+    const std::string_view name = relative.substr(start, end - start);
+    if (const std::string problem = name_problem(name); !problem.empty()) {
+      refuse("{} cannot be a file's name here: {}", quote(relative), problem);
+    }
+    path /= from_utf8(name);
+    start = end + 1;
+  }
+  return path;
 }
 
 bool same_file(const FileStatus& one, const FileStatus& other) {
@@ -126,7 +143,7 @@ void NewDirectories::create(const Path& path) {
   const auto make = [&] { return context_.os().make_directory(path); };
   std::optional<FileStatus> found = status_if_present(context_, path);
   if (!found) {
-    if (path.has_parent_path() && path.has_relative_path()) create(path.parent_path());
+    if (path.has_parent_path() && !is_root(path)) create(path.parent_path());
     const Status status = context_.retrying(make);
     if (status.ok()) return created_.push_back(path);
     if (status.cause != Cause::exists) check(status, path);
@@ -142,7 +159,7 @@ void NewDirectories::create(const Path& path) {
 
 void NewDirectories::sync_parents() {
   const std::uint64_t device = path_status(context_, path_).device;
-  for (Path child = path_; child.has_relative_path(); child = child.parent_path()) {
+  for (Path child = path_; !is_root(child); child = child.parent_path()) {
     const Path parent = parent_directory(child);
     if (std::ranges::find(created_, child) != created_.end()) {
       sync_directory(context_, parent);

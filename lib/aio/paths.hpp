@@ -9,9 +9,17 @@ namespace dscheckpoint::aio {
 
 enum class Links { follow, keep };
 
-// `path` without a trailing separator. An empty path, or one holding a NUL, is refused.
+// `path` without a trailing separator. An empty path, or one that this OS cannot hold, is refused.
 Path tidy_path(const Path& path);
 Path parent_directory(const Path& path); // "." for a bare name
+// `folder` and a '/'-separated path that came out of a file. A name that this OS cannot hold is
+// refused: on Windows, one with a backslash or a colon would lead somewhere else.
+Path path_below(const Path& folder, std::string_view relative);
+
+// Each OS has its own. Use these, as MinGW's std::filesystem does not know network shares.
+Path absolute_path(const Path& path);
+bool is_root(const Path& path);                 // nothing is above it; true of an empty path
+std::string spelling_problem(const Path& path); // why this OS would misread it; empty if it won't
 
 bool same_file(const FileStatus& one, const FileStatus& other);
 FileStatus path_status(Context& context, const Path& path); // follows links

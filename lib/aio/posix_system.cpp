@@ -1,5 +1,6 @@
 #include "aio/system.hpp"
 
+#include "aio/paths.hpp"
 #include "base/numbers.hpp"
 
 #include <sched.h>
@@ -99,5 +100,11 @@ std::string name_problem(std::string_view name) {
 }
 
 std::string name_key(std::string_view path) { return std::string(path); }
+
+Path absolute_path(const Path& path) { return std::filesystem::absolute(path); }
+
+bool is_root(const Path& path) { return !path.has_relative_path(); }
+
+std::string spelling_problem(const Path& /*path*/) { return {}; }
 
 } // namespace dscheckpoint::aio

@@ -23,3 +23,12 @@ function(dscheckpoint_settings target)
     target_link_options(${target} PRIVATE -fsanitize=${DSCHECKPOINT_SANITIZE})
   endif()
 endfunction()
+
+# Takes the files of the other operating system out of the list of sources named `variable`.
+macro(dscheckpoint_keep_native variable)
+  if(WIN32)
+    list(FILTER ${variable} EXCLUDE REGEX "/(posix|uring)_[a-z0-9_]*[.]cpp$")
+  else()
+    list(FILTER ${variable} EXCLUDE REGEX "/win32_[a-z0-9_]*[.]cpp$")
+  endif()
+endmacro()
