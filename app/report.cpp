@@ -15,7 +15,8 @@ namespace console = aio::console;
 
 int exit_code_for(ErrorKind kind) {
   switch (kind) {
-  case ErrorKind::damaged: return 1;
+  case ErrorKind::damaged:
+  case ErrorKind::flagged: return 1;
   case ErrorKind::usage:
   case ErrorKind::exists: return 2;
   case ErrorKind::incomplete: return 3;

@@ -1,5 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS
-     base/*.cpp ../format/*.cpp aio/*.cpp checkpoint/*.cpp interop/*.cpp diagnostics/*.cpp)
+     base/*.cpp ../format/*.cpp aio/*.cpp checkpoint/*.cpp interop/*.cpp audit/*.cpp
+     diagnostics/*.cpp)
 dscheckpoint_keep_native(sources)
 
 add_library(dscheckpoint STATIC ${sources} ${DSCHECKPOINT_FETCHED_SOURCES})

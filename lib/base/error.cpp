@@ -32,6 +32,7 @@ std::string_view to_string(ErrorKind kind) {
   case ErrorKind::incomplete: return "incomplete";
   case ErrorKind::io: return "io";
   case ErrorKind::interrupted: return "interrupted";
+  case ErrorKind::flagged: return "flagged";
   }
   return "unknown";
 }

@@ -25,12 +25,15 @@ struct AuditJob final : ShardJob {
   }
 
   std::uint64_t take(std::size_t /*position*/, const format::BlockEntry& block,
-                     std::span<const std::byte> /*content*/) override {
+                     std::span<const std::byte> content) override {
+    if (*watch) (*watch)(shard, block.stream_offset, content);
     ++blocks_checked;
     bytes_checked += round_up(block.stored_bytes);
     return round_up(block.stored_bytes);
   }
 
+  std::size_t shard = 0;
+  const BlockWatch* watch = nullptr;
   std::uint64_t used_bytes = 0; // how far into the stream the manifest's extents reach
   std::atomic<std::uint64_t> blocks_checked{0};
   std::atomic<std::uint64_t> bytes_checked{0};
@@ -39,7 +42,7 @@ struct AuditJob final : ShardJob {
 } // namespace
 
 VerifyReport audit_shards(aio::Context& context, const Stored& stored,
-                          const std::vector<std::size_t>& shards) {
+                          const std::vector<std::size_t>& shards, const BlockWatch& watch) {
   const Manifest& manifest = stored.manifest;
   std::deque<AuditJob> jobs(manifest.shards.size());
   const auto note_use = [&](const std::vector<Extent>& extents) {
@@ -56,6 +59,8 @@ VerifyReport audit_shards(aio::Context& context, const Stored& stored,
   ReadPlan plan{.phase = "verify", .audit = true};
   for (const std::size_t index : shards) {
     const ShardInfo& shard = manifest.shards[index];
+    jobs[index].shard = index;
+    jobs[index].watch = &watch;
     plan.jobs.emplace_back(index, &jobs[index]);
     plan.total_bytes +=
         shard.size_bytes - format::shard_header_bytes - format::table_bytes(shard.block_count);
@@ -71,10 +76,10 @@ VerifyReport audit_shards(aio::Context& context, const Stored& stored,
   return report;
 }
 
-VerifyReport audit(aio::Context& context, const Stored& stored) {
+VerifyReport audit(aio::Context& context, const Stored& stored, const BlockWatch& watch) {
   std::vector<std::size_t> all(stored.manifest.shards.size());
   std::iota(all.begin(), all.end(), 0);
-  return audit_shards(context, stored, all);
+  return audit_shards(context, stored, all, watch);
 }
 
 } // namespace checkpoint
@@ -95,7 +100,8 @@ VerifyReport verify(const std::filesystem::path& path, const IoOptions& options)
 
 ErrorKind gravest_kind(std::span<const Fault> faults) {
   if (faults.empty()) refuse("there are no faults to choose from");
-  for (const ErrorKind kind : {ErrorKind::damaged, ErrorKind::io, ErrorKind::incomplete}) {
+  for (const ErrorKind kind :
+       {ErrorKind::damaged, ErrorKind::io, ErrorKind::incomplete, ErrorKind::usage}) {
     if (std::ranges::find(faults, kind, &Fault::kind) != faults.end()) return kind;
   }
   return faults.front().kind;

@@ -20,6 +20,7 @@ enum class ErrorKind {
   incomplete,  // no committed checkpoint there, or it was replaced while being read
   io,          // the operating system failed
   interrupted, // the caller asked to stop
+  flagged,     // intact, but an audit found what it looked for: a NaN, a difference. Never thrown
 };
 
 std::string_view to_string(ErrorKind kind);
