@@ -83,8 +83,7 @@ void check_shards(const Manifest& manifest) {
   NameSet names;
   std::uint64_t total = 0;
   for (const ShardInfo& shard : manifest.shards) {
-    const auto own = format::parse_own_name(shard.name);
-    if (!own || own->role != format::Role::shard || own->id != manifest.id ||
+    if (!format::shard_number(shard.name) || !shard.name.starts_with(manifest.id) ||
         !names.insert(shard.name).second) {
       refuse("{} is not a new name for a shard of this checkpoint", quote(shard.name));
     }

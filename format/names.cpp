@@ -5,11 +5,14 @@
 #include "format/checksum.hpp"
 
 #include <algorithm>
+#include <charconv>
 
 namespace dscheckpoint::format {
 namespace {
 
 constexpr std::size_t id_digits = 32;
+constexpr std::string_view parity_suffix = ".parity";
+constexpr std::string_view spare_suffix = ".spare";
 
 std::string_view suffix_of(Role role) {
   switch (role) {
@@ -21,11 +24,29 @@ std::string_view suffix_of(Role role) {
   return {};
 }
 
+// The N of "ID-N" and the suffix.
+std::optional<std::uint64_t> number_before(std::string_view suffix, std::string_view name) {
+  if (name.size() <= id_digits + 1 + suffix.size() || name[id_digits] != '-' ||
+      !name.ends_with(suffix) || !from_hex(name.substr(0, id_digits))) {
+    return std::nullopt;
+  }
+  const char* end = name.data() + name.size() - suffix.size();
+  std::uint64_t number = 0;
+  const auto parsed = std::from_chars(name.data() + id_digits + 1, end, number);
+  return parsed.ec == std::errc() && parsed.ptr == end ? std::optional(number) : std::nullopt;
+}
+
 } // namespace
 
 std::string shard_name(std::string_view id, std::uint64_t number) {
   return text("{}-{:05}{}", id, number, suffix_of(Role::shard));
 }
+
+std::string parity_name(std::string_view shard_name) {
+  return text("{}{}", shard_name.substr(0, shard_name.rfind('.')), parity_suffix);
+}
+
+std::string spare_name(std::string_view id) { return text("{}{}", id, spare_suffix); }
 
 std::string marker_name(std::string_view id, Role role) {
   return text("{}{}", id, suffix_of(role));
@@ -34,14 +55,17 @@ std::string marker_name(std::string_view id, Role role) {
 std::optional<OwnFile> parse_own_name(std::string_view name) {
   const std::string_view id = name.substr(0, id_digits);
   if (!from_hex(id)) return std::nullopt;
-  name.remove_prefix(id_digits);
+  const std::string_view suffix = name.substr(id_digits);
   for (const Role role : {Role::starting, Role::pending, Role::dead}) {
-    if (name == suffix_of(role)) return OwnFile{id, role};
+    if (suffix == suffix_of(role)) return OwnFile{id, role};
   }
-  const std::size_t digits_end = name.find_first_not_of("0123456789", 1);
-  const bool is_shard = name.starts_with('-') && digits_end > 1 && digits_end <= 21 &&
-                        name.substr(digits_end) == suffix_of(Role::shard);
-  return is_shard ? std::optional(OwnFile{id, Role::shard}) : std::nullopt;
+  const bool is_data =
+      shard_number(name) || number_before(parity_suffix, name) || suffix == spare_suffix;
+  return is_data ? std::optional(OwnFile{id, Role::shard}) : std::nullopt;
+}
+
+std::optional<std::uint64_t> shard_number(std::string_view name) {
+  return number_before(suffix_of(Role::shard), name);
 }
 
 void check_stored_path(std::string_view path) {

@@ -12,7 +12,7 @@ inline constexpr std::string_view manifest_name = "manifest.json";
 
 // What a file is to the save whose id its name starts with.
 enum class Role {
-  shard,
+  shard,    // or another file of data: a shard's parity, or the spare manifest
   starting, // the marker, before it is locked
   pending,  // the marker of a save that may still commit; it becomes the manifest
   dead,     // the marker of a save that no longer can
@@ -24,8 +24,11 @@ struct OwnFile {
 };
 
 std::string shard_name(std::string_view id, std::uint64_t number);
+std::string parity_name(std::string_view shard_name);
+std::string spare_name(std::string_view id);
 std::string marker_name(std::string_view id, Role role);
-std::optional<OwnFile> parse_own_name(std::string_view name); // none for anybody else's file
+std::optional<OwnFile> parse_own_name(std::string_view name);     // none for anybody else's file
+std::optional<std::uint64_t> shard_number(std::string_view name); // none unless it is a shard
 
 // Refuses a path that is not relative, or has an empty, "." or ".." part, or a NUL.
 void check_stored_path(std::string_view path);

@@ -93,8 +93,12 @@ bool Attempt::place_marker() {
 }
 
 aio::Path Attempt::claim_shard(std::uint64_t number) {
+  return claim(format::shard_name(id_, number));
+}
+
+aio::Path Attempt::claim(std::string_view name) {
   const std::lock_guard lock(mutex_);
-  return shards_.emplace_back(directory_ / format::shard_name(id_, number));
+  return shards_.emplace_back(directory_ / name);
 }
 
 void Attempt::stage(std::string_view manifest, bool read_back) {

@@ -22,6 +22,7 @@ public:
 
   // The path for a shard that the caller is about to create. Threads may call this side by side.
   aio::Path claim_shard(std::uint64_t number);
+  aio::Path claim(std::string_view name); // the same for another file of this save's data
 
   // With every shard synced and closed: makes them and the manifest durable, still uncommitted.
   void stage(std::string_view manifest, bool read_back);
