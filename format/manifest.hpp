@@ -14,6 +14,8 @@ inline constexpr std::size_t manifest_seal_bytes = manifest_opening.size() + 32 
 // Puts the opening and the checksum before `rest`: the other members and the closing brace.
 std::string seal_manifest(std::string_view rest);
 
+bool is_sealed(std::string_view source); // whether it matches the checksum that it starts with
+
 std::string encode_manifest(const Manifest& manifest);
 
 // Throws ErrorKind::damaged, or ErrorKind::usage for a newer format or a manifest over a limit.

@@ -3,6 +3,7 @@
 #include "format/checksum.hpp"
 #include "format/json.hpp"
 #include "format/manifest.hpp"
+#include "format/parity.hpp"
 
 #include <array>
 #include <charconv>
@@ -61,7 +62,13 @@ void write_file(json::Writer& out, const FileInfo& file) {
 void write_shard(json::Writer& out, const ShardInfo& shard) {
   out.begin_object().key("name").string(shard.name).key("size").whole(shard.size_bytes);
   out.key("blocks").whole(shard.block_count);
-  out.key("table_checksum").string(to_hex(shard.table_checksum)).end_object();
+  out.key("table_checksum").string(to_hex(shard.table_checksum));
+  if (shard.parity) {
+    out.key("parity").begin_object().key("rows").whole(shard.parity->rows);
+    out.key("row_size").whole(shard.parity->row_bytes);
+    out.key("table_checksum").string(to_hex(shard.parity->table_checksum)).end_object();
+  }
+  out.end_object();
 }
 
 void write_run(json::Writer& out, const RunRecord& run) {
@@ -152,11 +159,21 @@ FileInfo read_file(const json::Value& entry) {
   return file;
 }
 
-ShardInfo read_shard(const json::Value& entry) {
+Checksum read_table_checksum(const json::Value& entry) {
   const std::optional<Checksum> table = from_hex(entry.at("table_checksum").string());
   if (!table) malformed("a table_checksum is not 32 hex digits");
-  return {std::string(entry.at("name").string()), entry.at("size").whole(),
-          entry.at("blocks").whole(), *table};
+  return *table;
+}
+
+ShardInfo read_shard(const json::Value& entry) {
+  ShardInfo shard{std::string(entry.at("name").string()), entry.at("size").whole(),
+                  entry.at("blocks").whole(), read_table_checksum(entry)};
+  if (const auto parity = entry.find("parity")) {
+    shard.parity = {parity->at("rows").whole(), parity->at("row_size").whole(),
+                    read_table_checksum(*parity)};
+    ParityShape::of(shard).check();
+  }
+  return shard;
 }
 
 RunRecord read_run(const json::Value& entry) {
@@ -171,13 +188,16 @@ RunRecord read_run(const json::Value& entry) {
   return run;
 }
 
+std::string seal_of(std::string_view rest) {
+  return text("{}{}\",", manifest_opening, to_hex(checksum(bytes_of(rest))));
+}
+
 void check_seal(std::string_view source) {
   if (source.size() < manifest_seal_bytes || !source.starts_with(manifest_opening) ||
       source.substr(manifest_seal_bytes - 2, 2) != "\",") {
     malformed("it does not start as a dscheckpoint manifest does");
   }
-  if (from_hex(source.substr(manifest_opening.size(), 32)) !=
-      checksum(bytes_of(source.substr(manifest_seal_bytes)))) {
+  if (!is_sealed(source)) {
     malformed("checksum mismatch: the manifest is damaged, truncated or was edited");
   }
 }
@@ -201,6 +221,7 @@ Manifest read_manifest(const json::Value& root) {
   const auto read_string = [](const json::Value& value) { return std::string(value.string()); };
   const auto state = root.find("state");
   const auto run = root.find("run");
+  const auto spare = root.find("spare");
   return {.id = read_string(root.at("id")),
           .created = read_string(root.at("created")),
           .writer = read_string(root.at("writer")),
@@ -212,15 +233,21 @@ Manifest read_manifest(const json::Value& root) {
           .directories =
               read_list(root.at("directories"), "the folder count", limits::max_files, read_string),
           .state = state ? json::Writer().copy(*state).take() : "",
-          .run = run ? std::optional(read_run(*run)) : std::nullopt};
+          .run = run ? std::optional(read_run(*run)) : std::nullopt,
+          .has_spare = spare && spare->boolean()};
 }
 
 } // namespace
 
 std::string seal_manifest(std::string_view rest) {
-  std::string out = text("{}{}\",", manifest_opening, to_hex(checksum(bytes_of(rest))));
+  std::string out = seal_of(rest);
   out += rest;
   return out;
+}
+
+bool is_sealed(std::string_view source) {
+  return source.size() >= manifest_seal_bytes &&
+         source.starts_with(seal_of(source.substr(manifest_seal_bytes)));
 }
 
 std::string encode_manifest(const Manifest& manifest) {
@@ -234,6 +261,7 @@ std::string encode_manifest(const Manifest& manifest) {
   write_list(out, "tensors", manifest.tensors, write_tensor);
   write_list(out, "files", manifest.files, write_file);
   out.new_line().key("directories").strings(manifest.directories);
+  if (manifest.has_spare) out.key("spare").boolean(true);
   if (manifest.run) write_run(out.new_line(), *manifest.run);
   if (!manifest.state.empty()) out.new_line().key("state").raw(manifest.state);
   // What could not be read back must not be written.

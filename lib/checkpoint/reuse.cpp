@@ -6,6 +6,7 @@
 #include "base/numbers.hpp"
 #include "checkpoint/audit.hpp"
 #include "checkpoint/shard_reader.hpp"
+#include "format/names.hpp"
 
 #include <algorithm>
 
@@ -75,10 +76,15 @@ bool is_mostly_live(const format::BlockTable& table,
 }
 
 // A hard link to a symbolic link would leave the new checkpoint depending on whatever that names.
-void check_shard(aio::Context& context, const Stored& base, std::size_t index) {
-  const aio::Path path = base.directory / base.manifest.shards[index].name;
+void refuse_link(aio::Context& context, const aio::Path& path) {
   const auto status = aio::status_if_present(context, path, aio::Links::keep);
   if (status && status->type == aio::FileType::link) refuse("{} is a symbolic link", to_utf8(path));
+}
+
+void check_shard(aio::Context& context, const Stored& base, std::size_t index) {
+  const ShardInfo& shard = base.manifest.shards[index];
+  refuse_link(context, base.directory / shard.name);
+  if (shard.parity) refuse_link(context, base.directory / format::parity_name(shard.name));
   VerifyReport report = audit_shards(context, base, {index});
   if (!report.ok()) throw Error(std::move(report.faults));
 }
@@ -101,12 +107,18 @@ bool link_shard(aio::Context& context, const aio::Path& from, const aio::Path& t
 } // namespace
 
 std::vector<ShardInfo> reuse_shards(aio::Context& context, Attempt& attempt, const Layout& layout,
-                                    const aio::Path& base, std::vector<PlannedBlock*>& blocks) {
+                                    const aio::Path& base, std::vector<PlannedBlock*>& blocks,
+                                    bool with_parity) {
   Stored stored;
   if (!using_base(context, [&] { stored = open_stored(context, aio::tidy_path(base)); })) return {};
   std::multimap<BlockKey, PlannedBlock*> wanted = hash_blocks(context, layout, blocks);
   std::vector<ShardInfo> linked;
   for (std::size_t index = 0; index < stored.manifest.shards.size(); ++index) {
+    if (!with_parity) stored.manifest.shards[index].parity.reset();
+    if (with_parity && !stored.manifest.shards[index].parity) {
+      context.note_fallback("the base has no parity; writing the blocks afresh");
+      continue;
+    }
     format::BlockTable table;
     if (!using_base(context, [&] { table = read_table(context, stored, index); })) continue;
     if (!is_mostly_live(table, wanted)) continue;
@@ -114,6 +126,12 @@ std::vector<ShardInfo> reuse_shards(aio::Context& context, Attempt& attempt, con
     ShardInfo shard = stored.manifest.shards[index];
     const aio::Path path = attempt.claim_shard(linked.size());
     if (!link_shard(context, stored.directory / shard.name, path)) break;
+    const std::string name = to_utf8(path.filename());
+    if (shard.parity && !link_shard(context, stored.directory / format::parity_name(shard.name),
+                                    attempt.claim(format::parity_name(name)))) {
+      aio::check(context.retrying([&] { return context.os().remove(path); }), path);
+      break;
+    }
     for (const format::BlockEntry& entry : table.blocks) {
       const auto [first, last] =
           wanted.equal_range(key_of(entry.decoded_checksum, entry.decoded_bytes));
@@ -123,7 +141,7 @@ std::vector<ShardInfo> reuse_shards(aio::Context& context, Attempt& attempt, con
       }
       wanted.erase(first, last);
     }
-    shard.name = to_utf8(path.filename());
+    shard.name = name;
     linked.push_back(std::move(shard));
   }
   blocks.clear();

@@ -10,6 +10,7 @@ namespace dscheckpoint::checkpoint {
 // check out byte for byte. The blocks found in them get their places and leave `blocks`. Whatever
 // is wrong with the base is a warning or a fallback, and its blocks are then written afresh.
 std::vector<ShardInfo> reuse_shards(aio::Context& context, Attempt& attempt, const Layout& layout,
-                                    const aio::Path& base, std::vector<PlannedBlock*>& blocks);
+                                    const aio::Path& base, std::vector<PlannedBlock*>& blocks,
+                                    bool with_parity = false);
 
 } // namespace dscheckpoint::checkpoint

@@ -5,7 +5,9 @@
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/flusher.hpp"
+#include "checkpoint/parity_writer.hpp"
 #include "format/checksum.hpp"
+#include "format/names.hpp"
 #include "format/shard.hpp"
 
 #include <algorithm>
@@ -33,6 +35,7 @@ struct ShardOutput {
   std::atomic<std::uint64_t> aligned_offset{0};
   format::BlockTable table; // each entry belongs to the worker that took its block
   ShardInfo info;
+  std::unique_ptr<ParityWriter> parity; // while the file is open
 
   std::mutex sync_mutex; // keeps the file from being closed under a sync; taken before `mutex`
   std::mutex mutex;      // for the three below
@@ -74,7 +77,7 @@ public:
     crew_->run(shards_.empty() ? 0 : staffing.workers + (flushing ? 1 : 0), [&](unsigned worker) {
       if (worker == staffing.workers)
         return flusher_->run([&](std::size_t shard) { flush(shard); });
-      const std::size_t lane = plan_.volume.serial_writes ? worker : 0;
+      const std::size_t lane = plan_.volume.serial_writes && plan_.parity == 0 ? worker : 0;
       crew_->guarded([&] { work(lane * shards_.size() / staffing.workers, staffing.depth); });
       flusher_->note_writer_ended();
     });
@@ -125,6 +128,7 @@ private:
     const std::size_t padded = round_up(entry.stored_bytes);
     entry.file_offset =
         (padded == shard.aligned_bytes ? shard.aligned_offset : shard.end_offset).fetch_add(padded);
+    if (shard.parity) shard.parity->coder.add(entry.file_offset, buffer.first(padded));
     worker.channel.start(file, aio::Direction::write, entry.file_offset, buffer.first(padded),
                          [this, &shard, &block](const aio::Transfer& transfer) {
                            block_written(shard, block, transfer);
@@ -180,7 +184,7 @@ private:
         std::ranges::count(shard.blocks, block_bytes,
                            [](const PlannedBlock* block) { return round_up(block->size_bytes); }));
     const auto size = static_cast<std::uint32_t>(block_bytes - format::shard_header_bytes);
-    if (plan_.compression != Compression::none || plan_.volume.in_memory || size == 0 ||
+    if (plan_.compression != Compression::none || plan_.volume.serial_writes || size == 0 ||
         whole_count < fewest_blocks_to_align ||
         shard.blocks.size() == limits::max_blocks_per_shard) {
       return 0;
@@ -214,6 +218,11 @@ private:
     format::encode_shard_header(attempt_.id(), header);
     shard.table.header_checksum = format::checksum(header);
     file->write(0, start.bytes());
+    if (plan_.parity > 0) {
+      shard.parity =
+          std::make_unique<ParityWriter>(format::ParityShape::plan(plan_.parity, raw_size));
+      shard.parity->coder.add(0, start.bytes());
+    }
     shard.file = std::move(file);
     return shard.file;
   }
@@ -245,7 +254,7 @@ private:
     if (file && !crew_->stopping()) risking_all_of(shard, [&] { file->sync(); });
   }
 
-  static void finish(ShardOutput& shard) {
+  void finish(ShardOutput& shard) {
     const std::lock_guard syncing(shard.sync_mutex);
     const std::lock_guard lock(shard.mutex);
     const std::shared_ptr<aio::File> file = std::move(shard.file);
@@ -254,10 +263,14 @@ private:
     file->write(shard.end_offset, table.bytes());
     const std::uint64_t size = shard.end_offset + table.size();
     if (size < shard.reserved_bytes) file->resize(size);
-    file->sync();
-    file->close();
     shard.info = {to_utf8(file->path().filename()), size, shard.table.blocks.size(),
                   format::checksum(table.bytes())};
+    if (const std::unique_ptr<ParityWriter> parity = std::move(shard.parity)) {
+      parity->coder.add(shard.end_offset, table.bytes());
+      parity->write(context_, attempt_.claim(format::parity_name(shard.info.name)), shard.info);
+    }
+    file->sync();
+    file->close();
     shard.table = {};
   }
 

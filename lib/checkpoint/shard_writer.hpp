@@ -10,6 +10,7 @@ struct WritePlan {
   std::vector<PlannedShard> shards;
   Compression compression = Compression::none;
   aio::VolumeStatus volume;
+  double parity = 0; // as in SaveOptions
 };
 
 // Returns once every shard is written, synced and closed.
