@@ -12,14 +12,6 @@
 namespace dscheckpoint::checkpoint {
 namespace {
 
-Fault damage_in(const aio::Path& path, std::string cause) {
-  return {.kind = ErrorKind::damaged,
-          .cause = std::move(cause),
-          .operation = "check",
-          .path = to_utf8(path),
-          .advice = std::string(damage_advice)};
-}
-
 // Runs `work`, which checks a range of a file, and says in its errors which range that is.
 template <class Work>
 decltype(auto) checking(const aio::Path& path, std::uint64_t offset, std::uint64_t size,
@@ -32,36 +24,6 @@ decltype(auto) checking(const aio::Path& path, std::uint64_t offset, std::uint64
     fault.offset = offset;
     fault.bytes_expected = size;
   });
-}
-
-std::shared_ptr<aio::File> open_shard(aio::Context& context, const Stored& stored,
-                                      const ShardInfo& shard) {
-  const aio::Path path = stored.directory / shard.name;
-  std::shared_ptr<aio::File> file =
-      aio::File::open_if_present(context, path, aio::Access::read, aio::Caching::direct);
-  if (!file) {
-    Fault fault = damage_in(path, "the shard is missing");
-    if (!stored.seal.empty() && read_seal(context, stored.directory) != stored.seal) {
-      fault.kind = ErrorKind::incomplete;
-      fault.cause = "the checkpoint was replaced or removed while it was being read";
-      fault.advice = "Open it again";
-    }
-    throw Error(std::move(fault));
-  }
-  const aio::FileStatus status = file->status();
-  if (status.type != aio::FileType::regular) {
-    throw Error(damage_in(path, "the shard is not a regular file"));
-  }
-  if (status.size_bytes != shard.size_bytes) {
-    Fault fault = damage_in(path, status.size_bytes < shard.size_bytes
-                                      ? "the shard is truncated"
-                                      : "the shard is longer than the manifest says");
-    fault.offset = std::min(status.size_bytes, shard.size_bytes);
-    fault.bytes_expected = shard.size_bytes;
-    fault.bytes_done = status.size_bytes;
-    throw Error(std::move(fault));
-  }
-  return file;
 }
 
 format::BlockTable load_table(aio::File& file, const ShardInfo& shard) {
@@ -189,7 +151,7 @@ private:
 
   std::shared_ptr<ShardInput> prepare(std::size_t index, ShardJob& job) {
     const ShardInfo& info = stored_.manifest.shards[index];
-    ShardInput shard{index, &job, open_shard(context_, stored_, info)};
+    ShardInput shard{index, &job, open_recorded(context_, stored_, info.name, info.size_bytes)};
     if (plan_.audit && !shard.file->direct()) shard.file->drop_cache();
     shard.table = load_table(*shard.file, info);
     if (plan_.audit) {
@@ -231,13 +193,56 @@ private:
 
 } // namespace
 
+Fault damage_in(const aio::Path& path, std::string cause) {
+  return {.kind = ErrorKind::damaged,
+          .cause = std::move(cause),
+          .operation = "check",
+          .path = to_utf8(path),
+          .advice = std::string(damage_advice)};
+}
+
+void check_not_replaced(aio::Context& context, const Stored& stored) {
+  if (stored.seal.empty() || read_seal(context, stored.directory) == stored.seal) return;
+  throw Error(Fault{.kind = ErrorKind::incomplete,
+                    .cause = "the checkpoint was replaced or removed while it was being read",
+                    .operation = "check",
+                    .path = to_utf8(stored.directory),
+                    .advice = "Open it again"});
+}
+
+std::shared_ptr<aio::File> open_recorded(aio::Context& context, const Stored& stored,
+                                         const std::string& name, std::uint64_t size_bytes) {
+  const aio::Path path = stored.directory / name;
+  const std::string_view what = name.ends_with(".shard") ? "shard" : "parity file";
+  std::shared_ptr<aio::File> file =
+      aio::File::open_if_present(context, path, aio::Access::read, aio::Caching::direct);
+  if (!file) {
+    check_not_replaced(context, stored);
+    throw Error(damage_in(path, text("the {} is missing", what)));
+  }
+  const aio::FileStatus status = file->status();
+  if (status.type != aio::FileType::regular) {
+    throw Error(damage_in(path, text("the {} is not a regular file", what)));
+  }
+  if (status.size_bytes != size_bytes) {
+    Fault fault = damage_in(path, status.size_bytes < size_bytes
+                                      ? text("the {} is truncated", what)
+                                      : text("the {} is longer than the manifest says", what));
+    fault.offset = std::min(status.size_bytes, size_bytes);
+    fault.bytes_expected = size_bytes;
+    fault.bytes_done = status.size_bytes;
+    throw Error(std::move(fault));
+  }
+  return file;
+}
+
 std::vector<Fault> read_shards(aio::Context& context, const Stored& stored, const ReadPlan& plan) {
   return ShardReader(context, stored, plan).run();
 }
 
 format::BlockTable read_table(aio::Context& context, const Stored& stored, std::size_t shard) {
   const ShardInfo& info = stored.manifest.shards[shard];
-  return load_table(*open_shard(context, stored, info), info);
+  return load_table(*open_recorded(context, stored, info.name, info.size_bytes), info);
 }
 
 } // namespace dscheckpoint::checkpoint

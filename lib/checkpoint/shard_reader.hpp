@@ -32,6 +32,14 @@ struct ReadPlan {
 // Each fault names the tensors and files that it affects.
 std::vector<Fault> read_shards(aio::Context& context, const Stored& stored, const ReadPlan& plan);
 
+Fault damage_in(const aio::Path& path, std::string cause);
+// For when a file is missing: throws ErrorKind::incomplete if a save or a deletion explains it.
+void check_not_replaced(aio::Context& context, const Stored& stored);
+
+// Opens a shard or a parity file for direct reads, and checks that it has the recorded size.
+std::shared_ptr<aio::File> open_recorded(aio::Context& context, const Stored& stored,
+                                         const std::string& name, std::uint64_t size_bytes);
+
 // Opens one shard and returns its checked table.
 format::BlockTable read_table(aio::Context& context, const Stored& stored, std::size_t shard);
 

@@ -7,4 +7,5 @@
 #include "dscheckpoint/limits.hpp"
 #include "dscheckpoint/manager.hpp"
 #include "dscheckpoint/reader.hpp"
+#include "dscheckpoint/repair.hpp"
 #include "dscheckpoint/save.hpp"

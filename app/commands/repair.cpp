@@ -1,0 +1,57 @@
+#include "dscheckpoint/repair.hpp"
+
+#include "app/command.hpp"
+#include "base/text.hpp"
+
+namespace dscheckpoint::cli {
+namespace {
+
+constexpr const char* repair_details = R"(
+Gives each damaged file its original bytes back, from the parity of `save --parity` and
+from other copies, which may be damaged elsewhere. A file is replaced only after its new
+bytes have matched the recorded checksums, so stopping a repair makes nothing worse.
+
+Examples:
+  dscheckpoint repair gpt2.ckpt
+  dscheckpoint repair gpt2.ckpt --from backup/gpt2.ckpt
+)";
+
+class RepairCommand final : public Command {
+public:
+  void declare(Syntax& syntax) override {
+    syntax.operand_list("CKPT", 1, 1);
+    syntax.details = repair_details;
+    syntax.value("--from", "COPY", "Take sound blocks from this copy; may be repeated",
+                 [this](const std::string& path) { options_.copies.push_back(from_utf8(path)); });
+  }
+
+  void run(const std::vector<std::string>& operands, const IoOptions& io, Report& report) override {
+    const std::string& checkpoint = operands.front();
+    report.field("path", checkpoint);
+    options_.io = io;
+    const RepairReport result = repair(from_utf8(checkpoint), options_);
+    report.add_statistics(result.statistics);
+    report.add_faults(result.faults);
+    json::Writer names;
+    names.strings(result.repaired);
+    report.field("repaired", std::move(names));
+    report.field("bytes_from_parity", result.bytes_from_parity);
+    report.field("bytes_from_copies", result.bytes_from_copies);
+    if (result.ok() && result.repaired.empty()) {
+      return report.line(text("{}: ok, nothing to repair", checkpoint));
+    }
+    report.line(text("{}: {}, {} replaced, {} from parity, {} from copies", checkpoint,
+                     result.ok() ? "repaired" : "STILL DAMAGED",
+                     counted(result.repaired.size(), "file"), human_size(result.bytes_from_parity),
+                     human_size(result.bytes_from_copies)));
+  }
+
+private:
+  RepairOptions options_;
+};
+
+} // namespace
+
+std::unique_ptr<Command> repair_command() { return std::make_unique<RepairCommand>(); }
+
+} // namespace dscheckpoint::cli
