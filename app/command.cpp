@@ -10,6 +10,7 @@ std::span<const CommandEntry> all_commands() {
       {"save", "Save model files or folders as a checkpoint", save_command},
       {"load", "Write a checkpoint back to a folder or to one safetensors file", load_command},
       {"verify", "Check every byte of one or more checkpoints", verify_command},
+      {"repair", "Rebuild a damaged checkpoint from its parity or another copy", repair_command},
       {"inspect", "List a checkpoint's tensors, files and shards", inspect_command},
       {"list", "List the steps of a training run", list_command},
       {"latest", "Print the checkpoint that a training run would resume from", latest_command},
