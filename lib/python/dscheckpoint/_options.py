@@ -23,6 +23,8 @@ class IoOptions:
     threads: int = 0
     direct_io: bool = True
     lock_memory: bool = False
+    batch_submit: bool = True  # False: one system call per transfer
+    overlap: bool = True  # False: a full queue empties completely before it is refilled
 
 
 def whole(name: str, value: SupportsIndex, least: int = 0, bits: int = 64) -> int:
@@ -48,6 +50,8 @@ def io_options(io: IoOptions | None) -> _native.IoOptions:
         whole("threads", io.threads, bits=32),
         bool(io.direct_io),
         bool(io.lock_memory),
+        bool(io.batch_submit),
+        bool(io.overlap),
     )
 
 

@@ -39,5 +39,7 @@ template <class Work> auto without_gil(Work&& work) {
 
 void bind_saving(nb::module_& module);
 void bind_reading(nb::module_& module);
+void bind_transfers(nb::module_& module);
+void bind_paths(nb::module_& module);
 
 } // namespace dscheckpoint::python

@@ -83,11 +83,12 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 void bind_options(nb::module_& module) {
   nb::class_<IoOptions>(module, "IoOptions")
       .def("__init__", [](IoOptions* self, std::string_view backend, std::size_t block_size,
-                          unsigned queue_depth, unsigned threads, bool direct_io,
-                          bool lock_memory) {
+                          unsigned queue_depth, unsigned threads, bool direct_io, bool lock_memory,
+                          bool batch_submit, bool overlap) {
         const std::optional<Backend> chosen = parse_backend(backend);
         if (!chosen) refuse("the backend {} is not auto, uring, threads or iocp", quote(backend));
-        new (self) IoOptions{*chosen, block_size, queue_depth, threads, direct_io, lock_memory};
+        new (self) IoOptions{*chosen,   block_size,  queue_depth,  threads,
+                             direct_io, lock_memory, batch_submit, overlap};
       });
 }
 
@@ -187,6 +188,8 @@ NB_MODULE(_native, module) {
   python::bind_options(module);
   python::bind_saving(module);
   python::bind_reading(module);
+  python::bind_transfers(module);
+  python::bind_paths(module);
   module.def("version", version);
   module.def("parse_size", parse_size);
   module.def("matches", matches);

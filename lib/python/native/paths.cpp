@@ -1,0 +1,59 @@
+// Checked and durable operations on names, for the files that frameworks keep around a checkpoint.
+#include "python/native/binding.hpp"
+
+#include "aio/paths.hpp"
+#include "checkpoint/run_folder.hpp"
+
+namespace dscheckpoint::python {
+namespace {
+
+// The file must be new. Its name is durable only once its folder has been synced.
+void write_new_file(const aio::Path& path, const std::string& content) {
+  aio::Context context({});
+  aio::File file(context, aio::tidy_path(path), aio::Access::create);
+  file.write(0, std::as_bytes(std::span(content)));
+  file.sync();
+  file.close();
+}
+
+void sync_path(const aio::Path& path) {
+  aio::Context context({});
+  if (aio::path_status(context, aio::tidy_path(path)).type == aio::FileType::directory) {
+    return aio::sync_directory(context, path);
+  }
+  aio::File file(context, path, aio::Access::update);
+  file.sync();
+  file.close();
+}
+
+// Within one folder.
+void rename_durably(const aio::Path& from, const aio::Path& to) {
+  aio::Context context({});
+  aio::rename_checked(context, aio::tidy_path(from), aio::tidy_path(to), true);
+  aio::sync_directory(context, aio::parent_directory(to));
+}
+
+// Returns the warnings.
+std::vector<std::string> remove_checkpoint(const aio::Path& path) {
+  aio::Context context({});
+  checkpoint::delete_checkpoint(context, aio::tidy_path(path));
+  return context.statistics().warnings;
+}
+
+} // namespace
+
+void bind_paths(nb::module_& module) {
+  using Released = nb::call_guard<nb::gil_scoped_release>;
+  module.def("write_new_file", write_new_file, Released());
+  module.def("sync_path", sync_path, Released());
+  module.def("rename_durably", rename_durably, Released());
+  module.def("remove_checkpoint", [](const aio::Path& path) {
+    nb::list warnings;
+    for (const std::string& warning : without_gil([&] { return remove_checkpoint(path); })) {
+      warnings.append(to_python(warning));
+    }
+    return warnings;
+  });
+}
+
+} // namespace dscheckpoint::python
