@@ -10,7 +10,8 @@ constexpr const char* doctor_details = R"(
 Tries each thing that a save in DIR needs, and leaves nothing behind. A fallback means that
 saves work without it. Exits 4 if a save would fail.
 
-Example:
+Examples:
+  dscheckpoint doctor .
   dscheckpoint doctor /mnt/checkpoints --need 400G
 )";
 

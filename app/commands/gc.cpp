@@ -9,8 +9,9 @@ constexpr const char* gc_details = R"(
 Removes what killed saves and interrupted deletions have left in a Manager's folder. It never
 removes a checkpoint, a running save or anybody else's file.
 
-Example:
+Examples:
   dscheckpoint gc runs/gpt2 --dry-run
+  dscheckpoint gc runs/gpt2
 )";
 
 class Gc final : public Command {

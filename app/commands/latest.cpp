@@ -9,7 +9,8 @@ constexpr const char* latest_details = R"help(
 Prints the path of the checkpoint that a Manager would resume from, and warns of each later one
 that it passes over. Exits 3 if none was ever committed, and 1 if all are damaged.
 
-Example:
+Examples:
+  dscheckpoint latest runs/gpt2
   dscheckpoint load "$(dscheckpoint latest runs/gpt2 --verify)" weights.safetensors
 )help";
 

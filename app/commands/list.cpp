@@ -10,8 +10,9 @@ constexpr const char* list_details = R"(
 Lists the steps of a Manager's folder, the latest save last. It reads manifests and the sizes
 of shards; only 'verify' reads the data.
 
-Example:
+Examples:
   dscheckpoint list runs/gpt2
+  dscheckpoint list runs/gpt2 --json
 )";
 
 std::string remarks(const StepInfo& info) {
