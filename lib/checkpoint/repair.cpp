@@ -88,7 +88,7 @@ public:
       if (std::ranges::find(report_.repaired, name) != report_.repaired.end()) continue;
       report_.faults.push_back(fault);
     }
-    if (!attempt_) tidy_up_after_earlier_repair();
+    attempt_ ? aio::sync_directory(context_, stored_.directory) : tidy_up_after_earlier_repair();
     attempt_.reset();
     return std::move(report_);
   }
@@ -128,7 +128,11 @@ private:
 
   // New files belong to an attempt that never commits, so the next one clears what a kill leaves.
   aio::Path claim_scratch() {
-    if (!attempt_) attempt_.emplace(context_, stored_.directory, true);
+    if (!attempt_) {
+      attempt_.emplace(context_, stored_.directory, true);
+      // Without its marker, a new file would raise a doubt about which save is the committed one.
+      aio::sync_directory(context_, stored_.directory);
+    }
     return attempt_->claim_shard(scratch_count_++);
   }
 
@@ -154,7 +158,6 @@ private:
     }
     const bool replacing = seal || name != format::manifest_name;
     aio::rename_checked(context_, scratch, stored_.directory / name, replacing);
-    aio::sync_directory(context_, stored_.directory);
     report_.repaired.push_back(name);
   }
 

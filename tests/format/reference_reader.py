@@ -12,6 +12,7 @@ import zstandard
 
 PAGE = 4096
 SLAB = 262_144
+BYTES = bytes(range(256))
 BITS = {
     name: bits
     for bits, names in {
@@ -128,6 +129,39 @@ def read_shard(path, listed):
     return bytes(stream), [entry[4] for entry in entries]
 
 
+def multiply(one, other):
+    """In GF(2^8)."""
+    product = 0
+    for _ in range(8):
+        product ^= one * (other & 1)
+        one, other = one << 1 ^ 0x11D * (one >> 7), other >> 1
+    return product
+
+
+def divide(data, divisor):
+    return data.translate(bytes.maketrans(bytes(multiply(q, divisor) for q in BYTES), BYTES))
+
+
+def check_parity(path, listed):
+    shard, parity = path.read_bytes(), path.with_suffix(".parity").read_bytes()
+    size = listed["parity"]["row_size"]
+    data_rows = [shard[at : at + size] for at in range(0, len(shard), size)]
+    rows = b""
+    for row in range(listed["parity"]["rows"]):
+        total = 0
+        for index, data in enumerate(data_rows):
+            total ^= int.from_bytes(divide(data, (255 - row) ^ index), "little")
+        rows += total.to_bytes(size, "little")
+    pages, salt = shard + rows, int(listed["table_checksum"], 16)
+    table = b"".join(
+        (xxhash.xxh3_128_intdigest(pages[at : at + PAGE]) ^ salt).to_bytes(16, "little")[:8]
+        for at in range(0, len(pages), PAGE)
+    )
+    table = table.ljust(whole_pages(len(table)), b"\0")
+    require(parity == rows + table, "parity")
+    require(xxhash.xxh3_128_hexdigest(table) == listed["parity"]["table_checksum"], "parity table")
+
+
 class Checkpoint:
     """Reads and checks everything, into `tensors` and `files`, which map names to bytes."""
 
@@ -140,6 +174,11 @@ class Checkpoint:
             stream, codecs = read_shard(Path(folder, listed["name"]), listed)
             self.streams.append(stream)
             self.codecs += codecs
+            if "parity" in listed:
+                check_parity(Path(folder, listed["name"]), listed)
+        if self.manifest.get("spare"):
+            spare = read_manifest(Path(folder, self.manifest["id"] + ".spare"))
+            require(spare == self.manifest, "spare manifest")
         self.tensors = {
             tensor["name"]: self.tensor_bytes(tensor) for tensor in self.manifest["tensors"]
         }

@@ -39,6 +39,24 @@ def safetensors_file(tensors):
     return struct.pack("<Q", len(text)) + text + data
 
 
+def test_the_parity_fixture_has_the_parity_of_the_document():
+    checkpoint = Checkpoint(FIXTURE.with_name("format-1-parity"))
+    assert checkpoint.files == {"noise.bin": noise(40_000, 3)}
+    assert checkpoint.manifest["spare"]
+    assert [shard["parity"]["row_size"] for shard in checkpoint.manifest["shards"]] == [8192]
+
+
+@pytest.mark.parametrize("parity", ["0.5%", "2%", "50%"])
+def test_the_program_writes_the_parity_of_the_document(tmp_path, parity):
+    content = random.Random(1).randbytes(900_000) + bytes(700_000)
+    (tmp_path / "data").write_bytes(content)
+    options = ["--parity", parity, "--compress=zstd", "--block-size=64K", "--shard-size=1M"]
+    run("save", tmp_path / "data", tmp_path / "saved", *options)
+    checkpoint = Checkpoint(tmp_path / "saved")
+    assert checkpoint.files == {"data": content}
+    assert ["parity" in shard for shard in checkpoint.manifest["shards"]] == [True, True]
+
+
 def test_the_fixture_holds_its_known_values():
     checkpoint = Checkpoint(FIXTURE)
     assert checkpoint.tensors == {

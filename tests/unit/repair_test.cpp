@@ -6,6 +6,9 @@
 #include <random>
 
 namespace dscheckpoint::testing {
+
+fs::path fixtures_folder(); // tests/CMakeLists.txt generates it
+
 namespace {
 
 using Snapshot = std::map<std::string, std::string>; // a checkpoint's files, by name
@@ -313,6 +316,25 @@ TEST_CASE("every share of parity suits shards of any size", "[repair]") {
   for (const ShardInfo& shard : manifest.shards) flip_at(scratch / "a" / shard.name, page);
   CHECK(repair(scratch / "a").ok());
   CHECK((snapshot_of(scratch / "a") == original));
+}
+
+TEST_CASE("the fixture with parity verifies in every build, and is repaired in one with ISA-L",
+          "[repair][fixture]") {
+  const fs::path fixture = fixtures_folder() / "format-1-parity";
+  const Scratch scratch;
+  const fs::path path = scratch / "copy";
+  fs::copy(fixture, path);
+  CHECK(verify(path).ok());
+  const std::string shard = Reader(path).manifest().shards.at(0).name;
+  overwrite_at(path / shard, 2 * page, std::string(8 * page, '\0'));
+  CHECK(verify(path).repairable);
+  const RepairReport report = repair(path);
+  REQUIRE(report.ok() == format::galois::available());
+  if (!report.ok()) {
+    CHECK(mentions(Error(report.faults.front()), "ISA-L"));
+    CHECK(repair(path, {.copies = {fixture}}).ok());
+  }
+  CHECK((snapshot_of(path) == snapshot_of(fixture)));
 }
 
 TEST_CASE("a share of parity that cannot be had is refused before anything is written",
