@@ -1,4 +1,5 @@
-// export_files(): carries out an export plan.
+#include "interop/export.hpp"
+
 #include "aio/system.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/load.hpp"
@@ -61,6 +62,7 @@ void check_no_rival(aio::Context& context, const Staging::Layout& layout) {
   constexpr std::string_view index_suffix = ".index.json";
   const std::set<std::string> outputs(layout.files.begin(), layout.files.end());
   for (const std::string& file : layout.files) {
+    aio::path_below({}, file); // refuses a name that would lead elsewhere
     const bool is_index = file.ends_with(text("{}{}", safetensors::extension, index_suffix));
     if (!is_index && !file.ends_with(safetensors::extension)) continue;
     const std::string rival = is_index ? file.substr(0, file.size() - index_suffix.size())
@@ -78,11 +80,10 @@ void check_no_rival(aio::Context& context, const Staging::Layout& layout) {
   }
 }
 
-} // namespace
-} // namespace interop
+using Opener = std::function<checkpoint::Stored(aio::Context&)>;
 
-ExportResult export_files(const std::filesystem::path& checkpoint,
-                          const std::filesystem::path& destination, const ExportOptions& options) {
+ExportResult export_opened(const Opener& open, const aio::Path& destination,
+                           const ExportOptions& options, std::string_view loose_name) {
   // Files are written a few at a time, and progress is reported for all of them together.
   ExportResult result;
   std::uint64_t finished_bytes = 0;
@@ -96,39 +97,56 @@ ExportResult export_files(const std::filesystem::path& checkpoint,
   const std::string name = to_utf8(destination.filename());
   if (name.ends_with(".npz")) refuse("writing .npz is not supported; use .safetensors or a folder");
   const bool merged = name.ends_with(safetensors::extension);
-  const checkpoint::Stored stored = checkpoint::open_stored(context, aio::tidy_path(checkpoint));
-  const interop::ExportPlan plan = merged ? interop::plan_merged(stored.manifest, name, options)
-                                          : interop::plan_folder(stored.manifest, options);
+  const checkpoint::Stored stored = open(context);
+  const ExportPlan plan = merged ? plan_merged(stored.manifest, name, options)
+                                 : plan_folder(stored.manifest, options, loose_name);
 
-  interop::Staging::Layout layout{.folder = merged ? aio::parent_directory(target) : target,
-                                  .directories = plan.directories,
-                                  .owns_folder = !merged};
-  for (const interop::OutputFile& file : plan.files) {
+  Staging::Layout layout{.folder = merged ? aio::parent_directory(target) : target,
+                         .directories = plan.directories,
+                         .owns_folder = !merged};
+  for (const OutputFile& file : plan.files) {
     layout.files.push_back(file.path);
     result.size_bytes += file.size_bytes;
     result.tensor_count += file.saved != nullptr ? file.saved->tensors.size() : file.tensors.size();
   }
   result.file_count = plan.files.size();
   layout.source = aio::path_status(context, stored.directory);
-  interop::check_no_rival(context, layout);
+  check_no_rival(context, layout);
   const auto folder = aio::status_if_present(context, target);
   if (folder && aio::same_file(*folder, layout.source)) {
     refuse("{} is both the checkpoint and the destination", to_utf8(target));
   }
 
   return context.with_statistics([&] {
-    interop::Staging staging(context, std::move(layout), options.overwrite);
+    Staging staging(context, std::move(layout), options.overwrite);
     const bool in_memory = aio::volume_status(context, staging.path_for(".")).in_memory;
     for (std::span rest(plan.files); !rest.empty();) {
-      const std::span batch = rest.first(std::min(rest.size(), interop::most_open_outputs));
-      interop::write_outputs(context, stored, staging, batch, in_memory);
-      for (const interop::OutputFile& file : batch) finished_bytes += file.size_bytes;
+      const std::span batch = rest.first(std::min(rest.size(), most_open_outputs));
+      write_outputs(context, stored, staging, batch, in_memory);
+      for (const OutputFile& file : batch) finished_bytes += file.size_bytes;
       rest = rest.subspan(batch.size());
     }
     context.report({"load", 0, 0});
     staging.publish();
     return result;
   });
+}
+
+} // namespace
+
+ExportResult export_stored(const checkpoint::Stored& stored, const aio::Path& destination,
+                           const ExportOptions& options, std::string_view loose_name) {
+  return export_opened([&](aio::Context&) { return stored; }, destination, options, loose_name);
+}
+
+} // namespace interop
+
+ExportResult export_files(const std::filesystem::path& checkpoint,
+                          const std::filesystem::path& destination, const ExportOptions& options) {
+  const auto open = [&](aio::Context& context) {
+    return checkpoint::open_stored(context, aio::tidy_path(checkpoint));
+  };
+  return interop::export_opened(open, destination, options, interop::default_loose_name);
 }
 
 } // namespace dscheckpoint

@@ -124,7 +124,8 @@ ExportPlan plan_merged(const Manifest& manifest, const std::string& name,
   return {plan_tensors(manifest, chosen, name, options)};
 }
 
-ExportPlan plan_folder(const Manifest& manifest, const ExportOptions& options) {
+ExportPlan plan_folder(const Manifest& manifest, const ExportOptions& options,
+                       std::string_view loose_name) {
   Selection selection(options.only);
   std::vector<bool> loose = choose_tensors(manifest, selection);
   ExportPlan plan;
@@ -138,7 +139,7 @@ ExportPlan plan_folder(const Manifest& manifest, const ExportOptions& options) {
   }
   selection.check_all_used();
   if (std::ranges::find(loose, true) != loose.end()) {
-    for (OutputFile& file : plan_tensors(manifest, loose, "model.safetensors", options)) {
+    for (OutputFile& file : plan_tensors(manifest, loose, std::string(loose_name), options)) {
       plan.files.push_back(std::move(file));
     }
   } else if (!options.strip_prefix.empty() || options.max_file_size_bytes > 0) {

@@ -22,6 +22,7 @@ struct ExportPlan {
 // The selected tensors as the safetensors file `name`, or as its shards and their index.
 ExportPlan plan_merged(const Manifest& manifest, const std::string& name,
                        const ExportOptions& options);
-ExportPlan plan_folder(const Manifest& manifest, const ExportOptions& options);
+ExportPlan plan_folder(const Manifest& manifest, const ExportOptions& options,
+                       std::string_view loose_name);
 
 } // namespace dscheckpoint::interop

@@ -47,7 +47,10 @@ std::vector<aio::Path> set_members(aio::Context& context, const aio::Path& index
 // thread; rising offsets are the fastest. Throws ErrorKind::usage for what cannot be represented.
 Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind);
 
-// Call this after the last read of what open_foreign() returned, and before trusting any: it throws
+// What a save of this folder would store.
+Contents open_folder(OpenFiles& files, const aio::Path& folder);
+
+// Call this after the last read of what those two returned, and before trusting any: it throws
 // unless the files are unchanged and their CRCs match. Bytes not read yet are read now.
 void confirm_foreign(const Contents& contents);
 

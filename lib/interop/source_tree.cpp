@@ -19,7 +19,7 @@ std::vector<std::string> distinct_names(const std::vector<aio::Path>& sources) {
   std::vector<aio::Path> parents;
   std::set<aio::Path> seen;
   for (const aio::Path& source : sources) {
-    parents.push_back(aio::tidy_path(std::filesystem::absolute(source).lexically_normal()));
+    parents.push_back(aio::tidy_path(aio::absolute_path(source).lexically_normal()));
     if (!seen.insert(parents.back()).second) refuse("{} is named twice", to_utf8(source));
   }
   std::vector<std::string> names(sources.size());
@@ -28,7 +28,7 @@ std::vector<std::string> distinct_names(const std::vector<aio::Path>& sources) {
     std::map<std::string, std::size_t> uses;
     for (const std::string& name : names) ++uses[name];
     for (std::size_t i = 0; i < names.size(); ++i) {
-      if ((!names[i].empty() && uses[names[i]] == 1) || !parents[i].has_relative_path()) continue;
+      if ((!names[i].empty() && uses[names[i]] == 1) || aio::is_root(parents[i])) continue;
       const std::string part = to_utf8(parents[i].filename());
       names[i] = names[i].empty() ? part : joined(part, names[i]);
       parents[i] = parents[i].parent_path();
@@ -105,7 +105,7 @@ private:
       shard = joined(folder, shard);
     }
     for (const std::string& shard : shards) {
-      const aio::Path path = index.path().parent_path() / from_utf8(shard);
+      const aio::Path path = aio::path_below(index.path().parent_path(), shard);
       const std::optional<aio::FileStatus> status = aio::status_if_present(context_, path);
       if (!status || status->type != aio::FileType::regular) {
         throw Error(
