@@ -3,9 +3,13 @@
 #include "aio/system.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/load.hpp"
+#include "interop/crc32.hpp"
 #include "interop/export_plan.hpp"
+#include "interop/npy.hpp"
 #include "interop/safetensors.hpp"
 #include "interop/staging.hpp"
+
+#include <algorithm>
 
 namespace dscheckpoint {
 namespace interop {
@@ -17,25 +21,51 @@ constexpr std::size_t most_open_outputs = 8;
 class FileSink final : public Sink {
 public:
   FileSink(aio::Context& context, const aio::Path& path, const OutputFile& output, bool in_memory)
-      : file_(context, path, aio::Access::create) {
+      : file_(context, path, aio::Access::create), output_(output), crcs_(output.entries.size()) {
     if (output.size_bytes >= large_bytes && !in_memory) file_.reserve(output.size_bytes, true);
     file_.write(0, bytes_of(output.header));
   }
 
   void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
+    if (!crcs_.empty()) add_to_crc(offset, bytes);
     file_.write(offset, bytes);
     // Otherwise the disk would stand idle until the final sync.
     if (bytes.size() >= large_bytes) file_.start_writeback(offset, bytes.size());
   }
 
   void finish() {
+    if (output_.path.ends_with(numpy::archive_extension) && output_.saved == nullptr)
+      write_zip_records();
     file_.sync();
     file_.close();
   }
 
 private:
+  // The bytes lie in one entry.
+  void add_to_crc(std::uint64_t offset, std::span<const std::byte> bytes) {
+    const auto entry =
+        std::ranges::upper_bound(output_.entries, offset, {}, &zip::Entry::end_offset);
+    crcs_[static_cast<std::size_t>(entry - output_.entries.begin())] ^=
+        zip::crc_share(bytes, entry->end_offset - offset - bytes.size());
+  }
+
+  void write_zip_records() {
+    std::vector<zip::Entry> entries = output_.entries;
+    for (std::size_t i = 0; i < entries.size(); ++i) {
+      const std::string& header = output_.entry_headers[i];
+      add_to_crc(entries[i].data_offset, bytes_of(header));
+      entries[i].crc = crcs_[i];
+      file_.write(entries[i].header_offset,
+                  bytes_of(zip::encode_local_header(entries[i]) + header));
+    }
+    const std::uint64_t end = entries.empty() ? 0 : entries.back().end_offset;
+    file_.write(end, bytes_of(zip::encode_directory(entries, end)));
+  }
+
   static constexpr std::size_t large_bytes = std::size_t{256} << 10;
   aio::File file_;
+  const OutputFile& output_;
+  std::vector<std::atomic<std::uint32_t>> crcs_; // of the zip entries
 };
 
 void write_outputs(aio::Context& context, const checkpoint::Stored& stored, const Staging& staging,
@@ -95,11 +125,12 @@ ExportResult export_opened(const Opener& open, const aio::Path& destination,
   aio::Context context(io);
   const aio::Path target = aio::tidy_path(destination);
   const std::string name = to_utf8(destination.filename());
-  if (name.ends_with(".npz")) refuse("writing .npz is not supported; use .safetensors or a folder");
-  const bool merged = name.ends_with(safetensors::extension);
+  const bool merged =
+      name.ends_with(safetensors::extension) || name.ends_with(numpy::archive_extension);
   const checkpoint::Stored stored = open(context);
   const ExportPlan plan = merged ? plan_merged(stored.manifest, name, options)
                                  : plan_folder(stored.manifest, options, loose_name);
+  for (const std::string& warning : plan.warnings) context.warn(warning);
 
   Staging::Layout layout{.folder = merged ? aio::parent_directory(target) : target,
                          .directories = plan.directories,

@@ -1,10 +1,13 @@
 #include "interop/export_plan.hpp"
 
 #include "base/failure.hpp"
+#include "interop/npy.hpp"
+#include "interop/npz_plan.hpp"
 #include "interop/safetensors.hpp"
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 namespace dscheckpoint::interop {
 namespace {
@@ -50,6 +53,26 @@ Metadata merged_metadata(const Manifest& manifest, const std::vector<bool>& chos
   return metadata;
 }
 
+std::vector<NamedTensor> name_tensors(const Manifest& manifest, const std::vector<bool>& chosen,
+                                      const std::string& prefix) {
+  std::vector<NamedTensor> named;
+  std::unordered_set<std::string_view> names;
+  bool stripped = prefix.empty();
+  for (std::size_t i = 0; i < chosen.size(); ++i) {
+    if (!chosen[i]) continue;
+    const TensorInfo& tensor = manifest.tensors[i];
+    const bool strip = tensor.name.starts_with(prefix);
+    stripped = stripped || strip;
+    const std::string_view name = std::string_view(tensor.name).substr(strip ? prefix.size() : 0);
+    if (!names.insert(name).second) {
+      refuse("without the prefix, two tensors would be named {}", quote(name));
+    }
+    named.push_back({std::string(name), &tensor});
+  }
+  if (!stripped) refuse("no tensor to write starts with {}", quote(prefix));
+  return named;
+}
+
 std::vector<OutputFile> plan_tensors(const Manifest& manifest, const std::vector<bool>& chosen,
                                      const std::string& name, const ExportOptions& options) {
   const Metadata metadata = merged_metadata(manifest, chosen);
@@ -57,16 +80,9 @@ std::vector<OutputFile> plan_tensors(const Manifest& manifest, const std::vector
   std::unordered_map<std::string, const TensorInfo*> originals;
   std::uint64_t total = 0;
   std::uint64_t filled = 0;
-  bool stripped = options.strip_prefix.empty();
-  for (std::size_t i = 0; i < chosen.size(); ++i) {
-    if (!chosen[i]) continue;
-    const TensorInfo& tensor = manifest.tensors[i];
-    const bool strip = tensor.name.starts_with(options.strip_prefix);
-    stripped = stripped || strip;
-    const std::string new_name = tensor.name.substr(strip ? options.strip_prefix.size() : 0);
-    if (!originals.emplace(new_name, &tensor).second) {
-      refuse("without the prefix, two tensors would be named {}", quote(new_name));
-    }
+  for (const auto& [new_name, original] : name_tensors(manifest, chosen, options.strip_prefix)) {
+    const TensorInfo& tensor = *original;
+    originals.emplace(new_name, original);
     const std::uint64_t size = byte_size(tensor.dtype, tensor.shape);
     if (options.max_file_size_bytes > 0 && filled > 0 &&
         filled + size > options.max_file_size_bytes) {
@@ -77,7 +93,6 @@ std::vector<OutputFile> plan_tensors(const Manifest& manifest, const std::vector
     filled += size;
     total += size;
   }
-  if (!stripped) refuse("no tensor to write starts with {}", quote(options.strip_prefix));
 
   const std::string stem = name.substr(0, name.size() - safetensors::extension.size());
   std::vector<OutputFile> files;
@@ -121,7 +136,13 @@ ExportPlan plan_merged(const Manifest& manifest, const std::string& name,
       })) {
     refuse("the checkpoint holds no tensors; load it to a folder to get its files");
   }
-  return {plan_tensors(manifest, chosen, name, options)};
+  if (!name.ends_with(numpy::archive_extension))
+    return {plan_tensors(manifest, chosen, name, options)};
+  if (options.max_file_size_bytes > 0) refuse("a .npz file cannot be split; use .safetensors");
+  ExportPlan plan;
+  plan.files.push_back(plan_npz(
+      manifest, name, name_tensors(manifest, chosen, options.strip_prefix), plan.warnings));
+  return plan;
 }
 
 ExportPlan plan_folder(const Manifest& manifest, const ExportOptions& options,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dscheckpoint/files.hpp"
+#include "interop/zip.hpp"
 
 namespace dscheckpoint::interop {
 
@@ -12,14 +13,23 @@ struct OutputFile {
   const FileInfo* saved = nullptr;
   std::string header;
   std::vector<std::pair<const TensorInfo*, std::uint64_t>> tensors; // with their offsets
+  // Of a .npz file: each tensor's entry, and the bytes that precede the tensor in it.
+  std::vector<zip::Entry> entries;
+  std::vector<std::string> entry_headers;
+};
+
+struct NamedTensor {
+  std::string name;
+  const TensorInfo* tensor;
 };
 
 struct ExportPlan {
   std::vector<OutputFile> files;
   std::vector<std::string> directories;
+  std::vector<std::string> warnings;
 };
 
-// The selected tensors as the safetensors file `name`, or as its shards and their index.
+// The selected tensors as the .npz or safetensors file `name`, or as its shards and their index.
 ExportPlan plan_merged(const Manifest& manifest, const std::string& name,
                        const ExportOptions& options);
 ExportPlan plan_folder(const Manifest& manifest, const ExportOptions& options,

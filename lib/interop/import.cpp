@@ -1,9 +1,9 @@
-// save_files(): source files become tensors and attachments.
+// Source files become tensors, state and attachments.
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/writer.hpp"
 #include "dscheckpoint/files.hpp"
-#include "interop/source_tree.hpp"
+#include "interop/convert.hpp"
 
 #include <algorithm>
 #include <set>
@@ -14,23 +14,7 @@ namespace dscheckpoint {
 namespace interop {
 namespace {
 
-struct TensorFile {
-  safetensors::Header header;
-  std::uint64_t data_offset = 0;
-};
-
 using TensorFiles = std::map<std::string, TensorFile>; // by stored path
-
-TensorFile read_header(const SourceFile& file) {
-  return parsing(file.path(), download_advice, [&] {
-    const std::uint64_t size = file.size_bytes();
-    const std::uint64_t length = safetensors::parse_header_length(
-        file.read_text(0, std::min<std::uint64_t>(size, 256)), size);
-    const std::uint64_t data_offset = safetensors::prefix_bytes + length;
-    const std::string header = file.read_text(safetensors::prefix_bytes, length);
-    return TensorFile{safetensors::parse_header(header, size - data_offset), data_offset};
-  });
-}
 
 std::set<std::string> shards_of(const safetensors::WeightMap& weights) {
   std::set<std::string> shards;
@@ -43,10 +27,11 @@ TensorFiles read_headers(const SourceTree& tree) {
   for (const auto& [name, weights] : tree.indexes) shards.merge(shards_of(weights));
   TensorFiles files;
   for (const auto& [name, file] : tree.files) {
-    // macOS leaves a "._" companion beside each file that it copies to another file system.
-    const bool companion = to_utf8(file->path().filename()).starts_with("._");
+    const bool companion = is_companion_name(to_utf8(file->path().filename()));
     if (shards.contains(name) || (name.ends_with(safetensors::extension) && !companion)) {
-      files.emplace(name, read_header(*file));
+      const Region bytes = whole_file(file);
+      files.emplace(
+          name, parsing(file->path(), download_advice, [&] { return read_tensor_file(bytes); }));
     }
   }
   return files;
@@ -85,10 +70,10 @@ std::set<std::string> files_to_qualify(const SourceTree& tree, const TensorFiles
   return clashing;
 }
 
-Contents describe(const SourceTree& tree) {
+Contents describe(aio::Context& context, const SourceTree& tree) {
   TensorFiles tensor_files = read_headers(tree);
   for (const auto& index : tree.indexes) {
-    parsing(tree.files.at(index.first)->path(), "Download the index and its shards again",
+    parsing(tree.files.at(index.first)->path(), index_advice,
             [&] { check_index(index.second, tensor_files); });
   }
   const std::set<std::string> qualified = files_to_qualify(tree, tensor_files);
@@ -109,10 +94,34 @@ Contents describe(const SourceTree& tree) {
     }
     contents.files.push_back(std::move(file));
   }
+  convert_sources(context, tree.conversions, contents);
   return contents;
 }
 
 } // namespace
+
+Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind) {
+  if (kind == ForeignKind::safetensors || kind == ForeignKind::sharded_set) {
+    return describe(files.context(), collect_sources(files, {path}, {}));
+  }
+  const auto file =
+      std::make_shared<SourceFile>(files, path, aio::path_status(files.context(), path));
+  Contents contents;
+  convert_sources(files.context(), {{to_utf8(path.filename()), kind, file}}, contents);
+  return contents;
+}
+
+Contents open_folder(OpenFiles& files, const aio::Path& folder) {
+  return describe(files.context(), collect_sources(files, {folder}, {}));
+}
+
+void confirm_foreign(const Contents& contents) {
+  std::unordered_set<const Source*> checked{nullptr};
+  for (const TensorData& tensor : contents.tensors) {
+    if (checked.insert(tensor.data.source()).second) tensor.data.source()->check_unchanged();
+  }
+}
+
 } // namespace interop
 
 SaveResult save_files(const std::vector<std::filesystem::path>& sources,
@@ -120,8 +129,8 @@ SaveResult save_files(const std::vector<std::filesystem::path>& sources,
                       const Metadata& metadata) {
   aio::Context context(options.io);
   interop::OpenFiles files(context);
-  Contents contents =
-      interop::describe(interop::collect_sources(files, sources, aio::tidy_path(checkpoint)));
+  Contents contents = interop::describe(
+      context, interop::collect_sources(files, sources, aio::tidy_path(checkpoint)));
   contents.metadata = metadata;
   return context.with_statistics(
       [&] { return checkpoint::write(context, contents, checkpoint, options); });

@@ -5,6 +5,7 @@
 #include "format/endian.hpp"
 #include "format/json.hpp"
 #include "format/names.hpp"
+#include "interop/impostor.hpp"
 
 #include <algorithm>
 #include <array>
@@ -19,21 +20,6 @@ constexpr std::size_t max_nesting = 127;
 constexpr std::string_view metadata_key = "__metadata__";
 
 bool is_supported(DType dtype) { return dtype != DType::c32 && dtype != DType::c128; }
-
-// Names what a download leaves in a file's place when it goes wrong.
-void reject_impostor(std::string_view start) {
-  if (start.starts_with("version https://git-lfs")) {
-    malformed("it is a Git LFS pointer, not the file itself; run `git lfs pull`");
-  }
-  std::string_view body = start.starts_with("\xEF\xBB\xBF") ? start.substr(3) : start;
-  body.remove_prefix(std::min(body.find_first_not_of(" \t\r\n"), body.size()));
-  if (body.starts_with('<') && start.find('\0') == std::string_view::npos) {
-    malformed("it is an HTML or XML page, probably the error page of a failed download");
-  }
-  if (start.starts_with("PK\x03\x04")) {
-    malformed("it is a zip archive, such as a torch or .npz file, under another name");
-  }
-}
 
 // The package reads a struct from an array too, and an enumeration from {"NAME": null}.
 Entry parse_entry(const json::Member& member) {
@@ -87,7 +73,12 @@ std::uint64_t parse_header_length(std::string_view start, std::uint64_t file_byt
   if (file_bytes == 0) malformed("the file is empty, probably from a failed download");
   const bool has_prefix = start.size() >= prefix_bytes;
   const auto length = has_prefix ? format::load<std::uint64_t>(bytes_of(start).data()) : 0;
-  if (!has_prefix || length > max_header_bytes) reject_impostor(start);
+  if (!has_prefix || length > max_header_bytes) {
+    interop::reject_impostor(start);
+    if (start.starts_with("PK\x03\x04")) {
+      malformed("it is a zip archive, such as a torch or .npz file, under another name");
+    }
+  }
   if (length > max_header_bytes) {
     malformed("it is not a safetensors file: its header would be {} bytes, over the limit of {}",
               length, max_header_bytes);
@@ -125,9 +116,15 @@ Header parse_header(std::string_view header, std::uint64_t data_bytes) {
     end += entry.size_bytes;
   }
   if (end > data_bytes) {
-    malformed("the file is truncated, probably from an unfinished download: it has {} of the {} "
-              "bytes of its tensors",
-              data_bytes, end);
+    Fault fault{.kind = ErrorKind::damaged,
+                .cause = text("the file is truncated, probably from an unfinished download: it has "
+                              "{} of the {} bytes of its tensors",
+                              data_bytes, end)};
+    for (const Entry& entry : out.tensors) {
+      if (entry.size_bytes > 0 && entry.offset + entry.size_bytes > data_bytes)
+        fault.tensors.push_back(entry.name);
+    }
+    throw Error(std::move(fault));
   }
   if (end < data_bytes) malformed("{} trailing bytes follow the last tensor", data_bytes - end);
   return out;
@@ -169,7 +166,7 @@ bool is_index_name(std::string_view name) {
 }
 
 WeightMap parse_index(std::string_view source) {
-  reject_impostor(source.substr(0, 256));
+  interop::reject_impostor(source.substr(0, 256));
   if (source.starts_with("\xFF\xFE") || source.starts_with("\xFE\xFF")) {
     malformed("it is UTF-16 text; save it as UTF-8");
   }

@@ -30,12 +30,6 @@ std::shared_ptr<aio::File> OpenFiles::get(const aio::Path& path, const aio::File
   return recent_.emplace_front(std::move(file));
 }
 
-std::string SourceFile::read_text(std::uint64_t offset, std::size_t size_bytes) const {
-  std::string out(size_bytes, '\0');
-  read(offset, std::as_writable_bytes(std::span(out)));
-  return out;
-}
-
 void SourceFile::read(std::uint64_t offset, std::span<std::byte> out) const {
   const std::shared_ptr<aio::File> file = files_.get(path_, status_);
   amending([&] { file->read(offset, out); },

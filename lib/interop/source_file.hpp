@@ -2,7 +2,7 @@
 #pragma once
 
 #include "aio/file.hpp"
-#include "dscheckpoint/save.hpp"
+#include "interop/region.hpp"
 
 #include <deque>
 
@@ -30,7 +30,7 @@ public:
 
   [[nodiscard]] const aio::Path& path() const { return path_; }
   [[nodiscard]] std::uint64_t size_bytes() const { return status_.size_bytes; }
-  [[nodiscard]] std::string read_text(std::uint64_t offset, std::size_t size_bytes) const;
+  [[nodiscard]] const aio::FileStatus& status() const { return status_; }
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override;
   void check_unchanged() const override;
@@ -40,5 +40,9 @@ private:
   aio::Path path_;
   aio::FileStatus status_;
 };
+
+inline Region whole_file(const std::shared_ptr<SourceFile>& file) {
+  return {file, 0, file->size_bytes()};
+}
 
 } // namespace dscheckpoint::interop

@@ -42,17 +42,51 @@ class Collector {
 public:
   Collector(OpenFiles& files, const aio::Path& checkpoint)
       : files_(files), context_(files.context()),
-        destination_(aio::status_if_present(context_, checkpoint)) {}
+        destination_(checkpoint.empty() ? std::nullopt
+                                        : aio::status_if_present(context_, checkpoint)) {}
 
   void add_source(const aio::Path& path, const std::string& name, bool only_source) {
     const aio::FileStatus status = aio::path_status(context_, path);
     if (is_destination(status)) refuse("{} is both a source and the checkpoint", to_utf8(path));
+    if (status.type == aio::FileType::regular && add_conversion(path, name, status)) return;
     add(path, only_source && status.type == aio::FileType::directory ? "" : name, status);
   }
 
-  SourceTree take() { return std::move(tree_); }
+  SourceTree take() {
+    // A shard may be named both by itself and by its index.
+    std::erase_if(tree_.conversions, [&](const Conversion& conversion) {
+      return std::ranges::any_of(torch_shards_, [&](const aio::FileStatus& shard) {
+        return same_file(shard, conversion.file->status());
+      });
+    });
+    return std::move(tree_);
+  }
 
 private:
+  static safetensors::WeightMap weights_of(const std::shared_ptr<SourceFile>& index) {
+    return parsing(index->path(), download_advice, [&] { return read_index(whole_file(index)); });
+  }
+
+  bool add_conversion(const aio::Path& path, const std::string& name,
+                      const aio::FileStatus& status) {
+    const std::string file_name = to_utf8(path.filename());
+    const auto file = std::make_shared<SourceFile>(files_, path, status);
+    const std::optional<ForeignKind> kind = recognise_foreign(whole_file(file), file_name);
+    if (!kind || kind == ForeignKind::safetensors || safetensors::is_index_name(file_name)) {
+      return false;
+    }
+    Conversion& conversion = tree_.conversions.emplace_back(Conversion{name, *kind, file});
+    if (kind != ForeignKind::sharded_set) return true;
+    conversion.weights = weights_of(file);
+    for (const auto& [tensor, shard] : conversion.weights) {
+      if (conversion.shards.contains(shard)) continue;
+      torch_shards_.push_back(shard_status(context_, path, shard));
+      conversion.shards[shard] = std::make_shared<SourceFile>(
+          files_, aio::path_below(path.parent_path(), shard), torch_shards_.back());
+    }
+    return true;
+  }
+
   [[nodiscard]] bool is_destination(const aio::FileStatus& status) const {
     return destination_ && status.type == aio::FileType::directory &&
            same_file(status, *destination_);
@@ -72,7 +106,7 @@ private:
       refuse("{} and {} would both be stored as {}", to_utf8(entry->second->path()), to_utf8(path),
              quote(name));
     }
-    if (safetensors::is_index_name(to_utf8(path.filename()))) add_shards(*entry->second, name);
+    if (safetensors::is_index_name(to_utf8(path.filename()))) add_shards(entry->second, name);
   }
 
   void add_folder(const aio::Path& path, const std::string& name, const aio::FileStatus& status) {
@@ -92,11 +126,8 @@ private:
     open_folders_.pop_back();
   }
 
-  void add_shards(const SourceFile& index, const std::string& name) {
-    safetensors::WeightMap weights = parsing(index.path(), download_advice, [&] {
-      check_limit("the index's size", index.size_bytes(), limits::max_manifest_bytes);
-      return safetensors::parse_index(index.read_text(0, index.size_bytes()));
-    });
+  void add_shards(const std::shared_ptr<SourceFile>& index, const std::string& name) {
+    safetensors::WeightMap weights = weights_of(index);
     const std::size_t slash = name.rfind('/');
     const std::string folder = slash == std::string::npos ? "" : name.substr(0, slash);
     std::set<std::string> shards;
@@ -105,17 +136,8 @@ private:
       shard = joined(folder, shard);
     }
     for (const std::string& shard : shards) {
-      const aio::Path path = aio::path_below(index.path().parent_path(), shard);
-      const std::optional<aio::FileStatus> status = aio::status_if_present(context_, path);
-      if (!status || status->type != aio::FileType::regular) {
-        throw Error(
-            Fault{.kind = ErrorKind::damaged,
-                  .cause = text("the shard {} that the index names is missing", quote(shard)),
-                  .operation = "check",
-                  .path = to_utf8(index.path()),
-                  .advice = "Download the missing shard"});
-      }
-      add(path, joined(folder, shard), *status);
+      const aio::Path path = aio::path_below(index->path().parent_path(), shard);
+      add(path, joined(folder, shard), shard_status(context_, index->path(), shard));
     }
     tree_.indexes.emplace(name, std::move(weights));
   }
@@ -124,10 +146,36 @@ private:
   aio::Context& context_;
   std::optional<aio::FileStatus> destination_;
   std::vector<aio::FileStatus> open_folders_;
+  std::vector<aio::FileStatus> torch_shards_;
   SourceTree tree_;
 };
 
 } // namespace
+
+TensorFile read_tensor_file(const Region& file) {
+  const std::uint64_t length =
+      safetensors::parse_header_length(file.read_text(0, 256), file.size_bytes);
+  const std::uint64_t data_offset = safetensors::prefix_bytes + length;
+  const std::string header = file.read_text(safetensors::prefix_bytes, length);
+  return {safetensors::parse_header(header, file.size_bytes - data_offset), data_offset};
+}
+
+safetensors::WeightMap read_index(const Region& file) {
+  check_limit("the index's size", file.size_bytes, limits::max_manifest_bytes);
+  return safetensors::parse_index(file.read_text(0, file.size_bytes));
+}
+
+aio::FileStatus shard_status(aio::Context& context, const aio::Path& index,
+                             const std::string& shard) {
+  const std::optional<aio::FileStatus> status =
+      aio::status_if_present(context, aio::path_below(index.parent_path(), shard));
+  if (status && status->type == aio::FileType::regular) return *status;
+  throw Error(Fault{.kind = ErrorKind::damaged,
+                    .cause = text("the shard {} that the index names is missing", quote(shard)),
+                    .operation = "check",
+                    .path = to_utf8(index),
+                    .advice = "Download the missing shard"});
+}
 
 SourceTree collect_sources(OpenFiles& files, const std::vector<aio::Path>& sources,
                            const aio::Path& checkpoint) {
@@ -141,7 +189,8 @@ SourceTree collect_sources(OpenFiles& files, const std::vector<aio::Path>& sourc
     collector.add_source(paths[i], names[i], paths.size() == 1);
   }
   SourceTree tree = collector.take();
-  if (tree.files.empty()) refuse("{} holds no file to save", to_utf8(paths.front()));
+  if (tree.files.empty() && tree.conversions.empty())
+    refuse("{} holds no file to save", to_utf8(paths.front()));
   return tree;
 }
 

@@ -191,8 +191,3 @@ def test_an_uncommitted_checkpoint_does_not_load(cli, checkpoint):
     (checkpoint / "manifest.json").unlink()
     cli.fails(INCOMPLETE, "load", checkpoint, "out")
     assert not Path("out").exists()
-
-
-def test_npz_output_is_refused_and_not_taken_for_a_folder(cli, checkpoint):
-    assert "npz" in cli.fails(USAGE, "load", checkpoint, "out.npz")["message"]
-    assert not Path("out.npz").exists()

@@ -7,7 +7,9 @@
 namespace dscheckpoint {
 
 // Saves safetensors files, sharded sets named by their index, folders and any other files,
-// streaming them. A source that changes meanwhile is an error. docs/cli.md gives the naming rules.
+// streaming them. Torch, .npz and .npy files named in `sources` become tensors and state: see
+// docs/conversion.md. A source that changes meanwhile is an error. docs/cli.md gives the naming
+// rules.
 SaveResult save_files(const std::vector<std::filesystem::path>& sources,
                       const std::filesystem::path& checkpoint, const SaveOptions& options = {},
                       const Metadata& metadata = {});
@@ -27,9 +29,9 @@ struct ExportResult {
   Statistics statistics;
 };
 
-// Writes a checkpoint's tensors to one file if `destination` ends in .safetensors, and else its
-// saved files, byte for byte, to a folder. The output is synced. An exception leaves none of it, or
-// all of it if only the last sync failed.
+// Writes a checkpoint's tensors to one file if `destination` ends in .safetensors or .npz, and else
+// its saved files, byte for byte, to a folder. The output is synced. An exception leaves none of
+// it, or all of it if only the last sync failed.
 ExportResult export_files(const std::filesystem::path& checkpoint,
                           const std::filesystem::path& destination,
                           const ExportOptions& options = {});

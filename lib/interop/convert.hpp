@@ -1,0 +1,18 @@
+// Torch, .npz and .npy files become tensors and state.
+#pragma once
+
+#include "interop/source_tree.hpp"
+#include "interop/state_builder.hpp"
+
+namespace dscheckpoint::interop {
+
+// Writes one file's node to the tree. `prefix` starts the names of its tensors.
+void convert_file(aio::Context& context, StateBuilder& out, const aio::Path& path,
+                  const Region& file, ForeignKind kind, const std::string& prefix);
+
+// Adds the tensors of `conversions`, and sets the state. A lone one is the state itself. Several,
+// or one beside tensors that `contents` already has, become the members of a dictionary.
+void convert_sources(aio::Context& context, const std::vector<Conversion>& conversions,
+                     Contents& contents);
+
+} // namespace dscheckpoint::interop

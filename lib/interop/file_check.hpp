@@ -1,0 +1,29 @@
+// The check of one foreign file, by kind.
+#pragma once
+
+#include "interop/file_scan.hpp"
+#include "interop/foreign.hpp"
+
+namespace dscheckpoint::interop {
+
+struct FileCheck {
+  ForeignReport report;
+  std::optional<std::vector<std::string>> tensor_names; // none if damage or a limit hides them
+};
+
+// Each throws what keeps it from going on, and adds the other faults to the report.
+void check_zip(aio::Context& context, FileScan& scan, FileCheck& check); // torch and .npz
+void check_legacy_torch(FileScan& scan, FileCheck& check);
+
+struct TensorSpan {
+  std::string name;
+  FileScan::Range range;
+};
+// Reads all of a file that has no checksum, to find what storage cannot deliver.
+void scan_unchecksummed(FileScan& scan, const std::vector<TensorSpan>& spans, FileCheck& check);
+bool overlaps(const Fault& failed_read, FileScan::Range range);
+
+// A check reads the pickle only for its structure and its names, and keeps its memory small.
+inline constexpr std::size_t max_checked_pickle_bytes = std::size_t{64} << 20;
+
+} // namespace dscheckpoint::interop
