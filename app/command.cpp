@@ -8,10 +8,11 @@ namespace dscheckpoint::cli {
 std::span<const CommandEntry> all_commands() {
   static const std::vector<CommandEntry> commands{
       {"save", "Save model files or folders as a checkpoint", save_command},
-      {"load", "Write a checkpoint back to a folder or to one safetensors file", load_command},
-      {"verify", "Check every byte of one or more checkpoints", verify_command},
+      {"load", "Write a checkpoint back to a folder or to one file of tensors", load_command},
+      {"verify", "Check every byte of checkpoints, ours or other programs'", verify_command},
       {"repair", "Rebuild a damaged checkpoint from its parity or another copy", repair_command},
       {"inspect", "List a checkpoint's tensors, files and shards", inspect_command},
+      {"diff", "Compare the tensors of two checkpoints", diff_command},
       {"list", "List the steps of a training run", list_command},
       {"latest", "Print the checkpoint that a training run would resume from", latest_command},
       {"gc", "Remove what killed saves have left in a training run", gc_command},

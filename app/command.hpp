@@ -35,6 +35,7 @@ std::unique_ptr<Command> load_command();
 std::unique_ptr<Command> verify_command();
 std::unique_ptr<Command> repair_command();
 std::unique_ptr<Command> inspect_command();
+std::unique_ptr<Command> diff_command();
 std::unique_ptr<Command> list_command();
 std::unique_ptr<Command> latest_command();
 std::unique_ptr<Command> gc_command();

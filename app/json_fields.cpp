@@ -3,15 +3,15 @@
 namespace dscheckpoint::cli {
 namespace {
 
-void string_or_null(json::Writer& out, const std::string& value) {
-  value.empty() ? out.null() : out.string(value);
-}
-
 void whole_or_null(json::Writer& out, std::optional<std::uint64_t> value) {
   value ? out.whole(*value) : out.null();
 }
 
 } // namespace
+
+void string_or_null(json::Writer& out, const std::string& value) {
+  value.empty() ? out.null() : out.string(value);
+}
 
 void write_json(json::Writer& out, const Fault& fault) {
   out.begin_object();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dscheckpoint/aio.hpp"
+#include "dscheckpoint/audit.hpp"
 #include "dscheckpoint/background.hpp"
 #include "dscheckpoint/files.hpp"
 #include "dscheckpoint/limits.hpp"

@@ -1,0 +1,143 @@
+// diff(): pairs tensors by name, and compares their elements.
+#include "aio/paths.hpp"
+#include "audit/sweep.hpp"
+#include "audit/values.hpp"
+#include "base/failure.hpp"
+#include "dscheckpoint/audit.hpp"
+
+#include <algorithm>
+
+namespace dscheckpoint {
+namespace auditing {
+namespace {
+
+constexpr std::size_t chunk_elements = max_chunk_bytes / 16; // what the widest dtype allows
+
+// The tensors of one name, by their indexes.
+struct Namesakes {
+  std::optional<std::size_t> before;
+  std::optional<std::size_t> after;
+};
+using ByName = std::map<std::string_view, Namesakes>;
+// By the tensors that hold the bytes, so that tied weights are compared once.
+using Gaps = std::map<std::pair<std::size_t, std::size_t>, Gap>;
+
+void keep_matching(ByName& names, const std::vector<std::string>& patterns) {
+  for (const std::string& pattern : patterns) {
+    if (std::ranges::none_of(names, [&](auto& each) { return matches(pattern, each.first); })) {
+      refuse("the pattern {} matches no tensor on either side", quote(pattern));
+    }
+  }
+  if (patterns.empty()) return;
+  std::erase_if(names, [&](const auto& each) {
+    return std::ranges::none_of(patterns, [&](auto& glob) { return matches(glob, each.first); });
+  });
+}
+
+Shape position_of(std::uint64_t element, const Shape& shape) {
+  Shape position(shape.size());
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    position[axis] = element % shape[axis];
+    element /= shape[axis];
+  }
+  return position;
+}
+
+std::optional<TensorType> type_in(const TensorSet& set, std::optional<std::size_t> index) {
+  if (!index) return std::nullopt;
+  return TensorType{set.tensors()[*index].dtype, set.tensors()[*index].shape};
+}
+
+class Comparison {
+public:
+  Comparison(TensorSet& before, TensorSet& after, const std::vector<std::string>& only)
+      : before_(before), after_(after) {
+    for (std::size_t i = 0; i < before.tensors().size(); ++i) {
+      names_[before.tensors()[i].name].before = i;
+    }
+    for (std::size_t i = 0; i < after.tensors().size(); ++i) {
+      names_[after.tensors()[i].name].after = i;
+    }
+    keep_matching(names_, only);
+  }
+
+  DiffResult run(Session& session) {
+    measure(session);
+    DiffResult result;
+    for (const auto& [name, pair] : names_) {
+      TensorDifference entry{std::string(name), type_in(before_, pair.before),
+                             type_in(after_, pair.after)};
+      if (comparable(pair)) entry.elements = summary(pair);
+      if (entry.elements && entry.elements->changed_count == 0 &&
+          entry.before->dtype == entry.after->dtype) {
+        ++result.identical_count;
+      } else {
+        result.differences.push_back(std::move(entry));
+      }
+    }
+    return result;
+  }
+
+private:
+  [[nodiscard]] bool comparable(const Namesakes& pair) const {
+    return pair.before && pair.after &&
+           before_.tensors()[*pair.before].shape == after_.tensors()[*pair.after].shape;
+  }
+
+  [[nodiscard]] Gaps::key_type holders(const Namesakes& pair) const {
+    return {before_.holder(*pair.before), after_.holder(*pair.after)};
+  }
+
+  void measure(Session& session) {
+    for (const auto& [name, pair] : names_) {
+      if (comparable(pair)) gaps_.try_emplace(holders(pair));
+    }
+    const auto cut = [](const TensorSet& set, std::size_t tensor) {
+      return Cut{tensor, chunk_elements * element_bits(set.tensors()[tensor].dtype) / 8};
+    };
+    std::vector<SweepItem> items;
+    for (const auto& [pair, gap] : gaps_) {
+      items.push_back({cut(before_, pair.first), cut(after_, pair.second)});
+    }
+    std::mutex mutex;
+    sweep(session, "diff", {&before_, &after_}, items, [&](const Chunk& chunk) {
+      const auto& [one, other] = items[chunk.item];
+      const Gap gap = compare_elements({before_.tensors()[one.tensor].dtype, chunk.bytes[0]},
+                                       {after_.tensors()[other.tensor].dtype, chunk.bytes[1]});
+      if (gap.changed_count == 0) return;
+      const std::lock_guard lock(mutex);
+      gaps_.at({one.tensor, other.tensor}).merge(gap, chunk.number * chunk_elements);
+    });
+  }
+
+  [[nodiscard]] ElementDifference summary(const Namesakes& pair) const {
+    const TensorInfo& tensor = before_.tensors()[*pair.before];
+    const Gap& gap = gaps_.at(holders(pair));
+    ElementDifference out{element_count(tensor.dtype, before_.size_bytes(*pair.before)),
+                          gap.changed_count, gap.nonfinite_count, gap.largest};
+    if (gap.largest > 0) out.largest_at = position_of(gap.largest_at, tensor.shape);
+    return out;
+  }
+
+  TensorSet& before_;
+  TensorSet& after_;
+  ByName names_;
+  Gaps gaps_;
+};
+
+} // namespace
+} // namespace auditing
+
+DiffResult diff(const std::filesystem::path& before, const std::filesystem::path& after,
+                const DiffOptions& options) {
+  auditing::Session session(options.io);
+  const auto one = auditing::open_tensors(session.context, aio::tidy_path(before));
+  const auto other = auditing::open_tensors(session.context, aio::tidy_path(after));
+  if (one->tensors().empty() && other->tensors().empty()) {
+    auditing::refuse_no_tensors(before, "diff");
+  }
+  return session.context.with_statistics(
+      [&] { return auditing::Comparison(*one, *other, options.only).run(session); });
+}
+
+} // namespace dscheckpoint

@@ -1,0 +1,184 @@
+#include "audit/tensor_set.hpp"
+
+#include "aio/crew.hpp"
+#include "aio/paths.hpp"
+#include "audit/walk.hpp"
+#include "base/failure.hpp"
+#include "checkpoint/load.hpp"
+#include "dscheckpoint/audit.hpp"
+#include "interop/safetensors.hpp"
+
+#include <unordered_map>
+
+namespace dscheckpoint::auditing {
+namespace {
+
+// The same bytes as a U8 tensor, in which every range of bytes is a few boxes, even where it would
+// cut an element. The innermost axis that pieces divide becomes the last, and is counted in bytes.
+TensorInfo as_bytes(const TensorInfo& tensor) {
+  std::size_t last = 0;
+  for (const Piece& piece : tensor.pieces) {
+    for (std::size_t axis = last; piece.box && !piece.data.empty() && axis < tensor.shape.size();
+         ++axis) {
+      if (piece.box->shape[axis] != tensor.shape[axis]) last = axis;
+    }
+  }
+  std::uint64_t step_bits = element_bits(tensor.dtype);
+  for (std::size_t axis = last + 1; axis < tensor.shape.size(); ++axis) {
+    step_bits *= tensor.shape[axis];
+  }
+  const auto fold = [&](Shape lengths) {
+    lengths.resize(last + 1);
+    lengths.back() = lengths.back() * step_bits / 8;
+    return lengths;
+  };
+  TensorInfo out{tensor.name, DType::u8, fold(tensor.shape)};
+  for (const Piece& piece : tensor.pieces) {
+    if (piece.data.empty()) continue;
+    out.pieces.push_back(piece);
+    if (piece.box) out.pieces.back().box = Box{fold(piece.box->start), fold(piece.box->shape)};
+  }
+  return out;
+}
+
+// The largest box that starts at the row-major element `first`, and has at most `most` elements
+// with no gap between them.
+Box box_from(const Shape& shape, std::uint64_t first, std::uint64_t most) {
+  Box box{Shape(shape.size()), Shape(shape.size(), 1)};
+  bool growing = true;
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    box.start[axis] = first % shape[axis];
+    first /= shape[axis];
+    if (!growing) continue;
+    box.shape[axis] = std::min(most, shape[axis] - box.start[axis]);
+    growing = box.shape[axis] == shape[axis];
+    most /= shape[axis];
+  }
+  return box;
+}
+
+class StoredTensors final : public TensorSet {
+public:
+  StoredTensors(aio::Context& context, const aio::Path& directory)
+      : context_(context), stored_(checkpoint::open_stored(context, directory)) {}
+
+  [[nodiscard]] std::string_view format() const override { return native_format; }
+  [[nodiscard]] const Manifest& manifest() const override { return stored_.manifest; }
+  [[nodiscard]] Manifest take_manifest() override { return std::move(stored_.manifest); }
+  void confirm() const override {} // each block was checked as it was read
+
+  void read(std::span<const TensorRange> ranges) override {
+    checkpoint::Load load(stored_);
+    std::deque<Target> targets;
+    for (const TensorRange& range : ranges) {
+      const Target& target = targets.emplace_back(range.out.data(), range.out.size());
+      if (range.out.size() == size_bytes(range.tensor)) {
+        load.add_tensor(tensors()[range.tensor], std::nullopt, target, 0);
+        continue;
+      }
+      const TensorInfo bytes = as_bytes(tensors()[range.tensor]);
+      for (std::uint64_t done = 0; done < range.out.size();) {
+        const Box box = box_from(bytes.shape, range.offset + done, range.out.size() - done);
+        load.add_tensor(bytes, box, target, done);
+        done += byte_size(DType::u8, box.shape);
+      }
+    }
+    load.run(context_);
+  }
+
+private:
+  aio::Context& context_;
+  checkpoint::Stored stored_;
+};
+
+class ForeignTensors final : public TensorSet {
+public:
+  // Without a kind, `path` is a folder.
+  ForeignTensors(aio::Context& context, const aio::Path& path,
+                 std::optional<interop::ForeignKind> kind)
+      : files_(context), format_(kind ? to_string(*kind) : "folder"),
+        contents_(kind ? open_foreign(files_, path, *kind) : open_folder(files_, path)),
+        manifest_{.metadata = contents_.metadata, .state = contents_.state} {
+    std::unordered_map<std::string_view, std::size_t> holders;
+    for (const TensorData& tensor : contents_.tensors) {
+      holders.emplace(tensor.name, manifest_.tensors.size());
+      manifest_.tensors.push_back({tensor.name, tensor.dtype, tensor.shape});
+    }
+    for (const Alias& alias : contents_.aliases) {
+      const std::size_t index = holders.at(alias.target);
+      const TensorData& target = contents_.tensors[index];
+      holders.emplace(alias.name, index);
+      manifest_.tensors.push_back({alias.name, target.dtype, target.shape, {}, index});
+    }
+  }
+
+  [[nodiscard]] std::string_view format() const override { return format_; }
+  [[nodiscard]] const Manifest& manifest() const override { return manifest_; }
+  [[nodiscard]] Manifest take_manifest() override { return std::move(manifest_); }
+  void confirm() const override { interop::confirm_foreign(contents_); }
+
+  // One thread takes a whole range: a compressed entry can only be read from its start.
+  void read(std::span<const TensorRange> ranges) override {
+    aio::Context& context = files_.context();
+    aio::Crew crew(context, "load", 0);
+    std::atomic<std::size_t> next{0};
+    crew.run(context.staffing(ranges.size(), 0).workers, [&](unsigned) {
+      for (std::size_t i = next++; i < ranges.size() && !crew.stopping(); i = next++) {
+        contents_.tensors[ranges[i].tensor].data.read(ranges[i].offset, ranges[i].out);
+      }
+    });
+  }
+
+private:
+  interop::OpenFiles files_;
+  std::string_view format_;
+  Contents contents_;
+  Manifest manifest_;
+};
+
+IoOptions reporting(IoOptions options, const std::optional<Progress>& overall) {
+  if (!options.on_progress) return options;
+  options.on_progress = [&overall, inner = std::move(options.on_progress)](const Progress& own) {
+    inner(overall.value_or(own));
+  };
+  return options;
+}
+
+} // namespace
+
+Session::Session(const IoOptions& options) : context(reporting(options, overall)) {}
+
+std::unique_ptr<TensorSet> open_tensors(aio::Context& context, const aio::Path& file,
+                                        interop::ForeignKind kind) {
+  return std::make_unique<ForeignTensors>(context, file, kind);
+}
+
+std::unique_ptr<TensorSet> open_tensors(aio::Context& context, const aio::Path& path) {
+  if (aio::path_status(context, path).type != aio::FileType::directory) {
+    return open_tensors(context, path, named_file_kind(context, path));
+  }
+  // A checkpoint can be read without the right to list its folder.
+  if (starts_like_manifest(context, path)) return std::make_unique<StoredTensors>(context, path);
+  const std::vector<std::string> names = aio::list_directory(context, path);
+  if (holds_checkpoint(context, path, names)) return std::make_unique<StoredTensors>(context, path);
+  if (std::ranges::any_of(names,
+                          [](auto& name) { return name.ends_with(safetensors::extension); })) {
+    return std::make_unique<ForeignTensors>(context, path, std::nullopt);
+  }
+  const auto other = std::ranges::find_if(names, interop::has_foreign_name);
+  return amending([&] { return std::make_unique<StoredTensors>(context, path); },
+                  [&](Fault& fault) {
+                    if (other == names.end() || fault.kind != ErrorKind::incomplete) return;
+                    fault.advice = text("Name one of its files, such as {}", quote(*other));
+                  });
+}
+
+void refuse_no_tensors(const aio::Path& path, std::string_view operation) {
+  throw Error(Fault{.kind = ErrorKind::usage,
+                    .cause = "it holds no tensors, and only tensors count here",
+                    .operation = std::string(operation),
+                    .path = to_utf8(path),
+                    .advice = "If it has attached files, load them and use those"});
+}
+
+} // namespace dscheckpoint::auditing

@@ -1,0 +1,159 @@
+#include "audit/walk.hpp"
+
+#include "aio/paths.hpp"
+#include "base/text.hpp"
+#include "checkpoint/directory.hpp"
+#include "format/manifest.hpp"
+#include "format/names.hpp"
+
+#include <algorithm>
+#include <set>
+
+namespace dscheckpoint::auditing {
+namespace {
+
+using interop::ForeignKind;
+
+// What a load is writing, or was when it was killed. It is nobody's checkpoint.
+constexpr std::string_view hidden_output_prefix = ".dscheckpoint-";
+
+class Walk {
+public:
+  Walk(aio::Context& context, bool recursive, const std::function<bool(const Find&)>& take)
+      : context_(context), recursive_(recursive), take_(take) {}
+
+  void run(const aio::Path& given) {
+    aio::Path root = given;
+    std::optional<ForeignKind> kind;
+    bool is_checkpoint = false;
+    const bool readable = trying(given, [&] {
+      root = aio::tidy_path(given);
+      if (aio::path_status(context_, root).type != aio::FileType::directory) {
+        kind = named_file_kind(context_, root);
+      } else {
+        is_checkpoint = !recursive_ && starts_like_manifest(context_, root);
+      }
+    });
+    if (readable) kind || is_checkpoint ? found({root, kind}) : search(root);
+    if (any_found_) return;
+    const char* advice = recursive_ ? "Check the path" : "Check the path, or search recursively";
+    found({.path = root,
+           .fault = Fault{.kind = ErrorKind::incomplete,
+                          .cause = text("there is no checkpoint in {}this folder",
+                                        recursive_ ? "or below " : ""),
+                          .path = to_utf8(root),
+                          .advice = advice}});
+  }
+
+private:
+  void found(const Find& find) { any_found_ = take_(find) || any_found_; }
+
+  bool trying(const aio::Path& path, const std::function<void()>& work) {
+    const std::vector<Fault> faults = faults_of(work);
+    if (!faults.empty()) found({.path = path, .fault = faults.front()});
+    return faults.empty();
+  }
+
+  void search(const aio::Path& folder) {
+    std::vector<std::string> names;
+    bool is_checkpoint = false;
+    trying(folder, [&] {
+      names = aio::list_directory(context_, folder);
+      is_checkpoint = holds_checkpoint(context_, folder, names);
+    });
+    if (is_checkpoint) found({folder});
+    if (is_checkpoint && !recursive_) return;
+    for (const std::string& name : names) claim_members(folder, name);
+    for (const std::string& name : names) {
+      context_.report({"verify", 0, 0});
+      if (format::parse_own_name(name) || name.starts_with(hidden_output_prefix)) continue;
+      const aio::Path child = folder / from_utf8(name);
+      if (members_.erase(child.lexically_normal()) == 0) visit(child, name);
+    }
+  }
+
+  // The files of a sharded set are checked with its index, or by themselves if that is unreadable.
+  void claim_members(const aio::Path& folder, const std::string& name) {
+    if (!name.ends_with(".json") || !interop::has_foreign_name(name)) return;
+    const aio::Path index = folder / from_utf8(name);
+    faults_of([&] {
+      if (file_kind(index) != ForeignKind::sharded_set) return;
+      for (const aio::Path& member : interop::set_members(context_, index)) {
+        if (member.extension() != ".json") members_.insert(member.lexically_normal());
+      }
+    });
+  }
+
+  void visit(const aio::Path& path, const std::string& name) {
+    bool is_folder = false;
+    std::optional<ForeignKind> kind;
+    const bool promising = interop::has_foreign_name(name);
+    if (!promising && !recursive_) return;
+    trying(path, [&] {
+      const auto status = aio::status_if_present(context_, path, aio::Links::keep);
+      is_folder = status && status->type == aio::FileType::directory;
+      if (status && !is_folder && promising) kind = file_kind(path);
+    });
+    if (kind) found({path, kind});
+    if (is_folder && recursive_) search(path);
+  }
+
+  std::optional<ForeignKind> file_kind(const aio::Path& path) {
+    if (aio::path_status(context_, path).type != aio::FileType::regular) return std::nullopt;
+    return interop::recognise_foreign(context_, path);
+  }
+
+  aio::Context& context_;
+  bool recursive_;
+  const std::function<bool(const Find&)>& take_;
+  bool any_found_ = false;
+  std::set<aio::Path> members_; // of the sets found, and not yet passed
+};
+
+} // namespace
+
+void walk(aio::Context& context, const aio::Path& root, bool recursive,
+          const std::function<bool(const Find&)>& take) {
+  Walk(context, recursive, take).run(root);
+}
+
+bool starts_like_manifest(aio::Context& context, const aio::Path& folder) {
+  return checkpoint::read_seal(context, folder).value_or("").starts_with(format::manifest_opening);
+}
+
+bool holds_checkpoint(aio::Context& context, const aio::Path& folder,
+                      const std::vector<std::string>& names) {
+  if (std::ranges::any_of(
+          names, [](const auto& name) { return format::parse_own_name(name).has_value(); })) {
+    return true;
+  }
+  return std::ranges::find(names, format::manifest_name) != names.end() &&
+         starts_like_manifest(context, folder);
+}
+
+ForeignKind named_file_kind(aio::Context& context, const aio::Path& path) {
+  if (aio::path_status(context, path).type == aio::FileType::regular) {
+    if (const auto kind = interop::recognise_foreign(context, path)) return *kind;
+  }
+  throw Error(
+      Fault{.kind = ErrorKind::usage,
+            .cause = "it is not a directory, nor a torch, NumPy or safetensors file or their index",
+            .operation = "open",
+            .path = to_utf8(path),
+            .advice = "Name such a file, or the directory that holds manifest.json"});
+}
+
+std::vector<Fault> faults_of(const std::function<void()>& work) {
+  try {
+    work();
+    return {};
+  } catch (const Error& error) {
+    if (std::ranges::find(error.faults(), ErrorKind::interrupted, &Fault::kind) !=
+        error.faults().end()) {
+      throw;
+    }
+    return error.faults();
+  }
+}
+
+} // namespace dscheckpoint::auditing
