@@ -18,12 +18,17 @@ bool is_sealed(std::string_view source); // whether it matches the checksum that
 
 std::string encode_manifest(const Manifest& manifest);
 
+enum class Coverage {
+  whole,
+  part, // of one rank: the pieces need not tile their tensors
+};
+
 // Throws ErrorKind::damaged, or ErrorKind::usage for a newer format or a manifest over a limit.
 // The result has passed check_contents() and check_extents().
-Manifest decode_manifest(std::string_view source);
+Manifest decode_manifest(std::string_view source, Coverage coverage = Coverage::whole);
 
 // Refuses names, shapes, pieces, aliases and files that do not describe one consistent whole.
-void check_contents(const Manifest& manifest);
+void check_contents(const Manifest& manifest, Coverage coverage = Coverage::whole);
 // Refuses impossible shards, and extents that do not add up to their piece or file.
 void check_extents(const Manifest& manifest);
 

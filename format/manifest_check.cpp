@@ -31,7 +31,7 @@ void check_metadata(const Metadata& metadata) {
   }
 }
 
-void check_pieces(const TensorInfo& tensor) {
+void check_pieces(const TensorInfo& tensor, format::Coverage coverage) {
   if (tensor.pieces.size() == 1 && !tensor.pieces.front().box) return;
   check_limit("the number of pieces", tensor.pieces.size(), limits::max_pieces_per_tensor);
   const Box whole = format::whole_box(tensor.shape);
@@ -45,14 +45,14 @@ void check_pieces(const TensorInfo& tensor) {
       filled.push_back(&*piece.box);
     }
   }
-  format::check_tiling(std::move(filled), tensor.shape);
+  if (coverage == format::Coverage::whole) format::check_tiling(std::move(filled), tensor.shape);
 }
 
-void check_tensor(const Manifest& manifest, const TensorInfo& tensor) {
+void check_tensor(const Manifest& manifest, const TensorInfo& tensor, format::Coverage coverage) {
   check_limit("the length of the name", tensor.name.size(), limits::max_name_bytes);
   if (!is_utf8(tensor.name)) refuse("the name is not UTF-8");
   byte_size(tensor.dtype, tensor.shape);
-  if (!tensor.alias_of) return check_pieces(tensor);
+  if (!tensor.alias_of) return check_pieces(tensor, coverage);
   if (*tensor.alias_of >= manifest.tensors.size()) refuse("it is an alias of no tensor");
   const TensorInfo& target = manifest.tensors[*tensor.alias_of];
   if (target.alias_of) refuse("it is an alias of an alias");
@@ -119,7 +119,7 @@ std::uint64_t content_bytes(const Manifest& manifest) {
   return total;
 }
 
-void format::check_contents(const Manifest& manifest) {
+void format::check_contents(const Manifest& manifest, Coverage coverage) {
   check_limit("the tensor count", manifest.tensors.size(), limits::max_tensors);
   check_limit("the file count", manifest.files.size(), limits::max_files);
   check_limit("the folder count", manifest.directories.size(), limits::max_files);
@@ -128,7 +128,7 @@ void format::check_contents(const Manifest& manifest) {
   for (const TensorInfo& tensor : manifest.tensors) {
     about_tensor(tensor.name, [&] {
       if (!names.insert(tensor.name).second) refuse("the name is used twice");
-      check_tensor(manifest, tensor);
+      check_tensor(manifest, tensor, coverage);
     });
   }
   check_paths(manifest);

@@ -272,13 +272,13 @@ std::string encode_manifest(const Manifest& manifest) {
   return seal_manifest(rest);
 }
 
-Manifest decode_manifest(std::string_view source) {
+Manifest decode_manifest(std::string_view source, Coverage coverage) {
   check_seal(source);
   Manifest manifest = read_manifest(json::Document(source).root());
   // What would be a caller's mistake in a save is damage in a file.
   amending(
       [&] {
-        check_contents(manifest);
+        check_contents(manifest, coverage);
         check_extents(manifest);
       },
       [](Fault& fault) { fault.kind = ErrorKind::damaged; });

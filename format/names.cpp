@@ -10,7 +10,6 @@
 namespace dscheckpoint::format {
 namespace {
 
-constexpr std::size_t id_digits = 32;
 constexpr std::string_view parity_suffix = ".parity";
 constexpr std::string_view spare_suffix = ".spare";
 
@@ -20,6 +19,7 @@ std::string_view suffix_of(Role role) {
   case Role::starting: return ".tmp";
   case Role::pending: return ".pending";
   case Role::dead: return ".dead";
+  case Role::meeting: return ".meeting";
   }
   return {};
 }
@@ -48,6 +48,10 @@ std::string parity_name(std::string_view shard_name) {
 
 std::string spare_name(std::string_view id) { return text("{}{}", id, spare_suffix); }
 
+std::string meeting_name(std::string_view job_id, std::uint64_t serial) {
+  return text("{}-{}{}", job_id, serial, suffix_of(Role::meeting));
+}
+
 std::string marker_name(std::string_view id, Role role) {
   return text("{}{}", id, suffix_of(role));
 }
@@ -59,6 +63,7 @@ std::optional<OwnFile> parse_own_name(std::string_view name) {
   for (const Role role : {Role::starting, Role::pending, Role::dead}) {
     if (suffix == suffix_of(role)) return OwnFile{id, role};
   }
+  if (meeting_serial(name)) return OwnFile{id, Role::meeting};
   const bool is_data =
       shard_number(name) || number_before(parity_suffix, name) || suffix == spare_suffix;
   return is_data ? std::optional(OwnFile{id, Role::shard}) : std::nullopt;
@@ -66,6 +71,10 @@ std::optional<OwnFile> parse_own_name(std::string_view name) {
 
 std::optional<std::uint64_t> shard_number(std::string_view name) {
   return number_before(suffix_of(Role::shard), name);
+}
+
+std::optional<std::uint64_t> meeting_serial(std::string_view name) {
+  return number_before(suffix_of(Role::meeting), name);
 }
 
 void check_stored_path(std::string_view path) {

@@ -29,8 +29,20 @@ std::string new_id() {
 }
 
 Attempt::Attempt(aio::Context& context, const aio::Path& directory, bool overwrite)
-    : context_(context), directory_(aio::tidy_path(directory)), overwrite_(overwrite),
-      new_directories_(context, directory_) {
+    : context_(context), directory_(aio::tidy_path(directory)), overwrite_(overwrite) {
+  begin();
+}
+
+Attempt::Attempt(aio::Context& context, const Turn& turn, bool overwrite)
+    : context_(context), directory_(turn.directory), overwrite_(overwrite), turn_(turn) {
+  begin();
+}
+
+Attempt::Attempt(aio::Context& context, const Turn& turn, std::string id)
+    : context_(context), directory_(turn.directory), turn_(turn), id_(std::move(id)) {}
+
+void Attempt::begin() {
+  new_directories_.emplace(context_, directory_);
   check_destination();
   try {
     constexpr unsigned most_tries = 8;
@@ -40,7 +52,7 @@ Attempt::Attempt(aio::Context& context, const aio::Path& directory, bool overwri
              text("another process keeps removing this save's files from {}", to_utf8(directory_)));
       }
     }
-    clear_abandoned(context_, directory_, id_);
+    clear_abandoned(context_, directory_, id_, turn_ ? Spared{turn_->job_id} : Spared{});
   } catch (...) {
     remove_files();
     throw;
@@ -48,7 +60,8 @@ Attempt::Attempt(aio::Context& context, const aio::Path& directory, bool overwri
 }
 
 Attempt::~Attempt() {
-  if (!keep_files_) remove_files();
+  if (keep_files_) return;
+  turn_ && turn_->rank == 0 ? remove_for_all() : remove_files();
 }
 
 void Attempt::check_destination() {
@@ -93,7 +106,11 @@ bool Attempt::place_marker() {
 }
 
 aio::Path Attempt::claim_shard(std::uint64_t number) {
-  return claim(format::shard_name(id_, number));
+  return claim(format::shard_name(id_, turn_ ? number * turn_->size + turn_->rank : number));
+}
+
+bool Attempt::is_in_lane(std::string_view shard_name) const {
+  return !turn_ || format::shard_number(shard_name).value_or(0) % turn_->size == turn_->rank;
 }
 
 aio::Path Attempt::claim(std::string_view name) {
@@ -150,26 +167,39 @@ void Attempt::commit() {
   amending(
       [&] {
         aio::sync_directory(context_, directory_);
-        new_directories_.sync_parents();
+        new_directories_->sync_parents();
       },
       [](Fault& fault) {
         fault.advice = "The new checkpoint is whole, but may not survive a power cut. Save again";
       });
-  new_directories_.keep();
+  new_directories_->keep();
   lock_.reset();
-  clear_abandoned(context_, directory_, id_);
+  // Every rank has come to this meeting, so none needs the job's earlier ones.
+  clear_abandoned(context_, directory_, id_,
+                  turn_ ? Spared{turn_->job_id, turn_->serial} : Spared{});
   if (overwrite_) clear_replaced(context_, directory_, id_, seal_);
 }
 
 // The marker goes last: while it is there, the next save knows that the rest is abandoned.
 void Attempt::remove_files() noexcept {
-  if (!lock_) return;
   bool all_gone = true;
   for (const aio::Path& shard : shards_) all_gone = aio::discard_file(context_, shard) && all_gone;
+  if (!lock_) return;
   lock_.reset();
   if (!all_gone) return;
   aio::discard_file(context_, directory_ / format::marker_name(id_, format::Role::starting));
   aio::discard_file(context_, marker_);
+}
+
+// Other ranks may still be writing, and shards without a marker would pass for committed ones.
+void Attempt::remove_for_all() noexcept {
+  tidying(context_, [&] {
+    const aio::Path dead = directory_ / format::marker_name(id_, format::Role::dead);
+    const aio::Status renamed = aio::rename_path(context_, marker_, dead, true);
+    if (renamed.cause != aio::Cause::not_found) aio::check(renamed, marker_);
+    const SaveFiles files = list_saves(context_, directory_)[id_];
+    for (const std::string& name : files.shards) aio::discard_file(context_, directory_ / name);
+  });
 }
 
 } // namespace dscheckpoint::checkpoint

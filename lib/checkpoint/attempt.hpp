@@ -3,6 +3,7 @@
 
 #include "aio/file.hpp"
 #include "aio/paths.hpp"
+#include "checkpoint/turn.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -13,6 +14,11 @@ class Attempt {
 public:
   // Refuses a destination that is taken, or on which a commit could not work.
   Attempt(aio::Context& context, const aio::Path& directory, bool overwrite);
+  // Rank 0's, for a group. On failure it removes the shards of all ranks, and leaves a dead marker
+  // for the last of them to remove.
+  Attempt(aio::Context& context, const Turn& turn, bool overwrite);
+  // Another rank's, which joins that one. It only adds files.
+  Attempt(aio::Context& context, const Turn& turn, std::string id);
   Attempt(const Attempt&) = delete;
   Attempt& operator=(const Attempt&) = delete;
   ~Attempt();
@@ -21,23 +27,30 @@ public:
   [[nodiscard]] const aio::Path& directory() const { return directory_; }
 
   // The path for a shard that the caller is about to create. Threads may call this side by side.
+  // Of a group, rank r has the numbers r, r + size, r + 2 size and so on.
   aio::Path claim_shard(std::uint64_t number);
   aio::Path claim(std::string_view name); // the same for another file of this save's data
+  // Whether this rank would give a shard that number. A base's other shards are other ranks'.
+  [[nodiscard]] bool is_in_lane(std::string_view shard_name) const;
+  void hand_over() { keep_files_ = true; } // to rank 0, which commits them or removes them
 
   // With every shard synced and closed: makes them and the manifest durable, still uncommitted.
   void stage(std::string_view manifest, bool read_back);
   void commit();
 
 private:
+  void begin();
   void check_destination();
   bool place_marker();
   void remove_files() noexcept;
+  void remove_for_all() noexcept;
   [[nodiscard]] bool is_committed();
 
   aio::Context& context_;
   aio::Path directory_;
-  bool overwrite_;
-  aio::NewDirectories new_directories_;
+  bool overwrite_ = false;
+  std::optional<Turn> turn_;
+  std::optional<aio::NewDirectories> new_directories_;
   std::string id_;
   aio::Path marker_;
   std::unique_ptr<aio::File> lock_;

@@ -1,5 +1,6 @@
 #include "aio/paths.hpp"
-#include "checkpoint/save_queue.hpp"
+#include "checkpoint/group_save.hpp"
+#include "checkpoint/writer.hpp"
 
 namespace dscheckpoint {
 
@@ -8,11 +9,16 @@ BackgroundSaver::BackgroundSaver(const BackgroundOptions& options)
 
 PendingSave BackgroundSaver::save(Contents contents, const std::filesystem::path& path,
                                   const SaveOptions& options, const Deferred& deferred) {
-  static_cast<void>(aio::Context(options.io)); // refuses bad options at once
   // The caller may change its working directory before the save runs.
   const aio::Path fixed_path = std::filesystem::absolute(aio::tidy_path(path));
   SaveOptions fixed = options;
   if (!fixed.base.empty()) fixed.base = std::filesystem::absolute(fixed.base);
+  if (checkpoint::has_group(options)) {
+    return std::make_shared<checkpoint::GroupSave>(fixed_path, fixed)
+        ->start(*queue_, std::move(contents), deferred, !options.base.empty());
+  }
+  static_cast<void>(aio::Context(options.io)); // refuses bad options at once
+  checkpoint::check_options(options);
   const auto write = [fixed_path, fixed](const Contents& captured) {
     return dscheckpoint::save(captured, fixed_path, fixed);
   };

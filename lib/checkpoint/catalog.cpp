@@ -17,7 +17,16 @@ struct PiecePlace {
   std::size_t piece;
 };
 
-PiecePlace add_piece(Manifest& manifest, TensorIndex& index, const TensorData& entry) {
+void check_replica(const TensorData& entry, bool in_group) {
+  if (!entry.replica) return;
+  const auto [index, holders] = *entry.replica;
+  if (index >= holders) refuse("there is no replica {} among {} holders", index, holders);
+  if (holders > 1 && !in_group) refuse("it has {} holders, but no group saves it", holders);
+}
+
+PiecePlace add_piece(Manifest& manifest, TensorIndex& index, const TensorData& entry,
+                     bool in_group) {
+  check_replica(entry, in_group);
   const Shape& shape = entry.box ? entry.box->shape : entry.shape;
   const std::uint64_t size = byte_size(entry.dtype, shape);
   if (entry.data.size_bytes() != size) {
@@ -27,10 +36,11 @@ PiecePlace add_piece(Manifest& manifest, TensorIndex& index, const TensorData& e
   const auto [found, is_new] = index.try_emplace(entry.name, manifest.tensors.size());
   if (is_new) manifest.tensors.push_back({entry.name, entry.dtype, entry.shape});
   TensorInfo& tensor = manifest.tensors[found->second];
-  if (!is_new && !entry.box) refuse("the name is used twice");
+  if (!tensor.pieces.empty() && !entry.box) refuse("the name is used twice");
   if (tensor.dtype != entry.dtype || tensor.shape != entry.shape) {
     refuse("its pieces differ in dtype or shape");
   }
+  if (in_group && size == 0) return {found->second, 0}; // it only declares the tensor
   tensor.pieces.push_back({entry.box, {}});
   return {found->second, tensor.pieces.size() - 1};
 }
@@ -79,25 +89,32 @@ void check_state(const std::string& state) {
 
 } // namespace
 
-Catalog::Catalog(const Contents& contents)
+Catalog::Catalog(const Contents& contents, const std::vector<TensorInfo>* held)
     : manifest{.metadata = contents.metadata,
                .directories = contents.directories,
                .state = contents.state} {
   check_state(contents.state);
   TensorIndex index(contents.tensors.size());
   std::vector<PiecePlace> places;
+  if (held != nullptr) {
+    manifest.tensors = *held;
+    for (const TensorInfo& tensor : *held) index.emplace(tensor.name, index.size());
+  }
   manifest.tensors.reserve(contents.tensors.size() + contents.aliases.size());
   for (const TensorData& entry : contents.tensors) {
-    places.push_back(about_tensor(entry.name, [&] { return add_piece(manifest, index, entry); }));
+    places.push_back(about_tensor(
+        entry.name, [&] { return add_piece(manifest, index, entry, held != nullptr); }));
   }
   for (const Alias& alias : contents.aliases) add_alias(manifest, index, alias);
   for (const FileData& entry : contents.files) {
     manifest.files.push_back(describe_file(manifest, index, entry));
   }
-  format::check_contents(manifest);
+  format::check_contents(manifest,
+                         held != nullptr ? format::Coverage::part : format::Coverage::whole);
 
   for (std::size_t i = 0; i < contents.tensors.size(); ++i) {
     const TensorData& entry = contents.tensors[i];
+    if (entry.data.size_bytes() == 0) continue;
     Piece& piece = manifest.tensors[places[i].tensor].pieces[places[i].piece];
     items.push_back({&entry.data, entry.dtype, &entry.name, false, &piece.data});
   }

@@ -16,7 +16,8 @@ struct Item {
 
 // It points into `contents`, and into itself.
 struct Catalog {
-  explicit Catalog(const Contents& contents);
+  // With `held` it is one rank's part, which lists those tensors first and need not fill any.
+  explicit Catalog(const Contents& contents, const std::vector<TensorInfo>* held = nullptr);
   Catalog(const Catalog&) = delete;
   Catalog& operator=(const Catalog&) = delete;
 

@@ -2,6 +2,7 @@
 
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
+#include "checkpoint/meeting_folder.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
@@ -108,6 +109,7 @@ std::map<std::string, SaveFiles> list_saves(aio::Context& context, const aio::Pa
     SaveFiles& files = saves[std::string(own->id)];
     switch (own->role) {
     case Role::shard: files.shards.push_back(name); break;
+    case Role::meeting: files.meetings.push_back(name); break;
     case Role::starting: files.starting = true; break;
     case Role::pending: files.pending = true; break;
     case Role::dead: files.dead = true; break;
@@ -121,13 +123,32 @@ bool may_be_running(aio::Context& context, const aio::Path& marker) {
   return file && !file->try_lock().ok();
 }
 
-void clear_abandoned(aio::Context& context, const aio::Path& directory, std::string_view own_id) {
+bool Spared::covers(std::string_view meeting_name) const {
+  return meeting_name.substr(0, format::id_digits) == job_id &&
+         format::meeting_serial(meeting_name) >= first_serial;
+}
+
+void clear_abandoned(aio::Context& context, const aio::Path& directory, std::string_view own_id,
+                     const Spared& spared) {
   tidying(context, [&] {
     for (const auto& save : list_saves(context, directory)) {
       if (save.first == own_id) continue;
       tidying(context, [&] { clear_if_abandoned(context, directory, save.first, save.second); });
+      for (const std::string& name : save.second.meetings) {
+        const MeetingFolder meeting(context, directory / name);
+        tidying(context, [&] {
+          if (!spared.covers(name) && !meeting.may_be_in_use()) meeting.remove();
+        });
+      }
     }
   });
+}
+
+void clear_dead(aio::Context& context, const aio::Path& directory) {
+  if (!aio::status_if_present(context, directory)) return;
+  for (const auto& [id, files] : list_saves(context, directory)) {
+    if (files.dead && !files.pending) clear_if_abandoned(context, directory, id, files);
+  }
 }
 
 void clear_replaced(aio::Context& context, const aio::Path& directory, std::string_view own_id,
@@ -138,7 +159,8 @@ void clear_replaced(aio::Context& context, const aio::Path& directory, std::stri
     std::map<std::string, SaveFiles> saves = list_saves(context, directory);
     std::erase_if(saves, [&](const auto& save) {
       const aio::Path marker = directory / format::marker_name(save.first, Role::pending);
-      return save.first == own_id || aio::status_if_present(context, marker);
+      return save.first == own_id || save.second.shards.empty() ||
+             aio::status_if_present(context, marker);
     });
     if (saves.empty() || read_seal(context, directory) != seal) return;
     for (const auto& save : saves) discard_shards(context, directory, save.second);

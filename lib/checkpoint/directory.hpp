@@ -27,6 +27,7 @@ std::optional<std::string> read_seal(aio::Context& context, const aio::Path& dir
 // The files of one save, by the names that only we give.
 struct SaveFiles {
   std::vector<std::string> shards;
+  std::vector<std::string> meetings; // only where the id is a job's
   bool starting = false;
   bool pending = false;
   bool dead = false;
@@ -40,9 +41,20 @@ bool may_be_running(aio::Context& context, const aio::Path& marker);
 // Runs `work`, which clears away old files, and turns its Error into a warning.
 void tidying(aio::Context& context, const std::function<void()>& work);
 
+// A job's meetings from one on. Even one that nobody is in may hold news for a rank yet to come.
+struct Spared {
+  std::string job_id;
+  std::uint64_t first_serial = 0;
+
+  [[nodiscard]] bool covers(std::string_view meeting_name) const;
+};
+
 // Removes the files of saves whose process is gone, and warns of what it cannot remove. Each such
 // save is first made unable to commit, so a wrong guess costs it an error and harms nothing.
-void clear_abandoned(aio::Context& context, const aio::Path& directory, std::string_view own_id);
+void clear_abandoned(aio::Context& context, const aio::Path& directory, std::string_view own_id,
+                     const Spared& spared = {});
+// The same, for only those saves that are unable to commit already.
+void clear_dead(aio::Context& context, const aio::Path& directory);
 
 // Removes the shards of earlier generations, if the manifest is still the one with `seal`, which
 // must be durable. Otherwise the later save that replaced it does so. Failures are warnings.

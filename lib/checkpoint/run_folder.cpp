@@ -3,8 +3,10 @@
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/attempt.hpp"
+#include "checkpoint/meeting_folder.hpp"
 #include "format/checksum.hpp"
 #include "format/names.hpp"
+#include "format/parity.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -58,8 +60,8 @@ void describe_uncommitted(aio::Context& context, StepInfo& info) {
 }
 
 // The files of a step folder that no checkpoint needs and no running save owns.
-std::vector<aio::Path> find_garbage(aio::Context& context, const aio::Path& directory) {
-  const std::map<std::string, SaveFiles> saves = list_saves(context, directory);
+std::vector<aio::Path> find_garbage(aio::Context& context, const aio::Path& directory,
+                                    const std::map<std::string, SaveFiles>& saves) {
   const bool has_markers = std::ranges::any_of(saves, [](const auto& save) {
     return save.second.starting || save.second.pending || save.second.dead;
   });
@@ -91,16 +93,37 @@ void remove_dead_shards(aio::Context& context, const aio::Path& directory) {
   aio::sync_directory(context, directory);
 }
 
-void collect_step(aio::Context& context, const aio::Path& directory, bool dry_run, Garbage& out) {
+void collect_meeting(aio::Context& context, const aio::Path& path, bool dry_run,
+                     const Spared& spared, Garbage& out) {
+  const MeetingFolder meeting(context, path);
+  if (spared.covers(to_utf8(path.filename())) || meeting.may_be_in_use()) return;
+  std::uint64_t size_bytes = 0;
+  for (const aio::Path& file : meeting.files()) {
+    size_bytes += aio::status_if_present(context, file).value_or(aio::FileStatus{}).size_bytes;
+  }
+  if (!dry_run) meeting.remove();
+  if (!dry_run && aio::status_if_present(context, path, aio::Links::keep)) return;
+  out.files.push_back(path);
+  out.size_bytes += size_bytes;
+}
+
+void collect_step(aio::Context& context, const aio::Path& directory, bool dry_run,
+                  const Spared& spared, Garbage& out) {
   const auto status = aio::status_if_present(context, directory, aio::Links::keep);
   if (!status || status->type != aio::FileType::directory) return;
+  const std::map<std::string, SaveFiles> saves = list_saves(context, directory);
+  for (const auto& save : saves) {
+    for (const std::string& name : save.second.meetings) {
+      collect_meeting(context, directory / name, dry_run, spared, out);
+    }
+  }
   std::map<aio::Path, std::uint64_t> sizes;
-  for (const aio::Path& path : find_garbage(context, directory)) {
+  for (const aio::Path& path : find_garbage(context, directory, saves)) {
     if (const auto file = aio::status_if_present(context, path)) sizes[path] = file->size_bytes;
   }
   if (!dry_run && !sizes.empty()) {
     remove_dead_shards(context, directory);
-    clear_abandoned(context, directory, {});
+    clear_abandoned(context, directory, {}, spared);
   }
   for (const auto& [path, size] : sizes) {
     if (!dry_run && aio::status_if_present(context, path)) continue;
@@ -123,6 +146,8 @@ RunFolder::Names RunFolder::read_names(aio::Context& context) const {
       names.run_ids.insert(name.substr(run_prefix.size()));
     } else if (const std::optional<std::uint64_t> step = parse_step_name(name)) {
       names.steps.push_back(*step);
+    } else if (format::meeting_serial(name)) {
+      names.meetings.push_back(name);
     }
   }
   std::ranges::sort(names.steps);
@@ -144,7 +169,8 @@ void RunFolder::describe_committed(aio::Context& context, const Names& names,
   Summary& summary = summaries_[info.step];
   if (summary.seal.empty() || summary.seal != seal) {
     Stored stored = open_stored(context, info.path);
-    summary = {stored.seal, stored.manifest.run, stored.manifest.created, stored.manifest_bytes,
+    summary = {stored.seal, stored.manifest.run, stored.manifest.created,
+               stored.manifest_bytes * (stored.manifest.has_spare ? 2 : 1),
                std::move(stored.manifest.shards)};
   }
   info.status = StepStatus::complete;
@@ -158,7 +184,7 @@ void RunFolder::describe_committed(aio::Context& context, const Names& names,
     info.metric = summary.run->metric;
   }
   for (const ShardInfo& shard : summary.shards) {
-    info.stored_bytes += shard.size_bytes;
+    info.stored_bytes += format::stored_bytes(shard);
     const auto found = aio::status_if_present(context, info.path / shard.name);
     if (found && found->size_bytes == shard.size_bytes) continue;
     mark_damaged(info, info.path / shard.name,
@@ -210,10 +236,14 @@ std::vector<StepInfo> RunFolder::list(aio::Context& context) {
   return steps;
 }
 
-Garbage RunFolder::collect(aio::Context& context, bool dry_run) const {
+Garbage RunFolder::collect(aio::Context& context, bool dry_run, const Spared& spared) const {
   Garbage garbage;
-  for (const std::uint64_t step : read_names(context).steps) {
-    tidying(context, [&] { collect_step(context, path_of(step), dry_run, garbage); });
+  const Names names = read_names(context);
+  for (const std::string& name : names.meetings) {
+    tidying(context, [&] { collect_meeting(context, root_ / name, dry_run, spared, garbage); });
+  }
+  for (const std::uint64_t step : names.steps) {
+    tidying(context, [&] { collect_step(context, path_of(step), dry_run, spared, garbage); });
   }
   return garbage;
 }
@@ -230,34 +260,44 @@ void delete_checkpoint(aio::Context& context, const aio::Path& directory) {
   aio::discard_directory(context, directory);
 }
 
-std::optional<StepInfo> use_latest(const aio::Path& root, const std::vector<StepInfo>& steps,
-                                   const std::function<void(const StepInfo&)>& use,
-                                   const std::function<void(const std::string&)>& warn) {
-  std::vector<Fault> faults;
-  for (auto info = steps.rbegin(); info != steps.rend(); ++info) {
-    std::optional<Fault> fault = info->fault;
-    if (info->status == StepStatus::complete) {
-      try {
-        use(*info);
-        return *info;
-      } catch (const Error& error) {
-        if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::incomplete) throw;
-        fault = error.fault();
-      }
-    }
-    warn(text("passing over step {}: {}", info->step,
-              fault ? fault->describe() : text("{} was not committed", to_utf8(info->path))));
-    if (fault) faults.push_back(std::move(*fault));
+const StepInfo* Candidates::next(const aio::Path& root, const Warn& warn) {
+  while (!steps_.empty()) {
+    if (steps_.back().status == StepStatus::complete) return &steps_.back();
+    pass_over(steps_.back().fault, warn);
   }
-  if (faults.empty()) return std::nullopt;
-  faults.insert(
-      faults.begin(),
+  if (faults_.empty()) return nullptr;
+  faults_.insert(
+      faults_.begin(),
       {.kind = ErrorKind::damaged,
-       .cause = text("every checkpoint of this run is damaged ({} in all)", faults.size()),
+       .cause = text("every checkpoint of this run is damaged ({} in all)", faults_.size()),
        .operation = "resume",
        .path = to_utf8(root),
        .advice = "Bring back a good copy, or move these away to start afresh"});
-  throw Error(std::move(faults));
+  throw Error(std::move(faults_));
+}
+
+void Candidates::pass_over(std::optional<Fault> fault, const Warn& warn) {
+  const StepInfo& info = steps_.back();
+  warn(text("passing over step {}: {}", info.step,
+            fault ? fault->describe() : text("{} was not committed", to_utf8(info.path))));
+  if (fault) faults_.push_back(std::move(*fault));
+  steps_.pop_back();
+}
+
+std::optional<StepInfo> use_latest(const aio::Path& root, const std::vector<StepInfo>& steps,
+                                   const std::function<void(const StepInfo&)>& use,
+                                   const std::function<void(const std::string&)>& warn) {
+  Candidates candidates(steps);
+  while (const StepInfo* info = candidates.next(root, warn)) {
+    try {
+      use(*info);
+      return *info;
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::incomplete) throw;
+      candidates.pass_over(error.fault(), warn);
+    }
+  }
+  return std::nullopt;
 }
 
 } // namespace dscheckpoint::checkpoint

@@ -110,9 +110,17 @@ void SaveQueue::retire_oldest() {
   unfinished_.pop_front();
 }
 
-void SaveQueue::check() {
+void SaveQueue::retire(bool all) {
   check_process();
-  while (!unfinished_.empty() && is_ready(*unfinished_.front().save)) retire_oldest();
+  while (!unfinished_.empty() && (all || is_ready(*unfinished_.front().save))) retire_oldest();
+}
+
+void SaveQueue::check() {
+  retire(false);
+  throw_unnoticed();
+}
+
+void SaveQueue::throw_unnoticed() {
   std::vector<Fault> faults;
   for (; !unchecked_.empty(); unchecked_.pop_front()) {
     if (unchecked_.front()->noticed.exchange(true)) continue;
@@ -132,19 +140,18 @@ void SaveQueue::check() {
 }
 
 void SaveQueue::wait() {
-  check_process();
-  while (!unfinished_.empty()) retire_oldest();
-  check();
+  retire(true);
+  throw_unnoticed();
 }
 
-std::vector<aio::Buffer> SaveQueue::take_buffers(std::size_t count) {
+std::vector<aio::Buffer> SaveQueue::take_buffers(std::size_t count, bool checking) {
   const auto in_use = [&] {
     std::size_t total = 0;
     for (const Entry& entry : unfinished_) total += entry.buffer_count;
     return total;
   };
   while (unfinished_.size() >= most_unfinished || in_use() + count > most_buffers_) retire_oldest();
-  check();
+  checking ? check() : retire(false);
   while (idle_buffers_.size() < count) idle_buffers_.emplace_back(buffer_bytes_);
   const auto first = idle_buffers_.end() - static_cast<std::ptrdiff_t>(count);
   std::vector<aio::Buffer> taken(std::make_move_iterator(first),
@@ -176,8 +183,10 @@ void SaveQueue::start(Contents contents, SaveTask task, std::size_t buffer_count
 PendingSave SaveQueue::add(Contents contents, const Deferred& deferred, SaveTask task) {
   check_process();
   for (const Entry& entry : unfinished_) entry.save->fence();
-  check();
-  static_cast<void>(Catalog(contents)); // refuses bad contents while the caller is listening
+  if (!task.in_group) {
+    check();
+    static_cast<void>(Catalog(contents)); // refuses bad contents while the caller is listening
+  }
 
   const auto save = std::make_shared<QueuedSave>();
   save->process = process_;
@@ -186,7 +195,7 @@ PendingSave SaveQueue::add(Contents contents, const Deferred& deferred, SaveTask
   Snapshot& snapshot = *save->snapshot;
   const std::size_t count =
       std::min(divide_up(snapshot.size_bytes(), buffer_bytes_), most_buffers_);
-  snapshot.adopt(take_buffers(count), task.rereads);
+  snapshot.adopt(take_buffers(count, !task.in_group), task.rereads);
   snapshot.copy_eager(task.threads);
   start(std::move(contents), std::move(task), count, save);
   if (snapshot.has_deferred() && !snapshot.holds_up_caller()) return PendingSave(save);

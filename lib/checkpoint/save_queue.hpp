@@ -13,7 +13,8 @@ namespace dscheckpoint::checkpoint {
 struct SaveTask {
   std::function<SaveResult(const Contents&)> write;
   unsigned threads = 0;
-  bool rereads = false; // see Snapshot::adopt()
+  bool rereads = false;  // see Snapshot::adopt()
+  bool in_group = false; // the caller checks the contents, and earlier saves' failures stay unseen
 };
 
 struct QueuedSave {
@@ -40,6 +41,9 @@ public:
   PendingSave add(Contents contents, const Deferred& deferred, SaveTask task);
   void check();
   void wait();
+  // Their two halves.
+  void retire(bool all);
+  void throw_unnoticed();
 
 private:
   struct Entry {
@@ -51,7 +55,7 @@ private:
   explicit SaveQueue(const BackgroundOptions& options);
   void check_process() const;
   void retire_oldest();
-  std::vector<aio::Buffer> take_buffers(std::size_t count);
+  std::vector<aio::Buffer> take_buffers(std::size_t count, bool checking);
   void start(Contents contents, SaveTask task, std::size_t buffer_count,
              const std::shared_ptr<QueuedSave>& save);
 

@@ -3,9 +3,13 @@
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/audit.hpp"
+#include "checkpoint/group_save.hpp"
+#include "checkpoint/parity_writer.hpp"
 #include "checkpoint/reuse.hpp"
 #include "checkpoint/shard_writer.hpp"
+#include "checkpoint/spare.hpp"
 #include "format/manifest.hpp"
+#include "format/names.hpp"
 
 #include <chrono>
 #include <unordered_set>
@@ -27,12 +31,15 @@ std::string time_now() {
 
 // Where a file takes one write at a time, each worker gets a shard of its own.
 std::uint64_t shard_bytes_for(const aio::Context& context, const aio::VolumeStatus& volume,
-                              const std::vector<PlannedBlock*>& blocks, std::uint64_t limit) {
-  if (!volume.serial_writes) return limit;
+                              const std::vector<PlannedBlock*>& blocks,
+                              const SaveOptions& options) {
   constexpr std::uint64_t smallest_share = std::uint64_t{32} << 20;
   const std::size_t block_bytes = context.options().block_size_bytes;
   std::uint64_t total = 0;
   for (const PlannedBlock* block : blocks) total += block->size_bytes;
+  const std::uint64_t limit = options.shard_size_bytes;
+  if (options.parity > 0) return shard_bytes_with_parity(total, limit, block_bytes, options.parity);
+  if (!volume.serial_writes) return limit;
   const std::uint64_t share = total / context.staffing(blocks.size(), block_bytes).workers;
   return std::min(limit, std::max(smallest_share, share + block_bytes));
 }
@@ -57,31 +64,33 @@ void read_back(aio::Context& context, const Stored& stored) {
 
 } // namespace
 
-SaveResult write(aio::Context& context, const Contents& contents, const aio::Path& path,
-                 const SaveOptions& options, const std::optional<RunRecord>& run) {
+void check_options(const SaveOptions& options) {
   if (options.shard_size_bytes < limits::page_bytes) {
     refuse("the shard size must be at least 4096, not {}", options.shard_size_bytes);
   }
-  Catalog catalog(contents);
+  check_parity_share(options.parity);
+}
+
+Written write_data(aio::Context& context, Attempt& attempt, const Contents& contents,
+                   Catalog& catalog, const SaveOptions& options) {
   Layout layout(catalog.items, std::min<std::uint64_t>(context.options().block_size_bytes,
                                                        round_down(options.shard_size_bytes)));
-  Attempt attempt(context, path, options.overwrite);
-
   std::vector<PlannedBlock*> blocks;
   for (PlannedBlock& block : layout.blocks()) blocks.push_back(&block);
   std::vector<ShardInfo> reused;
-  if (!options.base.empty()) reused = reuse_shards(context, attempt, layout, options.base, blocks);
+  if (!options.base.empty()) {
+    reused = reuse_shards(context, attempt, layout, options.base, blocks, options.parity > 0);
+  }
   WritePlan plan{.compression = options.compression,
-                 .volume = aio::volume_status(context, attempt.directory())};
-  plan.shards = place_in_shards(
-      blocks, shard_bytes_for(context, plan.volume, blocks, options.shard_size_bytes),
-      reused.size());
+                 .volume = aio::volume_status(context, attempt.directory()),
+                 .parity = options.parity};
+  plan.shards = place_in_shards(blocks, shard_bytes_for(context, plan.volume, blocks, options),
+                                reused.size());
   layout.record_extents();
 
   Stored stored{attempt.directory(), std::move(catalog.manifest)};
   Manifest& manifest = stored.manifest;
   manifest.id = attempt.id();
-  manifest.run = run;
   manifest.created = time_now();
   manifest.writer = text("dscheckpoint {}", version());
   manifest.shards = reused;
@@ -91,18 +100,42 @@ SaveResult write(aio::Context& context, const Contents& contents, const aio::Pat
   check_sources_unchanged(contents);
   format::check_extents(manifest);
   if (options.verify) read_back(context, stored);
+  Written written{std::move(manifest)};
+  for (const ShardInfo& shard : reused) written.reused_bytes += format::stored_bytes(shard);
+  return written;
+}
 
+SaveResult stage(aio::Context& context, Attempt& attempt, Written& written,
+                 const SaveOptions& options) {
+  Manifest& manifest = written.manifest;
+  manifest.has_spare = options.parity > 0;
   const std::string encoded = format::encode_manifest(manifest);
   SaveResult result{.id = manifest.id,
                     .tensor_count = manifest.tensors.size(),
                     .file_count = manifest.files.size(),
                     .shard_count = manifest.shards.size(),
                     .content_bytes = content_bytes(manifest),
-                    .stored_bytes = encoded.size()};
-  for (const ShardInfo& shard : manifest.shards) result.stored_bytes += shard.size_bytes;
-  for (const ShardInfo& shard : reused) result.reused_bytes += shard.size_bytes;
+                    .stored_bytes = encoded.size(),
+                    .reused_bytes = written.reused_bytes};
+  for (const ShardInfo& shard : manifest.shards) result.stored_bytes += format::stored_bytes(shard);
+  if (manifest.has_spare) {
+    result.stored_bytes += encoded.size();
+    write_manifest_copy(context, attempt.claim(format::spare_name(manifest.id)), encoded,
+                        options.verify);
+  }
   attempt.stage(encoded, options.verify);
   context.report({"save", result.content_bytes, result.content_bytes});
+  return result;
+}
+
+SaveResult write(aio::Context& context, const Contents& contents, const aio::Path& path,
+                 const SaveOptions& options, const std::optional<RunRecord>& run) {
+  check_options(options);
+  Catalog catalog(contents);
+  Attempt attempt(context, path, options.overwrite);
+  Written written = write_data(context, attempt, contents, catalog, options);
+  written.manifest.run = run;
+  SaveResult result = stage(context, attempt, written, options);
   attempt.commit();
   return result;
 }
@@ -118,6 +151,7 @@ std::optional<Compression> parse_compression(std::string_view name) {
 
 SaveResult save(const Contents& contents, const std::filesystem::path& path,
                 const SaveOptions& options) {
+  if (checkpoint::has_group(options)) return checkpoint::GroupSave(path, options).run(contents);
   aio::Context context(options.io);
   return context.with_statistics(
       [&] { return checkpoint::write(context, contents, path, options); });

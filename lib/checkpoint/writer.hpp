@@ -1,13 +1,28 @@
 // The one writer, for callers that already have a context.
 #pragma once
 
-#include "aio/context.hpp"
-#include "dscheckpoint/save.hpp"
+#include "checkpoint/attempt.hpp"
+#include "checkpoint/catalog.hpp"
 
 namespace dscheckpoint::checkpoint {
 
 // As dscheckpoint::save(). `context` stands in for `options.io`, and keeps the statistics.
 SaveResult write(aio::Context& context, const Contents& contents, const aio::Path& path,
                  const SaveOptions& options, const std::optional<RunRecord>& run = {});
+
+// Its steps, which the ranks of a group divide among them.
+void check_options(const SaveOptions& options);
+
+struct Written {
+  Manifest manifest;
+  std::uint64_t reused_bytes = 0;
+};
+
+// Returns when the shards are durable. It takes the catalog's manifest.
+Written write_data(aio::Context& context, Attempt& attempt, const Contents& contents,
+                   Catalog& catalog, const SaveOptions& options);
+// Leaves nothing to do but attempt.commit().
+SaveResult stage(aio::Context& context, Attempt& attempt, Written& written,
+                 const SaveOptions& options);
 
 } // namespace dscheckpoint::checkpoint

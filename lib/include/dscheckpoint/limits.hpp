@@ -16,6 +16,7 @@ inline constexpr std::size_t max_json_values = std::size_t{64} << 20;
 inline constexpr std::size_t max_json_nesting = 250;
 inline constexpr std::size_t max_tensors = 2'000'000;
 inline constexpr std::size_t max_pieces_per_tensor = 65'536;
+inline constexpr std::size_t max_group_size = 65'536;
 inline constexpr std::size_t max_files = 1'000'000;
 inline constexpr std::size_t max_rank = 64;
 inline constexpr std::size_t max_name_bytes = 65'536;

@@ -66,6 +66,8 @@ struct ManagerOptions {
 
 // Saves step N as ROOT/step-0000000N. It deletes a checkpoint only after a later commit, and only
 // if this run saved it under that name. Threads, forks and failures are as for BackgroundSaver.
+// With `save.group`, every rank has a Manager and makes the same calls. Rank 0's retention and
+// metric count, and restore_latest() passes over a step on all ranks if one of them meets damage.
 class Manager {
 public:
   Manager(const std::filesystem::path& root, const ManagerOptions& options = {});

@@ -10,6 +10,8 @@
 
 namespace dscheckpoint {
 
+class Group;
+
 // Bytes that are not one range of memory: a file, a strided view, a device.
 class Source {
 public:
@@ -35,6 +37,7 @@ public:
                       const std::vector<std::int64_t>& strides_bytes);
 
   [[nodiscard]] std::uint64_t size_bytes() const { return size_bytes_; }
+  [[nodiscard]] const std::byte* memory() const { return memory_; } // null with a source
   [[nodiscard]] const Source* source() const { return source_.get(); }
   [[nodiscard]] std::uint64_t source_offset() const { return offset_; }
   void read(std::uint64_t offset, std::span<std::byte> out) const;
@@ -46,13 +49,22 @@ private:
   std::uint64_t size_bytes_ = 0;
 };
 
+// Says that `holders` ranks of a group give the same bytes, and which of them this rank is. They
+// share the writing, and the save fails if their bytes differ.
+struct Replica {
+  std::uint32_t index = 0;
+  std::uint32_t holders = 1;
+};
+
 struct TensorData {
   std::string name; // any UTF-8
   DType dtype = DType::u8;
   Shape shape;
   Data data;
-  // With a box, `data` is only that piece. The entries of one name must tile the tensor exactly.
+  // With a box, `data` is only that piece. The entries of one name, those of all ranks in a group,
+  // must tile the tensor exactly.
   std::optional<Box> box = std::nullopt;
+  std::optional<Replica> replica = std::nullopt;
 };
 
 // A second name for a tensor, as with tied weights. It takes no space.
@@ -74,7 +86,9 @@ struct Contents {
   std::vector<FileData> files;
   std::vector<std::string> directories;
   Metadata metadata;
-  std::string state; // any JSON text, or empty
+  // Any JSON text, or empty. The ranks of a group must give the same, except that an object under
+  // the key "union" takes the members of all of them, as the metadata does.
+  std::string state;
 
   // Adds a tensor that is the whole of a vector, array or span. The values are borrowed.
   template <class Range> void add(std::string name, DType dtype, Shape shape, Range& values) {
@@ -103,6 +117,9 @@ struct SaveOptions {
   // Reed-Solomon parity as a share of the content, such as 0.02, and a spare manifest: what
   // repair() rebuilds from. 0 for none.
   double parity = 0;
+  // Makes it one rank's part of a save that the whole group makes. Rank 0's `overwrite` counts, and
+  // the result describes the whole on every rank, but for its statistics.
+  std::shared_ptr<Group> group;
 };
 
 struct SaveResult {

@@ -1,0 +1,45 @@
+// The folder in which the ranks of a group meet: its layout, and its removal.
+//
+//   JOB-N.meeting/        call  verdict  0.alive  0.tmp  0.left  made
+//   JOB-N.meeting/ranks/  R.alive  R.tmp  R.part  R.left, for each rank but 0
+//
+// Only rank 0 has to list a folder that grows with the group.
+#pragma once
+
+#include "aio/context.hpp"
+
+namespace dscheckpoint::checkpoint {
+
+class MeetingFolder {
+public:
+  static constexpr std::string_view call = "call";       // rank 0's word on what is to be done
+  static constexpr std::string_view verdict = "verdict"; // how it ended; the first one holds
+  static constexpr std::string_view made = "made"; // the directory around it was not there before
+  // The suffixes of a rank's files.
+  static constexpr std::string_view alive = ".alive"; // locked, and rewritten as a sign of life
+  static constexpr std::string_view part = ".part";
+  static constexpr std::string_view left = ".left";
+  static constexpr std::string_view draft = ".tmp";
+
+  MeetingFolder(aio::Context& context, aio::Path path)
+      : context_(context), path_(std::move(path)) {}
+
+  [[nodiscard]] const aio::Path& path() const { return path_; }
+  [[nodiscard]] aio::Path others() const { return path_ / "ranks"; }
+  [[nodiscard]] aio::Path file_of(std::uint32_t rank, std::string_view suffix) const;
+
+  // The sorted names in path() or others(); none if it is gone.
+  [[nodiscard]] std::vector<std::string> names_in(const aio::Path& folder) const;
+  [[nodiscard]] std::vector<aio::Path> files() const; // only those with names that we give
+  [[nodiscard]] bool may_be_in_use() const;           // a hint, as may_be_running() is
+  void remove() const;
+
+private:
+  aio::Context& context_;
+  aio::Path path_;
+};
+
+// The R of a name that is R and the suffix.
+std::optional<std::uint32_t> rank_in(std::string_view name, std::string_view suffix);
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,56 @@
+// Signs of life, which tell a slow rank from a dead one. No two machines' clocks are compared.
+#pragma once
+
+#include "aio/file.hpp"
+
+#include <condition_variable>
+#include <map>
+#include <thread>
+
+namespace dscheckpoint::checkpoint {
+
+using Clock = std::chrono::steady_clock;
+
+// Creates a file, holds its lock, and writes a new number into it several times in each `timeout`.
+// It has a thread of its own, so it goes on while the rank is blocked in a sync.
+class Pulse {
+public:
+  Pulse(aio::Context& context, const aio::Path& path, std::chrono::milliseconds timeout);
+  Pulse(const Pulse&) = delete;
+  Pulse& operator=(const Pulse&) = delete;
+  ~Pulse();
+
+private:
+  void beat(Clock::duration interval);
+
+  aio::Context& context_;
+  aio::File file_;
+  std::mutex mutex_;
+  std::condition_variable stopped_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+// Follows the pulses of other ranks. It counts its looks and not the time, so a job that was
+// suspended as a whole takes nobody for dead.
+class Watch {
+public:
+  Watch(aio::Context& context, std::chrono::milliseconds timeout);
+
+  [[nodiscard]] bool is_due(); // true once for each round of looks
+  enum class Finding { living, absent, dead };
+  Finding look_at(std::uint32_t rank, const aio::Path& pulse);
+
+private:
+  struct Record {
+    std::optional<std::string> seen;
+    unsigned quiet_looks = 0;
+  };
+
+  aio::Context& context_;
+  Clock::duration interval_;
+  Clock::time_point due_;
+  std::map<std::uint32_t, Record> records_;
+};
+
+} // namespace dscheckpoint::checkpoint
