@@ -3,6 +3,7 @@
 
 #include "base/failure.hpp"
 #include "checkpoint/attempt.hpp"
+#include "dscheckpoint/limits.hpp"
 #include "format/names.hpp"
 
 #include <algorithm>

@@ -2,6 +2,7 @@
 #include "base/failure.hpp"
 #include "checkpoint/directory.hpp"
 #include "checkpoint/meeting.hpp"
+#include "format/names.hpp"
 
 #include <algorithm>
 
@@ -66,7 +67,10 @@ void Meeting::tidy_up() {
       directory_is_new_ || aio::status_if_present(context_, folder_.path() / MeetingFolder::made);
   if (!outcome_) clear_dead(context_, turn_.directory);
   folder_.remove();
-  if (!outcome_ && directory_was_made) aio::discard_directory(context_, turn_.directory);
+  if (outcome_ || !directory_was_made || aio::discard_directory(context_, turn_.directory)) return;
+  // Other ranks may have gone on to the next meeting, which then inherits the task.
+  create_empty(context_, turn_.directory / format::meeting_name(turn_.job_id, turn_.serial + 1) /
+                             MeetingFolder::made);
 }
 
 // Returns whether this rank was the last.

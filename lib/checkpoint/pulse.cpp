@@ -2,6 +2,9 @@
 
 #include "base/text.hpp"
 
+#include <algorithm>
+#include <utility>
+
 namespace dscheckpoint::checkpoint {
 namespace {
 

@@ -14,10 +14,13 @@ from ._errors import (
     StorageError,
     UsageError,
 )
+from ._group import Group
 from ._manager import Manager
 from ._options import IoOptions
+from ._reader import Reader
 from ._registry import register
-from ._results import SaveResult, Statistics, StepInfo, VerifyReport
+from ._results import SaveResult, Statistics, StepInfo, StoredTensor, VerifyReport
+from ._sharded import PerRank, Sharded
 
 __version__ = _native.version()
 
@@ -27,14 +30,19 @@ __all__ = [
     "Error",
     "ExistsError",
     "Fault",
+    "Group",
     "IncompleteError",
     "IoOptions",
     "Manager",
     "PendingSave",
+    "PerRank",
+    "Reader",
     "SaveResult",
+    "Sharded",
     "Statistics",
     "StepInfo",
     "StorageError",
+    "StoredTensor",
     "UsageError",
     "VerifyReport",
     "load",

@@ -11,7 +11,17 @@ from ._decode import read_state
 from ._encode import Encoded
 from ._errors import UsageError
 from ._fill import Slices
-from ._options import Compress, IoOptions, PathLike, Size, io_options, save_options, size_bytes
+from ._group import Group, after_earlier_saves, native_group, taking_turn
+from ._options import (
+    Compress,
+    IoOptions,
+    PathLike,
+    Share,
+    Size,
+    io_options,
+    save_options,
+    size_bytes,
+)
 from ._results import SaveResult, VerifyReport, save_result, verify_report
 
 
@@ -65,18 +75,28 @@ def save(
     metadata: Mapping[str, str] | None = None,
     base: PathLike | None = None,
     shard_size: Size = "4G",
+    parity: Share = 0,
+    group: Group | None = None,
     io: IoOptions | None = None,
 ) -> SaveResult:
     """Writes `state` as a checkpoint in the directory `path`, and returns when it is durable.
 
     After an exception, a kill or a power cut, `path` holds its previous checkpoint or the new one.
     `verify` reads everything back before the commit. `base` is an earlier checkpoint whose
-    unchanged shards are linked instead of written.
+    unchanged shards are linked instead of written. `parity` is the share of the size to
+    spend on repairing damage.
+
+    With `group`, every rank calls it and they write one checkpoint. Without, this process saves
+    alone, even in a distributed job.
     """
-    options = save_options(overwrite, compress, verify, shard_size, base, io)
-    encoded = Encoded(state, metadata)
-    _saver.wait()
-    return save_result(_native.save(encoded.contents, _checked(path), options))
+    with taking_turn(group, _checked(path)):
+        options = save_options(
+            overwrite, compress, verify, shard_size, base, io, parity, native_group(group)
+        )
+        encoded = Encoded(state, metadata, group)
+        return after_earlier_saves(
+            group, _saver.wait, lambda: save_result(_native.save(encoded.contents, path, options))
+        )
 
 
 def save_async(
@@ -90,6 +110,8 @@ def save_async(
     metadata: Mapping[str, str] | None = None,
     base: PathLike | None = None,
     shard_size: Size = "4G",
+    parity: Share = 0,
+    group: Group | None = None,
     io: IoOptions | None = None,
 ) -> PendingSave:
     """Like save(), but returns as soon as `state` has been copied and may change.
@@ -97,16 +119,20 @@ def save_async(
     With `overlap`, an optimizer or several, their parameters and state are copied later, and their
     next step waits for that. A failure is raised by wait() or by the next call, or printed at exit.
     """
-    options = save_options(overwrite, compress, verify, shard_size, base, io)
-    encoded = Encoded(state, metadata)
-    saver = _saver
-    with saver.queue.lock:
-        destination = os.path.realpath(_checked(path))
-        pending = saver.queue.start(
-            encoded, overlap, lambda late: saver.native.save(encoded.contents, path, options, late)
+    with taking_turn(group, _checked(path)):
+        options = save_options(
+            overwrite, compress, verify, shard_size, base, io, parity, native_group(group)
         )
-        saver.paths.append(destination)
-        return pending
+        encoded = Encoded(state, metadata, group)
+        saver = _saver
+        destination = os.path.realpath(path)
+
+        def submit(late: list[str]) -> _native.PendingSave:
+            pending = saver.native.save(encoded.contents, path, options, late)
+            saver.paths.append(destination)
+            return pending
+
+        return saver.queue.start(encoded, overlap, submit, group)
 
 
 def wait() -> None:
@@ -121,6 +147,11 @@ def set_staging_limit(limit: Size | None) -> None:
     _replace_saver(staging_bytes)
 
 
+def open_reader(path: PathLike, io: IoOptions | None) -> _native.Reader:
+    _saver.settle(_checked(path))
+    return _native.Reader(path, io_options(io))
+
+
 def load(
     path: PathLike,
     into: Any = None,
@@ -129,6 +160,7 @@ def load(
     *,
     slices: Slices | None = None,
     framework: Literal["torch", "numpy"] | None = None,
+    group: Group | None = None,
     io: IoOptions | None = None,
 ) -> Any:
     """Returns the state that was saved, having checked every block of it.
@@ -136,18 +168,17 @@ def load(
     `into` is a tree of existing tensors, which are filled and take their places in the result.
     `only` holds globs over dotted names, and `slices` maps a tensor's name to a part of it; both
     read just the blocks they need. `map_location` is a device, or maps saved devices to others.
+    `group` only says which of a PerRank's values is this rank's: a load talks to no other rank.
     """
-    _saver.settle(_checked(path))
+    reader = open_reader(path, io)
     if into is not None:
         fence_all()
-    reader = _native.Reader(path, io_options(io))
-    return read_state(reader, into, only, map_location, slices, framework)
+    return read_state(reader, into, only, map_location, slices, framework, group)
 
 
 def metadata(path: PathLike) -> dict[str, str]:
     """The strings that were saved as the checkpoint's metadata. It reads no tensor."""
-    _saver.settle(_checked(path))
-    return _native.Reader(path, io_options(None)).metadata()
+    return open_reader(path, None).metadata()
 
 
 def verify(path: PathLike, *, io: IoOptions | None = None) -> VerifyReport:

@@ -14,6 +14,7 @@ from typing import Any
 from . import _native
 from ._encode import Encoded
 from ._errors import Error, UsageError
+from ._group import Group, after_earlier_saves
 from ._overlap import Overlap
 from ._results import SaveResult, save_result
 
@@ -83,20 +84,27 @@ class Queue:
         encoded: Encoded,
         optimizers: Any,
         submit: Callable[[list[str]], _native.PendingSave],
+        group: Group | None,
     ) -> PendingSave:
         self.check_process()
         with self.lock:
-            self.check()
-            overlap = None if optimizers is None else Overlap(encoded, optimizers)
-            _watch(self)
-            try:
-                pending = PendingSave(submit(overlap.names if overlap else []), encoded, overlap)
-                self._pending.append(pending)
-            except BaseException as error:
-                # Ctrl-C may come after the library has taken the save, which then has no fence.
-                if overlap and not isinstance(error, Error):
-                    self.wait()
-                raise
+            return after_earlier_saves(
+                group, self.check, lambda: self._start(encoded, optimizers, submit)
+            )
+
+    def _start(
+        self, encoded: Encoded, optimizers: Any, submit: Callable[[list[str]], _native.PendingSave]
+    ) -> PendingSave:
+        overlap = None if optimizers is None else Overlap(encoded, optimizers)
+        _watch(self)
+        try:
+            pending = PendingSave(submit(overlap.names if overlap else []), encoded, overlap)
+            self._pending.append(pending)
+        except BaseException as error:
+            # Ctrl-C may come after the library has taken the save, which then has no fence.
+            if overlap and not isinstance(error, Error):
+                self.wait()
+            raise
         if _exiting:
             _finish_interpreter()
         return pending

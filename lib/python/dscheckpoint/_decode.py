@@ -7,6 +7,7 @@ classes, and the tuples around them) is built after the read.
 import base64
 import importlib.util
 import json
+import operator
 import struct
 import sys
 from collections import Counter, OrderedDict
@@ -19,6 +20,8 @@ from . import _native, _numpy, _registry
 from ._encode import PlacedError, child_name, is_text
 from ._errors import DamagedError, UsageError
 from ._fill import Filler, Slices, children, holds_tensor, is_tensor
+from ._group import Group, checked_group
+from ._sharded import PerRank
 
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 _TENSOR_TAGS = ("tensor", "array")
@@ -60,8 +63,12 @@ def _tag(node: Any) -> str:
 
 
 class _Decoder:
-    def __init__(self, filler: Filler, only: list[str] | None) -> None:
+    def __init__(
+        self, filler: Filler, only: list[str] | None, group: Group | None, outline: bool
+    ) -> None:
         self._filler = filler
+        self._group = group
+        self._outline = outline
         self._only = only
         self.unmatched = set(only or ())
 
@@ -96,6 +103,10 @@ class _Decoder:
 
     def _value(self, node: Any, name: str, into: Any, chosen: bool) -> Any:
         tag = _tag(node)
+        if tag == "per_rank":
+            return self._per_rank(node, name, into, chosen)
+        if type(into) is PerRank and chosen:
+            raise UsageError("into has a PerRank there, but it was not saved as one")
         if tag in _MAPPINGS:
             return self._mapping(node, tag, name, into, chosen)
         if type(node) is list or tag == "tuple":
@@ -108,7 +119,9 @@ class _Decoder:
             return self._tensor(node, tag, into)
         if tag == "object":
             registration = _registry.for_name(node["class"])
+            outline, self._outline = self._outline, False
             plain = self._value(node[tag], name, None, True)
+            self._outline = outline
             value = _Later(lambda: registration.rebuild(_now(plain)))
         else:
             value = self._leaf(node, tag) if tag else node
@@ -116,7 +129,31 @@ class _Decoder:
             raise UsageError("into has a tensor there, and the checkpoint has none to fill it with")
         return value
 
+    def _per_rank(self, node: dict[str, Any], name: str, into: Any, chosen: bool) -> Any:
+        if type(into) is not PerRank and holds_tensor(into):
+            raise UsageError("it was saved for each rank; wrap its target in a PerRank")
+        size, group = operator.index(node["size"]), self._group
+        nodes = {int(rank): each for rank, each in node["per_rank"]["union"].items()}
+        own = 0 if size == 1 else None
+        if group is not None:
+            own = group.rank if group.size == size else None
+            nodes = {rank: each for rank, each in nodes.items() if rank == own}
+        target = into.value if type(into) is PerRank and into.has_value else None
+        values = {
+            rank: self._value(each, name, target if rank == own else None, chosen)
+            for rank, each in nodes.items()
+        }
+        ranks = [rank for rank, value in values.items() if value is not _LEFT_OUT]
+        if not chosen and not ranks:
+            return _LEFT_OUT
+        return _assemble(
+            lambda parts: PerRank._loaded(dict(zip(ranks, parts, strict=True)), size, own),
+            [values[rank] for rank in ranks],
+        )
+
     def _tensor(self, node: dict[str, Any], tag: str, into: Any) -> Any:
+        if self._outline:
+            return self._filler.describe(node[tag], tag == "array")
         dtype = _numpy.restore_dtype(self._plain(node["dtype"])) if "dtype" in node else None
         if into is None:
             if tag == "tensor":
@@ -175,8 +212,13 @@ class _Decoder:
         return _assemble(make, [None if value is _LEFT_OUT else value for value in values])
 
     def _mapping(self, node: dict[str, Any], tag: str, name: str, into: Any, chosen: bool) -> Any:
-        keys = [key if type(key) is str else self._plain(key) for key in node[tag][::2]]
-        values = self._children(keys, node[tag][1::2], name, into, chosen)
+        items = node[tag]
+        if type(items) is dict:
+            keys, nodes = list(items["union"]), list(items["union"].values())
+        else:
+            keys = [key if type(key) is str else self._plain(key) for key in items[::2]]
+            nodes = items[1::2]
+        values = self._children(keys, nodes, name, into, chosen)
         if not chosen:
             keys = [key for key, value in zip(keys, values, strict=True) if value is not _LEFT_OUT]
             values = [value for value in values if value is not _LEFT_OUT]
@@ -218,10 +260,16 @@ def read_state(
     map_location: Any,
     slices: Slices | None,
     framework: str | None,
+    group: Group | None = None,
+    outline: bool = False,
 ) -> Any:
     if framework not in (None, "torch", "numpy"):
         raise UsageError(f"framework is {framework!r}, and must be 'torch' or 'numpy'")
-    if into is not None and not isinstance(into, Mapping | list | tuple) and not is_tensor(into):
+    if (
+        into is not None
+        and not isinstance(into, Mapping | list | tuple | PerRank)
+        and not is_tensor(into)
+    ):
         raise UsageError(f"into is a {type(into).__name__}; give tensors, as from state_dict()")
     stored = reader.tensors()
     tree, from_python = _tree(reader.state(), stored)
@@ -229,7 +277,7 @@ def read_state(
         has_torch = sys.modules.get("torch") or importlib.util.find_spec("torch")
         framework = "torch" if has_torch else "numpy"
     filler = Filler(reader, stored, slices, map_location, framework)
-    decoder = _Decoder(filler, patterns_of(only))
+    decoder = _Decoder(filler, patterns_of(only), checked_group(group), outline)
     try:
         state = decoder.root(tree, into)
     except PlacedError as error:

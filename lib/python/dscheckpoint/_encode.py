@@ -12,7 +12,10 @@ from typing import Any
 import numpy as np
 
 from . import _native, _numpy, _registry
+from ._dtensor import as_sharded
 from ._errors import UsageError
+from ._group import Group
+from ._sharded import Held, PerRank, Sharded, box_of, is_dtensor, stored_shape
 from ._tensors import View, is_torch_tensor, torch_support
 
 MAX_DEPTH = 64
@@ -51,7 +54,9 @@ def child_name(name: str, key: object) -> str:
 class Encoded:
     """A state, ready for the library. It must outlive the use of `contents`."""
 
-    def __init__(self, state: object, metadata: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, state: object, metadata: Mapping[str, str] | None, group: Group | None = None
+    ) -> None:
         self.torch_tensors: list[tuple[str, Any]] = []  # those that hold bytes, by name
         self._tensors: list[Any] = []
         self._aliases: list[tuple[str, str]] = []
@@ -61,6 +66,10 @@ class Encoded:
         self._marks: dict[Any, Any] = {}
         self._torch: Any = None
         self._key_depth = 0
+        self._rank, self._size = (0, 1) if group is None else (group.rank, group.size)
+        self._in_per_rank = False
+        # Who holds a plain tensor at this place in the tree. None: only this rank gives it.
+        self._replica = (self._rank, self._size) if self._size > 1 else None
         labels = dict(metadata or {})
         if not all(is_text(each) for pair in labels.items() for each in pair):
             raise UsageError("metadata must map strings to strings")
@@ -100,7 +109,9 @@ class Encoded:
             items = [self._at(index, item, name, depth) for index, item in enumerate(value)]
             return items if kind is list else {"tuple": items}
         if kind in _COLLECTION_TAGS:
-            return {_COLLECTION_TAGS[kind]: [self._key(item, depth) for item in value]}
+            members = [self._key(item, depth) for item in value]
+            # The order of a set differs from process to process.
+            return {_COLLECTION_TAGS[kind]: sorted(members, key=repr) if self._replica else members}
         if kind is bytes:
             return self._bytes(value, name)
         return self._other(value, name, depth)
@@ -110,6 +121,17 @@ class Encoded:
         if registration is not None:
             plain = self._value(registration.encode(value), name, depth + 1)
             return {"object": plain, "class": registration.name}
+        if type(value) is Held:
+            outside, self._replica = self._replica, self._replica and value.replica
+            node = self._value(value.value, name, depth)
+            self._replica = outside
+            return node
+        if type(value) is PerRank:
+            return self._per_rank(value, name, depth)
+        if type(value) is Sharded:
+            return self._sharded(value, name)
+        if is_dtensor(value):
+            return self._dtensor(value, name)
         if is_torch_tensor(value):
             self._torch = torch_support()
             return self._torch_tensor(value, name)
@@ -135,7 +157,10 @@ class Encoded:
         for key, value in mapping.items():
             items.append(key if type(key) is str and key.isascii() else self._key(key, depth))
             items.append(self._at(key, value, name, depth))
-        node = {_MAPPING_TAGS[type(mapping)]: items}
+        node: dict[str, Any] = {_MAPPING_TAGS[type(mapping)]: items}
+        if self._replica and all(type(key) is str for key in items[::2]):
+            merged = dict(zip(items[::2], items[1::2], strict=True))
+            node[_MAPPING_TAGS[type(mapping)]] = {"union": merged}
         if hasattr(mapping, "_metadata"):
             node["metadata"] = self._at("_metadata", mapping._metadata, name, depth)
         return node
@@ -159,16 +184,79 @@ class Encoded:
         name = self._store(self._torch.source(tensor, self._marks), name)
         if len(self._tensors) > count:
             self.torch_tensors.append((name, tensor))
-        node: dict[str, Any] = {"tensor": name}
+        node = {"tensor": name}
+        is_plain = type(tensor) is self._torch.Tensor and tensor.is_cpu and not tensor.requires_grad
+        return node if is_plain else self._with_traits(node, tensor)
+
+    def _with_traits(self, node: dict[str, Any], tensor: Any) -> Any:
         if not tensor.is_cpu:
-            node["device"] = str(tensor.device)
+            # Each rank has a device of its own.
+            node["device"] = tensor.device.type if self._replica else str(tensor.device)
         if tensor.requires_grad:
             node["requires_grad"] = True
-        if type(tensor) is not self._torch.Tensor:
+        if isinstance(tensor, self._torch.Parameter):
             node["parameter"] = True
         return node
 
+    def _per_rank(self, value: PerRank, name: str, depth: int) -> Any:
+        if self._in_per_rank or self._key_depth:
+            raise UsageError("a PerRank cannot be a key, or lie inside another")
+        outside, self._replica, self._in_per_rank = self._replica, None, True
+        node = self._value(value.value, child_name(name, f"rank{self._rank}"), depth + 1)
+        self._replica, self._in_per_rank = outside, False
+        return {"per_rank": {"union": {str(self._rank): node}}, "size": self._size}
+
+    def _dtensor(self, tensor: Any, name: str) -> Any:
+        sharded = as_sharded(tensor)
+        if self._replica is None:
+            if sum(local.numel() for _, local in sharded.pieces) != tensor.numel():
+                raise UsageError(
+                    "this rank holds only a part of that DTensor; save on every rank with "
+                    "group=dscheckpoint.Group(), and outside any PerRank"
+                )
+            sharded.replica = None
+        elif sharded.replica == (0, 1) and tensor.device_mesh.size() >= self._size:
+            sharded.replica = None  # ranks outside a smaller mesh may hold the same pieces
+        return self._with_traits(self._sharded(sharded, name), tensor)
+
+    def _sharded(self, sharded: Sharded, wanted: str) -> Any:
+        if sharded.dtype is None:
+            raise UsageError("a Sharded with no piece needs its dtype")
+        is_torch = type(sharded.dtype).__module__ == "torch"
+        if is_torch:
+            self._torch = torch_support()
+            dtype = self._torch.stored_dtype(sharded.dtype)
+            views = [self._torch.source(local, self._marks) for _, local in sharded.pieces]
+        else:
+            dtype = _numpy.stored_dtype(np.dtype(sharded.dtype))
+            if dtype is None:
+                raise UsageError(f"an array of {sharded.dtype} cannot be saved in pieces")
+            views = [_numpy.source(local) for _, local in sharded.pieces]
+        shape = stored_shape(dtype, sharded.shape)
+        placed = zip(sharded.pieces, views, strict=True)
+        pieces = [(box_of(start, view), view) for (start, _), view in placed if view.size_bytes]
+        identity = (shape, sharded.replica, *((box, view.identity) for box, view in pieces))
+        name, is_holder = self._name(wanted, identity if pieces else None)
+        if is_holder:
+            self._owners.extend(view.owner for view in views)
+            for box, view in pieces:
+                self._tensors.append((name, dtype, shape, view.memory, box, sharded.replica))
+            if not pieces:
+                nothing = (0,) * max(len(shape), 1)
+                self._tensors.append((name, dtype, shape, 0, (nothing, nothing), None))
+            if is_torch and len(sharded.pieces) == 1 and pieces:
+                self.torch_tensors.append((name, sharded.pieces[0][1]))
+        return {"tensor" if is_torch else "array": name}
+
     def _store(self, view: View, wanted: str) -> str:
+        name, is_holder = self._name(wanted, view.identity)
+        if is_holder:
+            self._tensors.append((name, view.dtype, view.shape, view.memory, None, self._replica))
+            self._owners.append(view.owner)
+        return name
+
+    def _name(self, wanted: str, identity: object) -> tuple[str, bool]:
+        """A free name, and whether it holds the bytes. If not, it has been made an alias."""
         if self._key_depth:
             raise UsageError("a tensor cannot be a key or a member of a set")
         name = wanted or "value"
@@ -177,13 +265,12 @@ class Encoded:
             copies += 1
             name = f"{wanted}#{copies}"
         self._names.add(name)
-        holder = name if view.identity is None else self._holders.setdefault(view.identity, name)
-        if holder is name:
-            self._tensors.append((name, view.dtype, view.shape, view.memory))
-            self._owners.append(view.owner)
-        else:
+        if self._in_per_rank and identity is not None:
+            identity = ("of this rank", identity)  # the others must not be tied to it
+        holder = name if identity is None else self._holders.setdefault(identity, name)
+        if holder is not name:
             self._aliases.append((name, holder))
-        return name
+        return name, holder is name
 
 
 def _scalar(value: Any) -> Any:

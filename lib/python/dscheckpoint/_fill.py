@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from . import _native, _numpy
+from ._dtensor import as_sharded
 from ._errors import Error, UsageError
+from ._results import StoredTensor
+from ._sharded import Box, PerRank, Sharded, box_of, is_dtensor, stored_shape
 from ._tensors import Shape, View, is_torch_tensor, torch_support
 
-Box = tuple[Shape, Shape]  # start, shape
 Slices = Mapping[str, slice | tuple[slice, ...]]
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(value, np.ndarray) or is_torch_tensor(value)
+    return isinstance(value, np.ndarray | Sharded) or is_torch_tensor(value)
 
 
 def children(container: object) -> Iterator[tuple[Any, Any]]:
@@ -23,6 +25,8 @@ def children(container: object) -> Iterator[tuple[Any, Any]]:
         yield from container.items()
     elif isinstance(container, list | tuple):
         yield from enumerate(container)
+    elif isinstance(container, PerRank) and container.has_value:
+        yield None, container.value
 
 
 def holds_tensor(value: object) -> bool:
@@ -43,6 +47,13 @@ def _box(index: slice | tuple[slice, ...], shape: Shape) -> Box:
     parts += (slice(None),) * (len(shape) - len(parts))
     ranges = [range(*part.indices(length)) for part, length in zip(parts, shape, strict=True)]
     return tuple(each.start for each in ranges), tuple(len(each) for each in ranges)
+
+
+def _check_match(dtype: str, shape: Shape, given_dtype: str, given_shape: Shape) -> None:
+    if (given_dtype, given_shape) != (dtype, shape):
+        raise UsageError(
+            f"it is {dtype} {list(shape)}, but its target is {given_dtype} {list(given_shape)}"
+        )
 
 
 class Filler:
@@ -116,26 +127,49 @@ class Filler:
             tensor = tensor.detach().requires_grad_()
         return self._made.setdefault((holder, box, needs_grad, is_parameter), tensor)
 
+    def describe(self, name: str, is_array: bool) -> StoredTensor:
+        return StoredTensor(name, *self._stored[name][:2], is_array)
+
     def fill(self, name: str, target: Any, saved_dtype: Any = None) -> Any:
         dtype, shape, holder, box = self._locate(name)
-        if isinstance(target, np.ndarray):
-            view = _numpy.target(target)
-            as_bytes = _numpy.stored_dtype(target.dtype) is None
-            if as_bytes and (saved_dtype is None or target.dtype != saved_dtype):
-                raise UsageError(f"it was saved as {saved_dtype or dtype}, not as {target.dtype}")
-        else:
-            view = torch_support().target(target, self._marks)
-        if (view.dtype, tuple(view.shape)) != (dtype, shape):
-            raise UsageError(
-                f"it is {dtype} {list(shape)}, but its target is {view.dtype} {list(view.shape)}"
-            )
+        if type(target) is not Sharded and not is_dtensor(target):
+            view = self._view(target, dtype, saved_dtype)
+            _check_match(dtype, shape, view.dtype, tuple(view.shape))
+            self._fill_box(name, holder, view, box)
+            return target
+        if box is not None:
+            raise UsageError("slices cannot name a tensor whose target is in pieces")
+        sharded = target if type(target) is Sharded else as_sharded(target)
+        whole = stored_shape(dtype, sharded.shape)
+        # A rank with no piece must refuse what the others do.
+        is_torch = type(sharded.dtype).__module__ == "torch"
+        given = torch_support().stored_dtype(sharded.dtype) if is_torch else dtype
+        _check_match(dtype, shape, given, whole)
+        for offsets, local in sharded.pieces:
+            view = self._view(local, dtype, None)
+            _check_match(dtype, shape, view.dtype, whole)
+            self._fill_box(name, holder, view, box_of(offsets, view))
+        if sharded is not target:
+            self._finishers.append(lambda: torch_support().count_change(target))
+        return target
+
+    def _view(self, target: Any, dtype: str, saved_dtype: Any) -> View:
+        if not isinstance(target, np.ndarray):
+            view: View = torch_support().target(target, self._marks)
+            return view
+        view = _numpy.target(target)
+        as_bytes = _numpy.stored_dtype(target.dtype) is None
+        if as_bytes and (saved_dtype is None or target.dtype != saved_dtype):
+            raise UsageError(f"it was saved as {saved_dtype or dtype}, not as {target.dtype}")
+        return view
+
+    def _fill_box(self, name: str, holder: str, view: View, box: Box | None) -> None:
         earlier = self._filled.get(view.identity)
         if earlier is None or view.identity is None:
             self._filled[view.identity] = (holder, box)
             self._request(name, view, box)
         elif earlier != (holder, box):
             raise UsageError(f"its target is tied to that of {earlier[0]!r}, but it was not")
-        return target
 
     def read(self) -> None:
         if self._slices:

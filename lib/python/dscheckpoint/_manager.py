@@ -10,8 +10,9 @@ from . import _native
 from ._background import PendingSave, Queue, fence_all
 from ._decode import patterns_of, read_state
 from ._encode import Encoded
-from ._errors import DamagedError, IncompleteError, UsageError
-from ._options import Compress, IoOptions, PathLike, Size, save_options, size_bytes, whole
+from ._errors import DamagedError, Error, IncompleteError, UsageError
+from ._group import Group, after_earlier_saves, checked_group, fault_of, native_group, taking_turn
+from ._options import Compress, IoOptions, PathLike, Share, Size, save_options, size_bytes, whole
 from ._results import SaveResult, StepInfo, save_result
 
 
@@ -25,6 +26,9 @@ class Manager:
     It keeps the last `keep_last` saves (None: all), every step that is a multiple of `keep_every`,
     and the `keep_best` with the lowest or highest metric. It deletes only what this run saved.
     With `incremental`, each save links the unchanged shards of the one before.
+
+    With `group`, every rank has a Manager for the same folder and makes the same calls. Rank 0's
+    retention and metric count.
     """
 
     def __init__(
@@ -40,13 +44,18 @@ class Manager:
         verify: bool = False,
         staging_limit: Size | None = None,
         shard_size: Size = "4G",
+        parity: Share = 0,
+        group: Group | None = None,
         io: IoOptions | None = None,
     ) -> None:
         if best not in ("min", "max"):
             raise UsageError(f"best is {best!r}, and must be 'min' or 'max'")
+        self._group = checked_group(group)
         native = _native.Manager(
             root,
-            save_options(False, compress, verify, shard_size, None, io),
+            save_options(
+                False, compress, verify, shard_size, None, io, parity, native_group(group)
+            ),
             0 if keep_last is None else whole("keep_last", keep_last, least=1),
             0 if keep_every is None else whole("keep_every", keep_every, least=1),
             whole("keep_best", keep_best),
@@ -74,10 +83,14 @@ class Manager:
     ) -> SaveResult:
         """Returns when the step is durable. It becomes the latest, whatever its number."""
         native, queue = self._parts()
-        encoded = Encoded(state, metadata)
-        with queue.lock:
-            queue.wait()
-            return save_result(native.save(whole("step", step), encoded.contents, _metric(metric)))
+        number = whole("step", step)
+        with taking_turn(self._group, native.path_of(number)), queue.lock:
+            score, encoded = _metric(metric), Encoded(state, metadata, self._group)
+            return after_earlier_saves(
+                self._group,
+                queue.wait,
+                lambda: save_result(native.save(number, encoded.contents, score)),
+            )
 
     def save_async(
         self,
@@ -90,11 +103,15 @@ class Manager:
     ) -> PendingSave:
         """Like save(), in the background; see dscheckpoint.save_async()."""
         native, queue = self._parts()
-        number, score = whole("step", step), _metric(metric)
-        encoded = Encoded(state, metadata)
-        return queue.start(
-            encoded, overlap, lambda late: native.save_async(number, encoded.contents, score, late)
-        )
+        number = whole("step", step)
+        with taking_turn(self._group, native.path_of(number)):
+            score, encoded = _metric(metric), Encoded(state, metadata, self._group)
+            return queue.start(
+                encoded,
+                overlap,
+                lambda late: native.save_async(number, encoded.contents, score, late),
+                self._group,
+            )
 
     def restore_latest(
         self,
@@ -108,24 +125,36 @@ class Manager:
 
         It warns of each incomplete or damaged step that it passes over, and raises DamagedError if
         no committed one is left. The arguments are those of dscheckpoint.load().
+        In a group all ranks return the same step, even if only one of them meets damage.
         """
         native, queue = self._parts()
-        patterns = patterns_of(only)
         state = None
+        fatal: list[BaseException] = []
 
-        def load(reader: _native.Reader) -> str | None:
+        def load(reader: _native.Reader) -> tuple[str, str] | None:
             nonlocal state
             try:
-                state = read_state(reader, into, patterns, map_location, None, framework)
-            except (DamagedError, IncompleteError) as error:
-                return str(error).encode(errors="backslashreplace").decode()
+                state = read_state(
+                    reader, into, patterns, map_location, None, framework, self._group
+                )
+            except BaseException as error:  # the library tells the other ranks
+                if not isinstance(error, DamagedError | IncompleteError):
+                    fatal.append(error)
+                return fault_of(error)
             return None
 
-        if into is not None:
-            fence_all()
-        with queue.lock:
+        with taking_turn(self._group, self.root), queue.lock:
+            patterns = patterns_of(only)
+            if into is not None:
+                fence_all()
             queue.wait()
-            step = native.restore_latest(load)
+            try:
+                step = native.restore_latest(load)
+            except Error:
+                if not fatal:
+                    raise
+            if fatal:
+                raise fatal.pop()
         return None if step is None else (step, state)
 
     def steps(self) -> list[StepInfo]:

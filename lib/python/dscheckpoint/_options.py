@@ -10,6 +10,7 @@ from ._errors import UsageError
 
 PathLike = str | os.PathLike[str]
 Size = int | str  # bytes, or a spelling such as "4M" or "1GiB"
+Share = float | str  # 0.02, or "2%"
 Compress = Literal["auto", "none", "zstd"]
 
 
@@ -41,6 +42,17 @@ def size_bytes(name: str, size: Size) -> int:
     return whole(name, _native.parse_size(size) if isinstance(size, str) else size, least=1)
 
 
+def share(name: str, value: Share) -> float:
+    try:
+        if isinstance(value, str) and value.endswith("%"):
+            return float(value[:-1]) / 100
+        if not isinstance(value, bool):
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise UsageError(f"{name} is {value!r}, and must be a share such as 0.02 or '2%'")
+
+
 def io_options(io: IoOptions | None) -> _native.IoOptions:
     io = io or IoOptions()
     return _native.IoOptions(
@@ -62,8 +74,17 @@ def save_options(
     shard_size: Size,
     base: PathLike | None,
     io: IoOptions | None,
+    parity: Share = 0,
+    group: _native.Group | None = None,
 ) -> _native.SaveOptions:
     shard_bytes = size_bytes("shard_size", shard_size)
     return _native.SaveOptions(
-        io_options(io), bool(overwrite), str(compress), bool(verify), shard_bytes, base
+        io_options(io),
+        bool(overwrite),
+        str(compress),
+        bool(verify),
+        shard_bytes,
+        base,
+        share("parity", parity),
+        group,
     )

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ._dtensor import local_of
 from ._encode import Encoded
 from ._errors import UsageError
+from ._sharded import is_dtensor
 from ._tensors import torch_support
 
 
-def _stepped_tensors(optimizers: list[Any]) -> dict[int, Any]:
-    """The tensors that change only in a step, parameters and optimizer state, by address."""
+def _stepped_tensors(optimizers: list[Any]) -> dict[int, tuple[Any, Any]]:
+    """The tensors that change only in a step, parameters and optimizer state, by address.
+    Each comes with the DTensor around it, which counts the changes, or else with itself."""
     found = []
     for optimizer in optimizers:
         for group in optimizer.param_groups:
@@ -17,7 +20,8 @@ def _stepped_tensors(optimizers: list[Any]) -> dict[int, Any]:
         for state in optimizer.state.values():
             found.extend(state.values() if isinstance(state, dict) else (state,))
     is_dense = torch_support().is_dense
-    return {tensor.data_ptr(): tensor for tensor in found if is_dense(tensor)}
+    pairs = [(local_of(each) if is_dtensor(each) else each, each) for each in found]
+    return {local.data_ptr(): (local, outer) for local, outer in pairs if is_dense(local)}
 
 
 class Overlap:
@@ -30,7 +34,7 @@ class Overlap:
         self._watched: list[tuple[str, Any, int]] = []
         self._hooks: list[Any] = []
         for name, tensor in encoded.torch_tensors:
-            live = stepped.get(tensor.data_ptr())
+            live, outer = stepped.get(tensor.data_ptr(), (None, None))
             # A larger tensor that starts there may also hold what the forward pass changes.
             if live is None or live.nbytes != tensor.nbytes:
                 continue
@@ -38,7 +42,7 @@ class Overlap:
                 continue  # it does not count its changes
             self.names.append(name)
             # One that came from `.data` has a count of its own.
-            self._watched += (name, tensor, tensor._version), (name, live, live._version)
+            self._watched += [(name, each, each._version) for each in (tensor, live, outer)]
 
     def guard(self, fence: Callable[[], None]) -> None:
         for optimizer in self._optimizers:

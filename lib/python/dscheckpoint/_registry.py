@@ -4,6 +4,7 @@ A checkpoint names a class only by its registered name. Loading never imports or
 that the file picks.
 """
 
+import argparse
 import collections
 import dataclasses
 import enum
@@ -156,6 +157,7 @@ def _register_standard_classes() -> None:
         encode=_defaultdict_parts,
         decode=lambda parts: collections.defaultdict(_FACTORIES[parts[0]], parts[1]),
     )
+    register(argparse.Namespace, encode=vars, decode=lambda values: argparse.Namespace(**values))
     register(random.Random, encode=random.Random.getstate, decode=_python_generator)
     register(
         np.random.Generator,

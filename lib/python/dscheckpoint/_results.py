@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ._errors import Fault, warn
+from ._tensors import torch_support
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,20 @@ class VerifyReport:
 
     def __bool__(self) -> bool:
         return self.ok
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor of a checkpoint that has not been read."""
+
+    name: str
+    dtype: str  # the format's name, such as "BF16"
+    shape: tuple[int, ...]
+    is_array: bool = False  # saved from NumPy; only an outline can tell
+
+    @property
+    def torch_dtype(self) -> Any:
+        return torch_support().torch_dtype(self.dtype)
 
 
 @dataclass(frozen=True)

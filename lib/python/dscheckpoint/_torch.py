@@ -43,12 +43,22 @@ Tensor = torch.Tensor
 Parameter = torch.nn.Parameter
 
 
+def stored_dtype(dtype: Any) -> str:
+    if dtype not in _STORED:
+        raise UsageError(f"tensors of {dtype} are not supported; view it as uint8")
+    return _STORED[dtype]
+
+
+def torch_dtype(stored: str) -> Any:
+    if stored not in _DTYPES:
+        raise UsageError(f"this torch has no dtype for {stored}")
+    return _DTYPES[stored]
+
+
 def _describe(tensor: Any) -> tuple[str, Shape]:
     if type(tensor) is not Tensor and type(tensor) is not Parameter:
         raise UsageError(f"it is a {full_name(type(tensor))}; convert or register that class")
-    dtype = _STORED.get(tensor.dtype)
-    if dtype is None:
-        raise UsageError(f"tensors of {tensor.dtype} are not supported; view it as uint8")
+    dtype = _STORED.get(tensor.dtype) or stored_dtype(tensor.dtype)
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise UsageError("sparse and nested tensors are not supported; save their parts")
     shape = tensor.shape
@@ -121,21 +131,23 @@ def target(tensor: Any, marks: StreamMarks) -> View:
         view = _host_view(tensor, dtype, shape)
     else:
         view = _device_view(tensor, dtype, shape, DeviceSink(tensor, marks))
-    if tensor.is_inference():
-        return view
-    # Autograd must learn of the change, as it would from copy_().
-    return view._replace(finish=lambda: torch.autograd.graph.increment_version(tensor))
+    return view._replace(finish=lambda: count_change(tensor))
+
+
+def count_change(tensor: Any) -> None:
+    """Autograd must learn of it, as it would from copy_()."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
 
 
 def allocate(stored: str, shape: Shape, device: Any, marks: StreamMarks) -> tuple[Any, Any, int]:
     """Returns a new tensor, its memory as the library takes it, and its size."""
-    if stored not in _DTYPES:
-        raise UsageError(f"this torch has no dtype for {stored}")
+    dtype = torch_dtype(stored)
     if stored == "F4":
         if shape[-1] % 2:
             raise UsageError("torch holds F4 in pairs, so the last dimension must be even")
         shape = (*shape[:-1], shape[-1] // 2)
-    tensor = torch.empty(shape, dtype=_DTYPES[stored], device=device)
+    tensor = torch.empty(shape, dtype=dtype, device=device)
     size = tensor.nbytes
     if not tensor.is_cpu:
         marks.pop(tensor.device, None)  # the allocator may hand out memory that is still in use

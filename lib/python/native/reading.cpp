@@ -69,6 +69,7 @@ void bind_reading(nb::module_& module) {
            [](Reader* self, const Path& path, const IoOptions& options) {
              new (self) Reader(without_gil([&] { return Reader(path, interruptible(options)); }));
            })
+      .def("id", [](const Reader& self) { return self.manifest().id; })
       .def("tensors", describe_tensors)
       .def("state", [](const Reader& self) { return to_python(self.manifest().state); })
       .def("metadata", [](const Reader& self) { return self.manifest().metadata; })

@@ -2,6 +2,7 @@
 #include "python/native/binding.hpp"
 
 #include "base/failure.hpp"
+#include "format/notes.hpp"
 
 namespace dscheckpoint::python {
 namespace {
@@ -12,17 +13,31 @@ Deferred deferred_from(const std::vector<std::string>& names) {
   return {names.begin(), names.end()};
 }
 
-// Each tensor is (name, dtype, shape, memory), and each alias is (name, target).
+// Python does not own the group, so a background thread can let go of it without the GIL.
+struct SharedGroup {
+  std::shared_ptr<Group> group;
+};
+
+// Each tensor is (name, dtype, shape, memory, None or (start, shape), None or (index, holders)),
+// and each alias is (name, target).
 void make_contents(Contents* self, const nb::list& tensors, const nb::list& aliases,
                    std::string state, Metadata metadata) {
   Contents contents{.metadata = std::move(metadata), .state = std::move(state)};
   contents.tensors.reserve(tensors.size());
   for (const nb::handle entry : tensors) {
-    const DType dtype = parse_dtype(nb::cast<std::string_view>(entry[1])).value();
-    auto shape = nb::cast<Shape>(entry[2]);
-    Data data = data_from(entry[3], byte_size(dtype, shape));
-    contents.tensors.push_back(
-        {nb::cast<std::string>(entry[0]), dtype, std::move(shape), std::move(data)});
+    TensorData& tensor = contents.tensors.emplace_back();
+    tensor.name = nb::cast<std::string>(entry[0]);
+    tensor.dtype = parse_dtype(nb::cast<std::string_view>(entry[1])).value();
+    tensor.shape = nb::cast<Shape>(entry[2]);
+    if (const nb::object box = entry[4]; !box.is_none()) {
+      tensor.box = Box{nb::cast<Shape>(box[0]), nb::cast<Shape>(box[1])};
+    }
+    if (const nb::object replica = entry[5]; !replica.is_none()) {
+      tensor.replica =
+          Replica{nb::cast<std::uint32_t>(replica[0]), nb::cast<std::uint32_t>(replica[1])};
+    }
+    tensor.data =
+        data_from(entry[3], byte_size(tensor.dtype, tensor.box ? tensor.box->shape : tensor.shape));
   }
   for (const nb::handle entry : aliases) {
     contents.aliases.push_back({nb::cast<std::string>(entry[0]), nb::cast<std::string>(entry[1])});
@@ -31,11 +46,18 @@ void make_contents(Contents* self, const nb::list& tensors, const nb::list& alia
 }
 
 void make_options(SaveOptions* self, const IoOptions& io, bool overwrite, std::string_view compress,
-                  bool verify, std::uint64_t shard_size, const std::optional<Path>& base) {
+                  bool verify, std::uint64_t shard_size, const std::optional<Path>& base,
+                  double parity, const SharedGroup* group) {
   const std::optional<Compression> compression = parse_compression(compress);
   if (!compression) refuse("compress is {}, and must be auto, none or zstd", quote(compress));
-  new (self) SaveOptions{interruptible(io), overwrite,  verify,
-                         *compression,      shard_size, base.value_or(Path())};
+  new (self) SaveOptions{.io = interruptible(io),
+                         .overwrite = overwrite,
+                         .verify = verify,
+                         .compression = *compression,
+                         .shard_size_bytes = shard_size,
+                         .base = base.value_or(Path()),
+                         .parity = parity,
+                         .group = group != nullptr ? group->group : nullptr};
 }
 
 void make_manager(Manager* self, const Path& root, const SaveOptions& save, std::uint64_t keep_last,
@@ -52,13 +74,16 @@ void make_manager(Manager* self, const Path& root, const SaveOptions& save, std:
                             .on_warning = warn});
 }
 
-// `load` takes a Reader that lasts only for the call, and returns None or the damage that it met.
+// `load` takes a Reader that lasts only for the call, and returns None, or the kind and the words
+// of its failure.
 std::optional<std::uint64_t> restore_latest(Manager& manager, nb::handle load) {
   const nb::gil_scoped_release released;
   return manager.restore_latest([&](std::uint64_t /*step*/, const Reader& reader) {
     const nb::gil_scoped_acquire held;
-    const nb::object damage = load(nb::cast(&reader, nb::rv_policy::reference));
-    if (!damage.is_none()) fail(ErrorKind::damaged, nb::cast<std::string>(damage));
+    const nb::object failure = load(nb::cast(&reader, nb::rv_policy::reference));
+    if (failure.is_none()) return;
+    fail(format::error_kind_named(nb::cast<std::string>(failure[0])),
+         nb::cast<std::string>(failure[1]));
   });
 }
 
@@ -69,7 +94,23 @@ void bind_saving(nb::module_& module) {
   nb::class_<Contents>(module, "Contents").def("__init__", make_contents);
   nb::class_<SaveOptions>(module, "SaveOptions")
       .def("__init__", make_options, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg().none());
+           nb::arg().none(), nb::arg(), nb::arg().none());
+  nb::class_<SharedGroup>(module, "Group")
+      .def("__init__",
+           [](SharedGroup* self, std::uint32_t rank, std::uint32_t size, std::string_view job,
+              std::int64_t timeout_ms) {
+             new (self) SharedGroup{
+                 std::make_shared<Group>(rank, size, job, std::chrono::milliseconds(timeout_ms))};
+           })
+      .def("call_count",
+           [](const SharedGroup& self, const Path& path) { return self.group->call_count(path); })
+      .def(
+          "withdraw",
+          [](const SharedGroup& self, const Path& path, const std::string& kind,
+             const std::string& cause) {
+            self.group->withdraw(path, {.kind = format::error_kind_named(kind), .cause = cause});
+          },
+          Released());
 
   module.def("save", [](const Contents& contents, const Path& path, const SaveOptions& options) {
     return to_python(without_gil([&] { return save(contents, path, options); }));

@@ -1,0 +1,74 @@
+"""An open checkpoint, for code that first looks at what it holds and then reads parts of it."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+from . import _native
+from ._api import open_reader
+from ._background import fence_all
+from ._decode import read_state
+from ._errors import UsageError
+from ._fill import Filler, Slices, is_tensor
+from ._group import Group
+from ._options import IoOptions, PathLike
+from ._results import Statistics, StoredTensor
+
+
+class Reader:
+    """Reads the manifest once. If the checkpoint is replaced, a read raises IncompleteError."""
+
+    def __init__(self, path: PathLike, io: IoOptions | None = None) -> None:
+        self._native: _native.Reader = open_reader(path, io)
+        self.id = self._native.id()
+        self.metadata = self._native.metadata()
+
+    @cached_property
+    def _stored(self) -> dict[str, tuple[str, tuple[int, ...], str]]:
+        return self._native.tensors()
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        return {name: StoredTensor(name, *facts[:2]) for name, facts in self._stored.items()}
+
+    @property
+    def statistics(self) -> Statistics:
+        """Of all reads so far."""
+        return Statistics(**self._native.statistics())
+
+    def outline(
+        self, only: str | Iterable[str] | None = None, *, group: Group | None = None
+    ) -> Any:
+        """The state, with a StoredTensor for each tensor. Long bytes and registered classes are
+        read whole."""
+        return read_state(self._native, None, only, None, None, None, group, outline=True)
+
+    def read(self, targets: Mapping[str, Any]) -> None:
+        """Fills a tensor, a DTensor or a Sharded for each name, in one pass over their blocks."""
+        fence_all()
+        filler = Filler(self._native, self._stored, None, None, None)
+        for name, target in targets.items():
+            if name not in self._stored:
+                raise UsageError(f"the checkpoint holds no tensor {name!r}")
+            if not is_tensor(target):
+                raise UsageError(f"the target of {name!r} is a {type(target).__name__}")
+            try:
+                filler.fill(name, target)
+            except UsageError as error:
+                raise UsageError(f"cannot load {name!r}: {error}") from None
+        filler.read()
+
+    def load(
+        self,
+        into: Any = None,
+        only: str | Iterable[str] | None = None,
+        map_location: Any = None,
+        *,
+        slices: Slices | None = None,
+        framework: Literal["torch", "numpy"] | None = None,
+        group: Group | None = None,
+    ) -> Any:
+        """As dscheckpoint.load()."""
+        if into is not None:
+            fence_all()
+        return read_state(self._native, into, only, map_location, slices, framework, group)
