@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import random
 import struct
+import types
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from pathlib import Path
 
@@ -125,7 +126,7 @@ def containing_itself():
 
 
 REFUSED = {
-    "argparse.Namespace": argparse.Namespace,
+    "types.SimpleNamespace": types.SimpleNamespace,
     "save its state_dict": lambda: torch.nn.Linear(1, 1),
     "builtins.function": lambda: containing_itself,
     "Pair": lambda: namedtuple("Pair", "a b")(1, 2),
@@ -212,10 +213,10 @@ def test_a_class_that_has_changed_is_a_usage_error_and_not_damage(as_key):
 
 def test_register_refuses_a_taken_name_and_missing_conversions():
     with pytest.raises(UsageError, match="taken"):
-        dscheckpoint.register(argparse.Namespace, "torch.Size", encode=vars, decode=dict)
+        dscheckpoint.register(types.SimpleNamespace, "torch.Size", encode=vars, decode=dict)
     for conversions in ({}, {"encode": vars}):
         with pytest.raises(UsageError, match="encode and decode"):
-            dscheckpoint.register(argparse.Namespace, **conversions)
+            dscheckpoint.register(types.SimpleNamespace, **conversions)
 
 
 def nested_lists(depth):
@@ -243,3 +244,8 @@ def test_a_malformed_tree_under_a_good_checksum_is_an_error(tree, error):
     replace_state("ckpt", {"python": tree})
     with pytest.raises(error):
         dscheckpoint.load("ckpt")
+
+
+def test_parsed_arguments_come_back():
+    arguments = argparse.Namespace(rate=0.1, sizes=(1, 2))
+    assert round_trip({"arguments": arguments}) == {"arguments": arguments}

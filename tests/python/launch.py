@@ -1,0 +1,91 @@
+"""Runs a function on several ranks: forks of this process, joined by gloo on loopback."""
+
+import importlib
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .support import TIMEOUT_SECONDS
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    error: BaseException | None = None
+    exit_code: int = 0  # the negative number of the signal that killed it
+    trace: str = ""
+
+
+def _portable(error):
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(repr(error))
+
+
+def _serve(function, arguments, rank, size, folder, gloo):
+    os.environ.update(
+        GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size)
+    )
+    try:
+        if gloo:
+            import torch.distributed as dist
+
+            dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+        outcome = pickle.dumps(Outcome(function(rank, *arguments)))
+    except BaseException as error:
+        outcome = pickle.dumps(Outcome(error=_portable(error), trace=traceback.format_exc()))
+    (folder / str(rank)).write_bytes(outcome)
+    os._exit(0)
+
+
+def run_ranks(function, size, *arguments, preload=(), gloo=True, timeout=TIMEOUT_SECONDS):
+    """Calls function(rank, *arguments) on each rank, and returns their Outcomes. A hang fails.
+
+    The modules in `preload` are imported first, once and not on each rank.
+    """
+    for module in preload:
+        importlib.import_module(module)
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        processes = [
+            context.Process(target=_serve, args=(function, arguments, rank, size, folder, gloo))
+            for rank in range(size)
+        ]
+        deadline = time.monotonic() + timeout
+        try:
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join(max(deadline - time.monotonic(), 0))
+            hung = [rank for rank, process in enumerate(processes) if process.is_alive()]
+        finally:
+            for process in processes:
+                if process.is_alive():
+                    process.kill()
+                    process.join()
+        outcomes = [
+            pickle.loads((folder / str(rank)).read_bytes())
+            if process.exitcode == 0
+            else Outcome(exit_code=process.exitcode or -signal.SIGKILL)
+            for rank, process in enumerate(processes)
+        ]
+    assert not hung, f"ranks {hung} hang\n" + "".join(each.trace for each in outcomes)
+    return outcomes
+
+
+def results_of(function, size, *arguments, **settings):
+    """As run_ranks(), where every rank must succeed. Returns what they return."""
+    outcomes = run_ranks(function, size, *arguments, **settings)
+    for rank, outcome in enumerate(outcomes):
+        assert outcome.error is None and outcome.exit_code == 0, (
+            f"rank {rank} ended with {outcome.exit_code}\n"
+            + "".join(each.trace for each in outcomes)
+        )
+    return [outcome.value for outcome in outcomes]
