@@ -9,12 +9,14 @@ namespace {
 
 constexpr const char* save_details = R"(
 SRC is a safetensors file, the index of a sharded set, a folder or any other file.
+A torch, .npz or .npy file that is named as SRC is converted to tensors and state.
 CKPT is the checkpoint's directory, which is created.
 
 Examples:
   dscheckpoint save models/gpt2 gpt2.ckpt
   dscheckpoint save model.safetensors.index.json llama.ckpt --shard-size 2G
   dscheckpoint save model.safetensors config.json latest --overwrite --meta step=900
+  dscheckpoint save checkpoint.pt converted --parity 2%
 )";
 
 class Save final : public Command {
