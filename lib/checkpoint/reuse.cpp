@@ -114,6 +114,7 @@ std::vector<ShardInfo> reuse_shards(aio::Context& context, Attempt& attempt, con
   std::multimap<BlockKey, PlannedBlock*> wanted = hash_blocks(context, layout, blocks);
   std::vector<ShardInfo> linked;
   for (std::size_t index = 0; index < stored.manifest.shards.size(); ++index) {
+    if (!attempt.is_in_lane(stored.manifest.shards[index].name)) continue;
     if (!with_parity) stored.manifest.shards[index].parity.reset();
     if (with_parity && !stored.manifest.shards[index].parity) {
       context.note_fallback("the base has no parity; writing the blocks afresh");
