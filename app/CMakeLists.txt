@@ -1,8 +1,12 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp commands/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp commands/*.cpp ../lib/aio/*_main.cpp)
+dscheckpoint_keep_native(sources)
 add_executable(dscheckpoint_cli ${sources})
 set_target_properties(dscheckpoint_cli PROPERTIES OUTPUT_NAME dscheckpoint)
 dscheckpoint_settings(dscheckpoint_cli)
 target_link_libraries(dscheckpoint_cli PRIVATE dscheckpoint)
+if(MINGW)
+  target_link_options(dscheckpoint_cli PRIVATE -municode)
+endif()
 
 # CLI11 runs once and is slow to optimise. -O0 would go too far: the linker would take this file's
 # copies of the standard library's templates for the whole program.

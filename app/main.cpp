@@ -139,12 +139,11 @@ void run(Arguments arguments, Report& report) {
 } // namespace
 } // namespace dscheckpoint::cli
 
-int main(int count, char** values) {
-  using namespace dscheckpoint;
+int dscheckpoint::aio::console::run_program(const std::function<cli::Arguments()>& arguments) {
   cli::Report report;
   try {
-    aio::console::prepare_process();
-    cli::run(aio::console::arguments(count, values), report);
+    prepare_process();
+    cli::run(arguments(), report);
   } catch (const Error& error) {
     report.stopped_by(error);
   } catch (const std::bad_alloc&) {

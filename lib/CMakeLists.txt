@@ -2,10 +2,14 @@ file(GLOB sources CONFIGURE_DEPENDS
      base/*.cpp ../format/*.cpp aio/*.cpp checkpoint/*.cpp interop/*.cpp audit/*.cpp
      diagnostics/*.cpp)
 dscheckpoint_keep_native(sources)
+list(FILTER sources EXCLUDE REGEX "/aio/[a-z0-9]*_main[.]cpp$")
 
 add_library(dscheckpoint STATIC ${sources} ${DSCHECKPOINT_FETCHED_SOURCES})
 add_library(dscheckpoint::dscheckpoint ALIAS dscheckpoint)
 dscheckpoint_settings(dscheckpoint)
+if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU") # it takes each source for a header
+  target_compile_options(dscheckpoint PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
+endif()
 target_compile_features(dscheckpoint PUBLIC cxx_std_20)
 target_compile_definitions(dscheckpoint PRIVATE
   DSCHECKPOINT_VERSION="${PROJECT_VERSION}" _FILE_OFFSET_BITS=64)
@@ -16,7 +20,8 @@ target_link_libraries(dscheckpoint PRIVATE ${DSCHECKPOINT_LIBRARIES} Threads::Th
 
 if(DSCHECKPOINT_FETCHED_SOURCES)
   set_source_files_properties(${DSCHECKPOINT_FETCHED_SOURCES} PROPERTIES
-    COMPILE_DEFINITIONS "ZSTD_DISABLE_ASM;LIBURING_INTERNAL;_GNU_SOURCE" COMPILE_OPTIONS -w)
+    COMPILE_DEFINITIONS "ZSTD_DISABLE_ASM;LIBURING_INTERNAL;_GNU_SOURCE" COMPILE_OPTIONS -w
+    SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
 # Only *_avx2.cpp files may use AVX2. They are called after a check of the processor.
@@ -25,6 +30,11 @@ list(FILTER avx2_sources INCLUDE REGEX "_avx2\\.cpp$")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(${avx2_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
     COMPILE_OPTIONS $<IF:$<CXX_COMPILER_ID:MSVC>,/arch:AVX2,-mavx2>)
+  if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # GCC spills 32-byte registers to a Windows stack that it aligns to only 16.
+    set_property(SOURCE ${avx2_sources} APPEND PROPERTY COMPILE_OPTIONS
+                 -Wa,-muse-unaligned-vector-move)
+  endif()
 endif()
 
 if(NOT SKBUILD)

@@ -1,9 +1,8 @@
 # Catch2 is v2 on Debian 12 and v3 on newer systems; support/catch.hpp serves both.
 find_package(Catch2 QUIET)
 if(NOT Catch2_FOUND)
-  FetchContent_Declare(Catch2 GIT_REPOSITORY https://github.com/catchorg/Catch2.git
-                       GIT_TAG v2.13.10 GIT_SHALLOW ON)
-  FetchContent_MakeAvailable(Catch2)
+  dscheckpoint_headers(catch2 catch2/catch.hpp catchorg/Catch2 v2.13.10 single_include)
+  add_library(Catch2::Catch2 INTERFACE IMPORTED)
 endif()
 
 # Test code is compiled without optimisation, which halves the build. The library is not.

@@ -1,6 +1,7 @@
 // What a command-line program needs from the OS. The library itself never calls these.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -9,8 +10,10 @@ namespace dscheckpoint::aio::console {
 
 enum class Output { results, messages }; // stdout, stderr
 
-// The arguments after the program's name, as UTF-8.
-std::vector<std::string> arguments(int count, char** values);
+// The program defines this, and the OS's own entry point calls it. `arguments` gives those after
+// the program's name as UTF-8, and may throw.
+int run_program(const std::function<std::vector<std::string>()>& arguments);
+
 // The paths that an argument stands for, where the shell leaves wildcards to the program.
 std::vector<std::string> expand_wildcards(const std::string& argument);
 

@@ -26,7 +26,7 @@ const char* advice_for(Cause cause) {
   case Cause::permission: return "Check the permissions, and that the mount is writable";
   case Cause::too_many_files: return "Raise the limit on open files, or use fewer threads";
   case Cause::unsupported: return "Use a file system that supports this call";
-  case Cause::transient: return "Try again";
+  case Cause::transient: return "Try again, once any other program has let go of the file";
   default: return "Check the path, the device and the system log, then try again";
   }
 }

@@ -29,10 +29,6 @@ void handle(int number, void (*handler)(int)) {
 
 } // namespace
 
-std::vector<std::string> arguments(int count, char** values) {
-  return {values + (count > 0 ? 1 : 0), values + count};
-}
-
 std::vector<std::string> expand_wildcards(const std::string& argument) { return {argument}; }
 
 void prepare_process() {

@@ -3,6 +3,8 @@ include(FetchContent)
 find_package(Threads REQUIRED)
 if(SKBUILD) # a wheel carries its libraries inside itself
   set(CMAKE_FIND_LIBRARY_SUFFIXES ${CMAKE_STATIC_LIBRARY_SUFFIX})
+  # With MSVC that includes the C++ runtime: Python may have loaded an older one already.
+  set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded)
 endif()
 
 # Downloads a release and sets `name`_SOURCE_DIR, without adding the release's own build.

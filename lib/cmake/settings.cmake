@@ -9,9 +9,18 @@ function(dscheckpoint_settings target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/lib)
   target_include_directories(${target} SYSTEM PRIVATE ${DSCHECKPOINT_HEADER_DIRS})
   target_compile_definitions(${target} PRIVATE FMT_HEADER_ONLY)
+  if(WIN32)
+    target_compile_definitions(${target} PRIVATE
+      _WIN32_WINNT=0x0A00 NOMINMAX WIN32_LEAN_AND_MEAN _CRT_SECURE_NO_WARNINGS)
+  endif()
   if(MSVC)
-    target_compile_options(${target} PRIVATE /W3 /utf-8 /permissive- /bigobj)
+    target_compile_options(${target} PRIVATE
+      /W3 /utf-8 /bigobj $<$<COMPILE_LANGUAGE:CXX>:/permissive- /Zc:__cplusplus>)
     return()
+  endif()
+  if(MINGW)
+    target_compile_options(${target} PRIVATE -Wa,-mbig-obj)
+    target_link_options(${target} PRIVATE -static) # the program then needs no DLL of MinGW's
   endif()
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wconversion -Wno-sign-conversion -Wno-missing-field-initializers

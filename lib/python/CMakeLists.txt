@@ -18,7 +18,8 @@ if(SKBUILD)
 else()
   # BUILD/python is then a folder for PYTHONPATH: the module, and links to the package's sources.
   set(package ${PROJECT_BINARY_DIR}/python/dscheckpoint)
-  set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+  # The generator expression keeps Visual Studio from adding a folder for each configuration.
+  set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY $<1:${package}>)
   file(MAKE_DIRECTORY ${package})
   file(GLOB modules CONFIGURE_DEPENDS dscheckpoint/*.py)
   foreach(module ${modules})

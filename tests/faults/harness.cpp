@@ -90,7 +90,7 @@ void in_parallel(std::size_t count, const std::function<void(std::size_t)>& work
 }
 
 Workspace::Workspace() {
-  const Path memory = "/dev/shm";
+  const Path memory = aio::absolute_path("/dev/shm");
   std::random_device device;
   const std::string name = "dscheckpoint-" + std::to_string(device()) + "-faults";
   std::error_code unavailable;
@@ -121,6 +121,17 @@ std::shared_ptr<WatchedOs> watch_real_os(WatchedOs::Hook hook, unsigned shuffle_
     return is_sync && !fate.report ? Fate::pretend() : fate;
   };
   return std::make_shared<WatchedOs>(aio::native_os(), skipping_syncs, shuffle_seed);
+}
+
+bool replaces_open_files() {
+  static const bool answer = [] {
+    const Workspace workspace;
+    workspace.reset({{"old", ""}, {"new", ""}});
+    aio::Context context({});
+    const aio::File reader(context, workspace.root() / "old", aio::Access::read);
+    return context.os().rename(workspace.root() / "new", reader.path(), true).ok();
+  }();
+  return answer;
 }
 
 Stride::Stride() {

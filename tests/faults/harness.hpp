@@ -42,6 +42,10 @@ private:
 // The real OS under a hook, less its syncs: they cost time, and only a power cut can tell.
 std::shared_ptr<WatchedOs> watch_real_os(WatchedOs::Hook hook = {}, unsigned shuffle_seed = 0);
 
+// False under Wine and on FAT. There a commit waits until readers have closed the manifest, and a
+// removed file keeps its name until then.
+bool replaces_open_files();
+
 // Thins a sweep to every k-th of its points, where DSCHECKPOINT_SWEEP_STRIDE is k.
 class Stride {
 public:

@@ -52,6 +52,13 @@ public:
     }
   }
 
+  // For a party that waits for the other to close a file.
+  void give_way() {
+    const std::lock_guard lock(mutex_);
+    ++turn_;
+    changed_.notify_all();
+  }
+
   void finish() {
     const std::lock_guard lock(mutex_);
     finished_ = true;
@@ -109,6 +116,9 @@ std::array<unsigned, 2> run_race(const Race& race, const std::optional<Schedule>
       return race.locks == Locks::missing ? Fate::fail(aio::Cause::unsupported, ENOLCK)
                                           : Fate::pretend();
     });
+    os->on_pause = [&](std::chrono::milliseconds duration) {
+      schedule ? turns.give_way() : std::this_thread::sleep_for(duration);
+    };
     Place place{workspace.root(), small_io(os, schedule ? Backend::threads : Backend::automatic)};
     place.io.threads = schedule ? 1 : 2;
     endings.at(party) = attempt([&] { return race.parties.at(party)(place), Statistics{}; });

@@ -4,9 +4,6 @@
 
 #include <atomic>
 #include <cerrno>
-#include <fstream>
-#include <sys/wait.h>
-#include <unistd.h>
 
 namespace dscheckpoint::testing {
 namespace {
@@ -60,10 +57,16 @@ TEST_CASE("a step that is replaced or deleted while the run is listed is not cal
     workspace.reset({});
     Manager manager = keeping_one(workspace.root());
     manager.save(1, model(1).contents());
-    const auto steps = list_across(workspace.root(), moment,
-                                   [&] { manager.save(next_step, model(2).contents()); });
+    const auto steps = list_across(workspace.root(), moment, [&] {
+      const Ending ending =
+          attempt([&] { return manager.save(next_step, model(2).contents()).statistics; });
+      CHECK((ending.succeeded() || !replaces_open_files()));
+    });
     if (!steps) break;
-    for (const StepInfo& info : *steps) CHECK(info.status == StepStatus::complete);
+    for (const StepInfo& info : *steps) {
+      const bool lingers = info.status == StepStatus::abandoned && !replaces_open_files();
+      CHECK((info.status == StepStatus::complete || lingers));
+    }
   }
   CHECK(moment > 3);
 }
@@ -85,67 +88,6 @@ TEST_CASE("no shard of a deleted step goes until the deletion has been synced", 
   }
   CHECK(collect_garbage(workspace.root(), false).files.size() == file_count);
   CHECK_FALSE(std::filesystem::exists(old_step));
-}
-
-TEST_CASE("a child forked during a save neither hangs nor removes anything", "[run]") {
-  const Workspace workspace;
-  std::atomic<bool> parked = false;
-  std::atomic<bool> released = false;
-  std::optional<Manager> manager = keeping_one(workspace.root(), [&](const Event& event) {
-    if (event.call == Call::sync && event.path.extension() == ".shard") parked = true;
-    while (parked && !released) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    return Fate{};
-  });
-  std::optional<PendingSave> pending = manager->save_async(1, model(1).contents());
-  while (!parked) std::this_thread::yield();
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(30);
-    const Ending ending = attempt([&] { return pending->wait().statistics; });
-    pending.reset();
-    manager.reset();
-    _exit(ending.error && ending.error->kind() == ErrorKind::usage ? 0 : 1);
-  }
-  int status = -1;
-  CHECK(waitpid(child, &status, 0) == child);
-  CHECK(status == 0);
-  released = true;
-  manager->wait();
-  CHECK(generation_at(manager->path_of(1), small_io(watch_real_os())) == 1);
-}
-
-TEST_CASE("200 saves with rotation leave descriptors, memory and the folder flat", "[run]") {
-  if (!std::filesystem::exists("/proc/self/statm")) {
-    WARN("skipped: this system has no /proc");
-    return;
-  }
-  const auto entry_count = [](const Path& folder) {
-    return std::distance(std::filesystem::directory_iterator(folder), {});
-  };
-  const auto resident_bytes = [] {
-    std::int64_t pages = 0;
-    std::ifstream("/proc/self/statm") >> pages >> pages;
-    return pages * sysconf(_SC_PAGESIZE);
-  };
-  const Workspace workspace;
-  const std::string weight(std::size_t{256} << 10, 'w');
-  Contents contents;
-  contents.add("weight", DType::u8, {weight.size()}, weight);
-  Manager manager(workspace.root(), {.retention = {.keep_last = 2},
-                                     .save = {.io = {.os = watch_real_os()}},
-                                     .background = {.staging_bytes = 1 << 20}});
-  std::uint64_t step = 0;
-  const auto cycle = [&](unsigned count) {
-    while (count-- > 0) manager.save_async(++step, contents);
-    manager.wait();
-    return std::pair(entry_count("/proc/self/fd"), resident_bytes());
-  };
-  const auto early = cycle(20);
-  const auto late = cycle(200);
-  CHECK(late.first == early.first);
-  CHECK(entry_count(workspace.root()) == 3); // with the run's marker
-  // A sanitizer holds freed memory back, and those builds thin the sweeps.
-  if (Stride().is_full()) CHECK(late.second - early.second < 8 << 20); // of 50 MiB saved
 }
 
 TEST_CASE("the plane-coded scenario writes a block of codec 2", "[run]") {

@@ -128,7 +128,7 @@ bool SimulatedDisk::has_unsynced(const Path& path) const {
 std::size_t SimulatedDisk::find(const Path& path) const {
   std::size_t node = 0;
   for (const Path& part : path) {
-    if (part.empty() || part == "." || part.has_root_directory()) continue;
+    if (part.empty() || part == "." || part.has_root_path()) continue;
     const DiskImage::Entries& entries = image_.nodes[node].cached.entries;
     const auto entry = entries.find(part.string());
     if (entry == entries.end()) return no_node;

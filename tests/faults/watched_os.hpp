@@ -80,7 +80,9 @@ public:
   Status remove(const Path& path) override;
   Status remove_directory(const Path& path) override;
   Status sync_directory(const Path& path) override;
-  void pause(std::chrono::milliseconds) override {}
+  void pause(std::chrono::milliseconds duration) override { on_pause(duration); }
+
+  std::function<void(std::chrono::milliseconds)> on_pause = [](auto) {}; // set it before any call
 
 private:
   class Queue;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <fstream>
+#include <iostream>
 #include <random>
 
 namespace dscheckpoint::testing {
@@ -32,6 +33,15 @@ void write_file(const std::filesystem::path& path, std::string_view bytes) {
   file.exceptions(std::ios::failbit | std::ios::badbit);
   file.write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
   file.close();
+}
+
+bool try_symlink(const std::filesystem::path& target, const std::filesystem::path& link) {
+  std::error_code refusal;
+  std::filesystem::is_directory(target)
+      ? std::filesystem::create_directory_symlink(target, link, refusal)
+      : std::filesystem::create_symlink(target, link, refusal);
+  if (refusal) std::cout << "skipped: a symbolic link (" << refusal.message() << ")\n";
+  return !refusal;
 }
 
 std::string random_bytes(std::size_t size, std::uint64_t seed) {

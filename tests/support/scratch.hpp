@@ -25,6 +25,8 @@ private:
 
 std::string read_file(const std::filesystem::path& path);
 void write_file(const std::filesystem::path& path, std::string_view bytes);
+// False, with a message, where links need a privilege or do not exist, as on Windows.
+bool try_symlink(const std::filesystem::path& target, const std::filesystem::path& link);
 std::string random_bytes(std::size_t size, std::uint64_t seed);
 
 } // namespace dscheckpoint::testing

@@ -98,11 +98,11 @@ TEST_CASE("members that a reader does not know are ignored, and extents may be s
   const Forgery forgery;
   forgery.set({{"future", R"({"a":[1.5,null]})"},
                {"tensors", tensor_with(R"("shape":[7],"new":1,"data":[[0,6,2],[0,0,3],[0,6,2]])")},
-               {"files", '[' + file_at("a/..b/c..") + ']'}});
+               {"files", '[' + file_at("a/..b/c..d") + ']'}});
   CHECK(verify(forgery.path()).ok());
   CHECK(load_tensor(Reader(forgery.path()), "w", 7) == "ghabcgh");
   export_files(forgery.path(), forgery.scratch() / "out");
-  CHECK(read_file(forgery.scratch() / "out/a/..b/c..") == "abcdefgh");
+  CHECK(read_file(forgery.scratch() / "out/a/..b/c..d") == "abcdefgh");
 }
 
 TEST_CASE("what only a newer release can read is refused by name", "[hostile]") {
@@ -117,7 +117,8 @@ TEST_CASE("what only a newer release can read is refused by name", "[hostile]") 
 
 TEST_CASE("no stored path can leave the destination", "[hostile]") {
   const Forgery forgery;
-  const std::string absolute = (forgery.scratch() / "escaped").generic_string();
+  const std::string absolute =
+      "/" + (forgery.scratch() / "escaped").relative_path().generic_string();
   for (const std::string& path :
        Names{"../escaped", "a/../../escaped", "..", ".", "", "a//b", "a/", "./a", absolute,
              R"(\u002e\u002e\/escaped)", R"(..\u0000/escaped)"}) {

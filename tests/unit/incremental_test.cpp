@@ -43,7 +43,7 @@ TEST_CASE_METHOD(WithBase, "only the blocks that changed are written",
   CHECK(os->seen().bytes_queued_to_write == 2 * page);
   CHECK(result.statistics.bytes_written == 4 * page + fs::file_size(path / "manifest.json"));
   CHECK(result.reused_bytes == 2 * base_shard_bytes);
-  CHECK(fs::hard_link_count(base_shard(0)) == 2);
+  CHECK(fs::equivalent(base_shard(0), path / Reader(path).manifest().shards.at(0).name));
   check_holds(base, partly_frozen(1));
   fs::remove_all(base);
   check_holds(path, model);
@@ -106,7 +106,7 @@ TEST_CASE_METHOD(WithBase, "what is wrong with a base is a warning, and is writt
   SECTION("a lost shard") { fs::remove(shard); }
   SECTION("a shard that is a symbolic link") {
     fs::rename(shard, base / "blob");
-    fs::create_symlink(base / "blob", shard);
+    if (!try_symlink(base / "blob", shard)) return;
   }
   SECTION("no base") {
     fs::remove_all(base);

@@ -96,9 +96,10 @@ TEST_CASE("the latest is the last one saved, whatever its number and the files' 
           "[manager]") {
   TrainingRun run({.keep_last = 2});
   run.save({600, 700});
-  for (const fs::path& path : {run.at(600), run.at(600) / "manifest.json"}) {
-    fs::last_write_time(path, fs::file_time_type::clock::now() + std::chrono::hours(1000));
-  }
+  const auto future = fs::file_time_type::clock::now() + std::chrono::hours(1000);
+  std::error_code refusal; // MinGW cannot set a folder's time
+  fs::last_write_time(run.at(600), future, refusal);
+  fs::last_write_time(run.at(600) / "manifest.json", future);
   run.restart({.keep_last = 2});
   run.save({100});
   CHECK(run.listed() == Steps{700, 100});
@@ -200,7 +201,7 @@ TEST_CASE("a user's files, copies and links in the run folder are never deleted"
   fs::copy(run.at(1), run.root / "best");
   fs::copy(run.at(1), run.at(40));
   fs::copy(other.at(50), run.at(50));
-  fs::create_directory_symlink(other.at(60), run.at(60));
+  if (!try_symlink(other.at(60), run.at(60))) fs::copy(other.at(60), run.at(60));
   save(model_of_step(70).contents, run.at(70));
   write_file(run.root / "log.txt", "mine");
   write_file(run.at(1) / "notes.txt", "mine too");

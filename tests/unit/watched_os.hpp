@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <functional>
 #include <map>
 #include <mutex>
 
@@ -33,6 +34,11 @@ public:
   enum class Pace { real, slow, instant };
   Pace pace = Pace::real;
   std::size_t fail_only_sync = 0; // that one, counting from 1, gives EIO. Set it first too.
+  std::function<void()> on_pause; // runs in place of the wait before a retry
+
+  void pause(std::chrono::milliseconds duration) override {
+    on_pause ? on_pause() : real_->pause(duration);
+  }
 
   // From now on the named method fails with `code`, or with 0 works again.
   void refuse(const std::string& method, int code) {
@@ -83,7 +89,7 @@ public:
   Status sync(Handle handle) override {
     {
       const std::lock_guard lock(mutex_);
-      if (++seen_.syncs == fail_only_sync) return aio::status_of(EIO, "sync");
+      if (++seen_.syncs == fail_only_sync) return failure(EIO, "sync");
     }
     return unless("sync", [&] { return real_->sync(handle); });
   }
@@ -184,11 +190,23 @@ private:
     bool reaped_ = false;
   };
 
+  // Tests name their failures by errno on every system, so aio::status_of cannot serve.
+  static Status failure(int code, const char* call) {
+    using enum aio::Cause;
+    static const std::map<int, aio::Cause> causes{
+        {ENOENT, not_found},       {EEXIST, exists},      {ENOSPC, no_space},
+        {EACCES, permission},      {EPERM, permission},   {EROFS, permission},
+        {EMFILE, too_many_files},  {ENOSYS, unsupported}, {ENOLCK, unsupported},
+        {EOPNOTSUPP, unsupported}, {EXDEV, unsupported},  {EINVAL, invalid},
+        {EINTR, transient},        {EAGAIN, transient}};
+    return {causes.contains(code) ? causes.at(code) : other, code, call};
+  }
+
   template <class Call> Status unless(const char* method, const Call& call) {
     std::unique_lock lock(mutex_);
     const int code = refusals_[method];
     lock.unlock();
-    return code == 0 ? call() : aio::status_of(code, method);
+    return code == 0 ? call() : failure(code, method);
   }
 
   void note_created(const Path& path) {
