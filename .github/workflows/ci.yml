@@ -29,3 +29,24 @@ jobs:
           key: linux-${{ github.sha }}
           restore-keys: linux-
       - run: .ci/run
+
+  msvc:
+    runs-on: windows-2022
+    timeout-minutes: 45
+    defaults:
+      run:
+        shell: bash
+    env:
+      DSCHECKPOINT_SWEEP_STRIDE: 13
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install nanobind numpy
+      - run: >-
+          cmake -S . -B build -A x64 -DDSCHECKPOINT_TESTS=ON -DDSCHECKPOINT_PYTHON=ON
+          -DPython_ROOT_DIR="$Python_ROOT_DIR"
+      - run: cmake --build build --config Release --parallel
+      - run: ctest --test-dir build -C Release --output-on-failure --no-tests=error
+      - run: PYTHONPATH=build/python python tests/scripts/check_wheel.py build/Release/dscheckpoint.exe
