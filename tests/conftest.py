@@ -1,6 +1,7 @@
 """Marks and fixtures that every pytest suite may use."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,10 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has it ignored
     config.addinivalue_line("markers", "slow: moves gigabytes, or takes minutes")
     config.addinivalue_line("markers", "models: downloads a published model")
+    config.addinivalue_line("markers", "linux: says nothing about the Windows program")
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # Installs what is missing, builds, and runs the tests.
 #
-#   tests/run.sh            every stage except `slow`
-#   tests/run.sh STAGE...   only those: release pytest asan fuzz tsan slow
+#   tests/run.sh            every stage except the slow ones
+#   tests/run.sh STAGE...   only those: release pytest asan fuzz tsan windows slow windows_slow
 #
 # docs/testing.md describes the stages and the settings.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 source tests/scripts/setup.sh
+source tests/scripts/windows.sh
 
 # The release build tries every case of a sweep. The far slower sanitizer builds try every nth.
 sanitizer_stride=${DSCHECKPOINT_SWEEP_STRIDE:-13}
@@ -68,11 +69,25 @@ stage_tsan() {
   DSCHECKPOINT_SWEEP_STRIDE=$sanitizer_stride run_ctest tsan
 }
 
+stage_windows() (
+  prepare_windows
+  run_wine_suites "${DSCHECKPOINT_SWEEP_STRIDE:-97}" '[sweep],[refusal],[run]'
+  run_wine_pytest -m 'not slow' tests/cli/test_{windows,incremental}.py \
+    tests/cli/test_faults.py::test_a_shard_truncated_while_it_is_read_is_damage \
+    tests/cli/test_models.py::test_gpt2_comes_back_with_the_same_sha256
+)
+
+stage_windows_slow() (
+  prepare_windows
+  run_wine_suites "${DSCHECKPOINT_SWEEP_STRIDE:-1}"
+  run_wine_pytest tests/cli
+)
+
 stage_slow() {
   build_release
   "$builds/release/unit_tests" '[slow]'
   run_pytest -m slow tests
 }
 
-(($# > 0)) || set -- release pytest asan fuzz tsan
+(($# > 0)) || set -- release pytest asan fuzz tsan windows
 run_stages "$@"

@@ -6,7 +6,14 @@ import pytest
 
 from .files import MIB, random_tensors, write_safetensors
 from .machine import mounted
-from .program import Program
+from .program import WINE, Program, needs_linux
+
+collect_ignore = [] if WINE else ["test_windows.py"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux"):
+        needs_linux()
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from .program import Program
+from .program import WINE, Program, needs_linux
 
 NOBODY = 65534
 IO_URING_SETUP = 425
@@ -48,6 +48,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 def refusing(*calls, code=errno.EOPNOTSUPP):
     """Options for a run in which seccomp fails `calls` with `code`."""
+    needs_linux()
     if platform.machine() not in SYSTEM_CALLS:
         pytest.skip(f"no table of system calls for {platform.machine()}")
     load_number, jump_if_equal, give_back = 0x20, 0x15, 0x06
@@ -79,6 +80,7 @@ def refusing(*calls, code=errno.EOPNOTSUPP):
 
 def limited(kind, value):
     """Options for a run under a resource limit."""
+    needs_linux()
     return {"preexec_fn": lambda: resource.setrlimit(kind, (value, value))}
 
 
@@ -87,6 +89,7 @@ def unprivileged(cli):
 
     That user may not reach the current folder from above, so paths must be relative to it.
     """
+    needs_linux()
     if os.geteuid() != 0:
         return cli, {}
     shutil.copy(cli.binary, "dscheckpoint")
@@ -136,11 +139,14 @@ def mounted(kind, size_bytes, scratch):
         source = ["-o", "loop", image]
     script = 'mount "$@" && echo ready && exec cat'
     command = ["unshare", "-m" if os.geteuid() == 0 else "-rm", "sh", "-c", script, "sh"]
+    if WINE:  # its server cannot follow a path into another namespace
+        script = 'mount "$@" && echo ready && cat && for point; do :; done && umount -l "$point"'
+        command = ["sh", "-c", script, "sh"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     try:
         with subprocess.Popen([*command, *source, point], text=True, **pipes) as holder:
             if holder.stdout.readline() != "ready\n":
                 pytest.skip(f"cannot mount {kind}: {holder.stderr.read().strip()}")
-            yield Path(f"/proc/{holder.pid}/root{point.resolve()}")
+            yield point if WINE else Path(f"/proc/{holder.pid}/root{point.resolve()}")
     finally:
         image.unlink(missing_ok=True)

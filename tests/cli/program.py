@@ -1,5 +1,6 @@
 """Runs the binary, and holds every run to the promises that all commands share."""
 
+import errno
 import json
 import os
 import signal
@@ -8,8 +9,14 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 DAMAGED, USAGE, INCOMPLETE, IO = 1, 2, 3, 4
 TIMEOUT_SECONDS = 600
+
+# With a Windows program, tests/scripts/windows.sh names the Wine that runs it.
+WINE = os.environ.get("DSCHECKPOINT_WINE")
+WIN32_CODES = {errno.ENOENT: 2, errno.ENOSPC: 112}
 
 # One small transfer at a time.
 CRAWL = ["--block-size", "4K", "--queue-depth", "1", "--threads", "1"]
@@ -22,8 +29,24 @@ print(status, usage.ru_maxrss * 1024)
 """
 
 
+def needs_linux():
+    if WINE:
+        pytest.skip("only for the Linux program")
+
+
+def os_code(code):
+    """What the program under test reports where Linux has the errno `code`."""
+    return WIN32_CODES[code] if WINE else code
+
+
+def with_slashes(fields):
+    if isinstance(fields.get("path"), str):
+        fields["path"] = fields["path"].replace("\\", "/")
+    return fields
+
+
 def read_report(stdout, exit_code):
-    report = json.loads(stdout.decode())
+    report = json.loads(stdout.decode(), object_hook=with_slashes if WINE else None)
     assert report["exit_code"] == exit_code
     assert report["ok"] is (exit_code == 0)
     assert (report["error"] is None) == (report["faults"] == []) == report["ok"]
@@ -44,7 +67,8 @@ class Program:
 
     def start(self, *arguments, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-        self.started.append(subprocess.Popen([self.binary, *arguments], **options))
+        launcher = [WINE] if Path(self.binary).suffix == ".exe" else []
+        self.started.append(subprocess.Popen([*launcher, self.binary, *arguments], **options))
         return self.started[-1]
 
     def kill_started(self):
@@ -97,6 +121,7 @@ class Program:
 
     def peak_bytes(self, *arguments):
         """The peak memory of a run that succeeds."""
+        needs_linux()
         command = [sys.executable, "-S", "-c", MEASURE, self.binary, *arguments, "--quiet"]
         status, peak_bytes = subprocess.check_output(command).split()
         assert int(status) == 0

@@ -7,7 +7,7 @@ import pytest
 
 from .files import MIB, names_in
 from .machine import limited, refusing
-from .program import IO, USAGE
+from .program import IO, USAGE, os_code
 
 
 def statuses(report):
@@ -68,7 +68,7 @@ def test_bench_refuses_what_makes_no_sense(cli, arguments):
 
 def test_bench_on_a_full_disk_fails_and_cleans_up(cli, mount):
     disk = mount("tmpfs", MIB)
-    assert cli.fails(IO, "bench", disk, "--write-size", "4M")["os_code"] == errno.ENOSPC
+    assert cli.fails(IO, "bench", disk, "--write-size", "4M")["os_code"] == os_code(errno.ENOSPC)
     assert names_in(disk) == []
 
 
@@ -93,6 +93,7 @@ def test_doctor_names_what_falls_back(cli, check, call):
     assert statuses(cli.ok("doctor", ".", **refusing(call)))[check] == "fallback"
 
 
+@pytest.mark.linux
 def test_doctor_sees_that_ramfs_has_no_direct_io(cli, mount):
     assert statuses(cli.ok("doctor", mount("ramfs", MIB)))["direct I/O"] == "fallback"
 

@@ -11,7 +11,7 @@ import pytest
 
 from .files import MIB, names_in, shards_of, tree
 from .machine import limited, refusing, unprivileged
-from .program import CRAWL, DAMAGED, IO
+from .program import CRAWL, DAMAGED, IO, os_code
 
 
 def round_trip(cli, source, *arguments, folder=Path("."), **options):
@@ -28,7 +28,7 @@ def round_trip(cli, source, *arguments, folder=Path("."), **options):
 
 
 def assert_says_what_and_where(error, code, folder):
-    assert error["os_code"] == code
+    assert error["os_code"] == os_code(code)
     assert error["path"].startswith(str(folder))
     assert None not in [error[key] for key in ["operation", "offset", "advice"]]
     assert error["bytes_done"] < error["bytes_expected"]
@@ -65,7 +65,7 @@ def test_a_disk_that_fills_at_any_page_of_a_save_never_gives_a_false_success(cli
         outcomes.add(report["exit_code"])
         if report["ok"]:
             break
-        assert (report["error"]["os_code"], names_in(disk)) == (errno.ENOSPC, ["filler"])
+        assert (report["error"]["os_code"], names_in(disk)) == (os_code(errno.ENOSPC), ["filler"])
     assert outcomes == {IO, 0}
     cli.ok("load", disk / "ckpt", "restored")
     assert tree("restored") == tree(model)
@@ -130,7 +130,7 @@ def test_a_source_that_changes_during_a_save_fails_it(cli, large, checkpoint, ch
 
 @pytest.mark.parametrize("command", ["verify ckpt", "load ckpt out"])
 def test_a_shard_truncated_while_it_is_read_is_damage(cli, large, backend, command):
-    cli.ok("save", large, "ckpt", "--block-size", "4K")
+    cli.ok("save", large, "ckpt", "--block-size", "4K", "--threads", "1")
     (shard,) = shards_of("ckpt")
     process = cli.frozen(*command.split(), *CRAWL, *backend)
     os.truncate(shard, 47 * MIB + 100)
@@ -151,6 +151,7 @@ def test_without_io_uring_auto_falls_back_and_says_why(cli, model, code):
     assert not Path("new").exists()
 
 
+@pytest.mark.linux
 def test_ramfs_works_through_the_page_cache_and_says_so(cli, model, mount, backend):
     for statistics in round_trip(cli, model, *backend, folder=mount("ramfs", MIB)):
         assert statistics["direct_io"] is False

@@ -48,6 +48,7 @@ def killed_after(cli, seconds, *arguments):
     return stdout != b""
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=repr)
 def test_a_signal_cleans_up_and_gives_its_exit_code(cli, large, number):
     cli.ok("save", large, "ckpt", "--block-size", "4K")
@@ -68,6 +69,7 @@ def test_a_signal_cleans_up_and_gives_its_exit_code(cli, large, number):
     assert tree(".") == before
 
 
+@pytest.mark.linux
 def test_a_hangup_is_ignored_under_nohup(cli, large):
     options = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)}
     process = cli.frozen("save", large, "ckpt", "--block-size", "16K", **options)

@@ -139,6 +139,7 @@ def test_an_existing_file_needs_overwrite(cli, checkpoint, tensors):
     assert read_tensors("out.safetensors") == tensors
 
 
+@pytest.mark.linux
 def test_links_in_the_destination_do_not_lead_a_write_outside_it(cli, checkpoint):
     Path("outside").mkdir()
     Path("outside/precious").write_text("precious")

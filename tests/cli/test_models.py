@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from .files import tree
 from .machine import has_direct_io, has_io_uring
+from .program import WINE
 
 pytestmark = pytest.mark.models
 
@@ -28,7 +29,7 @@ def download(hub, name):
 
 
 def assert_round_trip(cli, folder, weights):
-    if not (has_io_uring() and has_direct_io(".")):
+    if not (WINE or (has_io_uring() and has_direct_io("."))):
         pytest.skip("io_uring or direct I/O is unavailable here")
     for arguments in [
         ["save", folder, "ckpt"],
@@ -37,7 +38,8 @@ def assert_round_trip(cli, folder, weights):
         ["load", "ckpt", "merged.safetensors"],
     ]:
         statistics = cli.ok(*arguments)["statistics"]
-        assert (statistics["backend"], statistics["direct_io"]) == ("uring", True), statistics
+        assert statistics["backend"] == ("iocp" if WINE else "uring"), statistics
+        assert statistics["direct_io"], statistics
     assert tree("restored") == tree(folder)
     with safe_open("merged.safetensors", "numpy") as merged, safe_open(weights, "numpy") as source:
         names = sorted(source.keys())

@@ -68,6 +68,7 @@ def test_the_report_agrees_with_the_disk(cli, model):
     assert report["id"] in Path("out/manifest.json").read_text()
 
 
+@pytest.mark.linux
 def test_the_engine_uses_io_uring_and_direct_io_unless_told_otherwise(cli, model):
     if not (has_io_uring() and has_direct_io(".")):
         pytest.skip("io_uring or direct I/O is unavailable here")
@@ -153,7 +154,7 @@ def test_the_links_of_a_hub_cache_are_followed(cli):
 @pytest.mark.parametrize(
     ("make", "exit_code"),
     [
-        (lambda path: os.symlink("absent", path), IO),
+        pytest.param(lambda path: os.symlink("absent", path), IO, marks=pytest.mark.linux),
         (lambda path: os.symlink(".", path), USAGE),
         (os.mkfifo, USAGE),
     ],
@@ -231,6 +232,7 @@ def test_saving_over_the_checkpoint_just_loaded_leaves_both_whole(cli, model, ch
 
 
 @pytest.mark.parametrize("umask", [0o022, 0o002, 0o077], ids=oct)
+@pytest.mark.linux
 def test_modes_follow_the_umask_and_nothing_is_staged_elsewhere(cli, model, work, umask):
     Path("temporary").mkdir()
     os.utime("temporary", (0, 0))

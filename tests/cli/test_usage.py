@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from .files import random_tensors, read_tensors, tree, write_safetensors
-from .program import CRAWL, DAMAGED, IO, USAGE, read_report
+from .program import CRAWL, DAMAGED, IO, USAGE, WINE, read_report
 
 ROOT = Path(__file__).resolve().parents[2]
 HOSTILE = 'a\x1b]0;title\x07\x1b[2J\r\n"\\\x00\x7f\u009b\u202e'
@@ -89,7 +89,7 @@ def test_the_manual_covers_every_command_and_option(cli):
         ("save model out --shard-size 0", "shard size"),
         ("save model out --shard-size 99999999999T", "too large"),
         ("save model out --backend aio", "'aio'"),
-        ("save model out --backend iocp", "iocp"),
+        pytest.param("save model out --backend iocp", "iocp", marks=pytest.mark.linux),
         ("save model out --compress gzip", "'gzip'"),
         ("save model out --meta step", "KEY=VALUE"),
         ("save model out --meta a=1 --meta a=2", "twice"),
@@ -111,7 +111,19 @@ def test_options_may_stand_anywhere(cli, model):
     assert cli.ok("inspect", "out")["metadata"] == {"a": "b=c"}
 
 
-@pytest.mark.parametrize("name", ["verify", "[a,b]", "--json", "-", "++", "a b", "模型", "\udcff"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "verify",
+        "[a,b]",
+        "--json",
+        "-",
+        "++",
+        "a b",
+        "模型",
+        pytest.param("\udcff", marks=pytest.mark.linux),
+    ],
+)
 def test_any_name_can_be_a_path(cli, model, name):
     assert cli.run("save", "--", "model", name).stdout.startswith(b"saved ")
     assert Path(name, "manifest.json").is_file()
@@ -144,7 +156,9 @@ def test_a_run_prints_one_line_and_quiet_prints_none(cli, model):
 def test_errors_go_to_stderr_even_when_quiet(cli):
     result = cli.run("save", "absent", "out", "--quiet")
     assert (result.returncode, result.stdout) == (IO, b"")
-    assert b"absent: No such file or directory" in result.stderr
+    assert (
+        b"absent: File not found" if WINE else b"absent: No such file or directory"
+    ) in result.stderr
 
 
 def test_a_json_fault_has_every_field(cli):
@@ -155,6 +169,7 @@ def test_a_json_fault_has_every_field(cli):
     assert error["tensors"] == error["files"] == []
 
 
+@pytest.mark.linux
 def test_a_terminal_gets_a_bar_with_rate_and_time_left(cli, large):
     frames = on_terminal(cli, 100, "save", large, "out", *CRAWL).split("\r")
     bar = r"save \[#*\.*\] +(\d+)% .* of 48.0 MiB .*B/s  \d+:\d\d left"
@@ -164,12 +179,14 @@ def test_a_terminal_gets_a_bar_with_rate_and_time_left(cli, large):
     assert frames[-2].isspace()  # the bar is erased at the end
 
 
+@pytest.mark.linux
 def test_the_bar_fits_a_narrow_terminal_and_obeys_quiet(cli, model):
     frames = on_terminal(cli, 20, "save", model, "out").split("\r")
     assert 0 < max(map(len, frames)) < 20
     assert on_terminal(cli, 80, "verify", "out", "--quiet") == ""
 
 
+@pytest.mark.linux
 def test_names_cannot_inject_escapes_or_break_the_json(cli):
     tensors = random_tensors({HOSTILE: 100})
     path = HOSTILE.replace("\x00", "")

@@ -36,6 +36,7 @@ def test_verify_covers_every_byte_of_the_shards(cli, checkpoint):
 
 
 @pytest.mark.parametrize("options", [[], ["--no-direct"]], ids=["direct", "buffered"])
+@pytest.mark.linux
 def test_verify_reads_the_disk_and_not_the_page_cache(cli, large, options):
     kind = subprocess.check_output(["stat", "-f", "-c", "%T", "."], text=True).strip()
     if kind not in ("ext2/ext3", "xfs", "btrfs") or not has_direct_io("."):
@@ -63,8 +64,9 @@ def test_every_damaged_block_is_listed_with_file_offset_and_tensors(
 
     result = cli.run("verify", checkpoint, *backend)
     assert result.stdout.decode() == f"{checkpoint}: DAMAGED, 3 faults\n"
+    messages = result.stderr.decode().replace("\\", "/")
     for path, offset, (name,) in expected:
-        assert re.search(f"{re.escape(path)} at offset {offset}.*'{name}'", result.stderr.decode())
+        assert re.search(f"{re.escape(path)} at offset {offset}.*'{name}'", messages)
 
 
 def test_damage_to_an_attachment_names_the_file(cli, checkpoint):
@@ -118,6 +120,7 @@ def test_all_paths_are_verified_and_the_gravest_gives_the_exit_code(cli, runs, p
     assert report["statistics"]["bytes_read"] == sum(parts)
 
 
+@pytest.mark.linux
 def test_recursive_finds_every_checkpoint_and_follows_no_link(cli, runs):
     os.symlink("..", "runs/c/loop")
     assert statuses(cli.report("verify", "--recursive", "runs")) == {
