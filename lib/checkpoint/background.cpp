@@ -10,9 +10,9 @@ BackgroundSaver::BackgroundSaver(const BackgroundOptions& options)
 PendingSave BackgroundSaver::save(Contents contents, const std::filesystem::path& path,
                                   const SaveOptions& options, const Deferred& deferred) {
   // The caller may change its working directory before the save runs.
-  const aio::Path fixed_path = std::filesystem::absolute(aio::tidy_path(path));
+  const aio::Path fixed_path = aio::absolute_path(aio::tidy_path(path));
   SaveOptions fixed = options;
-  if (!fixed.base.empty()) fixed.base = std::filesystem::absolute(fixed.base);
+  if (!fixed.base.empty()) fixed.base = aio::absolute_path(fixed.base);
   if (checkpoint::has_group(options)) {
     return std::make_shared<checkpoint::GroupSave>(fixed_path, fixed)
         ->start(*queue_, std::move(contents), deferred, !options.base.empty());

@@ -9,7 +9,7 @@ namespace dscheckpoint {
 namespace {
 
 aio::Path counted_path(const aio::Path& path) {
-  return aio::tidy_path(std::filesystem::absolute(aio::tidy_path(path)).lexically_normal());
+  return aio::tidy_path(aio::absolute_path(aio::tidy_path(path)).lexically_normal());
 }
 
 } // namespace
@@ -40,7 +40,7 @@ void Group::withdraw(const std::filesystem::path& path, const Fault& why,
 
 checkpoint::Turn::Turn(Group& group, const aio::Path& path)
     : rank(group.rank_), size(group.size_), timeout(group.timeout_), job_id(group.job_id_),
-      directory(std::filesystem::absolute(aio::tidy_path(path))) {
+      directory(aio::absolute_path(aio::tidy_path(path))) {
   const aio::Path key = counted_path(path);
   const std::lock_guard lock(group.mutex_);
   serial = group.call_counts_[key]++;

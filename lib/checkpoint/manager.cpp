@@ -115,7 +115,7 @@ struct Manager::State : std::enable_shared_from_this<State> {
 };
 
 Manager::Manager(const std::filesystem::path& root, const ManagerOptions& options)
-    : state_(std::make_shared<State>(std::filesystem::absolute(aio::tidy_path(root)), options)),
+    : state_(std::make_shared<State>(aio::absolute_path(aio::tidy_path(root)), options)),
       queue_(checkpoint::SaveQueue::make(options.background)) {
   static_cast<void>(aio::Context(options.save.io)); // refuses bad options at once
   checkpoint::check_options(options.save);
