@@ -16,7 +16,8 @@ class SlabCache {
 public:
   struct Slab {
     std::shared_ptr<const void> view; // a token that no later view can have the address of
-    std::uint64_t number = 0;
+    std::uint64_t start = 0;
+    std::uint64_t size_bytes = 0;
     std::mutex mutex;
     std::vector<std::byte> bytes; // empty until it is gathered
   };
@@ -25,16 +26,22 @@ public:
 
   [[nodiscard]] std::size_t slab_bytes() const { return slab_bytes_; }
 
-  std::shared_ptr<Slab> get(const std::shared_ptr<const void>& view, std::uint64_t number) {
-    constexpr std::size_t most_slabs = 2;
+  std::shared_ptr<Slab> get(const std::shared_ptr<const void>& view, std::uint64_t start,
+                            std::uint64_t size_bytes) {
+    constexpr std::size_t most_slabs = 64;
     const std::lock_guard lock(mutex_);
     for (const auto& slab : recent_) {
-      if (slab->view == view && slab->number == number) return slab;
+      if (slab->view == view && slab->start == start) return slab;
     }
-    if (recent_.size() == most_slabs) recent_.pop_back();
-    const auto slab = recent_.emplace_front(std::make_shared<Slab>());
+    held_bytes_ += size_bytes;
+    while (!recent_.empty() && (held_bytes_ > 2 * slab_bytes_ || recent_.size() == most_slabs)) {
+      held_bytes_ -= recent_.back()->size_bytes;
+      recent_.pop_back();
+    }
+    auto slab = recent_.emplace_front(std::make_shared<Slab>());
     slab->view = view;
-    slab->number = number;
+    slab->start = start;
+    slab->size_bytes = size_bytes;
     return slab;
   }
 
@@ -42,6 +49,7 @@ private:
   std::size_t slab_bytes_;
   std::mutex mutex_;
   std::list<std::shared_ptr<Slab>> recent_;
+  std::uint64_t held_bytes_ = 0;
 };
 
 namespace {
@@ -120,7 +128,7 @@ private:
       gather(axes, source_offset(start), out.data(), window);
       return size;
     }
-    const auto slab = cache_->get(token_, start);
+    const auto slab = cache_->get(token_, start, size);
     {
       const std::lock_guard lock(slab->mutex);
       if (slab->bytes.empty()) {

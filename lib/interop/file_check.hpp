@@ -21,6 +21,8 @@ struct TensorSpan {
 };
 // Reads all of a file that has no checksum, to find what storage cannot deliver.
 void scan_unchecksummed(FileScan& scan, const std::vector<TensorSpan>& spans, FileCheck& check);
+// Where the tensors of an old torch file lie. `start` is as much of it as has been read.
+std::vector<TensorSpan> legacy_layout(const Region& file, std::string_view start);
 bool overlaps(const Fault& failed_read, FileScan::Range range);
 
 // A check reads the pickle only for its structure and its names, and keeps its memory small.

@@ -18,7 +18,8 @@ struct LegacyStorage {
   std::vector<std::string> tensors;
 };
 
-// `start` is as much of the file as has been read. Returns where the tensors lie.
+} // namespace
+
 std::vector<TensorSpan> legacy_layout(const Region& file, std::string_view start) {
   pickle::Graph graph;
   std::array<pickle::Parsed, 5> pickles;
@@ -71,8 +72,6 @@ std::vector<TensorSpan> legacy_layout(const Region& file, std::string_view start
   }
   return spans;
 }
-
-} // namespace
 
 void check_legacy_torch(FileScan& scan, FileCheck& check) {
   const Region& file = scan.region();

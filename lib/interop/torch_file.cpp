@@ -152,7 +152,8 @@ private:
       if (!is_module_source(id)) add(parse_storage(id).key, 0);
       return;
     }
-    if (add_if_tensor(value) || !visited_.insert(&value).second) return;
+    if (visited_.contains(&value) || add_if_tensor(value)) return;
+    visited_.insert(&value);
     const std::vector<Value*>& items = value.items;
     for (std::size_t i = 0; i < items.size(); ++i) {
       if (value.kind == Kind::object) {
@@ -251,6 +252,11 @@ std::optional<Tensor> parse_tensor(const Value& value) {
 
 bool is_dtype_name(std::string_view global) {
   return std::ranges::find(torch_types, global, &TorchType::name) != torch_types.end();
+}
+
+const std::vector<Value*>* dictionary_items(const Value& value) {
+  if (value.callee() == "collections.OrderedDict") return &value.part(Value::assigned).items;
+  return value.kind == Kind::dict ? &value.items : nullptr;
 }
 
 std::vector<StorageUse> survey(const Value& root) { return Survey().run(root); }

@@ -60,6 +60,9 @@ std::optional<Tensor> parse_tensor(const pickle::Value& value);
 // Whether it names a dtype, as "torch.float32" does.
 bool is_dtype_name(std::string_view global);
 
+// The keys and values of a dict or OrderedDict, in turn. Null for anything else.
+const std::vector<pickle::Value*>* dictionary_items(const pickle::Value& value);
+
 struct StorageUse {
   std::string name; // dotted
   std::string_view key;

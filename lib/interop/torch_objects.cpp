@@ -80,6 +80,7 @@ void StateWriter::write_object(const Value& object) {
     }
     return write_class("torch.dtype", [&] { tree_.string(object.bytes); });
   }
+  if (object.kind == pickle::Kind::object) spend(object.part(Value::arguments).items.size());
   if (const std::optional<Tensor> tensor = parse_tensor(object)) return write_tensor(*tensor);
   if (!write_standard(object) && !write_collection(object) && !write_numpy(object) &&
       !write_generator(object)) {

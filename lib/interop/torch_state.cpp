@@ -116,9 +116,8 @@ void StateWriter::write_root() {
 }
 
 void StateWriter::write_root_items(const std::function<bool(std::string_view)>& takes) {
-  const bool ordered = root_->callee() == "collections.OrderedDict";
-  if (!ordered && root_->kind != pickle::Kind::dict) refuse("a shard must hold a dictionary");
-  const Items items = ordered ? root_->part(Value::assigned).items : root_->items;
+  if (dictionary_items(*root_) == nullptr) refuse("a shard must hold a dictionary");
+  const Items items = *dictionary_items(*root_);
   placing_errors([&] {
     ++depth_;
     for (std::size_t i = 0; i < items.size(); i += 2) {

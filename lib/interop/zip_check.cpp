@@ -7,6 +7,7 @@
 #include "interop/torch_file.hpp"
 
 #include <algorithm>
+#include <unordered_set>
 
 namespace dscheckpoint::interop {
 namespace {
@@ -173,6 +174,16 @@ private:
     };
     const std::vector<torch::StorageUse> uses = torch::survey(*parsed.root);
     std::vector<std::string>& names = check_.tensor_names.emplace();
+    report_.tensor_count = uses.size();
+    // An index may also list a value that has no storage, such as a layer's extra state.
+    if (const auto* items = torch::dictionary_items(*parsed.root)) {
+      std::unordered_set<const pickle::Value*> seen;
+      for (std::size_t i = 0; i < items->size(); i += 2) {
+        const pickle::Value& key = *(*items)[i];
+        if (key.kind == pickle::Kind::string && seen.insert(&key).second)
+          names.emplace_back(key.bytes);
+      }
+    }
     for (const torch::StorageUse& use : uses) {
       names.push_back(use.name);
       if (const auto index = records_.find(text("data/{}", use.key))) {
@@ -239,9 +250,7 @@ private:
       if (named) fault.tensors = states_[i].tensors;
       if (!fault.offset) fault.offset = entries_[i].header_offset;
     }
-    report_.tensor_count = !is_torch_            ? entries_.size()
-                           : check_.tensor_names ? check_.tensor_names->size()
-                                                 : 0;
+    if (!is_torch_) report_.tensor_count = entries_.size();
   }
 
   aio::Context& context_;

@@ -36,10 +36,4 @@ ExportResult export_files(const std::filesystem::path& checkpoint,
                           const std::filesystem::path& destination,
                           const ExportOptions& options = {});
 
-// Every checkpoint directory at or below `root`, uncommitted ones too, in name order. A folder
-// that cannot be listed is added to `faults`. Symbolic links below `root` are not followed.
-std::vector<std::filesystem::path> find_checkpoints(const std::filesystem::path& root,
-                                                    std::vector<Fault>& faults,
-                                                    const IoOptions& options = {});
-
 } // namespace dscheckpoint
