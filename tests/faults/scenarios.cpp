@@ -1,6 +1,8 @@
 #include "faults/scenarios.hpp"
 
 #include "faults/simulated_disk.hpp"
+#include "interop/foreign.hpp"
+#include "support/foreign_files.hpp"
 #include "support/scratch.hpp"
 
 #include <algorithm>
@@ -53,6 +55,16 @@ SaveResult save_verified(const Path& root, const Path& path, SaveOptions options
 
 SaveResult save_folder(const Path& root, const Path& path, const SaveOptions& options) {
   return save_files({root / "source"}, path, options);
+}
+
+Tree torch_source() {
+  const Model& source = model(new_generation);
+  return {{"model.pt", torch_file(torch_pickle(source.tensors), source.tensors)},
+          {"config.json", source.config}};
+}
+
+SaveResult save_converted(const Path& root, const Path& path, const SaveOptions& options) {
+  return save_files({root / "model.pt", root / "config.json"}, path, options);
 }
 
 // The staging memory holds only part of the model, so both ways of capturing it are in use.
@@ -174,6 +186,21 @@ Holds examine_replaced_file(const Tree& tree) {
   return judge(file == tree.end() ? 0 : generation_of_file(file->second), old_generation);
 }
 
+std::string npz_of(unsigned generation) {
+  Tree arrays;
+  for (const auto& [name, bytes] : model(generation).tensors)
+    arrays[name + ".npy"] = npy_file(bytes);
+  return zip_file(arrays);
+}
+
+Holds examine_new_npz(const Tree& tree) {
+  static const std::string expected = npz_of(new_generation);
+  const auto file = tree.find("model.npz");
+  if (file == tree.end()) return Holds::before;
+  if (file->second != expected) throw Wrong("the exported .npz holds wrong bytes");
+  return Holds::after;
+}
+
 Holds examine_new_folder(const Tree& tree) {
   Tree found = below(tree, "deep/out/");
   // A second export stages its files inside the first one's folder.
@@ -220,6 +247,27 @@ Statistics verify_checkpoint(const Place& place) {
   for (const auto& entry : model(new_generation).tensors) tensor_bytes += entry.second.size();
   if (report.bytes_checked < tensor_bytes) throw Wrong("verify passed without checking it all");
   return report.statistics;
+}
+
+Statistics check_torch_file(const Place& place) {
+  aio::Context context(place.io);
+  const Path path = place.root / "model.pt";
+  const interop::ForeignKind kind = interop::recognise_foreign(context, path).value();
+  interop::ForeignReport report;
+  try {
+    report = interop::check_foreign(context, path, kind);
+  } catch (const Error& error) {
+    throw Wrong(std::string("the check threw what it should report: ") + error.what());
+  }
+  if (!report.faults.empty()) {
+    if (gravest_kind(report.faults) != ErrorKind::io)
+      throw Wrong("a sound file was called damaged");
+    throw Error(report.faults);
+  }
+  if (report.tensor_count != model(new_generation).tensors.size()) {
+    throw Wrong("the check passed without seeing every tensor");
+  }
+  return context.statistics();
 }
 
 // Two requests that meet inside a page, each with whole pages and a ragged end.
@@ -275,12 +323,15 @@ std::vector<Scenario> make_scenarios() {
       saving("overwrite", old_checkpoint, "checkpoint", save_memory),
       saving("verified overwrite", old_checkpoint, "checkpoint", save_verified),
       saving("save_files", joined(source, old_checkpoint), "checkpoint", save_folder),
+      saving("conversion", torch_source(), "checkpoint", save_converted),
       saving("background save", {}, "checkpoint", save_in_background),
       saving("plane-coded save", {}, "checkpoint", save_planes),
       saving_incrementally(),
       rotating(),
       {"read", saved(new_generation), read_checkpoint},
       {"verify", saved(new_generation), verify_checkpoint},
+      {"check of a torch file", torch_source(), check_torch_file},
+      exporting("export to a .npz", {}, "model.npz", examine_new_npz),
       exporting("export to a new file", {}, "out/model.safetensors", examine_new_file),
       exporting("export over a file", folder_in_use(), "out/model.safetensors",
                 examine_replaced_file),
