@@ -1,5 +1,6 @@
 // check_zip(): every CRC of a torch or .npz file in one pass, and what its entries mean.
 #include "base/failure.hpp"
+#include "base/numbers.hpp"
 #include "interop/crc32.hpp"
 #include "interop/file_check.hpp"
 #include "interop/inflater.hpp"
@@ -7,6 +8,7 @@
 #include "interop/torch_file.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <unordered_set>
 
 namespace dscheckpoint::interop {
@@ -25,6 +27,25 @@ private:
   const zip::Entry& entry_;
 };
 
+// A file, of which one range has been read already.
+class PartlyRead final : public Source {
+public:
+  PartlyRead(const Region& file, std::uint64_t offset, std::string_view bytes)
+      : file_(file), offset_(offset), bytes_(bytes) {}
+
+  void read(std::uint64_t offset, std::span<std::byte> out) const override {
+    if (offset < offset_ || !fits(offset - offset_, out.size(), bytes_.size())) {
+      return file_.read(offset, out);
+    }
+    std::memcpy(out.data(), bytes_.data() + (offset - offset_), out.size());
+  }
+
+private:
+  const Region& file_;
+  std::uint64_t offset_;
+  std::string_view bytes_;
+};
+
 class ZipCheck {
 public:
   ZipCheck(aio::Context& context, FileScan& scan, FileCheck& check)
@@ -39,7 +60,7 @@ public:
     locate_entries();
     std::vector<std::size_t> tasks;
     for (std::size_t i = 0; i < entries_.size(); ++i) {
-      if (states_[i].located && (entries_[i].deflated() || !is_torch_ || i == pickle_index_)) {
+      if (states_[i].located && (entries_[i].deflated() || i == pickle_index_)) {
         tasks.push_back(i);
       }
     }
@@ -76,13 +97,22 @@ private:
     }
   }
 
+  void take_header(std::size_t index, std::string_view start) {
+    zip::Entry& entry = entries_[index];
+    State& state = states_[index];
+    noting(state.fault,
+           [&] { zip::locate(entry, start.substr(0, zip::local_header_bytes(entry))); });
+    state.located = !state.fault;
+    if (!state.located || is_torch_ || entry.deflated()) return;
+    examine_content(index,
+                    {std::make_shared<PartlyRead>(scan_.region(), entry.header_offset, start),
+                     entry.data_offset, entry.size_bytes});
+  }
+
   void locate_entries() {
+    constexpr std::uint64_t lookahead_bytes = 512; // so that the same read brings a .npy header
     std::vector<FileScan::Range> ranges;
     std::vector<std::size_t> indices;
-    const auto locate = [&](std::size_t index, std::string_view header) {
-      noting(states_[index].fault, [&] { zip::locate(entries_[index], header); });
-      states_[index].located = !states_[index].fault;
-    };
     for (std::size_t i = 0; i < entries_.size(); ++i) {
       std::string_view name = entries_[i].name;
       if (!is_torch_) {
@@ -92,15 +122,16 @@ private:
       }
       const std::uint64_t size = zip::local_header_bytes(entries_[i]);
       if (size == 0) {
-        locate(i, {});
+        take_header(i, {});
         continue;
       }
-      ranges.push_back({entries_[i].header_offset, size});
+      const std::uint64_t room = entries_[i].end_offset - entries_[i].header_offset;
+      ranges.push_back({entries_[i].header_offset, std::min(room, size + lookahead_bytes)});
       indices.push_back(i);
     }
     failed_headers_ =
         scan_.read_scattered(ranges, [&](std::size_t index, std::span<const std::byte> bytes) {
-          locate(indices[index], {reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+          take_header(indices[index], {reinterpret_cast<const char*>(bytes.data()), bytes.size()});
         });
   }
 
@@ -142,7 +173,12 @@ private:
       noting(state.fault, [&] { state.crc = inflated_crc(content, crew); });
       if (state.fault || crew.stopping()) return;
     }
-    noting(state.content_fault, [&] {
+    examine_content(index, content);
+  }
+
+  void examine_content(std::size_t index, const Region& content) {
+    const zip::Entry& entry = entries_[index];
+    noting(states_[index].content_fault, [&] {
       if (index == pickle_index_) return examine_pickle(content);
       if (is_torch_ || !entry.name.ends_with(numpy::array_extension)) return;
       zip::about_entry(entry, [&] { numpy::check_arrays(content); });

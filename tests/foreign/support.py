@@ -35,7 +35,7 @@ def data_offset(path, name):
 
 
 def rezip(path, edit=lambda name, content: content, method=zipfile.ZIP_STORED):
-    """Writes the archive again, with right CRCs. An entry for which `edit` gives None is dropped."""
+    """Writes the archive again, with right CRCs. Where `edit` gives None, the entry is dropped."""
     with zipfile.ZipFile(path) as archive:
         entries = [(name, archive.read(name)) for name in archive.namelist()]
     with zipfile.ZipFile(path, "w", method) as archive:
