@@ -1,0 +1,113 @@
+"""A DeepSpeed tag's folder: one checkpoint that holds the state of every .pt file, and a small
+stand-in under each of those names, because DeepSpeed looks for them."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+from deepspeed.runtime.zero.config import ZeroStageEnum
+from deepspeed.utils.tensor_fragment import fragment_address
+
+from . import _native
+from ._errors import DamagedError, ExistsError, IncompleteError, UsageError
+from ._group import Group
+from ._options import IoOptions
+from ._reader import Reader
+from ._registry import register
+from ._sharded import PerRank
+
+_STAND_IN = "This file's contents are in the dscheckpoint checkpoint around it.\n"
+_WRITERS = "writers"
+
+
+def _register_classes() -> list[type]:
+    def by_attributes(cls: type) -> None:
+        def rebuild(attributes: dict[str, Any]) -> Any:
+            instance: Any = object.__new__(cls)
+            vars(instance).update(attributes)
+            return instance
+
+        register(cls, f"deepspeed.{cls.__name__}", encode=vars, decode=rebuild)
+
+    classes = [LossScaler, DynamicLossScaler, fragment_address]
+    with contextlib.suppress(ImportError):
+        from deepspeed.checkpoint.universal_checkpoint import SubparamShape
+
+        classes.append(SubparamShape)
+    for cls in classes:
+        by_attributes(cls)
+    return [*classes, register(ZeroStageEnum, "deepspeed.ZeroStageEnum")]
+
+
+_CLASSES = _register_classes()
+
+
+def is_stand_in(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return _STAND_IN.encode().startswith(file.read(len(_STAND_IN) + 1))  # a kill may cut it
+
+
+def load_torch_file(path: Path) -> Any:
+    """A file from before install(). It may hold DeepSpeed's classes, and runs no other code."""
+    with torch.serialization.safe_globals(_CLASSES):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def prepare(folder: Path, files: dict[str, Any], rank: int) -> dict[str, Any]:
+    """Makes this rank's stand-ins durable, and returns its part of the checkpoint's state."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in files:
+        with contextlib.suppress(ExistsError):
+            _native.write_new_file(folder / name, _STAND_IN)
+    # Half a checkpoint of each kind would be left by a kill.
+    for path in folder.glob("*_states.pt") if rank == 0 else map(folder.joinpath, files):
+        if not is_stand_in(path):
+            raise ExistsError(f"{path} was saved without dscheckpoint; use another tag")
+    _native.sync_path(folder)
+    state: dict[str, Any] = {name: PerRank(value) for name, value in files.items()}
+    return state | {_WRITERS: {str(rank): list(files)}}
+
+
+class Tag:
+    """One generation of a tag, open for reading."""
+
+    def __init__(self, folder: Path, io: IoOptions | None = None) -> None:
+        self.folder = folder
+        self.reader = Reader(folder, io=io)
+        try:
+            writers = self.reader.load(only=_WRITERS)[_WRITERS]
+        except UsageError:
+            raise UsageError(f"{folder} was not saved by DeepSpeed") from None
+        self.files_by_rank: dict[int, list[str]] = {int(r): names for r, names in writers.items()}
+        self._writer = {name: r for r, names in self.files_by_rank.items() for name in names}
+        self.names = list(self._writer)
+
+    def check_stand_ins(self, rank: int) -> None:
+        for name in self.files_by_rank.get(rank, ()):
+            if not (self.folder / name).is_file():
+                raise DamagedError(
+                    f"{self.folder / name} is missing; an empty file of that name will do"
+                )
+
+    def remove_old_stand_ins(self) -> None:
+        for path in self.folder.glob("*_states.pt"):
+            if path.name not in self._writer and is_stand_in(path):
+                path.unlink()
+
+    def load(self, name: str) -> Any:
+        if name not in self._writer:
+            raise IncompleteError(f"{self.folder / name} is left from a save that did not commit")
+        return self.load_from(self._writer[name], [name])[name]
+
+    def load_from(self, rank: int, names: list[str]) -> dict[str, Any]:
+        """The states of files that one rank saved, in one pass."""
+        group = Group(rank=rank, size=len(self.files_by_rank), job="reading")
+        loaded = self.reader.load(only=names, map_location="cpu", group=group)
+        return {name: loaded[name].value for name in names}
+
+    def outlines(self) -> dict[str, Any]:
+        """Each file's state, with no tensor read."""
+        outline = self.reader.outline()
+        return {name: outline[name].by_rank[rank] for name, rank in self._writer.items()}

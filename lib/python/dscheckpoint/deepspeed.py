@@ -1,0 +1,270 @@
+"""A checkpoint engine for DeepSpeed. All ranks' files of a tag become one checkpoint."""
+
+import contextlib
+import functools
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch.distributed
+from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointEngine
+from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
+
+from . import _api, _native
+from . import _deepspeed_tag as tags
+from ._deepspeed_weights import fp32_state_dict, latest_tag
+from ._errors import Error, IncompleteError, StorageError, UsageError, warn
+from ._group import Group
+from ._options import Compress, IoOptions, PathLike, Share, Size, save_options
+from .aio import _engine_settings
+
+__all__ = ["fp32_state_dict", "install"]
+
+_AIO_KEYS = ("block_size", "queue_depth", "single_submit", "overlap_events", "intra_op_parallelism")
+
+
+def _together(work: Callable[[], Any]) -> list[Any]:
+    """Runs `work` on every rank. It returns all the results, or raises on all ranks."""
+    result: Any = None
+    failure: Exception | None = None
+    try:
+        result = work()
+    except Exception as error:
+        failure = error
+        kind = StorageError if isinstance(error, OSError) else Error
+        result = error if isinstance(error, Error) else kind(repr(error))
+    results: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(results, result)
+    if failure is not None:
+        raise failure
+    for rank, each in enumerate(results):
+        if isinstance(each, Error):
+            raise type(each)(f"rank {rank}: {each}", each.faults)
+    return results
+
+
+def _first_to_differ(values: list[Any]) -> int | None:
+    return next((rank for rank, value in enumerate(values) if value != values[0]), None)
+
+
+def _write_latest(folder: Path, tag: str) -> None:
+    temporary = folder / "latest.unfinished"
+    temporary.unlink(missing_ok=True)
+    _native.write_new_file(temporary, tag)
+    _native.rename_durably(temporary, folder / "latest")
+
+
+def _sync_offloaded(folder: Path, rank: int) -> None:
+    """DeepSpeed itself copies what it has offloaded to NVMe into the tag's folder."""
+    for root in folder.glob("offloaded_tensors/rank*"):
+        if re.fullmatch(f"rank0*{rank}", root.name):
+            for path in (*root.rglob("*"), root, root.parent):
+                _native.sync_path(path)
+
+
+class _Engine(CheckpointEngine):  # type: ignore[misc]
+    """save() only takes note of a state. commit() writes them all, and raises on every rank or on
+    none, so that no rank is left waiting in one of DeepSpeed's collectives."""
+
+    def __init__(self, group: Group, options: dict[str, Any]) -> None:
+        super().__init__()
+        self.name = "dscheckpoint"
+        self._group = group
+        self._options = options
+        self._folder: Path | None = None  # from create() to commit()
+        self._files: dict[str, Any] = {}
+        self._save_latest = False
+        self._master_shapes: Any = None
+        self._tag: tags.Tag | None = None  # during load_checkpoint()
+        self._loaded: dict[str, Any] = {}
+
+    def preserves_storage_sharing(self) -> bool:
+        return False  # a view is stored by value, so DeepSpeed need not clone it
+
+    def makedirs(self, path: PathLike, exist_ok: bool = False) -> None:
+        with contextlib.suppress(OSError):  # commit() meets it again, and tells the others
+            os.makedirs(path, exist_ok=exist_ok)
+
+    def create(self, info: Any) -> None:
+        names = _together(lambda: info.tag)
+        if (rank := _first_to_differ(names)) is not None:
+            raise UsageError(f"the tag is {names[0]!r} on rank 0, but {names[rank]!r} on {rank}")
+        self._folder = Path(info.save_dir, info.tag)
+        self._files = {}
+
+    def save(self, state_dict: Any, path: PathLike) -> None:
+        if Path(path).parent != self._folder:
+            raise UsageError(f"{path} is not a file of a running save_checkpoint()")
+        if self._master_shapes and state_dict.get("param_shapes", ()) is None:
+            state_dict = state_dict | {"param_shapes": self._master_shapes}
+        self._files[Path(path).name] = state_dict
+
+    def commit(self, info: Any) -> bool:
+        folder, rank = Path(info.save_dir, info.tag), self._group.rank
+        try:
+            state = tags.prepare(folder, self._files, rank)
+            _sync_offloaded(folder, rank)
+        except BaseException as error:
+            self._withdraw(error)
+            raise
+        self._folder, self._files = None, {}
+        _api.save(state, folder, overwrite=True, group=self._group, **self._options)
+
+        def publish() -> None:
+            if rank == 0:
+                tags.Tag(folder).remove_old_stand_ins()
+                if self._save_latest:
+                    _write_latest(Path(info.save_dir), info.tag)
+
+        _together(publish)
+        return True
+
+    def load(self, path: PathLike, map_location: Any = None) -> Any:
+        """DeepSpeed always asks for the CPU."""
+        file = Path(path)
+        if not tags.is_stand_in(file):
+            return tags.load_torch_file(file)
+        if self._tag is None or self._tag.folder != file.parent:
+            return tags.Tag(file.parent, self._options["io"]).load(file.name)
+        if file.name not in self._loaded:  # DeepSpeed asks twice for most files
+            self._loaded[file.name] = self._tag.load(file.name)
+        return self._loaded[file.name]
+
+    def _withdraw(self, error: BaseException) -> None:
+        folder, self._folder, self._files = self._folder, None, {}
+        if folder is not None:
+            self._group.withdraw(folder, error)
+
+    @contextlib.contextmanager
+    def saving(self, engine: Any, save_latest: bool) -> Iterator[None]:
+        self._save_latest, self._master_shapes = save_latest, _master_shapes(engine)
+        try:
+            yield
+        except BaseException as error:
+            before_commit = self._folder is not None
+            self._withdraw(error)
+            if before_commit and isinstance(error, Exception):
+                # ZeRO 3 gathers weights here, and the others cannot reach the commit without us.
+                with contextlib.suppress(Exception):
+                    engine.optimizer.checkpoint_event_epilogue()
+            raise
+        finally:
+            self._save_latest = False
+
+    @contextlib.contextmanager
+    def loading(self, root: Path, tag: Any, with_optimizer: bool) -> Iterator[None]:
+        """Each rank first reads the files that it saved, so that all learn of any damage before
+        the model is touched."""
+
+        def read_own_files() -> tuple[str | None, str | None]:
+            name = latest_tag(root) if tag is None else str(tag)
+            files = [] if name is None else list((root / name).glob("*_model_states.pt"))
+            if name is None or not files or not tags.is_stand_in(files[0]):
+                return name, None
+            self._tag = tags.Tag(root / name, self._options["io"])
+            self._tag.check_stand_ins(self._group.rank)
+            own = self._tag.files_by_rank.get(self._group.rank, [])
+            own = [each for each in own if with_optimizer or not each.endswith("_optim_states.pt")]
+            self._loaded = self._tag.load_from(self._group.rank, own) if own else {}
+            return name, self._tag.reader.id
+
+        try:
+            found = _together(read_own_files)
+            if (rank := _first_to_differ(found)) is not None:
+                raise IncompleteError(
+                    f"rank 0 found {found[0]} in {root}, but rank {rank} found {found[rank]}; "
+                    "all must see the same files"
+                )
+            yield
+        finally:
+            self._tag, self._loaded = None, {}
+
+
+def _master_shapes(engine: Any) -> Any:
+    """Without ZeRO, DeepSpeed saves the fp32 copies of 16-bit weights but not their names."""
+    if engine.zero_optimization() or not hasattr(engine.optimizer, "fp16_groups"):
+        return None
+    groups = engine.optimizer.fp16_groups
+    return [{engine.param_names[each]: each.shape for each in group} for group in groups]
+
+
+def _wrap_methods(engine: Any, ours: _Engine, original: Any) -> None:
+    def wrap(run: Callable[[Any, dict[str, Any]], Any]) -> None:
+        method = getattr(type(engine), run.__name__).__get__(engine)
+
+        @functools.wraps(method)
+        def wrapper(*positional: Any, **named: Any) -> Any:
+            bound = inspect.signature(method).bind(*positional, **named)
+            bound.apply_defaults()
+            return run(lambda: method(*bound.args, **bound.kwargs), bound.arguments)
+
+        setattr(engine, run.__name__, wrapper)
+
+    def save_checkpoint(call: Any, arguments: dict[str, Any]) -> Any:
+        # DeepSpeed's own write of `latest` is not durable, and only rank 0 would see it fail.
+        save_latest, arguments["save_latest"] = arguments["save_latest"], False
+        with ours.saving(engine, save_latest):
+            return call()
+
+    def load_checkpoint(call: Any, arguments: dict[str, Any]) -> Any:
+        if engine.load_universal_checkpoint():
+            return call()
+        everything = not arguments["load_module_only"] or engine.zero_optimization_stage() == 3
+        with ours.loading(Path(arguments["load_dir"]), arguments["tag"], everything):
+            return call()
+
+    def save_16bit_model(call: Any, arguments: dict[str, Any]) -> Any:
+        engine.checkpoint_engine = original  # its file is for programs that call torch.load
+        try:
+            return call()
+        finally:
+            engine.checkpoint_engine = ours
+
+    for run in (save_checkpoint, load_checkpoint, save_16bit_model):
+        wrap(run)
+    engine._copy_recovery_script = lambda folder: None  # it cannot read these checkpoints
+
+
+def install(
+    engine: Any,
+    *,
+    compress: Compress = "auto",
+    verify: bool = False,
+    shard_size: Size = "4G",
+    parity: Share = 0,
+    io: IoOptions | None = None,
+    timeout: float = 600.0,
+) -> None:
+    """Makes `save_checkpoint` and `load_checkpoint` of a DeepSpeed engine use dscheckpoint.
+
+    Every rank calls it, after `deepspeed.initialize`. `io` defaults to the "aio" section of the
+    engine's config, `timeout` is that of a Group, and the rest are as for save().
+    """
+    current = getattr(engine, "checkpoint_engine", None)
+    if isinstance(current, _Engine):
+        raise UsageError("dscheckpoint is installed in this engine already")
+    if type(current) is not TorchCheckpointEngine or not hasattr(engine, "save_checkpoint"):
+        raise UsageError(
+            "install() needs an engine from deepspeed.initialize() whose config chooses no other "
+            "checkpoint writer"
+        )
+    if engine.use_node_local_storage():
+        raise UsageError("use_node_local_storage is set, but all ranks must share one folder")
+    if engine.zero_nvme_offload_optimizer():
+        warn("DeepSpeed copies NVMe-offloaded state by itself: it is synced, but has no checksums")
+    if io is None:
+        section = engine._config._param_dict.get("aio") or {}
+        io = _engine_settings(**{key: section[key] for key in _AIO_KEYS if key in section})
+    save_options(True, compress, verify, shard_size, None, io, parity)  # refused early
+    options = {
+        "compress": compress,
+        "verify": verify,
+        "shard_size": shard_size,
+        "parity": parity,
+        "io": io,
+    }
+    engine.checkpoint_engine = _Engine(Group(timeout=timeout), options)
+    _wrap_methods(engine, engine.checkpoint_engine, current)
