@@ -19,7 +19,7 @@ import torch
 
 from . import _api, _native, _registry
 from ._errors import Error, UsageError, warn
-from ._options import Compress, IoOptions, PathLike, Size, save_options
+from ._options import Compress, IoOptions, PathLike, Share, Size, save_options
 
 if importlib.util.find_spec("lightning") or not importlib.util.find_spec("lightning_fabric"):
     from lightning.fabric import plugins as _plugins
@@ -167,15 +167,17 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         compress: Compress = "auto",
         verify: bool = False,
         shard_size: Size = "4G",
+        parity: Share = 0,
         io: IoOptions | None = None,
     ) -> None:
         super().__init__()
-        save_options(True, compress, verify, shard_size, None, io)  # refused now, not in an hour
+        save_options(True, compress, verify, shard_size, None, io, parity)  # refused early
         self._background = background
         self._options: dict[str, Any] = {
             "compress": compress,
             "verify": verify,
             "shard_size": shard_size,
+            "parity": parity,
             "io": io,
         }
         for package in _PACKAGES:
