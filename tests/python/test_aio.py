@@ -36,7 +36,7 @@ def test_it_has_every_function_and_argument_in_deepspeeds_binding():
     assert len(definitions) > 18
     for definition in definitions:
         name = definition.split('"')[1] if definition[0] == '"' else "__init__"
-        function = getattr(aio if name.startswith("aio_") else aio.aio_handle, name)
+        function = getattr(aio if name in aio.__all__ else aio.aio_handle, name)
         ours = inspect.signature(function).parameters
         theirs = [spelt.get(each, each) for each in re.findall(r'"(\w+)"_a', definition)]
         if "fd" in theirs:
@@ -123,6 +123,14 @@ def test_strided_tensors_arrays_and_bytes_move_by_value(handle):
         handle.async_pread(target, "file")
     assert handle.wait() == 3
     assert torch.equal(tensor, values) and (array == values.numpy()).all() and raw == expected
+
+
+def test_memcpy_copies_buffers_of_one_size():
+    source, target = torch.randn(3, 5), torch.zeros(5, 3)
+    assert aio.deepspeed_memcpy(target.t(), source) == 0
+    assert torch.equal(target.t(), source)
+    with pytest.raises(dscheckpoint.UsageError, match="60 bytes"):
+        aio.deepspeed_memcpy(target, source[0])
 
 
 def test_a_buffer_that_the_caller_drops_stays_alive_until_it_is_written(handle):

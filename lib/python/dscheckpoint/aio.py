@@ -4,6 +4,7 @@ These are plain files with no checksums. The module stands in for `AsyncIOBuilde
 no compiler, and imports neither DeepSpeed nor torch.
 """
 
+import ctypes
 import os
 import sys
 import threading
@@ -17,7 +18,7 @@ from ._options import IoOptions, PathLike, io_options, whole
 from ._results import Statistics
 from ._tensors import is_torch_tensor
 
-__all__ = ["aio_handle", "aio_read", "aio_write"]
+__all__ = ["aio_handle", "aio_read", "aio_write", "deepspeed_memcpy"]
 
 _PAGE_BYTES = 4096
 _MOST_BLOCK_BYTES = 64 << 20
@@ -290,3 +291,14 @@ def aio_write(
     """One write with a handle of its own."""
     handle = aio_handle(block_size, queue_depth, single_submit, overlap_events)
     return handle.write(buffer, filename, validate)
+
+
+def deepspeed_memcpy(dest: Any, src: Any) -> int:
+    """Copies the bytes of one buffer into another of the same size, as DeepSpeed 0.19's op does."""
+    target, source = _buffers.host_bytes(dest, True), _buffers.host_bytes(src, False)
+    if target.size_bytes != source.size_bytes:
+        raise UsageError(f"dest has {target.size_bytes} bytes, but src has {source.size_bytes}")
+    ctypes.memmove(target.address, source.address, source.size_bytes)
+    if target.finish is not None:
+        target.finish()
+    return 0
