@@ -216,7 +216,8 @@ TEST_CASE("a salvage keeps aliases right, and goes on if more is lost meanwhile"
   save(model.contents, scratch / "ckpt", small_blocks());
   flip_stored(scratch / "ckpt", model.expected["t0"].substr(page, 16));
   ExportOptions options;
-  options.io.on_progress = [&, stage = 0](const Progress& progress) mutable {
+  int stage = 0;
+  options.io.on_progress = [&](const Progress& progress) {
     if (stage == 0 && progress.phase == "verify") stage = 1;
     if (stage != 1 || progress.phase != "load") return;
     flip_stored(scratch / "ckpt", model.expected["t2"].substr(0, 16));
