@@ -59,16 +59,9 @@ def _fio_rate(tree):
     return json.loads(output)["jobs"][0]["read"]["bw_bytes"]
 
 
-def audit(folder, rounds):
-    """Good, flipped, truncated, uncommitted and foreign checkpoints of bf16 weights."""
+def _measure(folder, expected, size_bytes, rounds):
     program = Program(os.environ["DSCHECKPOINT_CLI"])
-    state = data.weights()
-    size_bytes = data.size_of(state)
     tree = folder / "tree"
-    expected = _plant(tree, state)
-    changed = {name: tensor * 1.01 for name, tensor in state.items()}
-    dscheckpoint.save(changed, folder / "changed", compress="none")
-    del state, changed
     good = tree / "good"
     _fio_rate(tree)  # a first read may cost a virtual disk more
 
@@ -109,6 +102,14 @@ def audit(folder, rounds):
     ):
         label = " ".join(each for each in arguments if isinstance(each, str))
         show(f"peak MiB of {label}", [program.peak_bytes(*arguments) / 2**20], at_most=256)
+
+
+def audit(folder, rounds):
+    """Good, flipped, truncated, uncommitted and foreign checkpoints of bf16 weights."""
+    state = data.weights()
+    changed = {name: tensor * 1.01 for name, tensor in state.items()}
+    dscheckpoint.save(changed, folder / "changed", compress="none")
+    _measure(folder, _plant(folder / "tree", state), data.size_of(state), rounds)
 
 
 SUITES = {"audit": audit}
