@@ -10,6 +10,11 @@ dscheckpoint_settings(dscheckpoint)
 if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU") # it takes each source for a header
   target_compile_options(dscheckpoint PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
 endif()
+if(MSVC) # where a wheel's one translation unit would pass windows.h's macros on to all the rest
+  set(win32_sources ${sources})
+  list(FILTER win32_sources INCLUDE REGEX "/win32_[a-z0-9_]*[.]cpp$")
+  set_source_files_properties(${win32_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
 target_compile_features(dscheckpoint PUBLIC cxx_std_20)
 target_compile_definitions(dscheckpoint PRIVATE
   DSCHECKPOINT_VERSION="${PROJECT_VERSION}" _FILE_OFFSET_BITS=64)

@@ -150,7 +150,8 @@ private:
 
   std::map<Call, unsigned> run_unharmed() {
     std::map<Call, unsigned> counts;
-    for (int repeat = 0; repeat < 10; ++repeat) { // every mix of shuffling and workers
+    // Ten runs have every mix of shuffling and workers, and five have each of them.
+    for (int repeat = 0; repeat < (stride_.is_full() ? 10 : 5); ++repeat) {
       findings_.begin(scenario_.name + ", unharmed");
       Injector counter;
       const Ending ending = run_under(counter);
