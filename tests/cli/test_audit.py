@@ -125,6 +125,7 @@ def test_a_file_without_checksums_is_never_called_ok(cli, volume):
     assert summary.startswith("5 of 21 checkpoints ok, 7 structure only, 8 damaged, 1 incomplete;")
 
 
+@pytest.mark.linux
 def test_an_audit_changes_nothing_and_works_on_a_read_only_mount(cli, volume):
     def snapshot():
         return tree(volume), {path: path.stat().st_ctime_ns for path in volume.rglob("*")}
@@ -155,6 +156,7 @@ def test_a_folder_stands_for_the_files_directly_in_it(cli, volume):
     cli.fails(USAGE, "verify", volume / "foreign/tokenizer.bin")
 
 
+@pytest.mark.linux
 def test_links_to_files_are_followed_and_odd_entries_passed_over(cli, volume):
     Path("cache/.dscheckpoint-0123").mkdir(parents=True)
     shutil.copy(volume / "foreign/cut.pt", "cache/.dscheckpoint-0123")
@@ -207,6 +209,7 @@ def test_the_rate_limit_covers_all_reads_together(cli, backend):
     cli.fails(USAGE, "verify", "tree", "--rate-limit", "fast")
 
 
+@pytest.mark.linux
 def test_a_signal_ends_the_wait_for_the_rate_limit(cli, large):
     cli.ok("save", large, "ckpt", "--compress", "none")
     process = cli.frozen("verify", "ckpt", "--rate-limit", "50K")  # a quarter of an hour
