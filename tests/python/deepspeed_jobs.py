@@ -285,6 +285,19 @@ def live_beside_torch_files():
     expected = dscheckpoint.IoOptions("auto", 8192, 6, 2, batch_submit=False, overlap=False)
     assert save.call_args.kwargs["io"] == expected
 
+    stock.save_checkpoint("run", "new")  # over ours, whose manifest is then out of date
+    with pytest.raises(dscheckpoint.UsageError, match="without dscheckpoint"):
+        adapter.fp32_state_dict("run", "new")
+    other = start(3)
+    before = set(Path("run/old").glob("*.pt"))
+    with pytest.raises(dscheckpoint.ExistsError):
+        other.save_checkpoint("run", "old")
+    assert set(Path("run/old").glob("*.pt")) == before
+
+    other.save_checkpoint("run", "reused")
+    engine.save_checkpoint("run", "reused")
+    assert len(list(Path("run/reused").glob("*_model_states.pt"))) == 1
+
     assert engine.save_16bit_model("export")
     dist.barrier()
     assert_same(dict(torch.load("export/pytorch_model.bin")), weights(engine))

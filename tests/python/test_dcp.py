@@ -26,7 +26,7 @@ from dscheckpoint import PerRank
 from dscheckpoint.dcp import LoadPlanner, SavePlanner, StorageReader, StorageWriter
 
 from .launch import results_of, run_ranks
-from .support import assert_same, damage, names_in, noise
+from .support import assert_same, damage, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -186,7 +186,7 @@ def fail_on_one_rank():
     weights = torch.from_numpy(noise(4 << 20))
     state = {"w": distribute_tensor(weights, mesh, [Shard(0)])}
     save(state)
-    before = names_in("ckpt")
+    before = set(Path("ckpt").glob("*.shard"))
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)
     for failing in (0, 1):
         mine = dist.get_rank() == failing
@@ -204,7 +204,7 @@ def fail_on_one_rank():
     with pytest.raises(dcp.CheckpointException) as raised:
         save(state)
     assert {type(each) for each in causes(raised)} == {dscheckpoint.ExistsError}
-    assert names_in("ckpt") == before
+    assert set(Path("ckpt").glob("*.shard")) == before
 
     save(state, "other")
     with pytest.raises(dcp.CheckpointException, match="different checkpoints"):

@@ -49,6 +49,12 @@ def is_stand_in(path: Path) -> bool:
         return _STAND_IN.encode().startswith(file.read(len(_STAND_IN) + 1))  # a kill may cut it
 
 
+def is_foreign(folder: Path) -> bool:
+    """Whether DeepSpeed's own engine saved this tag last. Every save writes one of these files."""
+    firsts = [folder / f"{stage}mp_rank_00_model_states.pt" for stage in ("", "zero_pp_rank_0_")]
+    return any(path.is_file() and not is_stand_in(path) for path in firsts)
+
+
 def load_torch_file(path: Path) -> Any:
     """A file from before install(). It may hold DeepSpeed's classes, and runs no other code."""
     with torch.serialization.safe_globals(_CLASSES):
@@ -57,14 +63,14 @@ def load_torch_file(path: Path) -> Any:
 
 def prepare(folder: Path, files: dict[str, Any], rank: int) -> dict[str, Any]:
     """Makes this rank's stand-ins durable, and returns its part of the checkpoint's state."""
+    if is_foreign(folder):  # a kill would leave half a checkpoint of each kind
+        raise ExistsError(f"{folder} was saved without dscheckpoint; use another tag")
     folder.mkdir(parents=True, exist_ok=True)
     for name in files:
         with contextlib.suppress(ExistsError):
             _native.write_new_file(folder / name, _STAND_IN)
-    # Half a checkpoint of each kind would be left by a kill.
-    for path in folder.glob("*_states.pt") if rank == 0 else map(folder.joinpath, files):
-        if not is_stand_in(path):
-            raise ExistsError(f"{path} was saved without dscheckpoint; use another tag")
+        if not is_stand_in(folder / name):
+            raise ExistsError(f"{folder / name} was saved without dscheckpoint; use another tag")
     _native.sync_path(folder)
     state: dict[str, Any] = {name: PerRank(value) for name, value in files.items()}
     return state | {_WRITERS: {str(rank): list(files)}}
@@ -74,6 +80,8 @@ class Tag:
     """One generation of a tag, open for reading."""
 
     def __init__(self, folder: Path, io: IoOptions | None = None) -> None:
+        if is_foreign(folder):
+            raise UsageError(f"{folder} was saved without dscheckpoint; use DeepSpeed's own tools")
         self.folder = folder
         self.reader = Reader(folder, io=io)
         try:

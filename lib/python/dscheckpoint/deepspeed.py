@@ -115,7 +115,7 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
 
         def publish() -> None:
             if rank == 0:
-                tags.Tag(folder).remove_old_stand_ins()
+                tags.Tag(folder).remove_old_stand_ins()  # DeepSpeed would count them
                 if self._save_latest:
                     _write_latest(Path(info.save_dir), info.tag)
 
@@ -161,8 +161,7 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
 
         def read_own_files() -> tuple[str | None, str | None]:
             name = latest_tag(root) if tag is None else str(tag)
-            files = [] if name is None else list((root / name).glob("*_model_states.pt"))
-            if name is None or not files or not tags.is_stand_in(files[0]):
+            if name is None or not (root / name).is_dir() or tags.is_foreign(root / name):
                 return name, None
             self._tag = tags.Tag(root / name, self._options["io"])
             self._tag.check_stand_ins(self._group.rank)
