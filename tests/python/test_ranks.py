@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 import secrets
+import shutil
 import signal
 import time
 import warnings
@@ -232,16 +233,20 @@ def generation(number):
 @pytest.mark.parametrize("sign", ["*.meeting/call", "*-0000{}.shard", "*.meeting/ranks/1.part"])
 def test_a_killed_rank_fails_the_others_and_its_leftovers_never_count(victim, sign):
     def work(group):
-        state = {"w": rows_of(generation(2), group)}
-        if group.rank == 2:  # it holds the commit back until the victim is gone
+        rows = rows_of(torch.from_numpy(generation(2)), group)
+        overlap = torch.optim.SGD([rows.pieces[0][1]]) if group.rank == 2 else None
+        pending = dscheckpoint.save_async(
+            {"w": rows}, "ckpt", overwrite=True, group=group, overlap=overlap, io=CRAWL
+        )
+        if group.rank == 2:  # its fence holds the commit back until the victim is gone
             wait_until(Path("killed").exists)
-        pending = dscheckpoint.save_async(state, "ckpt", overwrite=True, group=group, io=CRAWL)
         if group.rank == victim:
             wait_until(lambda: any(Path("ckpt").glob(sign.format(victim))) or pending.done())
             Path("killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return pending.wait()
 
+    torch.optim.SGD([torch.zeros(1)])  # its slow imports
     dscheckpoint.save({"w": generation(1)}, "ckpt")
     outcomes = in_group(work, 3, timeout=0.8, launcher=run_ranks)
     assert outcomes.pop(victim).exit_code == -signal.SIGKILL
@@ -251,7 +256,8 @@ def test_a_killed_rank_fails_the_others_and_its_leftovers_never_count(victim, si
     # Only a rank whose part was durable can be done without.
     succeeded = any(outcome.value for outcome in outcomes)
     assert victim != 0 or not succeeded
-    assert_same(dscheckpoint.load("ckpt"), {"w": generation(2 if succeeded else 1)})
+    found = dscheckpoint.load("ckpt", framework="numpy")
+    assert_same(found, {"w": generation(2 if succeeded else 1)})
 
     in_group(
         lambda g: dscheckpoint.save({"w": rows_of(generation(3), g)}, "ckpt", True, group=g), 3
@@ -335,14 +341,19 @@ def test_all_ranks_resume_from_the_same_step_though_only_one_meets_the_damage():
     assert not list(Path("run").glob("**/*.meeting"))
 
 
-def test_parity_mends_the_shard_of_any_rank(cli):
+def test_parity_mends_the_shard_of_any_rank():
     def work(group):
         dscheckpoint.save({"w": rows_of(generation(1), group)}, "ckpt", parity="2%", group=group)
 
     in_group(work, 3)
-    damage("ckpt", generation(1)[2])
-    assert not dscheckpoint.verify("ckpt")
-    cli("repair", "ckpt")
+    shutil.copytree("ckpt", "copy")
+    shard = damage("ckpt", generation(1)[2])
+    assert dscheckpoint.verify("ckpt").repairable
+    report = dscheckpoint.repair("ckpt")
+    assert report and report.repaired == (shard.name,) and report.bytes_from_parity > 0
+    shard.unlink()
+    assert not dscheckpoint.verify("ckpt").repairable and not dscheckpoint.repair("ckpt")
+    assert dscheckpoint.repair("ckpt", "copy").bytes_from_copies >= MIB
     assert_same(dscheckpoint.load("ckpt"), {"w": generation(1)})
 
 

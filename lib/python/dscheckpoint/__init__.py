@@ -2,7 +2,7 @@
 that returns holds no wrong byte."""
 
 from . import _native
-from ._api import load, metadata, save, save_async, set_staging_limit, verify, wait
+from ._api import load, metadata, repair, save, save_async, set_staging_limit, verify, wait
 from ._background import PendingSave
 from ._errors import (
     CheckpointWarning,
@@ -19,7 +19,7 @@ from ._manager import Manager
 from ._options import IoOptions
 from ._reader import Reader
 from ._registry import register
-from ._results import SaveResult, Statistics, StepInfo, StoredTensor, VerifyReport
+from ._results import RepairReport, SaveResult, Statistics, StepInfo, StoredTensor, VerifyReport
 from ._sharded import PerRank, Sharded
 
 __version__ = _native.version()
@@ -37,6 +37,7 @@ __all__ = [
     "PendingSave",
     "PerRank",
     "Reader",
+    "RepairReport",
     "SaveResult",
     "Sharded",
     "Statistics",
@@ -48,6 +49,7 @@ __all__ = [
     "load",
     "metadata",
     "register",
+    "repair",
     "save",
     "save_async",
     "set_staging_limit",

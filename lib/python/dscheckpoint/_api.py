@@ -1,4 +1,4 @@
-"""save, load, verify and save_async."""
+"""save, load, verify, repair and save_async."""
 
 import os
 from collections import deque
@@ -22,7 +22,7 @@ from ._options import (
     save_options,
     size_bytes,
 )
-from ._results import SaveResult, VerifyReport, save_result, verify_report
+from ._results import RepairReport, SaveResult, VerifyReport, repair_report, save_result, verify_report
 
 
 class _Saver:
@@ -185,3 +185,15 @@ def verify(path: PathLike, *, io: IoOptions | None = None) -> VerifyReport:
     """Checks every byte, past the page cache. Damage is reported, not raised."""
     _saver.settle(_checked(path))
     return verify_report(_native.verify(path, io_options(io)))
+
+
+def repair(
+    path: PathLike, copies: PathLike | Iterable[PathLike] = (), *, io: IoOptions | None = None
+) -> RepairReport:
+    """Gives damaged files their bytes back, from the checkpoint's parity and from `copies` of it.
+
+    What is beyond repair is reported, not raised. Nobody may save to `path` meanwhile.
+    """
+    _saver.settle(_checked(path))
+    others = [copies] if isinstance(copies, str | os.PathLike) else list(map(_checked, copies))
+    return repair_report(_native.repair(path, others, io_options(io)))

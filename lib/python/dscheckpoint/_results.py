@@ -42,6 +42,25 @@ class VerifyReport:
     shard_count: int
     blocks_checked: int
     bytes_checked: int
+    repairable: bool  # there are faults, and repair() needs no other copy to mend them all
+    statistics: Statistics
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+@dataclass(frozen=True)
+class RepairReport:
+    """It is true only if the checkpoint is sound now."""
+
+    faults: tuple[Fault, ...]  # the damage that is beyond repair
+    repaired: tuple[str, ...]  # the names of the files that were replaced
+    bytes_from_parity: int
+    bytes_from_copies: int
     statistics: Statistics
 
     @property
@@ -85,3 +104,8 @@ def save_result(fields: dict[str, Any]) -> SaveResult:
 def verify_report(fields: dict[str, Any]) -> VerifyReport:
     faults = tuple(Fault(**each) for each in fields.pop("faults"))
     return VerifyReport(faults, statistics=Statistics(**fields.pop("statistics")), **fields)
+
+
+def repair_report(fields: dict[str, Any]) -> RepairReport:
+    faults = tuple(Fault(**each) for each in fields.pop("faults"))
+    return RepairReport(faults, statistics=Statistics(**fields.pop("statistics")), **fields)

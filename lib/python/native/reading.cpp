@@ -1,4 +1,4 @@
-// The Reader, verify and the listing of a run.
+// The Reader, verify, repair and the listing of a run.
 #include "python/native/binding.hpp"
 
 namespace dscheckpoint::python {
@@ -43,6 +43,21 @@ nb::dict verify_checkpoint(const Path& path, const IoOptions& options) {
   out["shard_count"] = report.shard_count;
   out["blocks_checked"] = report.blocks_checked;
   out["bytes_checked"] = report.bytes_checked;
+  out["repairable"] = report.repairable;
+  out["statistics"] = to_python(report.statistics);
+  return out;
+}
+
+nb::dict repair_checkpoint(const Path& path, const std::vector<Path>& copies,
+                           const IoOptions& options) {
+  const RepairReport report = without_gil([&] {
+    return repair(path, {interruptible(options), copies});
+  });
+  nb::dict out;
+  out["faults"] = to_python(report.faults);
+  out["repaired"] = nb::tuple(nb::cast(report.repaired));
+  out["bytes_from_parity"] = report.bytes_from_parity;
+  out["bytes_from_copies"] = report.bytes_from_copies;
   out["statistics"] = to_python(report.statistics);
   return out;
 }
@@ -76,6 +91,7 @@ void bind_reading(nb::module_& module) {
       .def("read", read_tensors)
       .def("statistics", [](const Reader& self) { return to_python(self.statistics()); });
   module.def("verify", verify_checkpoint);
+  module.def("repair", repair_checkpoint);
   module.def("list_run", list_steps);
 }
 
