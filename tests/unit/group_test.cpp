@@ -1,0 +1,178 @@
+// Groups, with threads for ranks. tests/faults/ranks_test.cpp has their faults.
+#include "format/notes.hpp"
+#include "format/state_merge.hpp"
+#include "unit/common.hpp"
+
+#include <future>
+#include <thread>
+
+namespace dscheckpoint::testing {
+namespace {
+
+using Failures = std::vector<std::optional<Error>>;
+
+SaveOptions as_rank(std::uint32_t rank, std::uint32_t size, std::string_view job = "job") {
+  SaveOptions options = small_blocks();
+  options.group = std::make_shared<Group>(rank, size, job, std::chrono::seconds(60));
+  return options;
+}
+
+Failures on_ranks(std::uint32_t size, const std::function<void(std::uint32_t)>& work) {
+  std::vector<std::future<std::optional<Error>>> ranks;
+  for (std::uint32_t rank = 0; rank < size; ++rank) {
+    ranks.push_back(std::async(std::launch::async, [&, rank]() -> std::optional<Error> {
+      try {
+        work(rank);
+        return std::nullopt;
+      } catch (const Error& error) {
+        return error;
+      }
+    }));
+  }
+  Failures failures;
+  for (auto& rank : ranks) failures.push_back(rank.get());
+  return failures;
+}
+
+void check_all_say(const Failures& failures, std::string_view words) {
+  for (const std::optional<Error>& failure : failures) {
+    const std::string said = failure ? failure->what() : "success";
+    INFO(said);
+    CHECK(said.find(words) != std::string::npos);
+  }
+}
+
+std::string merged_state(const std::vector<std::string>& states) {
+  format::StateMerger merger;
+  for (std::uint32_t rank = 0; rank < states.size(); ++rank) merger.add(rank, states[rank]);
+  return merger.merged();
+}
+
+TEST_CASE("Only unions take the members of all ranks", "[group]") {
+  CHECK(merged_state({"", "[1]", "[ 1 ]", ""}) == "[1]");
+  CHECK(merged_state({R"([{"union":{"a":1}}])", R"([{"union":{"b":{"union":{"c":2}},"a":1}}])",
+                      R"([{"union":{"b":{"union":{"d":3}}}}])"}) ==
+        R"([{"union":{"a":1,"b":{"union":{"c":2,"d":3}}}}])");
+  const std::vector<std::vector<std::string>> conflicts{
+      {"1", "1.0"},
+      {"[1]", "[1,2]"},
+      {R"({"a":1})", R"({"b":1})"},
+      {R"({"union":{"a":1}})", R"({"union":{"a":"1"}})"},
+      {R"({"union":{"union":{"a":1}}})", R"({"union":{"union":{"b":1}}})"}};
+  for (const std::vector<std::string>& states : conflicts) {
+    CHECK(mentions(error_of([&] { merged_state(states); }), "differs between the ranks"));
+  }
+}
+
+TEST_CASE("A note carries a fault whole, and no changed byte passes", "[group]") {
+  const Fault fault{ErrorKind::exists, "cause", "write", "path", 1, 2, 3, 28, {"t"}, {"f"},
+                    "advice"};
+  const std::string encoded = format::encode_note({"session", 2, 3, {fault}, "two\nlines"});
+  const format::Note note = format::decode_note(encoded);
+  CHECK(note.faults.at(0).describe() == fault.describe());
+  CHECK(note.faults.at(0).kind == fault.kind);
+  CHECK(note.body == "two\nlines");
+  for (std::size_t i = 0; i < encoded.size(); ++i) {
+    std::string changed = encoded;
+    changed[i] = static_cast<char>(changed[i] ^ 1);
+    CHECK(error_of([&] { format::decode_note(changed); }).kind() == ErrorKind::damaged);
+    CHECK(error_of([&] { format::decode_note(encoded.substr(0, i)); }).kind() ==
+          ErrorKind::damaged);
+  }
+}
+
+TEST_CASE("Ranks save pieces, aliases and files in the background", "[group][concurrent]") {
+  const Scratch scratch;
+  const Shape shape{6, 1000};
+  const std::string whole = random_bytes(12'000, 1);
+  const auto failures = on_ranks(3, [&](std::uint32_t rank) {
+    Model own;
+    own.add_pieces("w", DType::u16, shape, 2, whole,
+                   {{{0, 400 * rank}, {6, rank < 2 ? 400U : 200U}}});
+    own.contents.aliases.push_back({"tied", "w"});
+    if (rank == 2) own.contents.files.push_back({"f", own.keep("head"), {"w"}});
+    own.contents.metadata = {{"all", "same"}, {std::to_string(rank), "own"}};
+    BackgroundSaver saver;
+    const SaveResult result = saver.save(own.contents, scratch / "c", as_rank(rank, 3)).wait();
+    if (result.content_bytes != 12'004) throw Error(ErrorKind::usage, "not the whole's size");
+  });
+  check_all_say(failures, "success");
+  const Reader reader(scratch / "c");
+  CHECK(same(load_tensor(reader, "tied", whole.size()), whole));
+  CHECK(same(load_file(reader, "f", 12'004), "head" + whole));
+  CHECK(reader.manifest().metadata.size() == 4);
+  CHECK(names_in(scratch / "c") == committed_names(scratch / "c"));
+}
+
+TEST_CASE("Ranks that disagree about the group are told so", "[group][concurrent]") {
+  const Scratch scratch;
+  check_all_say(
+      on_ranks(2, [&](std::uint32_t rank) { save({}, scratch / "a", as_rank(rank, 2 + rank)); }),
+      "the group has 2 ranks for rank 0, and 3 for rank 1");
+  check_all_say(on_ranks(2, [&](std::uint32_t) { save({}, scratch / "b", as_rank(1, 2)); }),
+                "two processes have that rank");
+  Model model;
+  model.add_bytes("w", 10, 1);
+  model.contents.tensors[0].replica = Replica{0, 2};
+  CHECK(mentions(error_of([&] { save(model.contents, scratch / "c"); }), "no group saves it"));
+}
+
+TEST_CASE("A withdrawal waits for nobody, and is heard by a rank that comes later", "[group]") {
+  const Scratch scratch;
+  const SaveOptions first = as_rank(0, 2);
+  as_rank(1, 2).group->withdraw(scratch / "c", {.kind = ErrorKind::io, .cause = "no luck"});
+  const Error error = error_of([&] { save({}, scratch / "c", first); });
+  CHECK(error.kind() == ErrorKind::io);
+  CHECK(mentions(error, "on rank 1: no luck"));
+  CHECK(first.group->call_count(scratch / "." / "c" / "") == 1);
+  CHECK(names_in(scratch.path()).empty());
+}
+
+TEST_CASE("A rank's cancelled wait fails the others", "[group][concurrent]") {
+  const Scratch scratch;
+  const auto failures = on_ranks(2, [&](std::uint32_t rank) {
+    SaveOptions options = as_rank(rank, 3);
+    options.io.on_progress = [rank](const Progress&) {
+      if (rank == 1) throw Error(ErrorKind::interrupted, "stop");
+    };
+    save({}, scratch / "c", options);
+  });
+  check_all_say(failures, "stop");
+}
+
+TEST_CASE("A call that throws an earlier failure still makes its save", "[group][concurrent]") {
+  const Scratch scratch;
+  const auto failures = on_ranks(2, [&](std::uint32_t rank) {
+    Manager run(scratch.path(), {.save = as_rank(rank, 2)});
+    const PendingSave doomed = run.save_async(1, {.state = std::to_string(rank)});
+    if (rank == 0) {
+      try {
+        doomed.wait();
+      } catch (const Error&) {} // only this rank has noticed
+    }
+    run.save(2, {});
+  });
+  CHECK(!failures[0]);
+  check_all_say({failures[1]}, "an earlier background save failed");
+  const std::vector<StepInfo> steps = list_run(scratch.path());
+  REQUIRE(steps.size() == 1);
+  CHECK((steps[0].step == 2 && steps[0].status == StepStatus::complete));
+}
+
+TEST_CASE("Garbage collection removes a forsaken meeting, and only our files in it", "[group]") {
+  const Scratch scratch;
+  const fs::path step = scratch / "step-00000001";
+  for (const fs::path& path : {scratch.path(), step}) {
+    as_rank(1, 2).group->withdraw(path, {.cause = "gone"});
+  }
+  const fs::path meeting = step / *names_in(step).begin();
+  write_file(meeting / "notes.txt", "mine");
+  CHECK(collect_garbage(scratch.path(), true).files.size() == 2);
+  CHECK(names_in(scratch.path()).size() == 2);
+  CHECK(collect_garbage(scratch.path(), false).files.size() == 1);
+  CHECK(names_in(scratch.path()) == Names{"step-00000001"});
+  CHECK(names_in(meeting) == Names{"notes.txt"});
+}
+
+} // namespace
+} // namespace dscheckpoint::testing
