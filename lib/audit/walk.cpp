@@ -123,9 +123,10 @@ bool starts_like_manifest(aio::Context& context, const aio::Path& folder) {
 
 bool holds_checkpoint(aio::Context& context, const aio::Path& folder,
                       const std::vector<std::string>& names) {
-  if (std::ranges::any_of(
-          names, [](const auto& name) { return format::parse_own_name(name).has_value(); })) {
-    return true;
+  for (const std::string& name : names) {
+    // Ranks that resume meet in the folder of their run, which is no checkpoint.
+    const std::optional<format::OwnFile> own = format::parse_own_name(name);
+    if (own && own->role != format::Role::meeting) return true;
   }
   return std::ranges::find(names, format::manifest_name) != names.end() &&
          starts_like_manifest(context, folder);

@@ -171,6 +171,12 @@ def test_links_to_files_are_followed_and_odd_entries_passed_over(cli, volume):
     }
 
 
+def test_a_run_in_whose_folder_ranks_meet_is_no_uncommitted_checkpoint(cli, checkpoint):
+    shutil.copytree(checkpoint, "run/step-1")
+    Path("run", "a" * 32 + "-0.meeting").mkdir()
+    assert list(classes(cli.ok("verify", "--recursive", "run"), "run")) == ["step-1"]
+
+
 def test_the_files_of_a_set_are_checked_even_if_its_index_is_broken(cli):
     write_sharded("set", [random_tensors({"a": 10})]).write_text('{"weight_map": {"a"')
     assert classes(cli.report("verify", "set"), "set") == {
