@@ -13,6 +13,7 @@ namespace dscheckpoint::zip {
 namespace {
 
 constexpr std::size_t max_entries = limits::max_tensors;
+constexpr uLong longest_field_bytes = 1 << 16;
 constexpr std::uint64_t max_deflate_ratio = 1032;
 
 // The file as minizip sees it. minizip reads a byte at a time, and no exception may cross it.
@@ -104,24 +105,45 @@ private:
             "by an unfinished save or download");
 }
 
-std::optional<Entry> current_entry(Stream& stream, std::string& name_buffer) {
-  unz_file_info64 info{};
-  if (unzGetCurrentFileInfo64(stream.archive(), &info, name_buffer.data(),
-                              static_cast<uLong>(name_buffer.size()), nullptr, 0, nullptr,
-                              0) != UNZ_OK) {
-    return std::nullopt;
-  }
-  return Entry{.name = name_buffer.substr(0, info.size_filename),
-               .header_offset = stream.header_offset(),
-               .stored_bytes = info.compressed_size,
-               .size_bytes = info.uncompressed_size,
-               .crc = static_cast<std::uint32_t>(info.crc),
-               .method = static_cast<std::uint16_t>(info.compression_method),
-               .encrypted = (info.flag & 1) != 0};
-}
-
 std::uint16_t field_at(std::string_view header, std::size_t offset) {
   return format::load<std::uint16_t>(bytes_of(header).data() + offset);
+}
+
+// minizip 1.1, which Debian 12 has, passes over the zip64 field where a long has 64 bits.
+void apply_zip64_field(Entry& entry, std::string_view extra) {
+  constexpr std::uint64_t marker = 0xFFFF'FFFF;
+  if (std::max({entry.size_bytes, entry.stored_bytes, entry.header_offset}) != marker) return;
+  while (extra.size() >= 4) {
+    std::string_view body = extra.substr(4, field_at(extra, 2));
+    const bool is_zip64 = field_at(extra, 0) == 1;
+    extra.remove_prefix(4 + body.size());
+    if (!is_zip64) continue;
+    for (std::uint64_t* value : {&entry.size_bytes, &entry.stored_bytes, &entry.header_offset}) {
+      if (*value != marker || body.size() < 8) continue;
+      *value = format::load<std::uint64_t>(bytes_of(body).data());
+      body.remove_prefix(8);
+    }
+    return;
+  }
+}
+
+// `buffer` has room for a name and for the extra fields.
+std::optional<Entry> current_entry(Stream& stream, std::string& buffer) {
+  unz_file_info64 info{};
+  char* extra = buffer.data() + longest_field_bytes;
+  if (unzGetCurrentFileInfo64(stream.archive(), &info, buffer.data(), longest_field_bytes, extra,
+                              longest_field_bytes, nullptr, 0) != UNZ_OK) {
+    return std::nullopt;
+  }
+  Entry entry{.name = buffer.substr(0, info.size_filename),
+              .header_offset = stream.header_offset(),
+              .stored_bytes = info.compressed_size,
+              .size_bytes = info.uncompressed_size,
+              .crc = static_cast<std::uint32_t>(info.crc),
+              .method = static_cast<std::uint16_t>(info.compression_method),
+              .encrypted = (info.flag & 1) != 0};
+  apply_zip64_field(entry, {extra, info.size_file_extra});
+  return entry;
 }
 
 } // namespace
@@ -138,13 +160,12 @@ std::vector<Entry> read_directory(const interop::Region& file) {
     fail_without_directory(file);
   }
   std::vector<Entry> entries;
-  std::string name_buffer(std::size_t{1} << 16, '\0');
+  std::string buffer(2 * longest_field_bytes, '\0');
   for (std::uint64_t i = 0; i < whole.number_entry; ++i) {
     check_limit("the count of zip entries", i + 1, max_entries);
     const int moved =
         i == 0 ? unzGoToFirstFile(stream.archive()) : unzGoToNextFile(stream.archive());
-    std::optional<Entry> entry =
-        moved == UNZ_OK ? current_entry(stream, name_buffer) : std::nullopt;
+    std::optional<Entry> entry = moved == UNZ_OK ? current_entry(stream, buffer) : std::nullopt;
     stream.throw_failure();
     if (!entry)
       malformed("the zip directory is damaged at entry {} of {}", i + 1, whole.number_entry);

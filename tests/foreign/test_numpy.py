@@ -74,6 +74,16 @@ def test_an_npy_of_each_version_comes_back_as_numpy_loads_it(cli, version):
     assert_same(converted(cli, "array.npy"), np.load("array.npy"))
 
 
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+def test_sizes_and_offsets_are_taken_from_zip64_fields(cli, monkeypatch, write):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 200)
+    originals = {"size": np.arange(99), "offset": np.arange(2), "both": np.arange(99.0)}
+    write("arrays.npz", **originals)
+    assert b"\xff" * 8 in Path("arrays.npz").read_bytes().split(b"PK\1\2")[1]
+    cli.ok("verify", "arrays.npz")
+    assert_same(converted(cli, "arrays.npz"), originals)
+
+
 def test_an_npz_without_arrays_is_an_empty_dictionary(cli):
     np.savez("empty.npz")
     assert converted(cli, "empty.npz") == {}
