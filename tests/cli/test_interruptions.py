@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from .files import MIB, names_in, random_tensors, sha256, shards_of, tree, write_safetensors
-from .program import CRAWL, INCOMPLETE, USAGE
+from .program import CRAWL, INCOMPLETE, USAGE, WINE
 
 SMALL_SHARDS = ["--block-size", "16K", "--shard-size", "256K"]
 
@@ -157,8 +157,10 @@ def test_a_reader_whose_checkpoint_is_replaced_is_not_told_of_damage(cli, large,
     old_shards = shards_of("ckpt")
     reader = cli.frozen(*command.split(), *CRAWL)
     cli.ok("save", model, "ckpt", "--overwrite")
-    assert not any(shard.exists() for shard in old_shards)
+    # Under Wine, those that the reader has open keep their names until it closes them.
+    assert sum(shard.exists() for shard in old_shards) <= (2 if WINE else 0)
     report = cli.thaw(reader)
+    assert not any(shard.exists() for shard in old_shards)
     assert report["exit_code"] == INCOMPLETE
     assert "replaced" in report["error"]["message"]
     assert not Path("out").exists()
