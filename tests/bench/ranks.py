@@ -27,6 +27,8 @@ def _contend_on_rank(rank, folder, rounds, results):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Shard, distribute_tensor
 
+    from dscheckpoint import dcp as adapter
+
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     mesh, group = init_device_mesh("cpu", (RANKS,)), dscheckpoint.Group()
@@ -66,7 +68,16 @@ def _contend_on_rank(rank, folder, rounds, results):
         lambda: dcp.save(state, storage_writer=dcp.FileSystemWriter(path, thread_count=2)),
         lambda: dcp.load(targets, checkpoint_id=path),
     )
-    times = take_turns({"auto": ours("auto"), "none": ours("none"), "torch DCP": theirs}, rounds)
+    adapted = contender(
+        lambda: dcp.save(
+            state, storage_writer=adapter.StorageWriter(path), planner=adapter.SavePlanner()
+        ),
+        lambda: dcp.load(
+            targets, storage_reader=adapter.StorageReader(path), planner=adapter.LoadPlanner()
+        ),
+    )
+    contenders = {"auto": ours("auto"), "none": ours("none"), "dcp adapter": adapted}
+    times = take_turns(contenders | {"torch DCP": theirs}, rounds)
     if rank == 0:
         results.put((times, data.size_of(state)))
     dist.destroy_process_group()
@@ -80,7 +91,7 @@ def ranks(folder, rounds):
     times, size_bytes = results.get()
     show_rates("Two ranks: bf16 weights and fp32 Adam state", times, size_bytes)
     for measure in ("save", "load"):
-        for ours in ("auto", "none"):
+        for ours in ("auto", "none", "dcp adapter"):
             values = ratios(times, (ours, measure), ("torch DCP", measure))
             show(f"{measure}: {ours} / torch DCP", values, at_least=1)
 

@@ -209,7 +209,7 @@ TEST_CASE("A fault of one rank fails all ranks at once, or none", "[ranks]") {
   for (const char* name : {"EIO", "ENOENT though it happened"}) {
     const Injury& injury = injury_called(name);
     const auto run_case = [&](const Case& at) {
-      const Harmed run = harm(at, injury, Duration::once, patient);
+      const Harmed run = harm(at, injury, Duration::once, milliseconds(5000));
       require_that(!any_says(run.endings, "timed out"), "the others were not told");
       // Only a rank that fails while it waits for the verdict can disagree with it.
       require_that(run.endings[0].succeeded() == run.endings[2].succeeded(), "the ranks disagree");

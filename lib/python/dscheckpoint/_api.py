@@ -22,7 +22,14 @@ from ._options import (
     save_options,
     size_bytes,
 )
-from ._results import RepairReport, SaveResult, VerifyReport, repair_report, save_result, verify_report
+from ._results import (
+    RepairReport,
+    SaveResult,
+    VerifyReport,
+    repair_report,
+    save_result,
+    verify_report,
+)
 
 
 class _Saver:

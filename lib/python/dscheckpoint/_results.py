@@ -34,16 +34,10 @@ class SaveResult:
 
 
 @dataclass(frozen=True)
-class VerifyReport:
+class _Report:
     """It is true only if the checkpoint is sound, so `if verify(path):` means what it says."""
 
     faults: tuple[Fault, ...]
-    tensor_count: int
-    shard_count: int
-    blocks_checked: int
-    bytes_checked: int
-    repairable: bool  # there are faults, and repair() needs no other copy to mend them all
-    statistics: Statistics
 
     @property
     def ok(self) -> bool:
@@ -54,21 +48,23 @@ class VerifyReport:
 
 
 @dataclass(frozen=True)
-class RepairReport:
-    """It is true only if the checkpoint is sound now."""
+class VerifyReport(_Report):
+    tensor_count: int
+    shard_count: int
+    blocks_checked: int
+    bytes_checked: int
+    repairable: bool  # there are faults, and repair() needs no other copy to mend them all
+    statistics: Statistics
 
-    faults: tuple[Fault, ...]  # the damage that is beyond repair
+
+@dataclass(frozen=True)
+class RepairReport(_Report):
+    """Its faults are the damage that is beyond repair."""
+
     repaired: tuple[str, ...]  # the names of the files that were replaced
     bytes_from_parity: int
     bytes_from_copies: int
     statistics: Statistics
-
-    @property
-    def ok(self) -> bool:
-        return not self.faults
-
-    def __bool__(self) -> bool:
-        return self.ok
 
 
 @dataclass(frozen=True)
