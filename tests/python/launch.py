@@ -11,6 +11,9 @@ import traceback
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+import torch.distributed as dist
+
 from .support import TIMEOUT_SECONDS
 
 
@@ -32,10 +35,10 @@ def _serve(function, arguments, rank, size, folder, gloo):
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size)
     )
+    # torch remakes its thread pool after a fork, and aborts if two threads come to that at once.
+    torch.set_num_threads(1)
     try:
         if gloo:
-            import torch.distributed as dist
-
             dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
         outcome = pickle.dumps(Outcome(function(rank, *arguments)))
     except BaseException as error:

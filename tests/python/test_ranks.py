@@ -241,13 +241,14 @@ def test_a_killed_rank_fails_the_others_and_its_leftovers_never_count(victim, si
         if group.rank == 2:  # its fence holds the commit back until the victim is gone
             wait_until(Path("killed").exists)
         if group.rank == victim:
-            wait_until(lambda: any(Path("ckpt").glob(sign.format(victim))) or pending.done())
+            wait_until(lambda: set(Path("ckpt").glob(sign.format(victim))) - old or pending.done())
             Path("killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return pending.wait()
 
     torch.optim.SGD([torch.zeros(1)])  # its slow imports
     dscheckpoint.save({"w": generation(1)}, "ckpt")
+    old = set(Path("ckpt").iterdir())
     outcomes = in_group(work, 3, timeout=0.8, launcher=run_ranks)
     assert outcomes.pop(victim).exit_code == -signal.SIGKILL
     for outcome in outcomes:
