@@ -4,7 +4,14 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from .suites import OURS, SUITES
+from . import adapters, auditing, foreign, parity, ranks, suites
+from .suites import OURS
+
+SUITES = {
+    name: suite
+    for module in (suites, parity, auditing, foreign, ranks, adapters)
+    for name, suite in module.SUITES.items()
+}
 
 
 def draw(rates, path):
@@ -41,4 +48,5 @@ def main():
             draw(rates, arguments.chart)
 
 
-main()
+if __name__ == "__main__":
+    main()

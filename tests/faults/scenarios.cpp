@@ -1,6 +1,7 @@
 #include "faults/scenarios.hpp"
 
 #include "faults/simulated_disk.hpp"
+#include "format/galois.hpp"
 #include "interop/foreign.hpp"
 #include "support/foreign_files.hpp"
 #include "support/scratch.hpp"
@@ -50,6 +51,12 @@ SaveResult save_memory(const Path&, const Path& path, const SaveOptions& options
 SaveResult save_verified(const Path& root, const Path& path, SaveOptions options) {
   options.verify = true;
   options.compression = Compression::zstd;
+  return save_memory(root, path, options);
+}
+
+SaveResult save_with_parity(const Path& root, const Path& path, SaveOptions options) {
+  options.parity = 0.01; // one row
+  options.shard_size_bytes = 1 << 20;
   return save_memory(root, path, options);
 }
 
@@ -318,7 +325,7 @@ Statistics engine_read(const Place& place) {
 std::vector<Scenario> make_scenarios() {
   const Tree old_checkpoint = saved(old_generation);
   const Tree source = model(new_generation).folder("source");
-  return {
+  std::vector<Scenario> all{
       saving("first save", {}, "runs/seven/checkpoint", save_memory),
       saving("overwrite", old_checkpoint, "checkpoint", save_memory),
       saving("verified overwrite", old_checkpoint, "checkpoint", save_verified),
@@ -340,6 +347,11 @@ std::vector<Scenario> make_scenarios() {
       {.name = "engine write", .run = engine_write, .observe = examine_plain_file, .atomic = false},
       {"engine read", {{"plain.bin", plain_bytes()}}, engine_read},
   };
+  if (format::galois::available()) {
+    all.push_back(saving("save with parity", {}, "checkpoint", save_with_parity));
+    all.push_back(repair_scenario());
+  }
+  return all;
 }
 
 } // namespace

@@ -30,6 +30,7 @@ struct Scenario {
   bool atomic = true; // false: a failure may leave the work part way, as with a plain file
   // A folder in which a failure costs only space or time, and so may end in a warning.
   std::string spare_folder = {};
+  bool survives_reads = false; // what it cannot read it may rebuild, with a warning
 
   [[nodiscard]] bool writes() const { return static_cast<bool>(observe); }
   [[nodiscard]] bool can_spare(const Event& event) const {
@@ -37,6 +38,8 @@ struct Scenario {
                                      event.path.parent_path().filename() == spare_folder);
   }
 };
+
+Scenario repair_scenario(); // it needs ISA-L
 
 const std::vector<Scenario>& scenarios();
 const Scenario& scenario_named(std::string_view name);

@@ -46,7 +46,7 @@ struct Trial {
     const bool passing = is_transient(injury.fate) && duration == Duration::once;
     if (passing || makes_progress(injury.fate)) return false;
     // What is read after the commit only serves to clear old files away.
-    const bool reads_matter = injector.hit_before_publishing &&
+    const bool reads_matter = injector.hit_before_publishing && !scenario.survives_reads &&
                               is_transfer(injector.hits[0].call) &&
                               !scenario.can_spare(injector.hits[0]);
     return reads_matter || hit([](const Event& event) { return event.call == Call::write; });

@@ -20,7 +20,8 @@ configure() {
 # The optimised build, whose python/ folder holds the Python package.
 configure_release() {
   use_python
-  configure release -DDSCHECKPOINT_PYTHON=ON "-DPython_EXECUTABLE=$venv/bin/python"
+  configure release -DDSCHECKPOINT_PYTHON=ON "-DPython_EXECUTABLE=$venv/bin/python" \
+    -DCMAKE_UNITY_BUILD=ON
 }
 
 # configure, with Clang and a few large translation units, which compile several times faster.
