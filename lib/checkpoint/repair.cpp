@@ -1,7 +1,8 @@
 #include "dscheckpoint/repair.hpp"
 
+#include "aio/paths.hpp"
+#include "aio/system.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/attempt.hpp"
 #include "checkpoint/audit.hpp"
 #include "checkpoint/parity_writer.hpp"
 #include "checkpoint/shard_reader.hpp"
@@ -18,6 +19,10 @@ namespace checkpoint {
 namespace {
 
 using limits::page_bytes;
+
+// A new file is named as a shard of the checkpoint that it mends, with a number that no save gives.
+// So it goes when that checkpoint does, and casts no doubt on which save is the committed one.
+constexpr std::uint64_t scratch_bit = std::uint64_t{1} << 63U;
 
 // Passes each sound run of the shard to `take`, and each lost run too, as zeros.
 void read_sound_pages(aio::Context& context, Survey& survey, const ShardInfo& shard,
@@ -67,6 +72,25 @@ public:
   }
 
   RepairReport run() {
+    clear_scratch();
+    try {
+      mend_all();
+    } catch (...) {
+      clear_scratch();
+      throw;
+    }
+    // Even with nothing replaced: an earlier repair may have been killed before its sync.
+    aio::sync_directory(context_, stored_.directory);
+    return std::move(report_);
+  }
+
+private:
+  struct Damaged {
+    bool shard;
+    bool parity;
+  };
+
+  void mend_all() {
     const std::vector<Fault> faults = audit(context_, stored_).faults;
     for (const Fault& fault : faults) {
       // Other than a failed read, an OS error says nothing against the bytes.
@@ -88,16 +112,7 @@ public:
       if (std::ranges::find(report_.repaired, name) != report_.repaired.end()) continue;
       report_.faults.push_back(fault);
     }
-    attempt_ ? aio::sync_directory(context_, stored_.directory) : tidy_up_after_earlier_repair();
-    attempt_.reset();
-    return std::move(report_);
   }
-
-private:
-  struct Damaged {
-    bool shard;
-    bool parity;
-  };
 
   // A shard is known by its table's checksum, whatever a checkpoint that reuses it calls it.
   void add_copy(const aio::Path& copy) {
@@ -126,25 +141,25 @@ private:
                                 "has other bytes"});
   }
 
-  // New files belong to an attempt that never commits, so the next one clears what a kill leaves.
   aio::Path claim_scratch() {
-    if (!attempt_) {
-      attempt_.emplace(context_, stored_.directory, true);
-      // Without its marker, a new file would raise a doubt about which save is the committed one.
-      aio::sync_directory(context_, stored_.directory);
-    }
-    return attempt_->claim_shard(scratch_count_++);
+    std::uint64_t number = 0;
+    aio::fill_random(std::as_writable_bytes(std::span(&number, 1)));
+    return stored_.directory / format::shard_name(stored_.manifest.id, number | scratch_bit);
   }
 
-  // It may have been stopped between a rename and its sync, and has then left its marker.
-  void tidy_up_after_earlier_repair() {
-    const auto saves = list_saves(context_, stored_.directory);
-    if (std::ranges::all_of(saves,
-                            [&](const auto& save) { return save.first == stored_.manifest.id; })) {
-      return;
-    }
-    aio::sync_directory(context_, stored_.directory);
-    clear_abandoned(context_, stored_.directory, {});
+  // Also those of an earlier repair that was killed. One that still runs then fails harmlessly.
+  void clear_scratch() {
+    std::set<std::string_view> needed;
+    for (const ShardInfo& shard : stored_.manifest.shards) needed.insert(shard.name);
+    tidying(context_, [&] {
+      auto saves = list_saves(context_, stored_.directory);
+      for (const std::string& name : saves[stored_.manifest.id].shards) {
+        const std::string shard = to_utf8(from_utf8(name).replace_extension(".shard"));
+        if (format::shard_number(shard).value_or(0) >= scratch_bit && !needed.contains(shard)) {
+          aio::discard_file(context_, stored_.directory / name);
+        }
+      }
+    });
   }
 
   void replace(const aio::Path& scratch, const std::string& name) {
@@ -193,7 +208,7 @@ private:
     const aio::Path scratch = claim_scratch();
     const std::string scratch_parity = format::parity_name(to_utf8(scratch.filename()));
     rebuild(*survey, shard, damaged.shard ? scratch : aio::Path(),
-            damaged.parity ? attempt_->claim(scratch_parity) : aio::Path());
+            damaged.parity ? stored_.directory / scratch_parity : aio::Path());
     survey.reset(); // Windows may not replace a file that is open
     if (damaged.shard) {
       check_rebuilt(index, scratch);
@@ -270,8 +285,6 @@ private:
   Recovered found_;
   Stored& stored_;
   std::map<std::string, std::vector<aio::Path>> copies_; // by the name of our shard
-  std::optional<Attempt> attempt_;
-  std::uint64_t scratch_count_ = 0;
   RepairReport report_;
 };
 
