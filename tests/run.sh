@@ -59,7 +59,7 @@ stage_asan() {
 stage_fuzz() {
   build_asan fuzzer
   "${launcher[@]}" tests/fuzz/run.sh "$builds/asan/fuzzer" "$builds/fuzz" \
-    "${DSCHECKPOINT_FUZZ_SECONDS:-3}"
+    "${DSCHECKPOINT_FUZZ_SECONDS:-3}" "$jobs"
 }
 
 stage_tsan() {

@@ -30,6 +30,7 @@ void write_seeds(const FuzzTarget& target, const std::filesystem::path& folder) 
 void initialize() {
   std::vector<FuzzTarget> targets = checkpoint_targets();
   for (FuzzTarget& target : foreign_targets()) targets.push_back(std::move(target));
+  for (FuzzTarget& target : group_targets()) targets.push_back(std::move(target));
   for (FuzzTarget& target : text_targets()) targets.push_back(std::move(target));
   if (const char* folder = std::getenv("DSCHECKPOINT_FUZZ_SEEDS")) {
     for (const FuzzTarget& target : targets) {

@@ -16,6 +16,7 @@ struct FuzzTarget {
 
 std::vector<FuzzTarget> checkpoint_targets();
 std::vector<FuzzTarget> foreign_targets();
+std::vector<FuzzTarget> group_targets();
 std::vector<FuzzTarget> text_targets();
 
 // Aborts unless `holds`, which makes libFuzzer keep the input.

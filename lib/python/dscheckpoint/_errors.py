@@ -85,6 +85,9 @@ class StorageError(Error, OSError):
     def __init__(self, message: str, faults: Sequence[Fault] = ()) -> None:
         super().__init__(message, faults)
         self.errno = self.os_code or None
+        if sys.platform == "win32" and self.os_code:
+            self.winerror = self.os_code
+            self.errno = OSError(0, "", None, self.os_code).errno
 
 
 class CheckpointWarning(UserWarning):
