@@ -89,5 +89,8 @@ stage_slow() {
   run_pytest -m slow tests
 }
 
-(($# > 0)) || set -- release pytest asan fuzz tsan windows
+if (($# == 0)); then
+  start_filling_venv
+  set -- asan fuzz release pytest tsan windows
+fi
 run_stages "$@"

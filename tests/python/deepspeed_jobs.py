@@ -73,9 +73,7 @@ def start(stage, precision="bf16", seed=0, install=True, make=Model, **more):
         **more,
     }
     trained = [each for each in model.parameters() if each.requires_grad]
-    engine, *_ = deepspeed.initialize(
-        model=model, model_parameters=trained, config=config
-    )
+    engine, *_ = deepspeed.initialize(model=model, model_parameters=trained, config=config)
     if install:
         adapter.install(engine, timeout=60)
     return engine
@@ -152,7 +150,9 @@ def pipeline():
 
 
 def resume_split(kind):
-    check_resume("run", stage=0, precision="fp32", make={"experts": WithExperts}.get(kind, pipeline))
+    check_resume(
+        "run", stage=0, precision="fp32", make={"experts": WithExperts}.get(kind, pipeline)
+    )
     with pytest.raises(dscheckpoint.UsageError, match="parallelism"):
         adapter.fp32_state_dict("run")
 
@@ -198,7 +198,12 @@ def fail_in_each_phase():
     for rank in (0, 1):
         for tag, size in (("new", 10), ("kept", 8192)):  # the stand-ins fail, or the shards
             with on_rank(rank, small_disk(size)):
-                fails(dscheckpoint.StorageError, "too large|disk may be full", tag, client_state={"x": noise(9000)})
+                fails(
+                    dscheckpoint.StorageError,
+                    "too large|disk may be full",
+                    tag,
+                    client_state={"x": noise(9000)},
+                )
         odd = {"odd": object()} if dist.get_rank() == rank else {}
         fails(dscheckpoint.UsageError, "odd", "kept", client_state=odd)
         in_deepspeed = mock.patch.object(engine, "_get_buffer_names", side_effect=full)

@@ -41,16 +41,31 @@ install_clang_runtime() {
 # build NAME [TARGET]...
 build() { ninja -j "$jobs" -C "$builds/$1" "${@:2}"; }
 
-# Puts the tools of tests/requirements.txt on PATH. Every checkout shares one environment.
-use_python() {
-  if ! "$venv/bin/python" -m pip --version &>/dev/null; then
-    install_packages python3 python3-dev python3-venv ca-certificates
-    python3 -m venv --clear "$venv"
-  fi
+python_packages=(python3 python3-dev python3-venv ca-certificates)
+
+# Every checkout shares one environment, so only one process at a time may fill it.
+fill_venv() (
+  mkdir -p "${venv%/*}"
+  exec 9>"$venv.lock"
+  flock 9
+  "$venv/bin/python" -m pip --version &>/dev/null || python3 -m venv --clear "$venv"
   if ! cmp -s tests/requirements.txt "$venv/requirements.txt"; then
     "$venv/bin/python" -m pip install --quiet -r tests/requirements.txt
     cp tests/requirements.txt "$venv/requirements.txt"
   fi
+)
+
+# Installing torch takes minutes on one core, which stages that need no Python can overlap.
+# If it fails, use_python tries again and reports that.
+start_filling_venv() {
+  install_packages "${python_packages[@]}"
+  fill_venv &
+}
+
+# Puts the tools of tests/requirements.txt on PATH.
+use_python() {
+  install_packages "${python_packages[@]}"
+  fill_venv
   [[ $PATH == "$venv/bin:"* ]] || export PATH=$venv/bin:$PATH
 }
 
