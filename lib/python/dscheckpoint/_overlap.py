@@ -20,8 +20,13 @@ def _stepped_tensors(optimizers: list[Any]) -> dict[int, tuple[Any, Any]]:
         for state in optimizer.state.values():
             found.extend(state.values() if isinstance(state, dict) else (state,))
     is_dense = torch_support().is_dense
-    pairs = [(local_of(each) if is_dtensor(each) else each, each) for each in found]
-    return {local.data_ptr(): (local, outer) for local, outer in pairs if is_dense(local)}
+    stepped = {}
+    for each in found:
+        if is_dense(each):
+            stepped[each.data_ptr()] = each, each
+        elif is_dtensor(each) and is_dense(local := local_of(each)):
+            stepped[local.data_ptr()] = local, each
+    return stepped
 
 
 class Overlap:
@@ -36,13 +41,15 @@ class Overlap:
         for name, tensor in encoded.torch_tensors:
             live, outer = stepped.get(tensor.data_ptr(), (None, None))
             # A larger tensor that starts there may also hold what the forward pass changes.
-            if live is None or live.nbytes != tensor.nbytes:
+            if live is None or (live is not tensor and live.nbytes != tensor.nbytes):
                 continue
-            if tensor.is_inference() or live.is_inference():
-                continue  # it does not count its changes
-            self.names.append(name)
             # One that came from `.data` has a count of its own.
-            self._watched += [(name, each, each._version) for each in (tensor, live, outer)]
+            counters = (tensor,) if tensor is outer else (tensor, live, outer)
+            try:
+                self._watched += [(name, each, each._version) for each in counters]
+            except RuntimeError:
+                continue  # an inference tensor does not count its changes
+            self.names.append(name)
 
     def guard(self, fence: Callable[[], None]) -> None:
         for optimizer in self._optimizers:
