@@ -1,6 +1,7 @@
 """A DeepSpeed ZeRO run that can be killed at any moment, and resumes exactly where it last saved.
 
 Usage: torchrun --nproc-per-node 2 train_deepspeed.py RUN_FOLDER [STEPS [ZERO_STAGE]]
+On CPUs, DeepSpeed first compiles an op of its own, which takes minutes.
 """
 
 import sys
