@@ -63,6 +63,18 @@ def test_the_step_waits_for_a_capture_that_is_still_running():
     assert dscheckpoint.load("ckpt").eq(1).all()
 
 
+def test_a_tensor_that_does_not_count_its_changes_is_copied_at_once():
+    training = Training()
+    with torch.inference_mode():
+        moment = torch.ones(MIB)
+        training.optimizer.state["extra"] = {"moment": moment}
+        pending = dscheckpoint.save_async(moment, "ckpt", overlap=training.optimizer)
+        assert pending._native.captured()
+        moment.zero_()
+    pending.wait()
+    assert dscheckpoint.load("ckpt").eq(1).all()
+
+
 def test_nothing_is_committed_before_the_fence_and_the_step_alone_releases_it():
     training = Training()
     training.save()
