@@ -72,7 +72,10 @@ public:
   [[nodiscard]] Statistics statistics() const;
 
 private:
+  friend Path locate(Context& context, const Path& typed);
+
   IoOptions options_;
+  bool anchored_ = false; // relative paths no longer depend on the working directory
   mutable std::mutex mutex_;
   Statistics statistics_;
   bool any_buffered_ = false;

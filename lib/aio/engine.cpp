@@ -5,6 +5,7 @@
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 
+#include "aio/location.hpp"
 #include <algorithm>
 #include <condition_variable>
 #include <cstring>
@@ -223,7 +224,7 @@ struct Stream::State {
   std::shared_ptr<File> direct;
   std::shared_ptr<File> buffered;
   std::shared_ptr<Tally> activity = std::make_shared<Tally>();
-  bool created = false;
+  Path new_in; // the folder of a file that this stream created
 };
 
 Request& Request::operator=(Request&& other) noexcept {
@@ -290,9 +291,7 @@ void Stream::sync() {
   try {
     state_->buffered->sync();
     state_->direct->sync();
-    if (state_->created) {
-      sync_directory(state_->engine->context, parent_directory(state_->direct->path()));
-    }
+    if (!state_->new_in.empty()) sync_directory(state_->engine->context, state_->new_in);
   } catch (const Error& error) {
     state_->activity->begin();
     state_->activity->end(0, 0, error.fault());
@@ -320,14 +319,15 @@ Engine::Engine(const IoOptions& options)
 
 Stream Engine::open(const std::filesystem::path& path, Mode mode) {
   Context& context = state_->context;
-  const Path name = tidy_path(path);
+  const Path name = interpret(path);
   auto stream = std::make_shared<Stream::State>();
   stream->engine = state_;
-  stream->created =
+  const bool creating =
       mode == Mode::create || (mode == Mode::update && !status_if_present(context, name));
+  if (creating) stream->new_in = absolute_path(parent_directory(name));
   const Access access = mode == Mode::read ? Access::read : Access::update;
-  stream->direct = std::make_shared<File>(context, name, stream->created ? Access::create : access,
-                                          Caching::direct);
+  stream->direct =
+      std::make_shared<File>(context, name, creating ? Access::create : access, Caching::direct);
   stream->buffered = std::make_shared<File>(context, name, access);
   if (stream->direct->status().inode != stream->buffered->status().inode) {
     fail(ErrorKind::io, text("{} was replaced while it was being opened", to_utf8(name)));

@@ -18,6 +18,7 @@ Path path_below(const Path& folder, std::string_view relative);
 
 // Each OS has its own. Use these, as MinGW's std::filesystem does not know network shares.
 Path absolute_path(const Path& path);
+Path home_folder(const std::string& user);      // of this process's user for ""; empty if unknown
 bool is_root(const Path& path);                 // nothing is above it; true of an empty path
 std::string spelling_problem(const Path& path); // why this OS would misread it; empty if it won't
 

@@ -3,6 +3,7 @@
 #include "aio/paths.hpp"
 #include "base/numbers.hpp"
 
+#include <pwd.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/random.h>
@@ -101,7 +102,24 @@ std::string name_problem(std::string_view name) {
 
 std::string name_key(std::string_view path) { return std::string(path); }
 
-Path absolute_path(const Path& path) { return std::filesystem::absolute(path); }
+Path absolute_path(const Path& path) {
+  std::error_code error;
+  Path absolute = std::filesystem::absolute(path, error);
+  check(status_of(error.value(), "getcwd"), path);
+  return absolute;
+}
+
+Path home_folder(const std::string& user) {
+  const char* variable = user.empty() ? std::getenv("HOME") : nullptr; // NOLINT(*-mt-unsafe)
+  if (variable != nullptr && *variable != '\0') return variable;
+  passwd entry{};
+  passwd* found = nullptr;
+  std::vector<char> buffer(std::size_t{64} << 10);
+  const int code = user.empty()
+                       ? ::getpwuid_r(::getuid(), &entry, buffer.data(), buffer.size(), &found)
+                       : ::getpwnam_r(user.c_str(), &entry, buffer.data(), buffer.size(), &found);
+  return code == 0 && found != nullptr ? entry.pw_dir : "";
+}
 
 bool is_root(const Path& path) { return !path.has_relative_path(); }
 

@@ -119,6 +119,11 @@ std::wstring win32::native_path(const Path& path) {
 
 Path absolute_path(const Path& path) { return resolved(path); }
 
+Path home_folder(const std::string& user) {
+  const wchar_t* variable = user.empty() ? ::_wgetenv(L"USERPROFILE") : nullptr;
+  return variable != nullptr ? variable : L"";
+}
+
 bool is_root(const Path& path) { return Spelling(path.native()).names.empty(); }
 
 std::string spelling_problem(const Path& path) {

@@ -1,5 +1,5 @@
 // diff(): pairs tensors by name, and compares their elements.
-#include "aio/paths.hpp"
+#include "aio/location.hpp"
 #include "audit/sweep.hpp"
 #include "audit/values.hpp"
 #include "base/failure.hpp"
@@ -131,8 +131,10 @@ private:
 DiffResult diff(const std::filesystem::path& before, const std::filesystem::path& after,
                 const DiffOptions& options) {
   auditing::Session session(options.io);
-  const auto one = auditing::open_tensors(session.context, aio::tidy_path(before));
-  const auto other = auditing::open_tensors(session.context, aio::tidy_path(after));
+  const aio::Path first = aio::locate(session.context, before);
+  const aio::Path second = aio::locate(session.context, after);
+  const auto one = auditing::open_tensors(session.context, first);
+  const auto other = auditing::open_tensors(session.context, second);
   if (one->tensors().empty() && other->tensors().empty()) {
     auditing::refuse_no_tensors(before, "diff");
   }

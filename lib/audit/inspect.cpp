@@ -6,6 +6,7 @@
 #include "dscheckpoint/audit.hpp"
 #include "format/checksum.hpp"
 
+#include "aio/location.hpp"
 #include <algorithm>
 #include <numeric>
 
@@ -66,7 +67,7 @@ std::string digest_whole(const std::vector<TensorInfo>& tensors,
 
 Inspection inspect(const std::filesystem::path& path, const InspectOptions& options) {
   auditing::Session session(options.io);
-  const auto set = auditing::open_tensors(session.context, aio::tidy_path(path));
+  const auto set = auditing::open_tensors(session.context, aio::locate(session.context, path));
   return session.context.with_statistics([&] {
     Inspection result{.format = std::string(set->format())};
     if (options.digest) {

@@ -1,6 +1,6 @@
 #include "audit/pacing.hpp"
 
-#include "aio/os.hpp"
+#include "aio/forwarding_os.hpp"
 
 #include <algorithm>
 #include <condition_variable>
@@ -10,8 +10,6 @@
 namespace dscheckpoint::auditing {
 namespace {
 
-using aio::Handle;
-using aio::Path;
 using aio::Status;
 
 class Pacer {
@@ -94,63 +92,23 @@ private:
   std::unique_ptr<aio::Queue> inner_;
 };
 
-class PacedOs final : public aio::Os {
+class PacedOs final : public aio::ForwardingOs {
 public:
   PacedOs(std::shared_ptr<Pacer> pacer, std::shared_ptr<aio::Os> inner)
-      : pacer_(std::move(pacer)), inner_(std::move(inner)) {}
+      : ForwardingOs(std::move(inner)), pacer_(std::move(pacer)) {}
 
   Status make_queue(Backend backend, unsigned depth, std::unique_ptr<aio::Queue>& out) override {
-    const Status made = inner_->make_queue(backend, depth, out);
+    const Status made = ForwardingOs::make_queue(backend, depth, out);
     if (made.ok()) out = std::make_unique<PacedQueue>(*pacer_, std::move(out));
     return made;
   }
   aio::Completion transfer(const aio::Operation& operation) override {
     pacer_->wait_for(operation);
-    return inner_->transfer(operation);
+    return ForwardingOs::transfer(operation);
   }
-
-  [[nodiscard]] Backend preferred_backend() const override { return inner_->preferred_backend(); }
-  Status open(const Path& path, aio::Access access, bool direct, Handle& out,
-              Status& direct_status) override {
-    return inner_->open(path, access, direct, out, direct_status);
-  }
-  Status leave_direct(Handle handle) override { return inner_->leave_direct(handle); }
-  Status allocate(Handle handle, std::uint64_t size) override {
-    return inner_->allocate(handle, size);
-  }
-  Status resize(Handle handle, std::uint64_t size) override { return inner_->resize(handle, size); }
-  Status advise(Handle handle, aio::Advice advice, std::uint64_t offset,
-                std::uint64_t size) override {
-    return inner_->advise(handle, advice, offset, size);
-  }
-  Status try_lock(Handle handle) override { return inner_->try_lock(handle); }
-  Status status(Handle handle, aio::FileStatus& out) override {
-    return inner_->status(handle, out);
-  }
-  Status sync(Handle handle) override { return inner_->sync(handle); }
-  Status close(Handle handle) override { return inner_->close(handle); }
-  Status status(const Path& path, bool follow_link, aio::FileStatus& out) override {
-    return inner_->status(path, follow_link, out);
-  }
-  Status volume_status(const Path& path, aio::VolumeStatus& out) override {
-    return inner_->volume_status(path, out);
-  }
-  Status list(const Path& path, std::vector<std::string>& names) override {
-    return inner_->list(path, names);
-  }
-  Status make_directory(const Path& path) override { return inner_->make_directory(path); }
-  Status rename(const Path& from, const Path& to, bool replace) override {
-    return inner_->rename(from, to, replace);
-  }
-  Status link(const Path& from, const Path& to) override { return inner_->link(from, to); }
-  Status remove(const Path& path) override { return inner_->remove(path); }
-  Status remove_directory(const Path& path) override { return inner_->remove_directory(path); }
-  Status sync_directory(const Path& path) override { return inner_->sync_directory(path); }
-  void pause(std::chrono::milliseconds duration) override { inner_->pause(duration); }
 
 private:
   std::shared_ptr<Pacer> pacer_;
-  std::shared_ptr<aio::Os> inner_;
 };
 
 } // namespace

@@ -7,6 +7,7 @@
 #include "interop/export.hpp"
 #include "interop/safetensors.hpp"
 
+#include "aio/location.hpp"
 #include <algorithm>
 #include <set>
 
@@ -63,7 +64,10 @@ public:
       : context_(options.io), destination_(std::move(destination)), options_(options),
         only_(options.only), to_one_file_(to_utf8(destination_).ends_with(safetensors::extension) ||
                                           to_utf8(destination_).ends_with(".npz")) {
-    checkpoint::Recovered found = checkpoint::open_or_recover(context_, checkpoint);
+    const aio::Path directory = aio::locate(context_, checkpoint);
+    aio::locate(context_, destination_);
+    options_.io = context_.options(); // so that each export starts from the same folder
+    checkpoint::Recovered found = checkpoint::open_or_recover(context_, directory);
     stored_ = std::move(found.stored);
     if (found.fault) result_.faults.push_back(std::move(*found.fault));
   }
@@ -182,7 +186,7 @@ private:
 
 SalvageResult salvage(const std::filesystem::path& checkpoint,
                       const std::filesystem::path& destination, const ExportOptions& options) {
-  return auditing::Salvage(aio::tidy_path(checkpoint), destination, options).run();
+  return auditing::Salvage(checkpoint, destination, options).run();
 }
 
 } // namespace dscheckpoint

@@ -78,12 +78,12 @@ void verify_paths(const std::vector<std::filesystem::path>& paths, const VerifyO
   aio::Context context(io);
   for (const aio::Path& root : paths) {
     auditing::walk(context, root, options.recursive, [&](const auditing::Find& find) {
-      const Verdict verdict = auditing::judge(find, io, options.nonfinite);
+      const Verdict verdict = auditing::judge(find, context.options(), options.nonfinite);
       context.report({"verify", 0, 0});
       // A training run deletes its old steps while we search. What was named must be there, though.
-      const bool named = find.path == root || find.path == aio::tidy_path(root);
-      if (!verdict.report.ok() && !named && auditing::has_vanished(context, find.path))
+      if (!verdict.report.ok() && !find.named && auditing::has_vanished(context, find.path)) {
         return false;
+      }
       on_verdict(verdict);
       return true;
     });

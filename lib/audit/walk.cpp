@@ -6,6 +6,7 @@
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 
+#include "aio/location.hpp"
 #include <algorithm>
 #include <set>
 
@@ -23,11 +24,11 @@ public:
       : context_(context), recursive_(recursive), take_(take) {}
 
   void run(const aio::Path& given) {
-    aio::Path root = given;
+    aio::Path& root = root_ = given;
     std::optional<ForeignKind> kind;
     bool is_checkpoint = false;
-    const bool readable = trying(given, [&] {
-      root = aio::tidy_path(given);
+    const bool readable = trying(root, [&] {
+      root = aio::locate(context_, given);
       if (aio::path_status(context_, root).type != aio::FileType::directory) {
         kind = named_file_kind(context_, root);
       } else {
@@ -46,7 +47,10 @@ public:
   }
 
 private:
-  void found(const Find& find) { any_found_ = take_(find) || any_found_; }
+  void found(Find find) {
+    find.named = find.path == root_;
+    any_found_ = take_(find) || any_found_;
+  }
 
   bool trying(const aio::Path& path, const std::function<void()>& work) {
     const std::vector<Fault> faults = faults_of(work);
@@ -104,6 +108,7 @@ private:
   }
 
   aio::Context& context_;
+  aio::Path root_;
   bool recursive_;
   const std::function<bool(const Find&)>& take_;
   bool any_found_ = false;

@@ -12,6 +12,7 @@ struct Find {
   aio::Path path;
   std::optional<interop::ForeignKind> kind; // none: one of ours, unless there is a fault
   std::optional<Fault> fault;
+  bool named = false; // it is the root itself
 };
 
 // Hands over each find in name order, and at least one. `take` says whether the find counts; what

@@ -29,7 +29,7 @@ std::string new_id() {
 }
 
 Attempt::Attempt(aio::Context& context, const aio::Path& directory, bool overwrite)
-    : context_(context), directory_(aio::tidy_path(directory)), overwrite_(overwrite) {
+    : context_(context), directory_(directory), overwrite_(overwrite) {
   begin();
 }
 

@@ -10,6 +10,7 @@
 #include "format/names.hpp"
 #include "format/parity.hpp"
 
+#include "aio/location.hpp"
 #include <algorithm>
 #include <deque>
 #include <numeric>
@@ -177,7 +178,7 @@ VerifyReport verify(const std::filesystem::path& path, const IoOptions& options)
   aio::Context context(options);
   VerifyReport report;
   try {
-    report = checkpoint::verify_in(context, aio::tidy_path(path));
+    report = checkpoint::verify_in(context, aio::locate(context, path));
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::interrupted) throw;
     report.faults = error.faults();

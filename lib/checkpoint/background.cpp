@@ -1,4 +1,4 @@
-#include "aio/paths.hpp"
+#include "aio/location.hpp"
 #include "checkpoint/group_save.hpp"
 #include "checkpoint/writer.hpp"
 
@@ -9,14 +9,13 @@ BackgroundSaver::BackgroundSaver(const BackgroundOptions& options)
 
 PendingSave BackgroundSaver::save(Contents contents, const std::filesystem::path& path,
                                   const SaveOptions& options, const Deferred& deferred) {
-  // The caller may change its working directory before the save runs.
-  const aio::Path fixed_path = aio::absolute_path(aio::tidy_path(path));
-  SaveOptions fixed = options;
-  if (!fixed.base.empty()) fixed.base = aio::absolute_path(fixed.base);
   if (checkpoint::has_group(options)) {
-    return std::make_shared<checkpoint::GroupSave>(fixed_path, fixed)
+    return std::make_shared<checkpoint::GroupSave>(path, options)
         ->start(*queue_, std::move(contents), deferred, !options.base.empty());
   }
+  const aio::Path fixed_path = aio::locate(path);
+  SaveOptions fixed = options;
+  if (!fixed.base.empty()) fixed.base = aio::locate(fixed.base);
   static_cast<void>(aio::Context(options.io)); // refuses bad options at once
   checkpoint::check_options(options);
   const auto write = [fixed_path, fixed](const Contents& captured) {

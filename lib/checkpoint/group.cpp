@@ -1,5 +1,6 @@
 #include "dscheckpoint/group.hpp"
 
+#include "aio/location.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/meeting.hpp"
 #include "dscheckpoint/limits.hpp"
@@ -9,7 +10,7 @@ namespace dscheckpoint {
 namespace {
 
 aio::Path counted_path(const aio::Path& path) {
-  return aio::tidy_path(aio::absolute_path(aio::tidy_path(path)).lexically_normal());
+  return aio::tidy_path(aio::locate(path).lexically_normal());
 }
 
 } // namespace
@@ -40,8 +41,8 @@ void Group::withdraw(const std::filesystem::path& path, const Fault& why,
 
 checkpoint::Turn::Turn(Group& group, const aio::Path& path)
     : rank(group.rank_), size(group.size_), timeout(group.timeout_), job_id(group.job_id_),
-      directory(aio::absolute_path(aio::tidy_path(path))) {
-  const aio::Path key = counted_path(path);
+      directory(aio::locate(path)) {
+  const aio::Path key = counted_path(directory);
   const std::lock_guard lock(group.mutex_);
   serial = group.call_counts_[key]++;
 }

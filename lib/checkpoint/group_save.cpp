@@ -8,6 +8,7 @@
 #include "format/names.hpp"
 #include "format/part_merge.hpp"
 
+#include "aio/location.hpp"
 #include <array>
 
 namespace dscheckpoint::checkpoint {
@@ -89,6 +90,7 @@ void GroupSave::withdrawing(const std::function<void()>& work) {
 void GroupSave::divide(Contents& contents) {
   aio::Context context(options_.io);
   check_options(options_);
+  if (!options_.base.empty()) options_.base = aio::locate(options_.base);
   holdings_ = keep_own_share(context, contents, turn_.size);
 }
 

@@ -6,6 +6,7 @@
 #include "checkpoint/group_save.hpp"
 #include "checkpoint/writer.hpp"
 
+#include "aio/location.hpp"
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -115,7 +116,7 @@ struct Manager::State : std::enable_shared_from_this<State> {
 };
 
 Manager::Manager(const std::filesystem::path& root, const ManagerOptions& options)
-    : state_(std::make_shared<State>(aio::absolute_path(aio::tidy_path(root)), options)),
+    : state_(std::make_shared<State>(aio::locate(root), options)),
       queue_(checkpoint::SaveQueue::make(options.background)) {
   static_cast<void>(aio::Context(options.save.io)); // refuses bad options at once
   checkpoint::check_options(options.save);

@@ -1,9 +1,9 @@
 #include "dscheckpoint/reader.hpp"
 
-#include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/load.hpp"
 
+#include "aio/location.hpp"
 #include <unordered_map>
 
 namespace dscheckpoint {
@@ -19,7 +19,7 @@ void check_target_size(const Target& target, std::uint64_t size) {
 
 struct Reader::State {
   State(const std::filesystem::path& path, const IoOptions& options)
-      : context(options), stored(checkpoint::open_stored(context, aio::tidy_path(path))) {
+      : context(options), stored(checkpoint::open_stored(context, aio::locate(context, path))) {
     tensors.reserve(stored.manifest.tensors.size());
     for (const TensorInfo& tensor : stored.manifest.tensors) tensors.emplace(tensor.name, &tensor);
     for (const FileInfo& file : stored.manifest.files) files.emplace(file.path, &file);

@@ -12,6 +12,7 @@
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 
+#include "aio/location.hpp"
 #include <algorithm>
 
 namespace dscheckpoint {
@@ -293,12 +294,13 @@ private:
 
 RepairReport repair(const std::filesystem::path& path, const RepairOptions& options) {
   check_limit("the number of copies", options.copies.size(), checkpoint::most_copies);
+  aio::Context context(options.io);
+  const aio::Path directory = aio::locate(context, path);
   std::vector<aio::Path> copies;
   copies.reserve(options.copies.size());
-  for (const aio::Path& copy : options.copies) copies.push_back(aio::tidy_path(copy));
-  aio::Context context(options.io);
+  for (const aio::Path& copy : options.copies) copies.push_back(aio::locate(context, copy));
   return context.with_statistics(
-      [&] { return checkpoint::Repair(context, aio::tidy_path(path), copies).run(); });
+      [&] { return checkpoint::Repair(context, directory, copies).run(); });
 }
 
 } // namespace dscheckpoint

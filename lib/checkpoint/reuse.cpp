@@ -110,7 +110,7 @@ std::vector<ShardInfo> reuse_shards(aio::Context& context, Attempt& attempt, con
                                     const aio::Path& base, std::vector<PlannedBlock*>& blocks,
                                     bool with_parity) {
   Stored stored;
-  if (!using_base(context, [&] { stored = open_stored(context, aio::tidy_path(base)); })) return {};
+  if (!using_base(context, [&] { stored = open_stored(context, base); })) return {};
   std::multimap<BlockKey, PlannedBlock*> wanted = hash_blocks(context, layout, blocks);
   std::vector<ShardInfo> linked;
   for (std::size_t index = 0; index < stored.manifest.shards.size(); ++index) {

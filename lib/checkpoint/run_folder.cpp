@@ -8,6 +8,7 @@
 #include "format/names.hpp"
 #include "format/parity.hpp"
 
+#include "aio/location.hpp"
 #include <algorithm>
 #include <charconv>
 
@@ -316,7 +317,7 @@ std::string_view to_string(StepStatus status) {
 
 std::vector<StepInfo> list_run(const std::filesystem::path& root, const IoOptions& options) {
   aio::Context context(options);
-  return checkpoint::RunFolder(aio::tidy_path(root)).list(context);
+  return checkpoint::RunFolder(aio::locate(context, root)).list(context);
 }
 
 std::optional<StepInfo> find_latest(const std::filesystem::path& root,
@@ -328,7 +329,7 @@ std::optional<StepInfo> find_latest(const std::filesystem::path& root,
 
 Garbage collect_garbage(const std::filesystem::path& root, bool dry_run, const IoOptions& options) {
   aio::Context context(options);
-  Garbage garbage = checkpoint::RunFolder(aio::tidy_path(root)).collect(context, dry_run);
+  Garbage garbage = checkpoint::RunFolder(aio::locate(context, root)).collect(context, dry_run);
   garbage.statistics = context.statistics();
   return garbage;
 }

@@ -11,6 +11,7 @@
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 
+#include "aio/location.hpp"
 #include <chrono>
 #include <unordered_set>
 
@@ -129,8 +130,9 @@ SaveResult stage(aio::Context& context, Attempt& attempt, Written& written,
 }
 
 SaveResult write(aio::Context& context, const Contents& contents, const aio::Path& path,
-                 const SaveOptions& options, const std::optional<RunRecord>& run) {
+                 SaveOptions options, const std::optional<RunRecord>& run) {
   check_options(options);
+  if (!options.base.empty()) options.base = aio::locate(context, options.base);
   Catalog catalog(contents);
   Attempt attempt(context, path, options.overwrite);
   Written written = write_data(context, attempt, contents, catalog, options);
@@ -153,8 +155,9 @@ SaveResult save(const Contents& contents, const std::filesystem::path& path,
                 const SaveOptions& options) {
   if (checkpoint::has_group(options)) return checkpoint::GroupSave(path, options).run(contents);
   aio::Context context(options.io);
+  const aio::Path directory = aio::locate(context, path);
   return context.with_statistics(
-      [&] { return checkpoint::write(context, contents, path, options); });
+      [&] { return checkpoint::write(context, contents, directory, options); });
 }
 
 } // namespace dscheckpoint

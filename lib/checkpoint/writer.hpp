@@ -6,9 +6,10 @@
 
 namespace dscheckpoint::checkpoint {
 
-// As dscheckpoint::save(). `context` stands in for `options.io`, and keeps the statistics.
+// As dscheckpoint::save(), for a path that has been located. `context` stands in for `options.io`,
+// and keeps the statistics.
 SaveResult write(aio::Context& context, const Contents& contents, const aio::Path& path,
-                 const SaveOptions& options, const std::optional<RunRecord>& run = {});
+                 SaveOptions options, const std::optional<RunRecord>& run = {});
 
 // Its steps, which the ranks of a group divide among them.
 void check_options(const SaveOptions& options);

@@ -1,6 +1,7 @@
 #include "diagnostics/doctor.hpp"
 
 #include "aio/channel.hpp"
+#include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "dscheckpoint/limits.hpp"
@@ -132,11 +133,11 @@ std::string_view to_string(Verdict verdict) {
 std::vector<Finding> examine(const std::filesystem::path& folder, std::uint64_t needed_bytes,
                              const IoOptions& options) {
   aio::Context lasting(options);
-  aio::Path home = aio::tidy_path(folder);
+  aio::Path home = aio::locate(lasting, folder);
   while (!aio::status_if_present(lasting, home) && home != aio::parent_directory(home)) {
     home = aio::parent_directory(home);
   }
-  Examination examination(options);
+  Examination examination(lasting.options());
   examination.attempt("backend", try_backend);
   examination.attempt("memory lock", try_memory_lock);
   examination.attempt(

@@ -9,6 +9,7 @@
 #include "format/endian.hpp"
 #include "interop/workspace.hpp"
 
+#include "aio/location.hpp"
 #include <algorithm>
 #include <cstring>
 #include <random>
@@ -154,10 +155,13 @@ void measure_writing(aio::Context& context, const Workload& workload, Throughput
 
 } // namespace
 
-Throughput measure(const Workload& workload, const IoOptions& options) {
+Throughput measure(Workload workload, const IoOptions& options) {
   if (workload.loops == 0) refuse("the number of loops must be at least 1");
   check_limit("the number of loops", workload.loops, 1'000'000);
   aio::Context context(options);
+  for (aio::Path* path : {&workload.folder, &workload.read_file, &workload.write_file}) {
+    if (!path->empty()) *path = aio::locate(context, *path);
+  }
   return context.with_statistics([&] {
     Throughput out{.settings = options};
     const auto staffing = context.staffing(UINT32_MAX, options.block_size_bytes);

@@ -26,7 +26,7 @@ struct Throughput {
   Statistics statistics;
 };
 
-Throughput measure(const Workload& workload, const IoOptions& options);
+Throughput measure(Workload workload, const IoOptions& options);
 
 // Varies the block size, the queue depth and the thread count in turn, keeping the best of each.
 // Returns the fastest run. `on_result` is given every one.

@@ -9,6 +9,7 @@
 #include "interop/safetensors.hpp"
 #include "interop/staging.hpp"
 
+#include "aio/location.hpp"
 #include <algorithm>
 
 namespace dscheckpoint {
@@ -123,7 +124,7 @@ ExportResult export_opened(const Opener& open, const aio::Path& destination,
     options.io.on_progress({batch.phase, finished_bytes + batch.bytes_done, result.size_bytes});
   };
   aio::Context context(io);
-  const aio::Path target = aio::tidy_path(destination);
+  const aio::Path target = aio::locate(context, destination);
   const std::string name = to_utf8(destination.filename());
   const bool merged =
       name.ends_with(safetensors::extension) || name.ends_with(numpy::archive_extension);
@@ -175,7 +176,7 @@ ExportResult export_stored(const checkpoint::Stored& stored, const aio::Path& de
 ExportResult export_files(const std::filesystem::path& checkpoint,
                           const std::filesystem::path& destination, const ExportOptions& options) {
   const auto open = [&](aio::Context& context) {
-    return checkpoint::open_stored(context, aio::tidy_path(checkpoint));
+    return checkpoint::open_stored(context, aio::locate(context, checkpoint));
   };
   return interop::export_opened(open, destination, options, interop::default_loose_name);
 }

@@ -5,6 +5,7 @@
 #include "dscheckpoint/files.hpp"
 #include "interop/convert.hpp"
 
+#include "aio/location.hpp"
 #include <algorithm>
 #include <set>
 #include <unordered_map>
@@ -128,12 +129,15 @@ SaveResult save_files(const std::vector<std::filesystem::path>& sources,
                       const std::filesystem::path& checkpoint, const SaveOptions& options,
                       const Metadata& metadata) {
   aio::Context context(options.io);
+  const aio::Path directory = aio::locate(context, checkpoint);
+  std::vector<aio::Path> paths;
+  paths.reserve(sources.size());
+  for (const aio::Path& source : sources) paths.push_back(aio::locate(context, source));
   interop::OpenFiles files(context);
-  Contents contents = interop::describe(
-      context, interop::collect_sources(files, sources, aio::tidy_path(checkpoint)));
+  Contents contents = interop::describe(context, interop::collect_sources(files, paths, directory));
   contents.metadata = metadata;
   return context.with_statistics(
-      [&] { return checkpoint::write(context, contents, checkpoint, options); });
+      [&] { return checkpoint::write(context, contents, directory, options); });
 }
 
 } // namespace dscheckpoint

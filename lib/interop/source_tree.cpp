@@ -177,12 +177,9 @@ aio::FileStatus shard_status(aio::Context& context, const aio::Path& index,
                     .advice = "Download the missing shard"});
 }
 
-SourceTree collect_sources(OpenFiles& files, const std::vector<aio::Path>& sources,
+SourceTree collect_sources(OpenFiles& files, const std::vector<aio::Path>& paths,
                            const aio::Path& checkpoint) {
-  if (sources.empty()) refuse("there is no source to save");
-  std::vector<aio::Path> paths;
-  paths.reserve(sources.size());
-  for (const aio::Path& source : sources) paths.push_back(aio::tidy_path(source));
+  if (paths.empty()) refuse("there is no source to save");
   const std::vector<std::string> names = distinct_names(paths);
   Collector collector(files, checkpoint);
   for (std::size_t i = 0; i < paths.size(); ++i) {

@@ -45,7 +45,7 @@ aio::FileStatus shard_status(aio::Context& context, const aio::Path& index,
 
 // Follows symbolic links. Leaves out `checkpoint`, the destination, if it lies in a source folder.
 // It is empty if there is none.
-SourceTree collect_sources(OpenFiles& files, const std::vector<aio::Path>& sources,
+SourceTree collect_sources(OpenFiles& files, const std::vector<aio::Path>& paths,
                            const aio::Path& checkpoint);
 
 } // namespace dscheckpoint::interop

@@ -1,6 +1,7 @@
 // Checked and durable operations on names, for the files that frameworks keep around a checkpoint.
 #include "python/native/binding.hpp"
 
+#include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "checkpoint/run_folder.hpp"
 
@@ -44,6 +45,7 @@ std::vector<std::string> remove_checkpoint(const aio::Path& path) {
 
 void bind_paths(nb::module_& module) {
   using Released = nb::call_guard<nb::gil_scoped_release>;
+  module.def("locate", [](const aio::Path& typed) { return aio::locate(typed); });
   module.def("write_new_file", write_new_file, Released());
   module.def("sync_path", sync_path, Released());
   module.def("rename_durably", rename_durably, Released());
