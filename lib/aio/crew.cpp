@@ -1,6 +1,6 @@
 #include "aio/crew.hpp"
 
-#include "base/text.hpp"
+#include "aio/threads.hpp"
 
 #include <chrono>
 #include <condition_variable>
@@ -37,19 +37,14 @@ void Crew::run(unsigned workers, const std::function<void(unsigned)>& work) {
   threads.reserve(workers);
   report();
   for (unsigned worker = 0; worker < workers && !stopping_; ++worker) {
-    try {
-      threads.emplace_back([&, worker] {
+    guarded([&] {
+      threads.push_back(start_thread([&, worker] {
         guarded([&] { work(worker); });
         const std::lock_guard lock(mutex_);
         ++ended;
         worker_ended.notify_one();
-      });
-    } catch (const std::exception& error) {
-      fail({.kind = ErrorKind::io,
-            .cause = error.what(),
-            .operation = "start a thread",
-            .advice = "Raise the limit on processes, or use fewer threads"});
-    }
+      }));
+    });
   }
   constexpr std::chrono::milliseconds report_interval(50);
   std::unique_lock lock(mutex_);

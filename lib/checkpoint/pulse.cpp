@@ -2,6 +2,7 @@
 
 #include "base/text.hpp"
 
+#include "aio/threads.hpp"
 #include <algorithm>
 #include <utility>
 
@@ -18,7 +19,7 @@ Pulse::Pulse(aio::Context& context, const aio::Path& path, std::chrono::millisec
   static_cast<void>(file_.try_lock()); // only a hint, for those who clear away old meetings
   const Clock::duration interval = std::min<Clock::duration>(
       Clock::duration(timeout) / looks_per_timeout, std::chrono::seconds(5));
-  thread_ = std::thread([this, interval] { beat(interval); });
+  thread_ = aio::start_thread([this, interval] { beat(interval); });
 }
 
 Pulse::~Pulse() {

@@ -5,6 +5,7 @@
 #include "base/numbers.hpp"
 #include "checkpoint/catalog.hpp"
 
+#include "aio/threads.hpp"
 #include <algorithm>
 #include <bit>
 #include <cstdio>
@@ -177,7 +178,7 @@ void SaveQueue::start(Contents contents, SaveTask task, std::size_t buffer_count
     }
     snapshot->stop_reading();
   };
-  unfinished_.push_back({save, buffer_count, std::thread(std::move(run))});
+  unfinished_.push_back({save, buffer_count, aio::start_thread(std::move(run))});
 }
 
 PendingSave SaveQueue::add(Contents contents, const Deferred& deferred, SaveTask task) {
