@@ -16,6 +16,14 @@ std::string seal_manifest(std::string_view rest);
 
 bool is_sealed(std::string_view source); // whether it matches the checksum that it starts with
 
+// The original of a manifest whose line endings were changed, or that gained a byte order mark.
+// None unless that matches the checksum.
+std::optional<std::string> undo_text_conversion(std::string_view source);
+
+// Whether a file whose first 128 bytes are `head` was one of our manifests, however damaged or cut
+// short it is now. Other programs' manifests may start with a checksum too.
+bool looks_like_manifest(std::string_view head);
+
 std::string encode_manifest(const Manifest& manifest);
 
 enum class Coverage {

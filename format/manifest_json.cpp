@@ -192,14 +192,49 @@ std::string seal_of(std::string_view rest) {
   return text("{}{}\",", manifest_opening, to_hex(checksum(bytes_of(rest))));
 }
 
+// Whether it is still a manifest as JSON, but no longer starts with our two lines.
+bool is_reformatted(std::string_view source) {
+  constexpr std::string_view second_line = "\n\"format\":";
+  if (source.substr(std::min(source.size(), manifest_seal_bytes)).starts_with(second_line))
+    return false;
+  try {
+    return json::Document(source).root().at("format").string() == format_name;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+// Names what has happened to a manifest that fails its checksum, where that can be told.
+void explain_text_tools(std::string_view source) {
+  const auto fail_as = [](std::string cause, std::string advice) {
+    throw Error(
+        Fault{.kind = ErrorKind::damaged, .cause = std::move(cause), .advice = std::move(advice)});
+  };
+  if (undo_text_conversion(source)) {
+    fail_as("checksum mismatch: the manifest's line endings or its byte order mark were "
+            "changed, as by git's autocrlf (CRLF) or an editor",
+            "Run `dscheckpoint repair` on the checkpoint, and mark its files as binary (-text in "
+            ".gitattributes)");
+  }
+  if (source.starts_with("version https://git-lfs")) {
+    fail_as("it is a Git LFS pointer, and not the manifest itself", "Run `git lfs pull`");
+  }
+  if (is_reformatted(source)) {
+    fail_as("checksum mismatch: the manifest was reformatted, as jq or an editor does, and its "
+            "checksum covers its exact bytes",
+            "Bring back the original file. `dscheckpoint repair` can take it from a copy, or from "
+            "the spare that a save with parity has");
+  }
+}
+
 void check_seal(std::string_view source) {
+  if (is_sealed(source)) return;
+  explain_text_tools(source);
   if (source.size() < manifest_seal_bytes || !source.starts_with(manifest_opening) ||
       source.substr(manifest_seal_bytes - 2, 2) != "\",") {
     malformed("it does not start as a dscheckpoint manifest does");
   }
-  if (!is_sealed(source)) {
-    malformed("checksum mismatch: the manifest is damaged, truncated or was edited");
-  }
+  malformed("checksum mismatch: the manifest is damaged, truncated or was edited");
 }
 
 void check_readable(const json::Value& root) {
@@ -248,6 +283,26 @@ std::string seal_manifest(std::string_view rest) {
 bool is_sealed(std::string_view source) {
   return source.size() >= manifest_seal_bytes &&
          source.starts_with(seal_of(source.substr(manifest_seal_bytes)));
+}
+
+std::optional<std::string> undo_text_conversion(std::string_view source) {
+  constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
+  std::string original(
+      source.substr(source.starts_with(byte_order_mark) ? byte_order_mark.size() : 0));
+  std::erase(original, '\r');
+  original.erase(original.find_last_not_of('\n') + 1);
+  original += '\n';
+  return is_sealed(original) ? std::optional(std::move(original)) : std::nullopt;
+}
+
+bool looks_like_manifest(std::string_view head) {
+  if (head.find(R"("format":"dscheckpoint")") != head.npos) return true;
+  if (!head.starts_with(manifest_opening)) return false;
+  constexpr std::string_view after_seal = "\n\"format\":\"dscheckpoint\"";
+  const bool cut_short =
+      head.find('}') == head.npos &&
+      after_seal.starts_with(head.substr(std::min(head.size(), manifest_seal_bytes)));
+  return cut_short || head.find(R"("version":1,"requires":[)") != head.npos;
 }
 
 std::string encode_manifest(const Manifest& manifest) {

@@ -90,6 +90,12 @@ std::string encode_note(const Note& note) {
   return to_hex(checksum(bytes_of(rest))) + '\n' + rest;
 }
 
+bool looks_like_note(std::string_view head) {
+  const std::size_t end = std::min(head.find_first_not_of("0123456789abcdef"), head.size());
+  constexpr std::string_view opening = "\n{\"session\":";
+  return end == 32 && opening.starts_with(head.substr(end, opening.size()));
+}
+
 Note decode_note(std::string_view source) {
   const std::optional<Checksum> seal = from_hex(take_line(source));
   if (seal != checksum(bytes_of(source))) malformed("checksum mismatch");

@@ -18,6 +18,7 @@ struct Note {
 
 // A checksum, a line of JSON, and the body. Decoding throws ErrorKind::damaged.
 std::string encode_note(const Note& note);
+bool looks_like_note(std::string_view head); // by its first bytes, which may be cut short
 Note decode_note(std::string_view source);
 
 // A rank's word that it holds a piece which other ranks hold too, whoever writes it.

@@ -10,8 +10,6 @@
 namespace dscheckpoint::format {
 namespace {
 
-constexpr std::string_view header_magic = "DSCKSHRD";
-constexpr std::string_view trailer_magic = "DSCKTABL";
 constexpr std::size_t entry_bytes = 64;
 constexpr std::size_t trailer_bytes = 32;
 
@@ -64,7 +62,7 @@ void check_file_is_tiled(const std::vector<BlockEntry>& blocks, std::uint64_t ta
 
 void encode_shard_header(std::string_view id, std::span<std::byte> page) {
   std::ranges::fill(page, std::byte{0});
-  std::ranges::copy(bytes_of(header_magic), page.begin());
+  std::ranges::copy(bytes_of(shard_header_magic), page.begin());
   store(&page[8], format_version);
   std::ranges::copy(bytes_of(id), page.begin() + 16);
 }
@@ -89,7 +87,7 @@ void encode_table(const BlockTable& table, std::span<std::byte> out) {
   std::byte* trailer = out.last(trailer_bytes).data();
   store_checksum(trailer, table.header_checksum);
   store<std::uint64_t>(trailer + 16, table.blocks.size());
-  std::ranges::copy(bytes_of(trailer_magic), trailer + 24);
+  std::ranges::copy(bytes_of(shard_trailer_magic), trailer + 24);
 }
 
 BlockTable decode_table(std::span<const std::byte> bytes, const ShardInfo& shard) {
@@ -102,7 +100,7 @@ BlockTable decode_table(std::span<const std::byte> bytes, const ShardInfo& shard
   }
   const std::span trailer = bytes.last(trailer_bytes);
   if (load<std::uint64_t>(&trailer[16]) != shard.block_count ||
-      !std::ranges::equal(trailer.subspan(24), bytes_of(trailer_magic))) {
+      !std::ranges::equal(trailer.subspan(24), bytes_of(shard_trailer_magic))) {
     malformed("the block table has the wrong trailer");
   }
   BlockTable table{.header_checksum = load_checksum(trailer.data())};

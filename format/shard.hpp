@@ -7,6 +7,8 @@
 
 namespace dscheckpoint::format {
 
+inline constexpr std::string_view shard_header_magic = "DSCKSHRD";  // a shard's first bytes
+inline constexpr std::string_view shard_trailer_magic = "DSCKTABL"; // and its last
 inline constexpr std::size_t shard_header_bytes = limits::page_bytes;
 
 struct BlockEntry {

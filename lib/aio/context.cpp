@@ -27,8 +27,14 @@ const char* advice_for(Cause cause) {
   case Cause::too_many_files: return "Raise the limit on open files, or use fewer threads";
   case Cause::unsupported: return "Use a file system that supports this call";
   case Cause::transient: return "Try again, once any other program has let go of the file";
+  case Cause::stale: return "Another machine has replaced or removed the file. Open it again";
   default: return "Check the path, the device and the system log, then try again";
   }
+}
+
+ErrorKind kind_for(Cause cause) {
+  if (cause == Cause::stale) return ErrorKind::incomplete;
+  return cause == Cause::exists ? ErrorKind::exists : ErrorKind::io;
 }
 
 void add_once(std::vector<std::string>& messages, const std::string& message) {
@@ -41,7 +47,7 @@ void add_once(std::vector<std::string>& messages, const std::string& message) {
 } // namespace
 
 Fault os_fault(const Status& status, const Path& path) {
-  return {.kind = status.cause == Cause::exists ? ErrorKind::exists : ErrorKind::io,
+  return {.kind = kind_for(status.cause),
           .cause = status.code == 0 ? "it already exists" : code_text(status.code),
           .operation = status.call,
           .path = to_utf8(path),

@@ -129,6 +129,8 @@ Status File::try_lock() {
 // Never repeated: a failed sync may drop the data, and a second one would then succeed.
 void File::sync() { check(context_.os().sync(handle_.value()), path_); }
 
+void File::flush() { check(context_.os().flush(handle_.value()), path_); }
+
 void File::close() { check(context_.os().close(std::exchange(handle_, {}).value()), path_); }
 
 Operation Transfer::next(std::uint32_t tag) {

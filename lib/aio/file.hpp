@@ -27,6 +27,7 @@ public:
   ~File();
 
   [[nodiscard]] const Path& path() const { return path_; }
+  void note_renamed(Path path) { path_ = std::move(path); } // for errors
   [[nodiscard]] bool direct() const { return direct_; }
   [[nodiscard]] FileStatus status() const;
 
@@ -43,6 +44,7 @@ public:
   void start_writeback(std::uint64_t offset, std::uint64_t size_bytes);
   [[nodiscard]] Status try_lock();
   void sync();
+  void flush(); // in place of close(), for a file whose lock must be kept
   void close();
 
 private:
@@ -56,6 +58,18 @@ private:
   std::optional<Handle> handle_;
   std::atomic<bool> direct_{false};
 };
+
+// Runs `read`, which opens a file and reads it, again if another machine replaced it in between.
+template <class Read> auto reopening(Read&& read) {
+  constexpr unsigned most_tries = 4;
+  for (unsigned tries = 1;; ++tries) {
+    try {
+      return read();
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::incomplete || tries == most_tries) throw;
+    }
+  }
+}
 
 // A read or write on its way to completion, through however many operations that takes.
 class Transfer {

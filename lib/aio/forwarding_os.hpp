@@ -33,6 +33,7 @@ public:
   Status try_lock(Handle handle) override { return inner_->try_lock(handle); }
   Status status(Handle handle, FileStatus& out) override { return inner_->status(handle, out); }
   Status sync(Handle handle) override { return inner_->sync(handle); }
+  Status flush(Handle handle) override { return inner_->flush(handle); }
   Status close(Handle handle) override { return inner_->close(handle); }
 
   Status status(const Path& path, bool follow_link, FileStatus& out) override {
@@ -49,6 +50,9 @@ public:
   }
   Status rename(const Path& from, const Path& to, bool replace) override {
     return inner_->rename(forwarded(from), forwarded(to), replace);
+  }
+  Status exchange(const Path& one, const Path& other) override {
+    return inner_->exchange(forwarded(one), forwarded(other));
   }
   Status link(const Path& from, const Path& to) override {
     return inner_->link(forwarded(from), forwarded(to));

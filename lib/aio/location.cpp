@@ -52,14 +52,14 @@ void refuse_url(const Path& typed) {
                            scheme)});
 }
 
-bool is_reachable(const Path& path, Links links) {
+bool is_reachable(Os& os, const Path& path) {
   FileStatus unused;
-  return native_os()->status(path, links == Links::follow, unused).ok();
+  return os.status(path, false, unused).ok();
 }
 
 Path expand_home(const Path& typed) {
   const std::string spelling = to_utf8(typed);
-  if (!spelling.starts_with('~') || is_reachable(*typed.begin(), Links::keep)) return typed;
+  if (!spelling.starts_with('~') || is_reachable(*native_os(), *typed.begin())) return typed;
   const std::string user = to_utf8(*typed.begin()).substr(1);
   Path path = home_folder(user);
   if (path.empty() && user.empty())
@@ -83,7 +83,7 @@ Path locate(Context& context, const Path& typed) {
   if (path.has_root_path() || std::exchange(context.anchored_, true)) return path;
   // A process may be in a folder whose parents it cannot search. Only a relative path works there.
   Path here = absolute_path(".");
-  if (is_reachable(here, Links::follow)) {
+  if (is_reachable(context.os(), here)) {
     context.options_.os = std::make_shared<AnchoredOs>(context.options_.os, std::move(here));
   }
   return path;

@@ -28,6 +28,7 @@ enum class Cause {
   unsupported, // this file system or kernel does not offer the call
   invalid,     // EINVAL, which is also how direct I/O and rename flags are refused
   transient,   // nothing happened, and the same call may work: EINTR, EAGAIN, a sharing violation
+  stale,       // another machine has replaced or removed the file: ESTALE
   locked,      // try_lock only: somebody else holds the lock
   other,
 };
@@ -125,6 +126,9 @@ public:
   virtual Status try_lock(Handle handle) = 0; // exclusive and advisory, until the handle closes
   virtual Status status(Handle handle, FileStatus& out) = 0;
   virtual Status sync(Handle handle) = 0;
+  // Does what a close would for the data, which on a network mount is to send it and report late
+  // errors, but keeps the handle and its lock.
+  virtual Status flush(Handle /*handle*/) { return {}; }
   virtual Status close(Handle handle) = 0; // the handle is gone whatever the result
 
   virtual Status status(const Path& path, bool follow_link, FileStatus& out) = 0;
@@ -132,6 +136,10 @@ public:
   virtual Status list(const Path& directory, std::vector<std::string>& names) = 0;
   virtual Status make_directory(const Path& path) = 0;
   virtual Status rename(const Path& from, const Path& to, bool replace) = 0;
+  // Swaps two names atomically. Few file systems can.
+  virtual Status exchange(const Path& /*one*/, const Path& /*other*/) {
+    return {Cause::unsupported, 0, "exchange"};
+  }
   virtual Status link(const Path& from, const Path& to) = 0;
   virtual Status remove(const Path& path) = 0;
   virtual Status remove_directory(const Path& path) = 0; // only an empty one

@@ -26,7 +26,10 @@ Status rename_without_flag(Context& context, const Path& from, const Path& to) {
     linked = {};
   }
   if (linked.ok()) discard_file(context, from);
-  if (!linked.refused() && linked.cause != Cause::permission) return linked;
+  // Mounts that have no links say so in many ways: rclone's gives EIO.
+  if (!linked.refused() && linked.cause != Cause::permission && linked.cause != Cause::other) {
+    return linked;
+  }
 
   context.note_fallback("the file system has no exclusive rename; if two writers race for one new "
                         "path, the later one replaces the earlier");

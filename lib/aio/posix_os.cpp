@@ -38,6 +38,7 @@ Cause cause_of(int code) {
   case EXDEV:
   case EOPNOTSUPP: return Cause::unsupported;
   case EINVAL: return Cause::invalid;
+  case ESTALE: return Cause::stale;
   case EINTR:
   case EAGAIN: return Cause::transient;
   default: return Cause::other;
@@ -83,6 +84,12 @@ bool takes_direct_pages([[maybe_unused]] int file) {
   }
 #endif
   return true;
+}
+
+// Older C libraries lack renameat2() and the names of its flags.
+Status rename_with_flag(const Path& from, const Path& to, unsigned flag) {
+  return checked(::syscall(SYS_renameat2, AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), flag),
+                 "rename");
 }
 
 class PosixOs final : public Os {
@@ -164,6 +171,10 @@ public:
   }
 
   Status sync(Handle handle) override { return checked(::fsync(fd(handle)), "fsync"); }
+  Status flush(Handle handle) override {
+    const int duplicate = ::fcntl(fd(handle), F_DUPFD_CLOEXEC, 0);
+    return duplicate < 0 ? status_of(errno, "fcntl") : close(duplicate);
+  }
   Status close(Handle handle) override { return checked(::close(fd(handle)), "close"); }
 
   Status status(const Path& path, bool follow_link, FileStatus& out) override {
@@ -199,10 +210,13 @@ public:
 
   Status rename(const Path& from, const Path& to, bool replace) override {
     if (replace) return checked(::rename(from.c_str(), to.c_str()), "rename");
-    constexpr unsigned no_replace = 1; // RENAME_NOREPLACE, which older C libraries lack
-    return checked(
-        ::syscall(SYS_renameat2, AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), no_replace),
-        "rename");
+    constexpr unsigned no_replace = 1;
+    return rename_with_flag(from, to, no_replace);
+  }
+
+  Status exchange(const Path& one, const Path& other) override {
+    constexpr unsigned swap_names = 2;
+    return rename_with_flag(one, other, swap_names);
   }
 
   Status link(const Path& from, const Path& to) override {

@@ -7,6 +7,7 @@
 #include "format/names.hpp"
 
 #include "aio/location.hpp"
+#include "checkpoint/ownership.hpp"
 #include <algorithm>
 #include <set>
 
@@ -32,7 +33,8 @@ public:
       if (aio::path_status(context_, root).type != aio::FileType::directory) {
         kind = named_file_kind(context_, root);
       } else {
-        is_checkpoint = !recursive_ && starts_like_manifest(context_, root);
+        // If the manifest cannot be read, the search goes by the other files.
+        faults_of([&] { is_checkpoint = !recursive_ && starts_like_manifest(context_, root); });
       }
     });
     if (readable) kind || is_checkpoint ? found({root, kind}) : search(root);
@@ -128,10 +130,18 @@ bool starts_like_manifest(aio::Context& context, const aio::Path& folder) {
 
 bool holds_checkpoint(aio::Context& context, const aio::Path& folder,
                       const std::vector<std::string>& names) {
-  for (const std::string& name : names) {
-    // Ranks that resume meet in the folder of their run, which is no checkpoint.
-    const std::optional<format::OwnFile> own = format::parse_own_name(name);
-    if (own && own->role != format::Role::meeting) return true;
+  // Ranks that resume meet in the folder of their run, which is no checkpoint.
+  const auto has_files = [](const auto& save) {
+    const checkpoint::SaveFiles& files = save.second;
+    return files.starting || files.pending || files.dead || !files.shards.empty();
+  };
+  if (std::ranges::any_of(
+          names, [](const auto& name) { return format::parse_own_name(name).has_value(); })) {
+    // Damage can leave shards unrecognisable, and they must not then be passed over.
+    const bool has_shard = std::ranges::any_of(
+        names, [](const auto& name) { return format::shard_number(name).has_value(); });
+    if (has_shard || std::ranges::any_of(checkpoint::list_own_saves(context, folder), has_files))
+      return true;
   }
   return std::ranges::find(names, format::manifest_name) != names.end() &&
          starts_like_manifest(context, folder);

@@ -1,13 +1,12 @@
 #include "checkpoint/attempt.hpp"
 
-#include "aio/system.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/directory.hpp"
-#include "format/checksum.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace dscheckpoint::checkpoint {
 namespace {
@@ -21,12 +20,6 @@ namespace {
 }
 
 } // namespace
-
-std::string new_id() {
-  Checksum bits;
-  aio::fill_random(std::as_writable_bytes(std::span(&bits, 1)));
-  return format::to_hex(bits);
-}
 
 Attempt::Attempt(aio::Context& context, const aio::Path& directory, bool overwrite)
     : context_(context), directory_(directory), overwrite_(overwrite) {
@@ -65,12 +58,8 @@ Attempt::~Attempt() {
 }
 
 void Attempt::check_destination() {
-  const std::optional<std::string> seal = read_seal(context_, directory_);
-  if (!seal) return;
-  // Shards beside it show that a manifest is ours even when it is damaged past recognition.
-  if (!seal->starts_with(format::manifest_opening) &&
-      std::ranges::all_of(list_saves(context_, directory_),
-                          [](const auto& save) { return save.second.shards.empty(); })) {
+  if (!read_seal(context_, directory_)) return;
+  if (!has_own_manifest(context_, directory_)) {
     refuse_taken(manifest_path(directory_), "it exists and belongs to no checkpoint",
                  "Choose another path, or move that file away");
   }
@@ -78,6 +67,7 @@ void Attempt::check_destination() {
     refuse_taken(directory_, "a checkpoint already exists there",
                  "Choose another path, or ask to overwrite it");
   }
+  vouched_ = vouched_by_manifest(context_, directory_);
 }
 
 // The marker gets its name by a rename, which shows before any data is written that the commit's
@@ -91,6 +81,7 @@ bool Attempt::place_marker() {
     aio::make_directory(context_, directory_);
     return false;
   }
+  has_marker_ = true;
   marker_ = directory_ / format::marker_name(id_, format::Role::pending);
   const aio::Status locked = lock_->try_lock();
   if (locked.cause == aio::Cause::locked) return false;
@@ -100,7 +91,10 @@ bool Attempt::place_marker() {
                                 aio::reason(locked)));
   }
   const aio::Status renamed = aio::rename_path(context_, starting, marker_, overwrite_);
-  if (renamed.ok() || aio::status_if_present(context_, marker_)) return true;
+  if (renamed.ok() || aio::status_if_present(context_, marker_)) {
+    lock_->note_renamed(marker_);
+    return true;
+  }
   if (renamed.cause == aio::Cause::not_found) return false;
   throw Error(aio::os_fault(renamed, starting));
 }
@@ -118,26 +112,28 @@ aio::Path Attempt::claim(std::string_view name) {
   return shards_.emplace_back(directory_ / name);
 }
 
+void Attempt::fail_fenced() const {
+  throw Error(Fault{.kind = ErrorKind::io,
+                    .cause = "this save's marker is gone: another process took the save for "
+                             "abandoned, or removed the folder",
+                    .operation = "open",
+                    .path = to_utf8(marker_),
+                    .advice = "Do not save to one path from two machines at once; save again"});
+}
+
+// Locks are mandatory on SMB, so only the descriptor that holds the lock may touch the marker.
 void Attempt::stage(std::string_view manifest, bool read_back) {
   aio::sync_directory(context_, directory_);
-  const auto file = aio::File::open_if_present(context_, marker_, aio::Access::update);
-  if (!file) {
-    throw Error(Fault{.kind = ErrorKind::io,
-                      .cause = "this save's marker is gone: another process took the save for "
-                               "abandoned, or removed the folder",
-                      .operation = "open",
-                      .path = to_utf8(marker_),
-                      .advice = "Do not save to one path from two machines at once; save again"});
-  }
-  file->write(0, bytes_of(manifest));
-  file->sync();
+  if (!aio::status_if_present(context_, marker_)) fail_fenced();
+  lock_->write(0, bytes_of(manifest));
+  lock_->sync();
   if (read_back) {
-    file->drop_cache();
-    if (file->read_text(0, manifest.size()) != manifest) {
+    lock_->drop_cache();
+    if (lock_->read_text(0, manifest.size()) != manifest) {
       fail(ErrorKind::damaged, text("{} does not read back as it was written", to_utf8(marker_)));
     }
   }
-  file->close();
+  lock_->flush();
   seal_ = manifest.substr(0, format::manifest_seal_bytes);
 }
 
@@ -158,6 +154,7 @@ bool Attempt::is_committed() {
 void Attempt::commit() {
   const aio::Path manifest = manifest_path(directory_);
   const aio::Status renamed = aio::rename_path(context_, marker_, manifest, overwrite_);
+  lock_.reset(); // a mandatory lock would keep readers out of the manifest
   if (!renamed.ok() && !is_committed()) {
     if (renamed.cause != aio::Cause::exists) aio::check(renamed, marker_);
     refuse_taken(directory_, "another save has just put a checkpoint there",
@@ -173,20 +170,18 @@ void Attempt::commit() {
         fault.advice = "The new checkpoint is whole, but may not survive a power cut. Save again";
       });
   new_directories_->keep();
-  lock_.reset();
   // Every rank has come to this meeting, so none needs the job's earlier ones.
   clear_abandoned(context_, directory_, id_,
                   turn_ ? Spared{turn_->job_id, turn_->serial} : Spared{});
-  if (overwrite_) clear_replaced(context_, directory_, id_, seal_);
+  if (overwrite_) clear_replaced(context_, directory_, id_, seal_, vouched_);
 }
 
 // The marker goes last: while it is there, the next save knows that the rest is abandoned.
 void Attempt::remove_files() noexcept {
   bool all_gone = true;
   for (const aio::Path& shard : shards_) all_gone = aio::discard_file(context_, shard) && all_gone;
-  if (!lock_) return;
   lock_.reset();
-  if (!all_gone) return;
+  if (!std::exchange(has_marker_, false) || !all_gone) return;
   aio::discard_file(context_, directory_ / format::marker_name(id_, format::Role::starting));
   aio::discard_file(context_, marker_);
 }

@@ -3,11 +3,10 @@
 
 #include "aio/file.hpp"
 #include "aio/paths.hpp"
+#include "checkpoint/ownership.hpp"
 #include "checkpoint/turn.hpp"
 
 namespace dscheckpoint::checkpoint {
-
-std::string new_id();
 
 // Unless the commit may have happened, the destructor removes all that the attempt made.
 class Attempt {
@@ -36,12 +35,14 @@ public:
 
   // With every shard synced and closed: makes them and the manifest durable, still uncommitted.
   void stage(std::string_view manifest, bool read_back);
+  void allow_overwrite() { overwrite_ = true; }
   void commit();
 
 private:
   void begin();
   void check_destination();
   bool place_marker();
+  [[noreturn]] void fail_fenced() const;
   void remove_files() noexcept;
   void remove_for_all() noexcept;
   [[nodiscard]] bool is_committed();
@@ -53,7 +54,9 @@ private:
   std::optional<aio::NewDirectories> new_directories_;
   std::string id_;
   aio::Path marker_;
-  std::unique_ptr<aio::File> lock_;
+  std::unique_ptr<aio::File> lock_; // the marker, open until the commit
+  bool has_marker_ = false;
+  FileNames vouched_; // by the manifest that is to be replaced
   std::string seal_;
   bool keep_files_ = false;
   std::mutex mutex_;

@@ -162,12 +162,13 @@ VerifyReport verify_in(aio::Context& context, const aio::Path& directory,
   VerifyReport report =
       audit(context, found.stored, make_watch ? make_watch(found.stored.manifest) : BlockWatch());
   if (found.fault) report.faults.insert(report.faults.begin(), *found.fault);
-  if (report.ok() || !found.stored.manifest.has_spare) return report;
+  if (report.ok() || !(found.fault || found.stored.manifest.has_spare)) return report;
   checking_into(report, 0,
                 [&] { report.repairable = is_repairable(context, found.stored, report.faults); });
   for (Fault& fault : report.faults) {
-    if (report.repairable && fault.kind == ErrorKind::damaged)
+    if (report.repairable && fault.kind == ErrorKind::damaged) {
       fault.advice = "Run `dscheckpoint repair` on the checkpoint";
+    }
   }
   return report;
 }

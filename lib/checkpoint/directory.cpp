@@ -7,6 +7,7 @@
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 
+#include "checkpoint/ownership.hpp"
 #include <algorithm>
 
 namespace dscheckpoint::checkpoint {
@@ -20,7 +21,7 @@ using format::Role;
     fault.kind = ErrorKind::usage;
     fault.cause = "it is a file, and a checkpoint is a directory";
     fault.advice = "Name the directory that holds manifest.json";
-  } else if (list_saves(context, directory).empty()) {
+  } else if (list_own_saves(context, directory).empty()) {
     fault.cause = "there is no checkpoint here: it has no manifest.json";
     fault.advice = "Check the path";
   } else {
@@ -30,22 +31,10 @@ using format::Role;
   throw Error(std::move(fault));
 }
 
-std::string read_start(aio::File& file) {
-  const aio::FileStatus status = file.status();
-  if (status.type != aio::FileType::regular) return {};
-  return file.read_text(0, std::min(status.size_bytes, format::manifest_seal_bytes));
-}
-
-bool discard_shards(aio::Context& context, const aio::Path& directory, const SaveFiles& files) {
-  bool all = true;
-  for (const std::string& name : files.shards) {
-    all = aio::discard_file(context, directory / name) && all;
-  }
-  return all;
-}
-
 void clear_if_abandoned(aio::Context& context, const aio::Path& directory, const std::string& id,
-                        const SaveFiles& files) {
+                        const SaveFiles& listed) {
+  if (!listed.starting && !listed.pending && !listed.dead) return;
+  const SaveFiles files = own_files(context, directory, id, listed);
   const auto marker = [&](Role role) { return directory / format::marker_name(id, role); };
   if (files.starting && !may_be_running(context, marker(Role::starting))) {
     aio::discard_file(context, marker(Role::starting));
@@ -63,7 +52,11 @@ void clear_if_abandoned(aio::Context& context, const aio::Path& directory, const
   // A commit by link and unlink leaves its marker behind if it is killed between the two.
   const bool committed =
       read_seal(context, directory) && open_stored(context, directory).manifest.id == id;
-  if (committed || discard_shards(context, directory, list_saves(context, directory)[id])) {
+  // The save may have added files until it was fenced.
+  const auto all = [&] {
+    return own_files(context, directory, id, list_saves(context, directory)[id]);
+  };
+  if (committed || discard_shards(context, directory, all())) {
     aio::discard_file(context, marker(Role::dead));
   }
 }
@@ -95,10 +88,20 @@ Stored open_stored(aio::Context& context, const aio::Path& directory, bool past_
   });
 }
 
+std::optional<std::string> read_manifest_start(aio::Context& context, const aio::Path& directory,
+                                               std::uint64_t most_bytes) {
+  return aio::reopening([&]() -> std::optional<std::string> {
+    const auto file =
+        aio::File::open_if_present(context, manifest_path(directory), aio::Access::read);
+    if (!file) return std::nullopt;
+    const aio::FileStatus status = file->status();
+    if (status.type != aio::FileType::regular) return "";
+    return file->read_text(0, std::min(status.size_bytes, most_bytes));
+  });
+}
+
 std::optional<std::string> read_seal(aio::Context& context, const aio::Path& directory) {
-  const auto file =
-      aio::File::open_if_present(context, manifest_path(directory), aio::Access::read);
-  return file ? std::optional(read_start(*file)) : std::nullopt;
+  return read_manifest_start(context, directory, format::manifest_seal_bytes);
 }
 
 std::map<std::string, SaveFiles> list_saves(aio::Context& context, const aio::Path& directory) {
@@ -137,7 +140,7 @@ void clear_abandoned(aio::Context& context, const aio::Path& directory, std::str
       for (const std::string& name : save.second.meetings) {
         const MeetingFolder meeting(context, directory / name);
         tidying(context, [&] {
-          if (!spared.covers(name) && !meeting.may_be_in_use()) meeting.remove();
+          if (!spared.covers(name) && meeting.is_abandoned()) meeting.remove();
         });
       }
     }
@@ -151,8 +154,21 @@ void clear_dead(aio::Context& context, const aio::Path& directory) {
   }
 }
 
+bool discard_shards(aio::Context& context, const aio::Path& directory, const SaveFiles& files) {
+  // A parity file is known only by the shards beside it, so those go last.
+  bool all = true;
+  for (const bool shards : {false, true}) {
+    for (const std::string& name : files.shards) {
+      if (name.ends_with(".shard") != shards) continue;
+      all = aio::discard_file(context, directory / name) && all;
+    }
+    if (!all) break;
+  }
+  return all;
+}
+
 void clear_replaced(aio::Context& context, const aio::Path& directory, std::string_view own_id,
-                    std::string_view seal) {
+                    std::string_view seal, const FileNames& vouched) {
   tidying(context, [&] {
     // A save that has shards and no marker has committed already, or never will. If the manifest
     // is still ours after we have seen that, its commit came before ours.
@@ -163,7 +179,9 @@ void clear_replaced(aio::Context& context, const aio::Path& directory, std::stri
              aio::status_if_present(context, marker);
     });
     if (saves.empty() || read_seal(context, directory) != seal) return;
-    for (const auto& save : saves) discard_shards(context, directory, save.second);
+    for (const auto& [id, files] : saves) {
+      discard_shards(context, directory, own_files(context, directory, id, files, vouched));
+    }
   });
 }
 

@@ -5,6 +5,7 @@
 #include "dscheckpoint/manifest.hpp"
 
 #include <map>
+#include <set>
 
 namespace dscheckpoint::checkpoint {
 
@@ -23,14 +24,18 @@ aio::Path manifest_path(const aio::Path& directory);
 Stored open_stored(aio::Context& context, const aio::Path& directory, bool past_cache = false);
 // The first bytes of the manifest that is there now; none if there is none.
 std::optional<std::string> read_seal(aio::Context& context, const aio::Path& directory);
+std::optional<std::string> read_manifest_start(aio::Context& context, const aio::Path& directory,
+                                               std::uint64_t most_bytes);
 
-// The files of one save, by the names that only we give.
+// The files with the names that one save gives. ownership.hpp says which of them it wrote.
 struct SaveFiles {
   std::vector<std::string> shards;
   std::vector<std::string> meetings; // only where the id is a job's
   bool starting = false;
   bool pending = false;
   bool dead = false;
+
+  bool operator==(const SaveFiles&) const = default;
 };
 
 std::map<std::string, SaveFiles> list_saves(aio::Context& context, const aio::Path& directory);
@@ -56,9 +61,13 @@ void clear_abandoned(aio::Context& context, const aio::Path& directory, std::str
 // The same, for only those saves that are unable to commit already.
 void clear_dead(aio::Context& context, const aio::Path& directory);
 
+// Returns whether all of them are gone.
+bool discard_shards(aio::Context& context, const aio::Path& directory, const SaveFiles& files);
+
 // Removes the shards of earlier generations, if the manifest is still the one with `seal`, which
 // must be durable. Otherwise the later save that replaced it does so. Failures are warnings.
+// `vouched` is as for own_files().
 void clear_replaced(aio::Context& context, const aio::Path& directory, std::string_view own_id,
-                    std::string_view seal);
+                    std::string_view seal, const std::set<std::string, std::less<>>& vouched = {});
 
 } // namespace dscheckpoint::checkpoint

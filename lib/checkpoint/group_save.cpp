@@ -59,7 +59,7 @@ void await_shards(Meeting& meeting, const Manifest& manifest) {
                           format::shard_number(shard->name).value_or(0) % meeting.turn().size),
             .operation = "save",
             .path = to_utf8(directory / shard->name),
-            .advice = "Check the shared file system, and that nothing else removes files there"});
+            .advice = text("Check that nothing else removes files there. {}", caching_advice)});
 }
 
 // The others stop before this rank removes its files, so that they write none behind its back.

@@ -2,7 +2,7 @@
 #include "checkpoint/meeting.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/attempt.hpp"
+#include "checkpoint/ownership.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "format/names.hpp"
 
@@ -80,12 +80,14 @@ void Meeting::publish(const aio::Path& to) {
 
 // None while the name is listed but cannot be opened yet.
 std::optional<format::Note> Meeting::read_note(const aio::Path& path) {
-  const auto file = aio::File::open_if_present(context_, path, aio::Access::read);
-  if (!file) return std::nullopt;
-  return parsing(path, "Check the storage, then try again", [&] {
-    const std::uint64_t size = file->status().size_bytes;
-    check_limit("its size", size, 2 * limits::max_manifest_bytes);
-    return format::decode_note(file->read_text(0, size));
+  return aio::reopening([&]() -> std::optional<format::Note> {
+    const auto file = aio::File::open_if_present(context_, path, aio::Access::read);
+    if (!file) return std::nullopt;
+    return parsing(path, "Check the storage, then try again", [&] {
+      const std::uint64_t size = file->status().size_bytes;
+      check_limit("its size", size, 2 * limits::max_manifest_bytes);
+      return format::decode_note(file->read_text(0, size));
+    });
   });
 }
 
@@ -151,9 +153,11 @@ void Meeting::check_pulses() {
   if (!absent.empty() && !dead.empty()) cause += ", and";
   if (!dead.empty()) cause += text(" {} stopped giving signs of life", rank_list(dead));
   fail_here(ErrorKind::incomplete, std::move(cause),
-            absent.empty() ? "See whether that process was killed"
-                           : "Every rank must make this call, with the same path on a shared file "
-                             "system");
+            text("{}. {}",
+                 absent.empty() ? "See whether that process was killed"
+                                : "Every rank must make this call, with the same path on a shared "
+                                  "file system",
+                 caching_advice));
 }
 
 void Meeting::look() {

@@ -10,6 +10,10 @@
 
 namespace dscheckpoint::checkpoint {
 
+inline constexpr std::string_view caching_advice =
+    "A mount with directory caching hides the other ranks' files: turn that off (sshfs -o "
+    "dir_cache=no; rclone --dir-cache-time 0)";
+
 // Every call that waits throws as soon as another rank has failed, or has been silent too long.
 class Meeting {
 public:

@@ -2,7 +2,7 @@
 
 #include "aio/paths.hpp"
 #include "base/text.hpp"
-#include "checkpoint/directory.hpp"
+#include "checkpoint/ownership.hpp"
 
 #include <algorithm>
 #include <array>
@@ -25,7 +25,7 @@ aio::Path MeetingFolder::file_of(std::uint32_t rank, std::string_view suffix) co
 std::vector<std::string> MeetingFolder::names_in(const aio::Path& folder) const {
   std::vector<std::string> names;
   const aio::Status status = context_.retrying([&] { return context_.os().list(folder, names); });
-  if (status.cause == aio::Cause::not_found) return {};
+  if (status.cause == aio::Cause::not_found || status.cause == aio::Cause::stale) return {};
   aio::check(status, folder);
   std::ranges::sort(names);
   return names;
@@ -49,10 +49,15 @@ std::vector<aio::Path> MeetingFolder::files() const {
   return found;
 }
 
-bool MeetingFolder::may_be_in_use() const {
-  return std::ranges::any_of(files(), [&](const aio::Path& file) {
+bool MeetingFolder::is_abandoned() const {
+  const std::vector<aio::Path> found = files();
+  if (found.empty())
+    return !is_uuid(to_utf8(path_.filename())) || aio::status_if_present(context_, others());
+  const auto is_held = [&](const aio::Path& file) {
     return rank_in(to_utf8(file.filename()), alive) && may_be_running(context_, file);
-  });
+  };
+  return std::ranges::none_of(found, is_held) &&
+         std::ranges::all_of(found, std::bind_front(is_own_note, std::ref(context_)));
 }
 
 void MeetingFolder::remove() const {

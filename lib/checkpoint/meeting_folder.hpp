@@ -16,7 +16,7 @@ public:
   static constexpr std::string_view verdict = "verdict"; // how it ended; the first one holds
   static constexpr std::string_view made = "made"; // the directory around it was not there before
   // The suffixes of a rank's files.
-  static constexpr std::string_view alive = ".alive"; // locked, and rewritten as a sign of life
+  static constexpr std::string_view alive = ".alive"; // locked, and extended as a sign of life
   static constexpr std::string_view part = ".part";
   static constexpr std::string_view left = ".left";
   static constexpr std::string_view draft = ".tmp";
@@ -31,7 +31,8 @@ public:
   // The sorted names in path() or others(); none if it is gone.
   [[nodiscard]] std::vector<std::string> names_in(const aio::Path& folder) const;
   [[nodiscard]] std::vector<aio::Path> files() const; // only those with names that we give
-  [[nodiscard]] bool may_be_in_use() const;           // a hint, as may_be_running() is
+  // Whether ranks made it, and none of them seems to be alive, by the hint of may_be_running().
+  [[nodiscard]] bool is_abandoned() const;
   void remove() const;
 
 private:

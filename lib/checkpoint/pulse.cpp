@@ -10,7 +10,6 @@ namespace dscheckpoint::checkpoint {
 namespace {
 
 constexpr unsigned looks_per_timeout = 8;
-constexpr std::size_t pulse_bytes = 20;
 
 } // namespace
 
@@ -36,10 +35,8 @@ void Pulse::beat(Clock::duration interval) {
   std::unique_lock lock(mutex_);
   for (std::uint64_t count = 0; !stopped_.wait_for(lock, interval, [&] { return stopping_; });) {
     try {
-      // NFS shows a write to other machines when the file is closed.
-      aio::File file(context_, file_.path(), aio::Access::update);
-      file.write(0, bytes_of(text("{:0{}}", ++count, pulse_bytes)));
-      file.close();
+      file_.write(count++, bytes_of("0"));
+      file_.flush(); // so that other machines see it
     } catch (const std::exception& error) {
       if (std::exchange(warned, true)) continue;
       context_.warn(text("could not give a sign of life: {}", error.what()));
@@ -58,9 +55,16 @@ bool Watch::is_due() {
 }
 
 Watch::Finding Watch::look_at(std::uint32_t rank, const aio::Path& pulse) {
-  std::optional<std::string> now;
-  if (const auto file = aio::File::open_if_present(context_, pulse, aio::Access::read)) {
-    now = file->read_text(0, std::min<std::uint64_t>(file->status().size_bytes, pulse_bytes));
+  std::optional<std::uint64_t> now;
+  try {
+    // Opening it makes an NFS client ask the server for its size.
+    now = aio::reopening([&]() -> std::optional<std::uint64_t> {
+      const auto file = aio::File::open_if_present(context_, pulse, aio::Access::read);
+      return file ? std::optional(file->status().size_bytes) : std::nullopt;
+    });
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::incomplete) throw;
+    now = records_[rank].seen; // no news, until the next look
   }
   Record& record = records_[rank];
   record.quiet_looks = now == record.seen ? record.quiet_looks + 1 : 0;

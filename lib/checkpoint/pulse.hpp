@@ -11,7 +11,8 @@ namespace dscheckpoint::checkpoint {
 
 using Clock = std::chrono::steady_clock;
 
-// Creates a file, holds its lock, and writes a new number into it several times in each `timeout`.
+// Creates a file, holds its lock, and adds a byte to it several times in each `timeout`. Others go
+// by its size, as they cannot read it where locks are mandatory.
 // It has a thread of its own, so it goes on while the rank is blocked in a sync.
 class Pulse {
 public:
@@ -43,7 +44,7 @@ public:
 
 private:
   struct Record {
-    std::optional<std::string> seen;
+    std::optional<std::uint64_t> seen; // the file's size
     unsigned quiet_looks = 0;
   };
 

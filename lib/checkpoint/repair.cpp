@@ -99,6 +99,7 @@ private:
       if (fault.kind == ErrorKind::io) context_.warn(fault.describe());
     }
     const std::set<std::string> names = names_at_fault(faults);
+    if (found_.unreadable) context_.warn(found_.fault.value().describe());
     if (found_.fault) restore_manifest(std::string(format::manifest_name));
     if (const std::string spare = format::spare_name(stored_.manifest.id); names.contains(spare)) {
       restore_manifest(spare);
@@ -164,8 +165,13 @@ private:
   }
 
   void replace(const aio::Path& scratch, const std::string& name) {
-    const std::optional<std::string> seal = read_seal(context_, stored_.directory);
-    if (seal.value_or("") != found_.seal) {
+    const std::optional<std::string> seal =
+        found_.unreadable ? "" : read_seal(context_, stored_.directory);
+    const bool same = found_.unreadable
+                          ? aio::status_if_present(context_, manifest_path(stored_.directory)) ==
+                                found_.unreadable
+                          : seal.value_or("") == found_.seal;
+    if (!same) {
       throw Error(Fault{.kind = ErrorKind::incomplete,
                         .cause = "the checkpoint was replaced or removed during the repair",
                         .operation = "repair",
@@ -188,6 +194,7 @@ private:
     write_manifest_copy(context_, scratch, encoded, true);
     replace(scratch, name);
     found_.seal = encoded.substr(0, format::manifest_seal_bytes);
+    found_.unreadable.reset();
   }
 
   void mend_shard(std::size_t index, Damaged damaged) {

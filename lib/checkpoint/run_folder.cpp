@@ -97,7 +97,7 @@ void remove_dead_shards(aio::Context& context, const aio::Path& directory) {
 void collect_meeting(aio::Context& context, const aio::Path& path, bool dry_run,
                      const Spared& spared, Garbage& out) {
   const MeetingFolder meeting(context, path);
-  if (spared.covers(to_utf8(path.filename())) || meeting.may_be_in_use()) return;
+  if (spared.covers(to_utf8(path.filename())) || !meeting.is_abandoned()) return;
   std::uint64_t size_bytes = 0;
   for (const aio::Path& file : meeting.files()) {
     size_bytes += aio::status_if_present(context, file).value_or(aio::FileStatus{}).size_bytes;

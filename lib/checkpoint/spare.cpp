@@ -36,8 +36,13 @@ std::optional<std::string> committed_id(aio::Context& context, const aio::Path& 
 }
 
 std::optional<Recovered> recover_manifest(aio::Context& context, const aio::Path& directory,
-                                          const std::vector<aio::Path>& copies) {
-  const std::string remains = read_if_present(context, manifest_path(directory));
+                                          const std::vector<aio::Path>& copies, bool readable) {
+  const std::string remains = readable ? read_if_present(context, manifest_path(directory)) : "";
+  if (const std::optional<std::string> original = format::undo_text_conversion(remains)) {
+    return Recovered{{directory, format::decode_manifest(*original), {}, original->size()},
+                     remains.substr(0, format::manifest_seal_bytes),
+                     manifest_path(directory)};
+  }
   const std::optional<std::string> id = committed_id(context, directory, remains);
   if (!id) return std::nullopt;
   std::vector<aio::Path> sources{directory / format::spare_name(*id)};
@@ -73,6 +78,8 @@ void write_manifest_copy(aio::Context& context, const aio::Path& path, std::stri
 
 std::string read_manifest_copy(aio::Context& context, const aio::Path& path, Manifest& manifest) {
   std::string encoded = read_if_present(context, path);
+  if (!format::is_sealed(encoded))
+    encoded = format::undo_text_conversion(encoded).value_or(encoded);
   manifest = parsing(path, damage_advice, [&] {
     if (encoded.empty()) malformed("it is missing or empty");
     return format::decode_manifest(encoded);
@@ -96,15 +103,18 @@ Recovered open_or_recover(aio::Context& context, const aio::Path& directory,
     found.seal = found.stored.seal;
     return found;
   } catch (const Error& error) {
-    if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::incomplete) throw;
-    std::optional<Recovered> found = recover_manifest(context, directory, copies);
+    // A missing permission or descriptor says nothing against the file, but a failing device does.
+    const bool unreadable = error.kind() == ErrorKind::io &&
+                            aio::status_of(error.fault().os_code, "").cause == aio::Cause::other;
+    const bool missing = error.kind() == ErrorKind::incomplete;
+    if (error.kind() != ErrorKind::damaged && !missing && !unreadable) throw;
+    std::optional<Recovered> found = recover_manifest(context, directory, copies, !unreadable);
     if (!found) throw;
-    if (error.kind() == ErrorKind::incomplete && !found->seal.empty()) {
-      throw; // a save has committed since we looked
-    }
-    found->fault = error.kind() == ErrorKind::damaged
-                       ? error.fault()
-                       : damage_in(manifest_path(directory), "the manifest is missing");
+    if (missing && !found->seal.empty()) throw; // a save has committed since we looked
+    found->fault =
+        missing ? damage_in(manifest_path(directory), "the manifest is missing") : error.fault();
+    if (unreadable) found->unreadable = aio::status_if_present(context, manifest_path(directory));
+    if (unreadable && !found->unreadable) throw;
     return std::move(*found);
   }
 }

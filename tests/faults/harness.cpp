@@ -71,6 +71,17 @@ std::multiset<std::string> names_in(const Tree& tree) {
   return names;
 }
 
+std::multiset<std::string> clearable_names_in(const Tree& tree) {
+  Tree rest = tree;
+  std::erase_if(rest, [&](const auto& entry) {
+    const std::string& name = entry.first;
+    const auto next = tree.upper_bound(name);
+    return name.starts_with("run/step-") && name.ends_with('/') &&
+           (next == tree.end() || !next->first.starts_with(name));
+  });
+  return names_in(rest);
+}
+
 std::string listing(const Tree& tree, const std::multiset<std::string>& except) {
   std::vector<std::string> names;
   std::ranges::set_difference(names_in(tree), except, std::back_inserter(names));

@@ -126,7 +126,8 @@ private:
       if (run_again) {
         scenario_.run_again(place_on(disk));
         const Tree tree = read_tree(*disk, "/");
-        if (names_in(tree) != finished_names) litter = "left:" + listing(tree, finished_names);
+        if (clearable_names_in(tree) != finished_names)
+          litter = "left:" + listing(tree, finished_names);
       }
       seen.insert(holds);
       entry->second.holds = holds;

@@ -149,7 +149,7 @@ void SimulatedDisk::change(std::size_t node, Change change) {
   ++version_;
 }
 
-void SimulatedDisk::flush(std::size_t node) {
+void SimulatedDisk::make_durable(std::size_t node) {
   image_.nodes[node].durable = image_.nodes[node].cached;
   image_.nodes[node].unsynced.clear();
   ++version_;
@@ -238,7 +238,7 @@ Status SimulatedDisk::status(Handle handle, aio::FileStatus& out) {
 
 Status SimulatedDisk::sync(Handle handle) {
   const std::lock_guard lock(mutex_);
-  flush(handles_.at(handle));
+  make_durable(handles_.at(handle));
   return {};
 }
 
@@ -313,7 +313,7 @@ Status SimulatedDisk::sync_directory(const Path& path) {
   const std::lock_guard lock(mutex_);
   const std::size_t node = find(path);
   if (node == no_node) return missing("open");
-  flush(node);
+  make_durable(node);
   return {};
 }
 

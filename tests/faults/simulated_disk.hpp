@@ -88,7 +88,7 @@ private:
   Status add_node(const Path& path, bool directory, const char* call);
   Status remove_name(const Path& path, bool directory, const char* call);
   void change(std::size_t node, DiskImage::Change change);
-  void flush(std::size_t node);
+  void make_durable(std::size_t node);
 
   mutable std::mutex mutex_;
   DiskImage image_;

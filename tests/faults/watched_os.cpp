@@ -193,6 +193,13 @@ Status WatchedOs::leave_direct(Handle handle) {
   });
 }
 
+Status WatchedOs::flush(Handle handle) {
+  const Status status = pass(event_for(Call::close, handle), [&] { return inner_->flush(handle); });
+  const std::lock_guard lock(mutex_);
+  if (const auto file = files_.find(handle); file != files_.end()) file->second.written = false;
+  return status;
+}
+
 Status WatchedOs::close(Handle handle) {
   const Fate fate = hook_(event_for(Call::close, handle));
   {

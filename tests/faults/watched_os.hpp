@@ -70,6 +70,7 @@ public:
   Status try_lock(Handle handle) override;
   Status status(Handle handle, aio::FileStatus& out) override;
   Status sync(Handle handle) override;
+  Status flush(Handle handle) override; // it counts as the close of what was written
   Status close(Handle handle) override;
   Status status(const Path& path, bool follow_link, aio::FileStatus& out) override;
   Status volume_status(const Path& path, aio::VolumeStatus& out) override;

@@ -93,6 +93,9 @@ public:
     }
     return unless("sync", [&] { return real_->sync(handle); });
   }
+  Status flush(Handle handle) override {
+    return unless("close", [&] { return real_->flush(handle); });
+  }
   Status close(Handle handle) override {
     const Status status = real_->close(handle);
     return unless("close", [&] { return status; });

@@ -1,0 +1,126 @@
+// A file is removed for what it holds, and never for its name alone.
+#include "unit/common.hpp"
+
+namespace dscheckpoint::testing {
+namespace {
+
+constexpr std::string_view uuid = "9f1c2d3e4b5a46978899aabbccddeeff";
+constexpr std::string_view other_id = "0123456789abcdef0123456789abcdef";
+
+// A step of a run, which every kind of clearing visits.
+struct ClearedStep {
+  ClearedStep() {
+    model.add_bytes("weight", 6000, 1);
+    manager.save(1, model.contents);
+  }
+
+  void clear_every_way() {
+    collect_garbage(scratch.path(), false);
+    manager.save(1, model.contents);
+    manager.save(2, model.contents);
+  }
+
+  [[nodiscard]] fs::path shard() const { return step / Reader(step).manifest().shards.at(0).name; }
+
+  Scratch scratch;
+  Model model;
+  Manager manager{scratch.path(), {.retention = {.keep_last = 1}, .save = small_blocks()}};
+  fs::path step = manager.path_of(1);
+};
+
+TEST_CASE("a user's files with the names of ours are kept", "[ownership]") {
+  ClearedStep run;
+  std::string id(uuid);
+  std::string content = "mine";
+  SECTION("with content") { id = GENERATE(std::string(uuid), std::string(other_id)); }
+  SECTION("a manifest of another program's") { content = R"({"checksum":")" + id + R"(","a":1})"; }
+  SECTION("empty") { content.clear(); }
+  Names names;
+  for (const char* suffix :
+       {".tmp", ".pending", ".dead", ".spare", "-00000.shard", "-00000.parity"}) {
+    write_file(run.step / *names.insert(id + suffix).first, content);
+  }
+  fs::create_directory(run.step / *names.insert(id + "-00001.shard").first);
+  const fs::path meeting = run.step / *names.insert(id + "-1.meeting").first;
+  fs::create_directory(meeting);
+  write_file(meeting / "verdict", "guilty");
+
+  CHECK(collect_garbage(run.scratch.path(), true).files.empty());
+  run.clear_every_way();
+  CHECK(names_in(run.step) == names);
+  CHECK(read_file(run.step / (id + ".tmp")) == content);
+  CHECK(read_file(meeting / "verdict") == "guilty");
+}
+
+TEST_CASE("a user's file is kept even if it has the ID of a real save", "[ownership]") {
+  ClearedStep run;
+  const std::string name =
+      Reader(run.step).manifest().id + GENERATE(".tmp", "-00099.shard", ".spare");
+  write_file(run.step / name, "mine");
+  run.clear_every_way();
+  CHECK(names_in(run.step) == Names{name});
+}
+
+TEST_CASE("what a killed save of release 0.1.0 left is cleared", "[ownership]") {
+  ClearedStep run;
+  const auto leave = [&](std::string_view id, const char* suffix, std::string_view content) {
+    write_file(run.step / (std::string(id) + suffix), content);
+  };
+  SECTION("only a marker") { leave(other_id, GENERATE(".tmp", ".pending", ".dead"), ""); }
+  SECTION("a shard that was only reserved") {
+    leave(other_id, ".pending", "");
+    leave(other_id, "-00000.shard", std::string(3 * page, '\0'));
+  }
+  SECTION("an ID that happens to be a UUID") {
+    leave(uuid, ".pending",
+          read_file(run.step / "manifest.json").substr(0, GENERATE(0U, 9U, 60U, 200U)));
+    leave(uuid, "-00000.shard", read_file(run.shard()).substr(0, page));
+    leave(uuid, "-00000.parity", random_bytes(page, 2));
+    leave(uuid, "-00001.shard", "");
+  }
+  CHECK_FALSE(collect_garbage(run.scratch.path(), false).files.empty());
+  CHECK(names_in(run.step) == committed_names(run.step));
+}
+
+TEST_CASE("a shard that is damaged past recognition goes with its manifest", "[ownership]") {
+  ClearedStep run;
+  write_file(run.shard(), random_bytes(fs::file_size(run.shard()), 3));
+  SECTION("replaced") {
+    run.manager.save(1, run.model.contents);
+    CHECK(names_in(run.step) == committed_names(run.step));
+  }
+  SECTION("rotated") {
+    run.manager.save(2, run.model.contents);
+    CHECK_FALSE(fs::exists(run.step));
+  }
+}
+
+TEST_CASE("another program's manifest is not overwritten, whatever it starts with", "[ownership]") {
+  const Scratch scratch;
+  const std::string theirs = R"({"checksum":")" + std::string(other_id) + R"(","files":[]})";
+  write_file(scratch / "manifest.json", theirs);
+  write_file(scratch / (std::string(uuid) + "-00000.shard"), "theirs too");
+  CHECK(mentions(error_of([&] { save({}, scratch.path(), {.overwrite = true}); }),
+                 "belongs to no checkpoint"));
+  CHECK(read_file(scratch / "manifest.json") == theirs);
+}
+
+TEST_CASE("a user's empty folder with a step's name is kept, and is no step", "[ownership]") {
+  ClearedStep run;
+  fs::create_directory(run.manager.path_of(7));
+  run.clear_every_way();
+  CHECK(fs::is_directory(run.manager.path_of(7)));
+  CHECK(list_run(run.scratch.path()).size() == 1);
+}
+
+TEST_CASE("a run does not take a user's folder for its marker", "[ownership]") {
+  const Scratch scratch;
+  const fs::path theirs = scratch / ("run-" + std::string(uuid));
+  fs::create_directory(theirs);
+  Manager(scratch.path()).save(1, {});
+  fs::remove(theirs);
+  CHECK(list_run(scratch.path()).at(0).owned);
+}
+
+} // namespace
+} // namespace dscheckpoint::testing
