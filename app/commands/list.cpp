@@ -44,6 +44,7 @@ public:
       info.metric ? out.key("metric").real(*info.metric) : out.key("metric").null();
       info.fault ? write_json(out.key("fault"), *info.fault) : void(out.key("fault").null());
       out.end_object();
+      if (info.status == StepStatus::unreadable) report.add_faults({&info.fault.value(), 1});
     }
     if (steps.empty()) report.line(text("{} holds no steps", operands.front()));
     out.end_array();

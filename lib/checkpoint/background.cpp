@@ -11,7 +11,7 @@ PendingSave BackgroundSaver::save(Contents contents, const std::filesystem::path
                                   const SaveOptions& options, const Deferred& deferred) {
   if (checkpoint::has_group(options)) {
     return std::make_shared<checkpoint::GroupSave>(path, options)
-        ->start(*queue_, std::move(contents), deferred, !options.base.empty());
+        ->start(*queue_, std::move(contents), deferred);
   }
   const aio::Path fixed_path = aio::locate(path);
   SaveOptions fixed = options;
@@ -21,8 +21,9 @@ PendingSave BackgroundSaver::save(Contents contents, const std::filesystem::path
   const auto write = [fixed_path, fixed](const Contents& captured) {
     return dscheckpoint::save(captured, fixed_path, fixed);
   };
-  return queue_->add(std::move(contents), deferred,
-                     {write, options.io.threads, !options.base.empty()});
+  return queue_->add(
+      std::move(contents), deferred,
+      {write, options.io.threads, [rereads = !options.base.empty()] { return rereads; }});
 }
 
 void BackgroundSaver::check() { queue_->check(); }

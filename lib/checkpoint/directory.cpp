@@ -50,8 +50,7 @@ void clear_if_abandoned(aio::Context& context, const aio::Path& directory, const
     return;
   }
   // A commit by link and unlink leaves its marker behind if it is killed between the two.
-  const bool committed =
-      read_seal(context, directory) && open_stored(context, directory).manifest.id == id;
+  const bool committed = is_committed_save(context, directory, id);
   // The save may have added files until it was fenced.
   const auto all = [&] {
     return own_files(context, directory, id, list_saves(context, directory)[id]);
@@ -119,6 +118,10 @@ std::map<std::string, SaveFiles> list_saves(aio::Context& context, const aio::Pa
     }
   }
   return saves;
+}
+
+bool is_committed_save(aio::Context& context, const aio::Path& directory, std::string_view id) {
+  return read_seal(context, directory) && open_stored(context, directory).manifest.id == id;
 }
 
 bool may_be_running(aio::Context& context, const aio::Path& marker) {

@@ -40,6 +40,8 @@ struct SaveFiles {
 
 std::map<std::string, SaveFiles> list_saves(aio::Context& context, const aio::Path& directory);
 
+bool is_committed_save(aio::Context& context, const aio::Path& directory, std::string_view id);
+
 // Whether a process holds the marker's lock, or the file system cannot tell. It is only a hint.
 bool may_be_running(aio::Context& context, const aio::Path& marker);
 

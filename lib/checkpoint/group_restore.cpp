@@ -30,15 +30,15 @@ Proposal decode_proposal(const std::string& body) {
 // Each candidate has a meeting of its own, whose outcome is empty if every rank has loaded it.
 class Restoration {
 public:
-  Restoration(RunFolder& folder, const ManagerOptions& options, const GroupRestore& work)
-      : folder_(folder), options_(options), work_(work) {}
+  Restoration(const RunFolder& folder, const ManagerOptions& options, const GroupRestore& work)
+      : folder_(folder), options_(options), work_(work), context_(options.save.io),
+        candidates_(context_, folder.root(), options.on_warning) {}
 
   std::optional<std::uint64_t> run() {
     for (bool first = true, settled = false; !settled; first = false) {
       Meeting meeting(Turn(*options_.save.group, folder_.root()), options_.save.io, "resume");
       meeting.attend([&] {
         if (first) work_.prepare();
-        if (first && meeting.turn().rank == 0) candidates_.emplace(folder_.list(meeting.context()));
         settled = meeting.turn().rank == 0 ? lead(meeting) : follow(meeting);
       });
     }
@@ -58,13 +58,13 @@ private:
   }
 
   [[nodiscard]] Reader open() const {
-    return Reader(folder_.path_of(*proposal_.step), options_.save.io);
+    return open_step(folder_.path_of(*proposal_.step), options_.save.io);
   }
 
   bool lead(Meeting& meeting) {
     std::optional<Reader> reader;
     while (!reader) {
-      const StepInfo* step = candidates_->next(folder_.root(), options_.on_warning);
+      const Step* step = candidates_.next();
       proposal_ = {step != nullptr ? std::optional(step->step) : std::nullopt, {}};
       if (step == nullptr) break;
       for (Fault& fault : damage_in([&] { reader = open(); })) pass_over(std::move(fault));
@@ -80,14 +80,14 @@ private:
     if (reader) note_damage(0, damage_in([&] { work_.load(*proposal_.step, *reader); }));
     meeting.gather([&](const format::Note& note) { note_damage(note.rank, note.faults); });
     if (found) pass_over(*found);
+    if (reader && !found) candidates_.accept();
     meeting.prepare_outcome(found ? found->describe() : "");
     meeting.conclude();
     return !found;
   }
 
   void pass_over(Fault fault) {
-    if (fault.kind == ErrorKind::damaged) work_.on_damage(*proposal_.step);
-    candidates_->pass_over(std::move(fault), options_.on_warning);
+    if (candidates_.reject(Error(std::move(fault)))) work_.on_damage(*proposal_.step);
   }
 
   bool follow(Meeting& meeting) {
@@ -103,17 +103,18 @@ private:
     return meeting.await_outcome().empty();
   }
 
-  RunFolder& folder_;
+  const RunFolder& folder_;
   const ManagerOptions& options_;
   const GroupRestore& work_;
-  std::optional<Candidates> candidates_; // rank 0's
+  aio::Context context_;
+  Candidates candidates_; // only rank 0 asks it
   Proposal proposal_;
 };
 
 } // namespace
 
-std::optional<std::uint64_t> restore_together(RunFolder& folder, const ManagerOptions& options,
-                                              const GroupRestore& work) {
+std::optional<std::uint64_t>
+restore_together(const RunFolder& folder, const ManagerOptions& options, const GroupRestore& work) {
   return Restoration(folder, options, work).run();
 }
 

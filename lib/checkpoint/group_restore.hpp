@@ -1,7 +1,7 @@
 // Resuming with many ranks: all of them take the same step.
 #pragma once
 
-#include "checkpoint/run_folder.hpp"
+#include "checkpoint/resume.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -12,7 +12,7 @@ struct GroupRestore {
 };
 
 // As use_latest(), but a step counts only if `load` works on every rank. Rank 0 gives the warnings.
-std::optional<std::uint64_t> restore_together(RunFolder& folder, const ManagerOptions& options,
-                                              const GroupRestore& work);
+std::optional<std::uint64_t>
+restore_together(const RunFolder& folder, const ManagerOptions& options, const GroupRestore& work);
 
 } // namespace dscheckpoint::checkpoint

@@ -2,7 +2,6 @@
 
 #include "base/failure.hpp"
 #include "checkpoint/meeting.hpp"
-#include "checkpoint/writer.hpp"
 #include "format/checksum.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
@@ -104,12 +103,12 @@ SaveResult GroupSave::run(Contents contents, SaveQueue* queue) {
   return result;
 }
 
-PendingSave GroupSave::start(SaveQueue& queue, Contents contents, const Deferred& deferred,
-                             bool rereads) {
+PendingSave GroupSave::start(SaveQueue& queue, Contents contents, const Deferred& deferred) {
   std::optional<PendingSave> pending;
   withdrawing([&] {
     divide(contents); // first, so that what other ranks write is not captured
     const auto work = [self = shared_from_this()](const Contents& all) { return self->write(all); };
+    const auto rereads = [self = shared_from_this()] { return self->has_base_.load(); };
     pending = queue.add(std::move(contents), deferred,
                         {work, options_.io.threads, rereads, /*in_group=*/true});
   });
@@ -136,7 +135,8 @@ SaveResult GroupSave::write(const Contents& contents) {
 SaveResult GroupSave::lead(Meeting& meeting, const Contents& contents) {
   aio::Context& context = meeting.context();
   std::optional<RunRecord> run;
-  if (duties_.before) duties_.before(context, turn_, options_, run);
+  if (duties_.before) run = duties_.before(context, options_, {turn_.job_id});
+  has_base_ = !options_.base.empty();
   Catalog catalog(contents, &holdings_.tensors);
   Attempt attempt(context, turn_, options_.overwrite);
   return telling_first(meeting, [&] {
@@ -157,8 +157,7 @@ SaveResult GroupSave::lead(Meeting& meeting, const Contents& contents) {
     const SaveResult result = stage(context, attempt, whole, options_);
     meeting.prepare_outcome(encode_outcome(result));
     meeting.look();
-    attempt.commit();
-    if (duties_.after) duties_.after(context);
+    duties_.commit(context, attempt);
     amending([&] { meeting.conclude(); },
              [](Fault& fault) {
                fault.advice = "The new checkpoint was committed all the same, and is whole";
@@ -176,6 +175,7 @@ SaveResult GroupSave::follow(Meeting& meeting, const Contents& contents) {
   if (call.size() > id.size()) {
     options_.base = turn_.directory.parent_path() / from_utf8(call.substr(id.size())).filename();
   }
+  has_base_ = !options_.base.empty();
   Attempt attempt(context, turn_, id);
   return telling_first(meeting, [&] {
     const Written own = write_data(context, attempt, contents, catalog, options_);

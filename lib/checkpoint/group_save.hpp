@@ -4,6 +4,7 @@
 #include "checkpoint/save_queue.hpp"
 #include "checkpoint/share.hpp"
 #include "checkpoint/turn.hpp"
+#include "checkpoint/writer.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -14,13 +15,6 @@ inline bool has_group(const SaveOptions& options) {
   return options.group && options.group->size() > 1;
 }
 
-// What rank 0 alone does, while the others wait. `before` may set `overwrite`, the run record, and
-// for all ranks a `base` that lies beside the checkpoint.
-struct Duties {
-  std::function<void(aio::Context&, const Turn&, SaveOptions&, std::optional<RunRecord>&)> before;
-  std::function<void(aio::Context&)> after; // the commit
-};
-
 // Making one takes the group's turn for the path. However it fails, the other ranks are told.
 class GroupSave : public std::enable_shared_from_this<GroupSave> {
 public:
@@ -29,7 +23,7 @@ public:
   // Both throw an earlier failure in the queue only after they have made their own save. The ranks
   // notice one at different calls, and would else fail each other's saves by turns for ever.
   SaveResult run(Contents contents, SaveQueue* queue = nullptr);
-  PendingSave start(SaveQueue& queue, Contents contents, const Deferred& deferred, bool rereads);
+  PendingSave start(SaveQueue& queue, Contents contents, const Deferred& deferred);
 
 private:
   void withdrawing(const std::function<void()>& work);
@@ -42,6 +36,7 @@ private:
   SaveOptions options_;
   Duties duties_;
   Holdings holdings_;
+  std::atomic<bool> has_base_{false}; // rank 0 may name one after the capture has begun
   std::atomic<bool> attended_{false}; // by the writer or by a withdrawal, whichever came first
 };
 

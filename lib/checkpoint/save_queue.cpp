@@ -101,8 +101,10 @@ SaveQueue::~SaveQueue() {
 void SaveQueue::check_process() const { check_same_process(process_); }
 
 void SaveQueue::retire_oldest() {
+  const std::shared_ptr<QueuedSave> oldest = unfinished_.front().save;
+  oldest->wait_done();
+  if (unfinished_.empty() || unfinished_.front().save != oldest) return; // `on_wait` has retired it
   Entry& entry = unfinished_.front();
-  entry.save->wait_done();
   entry.thread.join();
   for (aio::Buffer& buffer : entry.save->snapshot->take_buffers()) {
     idle_buffers_.push_back(std::move(buffer));
@@ -183,7 +185,9 @@ void SaveQueue::start(Contents contents, SaveTask task, std::size_t buffer_count
 
 PendingSave SaveQueue::add(Contents contents, const Deferred& deferred, SaveTask task) {
   check_process();
-  for (const Entry& entry : unfinished_) entry.save->fence();
+  std::vector<std::shared_ptr<QueuedSave>> earlier;
+  for (const Entry& entry : unfinished_) earlier.push_back(entry.save);
+  for (const std::shared_ptr<QueuedSave>& save : earlier) save->fence();
   if (!task.in_group) {
     check();
     static_cast<void>(Catalog(contents)); // refuses bad contents while the caller is listening

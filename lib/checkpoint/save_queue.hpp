@@ -13,7 +13,7 @@ namespace dscheckpoint::checkpoint {
 struct SaveTask {
   std::function<SaveResult(const Contents&)> write;
   unsigned threads = 0;
-  bool rereads = false;  // see Snapshot::adopt()
+  std::function<bool()> rereads; // see Snapshot::adopt()
   bool in_group = false; // the caller checks the contents, and earlier saves' failures stay unseen
 };
 
@@ -30,6 +30,8 @@ struct QueuedSave {
   std::atomic<bool> noticed{false};
 };
 
+// While a call waits, `on_wait` may make any other call, as a Python signal handler does. So no
+// reference into the queue is held across a wait.
 class SaveQueue {
 public:
   // In a forked child the result's deleter does nothing, as there are no threads to join.
@@ -38,6 +40,7 @@ public:
   SaveQueue& operator=(const SaveQueue&) = delete;
   ~SaveQueue();
 
+  void check_process() const;
   PendingSave add(Contents contents, const Deferred& deferred, SaveTask task);
   void check();
   void wait();
@@ -53,7 +56,6 @@ private:
   };
 
   explicit SaveQueue(const BackgroundOptions& options);
-  void check_process() const;
   void retire_oldest();
   std::vector<aio::Buffer> take_buffers(std::size_t count, bool checking);
   void start(Contents contents, SaveTask task, std::size_t buffer_count,

@@ -30,9 +30,9 @@ std::shared_ptr<Snapshot> Snapshot::take_over(Contents& contents, const Deferred
   return snapshot;
 }
 
-void Snapshot::adopt(std::vector<aio::Buffer> buffers, bool rereads) {
+void Snapshot::adopt(std::vector<aio::Buffer> buffers, std::function<bool()> rereads) {
   buffers_ = std::move(buffers);
-  rereads_ = rereads;
+  rereads_ = std::move(rereads);
   const std::uint64_t room = buffers_.empty() ? 0 : buffers_.size() * buffers_.front().size();
   unread_in_place_ = in_place_bytes_ = size_bytes_ - std::min(size_bytes_, room);
 }
@@ -144,7 +144,7 @@ void Snapshot::read(std::uint64_t offset, std::span<std::byte> out) const {
     offset += size;
     out = out.subspan(size);
     const std::lock_guard lock(mutex_);
-    if (!rereads_) unread_in_place_ -= size;
+    if (!rereads_()) unread_in_place_ -= size;
     if (unread_in_place_ == 0) changed_.notify_all();
   }
   while (!out.empty()) {

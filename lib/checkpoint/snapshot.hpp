@@ -18,8 +18,9 @@ public:
   static std::shared_ptr<Snapshot> take_over(Contents& contents, const Deferred& deferred);
 
   [[nodiscard]] std::uint64_t size_bytes() const { return size_bytes_; }
-  // `rereads` says that the writer may read a byte twice, so that no count tells when it is done.
-  void adopt(std::vector<aio::Buffer> buffers, bool rereads);
+  // `rereads` says whether the writer may read a byte twice, so that no count tells when it is
+  // done. It is asked only once the writer reads.
+  void adopt(std::vector<aio::Buffer> buffers, std::function<bool()> rereads);
   // Whether some of the bytes that are not deferred will be read in place.
   [[nodiscard]] bool holds_up_caller() const { return in_place_bytes_ > deferred_bytes_; }
   [[nodiscard]] bool has_deferred() const { return deferred_bytes_ > 0; }
@@ -54,7 +55,7 @@ private:
   std::uint64_t deferred_bytes_ = 0;
   std::uint64_t in_place_bytes_ = 0;
   std::vector<aio::Buffer> buffers_; // all of one size
-  bool rereads_ = false;
+  std::function<bool()> rereads_;
 
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;

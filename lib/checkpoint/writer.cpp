@@ -129,16 +129,24 @@ SaveResult stage(aio::Context& context, Attempt& attempt, Written& written,
   return result;
 }
 
+void Duties::commit(aio::Context& context, Attempt& attempt) const {
+  if (may_replace && may_replace()) attempt.allow_overwrite();
+  attempt.commit();
+  if (after) after(context);
+}
+
 SaveResult write(aio::Context& context, const Contents& contents, const aio::Path& path,
-                 SaveOptions options, const std::optional<RunRecord>& run) {
+                 SaveOptions options, const Duties& duties) {
   check_options(options);
   if (!options.base.empty()) options.base = aio::locate(context, options.base);
   Catalog catalog(contents);
+  std::optional<RunRecord> run;
+  if (duties.before) run = duties.before(context, options, {});
   Attempt attempt(context, path, options.overwrite);
   Written written = write_data(context, attempt, contents, catalog, options);
   written.manifest.run = run;
   SaveResult result = stage(context, attempt, written, options);
-  attempt.commit();
+  duties.commit(context, attempt);
   return result;
 }
 

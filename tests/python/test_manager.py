@@ -97,15 +97,18 @@ def test_the_step_just_saved_is_the_latest_whatever_its_number_and_the_file_time
     run = run_with(600, 700, keep_last=2)
     for path in Path("run").rglob("*"):
         os.utime(path, (0, 4e9 if "600" in str(path) else 1))
-    run.save(100, state_at(100))
+    with pytest.warns(CheckpointWarning, match="2 higher steps, up to step 700"):
+        run.save(100, state_at(100))
     assert steps_in("run") == [100, 700]
-    assert_same(Manager("run").restore_latest(), (100, state_at(100)))
+    with pytest.warns(CheckpointWarning, match="passing over step 700"):
+        assert_same(Manager("run").restore_latest(), (100, state_at(100)))
 
 
 def test_saving_a_step_again_replaces_it():
     run = run_with(1, 2)
     run.save(1, "again")
-    assert run.restore_latest() == (1, "again")
+    with pytest.warns(CheckpointWarning, match="passing over step 2"):
+        assert run.restore_latest() == (1, "again")
 
 
 @pytest.mark.parametrize("call", ["close", "wait", "save", "save_async", "restore_latest"])

@@ -3,6 +3,8 @@
 #include "format/state_merge.hpp"
 #include "unit/common.hpp"
 
+#include <atomic>
+#include <cstring>
 #include <future>
 #include <thread>
 
@@ -46,6 +48,38 @@ std::string merged_state(const std::vector<std::string>& states) {
   format::StateMerger merger;
   for (std::uint32_t rank = 0; rank < states.size(); ++rank) merger.add(rank, states[rank]);
   return merger.merged();
+}
+
+TEST_CASE("Rank 0's base is compared with memory that the other ranks still hold",
+          "[group][concurrent]") {
+  const Scratch scratch;
+  // It fails a read after the call has returned, when the caller may have freed the memory.
+  struct Lent final : Source {
+    void read(std::uint64_t offset, std::span<std::byte> out) const override {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      if (returned) throw Error(ErrorKind::usage, "read after its release");
+      std::memcpy(out.data(), bytes.data() + offset, out.size());
+    }
+    std::string bytes;
+    std::atomic<bool> returned = false;
+  };
+  const Failures failures = on_ranks(2, [&](std::uint32_t rank) {
+    Manager manager(scratch.path(), {.save = as_rank(rank, 2),
+                                     .background = {.staging_bytes = page},
+                                     .incremental = rank == 0});
+    for (const std::uint64_t step : {1U, 2U}) {
+      const auto lent = std::make_shared<Lent>();
+      lent->bytes = random_bytes(16 * page, 2 * step + rank);
+      manager.save_async(
+          step,
+          {.tensors = {{std::to_string(rank), DType::u8, {16 * page}, Data(lent, 0, 16 * page)}}});
+      lent->returned = true;
+    }
+    manager.wait();
+  });
+  check_all_say(failures, "success");
+  CHECK(same(load_tensor(Reader(scratch / "step-00000002"), "1", 16 * page),
+             random_bytes(16 * page, 5)));
 }
 
 TEST_CASE("Only unions take the members of all ranks", "[group]") {

@@ -102,7 +102,7 @@ TEST_CASE("the latest is the last one saved, whatever its number and the files' 
   fs::last_write_time(run.at(600) / "manifest.json", future);
   run.restart({.keep_last = 2});
   run.save({100});
-  CHECK(run.listed() == Steps{700, 100});
+  CHECK(run.listed() == Steps{600, 700, 100}); // they outlast the save that warns of them
   CHECK(run.restore() == 100);
   run.save({700});
   CHECK(run.listed() == Steps{100, 700});
@@ -221,6 +221,78 @@ TEST_CASE("a user's files, copies and links in the run folder are never deleted"
 
   fs::resize_file(run.shard(50), page); // as while it is being copied in
   CHECK(error_of([&] { run.save({50}); }).kind() == ErrorKind::exists);
+}
+
+TEST_CASE("a step that was moved away and linked back is resumed, and never deleted", "[manager]") {
+  TrainingRun run({.keep_last = 2});
+  run.save({1, 2});
+  const fs::path moved = run.scratch / "moved";
+  fs::rename(run.at(2), moved);
+  if (!try_symlink(moved, run.at(2))) return;
+  CHECK(run.restore() == 2);
+  CHECK(run.warnings.empty());
+
+  fs::rename(moved, run.scratch / "unmounted");
+  CHECK(run.restore() == 1);
+  CHECK(run.warnings.at(0).starts_with("passing over step 2"));
+  run.restart({.keep_last = 1});
+  run.save({3});
+  fs::rename(run.scratch / "unmounted", moved);
+  CHECK(run.restore() == 3);
+  run.save({4});
+  CHECK(run.listed() == Steps{2, 4});
+}
+
+TEST_CASE("a resume says so when it passes over a sound step with a higher number", "[manager]") {
+  TrainingRun run;
+  run.save({5});
+  SECTION("that was saved earlier") { run.save({50, 5}); }
+  SECTION("that was copied in") { fs::copy(run.at(5), run.at(50)); }
+  CHECK(run.restore() == 5);
+  REQUIRE(run.warnings.size() == 1);
+  CHECK(run.warnings[0].starts_with("passing over step 50"));
+}
+
+TEST_CASE("a step that is saved again keeps its metric, unless it is given another", "[manager]") {
+  const TrainingRun run({.keep_last = 1, .keep_best = 1});
+  run.save({10}, 0.1);
+  run.save({10});
+  run.save({20}, 0.9);
+  CHECK(run.listed() == Steps{10, 20});
+  run.save({10}, 1.5);
+  run.save({30});
+  CHECK(run.listed() == Steps{20, 30});
+}
+
+TEST_CASE("a rotated step that holds a user's file is no step", "[manager]") {
+  const TrainingRun run({.keep_last = 1});
+  run.save({1});
+  write_file(run.at(1) / "notes.txt", "mine");
+  run.save({2});
+  CHECK(run.listed() == Steps{2});
+  CHECK(run.restore() == 2);
+  CHECK(run.warnings.empty());
+}
+
+TEST_CASE("a fresh run warns of higher steps one save before it deletes any",
+          "[manager][concurrent]") {
+  TrainingRun run;
+  run.save({99'000, 100'000});
+  run.restart({.keep_last = 1});
+  const Model model = model_of_step(10);
+  run.manager->save_async(10, model.contents);
+  REQUIRE(run.warnings.size() == 1);
+  CHECK(run.warnings[0].find("up to step 100000") != std::string::npos);
+  CHECK(run.warnings[0].find("move or rename") != std::string::npos);
+  run.manager->wait();
+  CHECK(run.listed() == Steps{99'000, 100'000, 10});
+
+  const fs::path kept = run.root / "kept";
+  fs::rename(run.at(100'000), kept); // as the warning advises
+  run.save({20});
+  CHECK(run.listed() == Steps{20});
+  CHECK(run.warnings.size() == 1);
+  check_holds(kept, model_of_step(100'000));
 }
 
 TEST_CASE("the list gives what each step was saved with", "[manager]") {

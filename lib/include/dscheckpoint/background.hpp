@@ -16,7 +16,8 @@ struct BackgroundOptions {
   // The most memory that captured state may take. 0: a quarter of the machine's or container's.
   std::uint64_t staging_bytes = 0;
   // Called about twenty times a second on a thread that is blocked in one of the calls below. An
-  // exception from it ends that call; a save that was not yet captured is cancelled.
+  // exception from it ends that call; a save that was not yet captured is cancelled. It may make
+  // any of those calls itself.
   std::function<void()> on_wait;
 };
 

@@ -6,7 +6,8 @@
 
 namespace dscheckpoint {
 
-enum class StepStatus { complete, in_progress, abandoned, damaged };
+// `unreadable` is a failure of the OS, or a format that this release does not know.
+enum class StepStatus { complete, in_progress, abandoned, damaged, unreadable };
 
 std::string_view to_string(StepStatus status); // "complete", "in_progress", ...
 
@@ -16,21 +17,24 @@ struct StepInfo {
   // `complete` means that the manifest is sound and every shard is there with its size. Only
   // reading the data can find a flipped bit.
   StepStatus status = StepStatus::abandoned;
-  bool owned = false; // this run saved it here; nothing else is ever deleted
+  bool owned = false; // this run saved it here, and it is no link; nothing else is ever deleted
   std::uint64_t sequence = 0;
   std::optional<double> metric;
   std::string created;
   std::uint64_t stored_bytes = 0;
-  std::optional<Fault> fault; // why it is damaged
+  std::optional<Fault> fault; // why it is damaged or unreadable
 };
 
 // The steps in a run folder, from the oldest save to the latest. Checkpoints that were copied in
-// count as older than the run's own. Times of files play no part.
+// count as older than the run's own. Times of files play no part. A folder that holds nothing of a
+// save is no step.
 std::vector<StepInfo> list_run(const std::filesystem::path& root, const IoOptions& options = {});
 
 // Calls `use` with the latest complete step. If that throws ErrorKind::damaged or incomplete, or a
-// step is not complete, it warns and goes on to the one before. Returns the step that worked, or
-// none if nothing was ever committed. Throws if there are committed steps and none works.
+// step is not complete, it warns and goes on to the one before. If a writer deleted or replaced the
+// step meanwhile, it starts again. Returns the step that worked, having warned of any with a higher
+// number, or none if nothing was ever committed. Throws if there are committed steps and none
+// works, or if a step with a higher number is unreadable.
 std::optional<StepInfo> find_latest(const std::filesystem::path& root,
                                     const std::function<void(const StepInfo&)>& use,
                                     const std::function<void(const std::string&)>& warn,
@@ -60,7 +64,8 @@ struct ManagerOptions {
   SaveOptions save; // the Manager sets `overwrite` and `base` itself
   BackgroundOptions background;
   bool incremental = false; // each save takes the latest checkpoint as its base
-  // Told of each checkpoint that restore_latest() passes over. The default prints to stderr.
+  // Told, on the caller's thread, of each step that restore_latest() passes over, and of higher
+  // steps that a save puts at risk. The default prints to stderr.
   std::function<void(const std::string&)> on_warning;
 };
 
@@ -72,7 +77,8 @@ class Manager {
 public:
   Manager(const std::filesystem::path& root, const ManagerOptions& options = {});
 
-  // Saving a step again replaces it. Either way it becomes the latest.
+  // Saving a step again replaces it, and keeps its metric unless there is a new one. Either way it
+  // becomes the latest. Higher steps from before this Manager outlast the save that warns of them.
   SaveResult save(std::uint64_t step, const Contents& contents, std::optional<double> metric = {});
   PendingSave save_async(std::uint64_t step, Contents contents, std::optional<double> metric = {},
                          const Deferred& deferred = {});

@@ -3,7 +3,7 @@
 
 #include "aio/location.hpp"
 #include "aio/paths.hpp"
-#include "checkpoint/run_folder.hpp"
+#include "checkpoint/garbage.hpp"
 
 namespace dscheckpoint::python {
 namespace {
@@ -34,6 +34,16 @@ void rename_durably(const aio::Path& from, const aio::Path& to) {
   aio::sync_directory(context, aio::parent_directory(to));
 }
 
+// Returns false, having changed nothing, if the file system cannot.
+bool exchange_durably(const aio::Path& one, const aio::Path& other) {
+  aio::Context context({});
+  const aio::Status status = context.retrying([&] { return context.os().exchange(one, other); });
+  if (status.refused()) return false;
+  aio::check(status, other);
+  aio::sync_directory(context, aio::parent_directory(other));
+  return true;
+}
+
 // Returns the warnings.
 std::vector<std::string> remove_checkpoint(const aio::Path& path) {
   aio::Context context({});
@@ -44,11 +54,11 @@ std::vector<std::string> remove_checkpoint(const aio::Path& path) {
 } // namespace
 
 void bind_paths(nb::module_& module) {
-  using Released = nb::call_guard<nb::gil_scoped_release>;
   module.def("locate", [](const aio::Path& typed) { return aio::locate(typed); });
   module.def("write_new_file", write_new_file, Released());
   module.def("sync_path", sync_path, Released());
   module.def("rename_durably", rename_durably, Released());
+  module.def("exchange_durably", exchange_durably, Released());
   module.def("remove_checkpoint", [](const aio::Path& path) {
     nb::list warnings;
     for (const std::string& warning : without_gil([&] { return remove_checkpoint(path); })) {
