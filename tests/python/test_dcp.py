@@ -327,3 +327,27 @@ def test_what_cannot_be_done_is_refused_by_name():
     dscheckpoint.save({"a": {1: 1, "1": 2}}, "ckpt")
     with pytest.raises(dcp.CheckpointException, match="two values are named 'a.1'"):
         load({"a": {1: 0}})
+
+
+def test_why_a_checkpoint_cannot_be_opened_reaches_the_caller():
+    state = {"w": torch.ones(2)}
+    save(state, "damaged")
+    os.truncate("damaged/manifest.json", 100)
+    os.mkdir("empty")
+    for path, kind in (
+        ("damaged", dscheckpoint.DamagedError),
+        ("empty", dscheckpoint.IncompleteError),
+        ("absent", dscheckpoint.StorageError),
+        ("xyz://bucket/x", dscheckpoint.UsageError),
+    ):
+        with pytest.raises(dcp.CheckpointException) as raised:
+            load(state, path)
+        assert [type(each) for each in causes(raised)] == [kind]
+
+
+def test_a_writer_keeps_its_place_when_the_working_directory_changes(monkeypatch):
+    writer = StorageWriter("ckpt")
+    os.mkdir("elsewhere")
+    monkeypatch.chdir("elsewhere")
+    dcp.async_save({"w": torch.ones(2)}, storage_writer=writer, planner=SavePlanner()).result()
+    assert dscheckpoint.verify("../ckpt").ok

@@ -210,3 +210,61 @@ def test_damage_absence_and_urls_are_named(adapter):
         plugin.save_checkpoint({}, "memory://folder/a.ckpt")
     with pytest.raises(dscheckpoint.UsageError, match="compress"):
         adapter.CheckpointIO(compress="gzip")
+
+
+def test_a_tilde_is_the_home_folder(adapter, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    adapter.CheckpointIO().save_checkpoint({"step": 1}, "~/a.ckpt")
+    assert names_in(".") == ["home"] and names_in("home") == ["a.ckpt"]
+
+
+@pytest.mark.parametrize("old", ["file", "link"])
+@pytest.mark.parametrize(
+    ("can_swap", "victim", "step"),
+    [(True, "remove", 2), (False, "rename_durably", 1), (False, "remove", 2)],
+)
+def test_a_kill_while_an_old_name_is_replaced_leaves_the_old_or_the_new(
+    adapter, lightning, old, can_swap, victim, step
+):
+    from dscheckpoint import _native, _replace
+
+    plugin = adapter.CheckpointIO()
+    plugin.save_checkpoint({"step": 1}, "first.ckpt")
+    torch.save({"step": 1}, "last.ckpt") if old == "file" else os.symlink("first.ckpt", "last.ckpt")
+
+    def save_and_die():
+        if not can_swap:
+            _native.exchange_durably = lambda *_: False
+        module = _native if hasattr(_native, victim) else _replace
+        setattr(module, victim, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        plugin.save_checkpoint({"step": 2}, "last.ckpt")
+
+    assert exit_code(started(save_and_die)) == -signal.SIGKILL
+    assert plugin.load_checkpoint("last.ckpt") == {"step": step}
+    assert os.path.exists("last.ckpt") or not can_swap
+    callback = lightning.pytorch.callbacks.ModelCheckpoint(dirpath=".")
+    found = callback._find_last_checkpoints(mock.Mock())
+    assert {"step": step} in [plugin.load_checkpoint(path) for path in found]
+    plugin.save_checkpoint({"step": 3}, "last.ckpt")
+    assert names_in(".") == ["first.ckpt", "last.ckpt"]
+    assert plugin.load_checkpoint("last.ckpt") == {"step": 3}
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_signal_handler_may_save_under_the_name_that_is_being_saved(adapter, background):
+    def interrupted():
+        plugin, handled = adapter.CheckpointIO(background=background, io=CRAWL), []
+
+        def handler(*_):
+            handled.append(plugin.save_checkpoint({"w": noise(9)}, "last.ckpt"))
+
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        while not handled:
+            plugin.remove_checkpoint("last.ckpt")
+            plugin.save_checkpoint({"w": noise(8 * MIB)}, "last.ckpt")
+            plugin.teardown()
+        plugin.teardown()
+
+    assert exit_code(started(interrupted)) == 0
+    assert names_in(".") == ["last.ckpt"] and dscheckpoint.verify("last.ckpt").ok

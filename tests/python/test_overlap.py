@@ -177,3 +177,27 @@ def test_ctrl_c_as_the_call_returns_leaves_no_save_without_a_fence():
 def test_overlap_takes_only_optimizers():
     with pytest.raises(UsageError, match="optimizer"):
         dscheckpoint.save_async(torch.ones(1), "ckpt", overlap=True)
+
+
+def test_accelerates_optimizer_waits_for_the_capture():
+    from accelerate import Accelerator
+
+    training = Training()
+    training.optimizer = Accelerator(cpu=True).prepare(training.optimizer)
+    expected = copy.deepcopy(training.state())
+    pending = training.save(io=CRAWL)
+    assert training.optimizer.optimizer._optimizer_step_pre_hooks
+    training.step()
+    pending.wait()
+    assert_same(dscheckpoint.load("ckpt"), expected)
+
+
+def test_an_optimizer_that_runs_no_hooks_starts_no_save():
+    class Hookless(torch.optim.Optimizer):
+        def __init__(self):
+            self.param_groups, self.state = [], {}
+
+    with pytest.raises(UsageError, match="runs no hooks"):
+        dscheckpoint.save_async(1, "ckpt", overlap=Hookless())
+    dscheckpoint.wait()
+    assert not Path("ckpt").exists()

@@ -9,7 +9,6 @@ from . import _native
 from ._background import PendingSave, Queue, fence_all
 from ._decode import read_state
 from ._encode import Encoded
-from ._errors import UsageError
 from ._fill import Slices
 from ._group import Group, after_earlier_saves, native_group, taking_turn
 from ._options import (
@@ -22,6 +21,7 @@ from ._options import (
     save_options,
     size_bytes,
 )
+from ._paths import checked_path, locate
 from ._results import (
     RepairReport,
     SaveResult,
@@ -44,11 +44,12 @@ class _Saver:
     def wait(self) -> None:
         with self.queue.lock:
             self.queue.wait()
-            self.paths.clear()
+            if not self.queue.is_busy():  # a signal handler may have started another save
+                self.paths.clear()
 
     def settle(self, path: PathLike) -> None:
         """Before a read: waits for a save to that path, and raises any unseen failure."""
-        if self.paths and os.path.realpath(path) in self.paths:
+        if self.paths and os.path.realpath(locate(path)) in self.paths:
             self.wait()
         else:
             self.queue.check()
@@ -64,12 +65,6 @@ def _replace_saver(staging_bytes: int) -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _replace_saver(_saver.staging_bytes))
-
-
-def _checked(path: PathLike) -> PathLike:
-    if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"the path is a {type(path).__name__}; a checkpoint is a named directory")
-    return path
 
 
 def save(
@@ -96,7 +91,7 @@ def save(
     With `group`, every rank calls it and they write one checkpoint. Without, this process saves
     alone, even in a distributed job.
     """
-    with taking_turn(group, _checked(path)):
+    with taking_turn(group, checked_path(path)):
         options = save_options(
             overwrite, compress, verify, shard_size, base, io, parity, native_group(group)
         )
@@ -126,7 +121,8 @@ def save_async(
     With `overlap`, an optimizer or several, their parameters and state are copied later, and their
     next step waits for that. A failure is raised by wait() or by the next call, or printed at exit.
     """
-    with taking_turn(group, _checked(path)):
+    path = locate(path)
+    with taking_turn(group, path):
         options = save_options(
             overwrite, compress, verify, shard_size, base, io, parity, native_group(group)
         )
@@ -155,7 +151,7 @@ def set_staging_limit(limit: Size | None) -> None:
 
 
 def open_reader(path: PathLike, io: IoOptions | None) -> _native.Reader:
-    _saver.settle(_checked(path))
+    _saver.settle(checked_path(path))
     return _native.Reader(path, io_options(io))
 
 
@@ -190,7 +186,7 @@ def metadata(path: PathLike) -> dict[str, str]:
 
 def verify(path: PathLike, *, io: IoOptions | None = None) -> VerifyReport:
     """Checks every byte, past the page cache. Damage is reported, not raised."""
-    _saver.settle(_checked(path))
+    _saver.settle(checked_path(path))
     return verify_report(_native.verify(path, io_options(io)))
 
 
@@ -201,6 +197,6 @@ def repair(
 
     What is beyond repair is reported, not raised. Nobody may save to `path` meanwhile.
     """
-    _saver.settle(_checked(path))
-    others = [copies] if isinstance(copies, str | os.PathLike) else list(map(_checked, copies))
+    _saver.settle(checked_path(path))
+    others = [copies] if isinstance(copies, str | os.PathLike) else list(map(checked_path, copies))
     return repair_report(_native.repair(path, others, io_options(io)))

@@ -1,4 +1,7 @@
-"""The Python side of background saves: keeping tensors alive, fences, forks and exit."""
+"""The Python side of background saves: keeping tensors alive, fences, forks and exit.
+
+A signal handler may call in between any two lines here, and during any call that waits.
+"""
 
 import atexit
 import contextlib
@@ -34,9 +37,10 @@ class PendingSave:
     def fence(self) -> None:
         """Returns when the tensors may change. Only an overlapped save needs it, and the
         optimizer's next step calls it. A tensor that has changed already fails the save."""
-        if self._overlap is None or self._encoded is None or self._process != os.getpid():
+        overlap = self._overlap
+        if overlap is None or self._encoded is None or self._process != os.getpid():
             return
-        changed = self._overlap.changed()
+        changed = overlap.changed()
         if changed is None:
             self._native.fence()
         else:
@@ -61,9 +65,9 @@ class PendingSave:
 
     def _release(self) -> None:
         self.fence()
-        overlap, self._overlap = self._overlap, None
-        if overlap:
-            overlap.release()
+        overlap = self._overlap
+        if overlap and overlap.release():
+            self._overlap = None
 
 
 class Queue:
@@ -73,11 +77,14 @@ class Queue:
         self.lock = threading.RLock()
         self._native = native
         self._process = os.getpid()
-        self._pending: list[PendingSave] = []
+        self._pending: dict[PendingSave, None] = {}  # in the order of their calls
 
     def check_process(self) -> None:
         if self._process != os.getpid():
             raise UsageError("this belongs to the parent process; make a new one after a fork")
+
+    def is_busy(self) -> bool:
+        return bool(self._pending)
 
     def start(
         self,
@@ -99,7 +106,8 @@ class Queue:
         _watch(self)
         try:
             pending = PendingSave(submit(overlap.names if overlap else []), encoded, overlap)
-            self._pending.append(pending)
+            self._pending[pending] = None
+            _watch(self)  # again, in case a signal handler has waited meanwhile
         except BaseException as error:
             # Ctrl-C may come after the library has taken the save, which then has no fence.
             if overlap and not isinstance(error, Error):
@@ -119,10 +127,11 @@ class Queue:
     def _settle(self, wait: bool) -> None:
         self.check_process()
         with self.lock:
-            for pending in self._pending:
+            known = list(self._pending)
+            for pending in known:
                 pending._release()
             # A save that ends after the check may have a failure that it has not reported.
-            finished = [pending for pending in self._pending if wait or pending.done()]
+            finished = [pending for pending in known if wait or pending.done()]
             try:
                 self._native.wait() if wait else self._native.check()
             except Error:
@@ -131,10 +140,12 @@ class Queue:
             self._forget(finished, wait)
 
     def _forget(self, finished: list[PendingSave], idle: bool) -> None:
+        finished = [pending for pending in finished if self._pending.pop(pending, False) is None]
         if idle:
             _active.discard(self)
+            if self._pending:
+                _active.add(self)
         for pending in finished:
-            self._pending.remove(pending)
             with contextlib.suppress(Error):  # it has been raised already
                 pending.wait()  # shows its warnings
 
@@ -162,7 +173,9 @@ def _watch(queue: Queue) -> None:
 
 def _finish_all() -> bool:
     succeeded = True
-    for queue in list(_active):
+    waited: set[Queue] = set()
+    while queues := _active - waited:  # a signal handler may add one
+        waited.add(queue := queues.pop())
         try:
             queue.wait()
         except BaseException as error:  # Ctrl-C too: the save is then not known to be durable

@@ -12,8 +12,8 @@ from torch.distributed.checkpoint._traverse import traverse_state_dict
 from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from ._dcp_save import Value, checked_path, is_local
-from ._errors import IncompleteError, UsageError
+from ._dcp_save import Value, is_local, located
+from ._errors import Error, IncompleteError, UsageError
 from ._fill import children
 from ._group import Group
 from ._options import IoOptions, PathLike
@@ -81,6 +81,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         self.checkpoint_id = path
         self._io = io
         self._reader: Any = None
+        self._failure: Error | None = None  # of the last read_metadata()
         self._leaves: dict[str, tuple[tuple[Any, ...], Any]] = {}  # by name: place, outline
 
     @classmethod
@@ -91,9 +92,18 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         if checkpoint_id is not None:
             self.checkpoint_id = checkpoint_id
 
-    def read_metadata(self) -> Any:
-        self._reader = Reader(checked_path(self.checkpoint_id), io=self._io)
-        self._leaves = self._flatten(self._reader.outline())
+    def read_metadata(self, **kwargs: Any) -> Any:
+        # torch's load() swallows a failure here, and asks again with a rank. Only if that gives an
+        # answer does it go on to a call whose failure reaches the caller.
+        if "rank" in kwargs and self._failure is not None:
+            return dcp.Metadata({}, planner_data={})
+        self._failure = None
+        try:
+            self._reader = Reader(located(self.checkpoint_id), io=self._io)
+            self._leaves = self._flatten(self._reader.outline())
+        except Error as error:
+            self._failure = error
+            raise
         described = {
             name: _describe(value) if _is_tensor(value) else dcp.BytesStorageMetadata()
             for name, (_, value) in self._leaves.items()
@@ -103,7 +113,8 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         return dcp.Metadata(described, planner_data=places, storage_meta=origin)
 
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool) -> None:
-        """read_metadata() has opened the checkpoint."""
+        if self._failure is not None:
+            raise self._failure
 
     def prepare_local_plan(self, plan: Any) -> Any:
         return dataclasses.replace(plan, storage_data=self._reader.id)

@@ -2,10 +2,10 @@
 
 import dataclasses
 import io
-import os
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from . import _api
 from ._errors import UsageError
 from ._group import Group
 from ._options import Compress, IoOptions, PathLike, Share, Size, save_options
+from ._paths import locate
 from ._results import SaveResult
 from ._sharded import Held, Sharded
 
@@ -150,15 +151,23 @@ def _nested(leaves: dict[str, Any], planner: Any) -> Any:
 
 
 def is_local(checkpoint_id: PathLike) -> bool:
-    return "://" not in os.fspath(checkpoint_id)
+    try:
+        locate(checkpoint_id)
+    except UsageError:
+        return False
+    return True
 
 
-def checked_path(path: PathLike | None) -> PathLike:
+def located(path: PathLike | None) -> Path:
     if path is None:
         raise UsageError("there is no path; give one here, or as checkpoint_id")
-    if not is_local(path):
-        raise UsageError(f"{path} is a URL; checkpoints need a mounted file system")
-    return path
+    return locate(path)
+
+
+def pinned(path: PathLike | None) -> PathLike | None:
+    """A background save must not follow a later change of the working directory. A bad path is
+    left for the save or load to refuse, where all ranks hear of it."""
+    return locate(path) if path is not None and is_local(path) else path
 
 
 class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
@@ -193,11 +202,19 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
             "compress": compress,
             "verify": verify,
             "metadata": metadata,
-            "base": base,
+            "base": pinned(base),
             "shard_size": shard_size,
             "parity": parity,
             "io": io,
         }
+
+    @property
+    def checkpoint_id(self) -> PathLike | None:
+        return self._checkpoint_id
+
+    @checkpoint_id.setter
+    def checkpoint_id(self, path: PathLike | None) -> None:
+        self._checkpoint_id, self._path = path, pinned(path)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
@@ -209,7 +226,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self.result = None
-        checked_path(self.checkpoint_id)
+        located(self._path)
         if not kwargs.get("use_collectives", True):
             raise UsageError(
                 "use_collectives=False would leave each rank a checkpoint of its own; for a save "
@@ -228,7 +245,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         """Returns on any rank only once the whole checkpoint is committed."""
-        path, ticket = checked_path(self.checkpoint_id), plan.storage_data
+        path, ticket = located(self._path), plan.storage_data
         if getattr(planner, "_enable_plan_caching", False):
             raise UsageError("a cached plan cannot name a new save; turn enable_plan_caching off")
         group = Group(rank=ticket.rank, size=ticket.size, job=ticket.job, timeout=self._timeout)

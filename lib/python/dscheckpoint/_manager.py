@@ -13,6 +13,7 @@ from ._encode import Encoded
 from ._errors import DamagedError, Error, IncompleteError, UsageError
 from ._group import Group, after_earlier_saves, checked_group, fault_of, native_group, taking_turn
 from ._options import Compress, IoOptions, PathLike, Share, Size, save_options, size_bytes, whole
+from ._paths import locate
 from ._results import SaveResult, StepInfo, save_result
 
 
@@ -51,8 +52,9 @@ class Manager:
         if best not in ("min", "max"):
             raise UsageError(f"best is {best!r}, and must be 'min' or 'max'")
         self._group = checked_group(group)
+        self.root = locate(root)
         native = _native.Manager(
-            root,
+            self.root,
             save_options(
                 False, compress, verify, shard_size, None, io, parity, native_group(group)
             ),
@@ -63,7 +65,6 @@ class Manager:
             bool(incremental),
             0 if staging_limit is None else size_bytes("staging_limit", staging_limit),
         )
-        self.root = Path(root).absolute()
         self._process = os.getpid()
         self._open: tuple[_native.Manager, Queue] | None = (native, Queue(native))
 
@@ -81,7 +82,10 @@ class Manager:
         metric: SupportsFloat | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> SaveResult:
-        """Returns when the step is durable. It becomes the latest, whatever its number."""
+        """Returns when the step is durable. It becomes the latest, whatever its number.
+
+        Saving a step again without a `metric` keeps the one that it has.
+        """
         native, queue = self._parts()
         number = whole("step", step)
         with taking_turn(self._group, native.path_of(number)), queue.lock:
@@ -123,8 +127,8 @@ class Manager:
     ) -> tuple[int, Any] | None:
         """Returns (step, state) of the latest save that loads, or None if there never was one.
 
-        It warns of each incomplete or damaged step that it passes over, and raises DamagedError if
-        no committed one is left. The arguments are those of dscheckpoint.load().
+        It warns of each incomplete, damaged or higher step that it passes over, and raises
+        DamagedError if no committed one is left. The arguments are those of dscheckpoint.load().
         In a group all ranks return the same step, even if only one of them meets damage.
         """
         native, queue = self._parts()
@@ -133,6 +137,7 @@ class Manager:
 
         def load(reader: _native.Reader) -> tuple[str, str] | None:
             nonlocal state
+            fatal.clear()  # the library tries again if a writer has replaced the step
             try:
                 state = read_state(
                     reader, into, patterns, map_location, None, framework, self._group

@@ -1,6 +1,8 @@
 """Overlapped capture: which tensors may be copied late, and the check that they held still."""
 
+import sys
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 from ._dtensor import local_of
@@ -8,6 +10,8 @@ from ._encode import Encoded
 from ._errors import UsageError
 from ._sharded import is_dtensor
 from ._tensors import torch_support
+
+_STEP_WRAPPER = ("torch.optim.optimizer", "wrapper")
 
 
 def _stepped_tensors(optimizers: list[Any]) -> dict[int, tuple[Any, Any]]:
@@ -29,11 +33,37 @@ def _stepped_tensors(optimizers: list[Any]) -> dict[int, tuple[Any, Any]]:
     return stepped
 
 
+def _unwrapped(optimizer: Any) -> Any:
+    """Accelerate and Lightning wrap an optimizer in one that has torch's methods for hooks, but
+    never runs any itself."""
+    if not hasattr(optimizer, "register_step_pre_hook"):
+        raise UsageError("overlap takes a torch optimizer, or several")
+    seen = set()
+    while id(optimizer) not in seen and optimizer is not None:
+        if "_optimizer_step_pre_hooks" in getattr(optimizer, "__dict__", ()):
+            return optimizer
+        seen.add(id(optimizer))
+        optimizer = getattr(optimizer, "optimizer", None)
+    raise UsageError("overlap was given an optimizer that runs no hooks; give the one inside it")
+
+
+def _inside_step() -> bool:
+    """Whether this call has interrupted an optimizer's step, as a signal handler can. torch may
+    then be iterating over the hooks, which must not change."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _STEP_WRAPPER:
+            return True
+        frame = frame.f_back
+    return False
+
+
 class Overlap:
     def __init__(self, encoded: Encoded, optimizers: Any) -> None:
-        self._optimizers = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
-        if not all(hasattr(each, "register_step_pre_hook") for each in self._optimizers):
-            raise UsageError("overlap takes a torch optimizer, or several")
+        given = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
+        unwrapped = [_unwrapped(each) for each in given]
+        # In the middle of a step no hook can be added, so everything is copied at once.
+        self._optimizers = [] if _inside_step() else unwrapped
         stepped = _stepped_tensors(self._optimizers)
         self.names: list[str] = []
         self._watched: list[tuple[str, Any, int]] = []
@@ -58,7 +88,10 @@ class Overlap:
     def changed(self) -> str | None:
         return next((name for name, t, version in self._watched if t._version != version), None)
 
-    def release(self) -> None:
-        """It must not be called from a hook: torch is then iterating over them."""
+    def release(self) -> bool:
+        """Removes the hooks, unless that must wait. Returns whether it did."""
+        if _inside_step():
+            return False
         for hook in self._hooks:
             hook.remove()
+        return True

@@ -85,7 +85,7 @@ class StoredTensor:
 class StepInfo:
     step: int
     path: Path
-    status: str  # "complete", "in_progress", "abandoned" or "damaged"
+    status: str  # "complete", "in_progress", "abandoned", "damaged" or "unreadable"
     owned: bool
     metric: float | None
 

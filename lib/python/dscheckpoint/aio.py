@@ -96,13 +96,18 @@ class _Backlog:
         self._running.append((operation, validate))
 
     def shrink_to(self, count: int) -> None:
-        while len(self._running) > count:
-            operation, validate = self._running[0]  # it stays there if Ctrl-C comes
+        while len(running := self._running.copy()) > count:
+            oldest = running[0]  # it stays there if Ctrl-C comes
+            failures = []
             try:
-                operation.finish(self.durable, validate)
+                oldest[0].finish(self.durable, validate=oldest[1])
             except Error as error:
-                self._failures.append(error)
-            self._running.popleft()
+                failures.append(error)
+            try:
+                self._running.remove(oldest)
+            except ValueError:
+                continue  # a signal handler has waited meanwhile, and was told
+            self._failures += failures
             self._finished += 1
 
     def report(self) -> int:

@@ -19,6 +19,7 @@ from ._deepspeed_weights import fp32_state_dict, latest_tag
 from ._errors import Error, IncompleteError, StorageError, UsageError, warn
 from ._group import Group
 from ._options import Compress, IoOptions, PathLike, Share, Size, save_options
+from ._paths import locate
 from .aio import _engine_settings
 
 __all__ = ["fp32_state_dict", "install"]
@@ -48,6 +49,12 @@ def _together(work: Callable[[], Any]) -> list[Any]:
 
 def _first_to_differ(values: list[Any]) -> int | None:
     return next((rank for rank, value in enumerate(values) if value != values[0]), None)
+
+
+def _spelled_as_given(path: PathLike) -> PathLike:
+    """DeepSpeed returns the path that it loaded, so a plain relative one stays as it is."""
+    located = locate(path)
+    return path if located == Path(path).absolute() else os.fspath(located)
 
 
 def _write_latest(folder: Path, tag: str) -> None:
@@ -140,6 +147,9 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def saving(self, engine: Any, save_latest: bool) -> Iterator[None]:
+        # A signal handler may save in the middle of a save, which then goes on with its own files.
+        outer = self._folder, self._files, self._save_latest
+        self._folder, self._files = None, {}
         self._save_latest, self._master_shapes = save_latest, _master_shapes(engine)
         try:
             yield
@@ -152,7 +162,7 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
                     engine.optimizer.checkpoint_event_epilogue()
             raise
         finally:
-            self._save_latest = False
+            self._folder, self._files, self._save_latest = outer
 
     @contextlib.contextmanager
     def loading(self, root: Path, tag: Any, with_optimizer: bool) -> Iterator[None]:
@@ -205,10 +215,12 @@ def _wrap_methods(engine: Any, ours: _Engine, original: Any) -> None:
     def save_checkpoint(call: Any, arguments: dict[str, Any]) -> Any:
         # DeepSpeed's own write of `latest` is not durable, and only rank 0 would see it fail.
         save_latest, arguments["save_latest"] = arguments["save_latest"], False
+        arguments["save_dir"] = os.fspath(locate(arguments["save_dir"]))
         with ours.saving(engine, save_latest):
             return call()
 
     def load_checkpoint(call: Any, arguments: dict[str, Any]) -> Any:
+        arguments["load_dir"] = _spelled_as_given(arguments["load_dir"])
         if engine.load_universal_checkpoint():
             return call()
         everything = not arguments["load_module_only"] or engine.zero_optimization_stage() == 3
@@ -216,6 +228,7 @@ def _wrap_methods(engine: Any, ours: _Engine, original: Any) -> None:
             return call()
 
     def save_16bit_model(call: Any, arguments: dict[str, Any]) -> Any:
+        arguments["save_dir"] = _spelled_as_given(arguments["save_dir"])
         engine.checkpoint_engine = original  # its file is for programs that call torch.load
         try:
             return call()

@@ -3,23 +3,25 @@
 import argparse
 import atexit
 import contextlib
+import dataclasses
 import errno
-import hashlib
 import importlib.util
 import inspect
 import io
 import os
 import sys
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from . import _api, _native, _registry
-from ._errors import Error, UsageError, warn
 from ._options import Compress, IoOptions, PathLike, Share, Size, save_options
+from ._paths import locate
+from ._replace import hidden, is_folder, publish, recover, remove, surviving
 
 if importlib.util.find_spec("lightning") or not importlib.util.find_spec("lightning_fabric"):
     from lightning.fabric import plugins as _plugins
@@ -48,14 +50,7 @@ def _namespace(values: dict[str, Any]) -> argparse.Namespace:
 
 
 def _local(path: PathLike) -> Path:
-    name = os.fspath(path).removeprefix("file://")
-    if "://" in name:
-        raise UsageError(f"{name} is a URL; checkpoints need a mounted file system")
-    return Path(name).absolute()
-
-
-def _is_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
+    return locate(os.fspath(path).removeprefix("file://"))
 
 
 def _must_block(path: Path) -> bool:
@@ -66,69 +61,78 @@ def _must_block(path: Path) -> bool:
     return linked or path.name == _HANDOVER_NAME
 
 
-def _hidden(path: Path, purpose: str) -> Path:
-    # Lightning searches for parts of names, so this holds none of them.
-    return path.with_name(f".{purpose}-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}")
-
-
-def _publish(written: Path, path: Path) -> None:
-    if written == path:
-        return
-    if not os.path.lexists(path):
-        _native.rename_durably(written, path)
-        return
-    # A folder cannot be renamed over a link, or over a file that torch.save wrote.
-    replaced = _hidden(path, "replaced")
-    os.replace(path, replaced)
+@contextlib.contextmanager
+def _hidden_name(path: Path) -> Iterator[Path]:
+    """Where a new checkpoint is written. The name is the same each time, so that the next save
+    clears what a killed one left, unless a signal handler saves in the middle of a save."""
+    name = hidden(path, "unfinished")
+    while name in _being_written:
+        name = name.with_name(f"{name.name}+")
+    _being_written.add(name)
     try:
-        _native.rename_durably(written, path)
-    except BaseException:
-        if not os.path.lexists(path):
-            os.replace(replaced, path)
-        raise
-    _remove(replaced)
+        if os.path.lexists(name) and not is_folder(name):
+            remove(name)  # the file or link that a killed publish() had swapped out
+        yield name
+    finally:
+        _being_written.discard(name)
 
 
-def _remove(path: Path) -> None:
-    """Nothing depends on it but space, so a failure is a warning."""
-    try:
-        if _is_folder(path):
-            for message in _native.remove_checkpoint(path):
-                warn(message)
-        else:
-            path.unlink(missing_ok=True)
-    except (Error, OSError) as error:
-        warn(f"{path} was not removed: {error}")
+_being_written: set[Path] = set()
+
+
+@dataclasses.dataclass(eq=False)
+class _FollowUp:
+    path: Path
+    done: bool = False
+    error: BaseException | None = None
+
+    def wait(self) -> None:
+        while not self.done:  # it holds no lock that a signal handler could need
+            time.sleep(0.002)
 
 
 class _FollowUps:
     """What comes after background saves, in order. Nothing is removed after a failed save."""
 
     def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(1, "dscheckpoint")
-        self._steps: list[tuple[Path, Future[None]]] = []
+        self._steps: list[_FollowUp] = []
         self._failed = False
 
-    def add(self, path: Path, step: Callable[[], None], is_save: bool) -> None:
-        def run() -> None:
-            if is_save:
-                self._failed = True
-            if is_save or not self._failed:
-                step()
-                self._failed = False
+    def add(self, path: Path, work: Callable[[], None], is_save: bool) -> None:
+        step, before = _FollowUp(path), self._steps[:]
 
-        self._steps.append((path, self._executor.submit(run)))
+        def run() -> None:
+            try:
+                for earlier in before:
+                    earlier.wait()
+                if is_save or not self._failed:
+                    self._failed = self._failed or is_save
+                    work()
+                    self._failed = False
+            except BaseException as error:
+                step.error = error
+            step.done = True
+
+        thread = threading.Thread(target=run, name="dscheckpoint")
+        try:
+            thread.start()
+        except RuntimeError:  # no thread can be had, as when the interpreter is exiting
+            run()
+        self._steps.append(step)
 
     def wait(self, only: Path | None = None) -> None:
         """Waits for all steps, or for those on one path. Each failure is raised once."""
-        while self._steps:
-            _, oldest = self._steps[0]
-            if only and not oldest.done() and all(path != only for path, _ in self._steps):
+        while steps := self._steps[:]:
+            oldest = steps[0]
+            if only and not oldest.done and all(step.path != only for step in steps):
                 return
-            error = oldest.exception()
-            del self._steps[0]
-            if error is not None:
-                raise error
+            oldest.wait()
+            try:
+                self._steps.remove(oldest)
+            except ValueError:
+                continue  # a signal handler has waited meanwhile, and was told
+            if oldest.error is not None:
+                raise oldest.error
 
 
 _follow_ups = _FollowUps()
@@ -193,17 +197,24 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         _register_classes()
         blocking = not self._background or _must_block(target)
         _follow_ups.wait(only=None if blocking else target)
-        # Lightning takes any name that exists for a checkpoint, so a new one appears whole.
-        written = target if _is_folder(target) else _hidden(target, "unfinished")
-        if blocking:
-            _api.save(checkpoint, written, **options)
-            _publish(written, target)
-            return
-        pending = _api.save_async(checkpoint, written, **options)
+        recover(target)
+        with contextlib.ExitStack() as stack:
+            # Lightning takes any name that exists for a checkpoint, so a new one appears whole.
+            unfinished = stack.enter_context(_hidden_name(target))
+            written = target if is_folder(target) else unfinished
+            if blocking:
+                _api.save(checkpoint, written, **options)
+                if written != target:
+                    publish(written, target)
+                return
+            pending = _api.save_async(checkpoint, written, **options)
+            held = stack.pop_all()
 
         def finish() -> None:
-            pending.wait()
-            _publish(written, target)
+            with held:
+                pending.wait()
+                if written != target:
+                    publish(written, target)
 
         _follow_ups.add(target, finish, is_save=True)
 
@@ -215,6 +226,7 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         source = _local(path)
         _register_classes()
         _follow_ups.wait()
+        source = surviving(source)
         if not source.exists():
             raise FileNotFoundError(errno.ENOENT, "there is no such checkpoint", os.fspath(path))
         if source.is_file():
@@ -227,9 +239,9 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         """Removes a link and not its target. Other files in a checkpoint's folder stay."""
         target = _local(path)
         if self._background and target.name != _HANDOVER_NAME:
-            _follow_ups.add(target, lambda: _remove(target), is_save=False)
+            _follow_ups.add(target, lambda: remove(target), is_save=False)
         else:
-            _remove(target)
+            remove(target)
 
     def teardown(self) -> None:
         """Waits for background saves, and raises their failure."""

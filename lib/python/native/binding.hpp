@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dscheckpoint/dscheckpoint.hpp"
+#include "python/native/gil.hpp"
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
@@ -31,11 +32,6 @@ nb::str to_python(std::string_view value); // a path may hold bytes that are not
 nb::dict to_python(const Statistics& statistics);
 nb::dict to_python(const SaveResult& result);
 nb::list to_python(const std::vector<Fault>& faults);
-
-template <class Work> auto without_gil(Work&& work) {
-  const nb::gil_scoped_release released;
-  return work();
-}
 
 void bind_saving(nb::module_& module);
 void bind_reading(nb::module_& module);

@@ -27,9 +27,9 @@ public:
 
 private:
   void call(std::uint64_t offset, std::span<const std::byte> bytes) const {
-    const nb::gil_scoped_acquire held;
+    const HeldGil held;
     try {
-      move_(offset, reinterpret_cast<std::uintptr_t>(bytes.data()), bytes.size());
+      call_python(move_, offset, reinterpret_cast<std::uintptr_t>(bytes.data()), bytes.size());
     } catch (const nb::python_error& error) {
       fail(ErrorKind::io, text("copying a tensor failed: {}", nb::repr(error.value()).c_str()));
     }
@@ -74,8 +74,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     const nb::object raised =
-        nb::module_::import_("dscheckpoint._errors")
-            .attr("from_native")(to_python(error.what()), to_python(error.faults()));
+        call_python(nb::module_::import_("dscheckpoint._errors").attr("from_native"),
+                    to_python(error.what()), to_python(error.faults()));
     PyErr_SetObject(raised.type().ptr(), raised.ptr());
   }
 }
@@ -112,15 +112,14 @@ Target target_from(nb::handle memory, std::uint64_t size_bytes) {
 }
 
 void check_signals() {
-  const nb::gil_scoped_acquire held;
+  // Python handles signals on its main thread. Ours must not wait for the GIL to find that out.
+  if (PyGILState_GetThisThreadState() == nullptr) return;
+  const HeldGil held;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 IoOptions interruptible(IoOptions options) {
-  // Python handles signals on its main thread. Ours must not wait for the GIL to find that out.
-  options.on_progress = [](const Progress& /*progress*/) {
-    if (PyGILState_GetThisThreadState() != nullptr) check_signals();
-  };
+  options.on_progress = [](const Progress& /*progress*/) { check_signals(); };
   return options;
 }
 

@@ -64,8 +64,8 @@ void make_manager(Manager* self, const Path& root, const SaveOptions& save, std:
                   std::uint64_t keep_every, std::uint64_t keep_best, bool higher_is_better,
                   bool incremental, std::uint64_t staging_bytes) {
   const auto warn = [](const std::string& message) {
-    const nb::gil_scoped_acquire held;
-    nb::module_::import_("dscheckpoint._errors").attr("warn")(to_python(message));
+    const HeldGil held;
+    call_python(nb::module_::import_("dscheckpoint._errors").attr("warn"), to_python(message));
   };
   new (self) Manager(root, {.retention = {keep_last, keep_every, keep_best, higher_is_better},
                             .save = save,
@@ -77,10 +77,10 @@ void make_manager(Manager* self, const Path& root, const SaveOptions& save, std:
 // `load` takes a Reader that lasts only for the call, and returns None, or the kind and the words
 // of its failure.
 std::optional<std::uint64_t> restore_latest(Manager& manager, nb::handle load) {
-  const nb::gil_scoped_release released;
+  const ReleasedGil released;
   return manager.restore_latest([&](std::uint64_t /*step*/, const Reader& reader) {
-    const nb::gil_scoped_acquire held;
-    const nb::object failure = load(nb::cast(&reader, nb::rv_policy::reference));
+    const HeldGil held;
+    const nb::object failure = call_python(load, nb::cast(&reader, nb::rv_policy::reference));
     if (failure.is_none()) return;
     fail(format::error_kind_named(nb::cast<std::string>(failure[0])),
          nb::cast<std::string>(failure[1]));
@@ -90,7 +90,6 @@ std::optional<std::uint64_t> restore_latest(Manager& manager, nb::handle load) {
 } // namespace
 
 void bind_saving(nb::module_& module) {
-  using Released = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<Contents>(module, "Contents").def("__init__", make_contents);
   nb::class_<SaveOptions>(module, "SaveOptions")
       .def("__init__", make_options, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),

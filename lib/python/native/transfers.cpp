@@ -29,7 +29,7 @@ public:
                std::span<std::byte> bytes, aio::Buffer* buffer, nb::object owner)
       : owner_(std::move(owner)), path_(std::move(path)), writing_(writing), offset_(offset),
         bytes_(bytes) {
-    const nb::gil_scoped_release released;
+    const ReleasedGil released;
     aio::Stream stream = open_shared(engine, path_, writing);
     const auto start = [&] {
       if (buffer == nullptr) {
@@ -106,7 +106,6 @@ void start_transfer(FileTransfer* self, aio::Engine& engine, const std::filesyst
 } // namespace
 
 void bind_transfers(nb::module_& module) {
-  using Released = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<aio::Engine>(module, "Engine")
       .def(nb::init<const IoOptions&>())
       .def("statistics", [](const aio::Engine& self) { return to_python(self.statistics()); });
