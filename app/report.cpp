@@ -107,7 +107,8 @@ int Report::finish() {
                     .path = "standard output",
                     .os_code = output_code_,
                     .advice = faults_.empty() ? "The work was done; only its report is lost" : ""};
-  message("error", fault.describe());
+  // A reader such as `head` leaves on purpose, once it has what it wants.
+  if (!console::is_broken_pipe(output_code_)) message("error", fault.describe());
   return faults_.empty() ? exit_code_for(fault.kind) : exit_code();
 }
 

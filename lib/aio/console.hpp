@@ -23,6 +23,7 @@ void prepare_process();
 int stop_signal(); // the signal that asked the process to stop, or 0
 
 int write(Output output, std::string_view value); // an OS code, or 0 once all of it is written
-unsigned terminal_columns(Output output);         // 0 if it is not a terminal
+bool is_broken_pipe(int code);            // whether write() failed because the reader has left
+unsigned terminal_columns(Output output); // 0 if it is not a terminal
 
 } // namespace dscheckpoint::aio::console

@@ -67,6 +67,8 @@ int write(Output output, std::string_view value) {
   return 0;
 }
 
+bool is_broken_pipe(int code) { return code == EPIPE; }
+
 unsigned terminal_columns(Output output) {
   if (::isatty(descriptor(output)) == 0) return 0;
   winsize size{};

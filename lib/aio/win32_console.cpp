@@ -127,6 +127,10 @@ int write(Output output, std::string_view value) {
   return put_all<wchar_t>(stream, win32::widen(value), 8192, ::WriteConsoleW);
 }
 
+bool is_broken_pipe(int code) {
+  return code == ERROR_BROKEN_PIPE || code == ERROR_NO_DATA || code == ERROR_PIPE_NOT_CONNECTED;
+}
+
 unsigned terminal_columns(Output output) {
   CONSOLE_SCREEN_BUFFER_INFO screen{};
   if (::GetConsoleScreenBufferInfo(stream_of(output), &screen) == FALSE) return 0;
