@@ -1,17 +1,19 @@
 #include "aio/system.hpp"
 
 #include "aio/paths.hpp"
+#include "aio/posix_cgroup.hpp"
 #include "base/numbers.hpp"
 
 #include <pwd.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
-#include <fstream>
 #include <random>
 
 namespace dscheckpoint::aio {
@@ -66,28 +68,35 @@ void prefer_huge_pages(void* data, std::size_t size_bytes) {
 
 void prefault(void* data, std::size_t size_bytes) {
   constexpr int populate_write = 23; // MADV_POPULATE_WRITE; before Linux 5.14 it fails harmlessly
-  const std::size_t lead = reinterpret_cast<std::uintptr_t>(data) % limits::page_bytes;
+  const std::size_t lead = reinterpret_cast<std::uintptr_t>(data) % os_page_bytes();
   ::madvise(static_cast<std::byte*>(data) - lead, lead + size_bytes, populate_write);
 }
 
 std::uint64_t usable_memory_bytes() {
-  auto bytes = static_cast<std::uint64_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
-  for (const char* path :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    std::uint64_t limit = 0;
-    if (std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  const LocalRanks ranks = local_ranks();
+  std::uint64_t bytes =
+      static_cast<std::uint64_t>(::sysconf(_SC_PHYS_PAGES)) * os_page_bytes() / ranks.on_machine;
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+    rlimit limit{};
+    if (::getrlimit(resource, &limit) == 0) bytes = std::min<std::uint64_t>(bytes, limit.rlim_cur);
   }
-  return bytes;
+  return std::min(bytes, cgroup_memory_share("", ranks).value_or(bytes));
 }
+
+std::size_t os_page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
 
 std::uint64_t process_id() { return static_cast<std::uint64_t>(::getpid()); }
 
 unsigned usable_cores() {
+  // Reading the quota takes a dozen files, so it is read once. A static's initialiser would do that
+  // under a lock, which a fork could leave held.
+  static std::atomic<std::uint64_t> quota_cores{0};
+  if (quota_cores == 0) quota_cores = cgroup_cores("").value_or(UINT64_MAX);
   cpu_set_t allowed;
-  if (::sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-    return static_cast<unsigned>(CPU_COUNT(&allowed));
-  }
-  return static_cast<unsigned>(std::max(1L, ::sysconf(_SC_NPROCESSORS_ONLN)));
+  const long cores = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                         ? CPU_COUNT(&allowed)
+                         : std::max(1L, ::sysconf(_SC_NPROCESSORS_ONLN));
+  return static_cast<unsigned>(std::min(static_cast<std::uint64_t>(cores), quota_cores.load()));
 }
 
 void fill_random(std::span<std::byte> out) {

@@ -18,10 +18,13 @@ int lock_pages(std::byte* data, std::size_t size_bytes); // an OS code, or 0
 void prefer_huge_pages(void* data, std::size_t size_bytes);
 // Maps such memory in one call, where touching it would take a fault for each page.
 void prefault(void* data, std::size_t size_bytes);
-std::uint64_t usable_memory_bytes(); // the machine's, or the container's limit if that is lower
+// This process's share of the machine's memory, or of the tightest limit on it. The ranks of a job
+// that run on one machine get equal shares.
+std::uint64_t usable_memory_bytes();
+std::size_t os_page_bytes(); // 64 KiB on some ARM and POWER systems
 
 std::uint64_t process_id();
-unsigned usable_cores();
+unsigned usable_cores(); // those it may run on, or fewer under a CPU quota
 void fill_random(std::span<std::byte> out);
 
 // Why this OS cannot hold a file or folder called `name`; empty if it can.

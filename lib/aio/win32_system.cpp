@@ -1,5 +1,6 @@
 #include "aio/system.hpp"
 
+#include "aio/local_ranks.hpp"
 #include "aio/win32.hpp"
 
 #include <algorithm>
@@ -41,18 +42,26 @@ std::uint64_t usable_memory_bytes() {
   machine.dwLength = sizeof machine;
   std::uint64_t bytes =
       ::GlobalMemoryStatusEx(&machine) != FALSE ? machine.ullTotalPhys : std::uint64_t{1} << 30;
+  const std::uint64_t ranks = local_ranks().on_machine;
+  bytes /= ranks;
   JOBOBJECT_EXTENDED_LIMIT_INFORMATION job{};
   if (::QueryInformationJobObject(nullptr, JobObjectExtendedLimitInformation, &job, sizeof job,
                                   nullptr) != FALSE) {
     const DWORD limited = job.BasicLimitInformation.LimitFlags;
     if ((limited & JOB_OBJECT_LIMIT_JOB_MEMORY) != 0) {
-      bytes = std::min<std::uint64_t>(bytes, job.JobMemoryLimit);
+      bytes = std::min<std::uint64_t>(bytes, job.JobMemoryLimit / ranks);
     }
     if ((limited & JOB_OBJECT_LIMIT_PROCESS_MEMORY) != 0) {
       bytes = std::min<std::uint64_t>(bytes, job.ProcessMemoryLimit);
     }
   }
   return bytes;
+}
+
+std::size_t os_page_bytes() {
+  SYSTEM_INFO machine{};
+  ::GetSystemInfo(&machine);
+  return machine.dwPageSize;
 }
 
 std::uint64_t process_id() { return ::GetCurrentProcessId(); }
