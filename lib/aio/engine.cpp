@@ -1,11 +1,14 @@
 // The public engine: requests of any size and alignment, cut into blocks for long-lived workers.
+#include "aio/engine.hpp"
+
 #include "aio/channel.hpp"
+#include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "aio/system.hpp"
+#include "aio/threads.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 
-#include "aio/location.hpp"
 #include <algorithm>
 #include <condition_variable>
 #include <cstring>
@@ -74,7 +77,7 @@ struct Job {
 struct Request::State : Tally {};
 
 struct Engine::State {
-  explicit State(const IoOptions& options) : context(options) {}
+  State(const IoOptions& options, std::size_t page) : context(options), page_bytes(page) {}
 
   ~State() {
     {
@@ -82,13 +85,17 @@ struct Engine::State {
       closing = true;
     }
     job_arrived.notify_all();
-    for (std::thread& worker : workers) worker.join();
+    for (std::thread& worker : workers) {
+      if (worker.joinable()) worker.join();
+    }
   }
 
   void start_worker(unsigned depth) {
     auto ready = std::make_shared<std::promise<void>>();
     std::future<void> started = ready->get_future();
-    workers.emplace_back([this, depth, ready] {
+    // Its place comes first: a failure to store a running thread would end the process.
+    std::thread& worker = workers.emplace_back();
+    worker = start_thread([this, depth, ready] {
       std::unique_ptr<Channel> channel;
       try {
         channel = std::make_unique<Channel>(context, depth, context.options().block_size_bytes);
@@ -175,6 +182,7 @@ struct Engine::State {
   }
 
   Context context;
+  const std::size_t page_bytes;
   const std::uint64_t process = process_id();
   std::mutex mutex;
   std::condition_variable job_arrived;
@@ -184,7 +192,8 @@ struct Engine::State {
 };
 
 // Whole pages go through `direct`. The ragged ends of a request go through `buffered`, so the OS
-// does their read-modify-write and requests that share a page cannot undo each other.
+// does their read-modify-write and requests that share a page cannot undo each other. These are
+// the OS's pages: it writes a cached one back whole, over any direct write to a part of it.
 struct Stream::State {
   ~State() {
     if (engine->process == process_id()) activity->wait();
@@ -203,14 +212,15 @@ struct Stream::State {
     }
     const auto request = std::make_shared<Request::State>();
     Request handle(request);
-    const std::size_t head = std::min<std::uint64_t>(round_up(offset) - offset, bytes.size());
-    const std::size_t pages = round_down(bytes.size() - head);
+    const std::size_t head =
+        std::min<std::uint64_t>(round_up(offset, engine->page_bytes) - offset, bytes.size());
+    const std::size_t pages = round_down(bytes.size() - head, engine->page_bytes);
     const auto add = [&](const auto& file, std::size_t start, std::size_t size, bool bounce) {
       engine->add(
           {file, direction, offset + start, bytes.subspan(start, size), bounce, request, activity});
     };
     add(buffered, 0, head, false);
-    add(direct, head, pages, direct->direct() && !(own_buffer && head == 0));
+    add(direct, head, pages, direct->direct() && !(own_buffer && head % limits::page_bytes == 0));
     add(buffered, head + pages, bytes.size() - head - pages, false);
     return handle;
   }
@@ -309,8 +319,14 @@ void Stream::close() {
   direct->close();
 }
 
-Engine::Engine(const IoOptions& options)
-    : state_(new State(options), [](State* state) {
+Engine::Engine(const IoOptions& options) : Engine(options, os_page_bytes()) {}
+
+Engine engine_for_pages(const IoOptions& options, std::size_t page_bytes) {
+  return {options, page_bytes};
+}
+
+Engine::Engine(const IoOptions& options, std::size_t page_bytes)
+    : state_(new State(options, page_bytes), [](State* state) {
         if (state->process == process_id()) delete state; // a forked child has no threads to join
       }) {
   const auto staffing = state_->context.staffing(UINT32_MAX, options.block_size_bytes);

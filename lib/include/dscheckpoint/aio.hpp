@@ -73,7 +73,7 @@ public:
   // Bytes pass through the engine's own buffers. Reading past the end is a failure.
   Request read(std::uint64_t offset, std::span<std::byte> out);
   Request write(std::uint64_t offset, std::span<const std::byte> bytes);
-  // The same for the start of a Buffer, with no copy if `offset` is page-aligned.
+  // The same for the start of a Buffer, with no copy if `offset` is a multiple of 4096.
   Request read(std::uint64_t offset, Buffer& out, std::size_t size_bytes);
   Request write(std::uint64_t offset, const Buffer& bytes, std::size_t size_bytes);
 
@@ -103,6 +103,9 @@ public:
   [[nodiscard]] Statistics statistics() const;
 
 private:
+  friend Engine engine_for_pages(const IoOptions& options, std::size_t page_bytes);
+  Engine(const IoOptions& options, std::size_t page_bytes);
+
   std::shared_ptr<State> state_;
 };
 
