@@ -4,6 +4,7 @@
 #include "checkpoint/attempt.hpp"
 #include "checkpoint/directory.hpp"
 #include "format/checksum.hpp"
+#include "format/names.hpp"
 
 #include <set>
 
@@ -32,6 +33,27 @@ void remove_workspace(aio::Context& context, const aio::Path& path) {
   }
 }
 
+// The ID that starts as `id` does, and whose second half is a checksum of the first.
+std::string with_check_digits(std::string_view id) {
+  constexpr std::size_t half = format::id_digits / 2;
+  const std::string seed = text("{}{}", workspace_prefix, id.substr(0, half));
+  return text("{}{:016x}", id.substr(0, half), format::checksum(bytes_of(seed)).low);
+}
+
+// A workspace has an empty regular lock file, and nothing but folders under its other two names.
+// A power cut can lose the lock file and keep the folder. Then only the check digits show that we
+// made it, as no other ID has them but by a chance of one in 2^64.
+bool is_workspace(aio::Context& context, const aio::Path& path, std::string_view id) {
+  const auto lock = aio::status_if_present(context, lock_of(path), aio::Links::keep);
+  const bool proven = lock ? lock->type == aio::FileType::regular && lock->size_bytes == 0
+                           : id == with_check_digits(id);
+  const auto is_folder_or_absent = [&](const aio::Path& name) {
+    const auto found = aio::status_if_present(context, name, aio::Links::keep);
+    return !found || found->type == aio::FileType::directory;
+  };
+  return proven && is_folder_or_absent(path) && is_folder_or_absent(spare_name_of(path));
+}
+
 } // namespace
 
 Workspace::Workspace(aio::Context& context, const aio::Path& home) : context_(context) {
@@ -41,7 +63,7 @@ Workspace::Workspace(aio::Context& context, const aio::Path& home) : context_(co
     constexpr unsigned most_tries = 8;
     for (unsigned tries = 0; tries < most_tries; ++tries) {
       remove();
-      path_ = home / text("{}{}", workspace_prefix, checkpoint::new_id());
+      path_ = home / text("{}{}", workspace_prefix, with_check_digits(checkpoint::new_id()));
       lock_ = std::make_unique<aio::File>(context, lock_of(path_), aio::Access::create);
       if (lock_->try_lock().cause != aio::Cause::locked &&
           aio::status_if_present(context, lock_of(path_)))
@@ -71,17 +93,19 @@ void Workspace::remove() noexcept {
 }
 
 void clear_abandoned_workspaces(aio::Context& context, const aio::Path& home) {
-  std::set<aio::Path> found;
+  std::set<std::string> ids;
   checkpoint::tidying(context, [&] {
     for (const std::string& name : aio::list_directory(context, home)) {
       if (!name.starts_with(workspace_prefix)) continue;
-      const std::string stem = name.substr(0, name.find('.', 1));
-      if (format::from_hex(stem.substr(workspace_prefix.size()))) found.insert(home / stem);
+      const std::string id = name.substr(workspace_prefix.size(), format::id_digits);
+      if (format::from_hex(id)) ids.insert(id);
     }
   });
-  for (const aio::Path& path : found) {
+  for (const std::string& id : ids) {
+    const aio::Path path = home / text("{}{}", workspace_prefix, id);
     checkpoint::tidying(context, [&] {
-      if (checkpoint::may_be_running(context, lock_of(path))) return;
+      if (!is_workspace(context, path, id) || checkpoint::may_be_running(context, lock_of(path)))
+        return;
       // Should the export be alive after all, it cannot publish a folder that has moved.
       const aio::Status moved = aio::rename_path(context, path, spare_name_of(path), true);
       if (moved.cause != aio::Cause::not_found) aio::check(moved, path);

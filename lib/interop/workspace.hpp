@@ -27,7 +27,8 @@ private:
   bool left_behind_ = false;
 };
 
-// Removes the workspaces of exports that were killed. Failures are warnings.
+// Removes the workspaces of exports that were killed, and nothing that only has such a name.
+// Failures are warnings.
 void clear_abandoned_workspaces(aio::Context& context, const aio::Path& home);
 
 } // namespace dscheckpoint::interop
