@@ -10,6 +10,7 @@ namespace {
 constexpr const char* save_details = R"(
 SRC is a safetensors file, the index of a sharded set, a folder or any other file.
 A torch, .npz or .npy file that is named as SRC is converted to tensors and state.
+A checkpoint in SRC is verified and then stored as plain files. It is not copied.
 CKPT is the checkpoint's directory, which is created.
 
 Examples:

@@ -23,7 +23,8 @@ Archive::Archive(aio::Context& context, aio::Path path, Region file,
 }
 
 Region Archive::region(std::size_t index) const {
-  return {shared_from_this(), starts_[index], entries_[index].size_bytes};
+  return {shared_from_this(), starts_[index], entries_[index].size_bytes,
+          entries_[index].deflated()};
 }
 
 void Archive::read(std::uint64_t offset, std::span<std::byte> out) const {

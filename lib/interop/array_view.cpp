@@ -5,52 +5,8 @@
 
 #include <algorithm>
 #include <cstring>
-#include <list>
-#include <mutex>
 
 namespace dscheckpoint::interop {
-
-// One block of a transposed matrix takes a few bytes from every row of the file. Gathering many
-// blocks at once makes those reads fewer and longer.
-class SlabCache {
-public:
-  struct Slab {
-    std::shared_ptr<const void> view; // a token that no later view can have the address of
-    std::uint64_t start = 0;
-    std::uint64_t size_bytes = 0;
-    std::mutex mutex;
-    std::vector<std::byte> bytes; // empty until it is gathered
-  };
-
-  explicit SlabCache(std::size_t slab_bytes) : slab_bytes_(slab_bytes) {}
-
-  [[nodiscard]] std::size_t slab_bytes() const { return slab_bytes_; }
-
-  std::shared_ptr<Slab> get(const std::shared_ptr<const void>& view, std::uint64_t start,
-                            std::uint64_t size_bytes) {
-    constexpr std::size_t most_slabs = 64;
-    const std::lock_guard lock(mutex_);
-    for (const auto& slab : recent_) {
-      if (slab->view == view && slab->start == start) return slab;
-    }
-    held_bytes_ += size_bytes;
-    while (!recent_.empty() && (held_bytes_ > 2 * slab_bytes_ || recent_.size() == most_slabs)) {
-      held_bytes_ -= recent_.back()->size_bytes;
-      recent_.pop_back();
-    }
-    auto slab = recent_.emplace_front(std::make_shared<Slab>());
-    slab->view = view;
-    slab->start = start;
-    slab->size_bytes = size_bytes;
-    return slab;
-  }
-
-private:
-  std::size_t slab_bytes_;
-  std::mutex mutex_;
-  std::list<std::shared_ptr<Slab>> recent_;
-  std::uint64_t held_bytes_ = 0;
-};
 
 namespace {
 
@@ -80,14 +36,21 @@ public:
   ScatteredView(Region storage, std::vector<ViewAxis> axes, std::uint64_t run_bytes,
                 std::shared_ptr<SlabCache> cache)
       : storage_(std::move(storage)), axes_(std::move(axes)), run_bytes_(run_bytes),
-        cache_(std::move(cache)) {
-    while (cut_ + 1 < axes_.size() && axes_[cut_].target_stride > cache_->slab_bytes()) ++cut_;
+        cache_(std::move(cache)), slab_bytes_(cache_->slab_bytes()),
+        reads_runs_(run_bytes_ >= worth_a_read_bytes) {
+    // Each step back inflates the storage again, so such a view is gathered whole if it may be.
+    if (storage_.deflated && !runs_forwards()) {
+      if (storage_.size_bytes > slab_bytes_) {
+        slab_bytes_ = std::min(storage_.size_bytes, cache_->large_slab_bytes());
+      }
+      reads_runs_ = reads_runs_ && run_bytes_ >= slab_bytes_;
+    }
+    while (cut_ + 1 < axes_.size() && axes_[cut_].target_stride > slab_bytes_) ++cut_;
   }
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
     while (!out.empty()) {
-      const std::size_t done =
-          run_bytes_ >= worth_a_read_bytes ? read_run(offset, out) : read_slab(offset, out);
+      const std::size_t done = reads_runs_ ? read_run(offset, out) : read_slab(offset, out);
       offset += done;
       out = out.subspan(done);
     }
@@ -98,6 +61,16 @@ public:
 private:
   static constexpr std::uint64_t worth_a_read_bytes = 4096;
   static constexpr std::uint64_t window_bytes = 1 << 20;
+
+  // Whether each run lies after the one before it in the storage.
+  [[nodiscard]] bool runs_forwards() const {
+    std::uint64_t span_bytes = run_bytes_;
+    for (auto axis = axes_.rbegin(); axis != axes_.rend(); ++axis) {
+      if (axis->source_stride < span_bytes) return false;
+      span_bytes += (axis->length - 1) * axis->source_stride;
+    }
+    return true;
+  }
 
   [[nodiscard]] std::uint64_t source_offset(std::uint64_t offset) const {
     std::uint64_t place = offset % run_bytes_;
@@ -117,7 +90,7 @@ private:
   [[nodiscard]] std::size_t read_slab(std::uint64_t offset, std::span<std::byte> out) const {
     std::vector<ViewAxis> axes(axes_.begin() + static_cast<std::ptrdiff_t>(cut_), axes_.end());
     ViewAxis& cut = axes.front();
-    const std::uint64_t step = std::max<std::uint64_t>(1, cache_->slab_bytes() / cut.target_stride);
+    const std::uint64_t step = std::max<std::uint64_t>(1, slab_bytes_ / cut.target_stride);
     const std::uint64_t index = offset / cut.target_stride % cut.length;
     const std::uint64_t start =
         round_down(offset, cut.target_stride) - index % step * cut.target_stride;
@@ -128,17 +101,9 @@ private:
       gather(axes, source_offset(start), out.data(), window);
       return size;
     }
-    const auto slab = cache_->get(token_, start, size);
-    {
-      const std::lock_guard lock(slab->mutex);
-      if (slab->bytes.empty()) {
-        std::vector<std::byte> bytes(size);
-        gather(axes, source_offset(start), bytes.data(), window);
-        slab->bytes = std::move(bytes);
-      }
-    }
     const std::size_t part = std::min(out.size(), start + size - offset);
-    std::memcpy(out.data(), slab->bytes.data() + (offset - start), part);
+    cache_->read({token_, start, size}, offset - start, out.first(part),
+                 [&](std::byte* slab) { gather(axes, source_offset(start), slab, window); });
     return part;
   }
 
@@ -146,6 +111,7 @@ private:
   // thus go forwards through the storage.
   void gather(std::vector<ViewAxis>& axes, std::uint64_t from, std::byte* to,
               std::vector<std::byte>& window) const {
+    cache_->poll();
     std::uint64_t span_bytes = run_bytes_;
     ViewAxis* widest = nullptr;
     for (ViewAxis& axis : axes) {
@@ -184,6 +150,8 @@ private:
   std::vector<ViewAxis> axes_; // outermost first
   std::uint64_t run_bytes_;
   std::shared_ptr<SlabCache> cache_;
+  std::uint64_t slab_bytes_;
+  bool reads_runs_; // each by itself, with no slab
   std::shared_ptr<const void> token_ = std::make_shared<char>();
   std::size_t cut_ = 0;
 };
@@ -227,10 +195,6 @@ private:
 };
 
 } // namespace
-
-std::shared_ptr<SlabCache> make_slab_cache(std::size_t slab_bytes) {
-  return std::make_shared<SlabCache>(slab_bytes);
-}
 
 ArrayView ArrayView::dense(std::uint64_t element_bytes, const Shape& shape, bool fortran_order) {
   ArrayView view{element_bytes, shape, Shape(shape.size())};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "interop/region.hpp"
+#include "interop/slab_cache.hpp"
 
 namespace dscheckpoint::interop {
 
@@ -24,10 +25,6 @@ struct Recoding {
   bool conjugate = false;
   bool negate = false;
 };
-
-// The few slabs that the scattered views of one operation have gathered lately.
-class SlabCache;
-std::shared_ptr<SlabCache> make_slab_cache(std::size_t slab_bytes = std::size_t{32} << 20);
 
 // Throws ErrorKind::damaged if the view reaches past `storage`.
 Region row_major(const Region& storage, const ArrayView& view,

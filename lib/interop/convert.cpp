@@ -2,6 +2,7 @@
 
 #include "base/failure.hpp"
 #include "interop/npy.hpp"
+#include "interop/shard_set.hpp"
 #include "interop/torch_state.hpp"
 
 #include <algorithm>
@@ -90,10 +91,12 @@ void write_npz(StateBuilder& out, Archive& archive, const std::string& prefix) {
 void write_set(aio::Context& context, StateBuilder& out, const Conversion& set,
                const std::string& prefix) {
   std::set<std::string> taken;
+  ShardContents keys;
   out.tree.begin_object().key("dict").begin_array();
   for (const auto& shard : set.shards) {
     const aio::Path& path = shard.second->path();
     const auto takes = [&](std::string_view key) {
+      keys[shard.first].emplace_back(key);
       const auto listed = set.weights.find(std::string(key));
       return (listed == set.weights.end() || listed->second == shard.first) &&
              taken.emplace(key).second;
@@ -116,6 +119,14 @@ void write_set(aio::Context& context, StateBuilder& out, const Conversion& set,
       }
     }
   });
+  const Surplus surplus = find_surplus(set.weights, keys);
+  const std::string index = to_utf8(set.file->path());
+  for (const Duplicates& duplicates : surplus.duplicates) {
+    context.warn(text("{}: {}; it is left out", index, duplicates_text(duplicates)));
+  }
+  for (const auto& [shard, tensors] : surplus.unlisted) {
+    context.warn(text("{}: {}", index, unlisted_text(shard, tensors)));
+  }
 }
 
 void write_conversion(aio::Context& context, StateBuilder& out, const Conversion& conversion,
@@ -147,18 +158,27 @@ void convert_file(aio::Context& context, StateBuilder& out, const aio::Path& pat
   });
 }
 
-void convert_sources(aio::Context& context, const std::vector<Conversion>& conversions,
-                     Contents& contents) {
-  if (conversions.empty()) return;
-  StateBuilder out(contents);
-  if (conversions.size() == 1 && contents.tensors.empty()) {
+void convert_sources(OpenFiles& files, const std::vector<Conversion>& conversions,
+                     Contents& contents, bool in_group) {
+  // A rank lists even plain tensors: another may convert a file, and a state has all or none.
+  if (conversions.empty() && (!in_group || contents.tensors.empty())) return;
+  aio::Context& context = files.context();
+  StateBuilder out(contents,
+                   {.most_slabs = context.staffing(UINT32_MAX, 0).workers + std::size_t{1},
+                    .poll = [&files] { files.poll(); }});
+  if (conversions.size() == 1 && contents.tensors.empty() && !in_group) {
     write_conversion(context, out, conversions.front(), "");
     return out.finish();
   }
+  const auto write_key = [&](std::string_view key) {
+    in_group ? out.tree.key(key) : out.tree.string(key);
+  };
   std::map<std::string, std::size_t> uses;
-  out.tree.begin_object().key("dict").begin_array();
+  out.tree.begin_object().key("dict");
+  in_group ? out.tree.begin_object().key("union").begin_object() : out.tree.begin_array();
   for (const TensorData& tensor : contents.tensors) {
-    out.tree.string(tensor.name).begin_object().key("tensor").string(tensor.name).end_object();
+    write_key(tensor.name);
+    out.tree.begin_object().key("tensor").string(tensor.name).end_object();
     ++uses[tensor.name];
   }
   for (const Conversion& conversion : conversions) {
@@ -173,10 +193,11 @@ void convert_sources(aio::Context& context, const std::vector<Conversion>& conve
     if (std::ranges::find(contents.tensors, key, &TensorData::name) != contents.tensors.end()) {
       refuse("a tensor and a file would both be named {}; rename the file", quote(key));
     }
-    out.tree.string(key);
+    write_key(key);
     write_conversion(context, out, conversion, key);
   }
-  out.tree.end_array().end_object();
+  in_group ? out.tree.end_object().end_object() : out.tree.end_array();
+  out.tree.end_object();
   out.finish();
 }
 

@@ -11,8 +11,9 @@ void convert_file(aio::Context& context, StateBuilder& out, const aio::Path& pat
                   const Region& file, ForeignKind kind, const std::string& prefix);
 
 // Adds the tensors of `conversions`, and sets the state. A lone one is the state itself. Several,
-// or one beside tensors that `contents` already has, become the members of a dictionary.
-void convert_sources(aio::Context& context, const std::vector<Conversion>& conversions,
-                     Contents& contents);
+// or one beside tensors that `contents` already has, become the members of a dictionary. With
+// `in_group` it is always a dictionary, which takes the members of the other ranks too.
+void convert_sources(OpenFiles& files, const std::vector<Conversion>& conversions,
+                     Contents& contents, bool in_group = false);
 
 } // namespace dscheckpoint::interop

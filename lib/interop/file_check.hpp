@@ -9,7 +9,15 @@ namespace dscheckpoint::interop {
 struct FileCheck {
   ForeignReport report;
   std::optional<std::vector<std::string>> tensor_names; // none if damage or a limit hides them
+  std::optional<std::vector<std::string>> root_keys;    // of a torch file that holds a dictionary
 };
+
+// Both report what is wrong, and throw only a cancellation.
+FileCheck check_file(aio::Context& context, const aio::Path& path, ForeignKind kind);
+ForeignReport check_set(aio::Context& context, const aio::Path& index);
+// Runs `work`, and adds its faults to the report. Those that name no file get `path`.
+void collecting_faults(ForeignReport& report, const aio::Path& path,
+                       const std::function<void()>& work);
 
 // Each throws what keeps it from going on, and adds the other faults to the report.
 void check_zip(aio::Context& context, FileScan& scan, FileCheck& check); // torch and .npz

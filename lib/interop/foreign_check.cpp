@@ -1,34 +1,13 @@
-// check_foreign(): files of each kind, and sets of them against their index.
-#include "aio/paths.hpp"
+// check_foreign(): a file of each kind.
 #include "base/failure.hpp"
 #include "interop/file_check.hpp"
 #include "interop/npy.hpp"
 #include "interop/source_tree.hpp"
 
-#include <algorithm>
-#include <iterator>
-#include <unordered_set>
-
 namespace dscheckpoint::interop {
 namespace {
 
 constexpr std::string_view copy_advice = "Get another copy of the file";
-
-void collecting_faults(ForeignReport& report, const aio::Path& path,
-                       const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const Error& error) {
-    if (error.kind() == ErrorKind::interrupted) throw;
-    report.faults.insert(report.faults.end(), error.faults().begin(), error.faults().end());
-  }
-  for (Fault& fault : report.faults) {
-    if (!fault.path.empty()) continue;
-    fault.path = to_utf8(path);
-    if (fault.operation.empty()) fault.operation = "check";
-    if (fault.advice.empty() && fault.kind == ErrorKind::damaged) fault.advice = copy_advice;
-  }
-}
 
 void check_safetensors(FileScan& scan, FileCheck& check) {
   const TensorFile file = read_tensor_file(scan.region());
@@ -46,12 +25,30 @@ void check_by_kind(aio::Context& context, FileScan& scan, FileCheck& check) {
   case ForeignKind::torch_legacy: return check_legacy_torch(scan, check);
   case ForeignKind::safetensors: return check_safetensors(scan, check);
   case ForeignKind::npy: {
-    const std::uint64_t count = numpy::check_arrays(scan.region());
+    const std::uint64_t count = numpy::check_arrays(scan.region(), Poller(context));
     scan_unchecksummed(scan, {}, check);
     check.report.tensor_count = count;
     return;
   }
   case ForeignKind::sharded_set: refuse("an index cannot be a shard");
+  }
+}
+
+} // namespace
+
+void collecting_faults(ForeignReport& report, const aio::Path& path,
+                       const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::interrupted) throw;
+    report.faults.insert(report.faults.end(), error.faults().begin(), error.faults().end());
+  }
+  for (Fault& fault : report.faults) {
+    if (!fault.path.empty()) continue;
+    fault.path = to_utf8(path);
+    if (fault.operation.empty()) fault.operation = "check";
+    if (fault.advice.empty() && fault.kind == ErrorKind::damaged) fault.advice = copy_advice;
   }
 }
 
@@ -74,63 +71,6 @@ FileCheck check_file(aio::Context& context, const aio::Path& path, ForeignKind k
   }
   return check;
 }
-
-// The tensors of each shard, by the name that the index gives it.
-std::map<std::string, std::vector<std::string>> shards_in(const safetensors::WeightMap& weights) {
-  std::map<std::string, std::vector<std::string>> shards;
-  for (const auto& [tensor, shard] : weights) shards[shard].push_back(tensor);
-  return shards;
-}
-
-void check_member(aio::Context& context, const aio::Path& index, const std::string& shard,
-                  const std::vector<std::string>& listed, ForeignReport& report) {
-  const aio::Path path = report.members.emplace_back(aio::path_below(index.parent_path(), shard));
-  const bool checksummed_so_far = std::exchange(report.checksummed, false);
-  amending([&] { shard_status(context, index, shard); },
-           [&](Fault& fault) { fault.tensors = listed; });
-  ForeignKind kind = ForeignKind::safetensors;
-  if (is_torch_index_name(to_utf8(index.filename()))) {
-    const bool is_legacy = recognise_foreign(context, path) == ForeignKind::torch_legacy;
-    kind = is_legacy ? ForeignKind::torch_legacy : ForeignKind::torch;
-  }
-  FileCheck member = check_file(context, path, kind);
-  report.checksummed = checksummed_so_far && member.report.checksummed;
-  report.size_bytes += member.report.size_bytes;
-  report.bytes_checked += member.report.bytes_checked;
-  for (Fault& fault : member.report.faults) {
-    if (!member.tensor_names && fault.tensors.empty()) fault.tensors = listed;
-    report.faults.push_back(std::move(fault));
-  }
-  if (!member.tensor_names) return;
-  const std::unordered_set<std::string_view> held(member.tensor_names->begin(),
-                                                  member.tensor_names->end());
-  Fault missing{.kind = ErrorKind::damaged, .advice = std::string(index_advice)};
-  std::ranges::copy_if(listed, std::back_inserter(missing.tensors),
-                       [&](const std::string& name) { return !held.contains(name); });
-  if (missing.tensors.empty()) return;
-  missing.cause = text("{} lacks {} that the index puts there", quote(shard),
-                       counted(missing.tensors.size(), "tensor"));
-  throw Error(std::move(missing));
-}
-
-ForeignReport check_set(aio::Context& context, const aio::Path& index) {
-  ForeignReport report{.kind = ForeignKind::sharded_set};
-  safetensors::WeightMap weights;
-  collecting_faults(report, index, [&] {
-    const Region file = open_region(context, index);
-    report.size_bytes = file.size_bytes;
-    weights = read_index(file);
-  });
-  report.tensor_count = weights.size();
-  report.checksummed = !weights.empty();
-  for (const auto& shard : shards_in(weights)) {
-    collecting_faults(report, index,
-                      [&] { check_member(context, index, shard.first, shard.second, report); });
-  }
-  return report;
-}
-
-} // namespace
 
 bool overlaps(const Fault& failed_read, FileScan::Range range) {
   const std::uint64_t offset = failed_read.offset.value_or(0);
@@ -155,16 +95,6 @@ void scan_unchecksummed(FileScan& scan, const std::vector<TensorSpan>& spans, Fi
 ForeignReport check_foreign(aio::Context& context, const aio::Path& path, ForeignKind kind) {
   return kind == ForeignKind::sharded_set ? check_set(context, path)
                                           : check_file(context, path, kind).report;
-}
-
-std::vector<aio::Path> set_members(aio::Context& context, const aio::Path& index) {
-  const safetensors::WeightMap weights =
-      parsing(index, download_advice, [&] { return read_index(open_region(context, index)); });
-  std::vector<aio::Path> members;
-  for (const auto& shard : shards_in(weights)) {
-    members.push_back(aio::path_below(index.parent_path(), shard.first));
-  }
-  return members;
 }
 
 } // namespace dscheckpoint::interop

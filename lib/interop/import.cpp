@@ -1,18 +1,16 @@
-// Source files become tensors, state and attachments.
+#include "interop/import.hpp"
+
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/writer.hpp"
-#include "dscheckpoint/files.hpp"
 #include "interop/convert.hpp"
+#include "interop/shard_set.hpp"
 
-#include "aio/location.hpp"
 #include <algorithm>
 #include <set>
 #include <unordered_map>
 #include <unordered_set>
 
-namespace dscheckpoint {
-namespace interop {
+namespace dscheckpoint::interop {
 namespace {
 
 using TensorFiles = std::map<std::string, TensorFile>; // by stored path
@@ -51,13 +49,59 @@ void check_index(const safetensors::WeightMap& weights, const TensorFiles& files
   }
 }
 
-// The files that share a tensor name with another, and the other shards of their sets.
-std::set<std::string> files_to_qualify(const SourceTree& tree, const TensorFiles& files) {
+using SecondCopies = std::set<std::pair<std::string, std::string>>; // stored path, tensor
+
+// Warns of all that the shards of a set hold beyond their index.
+SecondCopies review_set(aio::Context& context, const aio::Path& index,
+                        const safetensors::WeightMap& weights, const TensorFiles& files,
+                        const std::vector<std::string>& unindexed) {
+  std::set<std::string> shards = shards_of(weights);
+  for (std::string& leftover : leftover_shards(weights, unindexed)) {
+    shards.insert(std::move(leftover));
+  }
+  ShardContents contents;
+  for (const std::string& shard : shards) {
+    for (const auto& entry : files.at(shard).header.tensors) contents[shard].push_back(entry.name);
+  }
+  const Surplus surplus = find_surplus(weights, contents);
+  SecondCopies copies;
+  for (const Duplicates& duplicates : surplus.duplicates) {
+    for (const std::string& tensor : duplicates.tensors) copies.emplace(duplicates.other, tensor);
+    context.warn(text("{}: {}; it is named {}", to_utf8(index), duplicates_text(duplicates),
+                      quote(duplicates.other + ":NAME")));
+  }
+  for (const auto& [shard, tensors] : surplus.unlisted) {
+    context.warn(text("{}: {}", to_utf8(index), unlisted_text(shard, tensors)));
+  }
+  return copies;
+}
+
+SecondCopies check_sets(aio::Context& context, const SourceTree& tree, const TensorFiles& files) {
+  std::set<std::string> indexed;
+  for (const auto& [name, weights] : tree.indexes) indexed.merge(shards_of(weights));
+  std::vector<std::string> unindexed;
+  for (const auto& [name, file] : files) {
+    if (!indexed.contains(name)) unindexed.push_back(name);
+  }
+  SecondCopies copies;
+  for (const auto& index : tree.indexes) {
+    const aio::Path& path = tree.files.at(index.first)->path();
+    parsing(path, index_advice, [&] { check_index(index.second, files); });
+    copies.merge(review_set(context, path, index.second, files, unindexed));
+  }
+  return copies;
+}
+
+// The files that share a tensor name with another, and the other shards of their sets. A second
+// copy within a set does not count: the index says which one has the name.
+std::set<std::string> files_to_qualify(const SourceTree& tree, const TensorFiles& files,
+                                       const SecondCopies& copies) {
   if (files.size() == 1) return {};
   std::set<std::string> clashing;
   std::unordered_map<std::string_view, const std::string*> first_holder;
   for (const auto& [name, file] : files) {
     for (const safetensors::Entry& entry : file.header.tensors) {
+      if (!copies.empty() && copies.contains({name, entry.name})) continue;
       const auto [holder, is_new] = first_holder.try_emplace(entry.name, &name);
       if (!is_new) clashing.insert({name, *holder->second});
     }
@@ -71,13 +115,12 @@ std::set<std::string> files_to_qualify(const SourceTree& tree, const TensorFiles
   return clashing;
 }
 
-Contents describe(aio::Context& context, const SourceTree& tree) {
+} // namespace
+
+Contents describe_sources(OpenFiles& files, const SourceTree& tree, bool in_group) {
   TensorFiles tensor_files = read_headers(tree);
-  for (const auto& index : tree.indexes) {
-    parsing(tree.files.at(index.first)->path(), index_advice,
-            [&] { check_index(index.second, tensor_files); });
-  }
-  const std::set<std::string> qualified = files_to_qualify(tree, tensor_files);
+  const SecondCopies copies = check_sets(files.context(), tree, tensor_files);
+  const std::set<std::string> qualified = files_to_qualify(tree, tensor_files, copies);
   Contents contents{.directories = tree.empty_directories};
   for (const auto& [name, source] : tree.files) {
     const auto found = tensor_files.find(name);
@@ -87,33 +130,32 @@ Contents describe(aio::Context& context, const SourceTree& tree) {
     }
     auto& [header, data_offset] = found->second;
     FileData file{name, {source, 0, data_offset}, {}, std::move(header.metadata)};
-    const std::string prefix = qualified.contains(name) ? name + ":" : "";
+    const bool qualify_all = qualified.contains(name);
     for (safetensors::Entry& entry : header.tensors) {
-      file.tensors.push_back(prefix + entry.name);
+      const bool qualify = qualify_all || (!copies.empty() && copies.contains({name, entry.name}));
+      file.tensors.push_back(qualify ? text("{}:{}", name, entry.name) : entry.name);
       contents.tensors.push_back({file.tensors.back(), entry.dtype, std::move(entry.shape),
                                   Data(source, data_offset + entry.offset, entry.size_bytes)});
     }
     contents.files.push_back(std::move(file));
   }
-  convert_sources(context, tree.conversions, contents);
+  convert_sources(files, tree.conversions, contents, in_group);
   return contents;
 }
 
-} // namespace
-
 Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind) {
   if (kind == ForeignKind::safetensors || kind == ForeignKind::sharded_set) {
-    return describe(files.context(), collect_sources(files, {path}, {}));
+    return describe_sources(files, collect_sources(files, {path}, {}));
   }
   const auto file =
       std::make_shared<SourceFile>(files, path, aio::path_status(files.context(), path));
   Contents contents;
-  convert_sources(files.context(), {{to_utf8(path.filename()), kind, file}}, contents);
+  convert_sources(files, {{to_utf8(path.filename()), kind, file}}, contents);
   return contents;
 }
 
 Contents open_folder(OpenFiles& files, const aio::Path& folder) {
-  return describe(files.context(), collect_sources(files, {folder}, {}));
+  return describe_sources(files, collect_sources(files, {folder}, {}));
 }
 
 void confirm_foreign(const Contents& contents) {
@@ -123,21 +165,4 @@ void confirm_foreign(const Contents& contents) {
   }
 }
 
-} // namespace interop
-
-SaveResult save_files(const std::vector<std::filesystem::path>& sources,
-                      const std::filesystem::path& checkpoint, const SaveOptions& options,
-                      const Metadata& metadata) {
-  aio::Context context(options.io);
-  const aio::Path directory = aio::locate(context, checkpoint);
-  std::vector<aio::Path> paths;
-  paths.reserve(sources.size());
-  for (const aio::Path& source : sources) paths.push_back(aio::locate(context, source));
-  interop::OpenFiles files(context);
-  Contents contents = interop::describe(context, interop::collect_sources(files, paths, directory));
-  contents.metadata = metadata;
-  return context.with_statistics(
-      [&] { return checkpoint::write(context, contents, directory, options); });
-}
-
-} // namespace dscheckpoint
+} // namespace dscheckpoint::interop

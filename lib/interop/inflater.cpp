@@ -1,6 +1,7 @@
 #include "interop/inflater.hpp"
 
 #include "base/failure.hpp"
+#include "base/numbers.hpp"
 
 #include <algorithm>
 #include <zlib.h>
@@ -24,6 +25,12 @@ public:
 
   [[nodiscard]] const Entry* entry() const { return entry_; }
   [[nodiscard]] std::uint64_t position() const { return position_; }
+
+  void drop_input() {
+    taken_ -= input_.size() - input_used_;
+    std::string().swap(input_);
+    input_used_ = 0;
+  }
 
   void skip_to(const interop::Region& file, std::uint64_t offset) {
     std::vector<std::byte> unused(std::min(offset - position_, step_bytes));
@@ -91,24 +98,43 @@ private:
 Inflater::Inflater(interop::Region file) : file_(std::move(file)) {}
 Inflater::~Inflater() = default;
 
+void Inflater::skip_and_mark(Cursor& cursor, std::uint64_t offset) {
+  constexpr std::size_t most_marks = 512; // of about 40 KiB each
+  const std::uint64_t spacing =
+      std::max<std::uint64_t>(256 << 10, cursor.entry()->size_bytes / (most_marks / 2));
+  for (std::uint64_t mark = round_up(cursor.position() + 1, spacing); mark <= offset;
+       mark += spacing) {
+    cursor.skip_to(file_, mark);
+    marks_.emplace_front(cursor).drop_input();
+    if (marks_.size() > most_marks) marks_.pop_back();
+  }
+  cursor.skip_to(file_, offset);
+}
+
 void Inflater::read(const Entry& entry, std::uint64_t offset, std::span<std::byte> out) {
   constexpr std::size_t most_cursors = 32;
   const std::lock_guard lock(mutex_);
-  auto nearest = cursors_.end();
-  for (auto cursor = cursors_.begin(); cursor != cursors_.end(); ++cursor) {
-    if (cursor->entry() != &entry || cursor->position() > offset) continue;
-    if (nearest == cursors_.end() || cursor->position() > nearest->position()) nearest = cursor;
-  }
+  const Cursor* nearest = nullptr;
+  const auto search = [&](const std::list<Cursor>& list) {
+    for (const Cursor& cursor : list) {
+      if (cursor.entry() != &entry || cursor.position() > offset) continue;
+      if (nearest == nullptr || cursor.position() > nearest->position()) nearest = &cursor;
+    }
+  };
   // It is out of the list while it moves, so that one which fails is gone.
   std::list<Cursor> moving;
-  if (nearest == cursors_.end()) {
-    moving.emplace_back(entry);
-  } else if (nearest->position() == offset) {
-    moving.splice(moving.end(), cursors_, nearest);
+  const auto waiting = std::ranges::find_if(cursors_, [&](const Cursor& cursor) {
+    return cursor.entry() == &entry && cursor.position() == offset;
+  });
+  if (waiting != cursors_.end()) {
+    moving.splice(moving.end(), cursors_, waiting);
   } else {
-    moving.emplace_back(*nearest); // the original waits for the worker that was overtaken
+    search(cursors_);
+    search(marks_);
+    // The original waits for the worker that was overtaken.
+    nearest != nullptr ? moving.emplace_back(*nearest) : moving.emplace_back(entry);
+    skip_and_mark(moving.front(), offset);
   }
-  moving.front().skip_to(file_, offset);
   moving.front().read(file_, out);
   if (moving.front().position() == entry.size_bytes) return;
   cursors_.splice(cursors_.begin(), moving);

@@ -186,10 +186,11 @@ Header read_header(const interop::Region& file) {
   return header;
 }
 
-std::uint64_t check_arrays(const interop::Region& file) {
+std::uint64_t check_arrays(const interop::Region& file, const std::function<void()>& poll) {
   std::uint64_t count = 0;
   std::uint64_t end = 0;
   do {
+    if (poll) poll();
     if (end > 0 && file.read_text(end, magic.size()) != magic) {
       malformed("{} trailing bytes follow its array", file.size_bytes - end);
     }

@@ -24,7 +24,7 @@ Header read_header(const interop::Region& file);
 Header read_header_alone(const interop::Region& file);
 
 // Checks all the arrays of a file, for np.save can append one to another. Returns their count.
-std::uint64_t check_arrays(const interop::Region& file);
+std::uint64_t check_arrays(const interop::Region& file, const std::function<void()>& poll = {});
 
 // `descr` is a Python literal.
 std::string encode_header(std::string_view descr, const Shape& shape);

@@ -4,6 +4,7 @@
 #include "dscheckpoint/tensor.hpp"
 
 #include <deque>
+#include <functional>
 #include <string>
 
 namespace dscheckpoint::pickle {
@@ -77,7 +78,8 @@ struct Parsed {
 
 // Reads the pickle that `source` starts with. Throws ErrorKind::damaged, with bytes_expected set if
 // `source` ends too soon, or ErrorKind::usage for the text protocol and for what is over a limit.
-Parsed parse(std::string_view source, Graph& graph);
+// It calls `poll` now and then, which may throw to cancel it.
+Parsed parse(std::string_view source, Graph& graph, const std::function<void()>& poll = {});
 
 // A dictionary's key as a part of a dotted name: what str() gives for the usual kinds.
 std::string key_text(const Value& key);

@@ -34,9 +34,10 @@ class Machine {
 public:
   Machine(std::string_view source, Graph& graph) : source_(source), graph_(graph) {}
 
-  Parsed run() {
+  Parsed run(const std::function<void()>& poll) {
     for (std::size_t count = 1;; ++count) {
       check_limit("the count of pickle instructions", count, max_opcodes);
+      if (poll && count % 4096 == 0) poll();
       const auto opcode = static_cast<unsigned char>(take(1).front());
       if (opcode == '.') return {pop(), position_, std::move(persistent_ids_)};
       if (!run_atom(opcode) && !run_container(opcode) && !run_call(opcode) && !run_memory(opcode)) {
@@ -313,6 +314,8 @@ private:
 
 } // namespace
 
-Parsed parse(std::string_view source, Graph& graph) { return Machine(source, graph).run(); }
+Parsed parse(std::string_view source, Graph& graph, const std::function<void()>& poll) {
+  return Machine(source, graph).run(poll);
+}
 
 } // namespace dscheckpoint::pickle

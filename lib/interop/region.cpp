@@ -37,7 +37,7 @@ Region Region::holding(std::string bytes) {
 
 Region Region::part(std::uint64_t start, std::uint64_t part_bytes) const {
   check_inside(*this, start, part_bytes);
-  return {source, offset + start, part_bytes};
+  return {source, offset + start, part_bytes, deflated};
 }
 
 void Region::read(std::uint64_t start, std::span<std::byte> out) const {

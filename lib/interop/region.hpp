@@ -9,6 +9,7 @@ struct Region {
   std::shared_ptr<const Source> source;
   std::uint64_t offset = 0;
   std::uint64_t size_bytes = 0;
+  bool deflated = false; // a read costs as much as all that lies between it and an earlier one
 
   static Region holding(std::string bytes);
 

@@ -178,7 +178,13 @@ WeightMap parse_index(std::string_view source) {
     while (file.starts_with("./")) file.remove_prefix(2);
     amending([&] { format::check_stored_path(file); },
              [](Fault& fault) { fault.kind = ErrorKind::damaged; });
-    weights[std::string(member.key)] = file;
+    const auto listed = weights.emplace(member.key, file).first;
+    if (listed->second != file) {
+      throw Error(Fault{.kind = ErrorKind::damaged,
+                        .cause = text("the index puts tensor {} in both {} and {}",
+                                      quote(member.key), quote(listed->second), quote(file)),
+                        .tensors = {listed->first}});
+    }
   }
   return weights;
 }

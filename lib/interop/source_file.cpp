@@ -3,6 +3,8 @@
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 
+#include <algorithm>
+
 namespace dscheckpoint::interop {
 namespace {
 
@@ -32,12 +34,18 @@ std::shared_ptr<aio::File> OpenFiles::get(const aio::Path& path, const aio::File
 
 void SourceFile::read(std::uint64_t offset, std::span<std::byte> out) const {
   const std::shared_ptr<aio::File> file = files_.get(path_, status_);
-  amending([&] { file->read(offset, out); },
-           [](Fault& fault) {
-             if (fault.kind != ErrorKind::damaged) return;
-             fault.cause = "the source changed while it was being read: " + fault.cause;
-             fault.advice = change_advice;
-           });
+  const auto read_in_steps = [&] {
+    constexpr std::size_t step_bytes = std::size_t{16} << 20;
+    for (std::size_t at = 0; at < out.size(); at += step_bytes) {
+      files_.poll();
+      file->read(offset + at, out.subspan(at, std::min(step_bytes, out.size() - at)));
+    }
+  };
+  amending(read_in_steps, [](Fault& fault) {
+    if (fault.kind != ErrorKind::damaged) return;
+    fault.cause = "the source changed while it was being read: " + fault.cause;
+    fault.advice = change_advice;
+  });
 }
 
 void SourceFile::check_unchanged() const {

@@ -41,13 +41,14 @@ std::vector<std::string> distinct_names(const std::vector<aio::Path>& sources) {
 class Collector {
 public:
   Collector(OpenFiles& files, const aio::Path& checkpoint)
-      : files_(files), context_(files.context()),
+      : files_(files), context_(files.context()), checkpoint_(checkpoint),
         destination_(checkpoint.empty() ? std::nullopt
                                         : aio::status_if_present(context_, checkpoint)) {}
 
   void add_source(const aio::Path& path, const std::string& name, bool only_source) {
     const aio::FileStatus status = aio::path_status(context_, path);
-    if (is_destination(status)) refuse("{} is both a source and the checkpoint", to_utf8(path));
+    if (is_destination(path, status))
+      refuse("{} is both a source and the checkpoint", to_utf8(path));
     if (status.type == aio::FileType::regular && add_conversion(path, name, status)) return;
     add(path, only_source && status.type == aio::FileType::directory ? "" : name, status);
   }
@@ -87,12 +88,17 @@ private:
     return true;
   }
 
-  [[nodiscard]] bool is_destination(const aio::FileStatus& status) const {
-    return destination_ && status.type == aio::FileType::directory &&
-           same_file(status, *destination_);
+  [[nodiscard]] bool is_destination(const aio::Path& path, const aio::FileStatus& status) {
+    if (checkpoint_.empty() || status.type != aio::FileType::directory) return false;
+    // Another rank may have created it meanwhile.
+    if (!destination_ && path.filename() == checkpoint_.filename()) {
+      destination_ = aio::status_if_present(context_, checkpoint_);
+    }
+    return destination_ && same_file(status, *destination_);
   }
 
   void add(const aio::Path& path, const std::string& name, const aio::FileStatus& status) {
+    files_.poll();
     if (status.type == aio::FileType::directory) return add_folder(path, name, status);
     if (status.type != aio::FileType::regular) {
       refuse("{} is neither a regular file nor a folder", to_utf8(path));
@@ -110,7 +116,7 @@ private:
   }
 
   void add_folder(const aio::Path& path, const std::string& name, const aio::FileStatus& status) {
-    if (is_destination(status)) return;
+    if (is_destination(path, status)) return;
     if (std::ranges::any_of(open_folders_,
                             [&](const auto& open) { return same_file(open, status); })) {
       refuse("{} is a link to a folder that contains it", to_utf8(path));
@@ -144,6 +150,7 @@ private:
 
   OpenFiles& files_;
   aio::Context& context_;
+  aio::Path checkpoint_;
   std::optional<aio::FileStatus> destination_;
   std::vector<aio::FileStatus> open_folders_;
   std::vector<aio::FileStatus> torch_shards_;

@@ -15,7 +15,8 @@ std::string hex_text(std::string_view bytes) {
   return out;
 }
 
-StateBuilder::StateBuilder(Contents& contents) : contents_(contents) {
+StateBuilder::StateBuilder(Contents& contents, const SlabCache::Settings& settings)
+    : poll(settings.poll), slabs(std::make_shared<SlabCache>(settings)), contents_(contents) {
   for (const TensorData& tensor : contents.tensors) names_.emplace(tensor.name, 1);
   tree.begin_object().key("python");
 }

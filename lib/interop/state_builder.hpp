@@ -17,10 +17,11 @@ std::string hex_text(std::string_view bytes);
 class StateBuilder {
 public:
   // The tensors that `contents` already has keep their names.
-  explicit StateBuilder(Contents& contents);
+  explicit StateBuilder(Contents& contents, const SlabCache::Settings& settings = {});
 
   json::Writer tree; // takes exactly one node
-  const std::shared_ptr<SlabCache> slabs = make_slab_cache();
+  const Poll poll;
+  const std::shared_ptr<SlabCache> slabs;
 
   // Each returns the name given, which is `wanted` unless that is empty or taken.
   std::string add_tensor(const std::string& wanted, DType dtype, Shape shape, const Region& bytes);

@@ -88,7 +88,7 @@ StateWriter::StateWriter(interop::StateBuilder& out, interop::Archive& archive, 
   }
   check_limit("the size of the pickle", archive.entries()[*pickle].size_bytes, pickle::max_bytes);
   source_ = read_record(*pickle, pickle::max_bytes);
-  root_ = pickle::parse(source_, graph_).root;
+  root_ = pickle::parse(source_, graph_, out_.poll).root;
 
   constexpr std::uint64_t allowance_bytes = 16 << 20;
   constexpr std::uint64_t growth = 64;
@@ -149,6 +149,7 @@ std::string StateWriter::name() {
 void StateWriter::write(const Value& value) {
   using pickle::Kind;
   spend(node_cost_bytes);
+  if (++value_count_ % 1024 == 0) out_.poll();
   if (!value.items.empty() && depth_ > max_depth) {
     refuse("it contains itself, or is nested more than {} deep", max_depth);
   }

@@ -64,6 +64,7 @@ private:
   // The keys that lead to the value being written. An exception leaves them as they are.
   std::vector<const Value*> path_;
   std::deque<Value> indices_; // those keys that are positions
+  std::uint64_t value_count_ = 0;
   unsigned depth_ = 0;
   unsigned key_depth_ = 0;
   // A pickle can refer to one value any number of times, and the tree spells each of them out.

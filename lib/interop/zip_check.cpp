@@ -219,6 +219,7 @@ private:
         if (key.kind == pickle::Kind::string && seen.insert(&key).second)
           names.emplace_back(key.bytes);
       }
+      check_.root_keys = names;
     }
     for (const torch::StorageUse& use : uses) {
       names.push_back(use.name);

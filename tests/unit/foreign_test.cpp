@@ -43,7 +43,7 @@ std::string deflated_plainly(std::string_view rest) {
 
 TEST_CASE("any part of any view has the bytes of its elements, whatever the slab", "[foreign]") {
   const std::string bytes = random_bytes(1 << 20, 1);
-  const Region storage = Region::holding(bytes);
+  Region storage = Region::holding(bytes);
   std::mt19937_64 random(2);
   const auto one_of = [&](const Shape& choices) { return choices[random() % choices.size()]; };
   for (int trial = 0; trial < 300; ++trial) {
@@ -53,8 +53,9 @@ TEST_CASE("any part of any view has the bytes of its elements, whatever the slab
       view.strides.push_back(one_of({0, 1, 1, 2, 6, 36, 5000}));
     }
     const std::string expected = element_by_element(bytes, view);
-    const Region rows =
-        row_major(storage, view, interop::make_slab_cache(one_of({1, 20, 90, 9999})));
+    storage.deflated = trial % 2 == 0;
+    const interop::SlabCache::Settings slabs{one_of({1, 20, 90, 9999}), one_of({1, 50, 99'999})};
+    const Region rows = row_major(storage, view, std::make_shared<interop::SlabCache>(slabs));
     INFO(shape_text(view.shape) << " by " << shape_text(view.strides));
     REQUIRE(rows.read_text(0, SIZE_MAX) == expected);
     for (int part = 0; part < 5; ++part) {

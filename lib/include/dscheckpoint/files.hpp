@@ -9,7 +9,11 @@ namespace dscheckpoint {
 // Saves safetensors files, sharded sets named by their index, folders and any other files,
 // streaming them. Torch, .npz and .npy files named in `sources` become tensors and state: see
 // docs/conversion.md. A source that changes meanwhile is an error. docs/cli.md gives the naming
-// rules.
+// rules. A checkpoint among the sources is verified, and stored as plain files.
+//
+// With `options.group` the ranks make one checkpoint of all their sources. A rank may give none. A
+// stored path or a tensor name that two ranks give fails the save on all, as does a source that one
+// cannot read. Converted files always become members of one dictionary, under their names.
 SaveResult save_files(const std::vector<std::filesystem::path>& sources,
                       const std::filesystem::path& checkpoint, const SaveOptions& options = {},
                       const Metadata& metadata = {});
