@@ -95,6 +95,8 @@ std::string new_id() {
   return with_check_digits(format::to_hex(bits));
 }
 
+bool has_check_digits(std::string_view id) { return id == with_check_digits(id); }
+
 bool is_uuid(std::string_view id) {
   return std::string_view("13457").find(id[12]) != id.npos && // the version
          std::string_view("89ab").find(id[16]) != id.npos;    // the variant
@@ -103,7 +105,7 @@ bool is_uuid(std::string_view id) {
 SaveFiles own_files(aio::Context& context, const aio::Path& directory, const std::string& id,
                     const SaveFiles& files, const FileNames& vouched) {
   using format::Role;
-  bool real = id == with_check_digits(id);
+  bool real = has_check_digits(id);
   SaveFiles own{.meetings = files.meetings};
   std::vector<aio::Path> manifests;
   const auto is_own_marker = [&](Role role) {

@@ -10,6 +10,7 @@ namespace dscheckpoint::checkpoint {
 // A new save's ID. Its last eight digits are a checksum of the others, so that even a file that a
 // kill left empty can be told from one that another program named with 32 random digits.
 std::string new_id();
+bool has_check_digits(std::string_view id);
 
 // Whether an ID is one that programs commonly give to files of their own: a UUID without dashes.
 bool is_uuid(std::string_view id);

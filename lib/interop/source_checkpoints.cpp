@@ -3,7 +3,7 @@
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/audit.hpp"
-#include "format/manifest.hpp"
+#include "checkpoint/ownership.hpp"
 #include "format/names.hpp"
 
 #include <set>
@@ -20,9 +20,8 @@ struct FolderSigns {
   // Other programs write a manifest.json too, and one file of a checkpoint is only a file.
   [[nodiscard]] bool is_checkpoint(aio::Context& context, const aio::Path& folder) const {
     if (!whole) return has_manifest && has_save_files;
-    return has_save_files || checkpoint::read_seal(context, folder)
-                                 .value_or("")
-                                 .starts_with(format::manifest_opening);
+    if (has_manifest) return checkpoint::has_own_manifest(context, folder);
+    return !checkpoint::list_own_saves(context, folder).empty();
   }
 };
 

@@ -1,8 +1,8 @@
 #include "interop/workspace.hpp"
 
+#include "aio/paths.hpp"
 #include "base/text.hpp"
-#include "checkpoint/attempt.hpp"
-#include "checkpoint/directory.hpp"
+#include "checkpoint/ownership.hpp"
 #include "format/checksum.hpp"
 #include "format/names.hpp"
 
@@ -33,20 +33,13 @@ void remove_workspace(aio::Context& context, const aio::Path& path) {
   }
 }
 
-// The ID that starts as `id` does, and whose second half is a checksum of the first.
-std::string with_check_digits(std::string_view id) {
-  constexpr std::size_t half = format::id_digits / 2;
-  const std::string seed = text("{}{}", workspace_prefix, id.substr(0, half));
-  return text("{}{:016x}", id.substr(0, half), format::checksum(bytes_of(seed)).low);
-}
-
 // A workspace has an empty regular lock file, and nothing but folders under its other two names.
 // A power cut can lose the lock file and keep the folder. Then only the check digits show that we
-// made it, as no other ID has them but by a chance of one in 2^64.
+// made it.
 bool is_workspace(aio::Context& context, const aio::Path& path, std::string_view id) {
   const auto lock = aio::status_if_present(context, lock_of(path), aio::Links::keep);
   const bool proven = lock ? lock->type == aio::FileType::regular && lock->size_bytes == 0
-                           : id == with_check_digits(id);
+                           : checkpoint::has_check_digits(id);
   const auto is_folder_or_absent = [&](const aio::Path& name) {
     const auto found = aio::status_if_present(context, name, aio::Links::keep);
     return !found || found->type == aio::FileType::directory;
@@ -63,7 +56,7 @@ Workspace::Workspace(aio::Context& context, const aio::Path& home) : context_(co
     constexpr unsigned most_tries = 8;
     for (unsigned tries = 0; tries < most_tries; ++tries) {
       remove();
-      path_ = home / text("{}{}", workspace_prefix, with_check_digits(checkpoint::new_id()));
+      path_ = home / text("{}{}", workspace_prefix, checkpoint::new_id());
       lock_ = std::make_unique<aio::File>(context, lock_of(path_), aio::Access::create);
       if (lock_->try_lock().cause != aio::Cause::locked &&
           aio::status_if_present(context, lock_of(path_)))
