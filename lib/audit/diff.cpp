@@ -3,6 +3,7 @@
 #include "audit/sweep.hpp"
 #include "audit/values.hpp"
 #include "base/failure.hpp"
+#include "checkpoint/pattern_set.hpp"
 #include "dscheckpoint/audit.hpp"
 
 #include <algorithm>
@@ -23,15 +24,12 @@ using ByName = std::map<std::string_view, Namesakes>;
 using Gaps = std::map<std::pair<std::size_t, std::size_t>, Gap>;
 
 void keep_matching(ByName& names, const std::vector<std::string>& patterns) {
-  for (const std::string& pattern : patterns) {
-    if (std::ranges::none_of(names, [&](auto& each) { return matches(pattern, each.first); })) {
-      refuse("the pattern {} matches no tensor on either side", quote(pattern));
-    }
-  }
   if (patterns.empty()) return;
-  std::erase_if(names, [&](const auto& each) {
-    return std::ranges::none_of(patterns, [&](auto& glob) { return matches(glob, each.first); });
-  });
+  checkpoint::PatternSet wanted(patterns);
+  std::erase_if(names, [&](const auto& each) { return !wanted.match(each.first); });
+  if (const auto unused = wanted.first_unmatched()) {
+    refuse("the pattern {} matches no tensor on either side", quote(*unused));
+  }
 }
 
 Shape position_of(std::uint64_t element, const Shape& shape) {

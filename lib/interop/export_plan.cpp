@@ -1,6 +1,7 @@
 #include "interop/export_plan.hpp"
 
 #include "base/failure.hpp"
+#include "checkpoint/pattern_set.hpp"
 #include "interop/npy.hpp"
 #include "interop/npz_plan.hpp"
 #include "interop/safetensors.hpp"
@@ -15,29 +16,19 @@ namespace {
 // Matches names against the patterns, and remembers which patterns have matched something.
 class Selection {
 public:
-  explicit Selection(const std::vector<std::string>& patterns)
-      : patterns_(patterns), used_(patterns.size()) {}
+  explicit Selection(const std::vector<std::string>& patterns) : patterns_(patterns) {}
 
-  bool takes(std::string_view name) {
-    bool taken = patterns_.empty();
-    for (std::size_t i = 0; i < patterns_.size(); ++i) {
-      if (matches(patterns_[i], name)) taken = used_[i] = true;
-    }
-    return taken;
-  }
+  bool takes(std::string_view name) { return patterns_.empty() || patterns_.match(name); }
 
   void check_all_used() const {
-    for (std::size_t i = 0; i < patterns_.size(); ++i) {
-      if (!used_[i]) {
-        refuse("the pattern {} matches nothing; inspect the checkpoint for its names",
-               quote(patterns_[i]));
-      }
+    if (const auto unused = patterns_.first_unmatched()) {
+      refuse("the pattern {} matches nothing; inspect the checkpoint for its names",
+             quote(*unused));
     }
   }
 
 private:
-  const std::vector<std::string>& patterns_;
-  std::vector<bool> used_;
+  checkpoint::PatternSet patterns_;
 };
 
 // The user's metadata, then that of the files which the tensors came from.
