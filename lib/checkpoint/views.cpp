@@ -1,6 +1,8 @@
 // Data and Target, and their strided forms.
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "base/text.hpp"
+#include "checkpoint/expansion.hpp"
 #include "dscheckpoint/reader.hpp"
 #include "dscheckpoint/save.hpp"
 
@@ -34,6 +36,18 @@ public:
 
   [[nodiscard]] bool contiguous() const { return axes_.empty(); }
   [[nodiscard]] std::uint64_t size_bytes() const { return size_bytes_; }
+
+  // The size of the memory from its lowest element to its highest, but at most size_bytes().
+  [[nodiscard]] std::uint64_t held_bytes() const {
+    std::uint64_t span = std::min(run_bytes_, size_bytes_);
+    for (const Axis& axis : axes_) {
+      const auto bits = static_cast<std::uint64_t>(axis.stride);
+      const std::uint64_t step = axis.stride < 0 ? 0 - bits : bits;
+      if (step > (size_bytes_ - span) / (axis.length - 1)) return size_bytes_;
+      span += step * (axis.length - 1);
+    }
+    return span;
+  }
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
     walk(offset, out.size(), [&](std::byte* view, std::size_t at, auto size) {
@@ -109,9 +123,18 @@ void check_range(std::uint64_t offset, std::uint64_t size, std::uint64_t limit) 
 
 } // namespace
 
+void checkpoint::check_expansion(std::uint64_t size_bytes, std::uint64_t held_bytes) {
+  if (size_bytes <= max_expanded_bytes(held_bytes)) return;
+  refuse("broadcast or overlapping views repeat {} of memory to make {}, over the limit of {}; "
+         "save what they view instead",
+         human_size(held_bytes), human_size(size_bytes),
+         human_size(max_expanded_bytes(held_bytes)));
+}
+
 Data Data::strided(const void* first, std::size_t element_bytes, const Shape& shape,
                    const std::vector<std::int64_t>& strides_bytes) {
   const auto view = std::make_shared<StridedView>(first, element_bytes, shape, strides_bytes);
+  checkpoint::check_expansion(view->size_bytes(), view->held_bytes());
   return view->contiguous() ? Data(first, view->size_bytes()) : Data(view, 0, view->size_bytes());
 }
 
