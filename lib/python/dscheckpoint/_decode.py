@@ -11,17 +11,20 @@ import operator
 import struct
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from . import _native, _numpy, _registry
-from ._encode import PlacedError, child_name, is_text
+from ._encode import PlacedError, child_name
 from ._errors import DamagedError, UsageError
 from ._fill import Filler, Slices, children, holds_tensor, is_tensor
 from ._group import Group, checked_group
+from ._records import NOT_RECORDED, Attributes
+from ._selection import KeyIndex, Leads, Selection, patterns_of
 from ._sharded import PerRank
+from ._tensors import is_torch_tensor
+
+__all__ = ["Tree", "patterns_of", "read_state"]
 
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 _TENSOR_TAGS = ("tensor", "array")
@@ -62,24 +65,62 @@ def _tag(node: Any) -> str:
     return next(iter(node)) if type(node) is dict else ""
 
 
+class Tree:
+    """A checkpoint's parsed tree, or a flat one if Python did not write it. Loads may share it:
+    they never change its nodes, and never hand one out."""
+
+    def __init__(self, reader: _native.Reader) -> None:
+        state = reader.state()
+        root = json.loads(state) if state else None
+        self.from_python = isinstance(root, dict) and "python" in root
+        self.root: Any
+        if root is not None and self.from_python:
+            self.root = root["python"]
+        else:
+            self.root = {"dict": [x for name in reader.names() for x in (name, {"tensor": name})]}
+        # For the mappings that `only` has searched, by the id of their nodes: their keys and values
+        # in turn, and an index of the keys.
+        self.searched: dict[int, tuple[list[Any], KeyIndex]] = {}
+
+
+def _items(content: Any) -> list[Any]:
+    """A mapping's keys and values, in turn."""
+    if type(content) is dict:
+        return [part for pair in content["union"].items() for part in pair]
+    if type(content) is not list or len(content) % 2:
+        raise ValueError("a mapping needs a value for each key")
+    return content
+
+
+def _has(into: Any, key: Any) -> bool:
+    if isinstance(into, list | tuple):
+        return isinstance(key, int) and 0 <= key < len(into)
+    return isinstance(into, Mapping) and key in into
+
+
+def _with_attributes(value: Any, attributes: Attributes) -> Any:
+    vars(value).update(attributes.values)
+    return value
+
+
 class _Decoder:
     def __init__(
-        self, filler: Filler, only: list[str] | None, group: Group | None, outline: bool
+        self,
+        tree: Tree,
+        filler: Filler,
+        only: Selection | None,
+        group: Group | None,
+        outline: bool,
     ) -> None:
+        self._tree = tree
         self._filler = filler
         self._group = group
         self._outline = outline
         self._only = only
-        self.unmatched = set(only or ())
 
-    def _selects(self, name: str) -> bool:
-        matching = [each for each in self._only or () if _native.matches(each, name)]
-        self.unmatched.difference_update(matching)
-        return bool(matching)
-
-    def root(self, node: Any, into: Any) -> Any:
+    def root(self, into: Any) -> Any:
         try:
-            value = self._value(node, "", into, self._only is None)
+            value = self._value(self._tree.root, "", into, self._only is None)
         except UsageError as error:
             raise PlacedError(str(error)) from None
         return None if value is _LEFT_OUT else value
@@ -87,7 +128,7 @@ class _Decoder:
     def _at(self, key: object, node: Any, name: str, into: Any, chosen: bool) -> Any:
         if self._only is not None:
             name = child_name(name, key)
-            chosen = self._selects(name) or chosen
+            chosen = self._only.match(name) or chosen
         try:
             try:
                 return self._value(node, name, into, chosen)
@@ -116,28 +157,50 @@ class _Decoder:
         if not chosen:
             return _LEFT_OUT
         if tag in _TENSOR_TAGS:
-            return self._tensor(node, tag, into)
+            return self._tensor(node, tag, name, into)
         if tag == "object":
             registration = _registry.for_name(node["class"])
-            outline, self._outline = self._outline, False
-            plain = self._value(node[tag], name, None, True)
-            self._outline = outline
-            value = _Later(lambda: registration.rebuild(_now(plain)))
+            plain, attributes = self._whole(node[tag], name), self._attributes(node, name)
+            value = _Later(lambda: registration.rebuild(_now(plain), _now(attributes)))
         else:
             value = self._leaf(node, tag) if tag else node
         if into is not None and holds_tensor(into):
             raise UsageError("into has a tensor there, and the checkpoint has none to fill it with")
         return value
 
+    def _whole(self, node: Any, name: str) -> Any:
+        """A part of another value. It is read even for an outline, and never filled in place."""
+        outline, self._outline = self._outline, False
+        value = self._value(node, name, None, True)
+        self._outline = outline
+        return value
+
+    def _attributes(self, owner: dict[str, Any], name: str) -> Any:
+        if "attributes" not in owner:
+            return NOT_RECORDED
+        node = owner["attributes"]
+        if _tag(node) == "per_rank":
+            nodes, group = node["per_rank"]["union"], self._group
+            if group is not None and group.size == node["size"]:
+                node = nodes.get(str(group.rank))
+            else:
+                node = nodes[min(nodes, key=int)] if nodes else None
+            if node is None:
+                return Attributes({}, True)
+        complete = "partial" not in node
+        return _assemble(lambda parts: Attributes(parts[0], complete), [self._whole(node, name)])
+
     def _per_rank(self, node: dict[str, Any], name: str, into: Any, chosen: bool) -> Any:
         if type(into) is not PerRank and holds_tensor(into):
             raise UsageError("it was saved for each rank; wrap its target in a PerRank")
         size, group = operator.index(node["size"]), self._group
-        nodes = {int(rank): each for rank, each in node["per_rank"]["union"].items()}
-        own = 0 if size == 1 else None
-        if group is not None:
+        union = node["per_rank"]["union"]
+        if group is None:
+            own = 0 if size == 1 else None
+            nodes = {int(rank): each for rank, each in union.items()}
+        else:
             own = group.rank if group.size == size else None
-            nodes = {rank: each for rank, each in nodes.items() if rank == own}
+            nodes = {group.rank: union[str(own)]} if str(own) in union else {}
         target = into.value if type(into) is PerRank and into.has_value else None
         values = {
             rank: self._value(each, name, target if rank == own else None, chosen)
@@ -151,14 +214,18 @@ class _Decoder:
             [values[rank] for rank in ranks],
         )
 
-    def _tensor(self, node: dict[str, Any], tag: str, into: Any) -> Any:
+    def _tensor(self, node: dict[str, Any], tag: str, name: str, into: Any) -> Any:
         if self._outline:
             return self._filler.describe(node[tag], tag == "array")
         dtype = _numpy.restore_dtype(self._plain(node["dtype"])) if "dtype" in node else None
         if into is None:
-            if tag == "tensor":
-                return self._filler.new_tensor(node)
-            return self._filler.new_array(node[tag], dtype)
+            if tag == "array":
+                return self._filler.new_array(node[tag], dtype)
+            tensor = self._filler.new_tensor(node)
+            if "attributes" not in node or not is_torch_tensor(tensor):
+                return tensor
+            attributes = self._attributes(node, name)
+            return _Later(lambda: _with_attributes(tensor, _now(attributes)))
         if not is_tensor(into):
             raise UsageError(f"it is a tensor, but into has a {type(into).__name__} there")
         return self._filler.fill(node[tag], into, dtype)
@@ -175,50 +242,93 @@ class _Decoder:
             return _numpy.restore_dtype(self._plain(content))
         if tag == "numpy_scalar":
             dtype = _numpy.restore_dtype(self._plain(node["dtype"]))
-            raw = bytearray.fromhex(content)
-            return np.frombuffer(raw, dtype)[0] if raw else dtype.type()
+            return _numpy.restore_scalar(bytes.fromhex(content), dtype)
         raise UsageError(f"this release does not know values of the kind {tag!r}; upgrade it")
 
+    def _leads(self, name: str, chosen: bool) -> Leads | None:
+        """Narrows the walk of a container. None: all its children have to be visited."""
+        return None if chosen or self._only is None else self._only.leads(name)
+
     def _children(
-        self, keys: list[Any], nodes: list[Any], name: str, into: Any, chosen: bool
+        self,
+        keys: Sequence[Any],
+        nodes: list[Any],
+        name: str,
+        into: Any,
+        chosen: bool,
+        leads: Leads | None,
     ) -> list[Any]:
+        pairs = zip(keys, nodes, strict=True)
         if into is None:
-            return [self._at(k, n, name, None, chosen) for k, n in zip(keys, nodes, strict=True)]
+            return [self._at(key, node, name, None, chosen) for key, node in pairs]
         if is_tensor(into):
             raise UsageError("into has a tensor there, and the checkpoint has a container")
         if hasattr(into, "state_dict"):
             raise UsageError(f"into has a {type(into).__name__} there; give its state_dict()")
-        targets = dict(children(into))
+        if leads is None or leads.key_starts:
+            targets = dict(children(into))
+        else:
+            sought = (*keys, *leads.keys, *leads.indexes())
+            targets = {key: into[key] for key in sought if _has(into, key)}
         stored = set(keys)
         for key, target in targets.items():
             if key not in stored and holds_tensor(target) and self._wanted(name, key, chosen):
                 raise UsageError(f"into has {key!r}, which the checkpoint lacks")
         # A container that gives some of its tensors must give all, as in a strict load_state_dict.
-        if any(is_tensor(target) for target in targets.values()):
-            for key, node in zip(keys, nodes, strict=True):
-                missing = _tag(node) in _TENSOR_TAGS and key not in targets
-                if missing and self._wanted(name, key, chosen):
-                    raise UsageError(f"into lacks the tensor {key!r}; leave it out with only=")
-        pairs = zip(keys, nodes, strict=True)
+        lacking = [
+            key
+            for key, node in zip(keys, nodes, strict=True)
+            if key not in targets and _tag(node) in _TENSOR_TAGS and self._wanted(name, key, chosen)
+        ]
+        if lacking and any(is_tensor(target) for _, target in children(into)):
+            raise UsageError(f"into lacks the tensor {lacking[0]!r}; leave it out with only=")
         return [self._at(key, node, name, targets.get(key), chosen) for key, node in pairs]
 
     def _wanted(self, name: str, key: object, chosen: bool) -> bool:
-        return chosen or self._selects(child_name(name, key))
+        return chosen or self._only is None or self._only.match(child_name(name, key))
 
     def _sequence(self, nodes: list[Any], make: Any, name: str, into: Any, chosen: bool) -> Any:
-        values = self._children(list(range(len(nodes))), nodes, name, into, chosen)
-        if not chosen and all(value is _LEFT_OUT for value in values):
+        length, leads = len(nodes), self._leads(name, chosen)
+        indexes: Sequence[int] = range(length)
+        if leads is not None and not leads.key_starts:
+            indexes = sorted(index for index in leads.indexes() if index < length)
+            nodes = [nodes[index] for index in indexes]
+        values = self._children(indexes, nodes, name, into, chosen, leads)
+        if chosen:
+            return _assemble(make, values)
+        found = {
+            i: value for i, value in zip(indexes, values, strict=True) if value is not _LEFT_OUT
+        }
+        if not found:
             return _LEFT_OUT
-        return _assemble(make, [None if value is _LEFT_OUT else value for value in values])
+
+        def spread(parts: list[Any]) -> Any:
+            items = [None] * length
+            for index, part in zip(found, parts, strict=True):
+                items[index] = part
+            return items if make is list else make(items)
+
+        return _assemble(spread, list(found.values()))
+
+    def _keys(self, nodes: list[Any]) -> list[Any]:
+        return [key if type(key) is str else self._plain(key) for key in nodes]
+
+    def _search(self, content: Any, leads: Leads) -> list[Any]:
+        """As _items(), but only those under which a match may lie."""
+        if not leads.keys and not leads.key_starts:
+            return []
+        if id(content) not in self._tree.searched:
+            items = _items(content)
+            index = KeyIndex([child_name("", key) for key in self._keys(items[::2])])
+            self._tree.searched[id(content)] = items, index
+        items, index = self._tree.searched[id(content)]
+        return [part for at in index.positions(leads) for part in items[2 * at : 2 * at + 2]]
 
     def _mapping(self, node: dict[str, Any], tag: str, name: str, into: Any, chosen: bool) -> Any:
-        items = node[tag]
-        if type(items) is dict:
-            keys, nodes = list(items["union"]), list(items["union"].values())
-        else:
-            keys = [key if type(key) is str else self._plain(key) for key in items[::2]]
-            nodes = items[1::2]
-        values = self._children(keys, nodes, name, into, chosen)
+        leads = self._leads(name, chosen)
+        items = _items(node[tag]) if leads is None else self._search(node[tag], leads)
+        keys = self._keys(items[::2])
+        values = self._children(keys, items[1::2], name, into, chosen, leads)
         if not chosen:
             keys = [key for key, value in zip(keys, values, strict=True) if value is not _LEFT_OUT]
             values = [value for value in values if value is not _LEFT_OUT]
@@ -233,24 +343,11 @@ class _Decoder:
                 mapping._metadata = parts[-1]
             return mapping
 
-        return _assemble(make, values)
-
-
-def _tree(state: str, names: Iterable[str]) -> tuple[Any, bool]:
-    """The saved tree; or a flat one, and False, for a checkpoint that Python did not write."""
-    root = json.loads(state) if state else None
-    if isinstance(root, dict) and "python" in root:
-        return root["python"], True
-    return {"dict": [part for name in names for part in (name, {"tensor": name})]}, False
-
-
-def patterns_of(only: str | Iterable[str] | None) -> list[str] | None:
-    if only is None:
-        return None
-    patterns = list(only) if isinstance(only, Iterable) and not isinstance(only, str) else [only]
-    if not patterns or not all(is_text(each) for each in patterns):
-        raise UsageError(f"only is {only!r}, and must be a glob or several")
-    return patterns
+        mapping = _assemble(make, values)
+        if "attributes" not in node or not chosen:
+            return mapping
+        attributes = self._attributes(node, name)
+        return _assemble(lambda parts: _with_attributes(*parts), [mapping, attributes])
 
 
 def read_state(
@@ -262,6 +359,7 @@ def read_state(
     framework: str | None,
     group: Group | None = None,
     outline: bool = False,
+    tree: Tree | None = None,
 ) -> Any:
     if framework not in (None, "torch", "numpy"):
         raise UsageError(f"framework is {framework!r}, and must be 'torch' or 'numpy'")
@@ -271,20 +369,20 @@ def read_state(
         and not is_tensor(into)
     ):
         raise UsageError(f"into is a {type(into).__name__}; give tensors, as from state_dict()")
-    stored = reader.tensors()
-    tree, from_python = _tree(reader.state(), stored)
-    if framework is None and not from_python:
+    tree = tree or Tree(reader)
+    if framework is None and not tree.from_python:
         has_torch = sys.modules.get("torch") or importlib.util.find_spec("torch")
         framework = "torch" if has_torch else "numpy"
-    filler = Filler(reader, stored, slices, map_location, framework)
-    decoder = _Decoder(filler, patterns_of(only), checked_group(group), outline)
+    filler = Filler(reader, slices, map_location, framework)
+    patterns = patterns_of(only)
+    selection = None if patterns is None else Selection(patterns)
     try:
-        state = decoder.root(tree, into)
+        state = _Decoder(tree, filler, selection, checked_group(group), outline).root(into)
     except PlacedError as error:
         raise error.usage_error("load") from None
     except _MALFORMED as error:
         raise DamagedError(f"the checkpoint's state tree is malformed: {error!r}") from error
-    if decoder.unmatched:
-        raise UsageError(f"the pattern {min(decoder.unmatched)!r} matches nothing")
+    if selection is not None:
+        selection.check_all_matched()
     filler.read()
     return _now(state)

@@ -14,6 +14,7 @@ from . import _native
 from ._errors import DamagedError, ExistsError, IncompleteError, UsageError
 from ._group import Group
 from ._options import IoOptions
+from ._placeholders import WithPlaceholders
 from ._reader import Reader
 from ._registry import register
 from ._sharded import PerRank
@@ -72,7 +73,8 @@ def prepare(folder: Path, files: dict[str, Any], rank: int) -> dict[str, Any]:
         if not is_stand_in(folder / name):
             raise ExistsError(f"{folder / name} was saved without dscheckpoint; use another tag")
     _native.sync_path(folder)
-    state: dict[str, Any] = {name: PerRank(value) for name, value in files.items()}
+    # Under ZeRO-3 a model's file holds placeholders, and the optimizer's files hold the weights.
+    state: dict[str, Any] = {name: PerRank(WithPlaceholders(each)) for name, each in files.items()}
     return state | {_WRITERS: {str(rank): list(files)}}
 
 

@@ -4,23 +4,25 @@ import base64
 import json
 import math
 import re
+import reprlib
 import struct
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from . import _native, _numpy, _registry
 from ._dtensor import as_sharded
-from ._errors import UsageError
+from ._errors import UsageError, warn
 from ._group import Group
+from ._limits import MAX_DEPTH, MOST_INLINE_BYTES, Meter
+from ._placeholders import ADVICE, Placeholders, WithPlaceholders
 from ._sharded import Held, PerRank, Sharded, box_of, is_dtensor, stored_shape
 from ._tensors import View, is_torch_tensor, torch_support
 
-MAX_DEPTH = 64
 _LARGEST_EXACT = 2**53  # above it, other JSON readers round
-_MOST_INLINE_BYTES = 16384
+_SCALARS = frozenset((type(None), bool, int, float, str))
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
 _COLLECTION_TAGS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset"}
@@ -34,8 +36,18 @@ class PlacedError(Exception):
         self.keys: list[object] = []
 
     def usage_error(self, verb: str) -> UsageError:
-        place = "".join(f"[{key!r}]" for key in reversed(self.keys))
+        place = "".join(f"[{_brief(key)}]" for key in reversed(self.keys))
         return UsageError(f"cannot {verb} state{place}: {self.cause}")
+
+
+def _brief(key: object) -> str:
+    """A key for a message. One may be megabytes long."""
+    printer = reprlib.Repr()
+    printer.maxstring = printer.maxother = printer.maxlong = 300
+    try:
+        return printer.repr(key)
+    except ValueError:  # an integer with more digits than Python prints
+        return "..."
 
 
 def is_text(value: object) -> bool:
@@ -45,7 +57,10 @@ def is_text(value: object) -> bool:
 
 def child_name(name: str, key: object) -> str:
     """The dotted name of a value, which is also the name of a tensor there."""
-    part = key if type(key) is str else str(key)
+    try:
+        part = key if type(key) is str else str(key)
+    except ValueError:  # an integer with more digits than Python prints
+        part = type(key).__name__
     if not part.isascii():
         part = part.encode("utf-8", "backslashreplace").decode()
     return f"{name}.{part}" if name else part
@@ -61,7 +76,7 @@ class Encoded:
         self._tensors: list[Any] = []
         self._aliases: list[tuple[str, str]] = []
         self._owners: list[object] = []
-        self._names: set[str] = set()
+        self._names: dict[str, None] = {}  # in order, so that the last ones can be taken back
         self._holders: dict[object, str] = {}
         self._marks: dict[Any, Any] = {}
         self._torch: Any = None
@@ -70,15 +85,40 @@ class Encoded:
         self._in_per_rank = False
         # Who holds a plain tensor at this place in the tree. None: only this rank gives it.
         self._replica = (self._rank, self._size) if self._size > 1 else None
+        self._placeholders: Placeholders | None = Placeholders()  # None where they are allowed
+        self._open: set[int] = set()  # the ids of the objects that the walk is inside
+        self._in_attribute = False
+        self._left_out_count = 0
+        self._instances: dict[int, tuple[Any, str]] = {}  # tensors with attributes, by id
+        self._warnings: dict[object, str] = {}
         labels = dict(metadata or {})
+        self._meter = Meter(labels)
         if not all(is_text(each) for pair in labels.items() for each in pair):
             raise UsageError("metadata must map strings to strings")
         try:
+            self._measure(state, 0)
             tree = self._child(state, "", 0)
         except PlacedError as error:
             raise error.usage_error("save") from None
+        finally:
+            del self._meter, self._instances  # a background save must not keep the state alive
+        for message in self._warnings.values():
+            warn(message)
         text = json.dumps({"python": tree}, separators=(",", ":"), check_circular=False)
         self.contents = _native.Contents(self._tensors, self._aliases, text, labels)
+
+    def _measure(self, value: Any, depth: int) -> None:
+        keys: list[object] = []
+        try:
+            self._meter.add(value, depth, keys)
+        except UsageError as error:
+            placed = PlacedError(str(error))
+            placed.keys = keys[::-1]
+            raise placed from None
+        except Exception as error:  # from a registered class's own encode
+            if not self._in_attribute:
+                raise
+            raise PlacedError(repr(error)) from None
 
     def _child(self, value: Any, name: str, depth: int) -> Any:
         try:
@@ -87,8 +127,12 @@ class Encoded:
             raise PlacedError(str(error)) from None
 
     def _at(self, key: object, value: Any, name: str, depth: int) -> Any:
+        if type(value) in _SCALARS:
+            return _scalar(value)
+        # No tensor may have a longer name, and copying one for each child would be slow.
+        name = child_name(name, key)[: _native.MAX_NAME_BYTES + 1]
         try:
-            return self._child(value, child_name(name, key), depth + 1)
+            return self._child(value, name, depth + 1)
         except PlacedError as error:
             error.keys.append(key)
             raise
@@ -96,10 +140,10 @@ class Encoded:
     def _value(self, value: Any, name: str, depth: int) -> Any:
         kind = type(value)
         if self._torch is not None and kind is self._torch.Tensor:
-            return self._torch_tensor(value, name)
+            return self._torch_tensor(value, name, depth)
         if kind is np.ndarray or kind is np.memmap:
             return self._array(value, name)
-        if value is None or kind in (bool, int, float, str):
+        if kind in _SCALARS:
             return _scalar(value)
         if depth > MAX_DEPTH:
             raise UsageError(f"it contains itself, or is nested more than {MAX_DEPTH} deep")
@@ -119,12 +163,16 @@ class Encoded:
     def _other(self, value: Any, name: str, depth: int) -> Any:
         registration = _registry.for_class(type(value))
         if registration is not None:
-            plain = self._value(registration.encode(value), name, depth + 1)
-            return {"object": plain, "class": registration.name}
+            return self._object(registration, value, name, depth)
         if type(value) is Held:
             outside, self._replica = self._replica, self._replica and value.replica
             node = self._value(value.value, name, depth)
             self._replica = outside
+            return node
+        if type(value) is WithPlaceholders:
+            placeholders, self._placeholders = self._placeholders, None
+            node = self._value(value.value, name, depth)
+            self._placeholders = placeholders
             return node
         if type(value) is PerRank:
             return self._per_rank(value, name, depth)
@@ -134,17 +182,89 @@ class Encoded:
             return self._dtensor(value, name)
         if is_torch_tensor(value):
             self._torch = torch_support()
-            return self._torch_tensor(value, name)
+            return self._torch_tensor(value, name, depth)
         if isinstance(value, np.dtype):
             return {"numpy_dtype": self._dtype(value)}
         if isinstance(value, np.generic):
             raw = value.tobytes()[: value.dtype.itemsize]
             return {"numpy_scalar": raw.hex(), "dtype": self._dtype(value.dtype)}
-        hint = "its state_dict()" if hasattr(value, "state_dict") else "plain values"
-        raise UsageError(
-            f"it is a {_registry.full_name(type(value))}; save {hint}, or call "
-            "dscheckpoint.register() for that class"
+        raise _registry.unknown_class(value)
+
+    def _enter(self, value: object) -> None:
+        if id(value) in self._open:
+            raise UsageError("it contains itself")
+        self._open.add(id(value))
+
+    def _object(
+        self, registration: _registry.Registration, value: Any, name: str, depth: int
+    ) -> Any:
+        self._enter(value)
+        left_out_count = self._left_out_count
+        plain = self._value(self._meter.encoded(registration, value), name, depth + 1)
+        node = {"object": plain, "class": registration.name}
+        if registration.attributes is not None:
+            attributes = self._attributes(value, registration.attributes(value), name, depth)
+            # Its constructor may be what sets the attributes of the objects inside it, too.
+            if self._left_out_count > left_out_count:
+                attributes["partial"] = True
+            node["attributes"] = self._of_this_rank(attributes)
+        self._open.remove(id(value))
+        return node
+
+    def _attributes(self, owner: object, values: dict[str, Any], name: str, depth: int) -> Any:
+        """The node of those that can be saved. The others, such as a logger, get a warning."""
+        items: list[Any] = []
+        outside = self._replica, self._in_per_rank, self._in_attribute
+        name = child_name(name, "__dict__")
+        if self._replica:  # ranks need not agree on attributes, so each saves its own
+            name = child_name(name, f"rank{self._rank}")
+            self._replica, self._in_per_rank = None, True
+        is_nested, self._in_attribute = self._in_attribute, True
+        for key, value in values.items():
+            undo = self._mark()
+            try:
+                self._measure(value, depth + 2)
+                items += [self._key(key, depth + 1), self._at(key, value, name, depth + 1)]
+            except PlacedError as error:
+                # The outermost attribute is left out whole. Otherwise objects that refer to each
+                # other would be saved once for every path between them.
+                if is_nested:
+                    raise
+                undo()
+                self._leave_out(owner, key, error.cause)
+        self._replica, self._in_per_rank, self._in_attribute = outside
+        return {"dict": items}
+
+    def _leave_out(self, owner: object, attribute: str, cause: str) -> None:
+        self._left_out_count += 1
+        self._warnings[type(owner), attribute] = (
+            f"the attribute {attribute!r} of a {_registry.full_name(type(owner))} is not saved: "
+            f"{cause}"
         )
+
+    def _mark(self) -> Callable[[], None]:
+        """Returns a function that takes the walk back to where it is now."""
+        lists: list[Any] = [self._tensors, self._aliases, self._owners, self.torch_tensors]
+        dictionaries: list[Any] = [self._names, self._holders, self._instances]
+        lengths = [len(each) for each in (*lists, *dictionaries)]
+        place = self._key_depth, self._replica, self._in_per_rank, set(self._open)
+        totals = self._meter.totals
+
+        def undo() -> None:
+            for each, length in zip((*lists, *dictionaries), lengths, strict=True):
+                remove_last = each.pop if type(each) is list else each.popitem
+                while len(each) > length:
+                    remove_last()
+            self._key_depth, self._replica, self._in_per_rank, self._open = place
+            self._meter.totals = totals
+
+        return undo
+
+    def _of_this_rank(self, attributes: Any) -> Any:
+        if not self._replica:
+            return attributes
+        own = {} if attributes == {"dict": []} else {str(self._rank): attributes}
+        return {"per_rank": {"union": own}, "size": self._size}
 
     def _key(self, key: object, depth: int) -> Any:
         self._key_depth += 1
@@ -163,30 +283,69 @@ class Encoded:
             node[_MAPPING_TAGS[type(mapping)]] = {"union": merged}
         if hasattr(mapping, "_metadata"):
             node["metadata"] = self._at("_metadata", mapping._metadata, name, depth)
+        if type(mapping) is not dict:
+            others = {key: value for key, value in vars(mapping).items() if key != "_metadata"}
+            if others or self._replica:  # the trees of all ranks must have the same members
+                self._enter(mapping)
+                attributes = self._attributes(mapping, others, name, depth)
+                node["attributes"] = self._of_this_rank(attributes)
+                self._open.remove(id(mapping))
         return node
 
     def _bytes(self, value: bytes, name: str) -> Any:
-        if len(value) <= _MOST_INLINE_BYTES or self._key_depth:
+        if len(value) <= MOST_INLINE_BYTES or self._key_depth:
             return {"bytes": base64.b64encode(value).decode()}
         return {"blob": self._store(_numpy.source(np.frombuffer(value, np.uint8)), name)}
 
     def _dtype(self, dtype: Any) -> Any:
+        _numpy.check_metadata(dtype)
         return self._value(_numpy.describe_dtype(dtype), "", 0)
 
     def _array(self, array: Any, name: str) -> Any:
         node = {}
         if not array.dtype.isnative or _numpy.stored_dtype(array.dtype) is None:
             node["dtype"] = self._dtype(array.dtype)
+        else:
+            _numpy.check_metadata(array.dtype)
         return {"array": self._store(_numpy.source(array), name), **node}
 
-    def _torch_tensor(self, tensor: Any, name: str) -> Any:
+    def _torch_tensor(self, tensor: Any, name: str, depth: int) -> Any:
         count = len(self._tensors)
-        name = self._store(self._torch.source(tensor, self._marks), name)
+        view = self._torch.source(tensor, self._marks)
+        if not view.size_bytes:
+            self._check_empty(tensor, name)
+        name = self._store(view, name)
         if len(self._tensors) > count:
             self.torch_tensors.append((name, tensor))
         node = {"tensor": name}
+        if tensor.__dict__:
+            self._add_tensor_attributes(node, tensor, name, depth)
         is_plain = type(tensor) is self._torch.Tensor and tensor.is_cpu and not tensor.requires_grad
         return node if is_plain else self._with_traits(node, tensor)
+
+    def _check_empty(self, tensor: Any, name: str) -> None:
+        if self._placeholders is None:
+            return
+        self._placeholders.check(tensor)
+        if self._placeholders.may_be_copy(tensor):
+            self._warnings.setdefault(
+                Placeholders,
+                f"the tensor {name!r} has no elements, and this process holds DeepSpeed ZeRO-3 "
+                f"parameters. If it is a copy of one, its values are not saved: {ADVICE}",
+            )
+
+    def _add_tensor_attributes(self, node: Any, tensor: Any, name: str, depth: int) -> None:
+        if hasattr(tensor, "ds_id"):  # they tie it to this process's DeepSpeed engine
+            return
+        if self._replica:
+            for key in vars(tensor):
+                self._leave_out(tensor, key, "the ranks of a group share that tensor")
+            return
+        self._enter(tensor)
+        # Tensors that share memory may still have attributes of their own.
+        node["instance"] = self._instances.setdefault(id(tensor), (tensor, name))[1]
+        node["attributes"] = self._attributes(tensor, dict(vars(tensor)), name, depth)
+        self._open.remove(id(tensor))
 
     def _with_traits(self, node: dict[str, Any], tensor: Any) -> Any:
         if not tensor.is_cpu:
@@ -227,6 +386,9 @@ class Encoded:
             self._torch = torch_support()
             dtype = self._torch.stored_dtype(sharded.dtype)
             views = [self._torch.source(local, self._marks) for _, local in sharded.pieces]
+            if sharded.shape == (0,):
+                for _, local in sharded.pieces:
+                    self._check_empty(local, wanted)
         else:
             dtype = _numpy.stored_dtype(np.dtype(sharded.dtype))
             if dtype is None:
@@ -240,6 +402,7 @@ class Encoded:
         if is_holder:
             self._owners.extend(view.owner for view in views)
             for box, view in pieces:
+                self._meter.add_repeats(view)
                 self._tensors.append((name, dtype, shape, view.memory, box, sharded.replica))
             if not pieces:
                 nothing = (0,) * max(len(shape), 1)
@@ -251,6 +414,8 @@ class Encoded:
     def _store(self, view: View, wanted: str) -> str:
         name, is_holder = self._name(wanted, view.identity)
         if is_holder:
+            if view.repeats_bytes is not None:
+                self._meter.add_repeats(view)
             self._tensors.append((name, view.dtype, view.shape, view.memory, None, self._replica))
             self._owners.append(view.owner)
         return name
@@ -264,7 +429,9 @@ class Encoded:
         while name in self._names:  # as for the keys 1 and "1"
             copies += 1
             name = f"{wanted}#{copies}"
-        self._names.add(name)
+        self._names[name] = None
+        if len(name) > _native.MAX_NAME_BYTES:
+            raise UsageError(f"its name is over the limit of {_native.MAX_NAME_BYTES} bytes")
         if self._in_per_rank and identity is not None:
             identity = ("of this rank", identity)  # the others must not be tied to it
         holder = name if identity is None else self._holders.setdefault(identity, name)

@@ -9,6 +9,7 @@ import numpy as np
 from . import _native, _numpy
 from ._dtensor import as_sharded
 from ._errors import Error, UsageError
+from ._placeholders import Placeholders
 from ._results import StoredTensor
 from ._sharded import Box, PerRank, Sharded, box_of, is_dtensor, stored_shape
 from ._tensors import Shape, View, is_torch_tensor, torch_support
@@ -60,12 +61,10 @@ class Filler:
     def __init__(
         self,
         reader: _native.Reader,
-        stored: dict[str, tuple[str, Shape, str]],
         slices: Slices | None,
         map_location: Any,
         framework: str | None,
     ) -> None:
-        self._stored = stored
         self._reader = reader
         self._slices = dict(slices or {})
         self._map_location = map_location
@@ -78,9 +77,16 @@ class Filler:
         self._marks: dict[Any, Any] = {}
         self._owners: list[object] = []
         self._torch: Any = None
+        self._placeholders = Placeholders()
+
+    def _stored(self, name: str) -> tuple[str, Shape, str]:
+        found = self._reader.find(name)
+        if found is None:
+            raise KeyError(name)  # the tree is malformed
+        return found
 
     def _locate(self, name: str) -> tuple[str, Shape, str, Box | None]:
-        dtype, shape, holder = self._stored[name]
+        dtype, shape, holder = self._stored(name)
         if name not in self._slices:
             return dtype, shape, holder, None
         box = _box(self._slices.pop(name), shape)
@@ -123,12 +129,13 @@ class Filler:
         needs_grad, is_parameter = "requires_grad" in node, "parameter" in node
         if is_parameter:
             tensor = torch.Parameter(tensor, needs_grad)
-        elif needs_grad:
-            tensor = tensor.detach().requires_grad_()
-        return self._made.setdefault((holder, box, needs_grad, is_parameter), tensor)
+        elif needs_grad or "instance" in node:
+            tensor = tensor.detach().requires_grad_(needs_grad)
+        traits = (needs_grad, is_parameter, node.get("instance"))
+        return self._made.setdefault((holder, box, *traits), tensor)
 
     def describe(self, name: str, is_array: bool) -> StoredTensor:
-        return StoredTensor(name, *self._stored[name][:2], is_array)
+        return StoredTensor(name, *self._stored(name)[:2], is_array)
 
     def fill(self, name: str, target: Any, saved_dtype: Any = None) -> Any:
         dtype, shape, holder, box = self._locate(name)
@@ -156,6 +163,8 @@ class Filler:
     def _view(self, target: Any, dtype: str, saved_dtype: Any) -> View:
         if not isinstance(target, np.ndarray):
             view: View = torch_support().target(target, self._marks)
+            if not view.size_bytes:
+                self._placeholders.check(target)
             return view
         view = _numpy.target(target)
         as_bytes = _numpy.stored_dtype(target.dtype) is None

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from ._errors import UsageError
-from ._tensors import Shape, View
+from ._errors import UsageError, warn
+from ._tensors import Shape, View, repeated
 
 _OWN = {
     "BOOL": "bool",
@@ -64,6 +64,20 @@ def describe_dtype(dtype: Any) -> Any:
     raise UsageError(f"the NumPy dtype {dtype} cannot be saved without pickle")
 
 
+def check_metadata(dtype: Any) -> None:
+    if dtype.metadata:
+        warn(f"the metadata of a NumPy dtype {dtype} is not saved")
+
+
+def restore_scalar(raw: bytes, dtype: Any) -> Any:
+    # An array would drop the NULs at the end of a string.
+    if dtype.kind == "S":
+        return np.bytes_(raw)
+    if dtype.kind == "U":
+        return np.str_(raw.decode("utf-32-le", "surrogatepass"))
+    return np.frombuffer(bytearray(raw), dtype)[0] if raw else dtype.type()
+
+
 def restore_dtype(description: Any) -> Any:
     if isinstance(description, str) and description in _FROM_ML_DTYPES:
         return numpy_dtype(description)
@@ -78,11 +92,13 @@ def _view(array: Any) -> View:
     address = array.ctypes.data
     dtype = stored_dtype(array.dtype)
     shape = array.shape if dtype else (*array.shape, array.itemsize)
-    memory = address
+    memory, repeats = address, None
     if not array.flags.c_contiguous and array.nbytes:
         memory = (address, array.itemsize, array.shape, array.strides)
+        reach = sum(abs(step) * (n - 1) for step, n in zip(array.strides, array.shape, strict=True))
+        repeats = repeated(array.nbytes, reach + array.itemsize)
     identity = (address, array.dtype, array.shape, array.strides) if array.nbytes else None
-    return View(dtype or "U8", shape, array.nbytes, memory, array, identity)
+    return View(dtype or "U8", shape, array.nbytes, memory, array, identity, None, repeats)
 
 
 def _needs_swapping(array: Any) -> bool:
@@ -90,7 +106,8 @@ def _needs_swapping(array: Any) -> bool:
 
 
 def source(array: Any) -> View:
-    return _view(array.astype(array.dtype.newbyteorder("=")) if _needs_swapping(array) else array)
+    view = _view(array)  # first, since it refuses a view that is too large to copy
+    return _view(array.astype(array.dtype.newbyteorder("="))) if _needs_swapping(array) else view
 
 
 def target(array: Any) -> View:

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from . import _native
 from ._api import open_reader
 from ._background import fence_all
-from ._decode import read_state
+from ._decode import Tree, read_state
+from ._encode import is_text
 from ._errors import UsageError
 from ._fill import Filler, Slices, is_tensor
 from ._group import Group
@@ -24,12 +25,13 @@ class Reader:
         self.metadata = self._native.metadata()
 
     @cached_property
-    def _stored(self) -> dict[str, tuple[str, tuple[int, ...], str]]:
-        return self._native.tensors()
+    def _tree(self) -> Tree:
+        return Tree(self._native)
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
-        return {name: StoredTensor(name, *facts[:2]) for name, facts in self._stored.items()}
+        describe = Filler(self._native, None, None, None).describe
+        return {name: describe(name, False) for name in self._native.names()}
 
     @property
     def statistics(self) -> Statistics:
@@ -41,14 +43,16 @@ class Reader:
     ) -> Any:
         """The state, with a StoredTensor for each tensor. Long bytes and registered classes are
         read whole."""
-        return read_state(self._native, None, only, None, None, None, group, outline=True)
+        return read_state(
+            self._native, None, only, None, None, None, group, outline=True, tree=self._tree
+        )
 
     def read(self, targets: Mapping[str, Any]) -> None:
         """Fills a tensor, a DTensor or a Sharded for each name, in one pass over their blocks."""
         fence_all()
-        filler = Filler(self._native, self._stored, None, None, None)
+        filler = Filler(self._native, None, None, None)
         for name, target in targets.items():
-            if name not in self._stored:
+            if not is_text(name) or self._native.find(name) is None:
                 raise UsageError(f"the checkpoint holds no tensor {name!r}")
             if not is_tensor(target):
                 raise UsageError(f"the target of {name!r} is a {type(target).__name__}")
@@ -71,4 +75,6 @@ class Reader:
         """As dscheckpoint.load()."""
         if into is not None:
             fence_all()
-        return read_state(self._native, into, only, map_location, slices, framework, group)
+        return read_state(
+            self._native, into, only, map_location, slices, framework, group, tree=self._tree
+        )

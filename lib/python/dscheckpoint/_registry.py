@@ -8,6 +8,8 @@ import argparse
 import collections
 import dataclasses
 import enum
+import functools
+import io
 import pathlib
 import random
 import sys
@@ -16,7 +18,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from . import _records
 from ._errors import UsageError
+from ._records import Attributes
 
 _Class = TypeVar("_Class", bound=type)
 _Convert = Callable[[Any], Any]
@@ -25,11 +29,13 @@ _Convert = Callable[[Any], Any]
 class Registration(NamedTuple):
     name: str
     encode: _Convert
-    decode: _Convert
+    decode: Callable[[Any, Attributes], Any]
+    # What an instance holds besides what `encode` gives, by name. It is saved where it can be.
+    attributes: Callable[[Any], dict[str, Any]] | None = None
 
-    def rebuild(self, plain: Any) -> Any:
+    def rebuild(self, plain: Any, attributes: Attributes) -> Any:
         try:
-            return self.decode(plain)
+            return self.decode(plain, attributes)
         except Exception as error:  # the class has changed, which is no damage to pass over
             raise UsageError(f"cannot rebuild a {self.name}: {error!r}") from error
 
@@ -55,43 +61,55 @@ def register(
     a named tuple or an enum needs neither. `name` goes into the checkpoint, so give one if the
     class may move or be renamed.
     """
+    name = name or full_name(cls)
     if encode is None and decode is None:
-        encode, decode = _default_conversions(cls)
-    if encode is None or decode is None:
+        _add(cls, _default_registration(cls, name))
+    elif encode is None or decode is None:
         raise UsageError("register() needs both encode and decode, or neither")
-    registration = Registration(name or full_name(cls), encode, decode)
+    else:
+        _add(cls, Registration(name, encode, _without_attributes(decode)))
+    return cls
+
+
+def _without_attributes(decode: _Convert) -> Callable[[Any, Attributes], Any]:
+    return lambda plain, _: decode(plain)
+
+
+def _add(cls: type, registration: Registration) -> None:
     holder, _ = _by_name.get(registration.name, (cls, None))
     # A notebook cell that is run again defines its class again.
     if full_name(holder) != full_name(cls):
         raise UsageError(f"the name {registration.name!r} is taken by {full_name(holder)}")
     _by_class[cls] = registration
     _by_name[registration.name] = (cls, registration)
-    return cls
 
 
-def _default_conversions(cls: Any) -> tuple[_Convert, _Convert]:
+def _default_registration(cls: Any, name: str) -> Registration:
     if issubclass(cls, enum.Enum):
-        return lambda member: member.value, cls
+        decode = _without_attributes(functools.partial(_records.enum_member, cls))
+        return Registration(name, lambda member: member.value, decode)
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return lambda value: value._asdict(), lambda fields: cls(**fields)
+        named = _records.TupleWithFields(cls)
+        attributes = named.attributes if named.has_attributes else None
+        return Registration(name, named.encode, named.decode, attributes)
     if not dataclasses.is_dataclass(cls):
         raise UsageError(f"register() needs encode and decode for {full_name(cls)}")
-    known = dataclasses.fields(cls)
-
-    def rebuild(values: dict[str, Any]) -> Any:
-        computed = {each.name: values.pop(each.name) for each in known if not each.init}
-        instance = cls(**values)  # type: ignore[operator]
-        for field_name, value in computed.items():
-            object.__setattr__(instance, field_name, value)
-        return instance
-
-    return lambda value: {each.name: getattr(value, each.name) for each in known}, rebuild
+    record = _records.Dataclass(cls)
+    return Registration(name, record.encode, record.decode, record.attributes)
 
 
 def for_class(cls: type) -> Registration | None:
     if cls not in _by_class and sys.modules.get("torch") is not None:
         from . import _torch  # noqa: F401  (it registers torch's own classes)
     return _by_class.get(cls)
+
+
+def unknown_class(value: object) -> UsageError:
+    hint = "its state_dict()" if hasattr(value, "state_dict") else "plain values"
+    return UsageError(
+        f"it is a {full_name(type(value))}; save {hint}, or call dscheckpoint.register() for that "
+        "class"
+    )
 
 
 def for_name(name: str) -> Registration:
@@ -104,9 +122,38 @@ def for_name(name: str) -> Registration:
     return _by_name[name][1]
 
 
-def _python_generator(state: Any) -> random.Random:
+def _namespace(values: Any) -> argparse.Namespace:
+    namespace = argparse.Namespace()
+    vars(namespace).update(values)
+    return namespace
+
+
+def _stream_bytes(stream: io.BytesIO) -> bytes:
+    if stream.closed:
+        raise UsageError("it is a closed io.BytesIO")
+    return stream.getvalue()
+
+
+def _stream_attributes(stream: io.BytesIO) -> dict[str, Any]:
+    # No attribute of the user's can be meant by the name of a method.
+    return vars(stream) | ({"tell": stream.tell()} if stream.tell() else {})
+
+
+def _stream(content: bytes, attributes: Attributes) -> io.BytesIO:
+    stream = io.BytesIO(content)
+    vars(stream).update(attributes.values)
+    stream.seek(vars(stream).pop("tell", 0))
+    return stream
+
+
+def _python_generator_attributes(generator: random.Random) -> dict[str, Any]:
+    return {name: value for name, value in vars(generator).items() if name != "gauss_next"}
+
+
+def _python_generator(state: Any, attributes: Attributes) -> random.Random:
     generator = random.Random()
     generator.setstate(state)
+    vars(generator).update(attributes.values)
     return generator
 
 
@@ -121,10 +168,21 @@ def _bit_generator_state(state: Any) -> Any:
     return state
 
 
-def _bit_generator(state: Any) -> Any:
-    generator = _BIT_GENERATORS[state["bit_generator"]]()
-    generator.state = state
-    return generator
+def _seed_sequence(generator: Any) -> dict[str, Any]:
+    """spawn() draws on this, and not on the state. NumPy before 1.25 has neither."""
+    sequence = getattr(generator.bit_generator, "seed_seq", None)
+    if type(sequence) is np.random.SeedSequence:
+        return {"seed_seq": sequence.state}
+    return {} if sequence is None else {"seed_seq": sequence}  # left out, unless it is registered
+
+
+def _numpy_generator(state: Any, attributes: Attributes) -> np.random.Generator:
+    sequence = attributes.values.get("seed_seq")
+    if type(sequence) is dict:
+        sequence = np.random.SeedSequence(**sequence)
+    bits = _BIT_GENERATORS[state["bit_generator"]](sequence)
+    bits.state = state
+    return np.random.Generator(bits)
 
 
 def _legacy_generator(state: Any) -> np.random.RandomState:
@@ -157,13 +215,22 @@ def _register_standard_classes() -> None:
         encode=_defaultdict_parts,
         decode=lambda parts: collections.defaultdict(_FACTORIES[parts[0]], parts[1]),
     )
-    register(argparse.Namespace, encode=vars, decode=lambda values: argparse.Namespace(**values))
-    register(random.Random, encode=random.Random.getstate, decode=_python_generator)
-    register(
+    register(argparse.Namespace, encode=vars, decode=_namespace)
+    _add(io.BytesIO, Registration("io.BytesIO", _stream_bytes, _stream, _stream_attributes))
+    _add(
+        random.Random,
+        Registration(
+            "random.Random", random.Random.getstate, _python_generator, _python_generator_attributes
+        ),
+    )
+    _add(
         np.random.Generator,
-        "numpy.random.Generator",
-        encode=lambda value: _bit_generator_state(value.bit_generator.state),
-        decode=lambda state: np.random.Generator(_bit_generator(state)),
+        Registration(
+            "numpy.random.Generator",
+            lambda value: _bit_generator_state(value.bit_generator.state),
+            _numpy_generator,
+            _seed_sequence,
+        ),
     )
     register(
         np.random.RandomState,

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from . import _native
 from ._errors import UsageError
 
 Shape = tuple[int, ...]
@@ -19,6 +20,22 @@ class View(NamedTuple):
     owner: Any  # keeps the memory alive
     identity: Hashable  # equal for tied tensors; None if it has no bytes to share
     finish: Callable[[], object] | None = None  # for a target: to call once it has been filled
+    # For a source whose elements share memory, as after expand(): the size of that memory.
+    repeats_bytes: int | None = None
+
+
+def check_expansion(size_bytes: int, held_bytes: int) -> None:
+    """Refuses views that would write out the same memory too many times."""
+    most = _native.MAX_TOTAL_BYTES  # the library takes 64-bit numbers
+    _native.check_expansion(min(size_bytes, most), min(held_bytes, most))
+
+
+def repeated(size_bytes: int, span_bytes: int) -> int | None:
+    """A View's `repeats_bytes`, from the size of the memory between its extreme elements."""
+    if size_bytes <= span_bytes:
+        return None
+    check_expansion(size_bytes, span_bytes)
+    return span_bytes
 
 
 def torch_support() -> Any:

@@ -8,7 +8,7 @@ import torch
 from ._device import DeviceSink, DeviceSource, StreamMarks, span_bytes
 from ._errors import UsageError
 from ._registry import full_name, register
-from ._tensors import Shape, View
+from ._tensors import Shape, View, repeated
 
 _NAMES = {
     "BOOL": "bool",
@@ -57,7 +57,9 @@ def torch_dtype(stored: str) -> Any:
 
 def _describe(tensor: Any) -> tuple[str, Shape]:
     if type(tensor) is not Tensor and type(tensor) is not Parameter:
-        raise UsageError(f"it is a {full_name(type(tensor))}; convert or register that class")
+        is_lazy = torch.nn.parameter.is_lazy(tensor)
+        advice = "run the lazy module once first" if is_lazy else "convert or register that class"
+        raise UsageError(f"it is a {full_name(type(tensor))}; {advice}")
     dtype = _STORED.get(tensor.dtype) or stored_dtype(tensor.dtype)
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise UsageError("sparse and nested tensors are not supported; save their parts")
@@ -89,25 +91,27 @@ def _host_view(tensor: Any, dtype: str, shape: Shape) -> View:
     if not size:
         return View(dtype, shape, 0, 0, tensor, None)
     if tensor.is_contiguous():
-        strides = None
-        memory = address
         storage = _checked_storage(tensor, address, size)
-    else:
-        width = tensor.element_size()
-        strides = tuple(step * width for step in tensor.stride())
-        memory = (address, width, tensor.shape, strides)
-        storage = _checked_storage(tensor, address, span_bytes(tensor))
-    return View(dtype, shape, size, memory, storage, (address, dtype, shape, strides))
+        return View(dtype, shape, size, address, storage, (address, dtype, shape, None))
+    width, span = tensor.element_size(), span_bytes(tensor)
+    strides = tuple(step * width for step in tensor.stride())
+    memory = (address, width, tensor.shape, strides)
+    storage = _checked_storage(tensor, address, span)
+    identity = (address, dtype, shape, strides)
+    return View(dtype, shape, size, memory, storage, identity, None, repeated(size, span))
 
 
 def _device_view(tensor: Any, dtype: str, shape: Shape, memory: Any) -> View:
     if tensor.is_meta:
         raise UsageError("it is on the meta device, and has no data")
+    repeats = None
     if tensor.nbytes:
-        _checked_storage(tensor, tensor.data_ptr(), span_bytes(tensor))
+        span = span_bytes(tensor)
+        _checked_storage(tensor, tensor.data_ptr(), span)
+        repeats = repeated(tensor.nbytes, span)
     place = (tensor.device, tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg())
     identity = (place, dtype, shape) if tensor.nbytes else None
-    return View(dtype, shape, tensor.nbytes, memory, memory, identity)
+    return View(dtype, shape, tensor.nbytes, memory, memory, identity, None, repeats)
 
 
 def source(tensor: Any, marks: StreamMarks) -> View:
@@ -115,7 +119,7 @@ def source(tensor: Any, marks: StreamMarks) -> View:
     if not tensor.is_cpu:
         return _device_view(tensor, dtype, shape, DeviceSource(tensor, marks))
     if tensor.is_conj() or tensor.is_neg():
-        _host_view(tensor, dtype, shape)  # torch would read freed storage
+        _host_view(tensor, dtype, shape)  # torch would read freed storage, or copy terabytes
         tensor = tensor.detach().resolve_conj().resolve_neg()
     return _host_view(tensor, dtype, shape)
 

@@ -1,24 +1,28 @@
 // The Reader, verify, repair and the listing of a run.
 #include "python/native/binding.hpp"
 
+#include "checkpoint/pattern_set.hpp"
+#include "python/native/state_meter.hpp"
+
 namespace dscheckpoint::python {
 namespace {
 
 using Path = std::filesystem::path;
 
-// Maps each name to (dtype, shape, the name that holds its bytes).
-nb::dict describe_tensors(const Reader& reader) {
-  const std::vector<TensorInfo>& tensors = reader.manifest().tensors;
-  std::vector<nb::str> dtype_names;
-  for (const DType dtype : all_dtypes()) dtype_names.push_back(to_python(to_string(dtype)));
-  nb::dict out;
-  for (const TensorInfo& tensor : tensors) {
-    const nb::str name = to_python(tensor.name);
-    out[name] = nb::make_tuple(dtype_names[static_cast<std::size_t>(tensor.dtype)],
-                               nb::tuple(nb::cast(tensor.shape)),
-                               tensor.alias_of ? to_python(tensors[*tensor.alias_of].name) : name);
-  }
-  return out;
+// (dtype, shape, the name that holds its bytes), or None if there is no such tensor.
+nb::object find_tensor(const Reader& reader, std::string_view name) {
+  const TensorInfo* tensor = reader.find(name);
+  if (tensor == nullptr) return nb::none();
+  const TensorInfo& holder =
+      tensor->alias_of ? reader.manifest().tensors[*tensor->alias_of] : *tensor;
+  return nb::make_tuple(to_python(to_string(tensor->dtype)), nb::tuple(nb::cast(tensor->shape)),
+                        to_python(holder.name));
+}
+
+nb::list tensor_names(const Reader& reader) {
+  nb::list names;
+  for (const TensorInfo& tensor : reader.manifest().tensors) names.append(to_python(tensor.name));
+  return names;
 }
 
 // Each request is (name, memory, size in bytes, None or (start, shape)).
@@ -85,11 +89,17 @@ void bind_reading(nb::module_& module) {
              new (self) Reader(without_gil([&] { return Reader(path, interruptible(options)); }));
            })
       .def("id", [](const Reader& self) { return self.manifest().id; })
-      .def("tensors", describe_tensors)
+      .def("names", tensor_names)
+      .def("find", find_tensor)
       .def("state", [](const Reader& self) { return to_python(self.manifest().state); })
       .def("metadata", [](const Reader& self) { return self.manifest().metadata; })
       .def("read", read_tensors)
       .def("statistics", [](const Reader& self) { return to_python(self.statistics()); });
+  nb::class_<checkpoint::PatternSet>(module, "PatternSet")
+      .def(nb::init<std::vector<std::string>>())
+      .def("match", &checkpoint::PatternSet::match)
+      .def("first_unmatched", &checkpoint::PatternSet::first_unmatched);
+  bind_state_meter(module);
   module.def("verify", verify_checkpoint);
   module.def("repair", repair_checkpoint);
   module.def("list_run", list_steps);
