@@ -71,6 +71,12 @@ def test_only_chooses_what_trying_each_pattern_on_each_name_would():
                     reader.load(only=patterns)
 
 
+def test_a_pattern_does_not_match_inside_a_key():
+    dscheckpoint.save({("a", "b"): 1, "c": 2}, "ckpt")
+    with pytest.raises(UsageError, match="'0' matches nothing"):
+        dscheckpoint.load("ckpt", only=["c", "0"])
+
+
 def lines_run(function):
     """The work that it does in Python."""
     count = 0

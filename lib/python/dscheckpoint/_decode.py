@@ -140,7 +140,12 @@ class _Decoder:
 
     def _plain(self, node: Any) -> Any:
         """A value that holds no tensor, such as a key."""
-        return _now(self._value(node, "", None, True)) if type(node) in (dict, list) else node
+        if type(node) not in (dict, list):
+            return node
+        only, self._only = self._only, None  # its parts have no names for a pattern to match
+        value = _now(self._value(node, "", None, True))
+        self._only = only
+        return value
 
     def _value(self, node: Any, name: str, into: Any, chosen: bool) -> Any:
         tag = _tag(node)
