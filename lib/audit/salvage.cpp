@@ -2,6 +2,7 @@
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/audit.hpp"
+#include "checkpoint/pattern_set.hpp"
 #include "checkpoint/spare.hpp"
 #include "dscheckpoint/audit.hpp"
 #include "interop/export.hpp"
@@ -17,9 +18,8 @@ namespace {
 
 using Names = std::set<std::string, std::less<>>;
 
-bool selects(const std::vector<std::string>& patterns, std::string_view name) {
-  return patterns.empty() ||
-         std::ranges::any_of(patterns, [&](const auto& glob) { return matches(glob, name); });
+bool selects(checkpoint::PatternSet& patterns, std::string_view name) {
+  return patterns.empty() || patterns.match(name);
 }
 
 // A fault names a lost tensor's aliases and files with it, so nothing that is kept refers to one.
@@ -148,14 +148,19 @@ private:
     const auto any_tensor = [&](const auto& test) {
       return std::ranges::any_of(left.tensors, [&](const auto& each) { return test(each.name); });
     };
-    const auto any_left = [&](const std::vector<std::string>& patterns) {
-      const auto chosen = [&](const std::string& name) { return selects(patterns, name); };
-      return any_tensor(chosen) ||
-             (!to_one_file_ && (std::ranges::any_of(left.files, chosen, &FileInfo::path) ||
-                                std::ranges::any_of(left.directories, chosen)));
-    };
-    if (!any_left(only_)) return false;
-    std::erase_if(options_.only, [&](const std::string& glob) { return !any_left({glob}); });
+    if (!only_.empty()) {
+      checkpoint::PatternSet asked(options_.only);
+      for (const TensorInfo& tensor : left.tensors) asked.match(tensor.name);
+      if (!to_one_file_) {
+        for (const FileInfo& file : left.files) asked.match(file.path);
+        for (const std::string& directory : left.directories) asked.match(directory);
+      }
+      std::erase_if(options_.only, [&](const auto& glob) { return !asked.has_matched(glob); });
+      if (options_.only.empty()) return false;
+    } else if (left.tensors.empty() &&
+               (to_one_file_ || (left.files.empty() && left.directories.empty()))) {
+      return false;
+    }
     if (!any_tensor([&](const std::string& name) {
           return name.starts_with(options_.strip_prefix) && selects(only_, name);
         })) {
@@ -171,7 +176,7 @@ private:
   checkpoint::Stored stored_;
   aio::Path destination_;
   ExportOptions options_;
-  std::vector<std::string> only_; // as it was asked
+  checkpoint::PatternSet only_; // as it was asked
   bool to_one_file_;
 
   Names tensors_; // all that are lost, asked for or not

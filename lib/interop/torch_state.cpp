@@ -2,6 +2,7 @@
 #include "interop/torch_state.hpp"
 
 #include "base/failure.hpp"
+#include "checkpoint/expansion.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -95,8 +96,7 @@ StateWriter::StateWriter(interop::StateBuilder& out, interop::Archive& archive, 
   tree_budget_bytes_ = std::min<std::uint64_t>(allowance_bytes + growth * source_.size(),
                                                limits::max_manifest_bytes);
   held_budget_bytes_ = allowance_bytes + source_.size();
-  tensor_budget_bytes_ = (std::uint64_t{16} << 30) +
-                         growth * std::min(archive.size_bytes(), limits::max_total_bytes / growth);
+  tensor_budget_bytes_ = checkpoint::max_expanded_bytes(archive.size_bytes());
 }
 
 void StateWriter::placing_errors(const std::function<void()>& work) {

@@ -32,7 +32,7 @@ public:
       : source_(std::move(source)), offset_(offset), size_bytes_(size_bytes) {}
 
   // A view whose element i is at first + sum(i[d] * strides_bytes[d]), saved in row-major order.
-  // Strides may be zero or negative.
+  // Strides may be zero or negative. It may take 16 GiB plus 64 times the memory that it views.
   static Data strided(const void* first, std::size_t element_bytes, const Shape& shape,
                       const std::vector<std::int64_t>& strides_bytes);
 

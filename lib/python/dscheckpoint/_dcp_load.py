@@ -162,10 +162,13 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         unread = [name for name, value in values.items() if not _is_whole(value)]
         if unread:
             state = self._reader.load(only=unread, map_location="cpu", group=group)
+            by_text: dict[int, dict[str, Any]] = {}  # each container's values, by its id
             for name in unread:
                 node = state
                 for part in self._leaves[name][0]:
-                    node = next(value for key, value in children(node) if str(key) == str(part))
+                    if id(node) not in by_text:
+                        by_text[id(node)] = {str(key): value for key, value in children(node)}
+                    node = by_text[id(node)][str(part)]
                 values[name] = node
         return [values[name] for name in names]
 

@@ -35,6 +35,7 @@ nb::list to_python(const std::vector<Fault>& faults);
 
 void bind_saving(nb::module_& module);
 void bind_reading(nb::module_& module);
+void bind_state_meter(nb::module_& module);
 void bind_transfers(nb::module_& module);
 void bind_paths(nb::module_& module);
 

@@ -187,6 +187,7 @@ NB_MODULE(_native, module) {
   python::bind_options(module);
   python::bind_saving(module);
   python::bind_reading(module);
+  python::bind_state_meter(module);
   python::bind_transfers(module);
   python::bind_paths(module);
   module.def("version", version);

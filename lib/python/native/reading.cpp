@@ -2,7 +2,6 @@
 #include "python/native/binding.hpp"
 
 #include "checkpoint/pattern_set.hpp"
-#include "python/native/state_meter.hpp"
 
 namespace dscheckpoint::python {
 namespace {
@@ -99,7 +98,6 @@ void bind_reading(nb::module_& module) {
       .def(nb::init<std::vector<std::string>>())
       .def("match", &checkpoint::PatternSet::match)
       .def("first_unmatched", &checkpoint::PatternSet::first_unmatched);
-  bind_state_meter(module);
   module.def("verify", verify_checkpoint);
   module.def("repair", repair_checkpoint);
   module.def("list_run", list_steps);

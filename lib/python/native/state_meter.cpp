@@ -1,7 +1,7 @@
 // Encoding a state that is over a limit would take minutes and gigabytes. This walk allocates next
 // to nothing and stops at the limit, so it ends in about a second whatever the state holds. Its
 // sizes are lower bounds on the tree that _encode.py writes: it never refuses what would fit.
-#include "python/native/state_meter.hpp"
+#include "python/native/binding.hpp"
 
 #include "base/failure.hpp"
 #include "checkpoint/expansion.hpp"
@@ -213,7 +213,7 @@ private:
     if (tensor_types_.contains(Py_TYPE(value.ptr()))) return add_tensor(place);
     auto found = described_.find(value.ptr());
     if (found == described_.end()) {
-      const nb::object answer = describe_(value);
+      const nb::object answer = call_python(describe_, value);
       if (answer.is_none()) {
         tensor_types_.insert(Py_TYPE(value.ptr()));
         return add_tensor(place);
