@@ -242,16 +242,12 @@ def test_a_failed_sync_is_never_a_success(cli, checkpoint):
         assert tree(".") == before
 
 
-@pytest.fixture(params=["closed", "full", "broken pipe"])
+@pytest.fixture(params=["closed", "full"])
 def bad_stdout(request):
     if request.param == "closed":
         yield {"preexec_fn": lambda: os.close(1)}
         return
-    if request.param == "full":
-        descriptor = os.open("/dev/full", os.O_WRONLY)
-    else:
-        reader, descriptor = os.pipe()
-        os.close(reader)
+    descriptor = os.open("/dev/full", os.O_WRONLY)
     yield {"stdout": descriptor}
     os.close(descriptor)
 

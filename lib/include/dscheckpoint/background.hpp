@@ -13,7 +13,8 @@ class SaveQueue;
 } // namespace checkpoint
 
 struct BackgroundOptions {
-  // The most memory that captured state may take. 0: a quarter of the machine's or container's.
+  // The most memory that captured state may take. 0: a quarter of this process's share of the
+  // machine's or the container's.
   std::uint64_t staging_bytes = 0;
   // Called about twenty times a second on a thread that is blocked in one of the calls below. An
   // exception from it ends that call; a save that was not yet captured is cancelled. It may make

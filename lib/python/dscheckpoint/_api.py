@@ -144,7 +144,7 @@ def wait() -> None:
 
 
 def set_staging_limit(limit: Size | None) -> None:
-    """Caps the memory of save_async(), and frees what it holds. None: a quarter of all memory."""
+    """Caps the memory of save_async(), and frees what it holds. None restores the default."""
     staging_bytes = 0 if limit is None else size_bytes("the limit", limit)
     _saver.wait()
     _replace_saver(staging_bytes)
