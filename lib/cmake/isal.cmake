@@ -1,22 +1,50 @@
 # ISA-L computes parity. A build without it loads and verifies checkpoints that have some.
-option(DSCHECKPOINT_ISAL "Use ISA-L, if it is installed" ON)
-if(DSCHECKPOINT_ISAL)
-  find_path(isal_INCLUDE_DIR isa-l/erasure_code.h)
-  find_library(isal_LIBRARY NAMES isal isa-l libisal.so.2)
-endif()
-if(DSCHECKPOINT_ISAL AND isal_INCLUDE_DIR AND isal_LIBRARY)
-  list(APPEND DSCHECKPOINT_HEADER_DIRS ${isal_INCLUDE_DIR})
-  list(APPEND DSCHECKPOINT_LIBRARIES ${isal_LIBRARY})
-  add_compile_definitions(DSCHECKPOINT_HAS_ISAL)
-  # Debian has no static ISA-L, so a wheel carries the shared one. The module and the program each
-  # get a copy, because the way from one to the other differs between installations.
-  if(SKBUILD AND isal_LIBRARY MATCHES "\\.so\\.2$")
-    file(REAL_PATH ${isal_LIBRARY} isal_file)
-    foreach(folder dscheckpoint ${SKBUILD_DATA_DIR}/lib/dscheckpoint)
-      install(FILES ${isal_file} DESTINATION ${folder} RENAME libisal.so.2)
-    endforeach()
-    set(CMAKE_INSTALL_RPATH $ORIGIN $ORIGIN/../lib/dscheckpoint)
-  endif()
-else()
+option(DSCHECKPOINT_ISAL "Use ISA-L, which computes parity" ON)
+if(NOT DSCHECKPOINT_ISAL)
   message(STATUS "Building without ISA-L: parity can be verified, but not written or used")
+  return()
+endif()
+
+find_path(isal_INCLUDE_DIR isa-l/erasure_code.h)
+find_library(isal_LIBRARY NAMES isal isa-l)
+if(SKBUILD AND NOT WIN32 AND NOT isal_LIBRARY)
+  # A wheel looks for static libraries only, and Debian has no static ISA-L.
+  set(static_suffixes ${CMAKE_FIND_LIBRARY_SUFFIXES})
+  set(CMAKE_FIND_LIBRARY_SUFFIXES ${CMAKE_SHARED_LIBRARY_SUFFIX})
+  find_library(isal_LIBRARY isal)
+  set(CMAKE_FIND_LIBRARY_SUFFIXES ${static_suffixes})
+endif()
+
+if(NOT isal_INCLUDE_DIR OR NOT isal_LIBRARY)
+  # pip hides the warnings of a build that succeeds, and a test run would leave out the tests of
+  # parity, so both stop here. Windows has no package to install.
+  set(severity WARNING)
+  if((SKBUILD OR DSCHECKPOINT_TESTS) AND NOT WIN32)
+    set(severity FATAL_ERROR)
+  endif()
+  message(${severity}
+    "ISA-L was not found, and without it parity cannot be written or used. Install libisal-dev "
+    "(Debian, Ubuntu), isa-l-devel (Fedora) or isa-l (conda-forge). To build without parity:\n"
+    "  pip install . --config-settings=cmake.define.DSCHECKPOINT_ISAL=OFF\n"
+    "  cmake -S . -B build -DDSCHECKPOINT_ISAL=OFF\n")
+  return()
+endif()
+
+list(APPEND DSCHECKPOINT_HEADER_DIRS ${isal_INCLUDE_DIR})
+list(APPEND DSCHECKPOINT_LIBRARIES ${isal_LIBRARY})
+add_compile_definitions(DSCHECKPOINT_HAS_ISAL)
+
+# A wheel carries a shared ISA-L inside itself. The module and the program each get a copy, because
+# the way from one to the other differs between installations.
+if(SKBUILD AND isal_LIBRARY MATCHES "\\.so[.0-9]*$")
+  file(REAL_PATH ${isal_LIBRARY} isal_file)
+  if(NOT isal_file MATCHES "/(libisal\\.so\\.[0-9]+)[.0-9]*$")
+    message(FATAL_ERROR "The wheel cannot carry ${isal_file}: its name is not libisal.so.VERSION")
+  endif()
+  set(isal_soname ${CMAKE_MATCH_1})
+  foreach(folder dscheckpoint ${SKBUILD_DATA_DIR}/lib/dscheckpoint)
+    install(FILES ${isal_file} DESTINATION ${folder} RENAME ${isal_soname})
+  endforeach()
+  # For the module; for the program; and for the program after pip's --target, which drops lib/.
+  set(CMAKE_INSTALL_RPATH $ORIGIN $ORIGIN/../lib/dscheckpoint $ORIGIN/../dscheckpoint)
 endif()

@@ -38,7 +38,7 @@ build_windows() {
   local specs=$windows_cache/root/lld.specs
   printf '*linker:\nld.lld\n' >"$specs"
   configure windows --toolchain "$PWD/lib/cmake/mingw.cmake" --no-warn-unused-cli \
-    -DCMAKE_BUILD_TYPE=Release -DCMAKE_C_COMPILER_LAUNCHER=ccache \
+    -DCMAKE_BUILD_TYPE=Release -DCMAKE_C_COMPILER_LAUNCHER=ccache -DDSCHECKPOINT_ISAL=OFF \
     -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
     "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -DNDEBUG" "-DCMAKE_C_FLAGS_RELEASE=-Og -DNDEBUG" \
     "-DCMAKE_EXE_LINKER_FLAGS=-specs=$specs -fno-use-linker-plugin" \
