@@ -130,12 +130,11 @@ def mounted(kind, size_bytes, scratch):
     point, image = scratch / kind, scratch / "disk.img"
     point.mkdir()
     source = ["-t", kind, "-o", f"size={size_bytes}", "none"]
-    if not shutil.which("unshare") or (kind == "ext4" and not shutil.which("mkfs.ext4")):
-        pytest.skip("unshare or mkfs.ext4 is not installed")
     if kind == "ext4":
         with open(image, "wb") as file:
             file.truncate(size_bytes)
-        subprocess.run(["mkfs.ext4", "-q", "-b", "4096", "-m", "0", image], check=True)
+        path = {"PATH": os.environ["PATH"] + ":/sbin"}  # which only root has by default
+        subprocess.run(["mkfs.ext4", "-q", "-b", "4096", "-m", "0", image], check=True, env=path)
         source = ["-o", "loop", image]
     script = 'mount "$@" && echo ready && exec cat'
     command = ["unshare", "-m" if os.geteuid() == 0 else "-rm", "sh", "-c", script, "sh"]

@@ -135,7 +135,7 @@ def test_an_audit_changes_nothing_and_works_on_a_read_only_mount(cli, volume):
     assert snapshot() == before
     script = 'mount --bind "$1" "$1" && mount -o remount,bind,ro "$1" && shift && exec "$@"'
     read_only = ["-m" if os.geteuid() == 0 else "-rm", "sh", "-c", script, "sh", volume]
-    if not shutil.which("unshare") or subprocess.run(["unshare", *read_only, "true"]).returncode:
+    if subprocess.run(["unshare", *read_only, "true"]).returncode:
         pytest.skip("cannot make a read-only mount")
 
     class Confined(Program):

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import huggingface_hub
 import numpy
 import pytest
 from safetensors import safe_open
@@ -15,16 +16,11 @@ from .program import WINE
 pytestmark = pytest.mark.models
 
 
-@pytest.fixture(scope="module")
-def hub():
-    return pytest.importorskip("huggingface_hub")
-
-
-def download(hub, name):
+def download(name):
     files = ["model.safetensors", "config.json", "tokenizer.json", "merges.txt", "vocab.*"]
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=files))
-    except hub.errors.LocalEntryNotFoundError as error:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    except huggingface_hub.errors.LocalEntryNotFoundError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
@@ -51,16 +47,16 @@ def assert_round_trip(cli, folder, weights):
             assert numpy.array_equal(found, expected), name
 
 
-def test_gpt2_comes_back_with_the_same_sha256(cli, hub):
-    folder = download(hub, "openai-community/gpt2")
+def test_gpt2_comes_back_with_the_same_sha256(cli):
+    folder = download("openai-community/gpt2")
     assert_round_trip(cli, folder, folder / "model.safetensors")
 
 
-def test_a_sharded_model_comes_back_with_the_same_sha256(cli, hub):
-    weights = download(hub, "sentence-transformers/all-MiniLM-L6-v2") / "model.safetensors"
+def test_a_sharded_model_comes_back_with_the_same_sha256(cli):
+    weights = download("sentence-transformers/all-MiniLM-L6-v2") / "model.safetensors"
     tensors = load_file(weights)
     # The hub's own splitter, which is what transformers uses to publish a large model.
-    split = hub.split_state_dict_into_shards_factory(
+    split = huggingface_hub.split_state_dict_into_shards_factory(
         tensors,
         get_storage_size=lambda tensor: tensor.nbytes,
         filename_pattern="model{suffix}.safetensors",

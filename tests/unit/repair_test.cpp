@@ -1,5 +1,4 @@
 // Parity, the spare manifest, and repair.
-#include "format/galois.hpp"
 #include "unit/common.hpp"
 
 #include <fstream>
@@ -30,11 +29,6 @@ void flip_at(const fs::path& path, std::uint64_t offset, unsigned bit = 0) {
   REQUIRE(
       std::ifstream(path, std::ios::binary).seekg(static_cast<std::streamoff>(offset)).get(byte));
   overwrite_at(path, offset, std::string(1, static_cast<char>(byte ^ (1U << bit))));
-}
-
-bool can_code() {
-  if (!format::galois::available()) WARN("skipped: this build lacks ISA-L");
-  return format::galois::available();
 }
 
 // A saved checkpoint of one shard, and the bytes that a repair must bring back.
@@ -90,6 +84,9 @@ struct Protected {
   fs::path shard, parity_file, spare;
 };
 
+// Outside Windows, CMake configures the tests without ISA-L only if it is told to.
+#ifdef DSCHECKPOINT_HAS_ISAL
+
 void try_flips_and_runs(const Protected& saved, std::size_t run_bytes, unsigned trials) {
   const std::uint64_t parity_size = fs::file_size(saved.parity_file);
   for (unsigned seed = 0; seed < trials; ++seed) {
@@ -109,7 +106,6 @@ void try_flips_and_runs(const Protected& saved, std::size_t run_bytes, unsigned 
 }
 
 TEST_CASE("a save with parity loads as usual, and counts what it adds", "[repair]") {
-  if (!can_code()) return;
   const Protected saved(0.1);
   check_holds(saved.path, saved.model);
   std::uint64_t total_bytes = 0;
@@ -124,7 +120,6 @@ TEST_CASE("a save with parity loads as usual, and counts what it adds", "[repair
 }
 
 TEST_CASE("a flip in any page of any file is repaired byte for byte", "[repair]") {
-  if (!can_code()) return;
   const Protected saved(0.25, 12 * page);
   for (const auto& [name, bytes] : saved.original) {
     for (std::size_t start = 0; start < bytes.size(); start += page * sweep_stride()) {
@@ -136,18 +131,15 @@ TEST_CASE("a flip in any page of any file is repaired byte for byte", "[repair]"
 }
 
 TEST_CASE("four scattered flips, or a run as long as the parity, are repaired", "[repair]") {
-  if (!can_code()) return;
   const Protected saved(0.02, 2 << 20, 64 << 10);
   try_flips_and_runs(saved, 4 * saved.info.parity.value().row_bytes - page, 4);
 }
 
 TEST_CASE("2% of parity on a gigabyte repairs four flips, or a run of 8 MiB", "[.slow][repair]") {
-  if (!can_code()) return;
   try_flips_and_runs(Protected(0.02, 1'000'000'000, 1 << 20), 8 << 20, 100);
 }
 
 TEST_CASE("a column survives four losses, and a fifth is reported", "[repair]") {
-  if (!can_code()) return;
   const Protected saved(0.1);
   const std::uint64_t row_bytes = saved.info.parity.value().row_bytes;
   const std::uint64_t in_parity = GENERATE(0U, 1U, 3U);
@@ -164,7 +156,6 @@ TEST_CASE("a column survives four losses, and a fifth is reported", "[repair]") 
 }
 
 TEST_CASE("files that are lost, cut short or extended are repaired", "[repair]") {
-  if (!can_code()) return;
   const Protected saved(0.1);
   for (const fs::path& file : {saved.path / "manifest.json", saved.spare, saved.parity_file}) {
     CAPTURE(file);
@@ -184,7 +175,6 @@ TEST_CASE("files that are lost, cut short or extended are repaired", "[repair]")
 }
 
 TEST_CASE("a damaged parity table costs only the blocks that are damaged too", "[repair]") {
-  if (!can_code()) return;
   const Protected saved(0.1);
   const std::uint64_t table_offset = 4 * saved.info.parity.value().row_bytes;
   overwrite_at(saved.parity_file, table_offset, std::string(400, '\0')); // of the first 50 pages
@@ -193,7 +183,6 @@ TEST_CASE("a damaged parity table costs only the blocks that are damaged too", "
 }
 
 TEST_CASE("the spare of a save that never committed is not made a checkpoint", "[repair]") {
-  if (!can_code()) return;
   const Protected saved(0.1);
   const std::string marker = GENERATE(".pending", ".dead");
   fs::rename(saved.path / "manifest.json", fs::path(saved.spare).replace_extension(marker));
@@ -204,7 +193,6 @@ TEST_CASE("the spare of a save that never committed is not made a checkpoint", "
 }
 
 TEST_CASE("the spare of a replaced generation never stands in for the manifest", "[repair]") {
-  if (!can_code()) return;
   Protected saved(0.1);
   saved.options.overwrite = true;
   saved.options.parity = 0;
@@ -220,13 +208,77 @@ TEST_CASE("the spare of a replaced generation never stands in for the manifest",
 }
 
 TEST_CASE("another save's shard and parity are not taken for sound", "[repair]") {
-  if (!can_code()) return;
   const Protected saved(0.1);
   const Protected other(0.1);
   write_file(saved.shard, read_file(other.shard));
   write_file(saved.parity_file, read_file(other.parity_file));
   saved.check_gives_up();
 }
+
+TEST_CASE("parity makes up for what every copy has lost", "[repair]") {
+  const Protected saved(0.1);
+  const fs::path copy = saved.copy_as("copy");
+  fs::remove(saved.shard);
+  fs::remove(saved.parity_file);
+  flip_at(copy / saved.info.name, 20 * page);
+  const RepairReport report = repair(saved.path, {.copies = {copy}});
+  CHECK(report.ok());
+  CHECK(report.bytes_from_parity == page);
+  CHECK(report.bytes_from_copies == saved.info.size_bytes - page);
+  CHECK((snapshot_of(saved.path) == saved.original));
+}
+
+TEST_CASE("an incremental save keeps the parity of the shards that it reuses", "[repair]") {
+  Protected saved(0.1);
+  const fs::path next = saved.scratch / "next";
+  saved.options.base = saved.path;
+  const SaveResult result = save(saved.model.contents, next, saved.options);
+  CHECK(result.reused_bytes == saved.info.size_bytes + fs::file_size(saved.parity_file));
+  const Snapshot original = snapshot_of(next);
+  flip_at(saved.shard, 20 * page); // the two share this file
+  CHECK(repair(next).ok());
+  CHECK((snapshot_of(next) == original));
+  fs::remove(saved.shard);
+  CHECK(repair(saved.path, {.copies = {next}}).ok());
+  CHECK((snapshot_of(saved.path) == saved.original));
+
+  saved.options.parity = 0;
+  CHECK(save(saved.model.contents, saved.scratch / "plain", saved.options).reused_bytes > 0);
+  CHECK(names_in(saved.scratch / "plain").size() == 2);
+  saved.options.base = saved.scratch / "plain";
+  saved.options.parity = 0.1;
+  CHECK(save(saved.model.contents, saved.scratch / "last", saved.options).reused_bytes == 0);
+}
+
+TEST_CASE("every share of parity suits shards of any size", "[repair]") {
+  const double share = GENERATE(0.005, 0.0159, 0.5);
+  const std::size_t size_bytes = GENERATE(as<std::size_t>(), 1, 252 * page, 1009 * page + 1);
+  const Scratch scratch;
+  Model model;
+  model.add_bytes("noise", size_bytes, 3);
+  model.add("zeros", DType::u8, {size_bytes}, std::string(size_bytes, '\0'));
+  save(model.contents, scratch / "a",
+       {.verify = true,
+        .compression = Compression::zstd,
+        .shard_size_bytes = size_bytes + page,
+        .parity = share});
+  const Snapshot original = snapshot_of(scratch / "a");
+  const Manifest manifest = Reader(scratch / "a").manifest();
+  for (const ShardInfo& shard : manifest.shards) flip_at(scratch / "a" / shard.name, page);
+  CHECK(repair(scratch / "a").ok());
+  CHECK((snapshot_of(scratch / "a") == original));
+}
+
+#else
+
+TEST_CASE("a build without ISA-L refuses to write parity, and says why", "[repair]") {
+  WARN("skipped: the tests of parity are not compiled, since this build has no ISA-L");
+  const Scratch scratch;
+  CHECK(mentions(error_of([&] { save({}, scratch / "a", {.parity = 0.02}); }), "ISA-L"));
+  CHECK(names_in(scratch.path()).empty());
+}
+
+#endif
 
 TEST_CASE("copies that are damaged in different blocks mend each other", "[repair]") {
   const Protected saved(0);
@@ -252,20 +304,6 @@ TEST_CASE("copies that are damaged in different blocks mend each other", "[repai
   CHECK(repair(saved.path, {.copies = {copy, saved.scratch / "copy"}}).repaired.empty());
 }
 
-TEST_CASE("parity makes up for what every copy has lost", "[repair]") {
-  if (!can_code()) return;
-  const Protected saved(0.1);
-  const fs::path copy = saved.copy_as("copy");
-  fs::remove(saved.shard);
-  fs::remove(saved.parity_file);
-  flip_at(copy / saved.info.name, 20 * page);
-  const RepairReport report = repair(saved.path, {.copies = {copy}});
-  CHECK(report.ok());
-  CHECK(report.bytes_from_parity == page);
-  CHECK(report.bytes_from_copies == saved.info.size_bytes - page);
-  CHECK((snapshot_of(saved.path) == saved.original));
-}
-
 TEST_CASE("a checkpoint that is no copy is refused", "[repair]") {
   const Protected saved(0);
   const Protected other(0);
@@ -273,49 +311,6 @@ TEST_CASE("a checkpoint that is no copy is refused", "[repair]") {
       error_of([&] { static_cast<void>(repair(saved.path, {.copies = {other.path}})); });
   CHECK(error.kind() == ErrorKind::usage);
   CHECK(mentions(error, "no shard of this checkpoint"));
-}
-
-TEST_CASE("an incremental save keeps the parity of the shards that it reuses", "[repair]") {
-  if (!can_code()) return;
-  Protected saved(0.1);
-  const fs::path next = saved.scratch / "next";
-  saved.options.base = saved.path;
-  const SaveResult result = save(saved.model.contents, next, saved.options);
-  CHECK(result.reused_bytes == saved.info.size_bytes + fs::file_size(saved.parity_file));
-  const Snapshot original = snapshot_of(next);
-  flip_at(saved.shard, 20 * page); // the two share this file
-  CHECK(repair(next).ok());
-  CHECK((snapshot_of(next) == original));
-  fs::remove(saved.shard);
-  CHECK(repair(saved.path, {.copies = {next}}).ok());
-  CHECK((snapshot_of(saved.path) == saved.original));
-
-  saved.options.parity = 0;
-  CHECK(save(saved.model.contents, saved.scratch / "plain", saved.options).reused_bytes > 0);
-  CHECK(names_in(saved.scratch / "plain").size() == 2);
-  saved.options.base = saved.scratch / "plain";
-  saved.options.parity = 0.1;
-  CHECK(save(saved.model.contents, saved.scratch / "last", saved.options).reused_bytes == 0);
-}
-
-TEST_CASE("every share of parity suits shards of any size", "[repair]") {
-  if (!can_code()) return;
-  const double share = GENERATE(0.005, 0.0159, 0.5);
-  const std::size_t size_bytes = GENERATE(as<std::size_t>(), 1, 252 * page, 1009 * page + 1);
-  const Scratch scratch;
-  Model model;
-  model.add_bytes("noise", size_bytes, 3);
-  model.add("zeros", DType::u8, {size_bytes}, std::string(size_bytes, '\0'));
-  save(model.contents, scratch / "a",
-       {.verify = true,
-        .compression = Compression::zstd,
-        .shard_size_bytes = size_bytes + page,
-        .parity = share});
-  const Snapshot original = snapshot_of(scratch / "a");
-  const Manifest manifest = Reader(scratch / "a").manifest();
-  for (const ShardInfo& shard : manifest.shards) flip_at(scratch / "a" / shard.name, page);
-  CHECK(repair(scratch / "a").ok());
-  CHECK((snapshot_of(scratch / "a") == original));
 }
 
 TEST_CASE("the fixture with parity verifies in every build, and is repaired in one with ISA-L",
@@ -329,11 +324,13 @@ TEST_CASE("the fixture with parity verifies in every build, and is repaired in o
   overwrite_at(path / shard, 2 * page, std::string(8 * page, '\0'));
   CHECK(verify(path).repairable);
   const RepairReport report = repair(path);
-  REQUIRE(report.ok() == format::galois::available());
-  if (!report.ok()) {
-    CHECK(mentions(Error(report.faults.front()), "ISA-L"));
-    CHECK(repair(path, {.copies = {fixture}}).ok());
-  }
+#ifdef DSCHECKPOINT_HAS_ISAL
+  CHECK(report.ok());
+#else
+  REQUIRE(!report.ok());
+  CHECK(mentions(Error(report.faults.front()), "ISA-L"));
+  CHECK(repair(path, {.copies = {fixture}}).ok());
+#endif
   CHECK((snapshot_of(path) == snapshot_of(fixture)));
 }
 
@@ -342,9 +339,6 @@ TEST_CASE("a share of parity that cannot be had is refused before anything is wr
   const Scratch scratch;
   const double share = GENERATE(-0.1, 0.001, 2.0, std::numeric_limits<double>::quiet_NaN());
   CHECK(mentions(error_of([&] { save({}, scratch / "a", {.parity = share}); }), "0.5% to 50%"));
-  if (!format::galois::available()) {
-    CHECK(mentions(error_of([&] { save({}, scratch / "a", {.parity = 0.02}); }), "ISA-L"));
-  }
   CHECK(names_in(scratch.path()).empty());
 }
 
