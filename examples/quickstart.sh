@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # Builds dscheckpoint, then saves, verifies and loads a small model, and shows damage being caught.
-# On Debian or Ubuntu it first installs the packages that are missing.
+# On Debian or Ubuntu it first installs the packages that are missing, also those that
+# `pip install .` needs afterwards.
 # With DSCHECKPOINT_CLI set, it uses that program and builds nothing.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 if [[ -z ${DSCHECKPOINT_CLI:-} ]]; then
   source "$root/tests/scripts/packages.sh"
-  install_packages "${build_packages[@]}" make
+  install_packages "${build_packages[@]}" "${python_packages[@]}" make
   cmake -S "$root" -B "$root/build" --log-level=WARNING
   cmake --build "$root/build" --parallel "$(nproc)"
   DSCHECKPOINT_CLI=$root/build/dscheckpoint

@@ -41,8 +41,6 @@ install_clang_runtime() {
 # build NAME [TARGET]...
 build() { ninja -j "$jobs" -C "$builds/$1" "${@:2}"; }
 
-python_packages=(python3 python3-dev python3-venv ca-certificates)
-
 # Every checkout shares one environment, so only one process at a time may fill it.
 fill_venv() (
   mkdir -p "${venv%/*}"
