@@ -2,7 +2,8 @@
 # Installs what is missing, builds, and runs the tests.
 #
 #   tests/run.sh            every stage except the slow ones
-#   tests/run.sh STAGE...   only those: release pytest asan fuzz tsan windows slow windows_slow
+#   tests/run.sh STAGE...   only those: release pytest filesystems asan fuzz tsan windows
+#                           slow windows_slow
 #
 # docs/testing.md describes the stages and the settings.
 set -euo pipefail
@@ -23,11 +24,15 @@ run_ctest() {
   grep -E '^All tests passed|[Ss]kipped' "$builds/$1/Testing/Temporary/LastTest.log"
 }
 
+with_release() {
+  use_python
+  DSCHECKPOINT_CLI=$builds/release/dscheckpoint PYTHONPATH=$builds/release/python "$@"
+}
+
 run_pytest() {
   install_packages e2fsprogs mount util-linux # the real faults happen on small mounts
-  use_python
-  DSCHECKPOINT_CLI=$builds/release/dscheckpoint PYTHONPATH=$builds/release/python \
-    python -m pytest -q -rs "$@"
+  install_packages git                        # the wheel is built from a git URL
+  with_release python -m pytest -q -rs "$@"
 }
 
 build_release() {
@@ -48,7 +53,15 @@ stage_release() {
 
 stage_pytest() {
   build_release
-  run_pytest -m 'not slow' -n "$jobs" tests
+  run_pytest -m 'not slow' -n "$jobs" --dist loadgroup tests
+}
+
+stage_filesystems() {
+  install_packages btrfs-progs e2fsprogs exfat-fuse exfatprogs fuse3 iproute2 mount ntfs-3g \
+    openssh-sftp-server rclone socat sshfs util-linux xfsprogs
+  build_release
+  with_release timeout --foreground -s KILL 1800 tests/filesystems/isolated.sh \
+    python -m pytest -q -rs -n "$jobs" tests/filesystems
 }
 
 stage_asan() {
@@ -91,6 +104,6 @@ stage_slow() {
 
 if (($# == 0)); then
   start_filling_venv
-  set -- asan fuzz release pytest tsan windows
+  set -- asan fuzz release pytest filesystems tsan windows
 fi
 run_stages "$@"
