@@ -27,8 +27,8 @@ def share_of(number, rank):
     return state | {"weight": dscheckpoint.Sharded(weight.shape, [piece])}
 
 
-def save_as_rank(path, rank, timeout):
-    group = dscheckpoint.Group(rank=int(rank), size=2, job="test", timeout=float(timeout))
+def save_as_rank(path, rank):
+    group = dscheckpoint.Group(rank=int(rank), size=2, job="test", timeout=60)
     dscheckpoint.save(share_of(1, group.rank), path, group=group, **SAVING)
 
 

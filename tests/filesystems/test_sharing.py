@@ -11,12 +11,15 @@ from .states import SAVING, assert_no_litter, number_of, state_of
 from .volumes import TIMEOUT_SECONDS, kinds_except
 
 
+def finish(ranks):
+    errors = [rank.communicate(timeout=TIMEOUT_SECONDS)[1] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(errors)
+
+
 @pytest.mark.parametrize("kind", kinds_except("sshfs-cached"))
 def test_two_ranks_save_replace_rotate_and_resume(volume, cli, start):
     roots = [volume.root, volume.other_root]
-    ranks = [start(jobs.train_as_rank, root, rank) for rank, root in enumerate(roots)]
-    errors = [rank.communicate(timeout=TIMEOUT_SECONDS)[1] for rank in ranks]
-    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(errors)
+    finish([start(jobs.train_as_rank, root, rank) for rank, root in enumerate(roots)])
 
     volume.remount()
     assert number_of(dscheckpoint.load(volume.root / "ckpt")) == 2
@@ -26,17 +29,21 @@ def test_two_ranks_save_replace_rotate_and_resume(volume, cli, start):
 
 
 @pytest.mark.parametrize("kind", ["sshfs-cached"])
-def test_ranks_that_cannot_see_each_other_name_directory_caching(volume, start):
-    paths = [volume.root / "ckpt", volume.other_root / "ckpt"]
-    # The timeout is far below the 20 seconds for which sshfs keeps a listing.
-    ranks = [start(jobs.save_as_rank, path, rank, 2) for rank, path in enumerate(paths)]
-    errors = "".join(rank.communicate(timeout=TIMEOUT_SECONDS)[1] for rank in ranks)
+def test_ranks_that_see_each_others_files_late_still_commit(volume, start):
+    volume.options = ["dcache_timeout=2"]  # with the default of 20, this save takes up to a minute
     volume.remount()
-    if any(rank.returncode == 0 for rank in ranks):  # if a listing was made at a lucky moment
-        assert number_of(dscheckpoint.load(paths[0])) == 1
-    else:
-        assert "IncompleteError" in errors
-        assert "directory caching" in errors
+    paths = [volume.root / "ckpt", volume.other_root / "ckpt"]
+    finish([start(jobs.save_as_rank, path, rank) for rank, path in enumerate(paths)])
+    volume.remount()
+    assert number_of(dscheckpoint.load(paths[0])) == 1
+
+
+@pytest.mark.parametrize("kind", ["sshfs-cached"])
+def test_a_timeout_names_directory_caching(volume):
+    """A rank that its cache keeps in the save before looks to the others like an absent one."""
+    group = dscheckpoint.Group(rank=0, size=2, job="test", timeout=1)
+    with pytest.raises(dscheckpoint.IncompleteError, match="directory caching"):
+        dscheckpoint.save(jobs.share_of(1, 0), volume.root / "ckpt", group=group)
 
 
 def test_a_reader_beside_a_writer_gets_a_whole_state_or_incomplete(volume, start):
