@@ -9,7 +9,7 @@ import torch
 
 import dscheckpoint
 
-from .support import assert_same, exit_code, noise, run_script, started
+from .support import assert_same, exit_code, noise, run_python, run_script, started
 
 # The handler saves every few milliseconds, so it meets the loop at any point of any call.
 INTERRUPTED_LOOP = """
@@ -142,6 +142,35 @@ def test_the_interpreter_may_exit_while_a_daemon_thread_is_in_a_call(call):
         time.sleep(0.1)
     """)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_daemon_thread_that_makes_torch_tensors_is_stopped_after_the_exit_handlers():
+    result = run_script("""
+        import threading, time, torch
+        dscheckpoint.save([torch.ones(8) for _ in range(5000)], "ckpt")
+
+        def work():
+            while True:
+                dscheckpoint.load("ckpt")
+
+        time.lingering = type("A", (), {"__del__": lambda _, sleep=time.sleep: sleep(0.3)})()
+        for _ in range(4):
+            threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.2)
+    """)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_an_exit_handler_may_wait_for_a_daemon_threads_save():
+    result = run_python(
+        "-c",
+        "import atexit, threading; go = threading.Event()\n"
+        "atexit.register(lambda: (go.set(), thread.join()))\n"
+        "import dscheckpoint\n"
+        "thread = threading.Thread(target=lambda: go.wait() and dscheckpoint.save(1, 'ckpt'))\n"
+        "thread.daemon = True; thread.start()",
+    )
+    assert result.returncode == 0 and dscheckpoint.load("ckpt") == 1
 
 
 @pytest.mark.parametrize(

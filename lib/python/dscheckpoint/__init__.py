@@ -1,7 +1,7 @@
 """Checksummed, atomic tensor checkpoints. A save that returns is whole and durable, and a load
 that returns holds no wrong byte."""
 
-from . import _native
+from . import _native, _shutdown
 from ._api import load, metadata, repair, save, save_async, set_staging_limit, verify, wait
 from ._background import PendingSave
 from ._errors import (
@@ -23,6 +23,7 @@ from ._results import RepairReport, SaveResult, Statistics, StepInfo, StoredTens
 from ._sharded import PerRank, Sharded
 
 __version__ = _native.version()
+_shutdown.install()
 
 __all__ = [
     "CheckpointWarning",

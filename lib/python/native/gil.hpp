@@ -8,9 +8,10 @@
 #include <nanobind/nanobind.h>
 
 #include <exception>
-#include <thread>
 
 namespace dscheckpoint::python {
+
+[[noreturn]] void sleep_until_exit();
 
 // Runs `work`, which asks for the GIL or runs Python code.
 template <class Work> decltype(auto) unless_finalised(Work&& work) {
@@ -19,9 +20,7 @@ template <class Work> decltype(auto) unless_finalised(Work&& work) {
     bool returned = false;
 
     ~Sleeper() {
-      while (!returned && std::uncaught_exceptions() == exception_count) {
-        std::this_thread::sleep_for(std::chrono::hours(1));
-      }
+      if (!returned && std::uncaught_exceptions() == exception_count) sleep_until_exit();
     }
   } sleeper;
   auto result = work();
@@ -31,7 +30,7 @@ template <class Work> decltype(auto) unless_finalised(Work&& work) {
 
 class ReleasedGil {
 public:
-  ReleasedGil() : state_(PyEval_SaveThread()) {}
+  ReleasedGil();
   ReleasedGil(const ReleasedGil&) = delete;
   ReleasedGil& operator=(const ReleasedGil&) = delete;
   ~ReleasedGil();
@@ -45,11 +44,16 @@ public:
   HeldGil(); // throws if this is no thread of Python's, and Python is finalising
   HeldGil(const HeldGil&) = delete;
   HeldGil& operator=(const HeldGil&) = delete;
-  ~HeldGil() { PyGILState_Release(state_); }
+  ~HeldGil();
 
 private:
+  bool is_pythons_; // thread, and not a worker of ours
   PyGILState_STATE state_;
 };
+
+// From now on, any other of Python's threads that comes back from the library sleeps instead.
+void hold_other_threads();
+int released_count(); // how many of Python's threads are in the library, without the GIL
 
 using Released = nanobind::call_guard<ReleasedGil>;
 

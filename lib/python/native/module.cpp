@@ -193,6 +193,8 @@ NB_MODULE(_native, module) {
   module.def("version", version);
   module.def("parse_size", parse_size);
   module.def("matches", matches);
+  module.def("hold_other_threads", python::hold_other_threads);
+  module.def("released_count", python::released_count);
   module.def("fail_at_exit", [] {
     if (Py_AtExit(python::exit_with_failure) != 0) python::exit_with_failure();
   });
