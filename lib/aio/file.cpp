@@ -11,6 +11,12 @@ namespace {
 constexpr std::uint64_t largest_operation_bytes = std::uint64_t{1} << 30;
 constexpr unsigned most_stalls = 4;
 
+// sshfs and rclone say that an open file is not found where NFS says that it is stale.
+Status of_open_file(Status status) {
+  if (status.cause == Cause::not_found) status.cause = Cause::stale;
+  return status;
+}
+
 void run_blocking(Os& os, Transfer transfer) {
   if (transfer.bytes().empty()) return;
   while (!transfer.advance(os.transfer(transfer.next(0)))) {}
@@ -60,7 +66,8 @@ void File::note_buffered(const Status& why) {
 
 FileStatus File::status() const {
   FileStatus out;
-  check(context_.retrying([&] { return context_.os().status(handle_.value(), out); }), path_);
+  check(of_open_file(context_.retrying([&] { return context_.os().status(handle_.value(), out); })),
+        path_);
   return out;
 }
 
@@ -143,7 +150,7 @@ Operation Transfer::next(std::uint32_t tag) {
 bool Transfer::advance(const Completion& completion) {
   if (!completion.status.ok()) {
     if (recover(completion.status)) return false;
-    give_up(os_fault(completion.status, file_->path()));
+    give_up(os_fault(of_open_file(completion.status), file_->path()));
     return true;
   }
   const bool is_short = completion.bytes_done < asked_;

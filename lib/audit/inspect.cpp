@@ -1,4 +1,5 @@
 // inspect(), and the digest. docs/auditing.md defines it, and that definition never changes.
+#include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "audit/sweep.hpp"
 #include "base/numbers.hpp"
@@ -6,7 +7,6 @@
 #include "dscheckpoint/audit.hpp"
 #include "format/checksum.hpp"
 
-#include "aio/location.hpp"
 #include <algorithm>
 #include <numeric>
 

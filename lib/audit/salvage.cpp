@@ -1,4 +1,5 @@
 // salvage(): an export of the manifest that is left when the lost things are struck from it.
+#include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/audit.hpp"
@@ -8,7 +9,6 @@
 #include "interop/export.hpp"
 #include "interop/safetensors.hpp"
 
-#include "aio/location.hpp"
 #include <algorithm>
 #include <set>
 

@@ -1,13 +1,13 @@
 #include "audit/walk.hpp"
 
+#include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "base/text.hpp"
 #include "checkpoint/directory.hpp"
+#include "checkpoint/ownership.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 
-#include "aio/location.hpp"
-#include "checkpoint/ownership.hpp"
 #include <algorithm>
 #include <set>
 

@@ -1,5 +1,6 @@
 #include "checkpoint/audit.hpp"
 
+#include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
@@ -10,7 +11,6 @@
 #include "format/names.hpp"
 #include "format/parity.hpp"
 
-#include "aio/location.hpp"
 #include <algorithm>
 #include <deque>
 #include <numeric>

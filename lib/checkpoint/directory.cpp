@@ -3,11 +3,11 @@
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/meeting_folder.hpp"
+#include "checkpoint/ownership.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 
-#include "checkpoint/ownership.hpp"
 #include <algorithm>
 
 namespace dscheckpoint::checkpoint {

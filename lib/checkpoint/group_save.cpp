@@ -1,5 +1,6 @@
 #include "checkpoint/group_save.hpp"
 
+#include "aio/location.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/meeting.hpp"
 #include "format/checksum.hpp"
@@ -7,7 +8,6 @@
 #include "format/names.hpp"
 #include "format/part_merge.hpp"
 
-#include "aio/location.hpp"
 #include <array>
 
 namespace dscheckpoint::checkpoint {

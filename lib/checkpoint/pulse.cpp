@@ -1,8 +1,8 @@
 #include "checkpoint/pulse.hpp"
 
+#include "aio/threads.hpp"
 #include "base/text.hpp"
 
-#include "aio/threads.hpp"
 #include <algorithm>
 #include <utility>
 

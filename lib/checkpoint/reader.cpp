@@ -1,9 +1,9 @@
 #include "dscheckpoint/reader.hpp"
 
+#include "aio/location.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/load.hpp"
 
-#include "aio/location.hpp"
 #include <unordered_map>
 
 namespace dscheckpoint {

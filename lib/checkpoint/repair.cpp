@@ -1,5 +1,6 @@
 #include "dscheckpoint/repair.hpp"
 
+#include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "aio/system.hpp"
 #include "base/failure.hpp"
@@ -12,7 +13,6 @@
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 
-#include "aio/location.hpp"
 #include <algorithm>
 
 namespace dscheckpoint {

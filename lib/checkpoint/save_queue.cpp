@@ -1,11 +1,11 @@
 #include "checkpoint/save_queue.hpp"
 
 #include "aio/system.hpp"
+#include "aio/threads.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/catalog.hpp"
 
-#include "aio/threads.hpp"
 #include <algorithm>
 #include <bit>
 #include <cstdio>

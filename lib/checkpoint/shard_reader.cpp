@@ -170,7 +170,18 @@ private:
     return shard.chosen.empty() ? nullptr : std::make_shared<ShardInput>(std::move(shard));
   }
 
-  void report(Fault fault, const Extent& lost) {
+  // Network mounts fail the reads of a file that another machine has removed, with any code.
+  [[nodiscard]] Fault unless_replaced(Fault fault) const {
+    try {
+      if (fault.kind == ErrorKind::io) check_not_replaced(context_, stored_);
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::incomplete) return error.fault();
+    }
+    return fault;
+  }
+
+  void report(Fault found, const Extent& lost) {
+    Fault fault = unless_replaced(std::move(found));
     const std::lock_guard lock(fault_mutex_);
     owners_.name_affected(lost, fault);
     if (!plan_.audit) return crew_.fail(std::move(fault));

@@ -1,5 +1,6 @@
 #include "checkpoint/writer.hpp"
 
+#include "aio/location.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/audit.hpp"
@@ -11,7 +12,6 @@
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 
-#include "aio/location.hpp"
 #include <chrono>
 #include <unordered_set>
 

@@ -2,6 +2,7 @@
 
 #include "aio/channel.hpp"
 #include "aio/crew.hpp"
+#include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "aio/system.hpp"
 #include "base/failure.hpp"
@@ -9,7 +10,6 @@
 #include "format/endian.hpp"
 #include "interop/workspace.hpp"
 
-#include "aio/location.hpp"
 #include <algorithm>
 #include <cstring>
 #include <random>

@@ -1,5 +1,6 @@
 #include "interop/export.hpp"
 
+#include "aio/location.hpp"
 #include "aio/system.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/load.hpp"
@@ -9,7 +10,6 @@
 #include "interop/safetensors.hpp"
 #include "interop/staging.hpp"
 
-#include "aio/location.hpp"
 #include <algorithm>
 
 namespace dscheckpoint {
