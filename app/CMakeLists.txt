@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp commands/*.cpp ../lib/aio/*_main.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 dscheckpoint_keep_native(sources)
 add_executable(dscheckpoint_cli ${sources})
 set_target_properties(dscheckpoint_cli PROPERTIES OUTPUT_NAME dscheckpoint)

@@ -1,6 +1,6 @@
 #include "app/command.hpp"
 
-#include "aio/console.hpp"
+#include "app/console.hpp"
 #include "base/failure.hpp"
 
 namespace dscheckpoint::cli {

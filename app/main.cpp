@@ -1,6 +1,6 @@
 // Picks the command, gives it the common options, and turns whatever happens into an exit code.
-#include "aio/console.hpp"
 #include "app/command.hpp"
+#include "app/console.hpp"
 #include "app/parser.hpp"
 #include "base/failure.hpp"
 #include "dscheckpoint/limits.hpp"

@@ -1,6 +1,6 @@
 #include "app/progress_bar.hpp"
 
-#include "aio/console.hpp"
+#include "app/console.hpp"
 #include "base/text.hpp"
 
 #include <algorithm>

@@ -1,7 +1,7 @@
 #include "app/report.hpp"
 
-#include "aio/console.hpp"
 #include "aio/os.hpp"
+#include "app/console.hpp"
 #include "app/json_fields.hpp"
 #include "base/text.hpp"
 #include "dscheckpoint/reader.hpp"

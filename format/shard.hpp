@@ -3,7 +3,7 @@
 
 #include "dscheckpoint/limits.hpp"
 #include "dscheckpoint/manifest.hpp"
-#include "format/codec.hpp"
+#include "format/codec/codec.hpp"
 
 namespace dscheckpoint::format {
 

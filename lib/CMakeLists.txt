@@ -1,8 +1,7 @@
-file(GLOB sources CONFIGURE_DEPENDS
-     base/*.cpp ../format/*.cpp aio/*.cpp checkpoint/*.cpp interop/*.cpp audit/*.cpp
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS
+     base/*.cpp ../format/*.cpp aio/*.cpp store/*.cpp checkpoint/*.cpp interop/*.cpp audit/*.cpp
      diagnostics/*.cpp)
 dscheckpoint_keep_native(sources)
-list(FILTER sources EXCLUDE REGEX "/aio/[a-z0-9]*_main[.]cpp$")
 
 add_library(dscheckpoint STATIC ${sources} ${DSCHECKPOINT_FETCHED_SOURCES})
 add_library(dscheckpoint::dscheckpoint ALIAS dscheckpoint)

@@ -54,8 +54,9 @@ set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/fixtures_folder.cpp
 get_target_property(library_sources dscheckpoint SOURCES)
 list(FILTER library_sources INCLUDE REGEX "\\.cpp$")
 foreach(source ${library_sources})
-  cmake_path(GET source PARENT_PATH folder)
-  cmake_path(GET folder FILENAME folder)
+  cmake_path(NORMAL_PATH source)
+  cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE folder)
+  string(REGEX REPLACE "^(lib/)?([a-z]+)/.*" "\\2" folder ${folder})
   set_source_files_properties(${source} TARGET_DIRECTORY dscheckpoint
                               PROPERTIES UNITY_GROUP ${folder})
 endforeach()

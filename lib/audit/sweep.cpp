@@ -1,6 +1,6 @@
 #include "audit/sweep.hpp"
 
-#include "aio/crew.hpp"
+#include "aio/worker_group.hpp"
 #include "base/numbers.hpp"
 #include "dscheckpoint/aio.hpp"
 

@@ -1,7 +1,7 @@
 #include "audit/tensor_set.hpp"
 
-#include "aio/crew.hpp"
 #include "aio/paths.hpp"
+#include "aio/worker_group.hpp"
 #include "audit/walk.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/load.hpp"

@@ -1,7 +1,7 @@
 // verify_paths(): a verdict on each thing that the walk finds.
 #include "aio/paths.hpp"
 #include "audit/nonfinite.hpp"
-#include "audit/pacing.hpp"
+#include "audit/rate_limit.hpp"
 #include "audit/walk.hpp"
 #include "base/text.hpp"
 #include "checkpoint/audit.hpp"

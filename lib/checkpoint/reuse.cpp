@@ -1,7 +1,7 @@
 #include "checkpoint/reuse.hpp"
 
-#include "aio/crew.hpp"
 #include "aio/paths.hpp"
+#include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/audit.hpp"

@@ -1,7 +1,7 @@
 #include "checkpoint/shard_reader.hpp"
 
 #include "aio/channel.hpp"
-#include "aio/crew.hpp"
+#include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/owners.hpp"

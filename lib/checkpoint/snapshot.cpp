@@ -1,6 +1,6 @@
 #include "checkpoint/snapshot.hpp"
 
-#include "aio/crew.hpp"
+#include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 

@@ -36,7 +36,7 @@ endfunction()
 # Takes the files of the other operating system out of the list of sources named `variable`.
 macro(dscheckpoint_keep_native variable)
   if(WIN32)
-    list(FILTER ${variable} EXCLUDE REGEX "/(posix|uring)_[a-z0-9_]*[.]cpp$")
+    list(FILTER ${variable} EXCLUDE REGEX "/(posix_|os/linux/)[a-z0-9_]*[.]cpp$")
   else()
     list(FILTER ${variable} EXCLUDE REGEX "/win32_[a-z0-9_]*[.]cpp$")
   endif()

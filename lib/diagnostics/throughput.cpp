@@ -1,10 +1,10 @@
 #include "diagnostics/throughput.hpp"
 
 #include "aio/channel.hpp"
-#include "aio/crew.hpp"
 #include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "aio/system.hpp"
+#include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "format/endian.hpp"

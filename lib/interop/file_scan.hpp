@@ -1,8 +1,8 @@
 // Reading all of a file from storage, as fast as it can deliver.
 #pragma once
 
-#include "aio/crew.hpp"
 #include "aio/file.hpp"
+#include "aio/worker_group.hpp"
 #include "interop/region.hpp"
 
 namespace dscheckpoint::interop {

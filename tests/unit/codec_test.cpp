@@ -1,7 +1,7 @@
 // The byte-plane codec, and when `automatic` uses it.
-#include "format/codec.hpp"
+#include "format/codec/codec.hpp"
+#include "format/codec/planes.hpp"
 #include "format/cpu.hpp"
-#include "format/planes.hpp"
 #include "unit/common.hpp"
 #include "unit/watched_os.hpp"
 

@@ -1,5 +1,5 @@
 // Limits from made-up cgroup trees, and the ranks that share them.
-#include "aio/posix_cgroup.hpp"
+#include "aio/os/linux/cgroup.hpp"
 
 #include "unit/common.hpp"
 

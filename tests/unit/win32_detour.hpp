@@ -1,7 +1,7 @@
 // Puts a test's function in the place of a Win32 call, below the backend as it is shipped.
 #pragma once
 
-#include "aio/win32.hpp"
+#include "aio/os/windows/win32.hpp"
 
 #include <cstdlib>
 #include <functional>

@@ -1,4 +1,4 @@
-#include "format/planes.hpp"
+#include "format/codec/planes.hpp"
 
 #include "format/cpu.hpp"
 #include "format/endian.hpp"

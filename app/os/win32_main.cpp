@@ -1,6 +1,6 @@
 // Where the program starts on Windows. It is not part of the library.
-#include "aio/console.hpp"
-#include "aio/win32.hpp"
+#include "aio/os/windows/win32.hpp"
+#include "app/console.hpp"
 #include "base/failure.hpp"
 
 #ifdef __MINGW32__

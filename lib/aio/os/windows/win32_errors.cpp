@@ -1,5 +1,5 @@
 // Win32 error codes: what each means to the portable code, and the system's words for it.
-#include "aio/win32.hpp"
+#include "aio/os/windows/win32.hpp"
 #include "base/text.hpp"
 
 #include <array>

@@ -1,6 +1,6 @@
 // The seam on Linux.
 #include "aio/os.hpp"
-#include "aio/uring_queue.hpp"
+#include "aio/os/linux/uring_queue.hpp"
 #include "dscheckpoint/limits.hpp"
 
 #include <dirent.h>

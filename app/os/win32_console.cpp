@@ -1,7 +1,7 @@
-#include "aio/console.hpp"
+#include "aio/os/windows/win32.hpp"
 #include "aio/paths.hpp"
 #include "aio/system.hpp"
-#include "aio/win32.hpp"
+#include "app/console.hpp"
 #include "base/failure.hpp"
 
 #include <algorithm>

@@ -1,7 +1,7 @@
 #include "aio/system.hpp"
 
+#include "aio/os/linux/cgroup.hpp"
 #include "aio/paths.hpp"
-#include "aio/posix_cgroup.hpp"
 #include "base/numbers.hpp"
 
 #include <pwd.h>

@@ -1,4 +1,4 @@
-#include "aio/crew.hpp"
+#include "aio/worker_group.hpp"
 
 #include "aio/threads.hpp"
 

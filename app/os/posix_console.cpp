@@ -1,4 +1,4 @@
-#include "aio/console.hpp"
+#include "app/console.hpp"
 
 #include <fcntl.h>
 #include <poll.h>

@@ -1,7 +1,7 @@
 #include "aio/system.hpp"
 
 #include "aio/local_ranks.hpp"
-#include "aio/win32.hpp"
+#include "aio/os/windows/win32.hpp"
 
 #include <algorithm>
 #include <bit>

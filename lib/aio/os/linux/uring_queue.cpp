@@ -1,4 +1,4 @@
-#include "aio/uring_queue.hpp"
+#include "aio/os/linux/uring_queue.hpp"
 
 #include <liburing.h>
 

@@ -1,10 +1,10 @@
 // The plane codec follows ZipNN (Hershcovitch et al., 2024): a float's exponent compresses well
 // once it is parted from the mantissa, which is close to random.
-#include "format/codec.hpp"
+#include "format/codec/codec.hpp"
 
 #include "base/failure.hpp"
+#include "format/codec/planes.hpp"
 #include "format/endian.hpp"
-#include "format/planes.hpp"
 
 #include <zstd.h>
 

@@ -1,7 +1,7 @@
 // An open file on Windows. A Handle of the seam is the address of one.
 #pragma once
 
-#include "aio/win32.hpp"
+#include "aio/os/windows/win32.hpp"
 
 #include <atomic>
 #include <mutex>

@@ -1,7 +1,7 @@
 // Paths and names as Windows spells them.
+#include "aio/os/windows/win32.hpp"
 #include "aio/paths.hpp"
 #include "aio/system.hpp"
-#include "aio/win32.hpp"
 #include "base/failure.hpp"
 
 #include <algorithm>

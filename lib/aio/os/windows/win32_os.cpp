@@ -1,6 +1,6 @@
 // The seam on Windows.
-#include "aio/win32_file.hpp"
-#include "aio/win32_queue.hpp"
+#include "aio/os/windows/win32_file.hpp"
+#include "aio/os/windows/win32_queue.hpp"
 
 #include <cstddef>
 #include <cstring>

@@ -1,4 +1,4 @@
-#include "audit/pacing.hpp"
+#include "audit/rate_limit.hpp"
 
 #include "aio/forwarding_os.hpp"
 

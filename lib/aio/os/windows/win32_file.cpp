@@ -1,4 +1,4 @@
-#include "aio/win32_file.hpp"
+#include "aio/os/windows/win32_file.hpp"
 
 #include "aio/system.hpp"
 #include "base/numbers.hpp"

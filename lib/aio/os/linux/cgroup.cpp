@@ -1,4 +1,4 @@
-#include "aio/posix_cgroup.hpp"
+#include "aio/os/linux/cgroup.hpp"
 
 #include "base/numbers.hpp"
 

@@ -1,4 +1,4 @@
-#include "format/planes.hpp"
+#include "format/codec/planes.hpp"
 
 #ifdef __AVX2__
 #include <immintrin.h>

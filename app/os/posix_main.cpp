@@ -1,5 +1,5 @@
 // Where the program starts on Linux. It is not part of the library.
-#include "aio/console.hpp"
+#include "app/console.hpp"
 
 int main(int count, char** values) {
   return dscheckpoint::aio::console::run_program(

@@ -1,6 +1,6 @@
-#include "aio/win32_queue.hpp"
+#include "aio/os/windows/win32_queue.hpp"
 
-#include "aio/win32_file.hpp"
+#include "aio/os/windows/win32_file.hpp"
 
 #include <array>
 #include <condition_variable>
