@@ -3,7 +3,7 @@
 #include "audit/sweep.hpp"
 #include "audit/values.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/pattern_set.hpp"
+#include "checkpoint/read/pattern_set.hpp"
 #include "dscheckpoint/audit.hpp"
 
 #include <algorithm>

@@ -4,7 +4,7 @@
 #include "aio/worker_group.hpp"
 #include "audit/walk.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/load.hpp"
+#include "checkpoint/read/load.hpp"
 #include "dscheckpoint/audit.hpp"
 #include "interop/safetensors.hpp"
 

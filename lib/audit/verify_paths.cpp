@@ -4,7 +4,7 @@
 #include "audit/rate_limit.hpp"
 #include "audit/walk.hpp"
 #include "base/text.hpp"
-#include "checkpoint/audit.hpp"
+#include "checkpoint/read/verify.hpp"
 
 namespace dscheckpoint {
 namespace auditing {

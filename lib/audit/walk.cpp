@@ -3,10 +3,10 @@
 #include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "base/text.hpp"
-#include "checkpoint/directory.hpp"
-#include "checkpoint/ownership.hpp"
+#include "checkpoint/read/stored.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
+#include "store/file/ownership.hpp"
 
 #include <algorithm>
 #include <set>

@@ -3,7 +3,7 @@
 #include "aio/location.hpp"
 #include "aio/system.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/load.hpp"
+#include "checkpoint/read/load.hpp"
 #include "interop/crc32.hpp"
 #include "interop/export_plan.hpp"
 #include "interop/npy.hpp"

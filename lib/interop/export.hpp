@@ -1,7 +1,7 @@
 // export_files() for a checkpoint that is already open.
 #pragma once
 
-#include "checkpoint/directory.hpp"
+#include "checkpoint/read/stored.hpp"
 #include "dscheckpoint/files.hpp"
 
 namespace dscheckpoint::interop {

@@ -1,7 +1,7 @@
 #include "interop/export_plan.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/pattern_set.hpp"
+#include "checkpoint/read/pattern_set.hpp"
 #include "interop/npy.hpp"
 #include "interop/npz_plan.hpp"
 #include "interop/safetensors.hpp"

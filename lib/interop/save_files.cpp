@@ -1,7 +1,7 @@
 // save_files(), alone or as one rank of a group.
 #include "aio/location.hpp"
-#include "checkpoint/group_save.hpp"
-#include "checkpoint/writer.hpp"
+#include "checkpoint/distributed/group_save.hpp"
+#include "checkpoint/write/writer.hpp"
 #include "dscheckpoint/files.hpp"
 #include "interop/import.hpp"
 #include "interop/source_checkpoints.hpp"

@@ -2,9 +2,9 @@
 
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/audit.hpp"
-#include "checkpoint/ownership.hpp"
+#include "checkpoint/read/verify.hpp"
 #include "format/names.hpp"
+#include "store/file/ownership.hpp"
 
 #include <set>
 

@@ -2,7 +2,7 @@
 #include "interop/torch_state.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/expansion.hpp"
+#include "checkpoint/read/expansion.hpp"
 
 #include <algorithm>
 #include <bit>

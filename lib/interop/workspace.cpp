@@ -2,9 +2,9 @@
 
 #include "aio/paths.hpp"
 #include "base/text.hpp"
-#include "checkpoint/ownership.hpp"
 #include "format/checksum.hpp"
 #include "format/names.hpp"
+#include "store/file/ownership.hpp"
 
 #include <set>
 

@@ -1,5 +1,5 @@
 // The parsers of torch and NumPy files, and the conversion behind them.
-#include "checkpoint/catalog.hpp"
+#include "checkpoint/write/manifest_builder.hpp"
 #include "fuzz/foreign_seeds.hpp"
 #include "fuzz/target.hpp"
 #include "interop/convert.hpp"

@@ -1,5 +1,5 @@
 // Many patterns at once: the answers of matches(), for work that does not grow with their number.
-#include "checkpoint/pattern_set.hpp"
+#include "checkpoint/read/pattern_set.hpp"
 #include "unit/common.hpp"
 
 #include <random>

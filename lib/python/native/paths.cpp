@@ -3,7 +3,7 @@
 
 #include "aio/location.hpp"
 #include "aio/paths.hpp"
-#include "checkpoint/garbage.hpp"
+#include "checkpoint/run/garbage.hpp"
 
 namespace dscheckpoint::python {
 namespace {

@@ -1,7 +1,7 @@
 // The Reader, verify, repair and the listing of a run.
 #include "python/native/binding.hpp"
 
-#include "checkpoint/pattern_set.hpp"
+#include "checkpoint/read/pattern_set.hpp"
 
 namespace dscheckpoint::python {
 namespace {

@@ -4,7 +4,7 @@
 #include "python/native/binding.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/expansion.hpp"
+#include "checkpoint/read/expansion.hpp"
 
 #include <algorithm>
 #include <array>

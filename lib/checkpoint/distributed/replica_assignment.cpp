@@ -1,0 +1,143 @@
+#include "checkpoint/distributed/replica_assignment.hpp"
+
+#include "aio/worker_group.hpp"
+#include "base/failure.hpp"
+#include "base/numbers.hpp"
+#include "checkpoint/write/manifest_builder.hpp"
+#include "format/box.hpp"
+#include "format/checksum.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <unordered_map>
+
+namespace dscheckpoint::checkpoint {
+namespace {
+
+constexpr std::uint64_t digest_chunk_bytes = std::uint64_t{1} << 20; // the same on every rank
+constexpr std::uint64_t smallest_slice_bytes = std::uint64_t{2} << 20;
+
+class DataSource final : public Source {
+public:
+  explicit DataSource(Data data) : data_(std::move(data)) {}
+
+  void read(std::uint64_t offset, std::span<std::byte> out) const override {
+    data_.read(offset, out);
+  }
+  void check_unchanged() const override {
+    if (data_.source() != nullptr) data_.source()->check_unchanged();
+  }
+
+private:
+  Data data_;
+};
+
+// For each piece, the checksum of the checksums of its chunks, so that threads can share a large
+// one.
+std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const Data*>& pieces) {
+  struct Chunk {
+    const Data* data;
+    std::uint64_t offset;
+    std::size_t size_bytes;
+  };
+  std::vector<Chunk> chunks;
+  std::uint64_t total_bytes = 0;
+  for (const Data* data : pieces) {
+    for (std::uint64_t at = 0; at < data->size_bytes(); at += digest_chunk_bytes) {
+      chunks.push_back({data, at, std::min(digest_chunk_bytes, data->size_bytes() - at)});
+    }
+    total_bytes += data->size_bytes();
+  }
+  std::vector<Checksum> sums(chunks.size());
+  std::atomic<std::size_t> next{0};
+  aio::Crew crew(context, "compare", total_bytes);
+  const auto work = [&](unsigned /*worker*/) {
+    std::vector<std::byte> buffer;
+    for (std::size_t i = 0; !crew.stopping() && (i = next++) < chunks.size();) {
+      const auto [data, offset, size] = chunks[i];
+      if (data->memory() != nullptr) {
+        sums[i] = format::checksum({data->memory() + offset, size});
+      } else {
+        buffer.resize(size);
+        data->read(offset, buffer);
+        sums[i] = format::checksum(buffer);
+      }
+      crew.advance(size);
+    }
+  };
+  const std::uint64_t jobs = divide_up(total_bytes, digest_chunk_bytes);
+  if (jobs > 0) crew.run(context.staffing(jobs, digest_chunk_bytes).workers, work);
+
+  std::vector<Checksum> digests;
+  std::span<const Checksum> rest(sums);
+  for (const Data* data : pieces) {
+    if (data->source() != nullptr) data->source()->check_unchanged();
+    const std::size_t count = divide_up(data->size_bytes(), digest_chunk_bytes);
+    digests.push_back(format::checksum(std::as_bytes(rest.first(count))));
+    rest = rest.subspan(count);
+  }
+  return digests;
+}
+
+Box box_of(const TensorData& entry) { return entry.box.value_or(format::whole_box(entry.shape)); }
+
+// A large piece is cut into slices of rows, for as many holders. Its name picks the first of them.
+std::optional<TensorData> own_slice(const TensorData& entry) {
+  const auto [index, holders] = entry.replica.value();
+  Box box = box_of(entry);
+  const std::uint64_t first =
+      format::checksum(bytes_of(entry.name + shape_text(box.start))).low % holders;
+  const std::uint64_t place = (index + holders - first) % holders;
+  const auto rows =
+      std::ranges::find_if(box.shape, [](std::uint64_t length) { return length > 1; });
+  const std::uint64_t row_count =
+      rows == box.shape.end() || element_bits(entry.dtype) < 8 ? 1 : *rows;
+  const std::uint64_t slices =
+      std::clamp<std::uint64_t>(entry.data.size_bytes() / smallest_slice_bytes, 1,
+                                std::min<std::uint64_t>(holders, row_count));
+  if (place >= slices) return std::nullopt;
+  if (slices == 1) return TensorData{entry.name, entry.dtype, entry.shape, entry.data, entry.box};
+
+  const std::uint64_t row_bytes = entry.data.size_bytes() / row_count;
+  const std::uint64_t begin = place * (row_count / slices) + std::min(place, row_count % slices);
+  *rows = row_count / slices + (place < row_count % slices ? 1 : 0);
+  box.start[static_cast<std::size_t>(rows - box.shape.begin())] += begin;
+  Data data(std::make_shared<DataSource>(entry.data), begin * row_bytes, *rows * row_bytes);
+  return TensorData{entry.name, entry.dtype, entry.shape, std::move(data), std::move(box)};
+}
+
+} // namespace
+
+Holdings keep_own_share(aio::Context& context, Contents& contents, std::uint32_t group_size) {
+  Holdings holdings;
+  std::unordered_map<std::string, std::size_t> places;
+  Catalog catalog(contents, &holdings.tensors);
+  for (TensorInfo& tensor : catalog.manifest.tensors) {
+    if (tensor.alias_of) break; // they come last
+    places.emplace(tensor.name, holdings.tensors.size());
+    holdings.tensors.push_back({std::move(tensor.name), tensor.dtype, std::move(tensor.shape)});
+  }
+
+  std::vector<const Data*> replicated;
+  std::vector<TensorData> own;
+  for (TensorData& entry : contents.tensors) {
+    if (entry.data.size_bytes() == 0) continue;
+    if (!entry.replica) {
+      own.push_back(std::move(entry));
+      continue;
+    }
+    if (entry.replica->holders > group_size) {
+      refuse("tensor {} has {} holders in a group of {}", quote(entry.name), entry.replica->holders,
+             group_size);
+    }
+    holdings.claims.push_back({places.at(entry.name), box_of(entry), entry.replica->holders, {}});
+    replicated.push_back(&entry.data);
+    if (std::optional<TensorData> slice = own_slice(entry)) own.push_back(std::move(*slice));
+  }
+  const std::vector<Checksum> digests = digests_of(context, replicated);
+  for (std::size_t i = 0; i < digests.size(); ++i) holdings.claims[i].digest = digests[i];
+  contents.tensors = std::move(own);
+  return holdings;
+}
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,259 @@
+#include "checkpoint/read/shard_reader.hpp"
+
+#include "aio/channel.hpp"
+#include "aio/worker_group.hpp"
+#include "base/failure.hpp"
+#include "base/numbers.hpp"
+#include "checkpoint/read/extent_index.hpp"
+#include "format/checksum.hpp"
+
+#include <algorithm>
+
+namespace dscheckpoint::checkpoint {
+namespace {
+
+// Runs `work`, which checks a range of a file, and says in its errors which range that is.
+template <class Work>
+decltype(auto) checking(const aio::Path& path, std::uint64_t offset, std::uint64_t size,
+                        Work work) {
+  return amending(work, [&](Fault& fault) {
+    if (!fault.path.empty()) return;
+    const ErrorKind kind = fault.kind;
+    fault = damage_in(path, fault.cause);
+    fault.kind = kind;
+    fault.offset = offset;
+    fault.bytes_expected = size;
+  });
+}
+
+format::BlockTable load_table(aio::File& file, const ShardInfo& shard) {
+  const aio::Buffer bytes(format::table_bytes(shard.block_count));
+  const std::uint64_t offset = shard.size_bytes - bytes.size();
+  file.read(offset, bytes.bytes());
+  return checking(file.path(), offset, bytes.size(),
+                  [&] { return format::decode_table(bytes.bytes(), shard); });
+}
+
+void check_header(aio::File& file, const format::BlockTable& table) {
+  const aio::Buffer header(format::shard_header_bytes);
+  file.read(0, header.bytes());
+  checking(file.path(), 0, header.size(), [&] {
+    if (format::checksum(header.bytes()) != table.header_checksum) {
+      malformed("checksum mismatch in the shard's header");
+    }
+  });
+}
+
+// A shard being read. It lasts, with its file, until the last of its blocks has been handled.
+struct ShardInput {
+  std::size_t index;
+  ShardJob* job;
+  std::shared_ptr<aio::File> file;
+  format::BlockTable table;
+  std::vector<std::size_t> chosen;
+  std::size_t largest_bytes = 0;
+  std::size_t next_position = 0;
+};
+
+class ShardReader {
+public:
+  ShardReader(aio::Context& context, const Stored& stored, const ReadPlan& plan)
+      : context_(context), stored_(stored), plan_(plan),
+        crew_(context, plan.phase, plan.total_bytes), owners_(stored.manifest) {}
+
+  std::vector<Fault> run() {
+    // The first shard's blocks tell how large the buffers will be, and so how many are affordable.
+    std::uint64_t block_count = 0;
+    std::size_t buffer_bytes = 0;
+    if (open_next()) {
+      block_count = current_->chosen.size();
+      buffer_bytes = current_->largest_bytes;
+      for (const format::BlockEntry& block : current_->table.blocks) {
+        buffer_bytes = std::max<std::size_t>(buffer_bytes, block.decoded_bytes);
+      }
+    }
+    for (std::size_t i = next_job_; i < plan_.jobs.size(); ++i) {
+      block_count += stored_.manifest.shards[plan_.jobs[i].first].block_count;
+    }
+    const unsigned workers = context_.staffing(block_count, buffer_bytes).workers;
+    crew_.run(current_ ? workers : 0, [&](unsigned) { work(block_count, workers); });
+    std::ranges::stable_sort(faults_, {},
+                             [](const Fault& fault) { return std::tie(fault.path, fault.offset); });
+    return std::move(faults_);
+  }
+
+private:
+  struct Claim {
+    std::shared_ptr<ShardInput> shard;
+    std::size_t position;
+  };
+
+  void work(std::uint64_t block_count, unsigned workers) {
+    format::BlockOpener opener;
+    std::optional<aio::Channel> channel;
+    std::size_t buffer_bytes = 0;
+    std::size_t last_shard = SIZE_MAX;
+    while (const std::optional<Claim> claim = next_block()) {
+      const ShardInput& shard = *claim->shard;
+      if (shard.largest_bytes > buffer_bytes) {
+        if (channel) channel->drain();
+        buffer_bytes = shard.largest_bytes;
+        const auto staffing = context_.staffing(block_count, buffer_bytes);
+        const unsigned depth = staffing.depth * std::min(staffing.workers, workers) / workers;
+        channel.emplace(context_, std::max(depth, 1U), buffer_bytes);
+      }
+      if (std::exchange(last_shard, shard.index) != shard.index) channel->limit_open_files();
+      const format::BlockEntry& block = shard.table.blocks[shard.chosen[claim->position]];
+      channel->start(shard.file, aio::Direction::read, block.file_offset,
+                     channel->acquire().first(round_up(block.stored_bytes)),
+                     [this, &opener, &block, claim = *claim](const aio::Transfer& transfer) {
+                       block_read(opener, claim, block, transfer);
+                     });
+      channel->acquire(); // wait here, so that no claimed block lies idle meanwhile
+    }
+    if (channel) channel->drain();
+  }
+
+  void block_read(format::BlockOpener& opener, const Claim& claim, const format::BlockEntry& block,
+                  const aio::Transfer& transfer) {
+    const ShardInput& shard = *claim.shard;
+    std::span<const std::byte> content;
+    try {
+      if (transfer.fault()) throw Error(*transfer.fault());
+      content = checking(shard.file->path(), block.file_offset, transfer.bytes().size(),
+                         [&] { return opener.open(block, transfer.bytes()); });
+    } catch (const Error& error) {
+      return report(error.fault(), {shard.index, block.stream_offset, block.decoded_bytes});
+    }
+    if (!crew_.stopping()) crew_.advance(shard.job->take(claim.position, block, content));
+  }
+
+  std::optional<Claim> next_block() {
+    const std::lock_guard lock(shard_mutex_);
+    if (crew_.stopping() || (!current_ && !open_next())) return std::nullopt;
+    Claim claim{current_, current_->next_position++};
+    if (current_->next_position == current_->chosen.size()) current_.reset();
+    return claim;
+  }
+
+  // Makes the next shard that has blocks to read the current one.
+  bool open_next() {
+    while (!current_ && next_job_ < plan_.jobs.size() && !crew_.stopping()) {
+      const auto [index, job] = plan_.jobs[next_job_++];
+      try {
+        current_ = prepare(index, *job);
+      } catch (const Error& error) {
+        report(error.fault(), {index, 0, limits::max_total_bytes});
+      }
+    }
+    return current_ != nullptr;
+  }
+
+  std::shared_ptr<ShardInput> prepare(std::size_t index, ShardJob& job) {
+    const ShardInfo& info = stored_.manifest.shards[index];
+    ShardInput shard{index, &job, open_recorded(context_, stored_, info.name, info.size_bytes)};
+    if (plan_.audit && !shard.file->direct()) shard.file->drop_cache();
+    shard.table = load_table(*shard.file, info);
+    if (plan_.audit) {
+      try {
+        check_header(*shard.file, shard.table);
+      } catch (const Error& error) {
+        report(error.fault(), {index, 0, 0});
+      }
+    }
+    shard.chosen =
+        parsing(shard.file->path(), damage_advice, [&] { return job.choose(shard.table); });
+    for (const std::size_t block : shard.chosen) {
+      shard.largest_bytes =
+          std::max(shard.largest_bytes, round_up(shard.table.blocks[block].stored_bytes));
+    }
+    return shard.chosen.empty() ? nullptr : std::make_shared<ShardInput>(std::move(shard));
+  }
+
+  // Network mounts fail the reads of a file that another machine has removed, with any code.
+  [[nodiscard]] Fault unless_replaced(Fault fault) const {
+    try {
+      if (fault.kind == ErrorKind::io) check_not_replaced(context_, stored_);
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::incomplete) return error.fault();
+    }
+    return fault;
+  }
+
+  void report(Fault found, const Extent& lost) {
+    Fault fault = unless_replaced(std::move(found));
+    const std::lock_guard lock(fault_mutex_);
+    owners_.name_affected(lost, fault);
+    if (!plan_.audit) return crew_.fail(std::move(fault));
+    faults_.push_back(std::move(fault));
+  }
+
+  aio::Context& context_;
+  const Stored& stored_;
+  const ReadPlan& plan_;
+  aio::Crew crew_;
+
+  std::mutex shard_mutex_;
+  std::size_t next_job_ = 0;
+  std::shared_ptr<ShardInput> current_;
+
+  std::mutex fault_mutex_;
+  Owners owners_;
+  std::vector<Fault> faults_;
+};
+
+} // namespace
+
+Fault damage_in(const aio::Path& path, std::string cause) {
+  return {.kind = ErrorKind::damaged,
+          .cause = std::move(cause),
+          .operation = "check",
+          .path = to_utf8(path),
+          .advice = std::string(damage_advice)};
+}
+
+void check_not_replaced(aio::Context& context, const Stored& stored) {
+  if (stored.seal.empty() || read_seal(context, stored.directory) == stored.seal) return;
+  throw Error(Fault{.kind = ErrorKind::incomplete,
+                    .cause = "the checkpoint was replaced or removed while it was being read",
+                    .operation = "check",
+                    .path = to_utf8(stored.directory),
+                    .advice = "Open it again"});
+}
+
+std::shared_ptr<aio::File> open_recorded(aio::Context& context, const Stored& stored,
+                                         const std::string& name, std::uint64_t size_bytes) {
+  const aio::Path path = stored.directory / name;
+  const std::string_view what = name.ends_with(".shard") ? "shard" : "parity file";
+  std::shared_ptr<aio::File> file =
+      aio::File::open_if_present(context, path, aio::Access::read, aio::Caching::direct);
+  if (!file) {
+    check_not_replaced(context, stored);
+    throw Error(damage_in(path, text("the {} is missing", what)));
+  }
+  const aio::FileStatus status = file->status();
+  if (status.type != aio::FileType::regular) {
+    throw Error(damage_in(path, text("the {} is not a regular file", what)));
+  }
+  if (status.size_bytes != size_bytes) {
+    Fault fault = damage_in(path, status.size_bytes < size_bytes
+                                      ? text("the {} is truncated", what)
+                                      : text("the {} is longer than the manifest says", what));
+    fault.offset = std::min(status.size_bytes, size_bytes);
+    fault.bytes_expected = size_bytes;
+    fault.bytes_done = status.size_bytes;
+    throw Error(std::move(fault));
+  }
+  return file;
+}
+
+std::vector<Fault> read_shards(aio::Context& context, const Stored& stored, const ReadPlan& plan) {
+  return ShardReader(context, stored, plan).run();
+}
+
+format::BlockTable read_table(aio::Context& context, const Stored& stored, std::size_t shard) {
+  const ShardInfo& info = stored.manifest.shards[shard];
+  return load_table(*open_recorded(context, stored, info.name, info.size_bytes), info);
+}
+
+} // namespace dscheckpoint::checkpoint

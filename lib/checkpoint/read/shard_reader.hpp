@@ -1,0 +1,46 @@
+// The read pipeline that load and verify share: open shards, read blocks, check and decode them.
+#pragma once
+
+#include "checkpoint/read/stored.hpp"
+#include "format/shard.hpp"
+
+#include <functional>
+
+namespace dscheckpoint::checkpoint {
+
+// What to do with one shard.
+class ShardJob {
+public:
+  virtual ~ShardJob() = default;
+  // Called once, with the shard's checked table. Returns the indexes of the blocks to read.
+  virtual std::vector<std::size_t> choose(const format::BlockTable& table) = 0;
+  // Takes the checked content of the block at `position` in that list, on any thread. Returns the
+  // bytes to count as progress.
+  virtual std::uint64_t take(std::size_t position, const format::BlockEntry& block,
+                             std::span<const std::byte> content) = 0;
+};
+
+struct ReadPlan {
+  std::vector<std::pair<std::size_t, ShardJob*>> jobs; // by index in the manifest's shards
+  std::string_view phase;
+  std::uint64_t total_bytes = 0;
+  // An audit also checks headers, never reads from the page cache, and goes on after a fault.
+  bool audit = false;
+};
+
+// Returns an audit's faults in file order. Otherwise the first fault stops the work and is thrown.
+// Each fault names the tensors and files that it affects.
+std::vector<Fault> read_shards(aio::Context& context, const Stored& stored, const ReadPlan& plan);
+
+Fault damage_in(const aio::Path& path, std::string cause);
+// For when a file is missing: throws ErrorKind::incomplete if a save or a deletion explains it.
+void check_not_replaced(aio::Context& context, const Stored& stored);
+
+// Opens a shard or a parity file for direct reads, and checks that it has the recorded size.
+std::shared_ptr<aio::File> open_recorded(aio::Context& context, const Stored& stored,
+                                         const std::string& name, std::uint64_t size_bytes);
+
+// Opens one shard and returns its checked table.
+format::BlockTable read_table(aio::Context& context, const Stored& stored, std::size_t shard);
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,46 @@
+// Choosing the step to resume from, and saying which ones are passed over.
+#pragma once
+
+#include "checkpoint/run/run_folder.hpp"
+
+namespace dscheckpoint::checkpoint {
+
+using Warn = std::function<void(const std::string&)>;
+
+// The steps of a run, the latest first. Each one that next() gives is then accepted or rejected.
+class Candidates {
+public:
+  Candidates(aio::Context& context, aio::Path root, Warn warn)
+      : context_(context), folder_(std::move(root)), warn_(std::move(warn)) {}
+
+  // The next complete one. After the last: null if none was ever committed, and else it throws.
+  const Step* next();
+  void accept();
+  // If a writer has replaced or deleted the step, that explains the error, and the run is listed
+  // again. Else damage is passed over and any other error is thrown. Returns whether it is damaged.
+  bool reject(const Error& error);
+
+private:
+  void pass_over(const Step& step, const std::optional<Fault>& fault);
+
+  aio::Context& context_;
+  RunFolder folder_;
+  Warn warn_;
+  bool listed_ = false;
+  unsigned listing_count_ = 0;
+  std::vector<Step> steps_; // those that are left
+  std::vector<Fault> faults_;
+  std::optional<Step> unreadable_; // the highest such step that was passed over
+  // By step and version, so that nothing is tried or told twice when the run is listed again.
+  std::map<std::pair<std::uint64_t, std::string>, std::optional<Fault>> passed_over_;
+};
+
+// As find_latest(). `on_damage` hears of each step in which `use` met damage.
+std::optional<StepInfo> use_latest(Candidates& candidates,
+                                   const std::function<void(const StepInfo&)>& use,
+                                   const std::function<void(std::uint64_t)>& on_damage);
+
+// A Reader for a step. If the step has been deleted since it was listed, that is `incomplete`.
+Reader open_step(const aio::Path& path, const IoOptions& options);
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,250 @@
+#include "checkpoint/run/run_folder.hpp"
+
+#include "aio/location.hpp"
+#include "aio/paths.hpp"
+#include "base/failure.hpp"
+#include "format/checksum.hpp"
+#include "format/names.hpp"
+#include "format/parity.hpp"
+#include "store/file/ownership.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+namespace dscheckpoint::checkpoint {
+namespace {
+
+constexpr std::string_view run_prefix = "run-";
+constexpr std::string_view step_prefix = "step-";
+constexpr std::size_t step_digits = 8;
+
+std::optional<std::uint64_t> parse_step_name(std::string_view name) {
+  if (!name.starts_with(step_prefix)) return std::nullopt;
+  name.remove_prefix(step_prefix.size());
+  if (name.size() < step_digits || (name.size() > step_digits && name[0] == '0'))
+    return std::nullopt;
+  std::uint64_t step = 0;
+  const char* end = name.data() + name.size();
+  const auto parsed = std::from_chars(name.data(), end, step);
+  return parsed.ec == std::errc() && parsed.ptr == end ? std::optional(step) : std::nullopt;
+}
+
+void mark_damaged(StepInfo& info, const aio::Path& path, std::string cause) {
+  info.status = StepStatus::damaged;
+  info.fault = {.kind = ErrorKind::damaged, .cause = std::move(cause), .path = to_utf8(path)};
+}
+
+// Returns whether any save has left files there.
+bool describe_uncommitted(aio::Context& context, Step& info) {
+  std::string version;
+  bool running = false;
+  for (const auto& [id, listed] : list_saves(context, info.path)) {
+    const SaveFiles files = own_files(context, info.path, id, listed);
+    if (files == SaveFiles{}) continue;
+    version += text("{} {} {} {} ", id, files.starting, files.pending, files.dead);
+    running = running || is_running(context, info.path, id, files);
+    // A save's marker goes last, so shards without one have been committed.
+    if (!files.pending && !files.dead && !files.shards.empty()) {
+      mark_damaged(info, info.path, "it has the shards of a checkpoint, but no manifest.json");
+    }
+  }
+  if (running) {
+    info.status = StepStatus::in_progress;
+    info.fault.reset();
+  }
+  info.version = std::move(version);
+  return !info.version.empty();
+}
+
+std::string version_of(const std::optional<Step>& step) { return step ? step->version : ""; }
+
+} // namespace
+
+bool saved_before(const Step& one, const Step& other) {
+  const auto place = [](const Step& step) {
+    return std::tuple(!step.has_manifest(), step.of_this_run, step.sequence, step.step);
+  };
+  return place(one) < place(other);
+}
+
+bool is_running(aio::Context& context, const aio::Path& directory, const std::string& id,
+                const SaveFiles& files) {
+  const auto locked = [&](format::Role role) {
+    try {
+      return may_be_running(context, directory / format::marker_name(id, role));
+    } catch (const Error&) {
+      return true; // as on a read-only mount, where the lock cannot be tried
+    }
+  };
+  return (files.starting && locked(format::Role::starting)) ||
+         (files.pending && locked(format::Role::pending));
+}
+
+aio::Path RunFolder::path_of(std::uint64_t step) const {
+  return root_ / text("{}{:0{}}", step_prefix, step, step_digits);
+}
+
+RunFolder::Names RunFolder::read_names(aio::Context& context) const {
+  Names names;
+  for (const std::string& name : aio::list_directory(context, root_)) {
+    if (name.starts_with(run_prefix) && format::from_hex(name.substr(run_prefix.size()))) {
+      names.run_ids.insert(name.substr(run_prefix.size()));
+    } else if (const std::optional<std::uint64_t> step = parse_step_name(name)) {
+      names.steps.push_back(*step);
+    } else if (format::meeting_serial(name)) {
+      names.meetings.push_back(name);
+    }
+  }
+  std::ranges::sort(names.steps);
+  return names;
+}
+
+std::string RunFolder::claim(aio::Context& context, Names& names) const {
+  const auto marker_of = [&](const std::string& id) {
+    return root_ / text("{}{}", run_prefix, id);
+  };
+  // Other programs name their runs so too, and the user may remove such a folder.
+  for (const std::string& id : names.run_ids) {
+    const auto status = aio::status_if_present(context, marker_of(id));
+    if (status && status->type == aio::FileType::regular && status->size_bytes == 0) return id;
+  }
+  std::string id = new_id();
+  aio::File marker(context, marker_of(id), aio::Access::create);
+  marker.close();
+  aio::sync_directory(context, root_);
+  names.run_ids.insert(id);
+  return id;
+}
+
+void RunFolder::forget_all_but(const Names& names) {
+  std::erase_if(summaries_, [&](const auto& summary) {
+    return !std::ranges::binary_search(names.steps, summary.first);
+  });
+}
+
+void RunFolder::describe_committed(aio::Context& context, const Names& names, Step& info) const {
+  Summary& summary = summaries_[info.step];
+  if (summary.seal.empty() || summary.seal != info.version) {
+    Stored stored = open_stored(context, info.path);
+    summary = {stored.seal, stored.manifest.run, stored.manifest.created,
+               stored.manifest_bytes * (stored.manifest.has_spare ? 2 : 1),
+               std::move(stored.manifest.shards)};
+  }
+  info.version = summary.seal;
+  info.status = StepStatus::complete;
+  info.created = summary.created;
+  info.stored_bytes = summary.manifest_bytes;
+  if (summary.run) {
+    info.of_this_run = names.run_ids.contains(summary.run->id) && summary.run->step == info.step;
+    info.sequence = summary.run->sequence;
+    info.metric = summary.run->metric;
+  }
+  for (const ShardInfo& shard : summary.shards) {
+    info.stored_bytes += format::stored_bytes(shard);
+    const auto found = aio::status_if_present(context, info.path / shard.name);
+    if (found && found->size_bytes == shard.size_bytes) continue;
+    mark_damaged(info, info.path / shard.name,
+                 found ? "the shard has the wrong size" : "the shard is missing");
+  }
+}
+
+std::optional<Step> RunFolder::look(aio::Context& context, const Names& names,
+                                    std::uint64_t step) const {
+  Step info{{step, path_of(step)}};
+  try {
+    const auto entry = aio::status_if_present(context, info.path, aio::Links::keep);
+    const bool linked = entry && entry->type == aio::FileType::link;
+    const auto folder = linked ? aio::status_if_present(context, info.path) : entry;
+    if (linked && !folder) {
+      info.version = "dangling";
+      mark_damaged(info, info.path, "it is a link to a folder that is not there");
+      return info;
+    }
+    if (!folder || folder->type != aio::FileType::directory) return std::nullopt;
+    const std::optional<std::string> seal = read_seal(context, info.path);
+    if (!seal) return describe_uncommitted(context, info) ? std::optional(info) : std::nullopt;
+    info.version = *seal;
+    describe_committed(context, names, info);
+    info.owned = info.of_this_run && !linked;
+  } catch (const Error& error) {
+    info.status = error.kind() == ErrorKind::damaged ? StepStatus::damaged : StepStatus::unreadable;
+    info.fault = error.fault();
+    info.version += error.what();
+  }
+  return info;
+}
+
+// A commit or a deletion in the middle of a look can pass for damage, or for nothing at all. So
+// any other finding than a complete step counts only when the next look finds the same.
+std::optional<Step> RunFolder::describe(aio::Context& context, const Names& names,
+                                        std::uint64_t step) const {
+  constexpr unsigned most_looks = 16;
+  std::optional<Step> found = look(context, names, step);
+  for (unsigned looks = 1; looks < most_looks; ++looks) {
+    if (found && found->status == StepStatus::complete) break;
+    const std::optional<Step> earlier = std::exchange(found, look(context, names, step));
+    if (version_of(found) == version_of(earlier)) break;
+  }
+  return found;
+}
+
+// A writer may commit a step just after the names were read, and delete the one before it before
+// that is looked at. So the names are read again while any of them seems to be on its way out.
+std::vector<Step> RunFolder::list(aio::Context& context) const {
+  constexpr unsigned most_rounds = 1000;
+  std::map<std::uint64_t, Step> complete;
+  std::optional<std::map<std::uint64_t, std::string>> earlier_doubts;
+  for (unsigned round = 0; round < most_rounds; ++round) {
+    const Names names = read_names(context);
+    std::vector<Step> steps;
+    std::map<std::uint64_t, std::string> doubts; // the versions of the steps that are not complete
+    bool any_complete = false;
+    bool any_ending = false;
+    for (auto number = names.steps.rbegin(); number != names.steps.rend(); ++number) {
+      const auto known = complete.find(*number);
+      std::optional<Step> step =
+          known != complete.end() ? known->second : describe(context, names, *number);
+      if (step && step->status == StepStatus::complete) {
+        any_complete = true;
+        complete.try_emplace(*number, *step);
+      } else {
+        doubts[*number] = version_of(step);
+        any_ending = any_ending || !step || step->status != StepStatus::in_progress;
+      }
+      if (step) steps.push_back(std::move(*step));
+    }
+    if ((any_complete && !any_ending) || doubts == earlier_doubts) {
+      std::ranges::sort(steps, saved_before);
+      return steps;
+    }
+    earlier_doubts = std::move(doubts);
+  }
+  throw Error(Fault{.kind = ErrorKind::incomplete,
+                    .cause = "its steps are deleted faster than they can be listed",
+                    .operation = "list",
+                    .path = to_utf8(root_),
+                    .advice = "Try again, or have the run keep more steps"});
+}
+
+} // namespace dscheckpoint::checkpoint
+
+namespace dscheckpoint {
+
+std::string_view to_string(StepStatus status) {
+  switch (status) {
+  case StepStatus::complete: return "complete";
+  case StepStatus::in_progress: return "in_progress";
+  case StepStatus::abandoned: return "abandoned";
+  case StepStatus::damaged: return "damaged";
+  case StepStatus::unreadable: return "unreadable";
+  }
+  return "unknown";
+}
+
+std::vector<StepInfo> list_run(const std::filesystem::path& root, const IoOptions& options) {
+  aio::Context context(options);
+  const auto steps = checkpoint::RunFolder(aio::locate(context, root)).list(context);
+  return {steps.begin(), steps.end()};
+}
+
+} // namespace dscheckpoint

@@ -1,0 +1,69 @@
+// The contents of a run folder: which steps it holds, and whose they are.
+#pragma once
+
+#include "checkpoint/read/stored.hpp"
+#include "dscheckpoint/manager.hpp"
+
+#include <set>
+
+namespace dscheckpoint::checkpoint {
+
+struct Step : StepInfo {
+  bool of_this_run = false; // as `owned`, but also if it was moved elsewhere and linked back
+  std::string version;      // it differs after any commit, deletion or new save in the folder
+
+  [[nodiscard]] bool has_manifest() const { return !created.empty(); }
+};
+
+// Whether `one` was saved before `other`. Checkpoints that were copied in come first, and a step
+// with no manifest to give its place comes last, where it will be noticed.
+bool saved_before(const Step& one, const Step& other);
+
+// A run is known by an empty file, run-ID, whose id each of its manifests repeats with the step.
+// So neither a checkpoint from another run nor a copy under another name passes for its own.
+class RunFolder {
+public:
+  struct Names {
+    std::set<std::string> run_ids;
+    std::vector<std::uint64_t> steps;  // ascending
+    std::vector<std::string> meetings; // of groups that were resuming
+  };
+
+  explicit RunFolder(aio::Path root) : root_(std::move(root)) {}
+
+  [[nodiscard]] const aio::Path& root() const { return root_; }
+  [[nodiscard]] aio::Path path_of(std::uint64_t step) const;
+
+  [[nodiscard]] Names read_names(aio::Context& context) const;
+  // The run's id. A new one is made durable, and added to `names`.
+  std::string claim(aio::Context& context, Names& names) const;
+
+  // None if that name is no step: it is gone, or holds nothing that a save wrote.
+  [[nodiscard]] std::optional<Step> describe(aio::Context& context, const Names& names,
+                                             std::uint64_t step) const;
+  // As list_run(). Beside a writer, it has the step that was the latest when it began, or a later.
+  [[nodiscard]] std::vector<Step> list(aio::Context& context) const;
+
+  void forget_all_but(const Names& names); // frees what it remembers of steps that are gone
+
+private:
+  struct Summary {
+    std::string seal;
+    std::optional<RunRecord> run;
+    std::string created;
+    std::uint64_t manifest_bytes = 0; // with the spare
+    std::vector<ShardInfo> shards;
+  };
+
+  std::optional<Step> look(aio::Context& context, const Names& names, std::uint64_t step) const;
+  void describe_committed(aio::Context& context, const Names& names, Step& info) const;
+
+  aio::Path root_;
+  mutable std::map<std::uint64_t, Summary> summaries_; // so that each manifest is parsed once
+};
+
+// Whether a process holds one of the save's markers, or there is no telling.
+bool is_running(aio::Context& context, const aio::Path& directory, const std::string& id,
+                const SaveFiles& files);
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,193 @@
+#include "checkpoint/run/run_writer.hpp"
+
+#include "base/failure.hpp"
+#include "checkpoint/run/garbage.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+namespace dscheckpoint::checkpoint {
+namespace {
+
+// The best first, and of equal ones the oldest.
+std::vector<const Step*> by_metric(std::vector<const Step*> steps, const Retention& rules) {
+  std::erase_if(steps, [](const Step* step) { return !step->metric || std::isnan(*step->metric); });
+  std::ranges::stable_sort(steps, {}, [&](const Step* step) {
+    return rules.higher_is_better ? -*step->metric : *step->metric;
+  });
+  return steps;
+}
+
+std::uint64_t clock_ms() {
+  namespace chrono = std::chrono;
+  const auto since = chrono::system_clock::now().time_since_epoch();
+  return std::max<std::int64_t>(0, chrono::duration_cast<chrono::milliseconds>(since).count());
+}
+
+} // namespace
+
+Duties RunWriter::begin_save(std::uint64_t step, std::optional<double> metric) {
+  std::unique_lock lock(mutex_);
+  const auto save = std::make_shared<Save>(Save{++call_count_, step, metric});
+  const bool may_go_back = !last_step_ || step < *last_step_;
+  lock.unlock();
+  const std::shared_ptr<Group>& group = options_.save.group;
+  if (may_go_back && (!group || group->rank() == 0)) warn_of_higher_steps(*save);
+  lock.lock();
+  last_step_ = step;
+
+  const auto self = shared_from_this();
+  return {.before =
+              [self, save](aio::Context& context, SaveOptions& settings, const Spared& spared) {
+                return self->prepare(context, save, settings, spared);
+              },
+          .may_replace =
+              [self, save] {
+                const std::lock_guard held(self->mutex_);
+                return save->overlapped;
+              },
+          .after = [self, save](aio::Context& context) { self->rotate(context, *save); }};
+}
+
+void RunWriter::note_damaged(std::uint64_t step) {
+  const std::lock_guard lock(mutex_);
+  found_damaged_.insert(step);
+}
+
+// A damaged one takes no sound one's place. It is left for its owner to examine.
+bool RunWriter::is_sound(const Step& step) const {
+  return step.owned && step.status == StepStatus::complete && !found_damaged_.contains(step.step);
+}
+
+void RunWriter::warn_of_higher_steps(const Save& save) {
+  aio::Context context(options_.save.io);
+  const RunFolder folder(folder_.root());
+  std::vector<Step> found;
+  try {
+    const RunFolder::Names names = folder.read_names(context);
+    for (const std::uint64_t number : names.steps) {
+      std::optional<Step> step =
+          number > save.step ? folder.describe(context, names, number) : std::nullopt;
+      if (step) found.push_back(std::move(*step));
+    }
+  } catch (const Error&) {
+    return; // there is no folder yet, or the save itself will meet the failure
+  }
+  std::vector<std::uint64_t> higher;
+  std::unique_lock lock(mutex_);
+  for (const Step& step : found) {
+    const bool at_risk = options_.retention.keep_last != 0 || !saved_here_.contains(step.step);
+    if (at_risk && is_sound(step) && !warned_of_.contains(step.step)) higher.push_back(step.step);
+  }
+  if (higher.empty()) return;
+  lock.unlock();
+  options_.on_warning(higher_steps_warning(save, higher));
+  lock.lock();
+  for (const std::uint64_t step : higher) warned_of_.try_emplace(step, save.call);
+}
+
+std::string RunWriter::higher_steps_warning(const Save& save,
+                                            const std::vector<std::uint64_t>& higher) const {
+  return text("saving step {} in {}, which holds {}, up to step {}. The latest step is the one "
+              "saved last, so {}. To keep them, move or rename their folders, or give this run a "
+              "folder of its own",
+              save.step, to_utf8(folder_.root()), counted(higher.size(), "higher step"),
+              std::ranges::max(higher),
+              options_.retention.keep_last != 0
+                  ? "keep_last will delete them as older ones"
+                  : "a resume will pass over them, and saving them again will replace them");
+}
+
+// Makes the folder ready for a step, and decides what it may replace and build on.
+RunRecord RunWriter::prepare(aio::Context& context, const std::shared_ptr<Save>& save,
+                             SaveOptions& settings, const Spared& spared) {
+  const std::lock_guard lock(mutex_);
+  aio::NewDirectories root(context, folder_.root());
+  RunRecord record{cache_.update(context, save->step, spared), save->step, last_sequence_ + 1,
+                   save->metric};
+  root.keep();
+  const Step* base = nullptr;
+  for (const Step* step : cache_.steps()) {
+    if (step->of_this_run) record.sequence = std::max(record.sequence, step->sequence + 1);
+    if (is_sound(*step)) base = step;
+  }
+  // The clock is above any count of saves, and so above the numbers that could not be seen.
+  if (!cache_.knows_order()) record.sequence = std::max(record.sequence, clock_ms());
+  last_sequence_ = record.sequence;
+  if (options_.incremental && base != nullptr) settings.base = base->path;
+
+  if (const Step* earlier = cache_.find(save->step)) {
+    if (earlier->status == StepStatus::unreadable) throw Error(earlier->fault.value());
+    // A manifest that can be read and is another's protects its folder, even a damaged one.
+    settings.overwrite = earlier->owned || !earlier->has_manifest();
+    if (earlier->owned && !record.metric) record.metric = earlier->metric;
+  }
+  std::erase_if(unfinished_, [](const auto& other) { return other.expired(); });
+  for (const std::weak_ptr<Save>& entry : unfinished_) {
+    const std::shared_ptr<Save> other = entry.lock();
+    if (other && other->step == save->step) other->overlapped = save->overlapped = true;
+  }
+  unfinished_.push_back(save);
+  return record;
+}
+
+// The steps that no rule keeps. What the cache says of them is checked first, and so is what it
+// says of the latest and the best few, which they are to make way for.
+std::vector<std::uint64_t> RunWriter::find_surplus(aio::Context& context) {
+  constexpr std::size_t most_checked = 8;
+  const Retention& rules = options_.retention;
+  while (true) {
+    std::vector<const Step*> steps = cache_.steps();
+    std::erase_if(steps, [&](const Step* step) { return !is_sound(*step); });
+    std::vector<std::uint64_t> checked;
+    std::set<std::uint64_t> best;
+    for (const Step* step : by_metric(rules.keep_best == 0 ? decltype(steps)() : steps, rules)) {
+      if (best.size() == rules.keep_best) break;
+      if (best.size() < most_checked) checked.push_back(step->step);
+      best.insert(step->step);
+    }
+    std::vector<std::uint64_t> surplus;
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      const std::uint64_t step = steps[i]->step;
+      const std::size_t age = steps.size() - i;
+      const bool milestone = rules.keep_every != 0 && step % rules.keep_every == 0;
+      if (age > rules.keep_last && !milestone && !best.contains(step)) surplus.push_back(step);
+      if (age <= std::min(rules.keep_last, most_checked)) checked.push_back(step);
+    }
+    if (surplus.empty()) return surplus;
+    checked.insert(checked.end(), surplus.begin(), surplus.end());
+    bool looked = false;
+    for (const std::uint64_t step : checked) looked = cache_.refresh(context, step) || looked;
+    if (!looked) return surplus;
+  }
+}
+
+// The save has succeeded whatever happens here, and the next one tries again.
+void RunWriter::rotate(aio::Context& context, const Save& save) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(unfinished_, [&](const auto& entry) { return entry.lock().get() == &save; });
+  found_damaged_.erase(save.step);
+  warned_of_.erase(save.step);
+  saved_here_.insert(save.step);
+  cache_.expire();
+  cache_.refresh(context, save.step);
+  if (options_.retention.keep_last == 0) return;
+  std::vector<std::uint64_t> unannounced;
+  for (const std::uint64_t step : find_surplus(context)) {
+    if (step == save.step) continue;
+    if (step > save.step) {
+      // One from before this Manager outlasts the save that warns of it, to give time to act.
+      const auto [warning, is_new] = warned_of_.try_emplace(step, save.call);
+      if (is_new) unannounced.push_back(step);
+      if (is_new || (warning->second >= save.call && !saved_here_.contains(step))) continue;
+    }
+    tidying(context, [&] { delete_checkpoint(context, folder_.path_of(step)); });
+    cache_.forget(step);
+    saved_here_.erase(step);
+    warned_of_.erase(step);
+  }
+  if (!unannounced.empty()) context.warn(higher_steps_warning(save, unannounced));
+}
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,57 @@
+// What a Manager does around each save: its place in the run before, and retention after.
+#pragma once
+
+#include "checkpoint/run/resume.hpp"
+#include "checkpoint/run/step_cache.hpp"
+#include "checkpoint/write/writer.hpp"
+
+#include <list>
+#include <mutex>
+
+namespace dscheckpoint::checkpoint {
+
+// Saves may overlap, as when a signal handler saves in the middle of a blocking save.
+class RunWriter : public std::enable_shared_from_this<RunWriter> {
+public:
+  RunWriter(const aio::Path& root, ManagerOptions options)
+      : folder_(root), options_(std::move(options)), cache_(root) {}
+
+  [[nodiscard]] const RunFolder& folder() const { return folder_; }
+  [[nodiscard]] const ManagerOptions& options() const { return options_; }
+
+  // Call it on the caller's thread, which hears of any higher steps that the save puts at risk.
+  Duties begin_save(std::uint64_t step, std::optional<double> metric);
+  void note_damaged(std::uint64_t step); // by a read, where a listing cannot see it
+
+private:
+  struct Save {
+    std::uint64_t call;
+    std::uint64_t step;
+    std::optional<double> metric;
+    bool overlapped = false; // by another save of the same step
+  };
+
+  void warn_of_higher_steps(const Save& save);
+  [[nodiscard]] std::string higher_steps_warning(const Save& save,
+                                                 const std::vector<std::uint64_t>& higher) const;
+  RunRecord prepare(aio::Context& context, const std::shared_ptr<Save>& save, SaveOptions& settings,
+                    const Spared& spared);
+  void rotate(aio::Context& context, const Save& save);
+  std::vector<std::uint64_t> find_surplus(aio::Context& context);
+  [[nodiscard]] bool is_sound(const Step& step) const;
+
+  const RunFolder folder_; // only for its paths
+  const ManagerOptions options_;
+
+  std::mutex mutex_; // for all below; no callback runs while it is held
+  StepCache cache_;
+  std::uint64_t call_count_ = 0;
+  std::uint64_t last_sequence_ = 0;
+  std::optional<std::uint64_t> last_step_; // that a call named
+  std::list<std::weak_ptr<Save>> unfinished_;
+  std::set<std::uint64_t> found_damaged_;
+  std::set<std::uint64_t> saved_here_;
+  std::map<std::uint64_t, std::uint64_t> warned_of_; // higher steps, and the call that warned
+};
+
+} // namespace dscheckpoint::checkpoint
