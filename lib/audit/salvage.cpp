@@ -6,8 +6,8 @@
 #include "checkpoint/read/verify.hpp"
 #include "checkpoint/repair/manifest_backup.hpp"
 #include "dscheckpoint/audit.hpp"
-#include "interop/export.hpp"
-#include "interop/safetensors.hpp"
+#include "interop/export/export.hpp"
+#include "interop/safetensors/safetensors.hpp"
 
 #include <algorithm>
 #include <set>

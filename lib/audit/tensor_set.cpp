@@ -6,7 +6,7 @@
 #include "base/failure.hpp"
 #include "checkpoint/read/load.hpp"
 #include "dscheckpoint/audit.hpp"
-#include "interop/safetensors.hpp"
+#include "interop/safetensors/safetensors.hpp"
 
 #include <unordered_map>
 

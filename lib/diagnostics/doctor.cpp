@@ -6,7 +6,7 @@
 #include "base/failure.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "dscheckpoint/save.hpp"
-#include "interop/workspace.hpp"
+#include "interop/export/workspace.hpp"
 
 namespace dscheckpoint::diagnostics {
 namespace {

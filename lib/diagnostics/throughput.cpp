@@ -8,7 +8,7 @@
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "format/endian.hpp"
-#include "interop/workspace.hpp"
+#include "interop/export/workspace.hpp"
 
 #include <algorithm>
 #include <cstring>

@@ -2,11 +2,11 @@
 #include "interop/foreign.hpp"
 
 #include "base/text.hpp"
-#include "interop/file_scan.hpp"
-#include "interop/impostor.hpp"
-#include "interop/npy.hpp"
-#include "interop/source_tree.hpp"
-#include "interop/torch_file.hpp"
+#include "interop/check/bad_download.hpp"
+#include "interop/check/file_scan.hpp"
+#include "interop/import/source_tree.hpp"
+#include "interop/numpy/npy.hpp"
+#include "interop/torch/torch_file.hpp"
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 // Other programs' checkpoint files: telling them apart, checking them, and reading their tensors.
 #pragma once
 
-#include "interop/source_file.hpp"
+#include "interop/import/source_file.hpp"
 
 namespace dscheckpoint::interop {
 

@@ -2,9 +2,9 @@
 #include "checkpoint/write/manifest_builder.hpp"
 #include "fuzz/foreign_seeds.hpp"
 #include "fuzz/target.hpp"
-#include "interop/convert.hpp"
-#include "interop/file_check.hpp"
-#include "interop/torch_file.hpp"
+#include "interop/check/file_check.hpp"
+#include "interop/import/convert.hpp"
+#include "interop/torch/torch_file.hpp"
 #include "support/foreign_files.hpp"
 
 #include <algorithm>

@@ -3,7 +3,7 @@
 #include "dscheckpoint/dscheckpoint.hpp"
 #include "format/json.hpp"
 #include "fuzz/target.hpp"
-#include "interop/safetensors.hpp"
+#include "interop/safetensors/safetensors.hpp"
 
 #include <algorithm>
 #include <fnmatch.h>

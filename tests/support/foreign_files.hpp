@@ -2,9 +2,9 @@
 #pragma once
 
 #include "base/text.hpp"
-#include "interop/crc32.hpp"
-#include "interop/npy.hpp"
-#include "interop/zip.hpp"
+#include "interop/numpy/npy.hpp"
+#include "interop/zip/crc32.hpp"
+#include "interop/zip/zip.hpp"
 
 namespace dscheckpoint::testing {
 

@@ -1,6 +1,6 @@
 // The readers behind a conversion, at the offsets and in the orders that real files seldom reach.
-#include "interop/archive.hpp"
-#include "interop/array_view.hpp"
+#include "interop/import/array_view.hpp"
+#include "interop/zip/archive.hpp"
 #include "support/catch.hpp"
 #include "support/foreign_files.hpp"
 #include "support/scratch.hpp"

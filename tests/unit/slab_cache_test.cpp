@@ -1,5 +1,5 @@
 // How often the slabs of a view are gathered.
-#include "interop/slab_cache.hpp"
+#include "interop/import/slab_cache.hpp"
 
 #include "support/catch.hpp"
 

@@ -1,0 +1,26 @@
+#include "interop/check/bad_download.hpp"
+
+#include "base/failure.hpp"
+
+#include <algorithm>
+
+namespace dscheckpoint::interop {
+
+std::string_view impostor_cause(std::string_view start) {
+  if (start.starts_with("version https://git-lfs")) {
+    return "it is a Git LFS pointer, not the file itself; run `git lfs pull`";
+  }
+  std::string_view body = start.starts_with("\xEF\xBB\xBF") ? start.substr(3) : start;
+  body.remove_prefix(std::min(body.find_first_not_of(" \t\r\n"), body.size()));
+  if (body.starts_with('<') && start.find('\0') == std::string_view::npos) {
+    return "it is an HTML or XML page, probably the error page of a failed download";
+  }
+  return {};
+}
+
+void reject_impostor(std::string_view start) {
+  const std::string_view cause = impostor_cause(start);
+  if (!cause.empty()) malformed("{}", cause);
+}
+
+} // namespace dscheckpoint::interop

@@ -1,0 +1,176 @@
+#include "interop/export/atomic_output.hpp"
+
+#include "aio/system.hpp"
+#include "base/failure.hpp"
+
+#include <map>
+
+namespace dscheckpoint::interop {
+namespace {
+
+[[noreturn]] void refuse_existing(const aio::Path& path, std::string cause, bool overwrite_helps) {
+  throw Error(Fault{.kind = ErrorKind::exists,
+                    .cause = std::move(cause),
+                    .operation = "load",
+                    .path = to_utf8(path),
+                    .advice = overwrite_helps ? "Choose another path, or ask to overwrite"
+                                              : "Choose another path, or move that away"});
+}
+
+void check_names(const std::vector<std::string>& files, const std::set<std::string>& directories) {
+  std::map<std::string, std::string_view> taken;
+  const auto check = [&](std::string_view path) {
+    const std::string problem = aio::name_problem(path.substr(path.rfind('/') + 1));
+    if (!problem.empty()) refuse("{} cannot be created here: {}", quote(path), problem);
+    const auto [other, is_new] = taken.try_emplace(aio::name_key(path), path);
+    if (!is_new) refuse("{} and {} would be one file here", quote(other->second), quote(path));
+  };
+  for (const std::string& file : files) check(file);
+  for (const std::string& directory : directories) check(directory);
+}
+
+} // namespace
+
+Staging::Staging(aio::Context& context, Layout layout, bool overwrite)
+    : context_(context), layout_(std::move(layout)), overwrite_(overwrite) {
+  const auto add_parents = [&](const std::string& path) {
+    for (std::size_t end = path.find('/'); end != path.npos; end = path.find('/', end + 1)) {
+      directories_.insert(path.substr(0, end));
+    }
+  };
+  for (const std::string& file : layout_.files) add_parents(file);
+  for (const std::string& directory : layout_.directories) add_parents(directory + "/");
+  check_names(layout_.files, directories_);
+
+  new_folder_ =
+      layout_.owns_folder && !aio::status_if_present(context, layout_.folder, aio::Links::keep);
+  const aio::Path home = new_folder_ ? aio::parent_directory(layout_.folder) : layout_.folder;
+  parents_.emplace(context, home);
+  clear_abandoned_workspaces(context, home);
+  // An export that made this folder worked beside it.
+  if (layout_.owns_folder && !new_folder_)
+    clear_abandoned_workspaces(context, aio::parent_directory(home));
+  if (!new_folder_) check_destination();
+  workspace_.emplace(context, home);
+  for (const std::string& directory : directories_)
+    aio::make_directory(context, path_for(directory));
+}
+
+void Staging::check_destination() const {
+  if (layout_.owns_folder && !overwrite_ &&
+      !aio::list_directory(context_, layout_.folder).empty()) {
+    refuse_existing(layout_.folder, "the folder exists and is not empty", true);
+  }
+  // Links are not followed, so nothing that is already there can lead a stored name outside.
+  for (const std::string& directory : directories_) {
+    const aio::Path path = layout_.folder / from_utf8(directory);
+    const auto found = aio::status_if_present(context_, path, aio::Links::keep);
+    if (found && found->type != aio::FileType::directory) {
+      refuse_existing(path, "a file or link exists where a folder must go", false);
+    }
+    if (found && aio::same_file(*found, layout_.source)) {
+      refuse("the saved folder {} would be written into the checkpoint itself", quote(directory));
+    }
+  }
+  for (const std::string& file : layout_.files) {
+    const aio::Path path = layout_.folder / from_utf8(file);
+    const auto found = aio::status_if_present(context_, path, aio::Links::keep);
+    if (!found) continue;
+    if (found->type != aio::FileType::regular && found->type != aio::FileType::link) {
+      refuse_existing(path, "it exists and is not a regular file", false);
+    }
+    if (!overwrite_) refuse_existing(path, "it already exists", true);
+  }
+}
+
+aio::Path Staging::path_for(const std::string& file) const {
+  return workspace_->path() / from_utf8(file);
+}
+
+aio::Path Staging::backup_path(std::size_t index) const {
+  return path_for(text("{}-{}.old", to_utf8(workspace_->path().filename()), index));
+}
+
+void Staging::publish() {
+  new_folder_ ? publish_folder() : publish_files();
+  parents_->keep();
+  workspace_.reset();
+}
+
+void Staging::publish_folder() {
+  for (const std::string& directory : directories_) {
+    aio::sync_directory(context_, path_for(directory));
+  }
+  aio::sync_directory(context_, workspace_->path());
+  aio::rename_checked(context_, workspace_->path(), layout_.folder, false);
+  // From here it stays whole: emptying it again under its own name could be cut short.
+  amending(
+      [&] {
+        aio::sync_directory(context_, aio::parent_directory(layout_.folder));
+        parents_->sync_parents();
+      },
+      [](Fault& fault) {
+        fault.advice = "The output is whole, but may not survive a power cut. Load it again";
+      });
+}
+
+void Staging::publish_files() {
+  try {
+    for (const std::string& directory : directories_) {
+      const aio::Path path = layout_.folder / from_utf8(directory);
+      if (aio::status_if_present(context_, path, aio::Links::keep)) continue;
+      aio::make_directory(context_, path);
+      made_directories_.push_back(path);
+    }
+    for (std::size_t index = 0; index < layout_.files.size(); ++index) move_into_place(index);
+    for (const std::string& directory : directories_) {
+      aio::sync_directory(context_, layout_.folder / from_utf8(directory));
+    }
+    aio::sync_directory(context_, layout_.folder);
+    parents_->sync_parents();
+  } catch (...) {
+    undo();
+    throw;
+  }
+}
+
+void Staging::move_into_place(std::size_t index) {
+  const std::string& file = layout_.files[index];
+  const aio::Path path = layout_.folder / from_utf8(file);
+  const auto old =
+      overwrite_ ? aio::status_if_present(context_, path, aio::Links::keep) : std::nullopt;
+  moves_.push_back({aio::path_status(context_, path_for(file)), old.has_value()});
+  if (old) {
+    // A second link keeps the old file under its own name until the new one takes that over.
+    const auto link = [&] { return context_.os().link(path, backup_path(index)); };
+    if (old->type == aio::FileType::link || !context_.retrying(link).ok()) {
+      aio::rename_checked(context_, path, backup_path(index), true);
+    }
+  }
+  aio::rename_checked(context_, path_for(file), path, overwrite_);
+}
+
+void Staging::undo() noexcept {
+  for (; !moves_.empty(); moves_.pop_back()) {
+    const std::size_t index = moves_.size() - 1;
+    const Move& move = moves_.back();
+    const aio::Path path = layout_.folder / from_utf8(layout_.files[index]);
+    try {
+      if (move.replaces) {
+        if (!aio::status_if_present(context_, backup_path(index), aio::Links::keep)) continue;
+        aio::rename_checked(context_, backup_path(index), path, true);
+      } else if (const auto now = aio::status_if_present(context_, path, aio::Links::keep);
+                 now && aio::same_file(*now, move.staged)) {
+        aio::discard_file(context_, path);
+      }
+    } catch (const Error&) {
+      // A backup may now be the only copy of an earlier file.
+      if (move.replaces) workspace_->leave_behind();
+    }
+  }
+  for (; !made_directories_.empty(); made_directories_.pop_back()) {
+    aio::discard_directory(context_, made_directories_.back());
+  }
+}
+
+} // namespace dscheckpoint::interop

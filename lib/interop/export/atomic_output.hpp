@@ -1,0 +1,56 @@
+// Output files that appear whole or not at all.
+#pragma once
+
+#include "aio/paths.hpp"
+#include "interop/export/workspace.hpp"
+
+#include <set>
+
+namespace dscheckpoint::interop {
+
+// Files are written into a hidden folder and then renamed into place: the folder itself if the
+// destination is new, and else file by file, which a failure undoes. The destructor removes
+// whatever has not been published.
+class Staging {
+public:
+  struct Layout {
+    aio::Path folder;               // the destination; the paths below are relative to it
+    std::vector<std::string> files; // published in this order
+    std::vector<std::string> directories;
+    bool owns_folder = false; // the folder is the output, and not just where the output goes
+    aio::FileStatus source;   // a folder that no output may go into
+  };
+
+  // Refuses names that this OS cannot hold or that are taken, before anything is written.
+  Staging(aio::Context& context, Layout layout, bool overwrite);
+
+  // Where the caller is to create, sync and close one of the layout's files.
+  [[nodiscard]] aio::Path path_for(const std::string& file) const;
+  void publish();
+
+private:
+  // A file whose move into place has begun.
+  struct Move {
+    aio::FileStatus staged;
+    bool replaces;
+  };
+
+  void check_destination() const;
+  void publish_folder();
+  void publish_files();
+  void move_into_place(std::size_t index);
+  void undo() noexcept;
+  [[nodiscard]] aio::Path backup_path(std::size_t index) const;
+
+  aio::Context& context_;
+  Layout layout_;
+  bool overwrite_;
+  std::set<std::string> directories_; // all that the output needs; a parent sorts before its child
+  bool new_folder_ = false;
+  std::optional<aio::NewDirectories> parents_;
+  std::optional<Workspace> workspace_;
+  std::vector<aio::Path> made_directories_; // in the destination
+  std::vector<Move> moves_;
+};
+
+} // namespace dscheckpoint::interop

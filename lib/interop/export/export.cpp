@@ -1,0 +1,184 @@
+#include "interop/export/export.hpp"
+
+#include "aio/location.hpp"
+#include "aio/system.hpp"
+#include "base/failure.hpp"
+#include "checkpoint/read/load.hpp"
+#include "interop/export/atomic_output.hpp"
+#include "interop/export/export_plan.hpp"
+#include "interop/numpy/npy.hpp"
+#include "interop/safetensors/safetensors.hpp"
+#include "interop/zip/crc32.hpp"
+
+#include <algorithm>
+
+namespace dscheckpoint {
+namespace interop {
+namespace {
+
+constexpr std::size_t most_open_outputs = 8;
+
+// Tensors lie at any offset of an output file, so it is written through the page cache.
+class FileSink final : public Sink {
+public:
+  FileSink(aio::Context& context, const aio::Path& path, const OutputFile& output, bool in_memory)
+      : file_(context, path, aio::Access::create), output_(output), crcs_(output.entries.size()) {
+    if (output.size_bytes >= large_bytes && !in_memory) file_.reserve(output.size_bytes, true);
+    file_.write(0, bytes_of(output.header));
+  }
+
+  void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
+    if (!crcs_.empty()) add_to_crc(offset, bytes);
+    file_.write(offset, bytes);
+    // Otherwise the disk would stand idle until the final sync.
+    if (bytes.size() >= large_bytes) file_.start_writeback(offset, bytes.size());
+  }
+
+  void finish() {
+    if (output_.path.ends_with(numpy::archive_extension) && output_.saved == nullptr)
+      write_zip_records();
+    file_.sync();
+    file_.close();
+  }
+
+private:
+  // The bytes lie in one entry.
+  void add_to_crc(std::uint64_t offset, std::span<const std::byte> bytes) {
+    const auto entry =
+        std::ranges::upper_bound(output_.entries, offset, {}, &zip::Entry::end_offset);
+    crcs_[static_cast<std::size_t>(entry - output_.entries.begin())] ^=
+        zip::crc_share(bytes, entry->end_offset - offset - bytes.size());
+  }
+
+  void write_zip_records() {
+    std::vector<zip::Entry> entries = output_.entries;
+    for (std::size_t i = 0; i < entries.size(); ++i) {
+      const std::string& header = output_.entry_headers[i];
+      add_to_crc(entries[i].data_offset, bytes_of(header));
+      entries[i].crc = crcs_[i];
+      file_.write(entries[i].header_offset,
+                  bytes_of(zip::encode_local_header(entries[i]) + header));
+    }
+    const std::uint64_t end = entries.empty() ? 0 : entries.back().end_offset;
+    file_.write(end, bytes_of(zip::encode_directory(entries, end)));
+  }
+
+  static constexpr std::size_t large_bytes = std::size_t{256} << 10;
+  aio::File file_;
+  const OutputFile& output_;
+  std::vector<std::atomic<std::uint32_t>> crcs_; // of the zip entries
+};
+
+void write_outputs(aio::Context& context, const checkpoint::Stored& stored, const Staging& staging,
+                   std::span<const OutputFile> outputs, bool in_memory) {
+  checkpoint::Load load(stored);
+  std::vector<std::shared_ptr<FileSink>> sinks;
+  std::deque<Target> targets;
+  for (const OutputFile& output : outputs) {
+    sinks.push_back(
+        std::make_shared<FileSink>(context, staging.path_for(output.path), output, in_memory));
+    const Target& target = targets.emplace_back(sinks.back(), 0, output.size_bytes);
+    if (output.saved != nullptr) load.add_file(*output.saved, target);
+    for (const auto& [tensor, offset] : output.tensors) {
+      load.add_tensor(*tensor, std::nullopt, target, offset);
+    }
+  }
+  load.run(context);
+  for (const auto& sink : sinks) sink->finish();
+}
+
+// A loader that finds both a whole file and an index of that name takes one of them without a
+// word, which may be the old weights. Neither is ours to delete.
+void check_no_rival(aio::Context& context, const Staging::Layout& layout) {
+  constexpr std::string_view index_suffix = ".index.json";
+  const std::set<std::string> outputs(layout.files.begin(), layout.files.end());
+  for (const std::string& file : layout.files) {
+    aio::path_below({}, file); // refuses a name that would lead elsewhere
+    const bool is_index = file.ends_with(text("{}{}", safetensors::extension, index_suffix));
+    if (!is_index && !file.ends_with(safetensors::extension)) continue;
+    const std::string rival = is_index ? file.substr(0, file.size() - index_suffix.size())
+                                       : text("{}{}", file, index_suffix);
+    const aio::Path path = layout.folder / from_utf8(rival);
+    if (outputs.contains(rival) || !aio::name_problem(to_utf8(path.filename())).empty() ||
+        !aio::status_if_present(context, path))
+      continue;
+    throw Error(
+        Fault{.kind = ErrorKind::exists,
+              .cause = text("it exists, and a loader could take it in place of {}", quote(file)),
+              .operation = "load",
+              .path = to_utf8(path),
+              .advice = "Choose another path, or move that away"});
+  }
+}
+
+using Opener = std::function<checkpoint::Stored(aio::Context&)>;
+
+ExportResult export_opened(const Opener& open, const aio::Path& destination,
+                           const ExportOptions& options, std::string_view loose_name) {
+  // Files are written a few at a time, and progress is reported for all of them together.
+  ExportResult result;
+  std::uint64_t finished_bytes = 0;
+  IoOptions io = options.io;
+  io.on_progress = [&](const Progress& batch) {
+    if (!options.io.on_progress) return;
+    options.io.on_progress({batch.phase, finished_bytes + batch.bytes_done, result.size_bytes});
+  };
+  aio::Context context(io);
+  const aio::Path target = aio::locate(context, destination);
+  const std::string name = to_utf8(destination.filename());
+  const bool merged =
+      name.ends_with(safetensors::extension) || name.ends_with(numpy::archive_extension);
+  const checkpoint::Stored stored = open(context);
+  const ExportPlan plan = merged ? plan_merged(stored.manifest, name, options)
+                                 : plan_folder(stored.manifest, options, loose_name);
+  for (const std::string& warning : plan.warnings) context.warn(warning);
+
+  Staging::Layout layout{.folder = merged ? aio::parent_directory(target) : target,
+                         .directories = plan.directories,
+                         .owns_folder = !merged};
+  for (const OutputFile& file : plan.files) {
+    layout.files.push_back(file.path);
+    result.size_bytes += file.size_bytes;
+    result.tensor_count += file.saved != nullptr ? file.saved->tensors.size() : file.tensors.size();
+  }
+  result.file_count = plan.files.size();
+  layout.source = aio::path_status(context, stored.directory);
+  check_no_rival(context, layout);
+  const auto folder = aio::status_if_present(context, target);
+  if (folder && aio::same_file(*folder, layout.source)) {
+    refuse("{} is both the checkpoint and the destination", to_utf8(target));
+  }
+
+  return context.with_statistics([&] {
+    Staging staging(context, std::move(layout), options.overwrite);
+    const bool in_memory = aio::volume_status(context, staging.path_for(".")).in_memory;
+    for (std::span rest(plan.files); !rest.empty();) {
+      const std::span batch = rest.first(std::min(rest.size(), most_open_outputs));
+      write_outputs(context, stored, staging, batch, in_memory);
+      for (const OutputFile& file : batch) finished_bytes += file.size_bytes;
+      rest = rest.subspan(batch.size());
+    }
+    context.report({"load", 0, 0});
+    staging.publish();
+    return result;
+  });
+}
+
+} // namespace
+
+ExportResult export_stored(const checkpoint::Stored& stored, const aio::Path& destination,
+                           const ExportOptions& options, std::string_view loose_name) {
+  return export_opened([&](aio::Context&) { return stored; }, destination, options, loose_name);
+}
+
+} // namespace interop
+
+ExportResult export_files(const std::filesystem::path& checkpoint,
+                          const std::filesystem::path& destination, const ExportOptions& options) {
+  const auto open = [&](aio::Context& context) {
+    return checkpoint::open_stored(context, aio::locate(context, checkpoint));
+  };
+  return interop::export_opened(open, destination, options, interop::default_loose_name);
+}
+
+} // namespace dscheckpoint

@@ -1,0 +1,164 @@
+#include "interop/export/export_plan.hpp"
+
+#include "base/failure.hpp"
+#include "checkpoint/read/pattern_set.hpp"
+#include "interop/numpy/npy.hpp"
+#include "interop/numpy/npz_plan.hpp"
+#include "interop/safetensors/safetensors.hpp"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+namespace dscheckpoint::interop {
+namespace {
+
+// Matches names against the patterns, and remembers which patterns have matched something.
+class Selection {
+public:
+  explicit Selection(const std::vector<std::string>& patterns) : patterns_(patterns) {}
+
+  bool takes(std::string_view name) { return patterns_.empty() || patterns_.match(name); }
+
+  void check_all_used() const {
+    if (const auto unused = patterns_.first_unmatched()) {
+      refuse("the pattern {} matches nothing; inspect the checkpoint for its names",
+             quote(*unused));
+    }
+  }
+
+private:
+  checkpoint::PatternSet patterns_;
+};
+
+// The user's metadata, then that of the files which the tensors came from.
+Metadata merged_metadata(const Manifest& manifest, const std::vector<bool>& chosen) {
+  Metadata metadata = manifest.metadata;
+  for (const FileInfo& file : manifest.files) {
+    if (std::ranges::any_of(file.tensors, [&](std::size_t index) { return chosen[index]; })) {
+      metadata.insert(file.metadata.begin(), file.metadata.end());
+    }
+  }
+  // transformers refuses a file that does not name its framework.
+  if (!manifest.state.empty()) metadata.try_emplace("format", "pt");
+  return metadata;
+}
+
+std::vector<NamedTensor> name_tensors(const Manifest& manifest, const std::vector<bool>& chosen,
+                                      const std::string& prefix) {
+  std::vector<NamedTensor> named;
+  std::unordered_set<std::string_view> names;
+  bool stripped = prefix.empty();
+  for (std::size_t i = 0; i < chosen.size(); ++i) {
+    if (!chosen[i]) continue;
+    const TensorInfo& tensor = manifest.tensors[i];
+    const bool strip = tensor.name.starts_with(prefix);
+    stripped = stripped || strip;
+    const std::string_view name = std::string_view(tensor.name).substr(strip ? prefix.size() : 0);
+    if (!names.insert(name).second) {
+      refuse("without the prefix, two tensors would be named {}", quote(name));
+    }
+    named.push_back({std::string(name), &tensor});
+  }
+  if (!stripped) refuse("no tensor to write starts with {}", quote(prefix));
+  return named;
+}
+
+std::vector<OutputFile> plan_tensors(const Manifest& manifest, const std::vector<bool>& chosen,
+                                     const std::string& name, const ExportOptions& options) {
+  const Metadata metadata = merged_metadata(manifest, chosen);
+  std::vector<safetensors::Header> headers{{.metadata = metadata}};
+  std::unordered_map<std::string, const TensorInfo*> originals;
+  std::uint64_t total = 0;
+  std::uint64_t filled = 0;
+  for (const auto& [new_name, original] : name_tensors(manifest, chosen, options.strip_prefix)) {
+    const TensorInfo& tensor = *original;
+    originals.emplace(new_name, original);
+    const std::uint64_t size = byte_size(tensor.dtype, tensor.shape);
+    if (options.max_file_size_bytes > 0 && filled > 0 &&
+        filled + size > options.max_file_size_bytes) {
+      headers.push_back({.metadata = metadata});
+      filled = 0;
+    }
+    headers.back().tensors.push_back({new_name, tensor.dtype, tensor.shape, 0, size});
+    filled += size;
+    total += size;
+  }
+
+  const std::string stem = name.substr(0, name.size() - safetensors::extension.size());
+  std::vector<OutputFile> files;
+  safetensors::WeightMap weights;
+  for (safetensors::Header& header : headers) {
+    OutputFile file{.path = headers.size() == 1
+                                ? name
+                                : text("{}-{:05}-of-{:05}{}", stem, files.size() + 1,
+                                       headers.size(), safetensors::extension),
+                    .header = safetensors::encode_header(header)};
+    file.size_bytes = file.header.size();
+    for (const safetensors::Entry& entry : header.tensors) {
+      file.tensors.emplace_back(originals.at(entry.name), file.size_bytes);
+      file.size_bytes += entry.size_bytes;
+      if (headers.size() > 1) weights.emplace(entry.name, file.path);
+    }
+    files.push_back(std::move(file));
+  }
+  if (headers.size() > 1) {
+    std::string index = safetensors::encode_index(weights, total);
+    files.push_back({name + ".index.json", index.size(), nullptr, std::move(index)});
+  }
+  return files;
+}
+
+std::vector<bool> choose_tensors(const Manifest& manifest, Selection& selection) {
+  std::vector<bool> chosen;
+  for (const TensorInfo& tensor : manifest.tensors) chosen.push_back(selection.takes(tensor.name));
+  return chosen;
+}
+
+} // namespace
+
+ExportPlan plan_merged(const Manifest& manifest, const std::string& name,
+                       const ExportOptions& options) {
+  Selection selection(options.only);
+  const std::vector<bool> chosen = choose_tensors(manifest, selection);
+  selection.check_all_used();
+  if (chosen.empty() && std::ranges::none_of(manifest.files, [](const FileInfo& file) {
+        return file.path.ends_with(safetensors::extension);
+      })) {
+    refuse("the checkpoint holds no tensors; load it to a folder to get its files");
+  }
+  if (!name.ends_with(numpy::archive_extension))
+    return {plan_tensors(manifest, chosen, name, options)};
+  if (options.max_file_size_bytes > 0) refuse("a .npz file cannot be split; use .safetensors");
+  ExportPlan plan;
+  plan.files.push_back(plan_npz(
+      manifest, name, name_tensors(manifest, chosen, options.strip_prefix), plan.warnings));
+  return plan;
+}
+
+ExportPlan plan_folder(const Manifest& manifest, const ExportOptions& options,
+                       std::string_view loose_name) {
+  Selection selection(options.only);
+  std::vector<bool> loose = choose_tensors(manifest, selection);
+  ExportPlan plan;
+  for (const FileInfo& file : manifest.files) {
+    if (!selection.takes(file.path)) continue;
+    plan.files.push_back({file.path, file.size_bytes, &file});
+    for (const std::size_t index : file.tensors) loose[index] = false;
+  }
+  for (const std::string& directory : manifest.directories) {
+    if (selection.takes(directory)) plan.directories.push_back(directory);
+  }
+  selection.check_all_used();
+  if (std::ranges::find(loose, true) != loose.end()) {
+    for (OutputFile& file : plan_tensors(manifest, loose, std::string(loose_name), options)) {
+      plan.files.push_back(std::move(file));
+    }
+  } else if (!options.strip_prefix.empty() || options.max_file_size_bytes > 0) {
+    refuse("saved files come back unchanged; to rename or split their tensors, load them to "
+           "FOLDER/model.safetensors");
+  }
+  return plan;
+}
+
+} // namespace dscheckpoint::interop

@@ -1,0 +1,168 @@
+#include "interop/import/import.hpp"
+
+#include "aio/paths.hpp"
+#include "base/failure.hpp"
+#include "interop/import/convert.hpp"
+#include "interop/safetensors/shard_set.hpp"
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+#include <unordered_set>
+
+namespace dscheckpoint::interop {
+namespace {
+
+using TensorFiles = std::map<std::string, TensorFile>; // by stored path
+
+std::set<std::string> shards_of(const safetensors::WeightMap& weights) {
+  std::set<std::string> shards;
+  for (const auto& [tensor, shard] : weights) shards.insert(shard);
+  return shards;
+}
+
+TensorFiles read_headers(const SourceTree& tree) {
+  std::set<std::string> shards;
+  for (const auto& [name, weights] : tree.indexes) shards.merge(shards_of(weights));
+  TensorFiles files;
+  for (const auto& [name, file] : tree.files) {
+    const bool companion = is_companion_name(to_utf8(file->path().filename()));
+    if (shards.contains(name) || (name.ends_with(safetensors::extension) && !companion)) {
+      const Region bytes = whole_file(file);
+      files.emplace(
+          name, parsing(file->path(), download_advice, [&] { return read_tensor_file(bytes); }));
+    }
+  }
+  return files;
+}
+
+void check_index(const safetensors::WeightMap& weights, const TensorFiles& files) {
+  std::map<std::string_view, std::unordered_set<std::string_view>> held;
+  for (const auto& [tensor, shard] : weights) {
+    const auto [names, is_new] = held.try_emplace(shard);
+    if (is_new) {
+      for (const auto& entry : files.at(shard).header.tensors) names->second.insert(entry.name);
+    }
+    if (!names->second.contains(tensor)) {
+      malformed("the index puts tensor {} in {}, where it is missing", quote(tensor), quote(shard));
+    }
+  }
+}
+
+using SecondCopies = std::set<std::pair<std::string, std::string>>; // stored path, tensor
+
+// Warns of all that the shards of a set hold beyond their index.
+SecondCopies review_set(aio::Context& context, const aio::Path& index,
+                        const safetensors::WeightMap& weights, const TensorFiles& files,
+                        const std::vector<std::string>& unindexed) {
+  std::set<std::string> shards = shards_of(weights);
+  for (std::string& leftover : leftover_shards(weights, unindexed)) {
+    shards.insert(std::move(leftover));
+  }
+  ShardContents contents;
+  for (const std::string& shard : shards) {
+    for (const auto& entry : files.at(shard).header.tensors) contents[shard].push_back(entry.name);
+  }
+  const Surplus surplus = find_surplus(weights, contents);
+  SecondCopies copies;
+  for (const Duplicates& duplicates : surplus.duplicates) {
+    for (const std::string& tensor : duplicates.tensors) copies.emplace(duplicates.other, tensor);
+    context.warn(text("{}: {}; it is named {}", to_utf8(index), duplicates_text(duplicates),
+                      quote(duplicates.other + ":NAME")));
+  }
+  for (const auto& [shard, tensors] : surplus.unlisted) {
+    context.warn(text("{}: {}", to_utf8(index), unlisted_text(shard, tensors)));
+  }
+  return copies;
+}
+
+SecondCopies check_sets(aio::Context& context, const SourceTree& tree, const TensorFiles& files) {
+  std::set<std::string> indexed;
+  for (const auto& [name, weights] : tree.indexes) indexed.merge(shards_of(weights));
+  std::vector<std::string> unindexed;
+  for (const auto& [name, file] : files) {
+    if (!indexed.contains(name)) unindexed.push_back(name);
+  }
+  SecondCopies copies;
+  for (const auto& index : tree.indexes) {
+    const aio::Path& path = tree.files.at(index.first)->path();
+    parsing(path, index_advice, [&] { check_index(index.second, files); });
+    copies.merge(review_set(context, path, index.second, files, unindexed));
+  }
+  return copies;
+}
+
+// The files that share a tensor name with another, and the other shards of their sets. A second
+// copy within a set does not count: the index says which one has the name.
+std::set<std::string> files_to_qualify(const SourceTree& tree, const TensorFiles& files,
+                                       const SecondCopies& copies) {
+  if (files.size() == 1) return {};
+  std::set<std::string> clashing;
+  std::unordered_map<std::string_view, const std::string*> first_holder;
+  for (const auto& [name, file] : files) {
+    for (const safetensors::Entry& entry : file.header.tensors) {
+      if (!copies.empty() && copies.contains({name, entry.name})) continue;
+      const auto [holder, is_new] = first_holder.try_emplace(entry.name, &name);
+      if (!is_new) clashing.insert({name, *holder->second});
+    }
+  }
+  for (const auto& [name, weights] : tree.indexes) {
+    std::set<std::string> shards = shards_of(weights);
+    if (std::ranges::any_of(shards, [&](const auto& shard) { return clashing.contains(shard); })) {
+      clashing.merge(shards);
+    }
+  }
+  return clashing;
+}
+
+} // namespace
+
+Contents describe_sources(OpenFiles& files, const SourceTree& tree, bool in_group) {
+  TensorFiles tensor_files = read_headers(tree);
+  const SecondCopies copies = check_sets(files.context(), tree, tensor_files);
+  const std::set<std::string> qualified = files_to_qualify(tree, tensor_files, copies);
+  Contents contents{.directories = tree.empty_directories};
+  for (const auto& [name, source] : tree.files) {
+    const auto found = tensor_files.find(name);
+    if (found == tensor_files.end()) {
+      contents.files.push_back({name, {source, 0, source->size_bytes()}});
+      continue;
+    }
+    auto& [header, data_offset] = found->second;
+    FileData file{name, {source, 0, data_offset}, {}, std::move(header.metadata)};
+    const bool qualify_all = qualified.contains(name);
+    for (safetensors::Entry& entry : header.tensors) {
+      const bool qualify = qualify_all || (!copies.empty() && copies.contains({name, entry.name}));
+      file.tensors.push_back(qualify ? text("{}:{}", name, entry.name) : entry.name);
+      contents.tensors.push_back({file.tensors.back(), entry.dtype, std::move(entry.shape),
+                                  Data(source, data_offset + entry.offset, entry.size_bytes)});
+    }
+    contents.files.push_back(std::move(file));
+  }
+  convert_sources(files, tree.conversions, contents, in_group);
+  return contents;
+}
+
+Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind) {
+  if (kind == ForeignKind::safetensors || kind == ForeignKind::sharded_set) {
+    return describe_sources(files, collect_sources(files, {path}, {}));
+  }
+  const auto file =
+      std::make_shared<SourceFile>(files, path, aio::path_status(files.context(), path));
+  Contents contents;
+  convert_sources(files, {{to_utf8(path.filename()), kind, file}}, contents);
+  return contents;
+}
+
+Contents open_folder(OpenFiles& files, const aio::Path& folder) {
+  return describe_sources(files, collect_sources(files, {folder}, {}));
+}
+
+void confirm_foreign(const Contents& contents) {
+  std::unordered_set<const Source*> checked{nullptr};
+  for (const TensorData& tensor : contents.tensors) {
+    if (checked.insert(tensor.data.source()).second) tensor.data.source()->check_unchanged();
+  }
+}
+
+} // namespace dscheckpoint::interop

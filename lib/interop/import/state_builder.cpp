@@ -1,0 +1,68 @@
+#include "interop/import/state_builder.hpp"
+
+#include "base/failure.hpp"
+
+namespace dscheckpoint::interop {
+
+std::string child_name(std::string_view parent, std::string_view key) {
+  return parent.empty() ? std::string(key) : text("{}.{}", parent, key);
+}
+
+std::string hex_text(std::string_view bytes) {
+  constexpr std::string_view digits = "0123456789abcdef";
+  std::string out;
+  for (const char byte : bytes) out += {digits[byte >> 4 & 15], digits[byte & 15]};
+  return out;
+}
+
+StateBuilder::StateBuilder(Contents& contents, const SlabCache::Settings& settings)
+    : poll(settings.poll), slabs(std::make_shared<SlabCache>(settings)), contents_(contents) {
+  for (const TensorData& tensor : contents.tensors) names_.emplace(tensor.name, 1);
+  tree.begin_object().key("python");
+}
+
+std::string StateBuilder::claim_name(const std::string& wanted) {
+  check_limit("the tensor count", names_.size() + 1, limits::max_tensors);
+  check_limit("the length of a tensor's name", wanted.size(), limits::max_name_bytes);
+  std::string name = wanted.empty() ? "value" : wanted;
+  std::uint64_t& uses = names_[name];
+  if (++uses == 1) return name;
+  while (!names_.emplace(name = text("{}#{}", wanted, uses), 1).second) ++uses;
+  return name;
+}
+
+std::string StateBuilder::add_tensor(const std::string& wanted, DType dtype, Shape shape,
+                                     const Region& bytes) {
+  contents_.tensors.push_back({claim_name(wanted), dtype, std::move(shape), bytes.data()});
+  return contents_.tensors.back().name;
+}
+
+std::string StateBuilder::add_alias(const std::string& wanted, const std::string& target) {
+  contents_.aliases.push_back({claim_name(wanted), target});
+  return contents_.aliases.back().name;
+}
+
+std::string StateBuilder::add_array(const std::string& wanted, const numpy::Type& type, Shape shape,
+                                    bool fortran_order, const Region& bytes) {
+  if (type.has_objects) refuse("it is an array of Python objects, which cannot be represented");
+  const std::uint64_t size = numpy::array_bytes(type, shape);
+  if (bytes.size_bytes != size) {
+    malformed("an array of the shape {} has {} bytes, not {}", shape_text(shape), bytes.size_bytes,
+              size);
+  }
+  const DType dtype = type.stored.value_or(DType::u8);
+  const Region rows =
+      row_major(bytes, ArrayView::dense(type.item_bytes, shape, fortran_order), slabs);
+  if (!type.stored) shape.push_back(type.item_bytes);
+  return add_tensor(wanted, dtype, std::move(shape), recoded(rows, {dtype, type.big_endian}));
+}
+
+void StateBuilder::write_array_node(const std::string& name, const numpy::Type& type) {
+  tree.begin_object().key("array").string(name);
+  if (!type.stored || type.big_endian) tree.key("dtype").raw(type.node);
+  tree.end_object();
+}
+
+void StateBuilder::finish() { contents_.state = tree.end_object().take(); }
+
+} // namespace dscheckpoint::interop

@@ -1,0 +1,264 @@
+#include "interop/torch/torch_file.hpp"
+
+#include "base/failure.hpp"
+#include "dscheckpoint/limits.hpp"
+
+#include <algorithm>
+#include <array>
+#include <unordered_set>
+
+namespace dscheckpoint::torch {
+namespace {
+
+using pickle::Kind;
+using pickle::Value;
+
+struct TorchType {
+  std::string_view name;
+  std::string_view storage; // newer dtypes have no class of their own, and use UntypedStorage
+  std::optional<DType> dtype;
+  unsigned element_bytes;
+};
+
+constexpr std::array<TorchType, 27> torch_types{{
+    {"torch.bool", "BoolStorage", DType::boolean, 1},
+    {"torch.uint8", "ByteStorage", DType::u8, 1},
+    {"torch.int8", "CharStorage", DType::i8, 1},
+    {"torch.int16", "ShortStorage", DType::i16, 2},
+    {"torch.int32", "IntStorage", DType::i32, 4},
+    {"torch.int64", "LongStorage", DType::i64, 8},
+    {"torch.float16", "HalfStorage", DType::f16, 2},
+    {"torch.bfloat16", "BFloat16Storage", DType::bf16, 2},
+    {"torch.float32", "FloatStorage", DType::f32, 4},
+    {"torch.float64", "DoubleStorage", DType::f64, 8},
+    {"torch.complex64", "ComplexFloatStorage", DType::c64, 8},
+    {"torch.complex128", "ComplexDoubleStorage", DType::c128, 16},
+    {"torch.complex32", "", DType::c32, 4},
+    {"torch.uint16", "", DType::u16, 2},
+    {"torch.uint32", "", DType::u32, 4},
+    {"torch.uint64", "", DType::u64, 8},
+    {"torch.float4_e2m1fn_x2", "", DType::f4, 1},
+    {"torch.float8_e5m2", "", DType::f8_e5m2, 1},
+    {"torch.float8_e4m3fn", "", DType::f8_e4m3, 1},
+    {"torch.float8_e8m0fnu", "", DType::f8_e8m0, 1},
+    {"torch.float8_e4m3fnuz", "", DType::f8_e4m3fnuz, 1},
+    {"torch.float8_e5m2fnuz", "", DType::f8_e5m2fnuz, 1},
+    {"torch.qint8", "QInt8Storage", std::nullopt, 1},
+    {"torch.qint32", "QInt32Storage", std::nullopt, 4},
+    {"torch.quint8", "QUInt8Storage", std::nullopt, 1},
+    {"torch.quint4x2", "QUInt4x2Storage", std::nullopt, 1},
+    {"torch.quint2x4", "QUInt2x4Storage", std::nullopt, 1},
+}};
+
+// The arguments are (storage, offset, shape, strides, requires_grad, hooks[, dtype][, flags]).
+std::optional<Tensor> parse_plain_tensor(const Value& value) {
+  const std::string_view callee = value.callee();
+  const bool names_dtype = callee == "torch._utils._rebuild_tensor_v3";
+  if (!names_dtype && callee != "torch._utils._rebuild_tensor_v2" &&
+      callee != "torch._utils._rebuild_tensor") {
+    return std::nullopt;
+  }
+  if (value.argument(0).kind != Kind::persistent) {
+    refuse("its storage lies inside the pickle, as torch.save never puts it");
+  }
+  Tensor tensor{parse_storage(*value.argument(0).items.front())};
+  const auto type = names_dtype
+                        ? std::ranges::find(torch_types, value.argument(6).bytes, &TorchType::name)
+                        : torch_types.end();
+  if (names_dtype ? type == torch_types.end() || !type->dtype : !tensor.storage.dtype) {
+    refuse("tensors of {} are not supported",
+           quote(names_dtype ? value.argument(6).bytes : tensor.storage.type));
+  }
+  tensor.dtype = names_dtype ? *type->dtype : *tensor.storage.dtype;
+  tensor.view = {names_dtype ? type->element_bytes : tensor.storage.element_bytes,
+                 value.argument(2).wholes(), value.argument(3).wholes(), value.argument(1).whole()};
+  const std::size_t count = value.part(Value::arguments).items.size();
+  tensor.requires_grad = count > 4 && value.argument(4).flag();
+  const std::size_t flags_index = names_dtype ? 7 : 6;
+  if (count > flags_index && value.argument(flags_index).kind != Kind::none) {
+    const Value& flags = value.argument(flags_index);
+    if (flags.items.size() > 16) refuse("it has flags that are unknown");
+    const Value* conjugate = flags.find("conj");
+    const Value* negate = flags.find("neg");
+    tensor.conjugate = conjugate != nullptr && conjugate->flag();
+    tensor.negate = negate != nullptr && negate->flag();
+  }
+  return tensor;
+}
+
+// A tensor with Python attributes, or of a subclass: (function, class, arguments, attributes).
+std::optional<Tensor> parse_typed_tensor(const Value& value) {
+  if (!value.callee().starts_with("torch._tensor._rebuild_from_type")) {
+    return parse_plain_tensor(value);
+  }
+  const std::string_view type = value.argument(1).bytes;
+  if (type != "torch.Tensor") refuse("it is a {}, which cannot be represented", printable(type));
+  const std::vector<Value*>& parts = value.part(Value::arguments).items;
+  if (value.argument(2).kind != Kind::tuple) malformed("a tensor has no arguments");
+  return parse_plain_tensor({Kind::object, 0, {}, {parts[0], parts[2], nullptr, nullptr, nullptr}});
+}
+
+class Survey {
+public:
+  std::vector<StorageUse> run(const Value& root) {
+    visit(root, 0);
+    return std::move(uses_);
+  }
+
+private:
+  void add(std::string_view key, std::uint64_t reach_bytes) {
+    constexpr std::size_t max_names_bytes = std::size_t{256} << 20;
+    check_limit("the tensor count", uses_.size() + 1, limits::max_tensors);
+    std::string name;
+    for (const Value* step : path_) {
+      const std::string part = pickle::key_text(*step);
+      // So the tensors of a pickled module have the names of its state_dict.
+      if (part == "_modules" || part == "_parameters" || part == "_buffers") continue;
+      name += (name.empty() ? "" : ".") + part;
+      check_limit("the length of a tensor's name", name.size(), limits::max_name_bytes);
+    }
+    check_limit("the length of all tensor names", names_bytes_ += name.size(), max_names_bytes);
+    uses_.push_back({name.empty() ? "value" : std::move(name), key, reach_bytes});
+  }
+
+  bool add_if_tensor(const Value& value) {
+    std::optional<Tensor> tensor;
+    try {
+      tensor = parse_tensor(value);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::usage) throw; // else its storages are found inside it
+    }
+    if (tensor) add(tensor->storage.key, tensor->view.reach_bytes());
+    return tensor.has_value();
+  }
+
+  void visit_at(const Value& key, const Value& value, unsigned depth) {
+    path_.push_back(&key);
+    visit(value, depth + 1);
+    path_.pop_back();
+  }
+
+  // Arguments and states are tuples whose positions would mean nothing in a name.
+  void visit_unnamed(const Value& value, unsigned depth) {
+    if (value.kind != Kind::tuple) return visit(value, depth + 1);
+    if (depth > deepest || !visited_.insert(&value).second) return;
+    for (const Value* item : value.items) visit_unnamed(*item, depth + 1);
+  }
+
+  void visit(const Value& value, unsigned depth) {
+    if (value.items.empty() || depth > deepest) return;
+    if (value.kind == Kind::persistent) {
+      const Value& id = *value.items.front();
+      if (!is_module_source(id)) add(parse_storage(id).key, 0);
+      return;
+    }
+    if (visited_.contains(&value) || add_if_tensor(value)) return;
+    visited_.insert(&value);
+    const std::vector<Value*>& items = value.items;
+    for (std::size_t i = 0; i < items.size(); ++i) {
+      if (value.kind == Kind::object) {
+        if (items[i] != nullptr) visit_unnamed(*items[i], depth);
+      } else if (value.kind != Kind::dict) {
+        visit_at({Kind::integer, static_cast<std::int64_t>(i)}, *items[i], depth);
+      } else if (i % 2 == 1) {
+        visit_at(*items[i - 1], *items[i], depth);
+      }
+    }
+  }
+
+  static constexpr unsigned deepest = 200;
+  std::vector<const Value*> path_;
+  std::unordered_set<const Value*> visited_;
+  std::vector<StorageUse> uses_;
+  std::size_t names_bytes_ = 0;
+};
+
+} // namespace
+
+Records::Records(const std::vector<zip::Entry>& entries) {
+  if (entries.empty()) return;
+  const std::string_view first = entries.front().name;
+  const std::string_view folder = first.substr(0, first.find('/') + 1);
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    const std::string_view name = entries[i].name;
+    if (name.starts_with(folder)) indices_.emplace(name.substr(folder.size()), i);
+  }
+}
+
+std::optional<std::size_t> Records::find(std::string_view name) const {
+  const auto found = indices_.find(name);
+  return found == indices_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::size_t Records::storage(std::string_view key) const {
+  const std::string name = text("data/{}", key);
+  const std::optional<std::size_t> index = find(name);
+  if (!index) malformed("the entry {} is missing", quote(name));
+  return *index;
+}
+
+bool has_crcs(const std::vector<zip::Entry>& entries) {
+  return std::ranges::any_of(entries, [](const zip::Entry& entry) { return entry.crc != 0; });
+}
+
+// ("storage", class, key, device, element count), and in the old format one more item.
+Storage parse_storage(const Value& persistent_id) {
+  if (!persistent_id.is_sequence() || persistent_id.items.size() < 5 ||
+      persistent_id.at(0).bytes != "storage" || persistent_id.at(1).kind != Kind::global) {
+    refuse("the pickle refers to something outside it that is not a storage");
+  }
+  const std::string_view name = persistent_id.at(1).bytes;
+  Storage storage{persistent_id.at(2).string(), persistent_id.at(3).string(),
+                  name.substr(name.rfind('.') + 1)};
+  constexpr std::size_t longest_label = 256;
+  check_limit("the length of a storage's key", storage.key.size(), longest_label);
+  check_limit("the length of a device's name", storage.device.size(), longest_label);
+  const std::string_view wanted =
+      storage.type.ends_with("UntypedStorage") ? "ByteStorage" : storage.type;
+  const auto type = std::ranges::find(torch_types, wanted, &TorchType::storage);
+  if (type == torch_types.end() || wanted.empty()) refuse("{} is not supported", quote(name));
+  storage.dtype = type->dtype;
+  storage.element_bytes = type->element_bytes;
+  const std::uint64_t count = persistent_id.at(4).whole();
+  if (count > limits::max_total_bytes / type->element_bytes)
+    malformed("a storage's size overflows");
+  storage.size_bytes = count * type->element_bytes;
+  return storage;
+}
+
+void check_storage_size(std::string_view key, std::uint64_t needed_bytes,
+                        std::uint64_t size_bytes) {
+  if (needed_bytes > size_bytes) {
+    malformed("the storage {} has {} bytes, and {} are needed", quote(key), size_bytes,
+              needed_bytes);
+  }
+}
+
+bool is_module_source(const Value& persistent_id) {
+  return persistent_id.is_sequence() && persistent_id.at(0).bytes == "module";
+}
+
+std::optional<Tensor> parse_tensor(const Value& value) {
+  if (!value.callee().starts_with("torch._utils._rebuild_parameter")) {
+    return parse_typed_tensor(value);
+  }
+  std::optional<Tensor> tensor = parse_typed_tensor(value.argument(0));
+  if (tensor) {
+    tensor->parameter = true;
+    tensor->requires_grad = value.argument(1).flag();
+  }
+  return tensor;
+}
+
+bool is_dtype_name(std::string_view global) {
+  return std::ranges::find(torch_types, global, &TorchType::name) != torch_types.end();
+}
+
+const std::vector<Value*>* dictionary_items(const Value& value) {
+  if (value.callee() == "collections.OrderedDict") return &value.part(Value::assigned).items;
+  return value.kind == Kind::dict ? &value.items : nullptr;
+}
+
+std::vector<StorageUse> survey(const Value& root) { return Survey().run(root); }
+
+} // namespace dscheckpoint::torch

@@ -1,0 +1,75 @@
+// What torch.save writes: storages, and a pickle that describes tensors as views of them.
+#pragma once
+
+#include "interop/import/array_view.hpp"
+#include "interop/torch/pickle.hpp"
+#include "interop/zip/zip.hpp"
+
+#include <unordered_map>
+
+namespace dscheckpoint::torch {
+
+// The pickled number that starts a file of the format before torch 1.6, after the protocol.
+inline constexpr std::string_view legacy_magic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+
+// The entries of an archive, by their names below its one folder.
+class Records {
+public:
+  explicit Records(const std::vector<zip::Entry>& entries); // which must outlive it
+
+  [[nodiscard]] std::optional<std::size_t> find(std::string_view name) const;
+  [[nodiscard]] std::size_t storage(std::string_view key) const; // throws if it is missing
+
+private:
+  std::unordered_map<std::string_view, std::size_t> indices_;
+};
+
+// False for a file saved after set_crc32_options(False), where every CRC is zero.
+bool has_crcs(const std::vector<zip::Entry>& entries);
+
+struct Storage {
+  std::string_view key;
+  std::string_view device;
+  std::string_view type;      // "FloatStorage"
+  std::optional<DType> dtype; // none if it is quantised
+  std::uint64_t element_bytes = 0;
+  std::uint64_t size_bytes = 0;
+};
+
+// Throws ErrorKind::usage for an ID that is not a storage's.
+Storage parse_storage(const pickle::Value& persistent_id);
+
+void check_storage_size(std::string_view key, std::uint64_t needed_bytes, std::uint64_t size_bytes);
+// The old format also puts the source code of a pickled module behind an ID.
+bool is_module_source(const pickle::Value& persistent_id);
+
+struct Tensor {
+  Storage storage;
+  DType dtype = DType::u8;
+  interop::ArrayView view;
+  bool conjugate = false;
+  bool negate = false;
+  bool requires_grad = false;
+  bool parameter = false;
+};
+
+// None unless `value` is a dense tensor or Parameter. Throws ErrorKind::usage for a subclass, or a
+// dtype that the format lacks.
+std::optional<Tensor> parse_tensor(const pickle::Value& value);
+
+// Whether it names a dtype, as "torch.float32" does.
+bool is_dtype_name(std::string_view global);
+
+// The keys and values of a dict or OrderedDict, in turn. Null for anything else.
+const std::vector<pickle::Value*>* dictionary_items(const pickle::Value& value);
+
+struct StorageUse {
+  std::string name; // dotted
+  std::string_view key;
+  std::uint64_t reach_bytes = 0;
+};
+
+// The tensors anywhere in a pickle, inside classes that we cannot represent too.
+std::vector<StorageUse> survey(const pickle::Value& root);
+
+} // namespace dscheckpoint::torch

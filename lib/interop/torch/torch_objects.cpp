@@ -1,0 +1,229 @@
+// StateWriter: the classes that the tree can hold, from the way in which each is pickled to the
+// way in which the Python package encodes it.
+#include "base/failure.hpp"
+#include "interop/torch/torch_state.hpp"
+
+#include <algorithm>
+#include <array>
+
+namespace dscheckpoint::torch {
+namespace {
+
+std::string class_name(const pickle::Value& object) {
+  const std::string_view callee = object.callee();
+  const bool wraps =
+      callee == "copyreg._reconstructor" || callee.starts_with("torch._tensor._rebuild_from_type");
+  if (wraps && !object.part(pickle::Value::arguments).items.empty()) {
+    return printable(object.argument(0).bytes);
+  }
+  if (callee.starts_with("torch._utils._rebuild_parameter")) {
+    return "Parameter of " + printable(object.argument(0).callee());
+  }
+  return callee.empty() ? "value made by another object" : printable(callee);
+}
+
+std::string factory_name(const pickle::Value& arguments) {
+  if (arguments.items.empty() || arguments.at(0).kind == pickle::Kind::none) return "None";
+  const std::string_view factory = arguments.at(0).bytes;
+  for (const std::string_view type :
+       {"bool", "dict", "float", "int", "list", "set", "str", "tuple"}) {
+    if (factory == text("builtins.{}", type)) return text("<class '{}'>", type);
+  }
+  refuse("it is a defaultdict of {}, which cannot be represented", quote(factory));
+}
+
+std::string device_text(const pickle::Value& device) {
+  const std::string type(device.argument(0).string());
+  const bool has_index = device.part(pickle::Value::arguments).items.size() > 1;
+  return has_index ? text("{}:{}", type, device.argument(1).whole()) : type;
+}
+
+std::string path_text(const pickle::Value& parts) {
+  std::string out;
+  for (const pickle::Value* part : parts.items) {
+    if (!out.empty() && !out.ends_with('/') && !out.ends_with('\\')) out += '/';
+    out += part->string();
+    check_limit("the length of a path", out.size(), limits::max_name_bytes);
+  }
+  return out;
+}
+
+// The state of a NumPy bit generator. NumPy 2 puts its seed sequence beside it.
+const pickle::Value& bit_generator_state(const pickle::Value& generator) {
+  const pickle::Value* state = &generator.part(pickle::Value::state);
+  if (state->kind == pickle::Kind::none) state = &generator.argument(0).part(pickle::Value::state);
+  if (state->is_sequence()) state = &state->at(0);
+  const pickle::Value* name = state->find("bit_generator");
+  constexpr std::array<std::string_view, 5> own{"MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"};
+  if (name == nullptr || std::ranges::find(own, name->bytes) == own.end()) {
+    refuse("its bit generator is not one of NumPy's");
+  }
+  return *state;
+}
+
+} // namespace
+
+void StateWriter::write_class(std::string_view registered_name,
+                              const std::function<void()>& write_content) {
+  spend(registered_name.size());
+  tree_.begin_object().key("object");
+  ++depth_;
+  write_content();
+  --depth_;
+  tree_.key("class").string(registered_name).end_object();
+}
+
+void StateWriter::write_object(const Value& object) {
+  if (object.kind == pickle::Kind::global) {
+    if (!is_dtype_name(object.bytes)) {
+      refuse("it is {} itself, which cannot be represented", printable(object.bytes));
+    }
+    return write_class("torch.dtype", [&] { tree_.string(object.bytes); });
+  }
+  if (object.kind == pickle::Kind::object) spend(object.part(Value::arguments).items.size());
+  if (const std::optional<Tensor> tensor = parse_tensor(object)) return write_tensor(*tensor);
+  if (!write_standard(object) && !write_collection(object) && !write_numpy(object) &&
+      !write_generator(object)) {
+    refuse("it is a {}, which cannot be represented", class_name(object));
+  }
+}
+
+bool StateWriter::write_collection(const Value& object) {
+  const std::string_view callee = object.callee();
+  const Value& arguments = object.part(Value::arguments);
+  const Value& state = object.part(Value::state);
+  const Items assigned = object.part(Value::assigned).items;
+  if (callee == "collections.OrderedDict" && arguments.items.empty()) {
+    const Value* metadata = state.kind == pickle::Kind::none ? nullptr : state.find("_metadata");
+    if (state.items.size() > (metadata != nullptr ? 2 : 0)) {
+      refuse("it is an OrderedDict with attributes, which cannot be represented");
+    }
+    write_mapping("ordered_dict", assigned, metadata);
+  } else if (callee == "collections.Counter" && arguments.at(0).kind == pickle::Kind::dict) {
+    write_mapping("counter", arguments.at(0).items);
+  } else if (callee == "builtins.set" || callee == "builtins.frozenset") {
+    write_set(callee.substr(callee.find('.') + 1),
+              arguments.items.empty() ? Items() : arguments.at(0).sequence());
+  } else if (callee == "collections.defaultdict") {
+    write_class(callee, [&] {
+      tree_.begin_object().key("tuple").begin_array().string(factory_name(arguments));
+      write_mapping("dict", assigned);
+      tree_.end_array().end_object();
+    });
+  } else if (callee == "collections.deque" &&
+             (arguments.items.empty() || arguments.at(0).items.empty())) {
+    write_class(callee, [&] {
+      tree_.begin_object().key("tuple").begin_array();
+      write_list(object.part(Value::appended).items);
+      write(arguments.items.size() > 1 ? arguments.at(1) : Value{});
+      tree_.end_array().end_object();
+    });
+  } else if (callee == "argparse.Namespace") {
+    if (state.kind != pickle::Kind::none && state.kind != pickle::Kind::dict) return false;
+    write_class(callee, [&] { write_mapping("dict", state.items); });
+  } else {
+    return false;
+  }
+  return true;
+}
+
+bool StateWriter::write_standard(const Value& object) {
+  const std::string_view callee = object.callee();
+  if (object.is_binary()) {
+    write_bytes(object);
+  } else if (object.kind == pickle::Kind::bytearray || callee == "builtins.bytearray") {
+    refuse_as_key();
+    write_class("builtins.bytearray", [&] {
+      tree_.begin_object().key("tuple").begin_array();
+      write_bytes(object);
+      tree_.end_array().end_object();
+    });
+  } else if (callee == "builtins.complex" || callee == "builtins.range" ||
+             callee == "builtins.slice") {
+    write_class(callee, [&] { write_tuple(object.part(Value::arguments).items); });
+  } else if (callee == "pathlib.PosixPath" || callee == "pathlib.WindowsPath") {
+    write_class("pathlib.Path", [&] { write_string(path_text(object.part(Value::arguments))); });
+  } else if (callee == "torch.Size") {
+    write_class(callee, [&] { write_items(object.argument(0).sequence()); });
+  } else if (callee == "torch.device") {
+    write_class(callee, [&] { write_string(device_text(object)); });
+  } else if (callee == "torch.torch_version.TorchVersion") {
+    write_class("torch.version", [&] { write_string(object.argument(0).string()); });
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void StateWriter::write_array(const Value& object, const Value& dtype, const Value& shape,
+                              bool fortran_order, const Value& bytes) {
+  numpy::Type type = numpy::from_pickle(dtype);
+  if (type.has_objects) refuse("it is an array of Python objects, which cannot be represented");
+  spend(type.node.size() + 8 * shape.items.size());
+  const auto add = [&] {
+    return out_.add_array(name(), type, shape.wholes(), fortran_order, hold(bytes.binary()));
+  };
+  const std::string stored = store_once(object, add);
+  // NumPy gives an array the machine's byte order when it sets its state.
+  if (object.part(Value::state).kind != pickle::Kind::none) type.big_endian = false;
+  out_.write_array_node(stored, type);
+}
+
+bool StateWriter::write_numpy(const Value& object) {
+  const std::string_view callee = object.callee();
+  if (callee == "numpy._core.multiarray._reconstruct") {
+    if (object.argument(0).bytes != "numpy.ndarray") {
+      refuse("it is a {}, which cannot be represented", printable(object.argument(0).bytes));
+    }
+    const Value& state = object.part(Value::state); // (version, shape, dtype, order, bytes)
+    write_array(object, state.at(2), state.at(1), state.at(3).flag(), state.at(4));
+  } else if (callee == "numpy._core.numeric._frombuffer") {
+    const std::string_view order = object.argument(3).string();
+    if (order != "C" && order != "F") {
+      refuse("it is an array with permuted axes; save with pickle protocol 2");
+    }
+    write_array(object, object.argument(1), object.argument(2), order == "F", object.argument(0));
+  } else if (callee == "numpy._core.multiarray.scalar" || callee == "numpy.dtype") {
+    const bool is_scalar = callee != "numpy.dtype";
+    const numpy::Type type = numpy::from_pickle(is_scalar ? object.argument(0) : object);
+    if (type.has_objects) refuse("its dtype holds Python objects, which cannot be represented");
+    std::string bytes = is_scalar ? object.argument(1).binary() : "";
+    spend(type.node.size() + 2 * bytes.size());
+    if (is_scalar) {
+      if (bytes.size() < type.item_bytes) malformed("a scalar has too few bytes");
+      bytes.resize(type.item_bytes);
+      tree_.begin_object().key("numpy_scalar").string(interop::hex_text(bytes)).key("dtype");
+    } else {
+      tree_.begin_object().key("numpy_dtype");
+    }
+    tree_.raw(type.node).end_object();
+  } else {
+    return false;
+  }
+  return true;
+}
+
+bool StateWriter::write_generator(const Value& object) {
+  const std::string_view callee = object.callee();
+  if (callee == "random.Random") {
+    write_class(callee, [&] { write(object.part(Value::state)); });
+  } else if (callee == "numpy.random._pickle.__randomstate_ctor") {
+    write_class("numpy.random.RandomState", [&] { write(bit_generator_state(object)); });
+  } else if (callee == "numpy.random._pickle.__generator_ctor") {
+    write_class("numpy.random.Generator", [&] { write(bit_generator_state(object)); });
+  } else if (callee == "torch._C.Generator") {
+    const std::optional<Tensor> bits = parse_tensor(object.part(Value::state).at(2));
+    if (!bits || bits->dtype != DType::u8) malformed("a generator's state is no tensor of bytes");
+    write_class("torch.Generator", [&] {
+      tree_.begin_object().key("tuple").begin_array();
+      write_string(device_text(object.argument(0)));
+      tree_.begin_object().key("blob").string(store(*bits)).end_object();
+      tree_.end_array().end_object();
+    });
+  } else {
+    return false;
+  }
+  return true;
+}
+
+} // namespace dscheckpoint::torch

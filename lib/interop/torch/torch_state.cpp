@@ -1,0 +1,331 @@
+// StateWriter: the walk, plain values and tensors.
+#include "interop/torch/torch_state.hpp"
+
+#include "base/failure.hpp"
+#include "checkpoint/read/expansion.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace dscheckpoint::torch {
+namespace {
+
+constexpr unsigned max_depth = 64;
+constexpr std::int64_t largest_exact = std::int64_t{1} << 53;
+constexpr std::size_t most_inline_bytes = 16384;
+constexpr std::uint64_t node_cost_bytes = 16;
+
+std::string base64(std::string_view bytes) {
+  constexpr std::string_view digits =
+      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  std::string out;
+  for (std::size_t start = 0; start < bytes.size(); start += 3) {
+    const std::string_view group = bytes.substr(start, 3);
+    std::uint32_t bits = 0;
+    for (std::size_t i = 0; i < 3; ++i) {
+      bits = bits << 8 | (i < group.size() ? static_cast<unsigned char>(group[i]) : 0U);
+    }
+    for (std::size_t i = 0; i < 4; ++i) {
+      out += i <= group.size() ? digits[bits >> (18 - 6 * i) & 63] : '=';
+    }
+  }
+  return out;
+}
+
+// As Python's hex() spells the little-endian two's complement `bytes`.
+std::string integer_hex(std::string bytes) {
+  const bool negative = (bytes.back() & 0x80) != 0;
+  for (bool carry = true; char& byte : bytes) {
+    if (!negative) break;
+    byte = static_cast<char>(~static_cast<unsigned char>(byte) + (carry ? 1 : 0));
+    carry = carry && byte == 0;
+  }
+  std::ranges::reverse(bytes);
+  const std::string digits = interop::hex_text(bytes);
+  return (negative ? "-0x" : "0x") +
+         digits.substr(std::min(digits.find_first_not_of('0'), digits.size() - 1));
+}
+
+bool is_utf8_with_surrogates(std::string_view rest) {
+  while (!rest.empty()) {
+    char32_t character = 0;
+    const bool surrogate = rest.size() >= 3 && rest[0] == '\xED' && (rest[1] & 0xE0) == 0xA0 &&
+                           (rest[2] & 0xC0) == 0x80;
+    const std::size_t length = surrogate ? 3 : decode_utf8(rest, character);
+    if (length == 0) return false;
+    rest.remove_prefix(length);
+  }
+  return true;
+}
+
+// What makes two tensors one: the same elements of the same storage, read the same way.
+std::string view_identity(const Tensor& tensor) {
+  Shape strides = tensor.view.strides;
+  for (std::size_t axis = 0; axis < strides.size(); ++axis) {
+    if (tensor.view.shape[axis] == 1) strides[axis] = 0;
+  }
+  return text("{} {} {} {} {} {} {}", to_string(tensor.dtype), tensor.view.offset,
+              shape_text(tensor.view.shape), shape_text(strides), tensor.conjugate, tensor.negate,
+              tensor.storage.key);
+}
+
+} // namespace
+
+StateWriter::StateWriter(interop::StateBuilder& out, interop::Archive& archive, std::string prefix)
+    : out_(out), tree_(out.tree), archive_(archive), records_(archive.entries()),
+      prefix_(std::move(prefix)) {
+  const auto read_record = [&](std::size_t index, std::uint64_t most_bytes) {
+    std::string bytes = archive.region(index).read_text(0, most_bytes);
+    archive.confirm(index);
+    return bytes;
+  };
+  const std::optional<std::size_t> pickle = records_.find("data.pkl");
+  if (!pickle) refuse("it has no data.pkl, so torch.save did not write it");
+  if (const std::optional<std::size_t> index = records_.find("byteorder")) {
+    const std::string order = read_record(*index, 16);
+    big_endian_ = order == "big";
+    if (!big_endian_ && order != "little") malformed("the byte order {} is unknown", quote(order));
+  }
+  check_limit("the size of the pickle", archive.entries()[*pickle].size_bytes, pickle::max_bytes);
+  source_ = read_record(*pickle, pickle::max_bytes);
+  root_ = pickle::parse(source_, graph_, out_.poll).root;
+
+  constexpr std::uint64_t allowance_bytes = 16 << 20;
+  constexpr std::uint64_t growth = 64;
+  tree_budget_bytes_ = std::min<std::uint64_t>(allowance_bytes + growth * source_.size(),
+                                               limits::max_manifest_bytes);
+  held_budget_bytes_ = allowance_bytes + source_.size();
+  tensor_budget_bytes_ = checkpoint::max_expanded_bytes(archive.size_bytes());
+}
+
+void StateWriter::placing_errors(const std::function<void()>& work) {
+  amending(work, [&](Fault& fault) {
+    constexpr std::size_t most_keys = 8;
+    std::string place;
+    for (std::size_t i = 0; i < std::min(path_.size(), most_keys); ++i) {
+      const std::string key = pickle::key_text(*path_[i]);
+      place += text("[{}]", path_[i]->kind == pickle::Kind::string ? quote(key) : printable(key));
+    }
+    fault.cause = text("state{}{}: {}", place, path_.size() > most_keys ? "..." : "", fault.cause);
+  });
+}
+
+void StateWriter::write_root() {
+  placing_errors([&] { write(*root_); });
+}
+
+void StateWriter::write_root_items(const std::function<bool(std::string_view)>& takes) {
+  if (dictionary_items(*root_) == nullptr) refuse("a shard must hold a dictionary");
+  const Items items = *dictionary_items(*root_);
+  placing_errors([&] {
+    ++depth_;
+    for (std::size_t i = 0; i < items.size(); i += 2) {
+      if (!takes(items[i]->string())) continue;
+      write_key(*items[i]);
+      write_at(*items[i], *items[i + 1]);
+    }
+  });
+}
+
+void StateWriter::spend(std::uint64_t bytes) {
+  if (bytes > tree_budget_bytes_) {
+    refuse("the state is too large once each reference to a shared value is spelled out");
+  }
+  tree_budget_bytes_ -= bytes;
+}
+
+std::string StateWriter::name() {
+  if (key_depth_ > 0) refuse("a tensor cannot be a key or a member of a set");
+  std::string out = prefix_;
+  for (const Value* key : path_) {
+    out = interop::child_name(out, pickle::key_text(*key));
+    check_limit("the length of a tensor's name", out.size(), limits::max_name_bytes);
+  }
+  spend(out.size());
+  return out;
+}
+
+void StateWriter::write(const Value& value) {
+  using pickle::Kind;
+  spend(node_cost_bytes);
+  if (++value_count_ % 1024 == 0) out_.poll();
+  if (!value.items.empty() && depth_ > max_depth) {
+    refuse("it contains itself, or is nested more than {} deep", max_depth);
+  }
+  ++depth_;
+  const auto tagged = [&](std::string_view tag, const std::string& digits) {
+    spend(digits.size());
+    tree_.begin_object().key(tag).string(digits).end_object();
+  };
+  switch (value.kind) {
+  case Kind::none: tree_.null(); break;
+  case Kind::boolean: tree_.boolean(value.flag()); break;
+  case Kind::integer:
+    if (value.number >= -largest_exact && value.number <= largest_exact) {
+      tree_.raw(std::to_string(value.number));
+    } else {
+      tagged("int", integer_hex({reinterpret_cast<const char*>(&value.number), 8}));
+    }
+    break;
+  case Kind::long_integer: tagged("int", integer_hex(std::string(value.bytes))); break;
+  case Kind::real:
+    if (std::isfinite(std::bit_cast<double>(value.number))) {
+      tree_.raw(pickle::float_text(value));
+    } else {
+      tagged("float", text("{:016x}", static_cast<std::uint64_t>(value.number)));
+    }
+    break;
+  case Kind::string: write_string(value.bytes); break;
+  case Kind::bytes: write_bytes(value); break;
+  case Kind::tuple: write_tuple(value.items); break;
+  case Kind::list: write_list(value.items); break;
+  case Kind::set: write_set("set", value.items); break;
+  case Kind::frozenset: write_set("frozenset", value.items); break;
+  case Kind::dict: write_mapping("dict", value.items); break;
+  case Kind::persistent: refuse("it is a bare storage; save a tensor that views it");
+  case Kind::bytearray:
+  case Kind::global:
+  case Kind::object: write_object(value); break;
+  }
+  --depth_;
+}
+
+void StateWriter::write_at(const Value& key, const Value& value) {
+  path_.push_back(&key);
+  write(value);
+  path_.pop_back();
+}
+
+void StateWriter::write_key(const Value& key) {
+  ++key_depth_;
+  write(key);
+  --key_depth_;
+}
+
+void StateWriter::refuse_as_key() const {
+  if (key_depth_ > 0) malformed("a key or a member of a set is a mutable container");
+}
+
+void StateWriter::write_string(std::string_view value) {
+  spend(value.size());
+  if (is_utf8(value)) {
+    tree_.string(value);
+    return;
+  }
+  if (!is_utf8_with_surrogates(value)) malformed("the string {} is not UTF-8", quote(value));
+  tree_.begin_object().key("str").string(interop::hex_text(value)).end_object();
+}
+
+std::string StateWriter::store_once(const Value& identity,
+                                    const std::function<std::string()>& add) {
+  const auto known = value_names_.find(&identity);
+  if (known != value_names_.end()) return out_.add_alias(name(), known->second);
+  return value_names_[&identity] = add();
+}
+
+interop::Region StateWriter::hold(std::string bytes) {
+  if (bytes.size() > held_budget_bytes_) refuse("too many arrays share the same pickled bytes");
+  held_budget_bytes_ -= bytes.size();
+  return interop::Region::holding(std::move(bytes));
+}
+
+void StateWriter::write_bytes(const Value& value) {
+  std::string bytes = value_names_.contains(&value) && key_depth_ == 0 ? "" : value.binary();
+  if (key_depth_ > 0 || (bytes.size() <= most_inline_bytes && !value_names_.contains(&value))) {
+    spend(bytes.size());
+    tree_.begin_object().key("bytes").string(base64(bytes)).end_object();
+    return;
+  }
+  const std::string stored = store_once(value, [&] {
+    const interop::Region held = hold(std::move(bytes));
+    return out_.add_tensor(name(), DType::u8, {held.size_bytes}, held);
+  });
+  tree_.begin_object().key("blob").string(stored).end_object();
+}
+
+void StateWriter::write_items(Items items) {
+  Value& index = indices_.emplace_back(Value{pickle::Kind::integer});
+  tree_.begin_array();
+  for (const Value* item : items) {
+    write_at(index, *item);
+    ++index.number;
+  }
+  tree_.end_array();
+  indices_.pop_back();
+}
+
+void StateWriter::write_list(Items items) {
+  refuse_as_key();
+  write_items(items);
+}
+
+void StateWriter::write_tuple(Items items) {
+  tree_.begin_object().key("tuple");
+  write_items(items);
+  tree_.end_object();
+}
+
+void StateWriter::write_set(std::string_view tag, Items items) {
+  if (tag == "set") refuse_as_key();
+  tree_.begin_object().key(tag).begin_array();
+  for (const Value* item : items) write_key(*item);
+  tree_.end_array().end_object();
+}
+
+void StateWriter::write_mapping(std::string_view tag, Items items, const Value* metadata) {
+  refuse_as_key();
+  tree_.begin_object().key(tag).begin_array();
+  for (std::size_t i = 0; i < items.size(); i += 2) {
+    write_key(*items[i]);
+    write_at(*items[i], *items[i + 1]);
+  }
+  tree_.end_array();
+  if (metadata != nullptr) {
+    static const Value key{pickle::Kind::string, 0, "_metadata"};
+    tree_.key("metadata");
+    write_at(key, *metadata);
+  }
+  tree_.end_object();
+}
+
+std::string StateWriter::store(const Tensor& tensor) {
+  const std::size_t index = records_.storage(tensor.storage.key);
+  const interop::Region storage = archive_.region(index);
+  const std::uint64_t reach = tensor.view.reach_bytes();
+  check_storage_size(tensor.storage.key, std::max(reach, tensor.storage.size_bytes),
+                     storage.size_bytes);
+  std::string stored;
+  const auto [holder, is_new] = view_names_.try_emplace(view_identity(tensor));
+  if (is_new || reach == 0) {
+    const interop::Region bytes =
+        recoded(row_major(storage, tensor.view, out_.slabs),
+                {tensor.dtype, big_endian_, tensor.conjugate, tensor.negate});
+    if (bytes.size_bytes > tensor_budget_bytes_) {
+      refuse("its views repeat the bytes of the file too often: this one alone takes {}",
+             human_size(bytes.size_bytes));
+    }
+    tensor_budget_bytes_ -= bytes.size_bytes;
+    Shape shape = tensor.view.shape;
+    if (tensor.dtype == DType::f4) { // torch counts pairs of these, where the format counts each
+      if (shape.empty()) refuse("a scalar of float4 is not supported; give it a dimension");
+      shape.back() *= 2;
+    }
+    stored = holder->second = out_.add_tensor(name(), tensor.dtype, std::move(shape), bytes);
+  } else {
+    stored = out_.add_alias(name(), holder->second);
+  }
+  archive_.note_tensor(index, stored);
+  return stored;
+}
+
+void StateWriter::write_tensor(const Tensor& tensor) {
+  spend(node_cost_bytes * (tensor.view.shape.size() + 4) + tensor.storage.device.size());
+  tree_.begin_object().key("tensor").string(store(tensor));
+  if (tensor.storage.device != "cpu") tree_.key("device").string(tensor.storage.device);
+  if (tensor.requires_grad) tree_.key("requires_grad").boolean(true);
+  if (tensor.parameter) tree_.key("parameter").boolean(true);
+  tree_.end_object();
+}
+
+} // namespace dscheckpoint::torch
