@@ -21,7 +21,7 @@ from torch import nn
 import dscheckpoint
 from dscheckpoint import _native
 from dscheckpoint import deepspeed as adapter
-from dscheckpoint._deepspeed_tag import Tag
+from dscheckpoint.deepspeed._tag import Tag
 
 from .support import CRAWL, ROOT, assert_same, damage, names_in, noise, wait_until
 

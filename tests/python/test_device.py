@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import dscheckpoint
-from dscheckpoint import _device, _torch
+from dscheckpoint._arrays import device as _device
+from dscheckpoint._arrays import torch as _torch
 
 from .support import MIB, assert_same, names_in
 

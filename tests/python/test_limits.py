@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import dscheckpoint
-from dscheckpoint import Sharded, UsageError, _encode, _limits
+from dscheckpoint import Sharded, UsageError
+from dscheckpoint._state import encode as _encode
+from dscheckpoint._state import limits as _limits
 
 from .support import assert_same, manifest, names_in, round_trip, run_script
 from .test_state import VALUES

@@ -197,7 +197,7 @@ def test_any_placement_loads_any_other_and_what_cannot_be_saved_is_refused_on_al
 
 
 def test_the_boxes_of_a_placement_are_those_that_torch_cuts():
-    from dscheckpoint._dtensor import _layout
+    from dscheckpoint._arrays.dtensor import _layout
 
     for length, factor, count in itertools.product(range(1, 14), (1, 2, 3), (1, 2, 3, 5)):
         rows = torch.arange(length)

@@ -26,7 +26,7 @@ def save(call, number):
 
 def handler(_, frame):
     global inside
-    inside += frame.f_globals.get("__package__") == "dscheckpoint"
+    inside += str(frame.f_globals.get("__package__")).startswith("dscheckpoint")
     save("{inner}", 1000 + len(saved))
     if inside < 6:
         signal.setitimer(signal.ITIMER_REAL, 0.003 * (1 + len(saved) % 9))

@@ -3,6 +3,7 @@ that returns holds no wrong byte."""
 
 from . import _native, _shutdown
 from ._api import load, metadata, repair, save, save_async, set_staging_limit, verify, wait
+from ._arrays.sharded import PerRank, Sharded
 from ._background import PendingSave
 from ._errors import (
     CheckpointWarning,
@@ -18,9 +19,8 @@ from ._group import Group
 from ._manager import Manager
 from ._options import IoOptions
 from ._reader import Reader
-from ._registry import register
 from ._results import RepairReport, SaveResult, Statistics, StepInfo, StoredTensor, VerifyReport
-from ._sharded import PerRank, Sharded
+from ._state.registry import register
 
 __version__ = _native.version()
 _shutdown.install()

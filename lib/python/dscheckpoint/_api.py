@@ -7,9 +7,6 @@ from typing import Any, Literal
 
 from . import _native
 from ._background import PendingSave, Queue, fence_all
-from ._decode import read_state
-from ._encode import Encoded
-from ._fill import Slices
 from ._group import Group, after_earlier_saves, native_group, taking_turn
 from ._options import (
     Compress,
@@ -30,6 +27,9 @@ from ._results import (
     save_result,
     verify_report,
 )
+from ._state.decode import read_state
+from ._state.encode import Encoded
+from ._state.fill import Slices
 
 
 class _Saver:

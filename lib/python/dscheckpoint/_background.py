@@ -15,11 +15,11 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _native
-from ._encode import Encoded
 from ._errors import Error, UsageError
 from ._group import Group, after_earlier_saves
 from ._overlap import Overlap
 from ._results import SaveResult, save_result
+from ._state.encode import Encoded
 
 
 class PendingSave:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _native, _numpy
+from . import _native
+from ._arrays import numpy as _numpy
+from ._arrays.tensors import is_torch_tensor, torch_support
 from ._errors import UsageError, warn
 from ._options import whole
-from ._tensors import is_torch_tensor, torch_support
 
 # By address, for all handles: DeepSpeed gives one handle's tensors to another. Each tensor and view
 # keeps its buffer alive, so none can outlast its memory.

@@ -103,11 +103,16 @@ def from_native(message: str, faults: list[dict[str, Any]]) -> Error:
     return _CLASSES.get(faults[0]["kind"], Error)(message, [Fault(**each) for each in faults])
 
 
+def is_ours(frame: FrameType) -> bool:
+    """Whether the frame runs code of this package."""
+    return str(frame.f_globals.get("__package__")).partition(".")[0] == __package__
+
+
 def warn(message: str) -> None:
     """Warns at the line that called into this package."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
+    while frame is not None and is_ours(frame):
         frame = frame.f_back
         level += 1
     warnings.warn(message, CheckpointWarning, stacklevel=level)

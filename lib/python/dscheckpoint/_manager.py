@@ -8,13 +8,13 @@ from typing import Any, Literal, SupportsFloat, SupportsIndex
 
 from . import _native
 from ._background import PendingSave, Queue, fence_all
-from ._decode import patterns_of, read_state
-from ._encode import Encoded
 from ._errors import DamagedError, Error, IncompleteError, UsageError
 from ._group import Group, after_earlier_saves, checked_group, fault_of, native_group, taking_turn
 from ._options import Compress, IoOptions, PathLike, Share, Size, save_options, size_bytes, whole
 from ._paths import locate
 from ._results import SaveResult, StepInfo, save_result
+from ._state.decode import patterns_of, read_state
+from ._state.encode import Encoded
 
 
 def _metric(value: SupportsFloat | None) -> float | None:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from ._dtensor import local_of
-from ._encode import Encoded
+from ._arrays.dtensor import local_of
+from ._arrays.sharded import is_dtensor
+from ._arrays.tensors import torch_support
 from ._errors import UsageError
-from ._sharded import is_dtensor
-from ._tensors import torch_support
+from ._state.encode import Encoded
 
 _STEP_WRAPPER = ("torch.optim.optimizer", "wrapper")
 

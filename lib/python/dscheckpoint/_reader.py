@@ -7,13 +7,13 @@ from typing import Any, Literal
 from . import _native
 from ._api import open_reader
 from ._background import fence_all
-from ._decode import Tree, read_state
-from ._encode import is_text
 from ._errors import UsageError
-from ._fill import Filler, Slices, is_tensor
 from ._group import Group
 from ._options import IoOptions, PathLike
 from ._results import Statistics, StoredTensor
+from ._state.decode import Tree, read_state
+from ._state.encode import is_text
+from ._state.fill import Filler, Slices, is_tensor
 
 
 class Reader:

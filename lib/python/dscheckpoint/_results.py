@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ._arrays.tensors import torch_support
 from ._errors import Fault, warn
-from ._tensors import torch_support
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import time
 import traceback
 
 from . import _native
+from ._errors import is_ours
 
 _LONGEST_WAIT_SECONDS = 1.0
 
@@ -20,11 +21,7 @@ def _threads_in_our_code() -> int:
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     return sum(
-        any(
-            each.f_globals.get("__package__") == __package__
-            for each, _ in traceback.walk_stack(top)
-        )
-        for top in frames.values()
+        any(is_ours(each) for each, _ in traceback.walk_stack(top)) for top in frames.values()
     )
 
 

@@ -13,10 +13,10 @@ from collections import deque
 from typing import Any
 
 from . import _buffers, _native
+from ._arrays.tensors import is_torch_tensor
 from ._errors import Error, UsageError
 from ._options import IoOptions, PathLike, io_options, whole
 from ._results import Statistics
-from ._tensors import is_torch_tensor
 
 __all__ = ["aio_handle", "aio_read", "aio_write", "deepspeed_memcpy"]
 

@@ -18,10 +18,11 @@ from typing import Any
 
 import torch
 
-from . import _api, _native, _registry
+from . import _api, _native
 from ._options import Compress, IoOptions, PathLike, Share, Size, save_options
 from ._paths import locate
 from ._replace import hidden, is_folder, publish, recover, remove, surviving
+from ._state import registry as _registry
 
 if importlib.util.find_spec("lightning") or not importlib.util.find_spec("lightning_fabric"):
     from lightning.fabric import plugins as _plugins

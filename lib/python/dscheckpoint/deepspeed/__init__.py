@@ -13,14 +13,14 @@ import torch.distributed
 from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointEngine
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 
-from . import _api, _native
-from . import _deepspeed_tag as tags
-from ._deepspeed_weights import fp32_state_dict, latest_tag
-from ._errors import Error, IncompleteError, StorageError, UsageError, warn
-from ._group import Group
-from ._options import Compress, IoOptions, PathLike, Share, Size, save_options
-from ._paths import locate
-from .aio import _engine_settings
+from .. import _api, _native
+from .._errors import Error, IncompleteError, StorageError, UsageError, warn
+from .._group import Group
+from .._options import Compress, IoOptions, PathLike, Share, Size, save_options
+from .._paths import locate
+from ..aio import _engine_settings
+from . import _tag as tags
+from ._weights import fp32_state_dict, latest_tag
 
 __all__ = ["fp32_state_dict", "install"]
 

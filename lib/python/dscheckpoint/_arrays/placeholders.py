@@ -5,7 +5,7 @@ import sys
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ._errors import UsageError
+from .._errors import UsageError
 
 ADVICE = (
     "call dscheckpoint.deepspeed.install(engine) and use the engine's own checkpoint methods, or "

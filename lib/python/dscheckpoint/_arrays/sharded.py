@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
-from ._errors import UsageError
-from ._tensors import Shape, View, is_torch_tensor
+from .._errors import UsageError
+from .tensors import Shape, View, is_torch_tensor
 
 Box = tuple[Shape, Shape]  # start, shape
 

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from . import _records
-from ._errors import UsageError
-from ._records import Attributes
+from .._errors import UsageError
+from . import records as _records
+from .records import Attributes
 
 _Class = TypeVar("_Class", bound=type)
 _Convert = Callable[[Any], Any]
@@ -100,7 +100,7 @@ def _default_registration(cls: Any, name: str) -> Registration:
 
 def for_class(cls: type) -> Registration | None:
     if cls not in _by_class and sys.modules.get("torch") is not None:
-        from . import _torch  # noqa: F401  (it registers torch's own classes)
+        from .._arrays import torch as _torch  # noqa: F401  (it registers torch's own classes)
     return _by_class.get(cls)
 
 
@@ -114,7 +114,7 @@ def unknown_class(value: object) -> UsageError:
 
 def for_name(name: str) -> Registration:
     if name not in _by_name and name.startswith("torch."):
-        from ._tensors import torch_support
+        from .._arrays.tensors import torch_support
 
         torch_support()
     if name not in _by_name:

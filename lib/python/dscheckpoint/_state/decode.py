@@ -14,15 +14,17 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from . import _native, _numpy, _registry
-from ._encode import PlacedError, child_name
-from ._errors import DamagedError, UsageError
-from ._fill import Filler, Slices, children, holds_tensor, is_tensor
-from ._group import Group, checked_group
-from ._records import NOT_RECORDED, Attributes
-from ._selection import KeyIndex, Leads, Selection, patterns_of
-from ._sharded import PerRank
-from ._tensors import is_torch_tensor
+from .. import _native
+from .._arrays import numpy as _numpy
+from .._arrays.sharded import PerRank
+from .._arrays.tensors import is_torch_tensor
+from .._errors import DamagedError, UsageError
+from .._group import Group, checked_group
+from . import registry as _registry
+from .encode import PlacedError, child_name
+from .fill import Filler, Slices, children, holds_tensor, is_tensor
+from .records import NOT_RECORDED, Attributes
+from .selection import KeyIndex, Leads, Selection, patterns_of
 
 __all__ = ["Tree", "patterns_of", "read_state"]
 

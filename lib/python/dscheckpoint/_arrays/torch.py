@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ._device import DeviceSink, DeviceSource, StreamMarks, span_bytes
-from ._errors import UsageError
-from ._registry import full_name, register
-from ._tensors import Shape, View, repeated
+from .._errors import UsageError
+from .._state.registry import full_name, register
+from .device import DeviceSink, DeviceSource, StreamMarks, span_bytes
+from .tensors import Shape, View, repeated
 
 _NAMES = {
     "BOOL": "bool",

@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from ._errors import UsageError
-from ._sharded import Sharded
-from ._tensors import Shape
+from .._errors import UsageError
+from .sharded import Sharded
+from .tensors import Shape
 
 # The global indices that a local tensor holds along one dimension, in its order.
 _Runs = list[range]

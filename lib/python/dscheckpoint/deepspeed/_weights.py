@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from . import _deepspeed_tag as tags
-from ._errors import IncompleteError, UsageError
-from ._options import PathLike
-from ._results import StoredTensor
+from .._errors import IncompleteError, UsageError
+from .._options import PathLike
+from .._results import StoredTensor
+from . import _tag as tags
 
 # Within a ZeRO optimizer's state: the moments, which are most of a checkpoint.
 _MOMENTS = ("base_optimizer_state", "optimizer_state_dict")

@@ -13,13 +13,13 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.storage import WriteResult
 
-from . import _api
-from ._errors import UsageError
-from ._group import Group
-from ._options import Compress, IoOptions, PathLike, Share, Size, save_options
-from ._paths import locate
-from ._results import SaveResult
-from ._sharded import Held, Sharded
+from .. import _api
+from .._arrays.sharded import Held, Sharded
+from .._errors import UsageError
+from .._group import Group
+from .._options import Compress, IoOptions, PathLike, Share, Size, save_options
+from .._paths import locate
+from .._results import SaveResult
 
 Replica = tuple[int, int]  # index, count
 _ALONE = (0, 1)

@@ -12,14 +12,14 @@ from torch.distributed.checkpoint._traverse import traverse_state_dict
 from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from ._dcp_save import Value, is_local, located
-from ._errors import Error, IncompleteError, UsageError
-from ._fill import children
-from ._group import Group
-from ._options import IoOptions, PathLike
-from ._reader import Reader
-from ._results import StoredTensor
-from ._sharded import PerRank, Sharded
+from .._arrays.sharded import PerRank, Sharded
+from .._errors import Error, IncompleteError, UsageError
+from .._group import Group
+from .._options import IoOptions, PathLike
+from .._reader import Reader
+from .._results import StoredTensor
+from .._state.fill import children
+from ._save import Value, is_local, located
 
 # Tensors that cannot be filled in place pass through copies of about this much in all.
 _STAGING_BYTES = 256 << 20

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from . import _native
-from ._errors import UsageError
+from .. import _native
+from .._errors import UsageError
 
 Shape = tuple[int, ...]
 
@@ -40,7 +40,7 @@ def repeated(size_bytes: int, span_bytes: int) -> int | None:
 
 def torch_support() -> Any:
     try:
-        from . import _torch
+        from . import torch as _torch
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise

@@ -10,14 +10,14 @@ from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
 from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.utils.tensor_fragment import fragment_address
 
-from . import _native
-from ._errors import DamagedError, ExistsError, IncompleteError, UsageError
-from ._group import Group
-from ._options import IoOptions
-from ._placeholders import WithPlaceholders
-from ._reader import Reader
-from ._registry import register
-from ._sharded import PerRank
+from .. import _native
+from .._arrays.placeholders import WithPlaceholders
+from .._arrays.sharded import PerRank
+from .._errors import DamagedError, ExistsError, IncompleteError, UsageError
+from .._group import Group
+from .._options import IoOptions
+from .._reader import Reader
+from .._state.registry import register
 
 _STAND_IN = "This file's contents are in the dscheckpoint checkpoint around it.\n"
 _WRITERS = "writers"

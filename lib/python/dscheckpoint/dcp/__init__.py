@@ -1,7 +1,7 @@
 """Storage and planners for torch.distributed.checkpoint. They write and read ordinary checkpoints,
 which dscheckpoint.load() and the command line open too."""
 
-from ._dcp_load import LoadPlanner, StorageReader
-from ._dcp_save import SavePlanner, StorageWriter
+from ._load import LoadPlanner, StorageReader
+from ._save import SavePlanner, StorageWriter
 
 __all__ = ["LoadPlanner", "SavePlanner", "StorageReader", "StorageWriter"]

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from . import _native, _registry
-from ._placeholders import WithPlaceholders
-from ._sharded import Held, PerRank, Sharded
-from ._tensors import View, check_expansion, is_torch_tensor
+from .. import _native
+from .._arrays.placeholders import WithPlaceholders
+from .._arrays.sharded import Held, PerRank, Sharded
+from .._arrays.tensors import View, check_expansion, is_torch_tensor
+from . import registry as _registry
 
 MAX_DEPTH = 64
 MOST_INLINE_BYTES = 16384

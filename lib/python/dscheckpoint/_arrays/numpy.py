@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from ._errors import UsageError, warn
-from ._tensors import Shape, View, repeated
+from .._errors import UsageError, warn
+from .tensors import Shape, View, repeated
 
 _OWN = {
     "BOOL": "bool",

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._errors import UsageError, warn
-from ._tensors import is_torch_tensor
+from .._arrays.tensors import is_torch_tensor
+from .._errors import UsageError, warn
 
 _UNSET = object()
 

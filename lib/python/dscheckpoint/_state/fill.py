@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from . import _native, _numpy
-from ._dtensor import as_sharded
-from ._errors import Error, UsageError
-from ._placeholders import Placeholders
-from ._results import StoredTensor
-from ._sharded import Box, PerRank, Sharded, box_of, is_dtensor, stored_shape
-from ._tensors import Shape, View, is_torch_tensor, torch_support
+from .. import _native
+from .._arrays import numpy as _numpy
+from .._arrays.dtensor import as_sharded
+from .._arrays.placeholders import Placeholders
+from .._arrays.sharded import Box, PerRank, Sharded, box_of, is_dtensor, stored_shape
+from .._arrays.tensors import Shape, View, is_torch_tensor, torch_support
+from .._errors import Error, UsageError
+from .._results import StoredTensor
 
 Slices = Mapping[str, slice | tuple[slice, ...]]
 

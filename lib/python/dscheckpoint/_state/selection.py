@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from . import _native
-from ._encode import is_text
-from ._errors import UsageError
+from .. import _native
+from .._errors import UsageError
+from .encode import is_text
 
 _WILDCARD = re.compile(r"[*?[]")
 _PLAIN_SET = re.compile(r"\[(\w+)\]")

@@ -12,14 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from . import _native, _numpy, _registry
-from ._dtensor import as_sharded
-from ._errors import UsageError, warn
-from ._group import Group
-from ._limits import MAX_DEPTH, MOST_INLINE_BYTES, Meter
-from ._placeholders import ADVICE, Placeholders, WithPlaceholders
-from ._sharded import Held, PerRank, Sharded, box_of, is_dtensor, stored_shape
-from ._tensors import View, is_torch_tensor, torch_support
+from .. import _native
+from .._arrays import numpy as _numpy
+from .._arrays.dtensor import as_sharded
+from .._arrays.placeholders import ADVICE, Placeholders, WithPlaceholders
+from .._arrays.sharded import Held, PerRank, Sharded, box_of, is_dtensor, stored_shape
+from .._arrays.tensors import View, is_torch_tensor, torch_support
+from .._errors import UsageError, warn
+from .._group import Group
+from . import registry as _registry
+from .limits import MAX_DEPTH, MOST_INLINE_BYTES, Meter
 
 _LARGEST_EXACT = 2**53  # above it, other JSON readers round
 _SCALARS = frozenset((type(None), bool, int, float, str))

@@ -1,0 +1,1 @@
+"""From a Python state to a tree and its tensors, and back."""
