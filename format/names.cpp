@@ -19,7 +19,7 @@ std::string_view suffix_of(Role role) {
   case Role::starting: return ".tmp";
   case Role::pending: return ".pending";
   case Role::dead: return ".dead";
-  case Role::meeting: return ".meeting";
+  case Role::rendezvous: return ".meeting";
   }
   return {};
 }
@@ -46,10 +46,10 @@ std::string parity_name(std::string_view shard_name) {
   return text("{}{}", shard_name.substr(0, shard_name.rfind('.')), parity_suffix);
 }
 
-std::string spare_name(std::string_view id) { return text("{}{}", id, spare_suffix); }
+std::string backup_name(std::string_view id) { return text("{}{}", id, spare_suffix); }
 
-std::string meeting_name(std::string_view job_id, std::uint64_t serial) {
-  return text("{}-{}{}", job_id, serial, suffix_of(Role::meeting));
+std::string rendezvous_name(std::string_view job_id, std::uint64_t serial) {
+  return text("{}-{}{}", job_id, serial, suffix_of(Role::rendezvous));
 }
 
 std::string marker_name(std::string_view id, Role role) {
@@ -63,7 +63,7 @@ std::optional<OwnFile> parse_own_name(std::string_view name) {
   for (const Role role : {Role::starting, Role::pending, Role::dead}) {
     if (suffix == suffix_of(role)) return OwnFile{id, role};
   }
-  if (meeting_serial(name)) return OwnFile{id, Role::meeting};
+  if (rendezvous_serial(name)) return OwnFile{id, Role::rendezvous};
   const bool is_data =
       shard_number(name) || number_before(parity_suffix, name) || suffix == spare_suffix;
   return is_data ? std::optional(OwnFile{id, Role::shard}) : std::nullopt;
@@ -73,8 +73,8 @@ std::optional<std::uint64_t> shard_number(std::string_view name) {
   return number_before(suffix_of(Role::shard), name);
 }
 
-std::optional<std::uint64_t> meeting_serial(std::string_view name) {
-  return number_before(suffix_of(Role::meeting), name);
+std::optional<std::uint64_t> rendezvous_serial(std::string_view name) {
+  return number_before(suffix_of(Role::rendezvous), name);
 }
 
 void check_stored_path(std::string_view path) {

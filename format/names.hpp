@@ -13,11 +13,11 @@ inline constexpr std::size_t id_digits = 32;
 
 // What a file is to the save whose id its name starts with.
 enum class Role {
-  shard,    // or another file of data: a shard's parity, or the spare manifest
-  starting, // the marker, before it is locked
-  pending,  // the marker of a save that may still commit; it becomes the manifest
-  dead,     // the marker of a save that no longer can
-  meeting,  // the folder in which ranks meet; its id is that of their job
+  shard,      // or another file of data: a shard's parity, or the manifest backup
+  starting,   // the marker, before it is locked
+  pending,    // the marker of a save that may still commit; it becomes the manifest
+  dead,       // the marker of a save that no longer can
+  rendezvous, // the folder in which ranks meet; its id is that of their job
 };
 
 struct OwnFile {
@@ -27,12 +27,12 @@ struct OwnFile {
 
 std::string shard_name(std::string_view id, std::uint64_t number);
 std::string parity_name(std::string_view shard_name);
-std::string spare_name(std::string_view id);
-std::string meeting_name(std::string_view job_id, std::uint64_t serial);
+std::string backup_name(std::string_view id);
+std::string rendezvous_name(std::string_view job_id, std::uint64_t serial);
 std::string marker_name(std::string_view id, Role role);
 std::optional<OwnFile> parse_own_name(std::string_view name);     // none for anybody else's file
 std::optional<std::uint64_t> shard_number(std::string_view name); // none unless it is a shard
-std::optional<std::uint64_t> meeting_serial(std::string_view name);
+std::optional<std::uint64_t> rendezvous_serial(std::string_view name);
 
 // Refuses a path that is not relative, or has an empty, "." or ".." part, or a NUL.
 void check_stored_path(std::string_view path);

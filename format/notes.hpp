@@ -9,7 +9,7 @@ namespace dscheckpoint::format {
 ErrorKind error_kind_named(std::string_view name); // the reverse of to_string(); else io
 
 struct Note {
-  std::string session; // drawn by rank 0 for each meeting, so that no earlier one's note counts
+  std::string session; // drawn by rank 0 for each rendezvous, so that no earlier one's note counts
   std::uint32_t rank = 0;
   std::uint32_t group_size = 0;
   std::vector<Fault> faults; // why the rank has given up, or what it has found

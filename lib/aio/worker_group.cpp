@@ -8,13 +8,13 @@
 
 namespace dscheckpoint::aio {
 
-void Crew::fail(Fault fault) {
+void WorkerGroup::fail(Fault fault) {
   stopping_ = true;
   const std::lock_guard lock(mutex_);
   faults_.push_back(std::move(fault));
 }
 
-void Crew::guarded(const std::function<void()>& work) {
+void WorkerGroup::guarded(const std::function<void()>& work) {
   try {
     work();
   } catch (const Error& error) {
@@ -26,11 +26,11 @@ void Crew::guarded(const std::function<void()>& work) {
   }
 }
 
-void Crew::report() {
+void WorkerGroup::report() {
   if (!stopping_) guarded([&] { context_.report({phase_, bytes_done_, bytes_total_}); });
 }
 
-void Crew::run(unsigned workers, const std::function<void(unsigned)>& work) {
+void WorkerGroup::run(unsigned workers, const std::function<void(unsigned)>& work) {
   std::condition_variable worker_ended;
   std::size_t ended = 0;
   std::vector<std::thread> threads;

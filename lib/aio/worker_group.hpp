@@ -9,9 +9,9 @@
 
 namespace dscheckpoint::aio {
 
-class Crew {
+class WorkerGroup {
 public:
-  Crew(const Context& context, std::string_view phase, std::uint64_t bytes_total)
+  WorkerGroup(const Context& context, std::string_view phase, std::uint64_t bytes_total)
       : context_(context), phase_(phase), bytes_total_(bytes_total) {}
 
   // Runs work(0) to work(workers - 1) side by side, reporting progress from the calling thread.

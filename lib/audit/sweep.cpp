@@ -51,10 +51,10 @@ public:
       sets_[side]->read(ranges_[side]);
       ranges_[side].clear();
     }
-    aio::Crew crew(session_.context, {}, 0);
+    aio::WorkerGroup group(session_.context, {}, 0);
     std::atomic<std::size_t> next{0};
-    crew.run(session_.context.staffing(chunks_.size(), 0).workers, [&](unsigned) {
-      for (std::size_t i = next++; i < chunks_.size() && !crew.stopping(); i = next++) {
+    group.run(session_.context.staffing(chunks_.size(), 0).workers, [&](unsigned) {
+      for (std::size_t i = next++; i < chunks_.size() && !group.stopping(); i = next++) {
         visit_(chunks_[i]);
       }
     });

@@ -120,17 +120,17 @@ public:
   // One thread takes a whole range: a compressed entry can only be read from its start.
   void read(std::span<const TensorRange> ranges) override {
     aio::Context& context = files_.context();
-    const auto crew = std::make_shared<aio::Crew>(context, "load", 0);
-    files_.poll.stopping = [crew] { return crew->stopping(); };
+    const auto group = std::make_shared<aio::WorkerGroup>(context, "load", 0);
+    files_.poll.stopping = [group] { return group->stopping(); };
     std::atomic<std::size_t> next{0};
-    crew->run(context.staffing(ranges.size(), 0).workers, [&](unsigned) {
+    group->run(context.staffing(ranges.size(), 0).workers, [&](unsigned) {
       try {
-        for (std::size_t i = next++; i < ranges.size() && !crew->stopping(); i = next++) {
+        for (std::size_t i = next++; i < ranges.size() && !group->stopping(); i = next++) {
           contents_.tensors[ranges[i].tensor].data.read(ranges[i].offset, ranges[i].out);
         }
       } catch (const Error& error) {
-        // The crew throws what stopped it, to which a cancelled read adds nothing.
-        if (error.kind() != ErrorKind::interrupted || !crew->stopping()) throw;
+        // The group throws what stopped it, to which a cancelled read adds nothing.
+        if (error.kind() != ErrorKind::interrupted || !group->stopping()) throw;
       }
     });
   }

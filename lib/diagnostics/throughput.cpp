@@ -47,17 +47,17 @@ void sweep_file(aio::Context& context, const std::shared_ptr<aio::File>& file,
   const auto staffing = context.staffing(divide_up(size_bytes, block_bytes), block_bytes);
   const auto direction = to_write != nullptr ? aio::Direction::write : aio::Direction::read;
   std::atomic<std::uint64_t> next{0};
-  aio::Crew crew(context, to_write != nullptr ? "write" : "read", size_bytes);
-  crew.run(staffing.workers, [&](unsigned /*worker*/) {
+  aio::WorkerGroup group(context, to_write != nullptr ? "write" : "read", size_bytes);
+  group.run(staffing.workers, [&](unsigned /*worker*/) {
     aio::Channel channel(context, staffing.depth, block_bytes);
     for (std::uint64_t at = 0;
-         !crew.stopping() && (at = next.fetch_add(block_bytes)) < size_bytes;) {
+         !group.stopping() && (at = next.fetch_add(block_bytes)) < size_bytes;) {
       const std::span block = channel.acquire().first(std::min(block_bytes, size_bytes - at));
       if (to_write != nullptr) to_write->fill(at, block);
       channel.start(file, direction, at, block, [&, at](const aio::Transfer& done) {
-        if (done.fault()) return crew.fail(*done.fault());
+        if (done.fault()) return group.fail(*done.fault());
         if (check) check(at, done.bytes());
-        crew.advance(done.bytes().size());
+        group.advance(done.bytes().size());
       });
     }
     channel.drain();

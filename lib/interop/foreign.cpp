@@ -86,7 +86,7 @@ std::optional<ForeignKind> recognise_remains(const Region& file, std::string_vie
   if (name.ends_with(".bin") && !has_known_bin_name(name)) return std::nullopt;
   const bool is_wreck = start.find_first_not_of('\0') == std::string_view::npos ||
                         start.starts_with(zip::local_signature.substr(0, start.size())) ||
-                        !impostor_cause(start).empty();
+                        !bad_download_cause(start).empty();
   // TensorFlow writes .ckpt files too, and Python's own .pth files are text.
   const bool may_be_other =
       name.ends_with(".ckpt") || (name.ends_with(".pth") && is_plain_text(start));

@@ -30,7 +30,7 @@ void convert_and_read(std::string file, ForeignKind kind) {
   interop::convert_file(context, out, "input", Region::holding(std::move(file)), kind, "");
   out.finish();
   surely([&] { json::Document document(contents.state); });
-  const checkpoint::Catalog catalog(contents);
+  const checkpoint::ManifestBuilder catalog(contents);
   std::size_t budget = 8;
   for (const TensorData& tensor : contents.tensors) {
     const std::uint64_t size = tensor.data.size_bytes();

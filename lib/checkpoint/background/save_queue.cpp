@@ -190,7 +190,8 @@ PendingSave SaveQueue::add(Contents contents, const Deferred& deferred, SaveTask
   for (const std::shared_ptr<QueuedSave>& save : earlier) save->fence();
   if (!task.in_group) {
     check();
-    static_cast<void>(Catalog(contents)); // refuses bad contents while the caller is listening
+    static_cast<void>(
+        ManifestBuilder(contents)); // refuses bad contents while the caller is listening
   }
 
   const auto save = std::make_shared<QueuedSave>();

@@ -71,7 +71,7 @@ void Snapshot::copy(std::uint64_t begin, std::uint64_t end, unsigned threads) {
   try {
     const aio::Context context({.threads = threads});
     const unsigned workers = context.staffing(divide_up(end - next, share_bytes), 0).workers;
-    workers == 1 ? work(0) : aio::Crew(context, "capture", 0).run(workers, work);
+    workers == 1 ? work(0) : aio::WorkerGroup(context, "capture", 0).run(workers, work);
   } catch (...) {
     reject(std::current_exception());
   }

@@ -6,8 +6,8 @@
 
 namespace dscheckpoint::checkpoint {
 
-struct Turn {
-  Turn(Group& group, const aio::Path& path); // takes the next one
+struct CallId {
+  CallId(Group& group, const aio::Path& path); // takes the next one
 
   std::uint32_t rank;
   std::uint32_t size;

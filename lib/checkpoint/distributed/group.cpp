@@ -36,10 +36,11 @@ std::uint64_t Group::call_count(const std::filesystem::path& path) const {
 
 void Group::withdraw(const std::filesystem::path& path, const Fault& why,
                      const IoOptions& options) {
-  checkpoint::withdraw(checkpoint::Turn(*this, path), std::make_exception_ptr(Error(why)), options);
+  checkpoint::withdraw(checkpoint::CallId(*this, path), std::make_exception_ptr(Error(why)),
+                       options);
 }
 
-checkpoint::Turn::Turn(Group& group, const aio::Path& path)
+checkpoint::CallId::CallId(Group& group, const aio::Path& path)
     : rank(group.rank_), size(group.size_), timeout(group.timeout_), job_id(group.job_id_),
       directory(aio::locate(path)) {
   const aio::Path key = counted_path(directory);

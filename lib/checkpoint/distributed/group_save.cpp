@@ -34,39 +34,39 @@ SaveResult decode_outcome(const std::string& id, const std::string& body) {
 }
 
 // The others' shards are durable, but this machine may see them late, or not share their folder.
-void await_shards(Meeting& meeting, const Manifest& manifest) {
-  const aio::Path& directory = meeting.turn().directory;
+void await_shards(Rendezvous& rendezvous, const Manifest& manifest) {
+  const aio::Path& directory = rendezvous.turn().directory;
   auto shard = manifest.shards.begin();
   const auto all_there = [&] {
     for (; shard != manifest.shards.end(); ++shard) {
-      const auto found = aio::status_if_present(meeting.context(), directory / shard->name);
+      const auto found = aio::status_if_present(rendezvous.context(), directory / shard->name);
       if (found && found->size_bytes == shard->size_bytes &&
           (!shard->parity ||
-           aio::status_if_present(meeting.context(),
+           aio::status_if_present(rendezvous.context(),
                                   directory / format::parity_name(shard->name)))) {
         continue;
       }
-      aio::list_directory(meeting.context(), directory); // makes an NFS client look again
+      aio::list_directory(rendezvous.context(), directory); // makes an NFS client look again
       return false;
     }
     return true;
   };
-  if (meeting.wait_for(all_there, meeting.turn().timeout)) return;
+  if (rendezvous.wait_for(all_there, rendezvous.turn().timeout)) return;
   throw Error(
       Fault{.kind = ErrorKind::incomplete,
             .cause = text("rank {} has written this shard, but rank 0 does not find it whole",
-                          format::shard_number(shard->name).value_or(0) % meeting.turn().size),
+                          format::shard_number(shard->name).value_or(0) % rendezvous.turn().size),
             .operation = "save",
             .path = to_utf8(directory / shard->name),
             .advice = text("Check that nothing else removes files there. {}", caching_advice)});
 }
 
 // The others stop before this rank removes its files, so that they write none behind its back.
-template <class Work> SaveResult telling_first(Meeting& meeting, Work&& work) {
+template <class Work> SaveResult telling_first(Rendezvous& rendezvous, Work&& work) {
   try {
     return work();
   } catch (...) {
-    meeting.give_up(std::current_exception());
+    rendezvous.give_up(std::current_exception());
     throw;
   }
 }
@@ -74,14 +74,14 @@ template <class Work> SaveResult telling_first(Meeting& meeting, Work&& work) {
 } // namespace
 
 GroupSave::GroupSave(const aio::Path& path, SaveOptions options, Duties duties)
-    : turn_(*options.group, path), options_(std::move(options)), duties_(std::move(duties)) {}
+    : call_(*options.group, path), options_(std::move(options)), duties_(std::move(duties)) {}
 
 void GroupSave::withdrawing(const std::function<void()>& work) {
   try {
     work();
   } catch (...) {
     if (!attended_.exchange(true))
-      withdraw(turn_, std::current_exception(), {.os = options_.io.os});
+      withdraw(call_, std::current_exception(), {.os = options_.io.os});
     throw;
   }
 }
@@ -90,7 +90,7 @@ void GroupSave::divide(Contents& contents) {
   aio::Context context(options_.io);
   check_options(options_);
   if (!options_.base.empty()) options_.base = aio::locate(options_.base);
-  holdings_ = keep_own_share(context, contents, turn_.size);
+  holdings_ = assign_replicas(context, contents, call_.size);
 }
 
 SaveResult GroupSave::run(Contents contents, SaveQueue* queue) {
@@ -123,42 +123,43 @@ PendingSave GroupSave::start(SaveQueue& queue, Contents contents, const Deferred
 
 SaveResult GroupSave::write(const Contents& contents) {
   if (attended_.exchange(true)) fail(ErrorKind::interrupted, "the save was withdrawn");
-  Meeting meeting(turn_, options_.io, "save");
-  return meeting.context().with_statistics([&] {
+  Rendezvous rendezvous(call_, options_.io, "save");
+  return rendezvous.context().with_statistics([&] {
     SaveResult result;
-    meeting.attend(
-        [&] { result = turn_.rank == 0 ? lead(meeting, contents) : follow(meeting, contents); });
+    rendezvous.attend([&] {
+      result = call_.rank == 0 ? lead(rendezvous, contents) : follow(rendezvous, contents);
+    });
     return result;
   });
 }
 
-SaveResult GroupSave::lead(Meeting& meeting, const Contents& contents) {
-  aio::Context& context = meeting.context();
+SaveResult GroupSave::lead(Rendezvous& rendezvous, const Contents& contents) {
+  aio::Context& context = rendezvous.context();
   std::optional<RunRecord> run;
-  if (duties_.before) run = duties_.before(context, options_, {turn_.job_id});
+  if (duties_.before) run = duties_.before(context, options_, {call_.job_id});
   has_base_ = !options_.base.empty();
-  Catalog catalog(contents, &holdings_.tensors);
-  Attempt attempt(context, turn_, options_.overwrite);
-  return telling_first(meeting, [&] {
-    meeting.call(attempt.id() + (duties_.before ? to_utf8(options_.base.filename()) : ""));
-    Written own = write_data(context, attempt, contents, catalog, options_);
+  ManifestBuilder builder(contents, &holdings_.tensors);
+  Transaction transaction(context, call_, options_.overwrite);
+  return telling_first(rendezvous, [&] {
+    rendezvous.call(transaction.id() + (duties_.before ? to_utf8(options_.base.filename()) : ""));
+    Written own = write_data(context, transaction, contents, builder, options_);
     own.manifest.run = run;
     format::PartMerger merger;
     merger.add(0, {std::move(own.manifest), holdings_.claims});
     std::uint64_t reused_bytes = own.reused_bytes;
-    meeting.gather([&](const format::Note& note) {
+    rendezvous.gather([&](const format::Note& note) {
       format::Part part = format::decode_part(note.body);
       reused_bytes += part.reused_bytes;
       merger.add(note.rank, std::move(part));
     });
     Written whole{merger.finish(), reused_bytes};
-    await_shards(meeting, whole.manifest);
+    await_shards(rendezvous, whole.manifest);
 
-    const SaveResult result = stage(context, attempt, whole, options_);
-    meeting.prepare_outcome(encode_outcome(result));
-    meeting.look();
-    duties_.commit(context, attempt);
-    amending([&] { meeting.conclude(); },
+    const SaveResult result = stage(context, transaction, whole, options_);
+    rendezvous.prepare_outcome(encode_outcome(result));
+    rendezvous.look();
+    duties_.commit(context, transaction);
+    amending([&] { rendezvous.conclude(); },
              [](Fault& fault) {
                fault.advice = "The new checkpoint was committed all the same, and is whole";
              });
@@ -166,25 +167,25 @@ SaveResult GroupSave::lead(Meeting& meeting, const Contents& contents) {
   });
 }
 
-SaveResult GroupSave::follow(Meeting& meeting, const Contents& contents) {
-  aio::Context& context = meeting.context();
-  Catalog catalog(contents, &holdings_.tensors);
-  const std::string call = meeting.await_call();
+SaveResult GroupSave::follow(Rendezvous& rendezvous, const Contents& contents) {
+  aio::Context& context = rendezvous.context();
+  ManifestBuilder builder(contents, &holdings_.tensors);
+  const std::string call = rendezvous.await_call();
   const std::string id = call.substr(0, format::id_digits);
   if (!format::from_hex(id)) refuse("rank 0 is not saving, as this rank is");
   if (call.size() > id.size()) {
-    options_.base = turn_.directory.parent_path() / from_utf8(call.substr(id.size())).filename();
+    options_.base = call_.directory.parent_path() / from_utf8(call.substr(id.size())).filename();
   }
   has_base_ = !options_.base.empty();
-  Attempt attempt(context, turn_, id);
-  return telling_first(meeting, [&] {
-    const Written own = write_data(context, attempt, contents, catalog, options_);
-    aio::sync_directory(context, turn_.directory);
+  Transaction transaction(context, call_, id);
+  return telling_first(rendezvous, [&] {
+    const Written own = write_data(context, transaction, contents, builder, options_);
+    aio::sync_directory(context, call_.directory);
     std::string part = format::encode_part(own.manifest, holdings_.claims, own.reused_bytes);
-    meeting.look();
-    attempt.hand_over(); // from here on rank 0 may commit, and only it can tell that it has not
-    meeting.report(std::move(part));
-    return decode_outcome(id, meeting.await_outcome());
+    rendezvous.look();
+    transaction.hand_over(); // from here on rank 0 may commit, and only it can tell that it has not
+    rendezvous.report(std::move(part));
+    return decode_outcome(id, rendezvous.await_outcome());
   });
 }
 

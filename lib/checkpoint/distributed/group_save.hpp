@@ -8,7 +8,7 @@
 
 namespace dscheckpoint::checkpoint {
 
-class Meeting;
+class Rendezvous;
 
 // Whether the options ask for more than the ordinary save.
 inline bool has_group(const SaveOptions& options) {
@@ -29,10 +29,10 @@ private:
   void withdrawing(const std::function<void()>& work);
   void divide(Contents& contents);
   SaveResult write(const Contents& contents);
-  SaveResult lead(Meeting& meeting, const Contents& contents);
-  SaveResult follow(Meeting& meeting, const Contents& contents);
+  SaveResult lead(Rendezvous& rendezvous, const Contents& contents);
+  SaveResult follow(Rendezvous& rendezvous, const Contents& contents);
 
-  Turn turn_;
+  CallId call_;
   SaveOptions options_;
   Duties duties_;
   Holdings holdings_;

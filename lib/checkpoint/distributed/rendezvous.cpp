@@ -1,4 +1,4 @@
-// What the ranks say in a meeting, and how they wait. meeting_door.cpp has the way in and out.
+// What the ranks say in a rendezvous, and how they wait. meeting_door.cpp has the way in and out.
 #include "checkpoint/distributed/rendezvous.hpp"
 
 #include "base/failure.hpp"
@@ -46,8 +46,8 @@ IoOptions with_progress(IoOptions options, std::function<void(const Progress&)> 
 
 } // namespace
 
-Meeting::Meeting(Turn turn, const IoOptions& options, std::string_view phase)
-    : turn_(std::move(turn)), on_progress_(options.on_progress), progress_{phase},
+Rendezvous::Rendezvous(CallId turn, const IoOptions& options, std::string_view phase)
+    : call_(std::move(turn)), on_progress_(options.on_progress), progress_{phase},
       context_(
           with_progress(options,
                         [this](const Progress& progress) {
@@ -55,31 +55,31 @@ Meeting::Meeting(Turn turn, const IoOptions& options, std::string_view phase)
                           if (on_progress_) on_progress_(progress);
                           if (Clock::now() >= next_look_) look();
                         })),
-      folder_(context_, turn_.directory / format::meeting_name(turn_.job_id, turn_.serial)),
-      watch_(context_, turn_.timeout), reported_(turn_.rank == 0 ? turn_.size : 0) {}
+      folder_(context_, call_.directory / format::rendezvous_name(call_.job_id, call_.serial)),
+      watch_(context_, call_.timeout), reported_(call_.rank == 0 ? call_.size : 0) {}
 
-void Meeting::fail_here(ErrorKind kind, std::string cause, std::string advice) const {
+void Rendezvous::fail_here(ErrorKind kind, std::string cause, std::string advice) const {
   throw Error(Fault{.kind = kind,
                     .cause = std::move(cause),
                     .operation = std::string(progress_.phase),
-                    .path = to_utf8(turn_.directory),
+                    .path = to_utf8(call_.directory),
                     .advice = std::move(advice)});
 }
 
-void Meeting::write_draft(std::string body, std::vector<Fault> faults) {
-  const aio::Path draft = folder_.file_of(turn_.rank, MeetingFolder::draft);
+void Rendezvous::write_draft(std::string body, std::vector<Fault> faults) {
+  const aio::Path draft = folder_.file_of(call_.rank, RendezvousFolder::draft);
   aio::File file(context_, draft, aio::Access::create);
   file.write(0, bytes_of(format::encode_note(
-                    {session_, turn_.rank, turn_.size, std::move(faults), std::move(body)})));
+                    {session_, call_.rank, call_.size, std::move(faults), std::move(body)})));
   file.close();
 }
 
-void Meeting::publish(const aio::Path& to) {
-  aio::rename_checked(context_, folder_.file_of(turn_.rank, MeetingFolder::draft), to, false);
+void Rendezvous::publish(const aio::Path& to) {
+  aio::rename_checked(context_, folder_.file_of(call_.rank, RendezvousFolder::draft), to, false);
 }
 
 // None while the name is listed but cannot be opened yet.
-std::optional<format::Note> Meeting::read_note(const aio::Path& path) {
+std::optional<format::Note> Rendezvous::read_note(const aio::Path& path) {
   return aio::reopening([&]() -> std::optional<format::Note> {
     const auto file = aio::File::open_if_present(context_, path, aio::Access::read);
     if (!file) return std::nullopt;
@@ -91,11 +91,11 @@ std::optional<format::Note> Meeting::read_note(const aio::Path& path) {
   });
 }
 
-void Meeting::check_origin(const format::Note& note) const {
-  if (note.group_size != turn_.size) {
+void Rendezvous::check_origin(const format::Note& note) const {
+  if (note.group_size != call_.size) {
     fail_here(ErrorKind::usage,
               text("the group has {} ranks for rank {}, and {} for rank {}", note.group_size,
-                   note.rank, turn_.size, turn_.rank),
+                   note.rank, call_.size, call_.rank),
               "Give all ranks the same size");
   }
   if (note.session != session_) {
@@ -104,8 +104,8 @@ void Meeting::check_origin(const format::Note& note) const {
   }
 }
 
-void Meeting::read_verdict() {
-  std::optional<format::Note> note = read_note(folder_.path() / MeetingFolder::verdict);
+void Rendezvous::read_verdict() {
+  std::optional<format::Note> note = read_note(folder_.path() / RendezvousFolder::verdict);
   if (!note) return;
   told_ = true;
   if (note->faults.empty()) {
@@ -119,11 +119,11 @@ void Meeting::read_verdict() {
   std::rethrow_exception(failure_);
 }
 
-void Meeting::look_at_others(const std::vector<std::string>& names) {
+void Rendezvous::look_at_others(const std::vector<std::string>& names) {
   for (const std::string& name : names) {
-    const auto reporter = rank_in(name, MeetingFolder::part);
+    const auto reporter = rank_in(name, RendezvousFolder::part);
     if (reporter && *reporter < reported_.size()) reported_[*reporter] = true;
-    const auto leaver = rank_in(name, MeetingFolder::left);
+    const auto leaver = rank_in(name, RendezvousFolder::left);
     if (!leaver || outcome_) continue;
     read_verdict(); // it may have come since the listing
     if (outcome_) continue;
@@ -132,23 +132,23 @@ void Meeting::look_at_others(const std::vector<std::string>& names) {
   }
 }
 
-void Meeting::check_pulses() {
+void Rendezvous::check_heartbeats() {
   std::vector<std::uint32_t> absent;
   std::vector<std::uint32_t> dead;
   const auto check = [&](std::uint32_t rank) {
     const Watch::Finding finding =
-        watch_.look_at(rank, folder_.file_of(rank, MeetingFolder::alive));
+        watch_.look_at(rank, folder_.file_of(rank, RendezvousFolder::alive));
     if (finding == Watch::Finding::living) return;
     (finding == Watch::Finding::absent ? absent : dead).push_back(rank);
     given_up_on_.push_back(rank);
   };
-  if (turn_.rank != 0) check(0);
+  if (call_.rank != 0) check(0);
   for (std::uint32_t rank = 1; rank < reported_.size(); ++rank) {
     if (!reported_[rank]) check(rank);
   }
   if (absent.empty() && dead.empty()) return;
   std::string cause =
-      text("timed out after {} s:", static_cast<double>(turn_.timeout.count()) / 1000);
+      text("timed out after {} s:", static_cast<double>(call_.timeout.count()) / 1000);
   if (!absent.empty()) cause += text(" {} did not come", rank_list(absent));
   if (!absent.empty() && !dead.empty()) cause += ", and";
   if (!dead.empty()) cause += text(" {} stopped giving signs of life", rank_list(dead));
@@ -160,7 +160,7 @@ void Meeting::check_pulses() {
                  caching_advice));
 }
 
-void Meeting::look() {
+void Rendezvous::look() {
   if (failure_) std::rethrow_exception(failure_);
   if (outcome_) return;
   next_look_ = Clock::now() + poll_interval() + milliseconds(100);
@@ -171,18 +171,19 @@ void Meeting::look() {
               "the other ranks have gone on without this one, or their folder was removed",
               "See the other ranks' errors");
   }
-  if (std::ranges::binary_search(names, MeetingFolder::verdict)) read_verdict();
-  called_ = std::ranges::binary_search(names, MeetingFolder::call);
-  look_at_others(turn_.rank == 0 ? folder_.names_in(folder_.others()) : names);
-  if (!outcome_ && watch_.is_due()) check_pulses();
+  if (std::ranges::binary_search(names, RendezvousFolder::verdict)) read_verdict();
+  called_ = std::ranges::binary_search(names, RendezvousFolder::call);
+  look_at_others(call_.rank == 0 ? folder_.names_in(folder_.others()) : names);
+  if (!outcome_ && watch_.is_due()) check_heartbeats();
 }
 
 // However large the group, it asks the file server at most 2,000 times a second.
-Clock::duration Meeting::poll_interval() const {
-  return milliseconds(2) + microseconds(500) * turn_.size;
+Clock::duration Rendezvous::poll_interval() const {
+  return milliseconds(2) + microseconds(500) * call_.size;
 }
 
-bool Meeting::wait_for(const std::function<bool()>& done, std::optional<Clock::duration> longest) {
+bool Rendezvous::wait_for(const std::function<bool()>& done,
+                          std::optional<Clock::duration> longest) {
   const Clock::time_point start = Clock::now();
   Clock::time_point last_progress = start;
   while (!done()) {
@@ -201,19 +202,19 @@ bool Meeting::wait_for(const std::function<bool()>& done, std::optional<Clock::d
   return true;
 }
 
-void Meeting::call(std::string body) {
+void Rendezvous::call(std::string body) {
   session_ = new_id();
   write_draft(std::move(body), {});
-  publish(folder_.path() / MeetingFolder::call);
+  publish(folder_.path() / RendezvousFolder::call);
 }
 
-void Meeting::gather(const std::function<void(const format::Note&)>& take) {
+void Rendezvous::gather(const std::function<void(const format::Note&)>& take) {
   look();
-  for (std::uint32_t rank = 1; rank < turn_.size; ++rank) {
+  for (std::uint32_t rank = 1; rank < call_.size; ++rank) {
     wait_for([&] { return static_cast<bool>(reported_[rank]); });
-    const aio::Path path = folder_.file_of(rank, MeetingFolder::part);
+    const aio::Path path = folder_.file_of(rank, RendezvousFolder::part);
     std::optional<format::Note> note;
-    if (!wait_for([&] { return (note = read_note(path)).has_value(); }, turn_.timeout)) {
+    if (!wait_for([&] { return (note = read_note(path)).has_value(); }, call_.timeout)) {
       fail_here(ErrorKind::io, text("the report of rank {} is listed, but is not there", rank),
                 "Check the file system");
     }
@@ -223,12 +224,12 @@ void Meeting::gather(const std::function<void(const format::Note&)>& take) {
   }
 }
 
-void Meeting::prepare_outcome(std::string body) { write_draft(std::move(body), {}); }
+void Rendezvous::prepare_outcome(std::string body) { write_draft(std::move(body), {}); }
 
-void Meeting::conclude() {
+void Rendezvous::conclude() {
   done_own_part_ = true;
   try {
-    publish(folder_.path() / MeetingFolder::verdict);
+    publish(folder_.path() / RendezvousFolder::verdict);
   } catch (const Error&) {
     look(); // a rank that has given up meanwhile was first
     if (!outcome_) throw;
@@ -237,31 +238,32 @@ void Meeting::conclude() {
   outcome_.emplace();
 }
 
-std::string Meeting::await_call() {
+std::string Rendezvous::await_call() {
   std::optional<format::Note> note;
-  wait_for([&] { return called_ && (note = read_note(folder_.path() / MeetingFolder::call)); });
+  wait_for([&] { return called_ && (note = read_note(folder_.path() / RendezvousFolder::call)); });
   session_ = note->session;
   check_origin(*note);
   return std::move(note->body);
 }
 
-void Meeting::report(std::string body, std::vector<Fault> findings) {
+void Rendezvous::report(std::string body, std::vector<Fault> findings) {
   write_draft(std::move(body), std::move(findings));
   done_own_part_ = true;
-  publish(folder_.file_of(turn_.rank, MeetingFolder::part));
+  publish(folder_.file_of(call_.rank, RendezvousFolder::part));
 }
 
-std::string Meeting::await_outcome() {
+std::string Rendezvous::await_outcome() {
   wait_for([&] { return outcome_.has_value(); });
   return *outcome_;
 }
 
-void Meeting::give_up(const std::exception_ptr& why) noexcept {
+void Rendezvous::give_up(const std::exception_ptr& why) noexcept {
   if (told_) return;
   try {
-    if (pulse_) aio::discard_file(context_, folder_.file_of(turn_.rank, MeetingFolder::draft));
+    if (heartbeat_)
+      aio::discard_file(context_, folder_.file_of(call_.rank, RendezvousFolder::draft));
     write_draft({}, faults_in(why));
-    publish(folder_.path() / MeetingFolder::verdict);
+    publish(folder_.path() / RendezvousFolder::verdict);
     told_ = true;
   } catch (const std::exception&) {
     // Another rank was first; or the others see this one leave; or their timeout names it.

@@ -15,17 +15,17 @@ inline constexpr std::string_view caching_advice =
     "dir_cache=no; rclone --dir-cache-time 0)";
 
 // Every call that waits throws as soon as another rank has failed, or has been silent too long.
-class Meeting {
+class Rendezvous {
 public:
-  Meeting(Turn turn, const IoOptions& options, std::string_view phase);
-  Meeting(const Meeting&) = delete;
-  Meeting& operator=(const Meeting&) = delete;
+  Rendezvous(CallId turn, const IoOptions& options, std::string_view phase);
+  Rendezvous(const Rendezvous&) = delete;
+  Rendezvous& operator=(const Rendezvous&) = delete;
 
   // Enters, runs `work`, tells the others if it throws, and leaves. The last to leave tidies up.
   void attend(const std::function<void()>& work);
   void give_up(const std::exception_ptr& why) noexcept; // to tell them before attend() would
 
-  [[nodiscard]] const Turn& turn() const { return turn_; }
+  [[nodiscard]] const CallId& turn() const { return call_; }
   // Work that reports its progress to this context stops when another rank has failed.
   [[nodiscard]] aio::Context& context() { return context_; }
   void look(); // throws if one has
@@ -56,18 +56,18 @@ private:
   void check_origin(const format::Note& note) const;
   void read_verdict();
   void look_at_others(const std::vector<std::string>& names);
-  void check_pulses();
+  void check_heartbeats();
   [[noreturn]] void fail_here(ErrorKind kind, std::string cause, std::string advice) const;
   [[nodiscard]] Clock::duration poll_interval() const;
 
-  Turn turn_;
+  CallId call_;
   std::function<void(const Progress&)> on_progress_; // the caller's
   Progress progress_;
   aio::Context context_;
-  MeetingFolder folder_;
+  RendezvousFolder folder_;
   std::optional<aio::NewDirectories> new_directories_;
   bool directory_is_new_ = false;
-  std::optional<Pulse> pulse_; // from entering to leaving
+  std::optional<Heartbeat> heartbeat_; // from entering to leaving
   Watch watch_;
   Clock::time_point next_look_;
 
@@ -82,6 +82,6 @@ private:
 };
 
 // Attends only to fail, with `why`.
-void withdraw(const Turn& turn, const std::exception_ptr& why, const IoOptions& options) noexcept;
+void withdraw(const CallId& turn, const std::exception_ptr& why, const IoOptions& options) noexcept;
 
 } // namespace dscheckpoint::checkpoint

@@ -50,10 +50,10 @@ std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const 
   }
   std::vector<Checksum> sums(chunks.size());
   std::atomic<std::size_t> next{0};
-  aio::Crew crew(context, "compare", total_bytes);
+  aio::WorkerGroup group(context, "compare", total_bytes);
   const auto work = [&](unsigned /*worker*/) {
     std::vector<std::byte> buffer;
-    for (std::size_t i = 0; !crew.stopping() && (i = next++) < chunks.size();) {
+    for (std::size_t i = 0; !group.stopping() && (i = next++) < chunks.size();) {
       const auto [data, offset, size] = chunks[i];
       if (data->memory() != nullptr) {
         sums[i] = format::checksum({data->memory() + offset, size});
@@ -62,11 +62,11 @@ std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const 
         data->read(offset, buffer);
         sums[i] = format::checksum(buffer);
       }
-      crew.advance(size);
+      group.advance(size);
     }
   };
   const std::uint64_t jobs = divide_up(total_bytes, digest_chunk_bytes);
-  if (jobs > 0) crew.run(context.staffing(jobs, digest_chunk_bytes).workers, work);
+  if (jobs > 0) group.run(context.staffing(jobs, digest_chunk_bytes).workers, work);
 
   std::vector<Checksum> digests;
   std::span<const Checksum> rest(sums);
@@ -108,11 +108,11 @@ std::optional<TensorData> own_slice(const TensorData& entry) {
 
 } // namespace
 
-Holdings keep_own_share(aio::Context& context, Contents& contents, std::uint32_t group_size) {
+Holdings assign_replicas(aio::Context& context, Contents& contents, std::uint32_t group_size) {
   Holdings holdings;
   std::unordered_map<std::string, std::size_t> places;
-  Catalog catalog(contents, &holdings.tensors);
-  for (TensorInfo& tensor : catalog.manifest.tensors) {
+  ManifestBuilder builder(contents, &holdings.tensors);
+  for (TensorInfo& tensor : builder.manifest.tensors) {
     if (tensor.alias_of) break; // they come last
     places.emplace(tensor.name, holdings.tensors.size());
     holdings.tensors.push_back({std::move(tensor.name), tensor.dtype, std::move(tensor.shape)});

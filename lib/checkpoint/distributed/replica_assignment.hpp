@@ -15,6 +15,6 @@ struct Holdings {
 
 // Refuses bad contents, hashes every replicated piece, and removes from `contents` what other
 // holders write. They all come to the same division, with no need to talk.
-Holdings keep_own_share(aio::Context& context, Contents& contents, std::uint32_t group_size);
+Holdings assign_replicas(aio::Context& context, Contents& contents, std::uint32_t group_size);
 
 } // namespace dscheckpoint::checkpoint

@@ -5,7 +5,7 @@
 
 namespace dscheckpoint::checkpoint {
 
-void Owners::build_index() {
+void ExtentIndex::build_index() {
   ranges_.resize(manifest_.shards.size());
   std::size_t owner = 0;
   const auto add = [&](const std::vector<Extent>& extents) {
@@ -30,7 +30,7 @@ void Owners::build_index() {
   }
 }
 
-void Owners::name_affected(const Extent& lost, Fault& fault) {
+void ExtentIndex::name_affected(const Extent& lost, Fault& fault) {
   if (lost.size_bytes == 0) return;
   if (ranges_.empty()) build_index();
   const std::vector<Range>& ranges = ranges_[lost.shard];

@@ -7,9 +7,9 @@
 namespace dscheckpoint::checkpoint {
 
 // It builds its index when it is first asked, so a read that meets no fault pays nothing.
-class Owners {
+class ExtentIndex {
 public:
-  explicit Owners(const Manifest& manifest) : manifest_(manifest) {}
+  explicit ExtentIndex(const Manifest& manifest) : manifest_(manifest) {}
 
   // Fills in the fault's tensors, with their aliases, and its files.
   void name_affected(const Extent& lost, Fault& fault);

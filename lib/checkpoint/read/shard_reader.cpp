@@ -59,7 +59,7 @@ class ShardReader {
 public:
   ShardReader(aio::Context& context, const Stored& stored, const ReadPlan& plan)
       : context_(context), stored_(stored), plan_(plan),
-        crew_(context, plan.phase, plan.total_bytes), owners_(stored.manifest) {}
+        group_(context, plan.phase, plan.total_bytes), extent_index_(stored.manifest) {}
 
   std::vector<Fault> run() {
     // The first shard's blocks tell how large the buffers will be, and so how many are affordable.
@@ -76,7 +76,7 @@ public:
       block_count += stored_.manifest.shards[plan_.jobs[i].first].block_count;
     }
     const unsigned workers = context_.staffing(block_count, buffer_bytes).workers;
-    crew_.run(current_ ? workers : 0, [&](unsigned) { work(block_count, workers); });
+    group_.run(current_ ? workers : 0, [&](unsigned) { work(block_count, workers); });
     std::ranges::stable_sort(faults_, {},
                              [](const Fault& fault) { return std::tie(fault.path, fault.offset); });
     return std::move(faults_);
@@ -125,12 +125,12 @@ private:
     } catch (const Error& error) {
       return report(error.fault(), {shard.index, block.stream_offset, block.decoded_bytes});
     }
-    if (!crew_.stopping()) crew_.advance(shard.job->take(claim.position, block, content));
+    if (!group_.stopping()) group_.advance(shard.job->take(claim.position, block, content));
   }
 
   std::optional<Claim> next_block() {
     const std::lock_guard lock(shard_mutex_);
-    if (crew_.stopping() || (!current_ && !open_next())) return std::nullopt;
+    if (group_.stopping() || (!current_ && !open_next())) return std::nullopt;
     Claim claim{current_, current_->next_position++};
     if (current_->next_position == current_->chosen.size()) current_.reset();
     return claim;
@@ -138,7 +138,7 @@ private:
 
   // Makes the next shard that has blocks to read the current one.
   bool open_next() {
-    while (!current_ && next_job_ < plan_.jobs.size() && !crew_.stopping()) {
+    while (!current_ && next_job_ < plan_.jobs.size() && !group_.stopping()) {
       const auto [index, job] = plan_.jobs[next_job_++];
       try {
         current_ = prepare(index, *job);
@@ -152,9 +152,9 @@ private:
   std::shared_ptr<ShardInput> prepare(std::size_t index, ShardJob& job) {
     const ShardInfo& info = stored_.manifest.shards[index];
     ShardInput shard{index, &job, open_recorded(context_, stored_, info.name, info.size_bytes)};
-    if (plan_.audit && !shard.file->direct()) shard.file->drop_cache();
+    if (plan_.verifying && !shard.file->direct()) shard.file->drop_cache();
     shard.table = load_table(*shard.file, info);
-    if (plan_.audit) {
+    if (plan_.verifying) {
       try {
         check_header(*shard.file, shard.table);
       } catch (const Error& error) {
@@ -183,22 +183,22 @@ private:
   void report(Fault found, const Extent& lost) {
     Fault fault = unless_replaced(std::move(found));
     const std::lock_guard lock(fault_mutex_);
-    owners_.name_affected(lost, fault);
-    if (!plan_.audit) return crew_.fail(std::move(fault));
+    extent_index_.name_affected(lost, fault);
+    if (!plan_.verifying) return group_.fail(std::move(fault));
     faults_.push_back(std::move(fault));
   }
 
   aio::Context& context_;
   const Stored& stored_;
   const ReadPlan& plan_;
-  aio::Crew crew_;
+  aio::WorkerGroup group_;
 
   std::mutex shard_mutex_;
   std::size_t next_job_ = 0;
   std::shared_ptr<ShardInput> current_;
 
   std::mutex fault_mutex_;
-  Owners owners_;
+  ExtentIndex extent_index_;
   std::vector<Fault> faults_;
 };
 

@@ -24,12 +24,12 @@ struct ReadPlan {
   std::vector<std::pair<std::size_t, ShardJob*>> jobs; // by index in the manifest's shards
   std::string_view phase;
   std::uint64_t total_bytes = 0;
-  // An audit also checks headers, never reads from the page cache, and goes on after a fault.
-  bool audit = false;
+  // A verification also checks headers, never reads from the page cache, and goes on after a fault.
+  bool verifying = false;
 };
 
-// Returns an audit's faults in file order. Otherwise the first fault stops the work and is thrown.
-// Each fault names the tensors and files that it affects.
+// Returns a verification's faults in file order. Otherwise the first fault stops the work and is
+// thrown. Each fault names the tensors and files that it affects.
 std::vector<Fault> read_shards(aio::Context& context, const Stored& stored, const ReadPlan& plan);
 
 Fault damage_in(const aio::Path& path, std::string cause);

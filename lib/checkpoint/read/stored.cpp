@@ -111,7 +111,7 @@ std::map<std::string, SaveFiles> list_saves(aio::Context& context, const aio::Pa
     SaveFiles& files = saves[std::string(own->id)];
     switch (own->role) {
     case Role::shard: files.shards.push_back(name); break;
-    case Role::meeting: files.meetings.push_back(name); break;
+    case Role::rendezvous: files.rendezvous.push_back(name); break;
     case Role::starting: files.starting = true; break;
     case Role::pending: files.pending = true; break;
     case Role::dead: files.dead = true; break;
@@ -129,9 +129,9 @@ bool may_be_running(aio::Context& context, const aio::Path& marker) {
   return file && !file->try_lock().ok();
 }
 
-bool Spared::covers(std::string_view meeting_name) const {
-  return meeting_name.substr(0, format::id_digits) == job_id &&
-         format::meeting_serial(meeting_name) >= first_serial;
+bool Spared::covers(std::string_view rendezvous_name) const {
+  return rendezvous_name.substr(0, format::id_digits) == job_id &&
+         format::rendezvous_serial(rendezvous_name) >= first_serial;
 }
 
 void clear_abandoned(aio::Context& context, const aio::Path& directory, std::string_view own_id,
@@ -140,10 +140,10 @@ void clear_abandoned(aio::Context& context, const aio::Path& directory, std::str
     for (const auto& save : list_saves(context, directory)) {
       if (save.first == own_id) continue;
       tidying(context, [&] { clear_if_abandoned(context, directory, save.first, save.second); });
-      for (const std::string& name : save.second.meetings) {
-        const MeetingFolder meeting(context, directory / name);
+      for (const std::string& name : save.second.rendezvous) {
+        const RendezvousFolder rendezvous(context, directory / name);
         tidying(context, [&] {
-          if (!spared.covers(name) && meeting.is_abandoned()) meeting.remove();
+          if (!spared.covers(name) && rendezvous.is_abandoned()) rendezvous.remove();
         });
       }
     }

@@ -30,7 +30,7 @@ std::optional<std::string> read_manifest_start(aio::Context& context, const aio:
 // The files with the names that one save gives. ownership.hpp says which of them it wrote.
 struct SaveFiles {
   std::vector<std::string> shards;
-  std::vector<std::string> meetings; // only where the id is a job's
+  std::vector<std::string> rendezvous; // only where the id is a job's
   bool starting = false;
   bool pending = false;
   bool dead = false;
@@ -48,12 +48,12 @@ bool may_be_running(aio::Context& context, const aio::Path& marker);
 // Runs `work`, which clears away old files, and turns its Error into a warning.
 void tidying(aio::Context& context, const std::function<void()>& work);
 
-// A job's meetings from one on. Even one that nobody is in may hold news for a rank yet to come.
+// A job's rendezvous from one on. Even one that nobody is in may hold news for a rank yet to come.
 struct Spared {
   std::string job_id;
   std::uint64_t first_serial = 0;
 
-  [[nodiscard]] bool covers(std::string_view meeting_name) const;
+  [[nodiscard]] bool covers(std::string_view rendezvous_name) const;
 };
 
 // Removes the files of saves whose process is gone, and warns of what it cannot remove. Each such

@@ -19,7 +19,7 @@ namespace dscheckpoint {
 namespace checkpoint {
 namespace {
 
-struct AuditJob final : ShardJob {
+struct VerifyJob final : ShardJob {
   std::vector<std::size_t> choose(const format::BlockTable& table) override {
     if (table.stream_bytes() < used_bytes) {
       malformed("the manifest names bytes past the end of this shard's blocks");
@@ -62,7 +62,8 @@ bool is_repairable(aio::Context& context, const Stored& stored, const std::vecto
   return gravest_kind(faults) != ErrorKind::incomplete &&
          std::ranges::all_of(stored.manifest.shards, [&](const ShardInfo& shard) {
            if (!names.contains(shard.name)) return true;
-           return shard.parity && Survey(context, shard, {stored.directory / shard.name}).enough();
+           return shard.parity &&
+                  DamageScan(context, shard, {stored.directory / shard.name}).enough();
          });
 }
 
@@ -104,10 +105,10 @@ std::set<std::string> names_at_fault(const std::vector<Fault>& faults) {
   return names;
 }
 
-VerifyReport audit_shards(aio::Context& context, const Stored& stored,
-                          const std::vector<std::size_t>& shards, const BlockWatch& watch) {
+VerifyReport verify_shards(aio::Context& context, const Stored& stored,
+                           const std::vector<std::size_t>& shards, const BlockWatch& watch) {
   const Manifest& manifest = stored.manifest;
-  std::deque<AuditJob> jobs(manifest.shards.size());
+  std::deque<VerifyJob> jobs(manifest.shards.size());
   const auto note_use = [&](const std::vector<Extent>& extents) {
     for (const Extent& extent : extents) {
       std::uint64_t& used = jobs[extent.shard].used_bytes;
@@ -119,7 +120,7 @@ VerifyReport audit_shards(aio::Context& context, const Stored& stored,
   }
   for (const FileInfo& file : manifest.files) note_use(file.data);
 
-  ReadPlan plan{.phase = "verify", .audit = true};
+  ReadPlan plan{.phase = "verify", .verifying = true};
   for (const std::size_t index : shards) {
     const ShardInfo& shard = manifest.shards[index];
     jobs[index].shard = index;
@@ -132,7 +133,7 @@ VerifyReport audit_shards(aio::Context& context, const Stored& stored,
                       .tensor_count = manifest.tensors.size(),
                       .shard_count = shards.size(),
                       .bytes_checked = stored.manifest_bytes};
-  for (const AuditJob& job : jobs) {
+  for (const VerifyJob& job : jobs) {
     report.blocks_checked += job.blocks_checked;
     report.bytes_checked += job.bytes_checked;
   }
@@ -146,12 +147,12 @@ VerifyReport audit_shards(aio::Context& context, const Stored& stored,
   return report;
 }
 
-VerifyReport audit(aio::Context& context, const Stored& stored, const BlockWatch& watch) {
+VerifyReport verify_stored(aio::Context& context, const Stored& stored, const BlockWatch& watch) {
   std::vector<std::size_t> all(stored.manifest.shards.size());
   std::iota(all.begin(), all.end(), 0);
-  VerifyReport report = audit_shards(context, stored, all, watch);
+  VerifyReport report = verify_shards(context, stored, all, watch);
   if (stored.manifest.has_spare && stored.manifest_bytes > 0) { // a save checks its own spare
-    checking_into(report, stored.manifest_bytes, [&] { check_spare(context, stored); });
+    checking_into(report, stored.manifest_bytes, [&] { check_backup(context, stored); });
   }
   return report;
 }
@@ -159,8 +160,8 @@ VerifyReport audit(aio::Context& context, const Stored& stored, const BlockWatch
 VerifyReport verify_in(aio::Context& context, const aio::Path& directory,
                        const std::function<BlockWatch(const Manifest&)>& make_watch) {
   const Recovered found = open_or_recover(context, directory);
-  VerifyReport report =
-      audit(context, found.stored, make_watch ? make_watch(found.stored.manifest) : BlockWatch());
+  VerifyReport report = verify_stored(
+      context, found.stored, make_watch ? make_watch(found.stored.manifest) : BlockWatch());
   if (found.fault) report.faults.insert(report.faults.begin(), *found.fault);
   if (report.ok() || !(found.fault || found.stored.manifest.has_spare)) return report;
   checking_into(report, 0,

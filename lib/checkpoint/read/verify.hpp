@@ -13,9 +13,10 @@ using BlockWatch =
     std::function<void(std::size_t shard, std::uint64_t offset, std::span<const std::byte>)>;
 
 // Checks the shards with these indexes, and their parity. The statistics stay in the context.
-VerifyReport audit_shards(aio::Context& context, const Stored& stored,
-                          const std::vector<std::size_t>& shards, const BlockWatch& watch = {});
-VerifyReport audit(aio::Context& context, const Stored& stored, const BlockWatch& watch = {});
+VerifyReport verify_shards(aio::Context& context, const Stored& stored,
+                           const std::vector<std::size_t>& shards, const BlockWatch& watch = {});
+VerifyReport verify_stored(aio::Context& context, const Stored& stored,
+                           const BlockWatch& watch = {});
 // As dscheckpoint::verify(), but it throws if there is no manifest to go by, not even a spare. The
 // manifest that `make_watch` is given lasts until it returns.
 VerifyReport verify_in(aio::Context& context, const aio::Path& directory,

@@ -114,7 +114,8 @@ void Patchwork::read(std::uint64_t offset, std::span<std::byte> out) {
   }
 }
 
-Survey::Survey(aio::Context& context, const ShardInfo& shard, const std::vector<aio::Path>& paths)
+DamageScan::DamageScan(aio::Context& context, const ShardInfo& shard,
+                       const std::vector<aio::Path>& paths)
     : content(context, paths), parity(context, parity_paths(shard, paths)), context_(context),
       shard_(shard),
       hopeless_(content.present_bytes() + parity.present_bytes() < shard.size_bytes) {
@@ -125,11 +126,11 @@ Survey::Survey(aio::Context& context, const ShardInfo& shard, const std::vector<
 }
 
 // A table that is itself damaged still serves: a wrong entry only costs its page.
-void Survey::search_pages() {
+void DamageScan::search_pages() {
   const format::ParityShape shape = format::ParityShape::of(shard_);
   parity.expect(shape.parity_bytes());
   const aio::Buffer table(shape.table_bytes());
-  const aio::Buffer chunk(std::min(survey_chunk_bytes, shape.shard_bytes + shape.parity_bytes()));
+  const aio::Buffer chunk(std::min(scan_chunk_bytes, shape.shard_bytes + shape.parity_bytes()));
   const auto search = [&](Patchwork& file, std::uint64_t size_bytes, std::uint64_t table_offset) {
     for (std::uint64_t offset = 0; offset < size_bytes; offset += chunk.size()) {
       context_.report({"survey", table_offset + offset, shape.shard_bytes + shape.parity_bytes()});
@@ -148,7 +149,7 @@ void Survey::search_pages() {
   }
 }
 
-void Survey::search_blocks() {
+void DamageScan::search_blocks() {
   if (content.has(0, shard_.size_bytes)) return;
   aio::Buffer buffer;
   const auto search = [&](std::uint64_t offset, std::size_t size_bytes, const Checksum& expected) {
@@ -171,7 +172,7 @@ void Survey::search_blocks() {
   }
 }
 
-std::vector<std::uint64_t> Survey::lost_in(std::uint64_t column) const {
+std::vector<std::uint64_t> DamageScan::lost_in(std::uint64_t column) const {
   std::vector<std::uint64_t> offsets;
   const std::uint64_t step = shard_.parity.value().row_bytes;
   for (std::uint64_t offset = column * page_bytes; offset < shard_.size_bytes; offset += step) {
@@ -180,7 +181,7 @@ std::vector<std::uint64_t> Survey::lost_in(std::uint64_t column) const {
   return offsets;
 }
 
-std::vector<std::uint64_t> Survey::parity_for(std::uint64_t column) const {
+std::vector<std::uint64_t> DamageScan::parity_for(std::uint64_t column) const {
   std::vector<std::uint64_t> offsets;
   for (std::uint64_t row = 0; row < shard_.parity.value().rows; ++row) {
     const std::uint64_t offset = row * shard_.parity->row_bytes + column * page_bytes;
@@ -189,7 +190,7 @@ std::vector<std::uint64_t> Survey::parity_for(std::uint64_t column) const {
   return offsets;
 }
 
-bool Survey::enough() const {
+bool DamageScan::enough() const {
   if (hopeless_) return false;
   if (!shard_.parity) return content.has(0, shard_.size_bytes);
   for (std::uint64_t column = 0; column < format::ParityShape::of(shard_).columns(); ++column) {

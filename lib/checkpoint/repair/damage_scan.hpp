@@ -43,14 +43,14 @@ private:
 };
 
 inline constexpr std::size_t most_copies = 200;
-inline constexpr std::size_t survey_chunk_bytes = std::size_t{4} << 20;
+inline constexpr std::size_t scan_chunk_bytes = std::size_t{4} << 20;
 
 // A page counts as sound only if it matches a checksum: its own in the parity's table, or its
 // block's.
-class Survey {
+class DamageScan {
 public:
   // `paths` are the shard's own, then those of its copies. Parity files lie beside them.
-  Survey(aio::Context& context, const ShardInfo& shard, const std::vector<aio::Path>& paths);
+  DamageScan(aio::Context& context, const ShardInfo& shard, const std::vector<aio::Path>& paths);
 
   // Whether what is lost can be worked out from the parity.
   [[nodiscard]] bool enough() const;

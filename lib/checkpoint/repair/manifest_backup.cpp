@@ -45,10 +45,10 @@ std::optional<Recovered> recover_manifest(aio::Context& context, const aio::Path
   }
   const std::optional<std::string> id = committed_id(context, directory, remains);
   if (!id) return std::nullopt;
-  std::vector<aio::Path> sources{directory / format::spare_name(*id)};
+  std::vector<aio::Path> sources{directory / format::backup_name(*id)};
   for (const aio::Path& copy : copies) {
     sources.push_back(manifest_path(copy));
-    sources.push_back(copy / format::spare_name(*id));
+    sources.push_back(copy / format::backup_name(*id));
   }
   for (const aio::Path& source : sources) {
     Recovered found{{directory}, remains.substr(0, format::manifest_seal_bytes), source};
@@ -87,8 +87,8 @@ std::string read_manifest_copy(aio::Context& context, const aio::Path& path, Man
   return encoded;
 }
 
-void check_spare(aio::Context& context, const Stored& stored) {
-  const aio::Path path = stored.directory / format::spare_name(stored.manifest.id);
+void check_backup(aio::Context& context, const Stored& stored) {
+  const aio::Path path = stored.directory / format::backup_name(stored.manifest.id);
   const std::string encoded = read_if_present(context, path);
   if (encoded.starts_with(stored.seal) && format::is_sealed(encoded)) return;
   check_not_replaced(context, stored);

@@ -9,7 +9,7 @@ namespace dscheckpoint::checkpoint {
 void write_manifest_copy(aio::Context& context, const aio::Path& path, std::string_view encoded,
                          bool read_back);
 
-void check_spare(aio::Context& context, const Stored& stored); // throws what is wrong with it
+void check_backup(aio::Context& context, const Stored& stored); // throws what is wrong with it
 
 struct Recovered {
   Stored stored;                             // it has no seal if manifest.json is not its source

@@ -26,31 +26,31 @@ using limits::page_bytes;
 constexpr std::uint64_t scratch_bit = std::uint64_t{1} << 63U;
 
 // Passes each sound run of the shard to `take`, and each lost run too, as zeros.
-void read_sound_pages(aio::Context& context, Survey& survey, const ShardInfo& shard,
+void read_sound_pages(aio::Context& context, DamageScan& scan, const ShardInfo& shard,
                       const std::function<void(std::uint64_t, std::span<const std::byte>)>& take) {
-  const aio::Buffer chunk(std::min(survey_chunk_bytes, shard.size_bytes));
+  const aio::Buffer chunk(std::min(scan_chunk_bytes, shard.size_bytes));
   for (std::uint64_t offset = 0; offset < shard.size_bytes; offset += chunk.size()) {
     context.report({"repair", offset, shard.size_bytes});
     const std::span bytes = chunk.bytes().first(std::min(chunk.size(), shard.size_bytes - offset));
-    survey.content.read(offset, bytes);
+    scan.content.read(offset, bytes);
     take(offset, bytes);
   }
 }
 
 // Writes the lost pages, and adds them to the coder, which then holds the original parity.
-std::uint64_t recover_lost_pages(Survey& survey, const format::ParityShape& shape,
+std::uint64_t recover_lost_pages(DamageScan& scan, const format::ParityShape& shape,
                                  format::ParityCoder& coder, aio::File& out) {
   const aio::Buffer known(shape.rows * page_bytes);
   const aio::Buffer solved(known.size());
   std::uint64_t total_bytes = 0;
   for (std::uint64_t column = 0; column < shape.columns(); ++column) {
-    const std::vector<std::uint64_t> lost = survey.lost_in(column);
+    const std::vector<std::uint64_t> lost = scan.lost_in(column);
     if (lost.empty()) continue;
-    const std::vector<std::uint64_t> sound = survey.parity_for(column);
+    const std::vector<std::uint64_t> sound = scan.parity_for(column);
     std::vector<format::ParityCoder::SoundPage> parity;
     for (std::size_t i = 0; i < lost.size(); ++i) {
       const std::span page = known.bytes().subspan(i * page_bytes, page_bytes);
-      survey.parity.read(sound.at(i), page);
+      scan.parity.read(sound.at(i), page);
       parity.push_back({sound[i] / shape.row_bytes, page});
     }
     coder.recover(lost, parity, solved.bytes());
@@ -92,7 +92,7 @@ private:
   };
 
   void mend_all() {
-    const std::vector<Fault> faults = audit(context_, stored_).faults;
+    const std::vector<Fault> faults = verify_stored(context_, stored_).faults;
     for (const Fault& fault : faults) {
       // Other than a failed read, an OS error says nothing against the bytes.
       if (fault.kind != ErrorKind::damaged && !fault.offset) throw Error(fault);
@@ -101,7 +101,7 @@ private:
     const std::set<std::string> names = names_at_fault(faults);
     if (found_.unreadable) context_.warn(found_.fault.value().describe());
     if (found_.fault) restore_manifest(std::string(format::manifest_name));
-    if (const std::string spare = format::spare_name(stored_.manifest.id); names.contains(spare)) {
+    if (const std::string spare = format::backup_name(stored_.manifest.id); names.contains(spare)) {
       restore_manifest(spare);
     }
     for (std::size_t index = 0; index < stored_.manifest.shards.size(); ++index) {
@@ -201,23 +201,23 @@ private:
     const ShardInfo shard = stored_.manifest.shards[index];
     std::vector<aio::Path> paths{stored_.directory / shard.name};
     std::ranges::copy(copies_[shard.name], std::back_inserter(paths));
-    std::optional<Survey> survey(std::in_place, context_, shard, paths);
-    if (!survey->enough()) return give_up(*survey, paths.front(), shard);
-    const bool coding = damaged.parity || !survey->content.has(0, shard.size_bytes);
+    std::optional<DamageScan> scan(std::in_place, context_, shard, paths);
+    if (!scan->enough()) return give_up(*scan, paths.front(), shard);
+    const bool coding = damaged.parity || !scan->content.has(0, shard.size_bytes);
     if (coding && !format::galois::available()) {
       report_.faults.push_back({.kind = ErrorKind::damaged,
                                 .cause = "this build lacks ISA-L, and cannot use or mend parity",
                                 .operation = "repair",
                                 .path = to_utf8(paths.front()),
                                 .advice = "Repair it with a build that has it"});
-      if (!damaged.shard || !survey->content.has(0, shard.size_bytes)) return;
+      if (!damaged.shard || !scan->content.has(0, shard.size_bytes)) return;
       damaged.parity = false;
     }
     const aio::Path scratch = claim_scratch();
     const std::string scratch_parity = format::parity_name(to_utf8(scratch.filename()));
-    rebuild(*survey, shard, damaged.shard ? scratch : aio::Path(),
+    rebuild(*scan, shard, damaged.shard ? scratch : aio::Path(),
             damaged.parity ? stored_.directory / scratch_parity : aio::Path());
-    survey.reset(); // Windows may not replace a file that is open
+    scan.reset(); // Windows may not replace a file that is open
     if (damaged.shard) {
       check_rebuilt(index, scratch);
       replace(scratch, shard.name);
@@ -229,42 +229,42 @@ private:
   }
 
   // Writes the shard, its parity, or both: an empty path is not wanted.
-  void rebuild(Survey& survey, ShardInfo shard, const aio::Path& shard_path,
+  void rebuild(DamageScan& scan, ShardInfo shard, const aio::Path& shard_path,
                const aio::Path& parity_path) {
     std::optional<ParityWriter> parity;
-    const bool whole = survey.content.has(0, shard.size_bytes);
+    const bool whole = scan.content.has(0, shard.size_bytes);
     if (!whole || !parity_path.empty()) parity.emplace(format::ParityShape::of(shard));
     std::optional<aio::File> out;
     if (!shard_path.empty()) {
       out.emplace(context_, shard_path, aio::Access::create, aio::Caching::direct);
       out->reserve(shard.size_bytes, true);
     } else if (!whole) {
-      throw Error(survey.content.read_fault().value_or(
+      throw Error(scan.content.read_fault().value_or(
           damage_in(stored_.directory / shard.name, "it changed during the repair")));
     }
-    read_sound_pages(context_, survey, shard, [&](std::uint64_t offset, auto bytes) {
+    read_sound_pages(context_, scan, shard, [&](std::uint64_t offset, auto bytes) {
       if (out) out->write(offset, bytes);
       if (parity) parity->coder.add(offset, bytes);
     });
     if (out) {
       if (!whole) {
         report_.bytes_from_parity +=
-            recover_lost_pages(survey, format::ParityShape::of(shard), parity.value().coder, *out);
+            recover_lost_pages(scan, format::ParityShape::of(shard), parity.value().coder, *out);
       }
-      report_.bytes_from_copies += survey.content.borrowed_bytes();
+      report_.bytes_from_copies += scan.content.borrowed_bytes();
       out->sync();
       out->close();
     }
     if (!parity_path.empty()) parity.value().write(context_, parity_path, shard);
   }
 
-  // The ordinary audit, with the manifest pointing at the new file for the while.
+  // The ordinary verification, with the manifest pointing at the new file for the while.
   void check_rebuilt(std::size_t index, const aio::Path& scratch) {
     ShardInfo& entry = stored_.manifest.shards[index];
     const ShardInfo original = entry;
     entry.name = to_utf8(scratch.filename());
     entry.parity.reset();
-    std::vector<Fault> faults = audit_shards(context_, stored_, {index}).faults;
+    std::vector<Fault> faults = verify_shards(context_, stored_, {index}).faults;
     entry = original;
     for (Fault& fault : faults) {
       fault.advice = text("{} was not replaced. Check the storage and the memory, then try again",
@@ -273,12 +273,12 @@ private:
     if (!faults.empty()) throw Error(std::move(faults));
   }
 
-  void give_up(const Survey& survey, const aio::Path& path, const ShardInfo& shard) {
-    for (const Patchwork* file : {&survey.content, &survey.parity}) {
+  void give_up(const DamageScan& scan, const aio::Path& path, const ShardInfo& shard) {
+    for (const Patchwork* file : {&scan.content, &scan.parity}) {
       if (file->read_fault()) report_.faults.push_back(*file->read_fault());
     }
     if (!report_.faults.empty() && report_.faults.back().kind == ErrorKind::io) return;
-    const bool copied = survey.content.copy_count() > 1;
+    const bool copied = scan.content.copy_count() > 1;
     report_.faults.push_back(
         {.kind = ErrorKind::damaged,
          .cause = shard.parity ? "beyond repair: more is lost than the parity makes up for"

@@ -66,17 +66,17 @@ void delete_checkpoint(aio::Context& context, const aio::Path& directory) {
   aio::discard_directory(context, directory);
 }
 
-void GarbageCollector::collect_meeting(const aio::Path& path) {
+void GarbageCollector::collect_rendezvous(const aio::Path& path) {
   tidying(context_, [&] {
-    const MeetingFolder meeting(context_, path);
+    const RendezvousFolder rendezvous(context_, path);
     if (spared_.covers(to_utf8(path.filename())) || !is_folder(context_, path) ||
-        !meeting.is_abandoned())
+        !rendezvous.is_abandoned())
       return;
     std::uint64_t size_bytes = 0;
-    for (const aio::Path& file : meeting.files()) {
+    for (const aio::Path& file : rendezvous.files()) {
       size_bytes += aio::status_if_present(context_, file).value_or(aio::FileStatus{}).size_bytes;
     }
-    if (!dry_run_) meeting.remove();
+    if (!dry_run_) rendezvous.remove();
     if (!dry_run_ && aio::status_if_present(context_, path, aio::Links::keep)) return;
     garbage.files.push_back(path);
     garbage.size_bytes += size_bytes;
@@ -89,7 +89,7 @@ void GarbageCollector::collect_step(const aio::Path& directory) {
     const std::size_t count_before = garbage.files.size();
     const std::map<std::string, SaveFiles> saves = list_saves(context_, directory);
     for (const auto& save : saves) {
-      for (const std::string& name : save.second.meetings) collect_meeting(directory / name);
+      for (const std::string& name : save.second.rendezvous) collect_rendezvous(directory / name);
     }
     const std::map<aio::Path, std::uint64_t> sizes = find_garbage(context_, directory, saves);
     if (!dry_run_ && !sizes.empty()) {
@@ -114,7 +114,8 @@ Garbage collect_garbage(const std::filesystem::path& root, bool dry_run, const I
   const checkpoint::RunFolder folder(aio::locate(context, root));
   const checkpoint::RunFolder::Names names = folder.read_names(context);
   checkpoint::GarbageCollector collector(context, dry_run);
-  for (const std::string& name : names.meetings) collector.collect_meeting(folder.root() / name);
+  for (const std::string& name : names.rendezvous)
+    collector.collect_rendezvous(folder.root() / name);
   for (const std::uint64_t step : names.steps) collector.collect_step(folder.path_of(step));
   collector.garbage.statistics = context.statistics();
   return std::move(collector.garbage);

@@ -15,7 +15,7 @@ public:
   GarbageCollector(aio::Context& context, bool dry_run, Spared spared = {})
       : context_(context), dry_run_(dry_run), spared_(std::move(spared)) {}
 
-  void collect_meeting(const aio::Path& path);
+  void collect_rendezvous(const aio::Path& path);
   void collect_step(const aio::Path& directory);
 
   Garbage garbage;

@@ -27,7 +27,7 @@ Proposal decode_proposal(const std::string& body) {
           std::string(document.root().at("restore").string())};
 }
 
-// Each candidate has a meeting of its own, whose outcome is empty if every rank has loaded it.
+// Each candidate has a rendezvous of its own, whose outcome is empty if every rank has loaded it.
 class Restoration {
 public:
   Restoration(const RunFolder& folder, const ManagerOptions& options, const GroupRestore& work)
@@ -36,17 +36,19 @@ public:
 
   std::optional<std::uint64_t> run() {
     for (bool first = true, settled = false; !settled; first = false) {
-      Meeting meeting(Turn(*options_.save.group, folder_.root()), options_.save.io, "resume");
-      meeting.attend([&] {
+      Rendezvous rendezvous(CallId(*options_.save.group, folder_.root()), options_.save.io,
+                            "resume");
+      rendezvous.attend([&] {
         if (first) work_.prepare();
-        settled = meeting.turn().rank == 0 ? lead(meeting) : follow(meeting);
+        settled = rendezvous.turn().rank == 0 ? lead(rendezvous) : follow(rendezvous);
       });
     }
     return proposal_.step;
   }
 
 private:
-  // Returns the damage that `work` met. Any other failure ends the meeting, and so the restoring.
+  // Returns the damage that `work` met. Any other failure ends the rendezvous, and so the
+  // restoring.
   static std::vector<Fault> damage_in(const std::function<void()>& work) {
     try {
       work();
@@ -61,7 +63,7 @@ private:
     return open_step(folder_.path_of(*proposal_.step), options_.save.io);
   }
 
-  bool lead(Meeting& meeting) {
+  bool lead(Rendezvous& rendezvous) {
     std::optional<Reader> reader;
     while (!reader) {
       const Step* step = candidates_.next();
@@ -70,7 +72,7 @@ private:
       for (Fault& fault : damage_in([&] { reader = open(); })) pass_over(std::move(fault));
     }
     if (reader) proposal_.id = reader->manifest().id;
-    meeting.call(encode_proposal(proposal_));
+    rendezvous.call(encode_proposal(proposal_));
     std::optional<Fault> found;
     const auto note_damage = [&](std::uint32_t rank, const std::vector<Fault>& faults) {
       if (found || faults.empty()) return;
@@ -78,11 +80,11 @@ private:
       found->cause = text("on rank {}: {}", rank, found->cause);
     };
     if (reader) note_damage(0, damage_in([&] { work_.load(*proposal_.step, *reader); }));
-    meeting.gather([&](const format::Note& note) { note_damage(note.rank, note.faults); });
+    rendezvous.gather([&](const format::Note& note) { note_damage(note.rank, note.faults); });
     if (found) pass_over(*found);
     if (reader && !found) candidates_.accept();
-    meeting.prepare_outcome(found ? found->describe() : "");
-    meeting.conclude();
+    rendezvous.prepare_outcome(found ? found->describe() : "");
+    rendezvous.conclude();
     return !found;
   }
 
@@ -90,17 +92,17 @@ private:
     if (candidates_.reject(Error(std::move(fault)))) work_.on_damage(*proposal_.step);
   }
 
-  bool follow(Meeting& meeting) {
-    proposal_ = decode_proposal(meeting.await_call());
-    meeting.report({}, damage_in([&] {
-                     if (!proposal_.step) return;
-                     const Reader reader = open();
-                     if (reader.manifest().id != proposal_.id) {
-                       fail(ErrorKind::incomplete, "it is not the checkpoint that rank 0 sees");
-                     }
-                     work_.load(*proposal_.step, reader);
-                   }));
-    return meeting.await_outcome().empty();
+  bool follow(Rendezvous& rendezvous) {
+    proposal_ = decode_proposal(rendezvous.await_call());
+    rendezvous.report({}, damage_in([&] {
+                        if (!proposal_.step) return;
+                        const Reader reader = open();
+                        if (reader.manifest().id != proposal_.id) {
+                          fail(ErrorKind::incomplete, "it is not the checkpoint that rank 0 sees");
+                        }
+                        work_.load(*proposal_.step, reader);
+                      }));
+    return rendezvous.await_outcome().empty();
   }
 
   const RunFolder& folder_;

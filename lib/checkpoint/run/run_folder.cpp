@@ -91,8 +91,8 @@ RunFolder::Names RunFolder::read_names(aio::Context& context) const {
       names.run_ids.insert(name.substr(run_prefix.size()));
     } else if (const std::optional<std::uint64_t> step = parse_step_name(name)) {
       names.steps.push_back(*step);
-    } else if (format::meeting_serial(name)) {
-      names.meetings.push_back(name);
+    } else if (format::rendezvous_serial(name)) {
+      names.rendezvous.push_back(name);
     }
   }
   std::ranges::sort(names.steps);

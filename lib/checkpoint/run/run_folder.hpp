@@ -25,8 +25,8 @@ class RunFolder {
 public:
   struct Names {
     std::set<std::string> run_ids;
-    std::vector<std::uint64_t> steps;  // ascending
-    std::vector<std::string> meetings; // of groups that were resuming
+    std::vector<std::uint64_t> steps;    // ascending
+    std::vector<std::string> rendezvous; // of groups that were resuming
   };
 
   explicit RunFolder(aio::Path root) : root_(std::move(root)) {}

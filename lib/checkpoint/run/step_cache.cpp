@@ -36,7 +36,8 @@ std::string StepCache::update(aio::Context& context, std::uint64_t step, const S
   for (const auto& [round, number] : settled) due.push_back(number);
 
   GarbageCollector collector(context, false, spared);
-  for (const std::string& name : names_.meetings) collector.collect_meeting(folder_.root() / name);
+  for (const std::string& name : names_.rendezvous)
+    collector.collect_rendezvous(folder_.root() / name);
   for (const std::uint64_t number : due) {
     refresh(context, number);
     const Step* found = find(number);

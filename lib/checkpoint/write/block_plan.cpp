@@ -20,7 +20,7 @@ bool adjoin(const Segment& first, const Segment& second) {
 
 } // namespace
 
-Layout::Layout(const std::vector<Item>& items, std::size_t block_bytes) {
+BlockPlan::BlockPlan(const std::vector<Item>& items, std::size_t block_bytes) {
   bool shared_block_open = false;
   std::uint32_t largest = 0;
   for (const Item& item : items) {
@@ -48,7 +48,7 @@ Layout::Layout(const std::vector<Item>& items, std::size_t block_bytes) {
   }
 }
 
-void Layout::gather(const PlannedBlock& block, std::span<std::byte> out) const {
+void BlockPlan::gather(const PlannedBlock& block, std::span<std::byte> out) const {
   const std::span parts = segments(block);
   std::size_t filled = 0;
   for (std::size_t first = 0, last = 0; first < parts.size(); first = ++last) {
@@ -66,14 +66,14 @@ void Layout::gather(const PlannedBlock& block, std::span<std::byte> out) const {
   }
 }
 
-void Layout::name_contents(const PlannedBlock& block, Fault& fault) const {
+void BlockPlan::name_contents(const PlannedBlock& block, Fault& fault) const {
   for (const Segment& segment : segments(block)) {
     std::vector<std::string>& names = segment.item->is_file ? fault.files : fault.tensors;
     if (names.empty() || names.back() != *segment.item->name) names.push_back(*segment.item->name);
   }
 }
 
-void Layout::record_extents() const {
+void BlockPlan::record_extents() const {
   for (const PlannedBlock& block : blocks_) {
     for (const Segment& segment : segments(block)) {
       std::vector<Extent>& extents = *segment.item->extents;

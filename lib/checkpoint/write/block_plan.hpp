@@ -25,9 +25,9 @@ struct PlannedBlock {
 
 // A large item has blocks of its own, so that it is cut in the same places from save to save and
 // each block holds one dtype. Small items share blocks, each aligned to its element size.
-class Layout {
+class BlockPlan {
 public:
-  Layout(const std::vector<Item>& items, std::size_t block_bytes);
+  BlockPlan(const std::vector<Item>& items, std::size_t block_bytes);
 
   [[nodiscard]] std::vector<PlannedBlock>& blocks() { return blocks_; }
   [[nodiscard]] std::span<const Segment> segments(const PlannedBlock& block) const {

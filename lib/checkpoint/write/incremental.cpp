@@ -32,7 +32,8 @@ bool using_base(aio::Context& context, const std::function<void()>& work) {
 }
 
 // Maps the content of each block to the blocks that have it.
-std::multimap<BlockKey, PlannedBlock*> hash_blocks(aio::Context& context, const Layout& layout,
+std::multimap<BlockKey, PlannedBlock*> hash_blocks(aio::Context& context,
+                                                   const BlockPlan& block_plan,
                                                    const std::vector<PlannedBlock*>& blocks) {
   std::uint64_t total_bytes = 0;
   std::size_t buffer_bytes = 0;
@@ -42,13 +43,13 @@ std::multimap<BlockKey, PlannedBlock*> hash_blocks(aio::Context& context, const 
   }
   std::vector<Checksum> checksums(blocks.size());
   std::atomic<std::size_t> next{0};
-  aio::Crew crew(context, "compare", total_bytes);
-  crew.run(context.staffing(blocks.size(), buffer_bytes).workers, [&](unsigned /*worker*/) {
+  aio::WorkerGroup group(context, "compare", total_bytes);
+  group.run(context.staffing(blocks.size(), buffer_bytes).workers, [&](unsigned /*worker*/) {
     std::vector<std::byte> buffer(buffer_bytes);
-    for (std::size_t i = 0; !crew.stopping() && (i = next++) < blocks.size();) {
-      layout.gather(*blocks[i], buffer);
+    for (std::size_t i = 0; !group.stopping() && (i = next++) < blocks.size();) {
+      block_plan.gather(*blocks[i], buffer);
       checksums[i] = format::pad_and_checksum(buffer, blocks[i]->size_bytes);
-      crew.advance(blocks[i]->size_bytes);
+      group.advance(blocks[i]->size_bytes);
     }
   });
   std::multimap<BlockKey, PlannedBlock*> by_content;
@@ -85,7 +86,7 @@ void check_shard(aio::Context& context, const Stored& base, std::size_t index) {
   const ShardInfo& shard = base.manifest.shards[index];
   refuse_link(context, base.directory / shard.name);
   if (shard.parity) refuse_link(context, base.directory / format::parity_name(shard.name));
-  VerifyReport report = audit_shards(context, base, {index});
+  VerifyReport report = verify_shards(context, base, {index});
   if (!report.ok()) throw Error(std::move(report.faults));
 }
 
@@ -106,15 +107,15 @@ bool link_shard(aio::Context& context, const aio::Path& from, const aio::Path& t
 
 } // namespace
 
-std::vector<ShardInfo> reuse_shards(aio::Context& context, Attempt& attempt, const Layout& layout,
-                                    const aio::Path& base, std::vector<PlannedBlock*>& blocks,
-                                    bool with_parity) {
+std::vector<ShardInfo> reuse_shards(aio::Context& context, Transaction& transaction,
+                                    const BlockPlan& block_plan, const aio::Path& base,
+                                    std::vector<PlannedBlock*>& blocks, bool with_parity) {
   Stored stored;
   if (!using_base(context, [&] { stored = open_stored(context, base); })) return {};
-  std::multimap<BlockKey, PlannedBlock*> wanted = hash_blocks(context, layout, blocks);
+  std::multimap<BlockKey, PlannedBlock*> wanted = hash_blocks(context, block_plan, blocks);
   std::vector<ShardInfo> linked;
   for (std::size_t index = 0; index < stored.manifest.shards.size(); ++index) {
-    if (!attempt.is_in_lane(stored.manifest.shards[index].name)) continue;
+    if (!transaction.is_in_lane(stored.manifest.shards[index].name)) continue;
     if (!with_parity) stored.manifest.shards[index].parity.reset();
     if (with_parity && !stored.manifest.shards[index].parity) {
       context.note_fallback("the base has no parity; writing the blocks afresh");
@@ -125,11 +126,11 @@ std::vector<ShardInfo> reuse_shards(aio::Context& context, Attempt& attempt, con
     if (!is_mostly_live(table, wanted)) continue;
     if (!using_base(context, [&] { check_shard(context, stored, index); })) continue;
     ShardInfo shard = stored.manifest.shards[index];
-    const aio::Path path = attempt.claim_shard(linked.size());
+    const aio::Path path = transaction.claim_shard(linked.size());
     if (!link_shard(context, stored.directory / shard.name, path)) break;
     const std::string name = to_utf8(path.filename());
     if (shard.parity && !link_shard(context, stored.directory / format::parity_name(shard.name),
-                                    attempt.claim(format::parity_name(name)))) {
+                                    transaction.claim(format::parity_name(name)))) {
       aio::check(context.retrying([&] { return context.os().remove(path); }), path);
       break;
     }
@@ -147,7 +148,7 @@ std::vector<ShardInfo> reuse_shards(aio::Context& context, Attempt& attempt, con
   }
   blocks.clear();
   for (const auto& [key, block] : wanted) blocks.push_back(block);
-  std::ranges::sort(blocks); // they lie in one array, so this is the layout's order
+  std::ranges::sort(blocks); // they lie in one array, so this is the plan's order
   return linked;
 }
 

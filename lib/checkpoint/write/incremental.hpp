@@ -6,11 +6,12 @@
 
 namespace dscheckpoint::checkpoint {
 
-// Hard-links, as the attempt's first shards, those of `base` that are mostly still wanted and that
-// check out byte for byte. The blocks found in them get their places and leave `blocks`. Whatever
-// is wrong with the base is a warning or a fallback, and its blocks are then written afresh.
-std::vector<ShardInfo> reuse_shards(aio::Context& context, Attempt& attempt, const Layout& layout,
-                                    const aio::Path& base, std::vector<PlannedBlock*>& blocks,
-                                    bool with_parity = false);
+// Hard-links, as the transaction's first shards, those of `base` that are mostly still wanted and
+// that check out byte for byte. The blocks found in them get their places and leave `blocks`.
+// Whatever is wrong with the base is a warning or a fallback, and its blocks are then written
+// afresh.
+std::vector<ShardInfo> reuse_shards(aio::Context& context, Transaction& transaction,
+                                    const BlockPlan& block_plan, const aio::Path& base,
+                                    std::vector<PlannedBlock*>& blocks, bool with_parity = false);
 
 } // namespace dscheckpoint::checkpoint

@@ -89,7 +89,7 @@ void check_state(const std::string& state) {
 
 } // namespace
 
-Catalog::Catalog(const Contents& contents, const std::vector<TensorInfo>* held)
+ManifestBuilder::ManifestBuilder(const Contents& contents, const std::vector<TensorInfo>* held)
     : manifest{.metadata = contents.metadata,
                .directories = contents.directories,
                .state = contents.state} {

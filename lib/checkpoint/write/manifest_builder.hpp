@@ -11,15 +11,15 @@ struct Item {
   DType dtype;
   const std::string* name;
   bool is_file;
-  std::vector<Extent>* extents; // in the catalog's manifest
+  std::vector<Extent>* extents; // in the builder's manifest
 };
 
 // It points into `contents`, and into itself.
-struct Catalog {
+struct ManifestBuilder {
   // With `held` it is one rank's part, which lists those tensors first and need not fill any.
-  explicit Catalog(const Contents& contents, const std::vector<TensorInfo>* held = nullptr);
-  Catalog(const Catalog&) = delete;
-  Catalog& operator=(const Catalog&) = delete;
+  explicit ManifestBuilder(const Contents& contents, const std::vector<TensorInfo>* held = nullptr);
+  ManifestBuilder(const ManifestBuilder&) = delete;
+  ManifestBuilder& operator=(const ManifestBuilder&) = delete;
 
   Manifest manifest;
   std::vector<Item> items; // in the order to store them; none is empty

@@ -46,8 +46,9 @@ struct ShardOutput {
 
 class ShardWriter {
 public:
-  ShardWriter(aio::Context& context, Attempt& attempt, const Layout& layout, const WritePlan& plan)
-      : context_(context), attempt_(attempt), layout_(layout), plan_(plan) {
+  ShardWriter(aio::Context& context, Transaction& transaction, const BlockPlan& block_plan,
+              const WritePlan& plan)
+      : context_(context), attempt_(transaction), block_plan_(block_plan), plan_(plan) {
     std::uint64_t total_bytes = 0;
     for (const PlannedShard& shard : plan.shards) {
       shards_.emplace_back(shard);
@@ -57,7 +58,7 @@ public:
         buffer_bytes_ = std::max(buffer_bytes_, round_up(block->size_bytes));
       }
     }
-    crew_.emplace(context, "save", total_bytes);
+    group_.emplace(context, "save", total_bytes);
   }
 
   std::vector<ShardInfo> run() {
@@ -74,11 +75,11 @@ public:
       flusher_->time_round_trip([&] { flush(0); });
     }
     // The flusher starts last, so it never waits for a writer whose thread could not be started.
-    crew_->run(shards_.empty() ? 0 : staffing.workers + (flushing ? 1 : 0), [&](unsigned worker) {
+    group_->run(shards_.empty() ? 0 : staffing.workers + (flushing ? 1 : 0), [&](unsigned worker) {
       if (worker == staffing.workers)
         return flusher_->run([&](std::size_t shard) { flush(shard); });
       const std::size_t lane = plan_.volume.serial_writes && plan_.parity == 0 ? worker : 0;
-      crew_->guarded([&] { work(lane * shards_.size() / staffing.workers, staffing.depth); });
+      group_->guarded([&] { work(lane * shards_.size() / staffing.workers, staffing.depth); });
       flusher_->note_writer_ended();
     });
     std::vector<ShardInfo> written;
@@ -95,8 +96,8 @@ private:
 
   void work(std::size_t first_shard, unsigned depth) {
     Worker worker{.channel{context_, depth, buffer_bytes_}};
-    crew_->guarded([&] {
-      for (std::size_t i = 0; i < shards_.size() && !crew_->stopping(); ++i) {
+    group_->guarded([&] {
+      for (std::size_t i = 0; i < shards_.size() && !group_->stopping(); ++i) {
         write_blocks(worker, shards_[(first_shard + i) % shards_.size()]);
       }
     });
@@ -109,11 +110,11 @@ private:
     while (true) {
       worker.channel.poll();
       worker.channel.acquire();
-      if (crew_->stopping()) return;
+      if (group_->stopping()) return;
       const std::size_t index = shard.next_block++;
       if (index >= shard.blocks.size()) return;
       amending([&] { write_block(worker, shard, index); },
-               [&](Fault& fault) { layout_.name_contents(*shard.blocks[index], fault); });
+               [&](Fault& fault) { block_plan_.name_contents(*shard.blocks[index], fault); });
     }
   }
 
@@ -146,7 +147,7 @@ private:
 
   // The checksum is of the private copy that is written, whatever happens to the original.
   format::BlockEntry fill_raw(const PlannedBlock& block, std::span<std::byte> buffer) const {
-    layout_.gather(block, buffer);
+    block_plan_.gather(block, buffer);
     const Checksum sum = format::pad_and_checksum(buffer, block.size_bytes);
     return {0,  block.stream_offset, block.size_bytes, block.size_bytes, format::Codec::raw, sum,
             sum};
@@ -229,20 +230,20 @@ private:
 
   void block_written(ShardOutput& shard, const PlannedBlock& block, const aio::Transfer& transfer) {
     if (std::optional<Fault> fault = transfer.fault()) {
-      layout_.name_contents(block, *fault);
-      return crew_->fail(std::move(*fault));
+      block_plan_.name_contents(block, *fault);
+      return group_->fail(std::move(*fault));
     }
-    crew_->advance(block.size_bytes);
+    group_->advance(block.size_bytes);
     const std::size_t index = block.shard - plan_.shards.front().front()->shard;
     flusher_->note_written(index, transfer.bytes().size());
-    if (--shard.unwritten > 0 || crew_->stopping()) return;
+    if (--shard.unwritten > 0 || group_->stopping()) return;
     flusher_->note_finished(index);
-    crew_->guarded([&] { risking_all_of(shard, [&] { finish(shard); }); });
+    group_->guarded([&] { risking_all_of(shard, [&] { finish(shard); }); });
   }
 
   void risking_all_of(const ShardOutput& shard, const std::function<void()>& work) const {
     amending(work, [&](Fault& fault) {
-      for (const PlannedBlock* block : shard.blocks) layout_.name_contents(*block, fault);
+      for (const PlannedBlock* block : shard.blocks) block_plan_.name_contents(*block, fault);
     });
   }
 
@@ -251,7 +252,7 @@ private:
     ShardOutput& shard = shards_[index];
     const std::lock_guard syncing(shard.sync_mutex);
     const std::shared_ptr<aio::File> file = open(shard);
-    if (file && !crew_->stopping()) risking_all_of(shard, [&] { file->sync(); });
+    if (file && !group_->stopping()) risking_all_of(shard, [&] { file->sync(); });
   }
 
   void finish(ShardOutput& shard) {
@@ -275,21 +276,21 @@ private:
   }
 
   aio::Context& context_;
-  Attempt& attempt_;
-  const Layout& layout_;
+  Transaction& attempt_;
+  const BlockPlan& block_plan_;
   const WritePlan& plan_;
   std::deque<ShardOutput> shards_;
   std::uint64_t block_count_ = 0;
   std::uint64_t buffer_bytes_ = 0;
-  std::optional<aio::Crew> crew_;
+  std::optional<aio::WorkerGroup> group_;
   std::optional<Flusher> flusher_;
 };
 
 } // namespace
 
-std::vector<ShardInfo> write_shards(aio::Context& context, Attempt& attempt, const Layout& layout,
-                                    const WritePlan& plan) {
-  return ShardWriter(context, attempt, layout, plan).run();
+std::vector<ShardInfo> write_shards(aio::Context& context, Transaction& transaction,
+                                    const BlockPlan& block_plan, const WritePlan& plan) {
+  return ShardWriter(context, transaction, block_plan, plan).run();
 }
 
 } // namespace dscheckpoint::checkpoint

@@ -14,7 +14,7 @@ struct WritePlan {
 };
 
 // Returns once every shard is written, synced and closed.
-std::vector<ShardInfo> write_shards(aio::Context& context, Attempt& attempt, const Layout& layout,
-                                    const WritePlan& plan);
+std::vector<ShardInfo> write_shards(aio::Context& context, Transaction& transaction,
+                                    const BlockPlan& block_plan, const WritePlan& plan);
 
 } // namespace dscheckpoint::checkpoint

@@ -55,7 +55,7 @@ void check_sources_unchanged(const Contents& contents) {
 }
 
 void read_back(aio::Context& context, const Stored& stored) {
-  VerifyReport report = audit(context, stored);
+  VerifyReport report = verify_stored(context, stored);
   if (report.ok()) return;
   for (Fault& fault : report.faults) {
     fault.advice = "Nothing was committed. Check the storage and the memory, then save again";
@@ -72,30 +72,32 @@ void check_options(const SaveOptions& options) {
   check_parity_share(options.parity);
 }
 
-Written write_data(aio::Context& context, Attempt& attempt, const Contents& contents,
-                   Catalog& catalog, const SaveOptions& options) {
-  Layout layout(catalog.items, std::min<std::uint64_t>(context.options().block_size_bytes,
-                                                       round_down(options.shard_size_bytes)));
+Written write_data(aio::Context& context, Transaction& transaction, const Contents& contents,
+                   ManifestBuilder& builder, const SaveOptions& options) {
+  BlockPlan block_plan(builder.items,
+                       std::min<std::uint64_t>(context.options().block_size_bytes,
+                                               round_down(options.shard_size_bytes)));
   std::vector<PlannedBlock*> blocks;
-  for (PlannedBlock& block : layout.blocks()) blocks.push_back(&block);
+  for (PlannedBlock& block : block_plan.blocks()) blocks.push_back(&block);
   std::vector<ShardInfo> reused;
   if (!options.base.empty()) {
-    reused = reuse_shards(context, attempt, layout, options.base, blocks, options.parity > 0);
+    reused =
+        reuse_shards(context, transaction, block_plan, options.base, blocks, options.parity > 0);
   }
   WritePlan plan{.compression = options.compression,
-                 .volume = aio::volume_status(context, attempt.directory()),
+                 .volume = aio::volume_status(context, transaction.directory()),
                  .parity = options.parity};
   plan.shards = place_in_shards(blocks, shard_bytes_for(context, plan.volume, blocks, options),
                                 reused.size());
-  layout.record_extents();
+  block_plan.record_extents();
 
-  Stored stored{attempt.directory(), std::move(catalog.manifest)};
+  Stored stored{transaction.directory(), std::move(builder.manifest)};
   Manifest& manifest = stored.manifest;
-  manifest.id = attempt.id();
+  manifest.id = transaction.id();
   manifest.created = time_now();
   manifest.writer = text("dscheckpoint {}", version());
   manifest.shards = reused;
-  for (ShardInfo& shard : write_shards(context, attempt, layout, plan)) {
+  for (ShardInfo& shard : write_shards(context, transaction, block_plan, plan)) {
     manifest.shards.push_back(std::move(shard));
   }
   check_sources_unchanged(contents);
@@ -106,7 +108,7 @@ Written write_data(aio::Context& context, Attempt& attempt, const Contents& cont
   return written;
 }
 
-SaveResult stage(aio::Context& context, Attempt& attempt, Written& written,
+SaveResult stage(aio::Context& context, Transaction& transaction, Written& written,
                  const SaveOptions& options) {
   Manifest& manifest = written.manifest;
   manifest.has_spare = options.parity > 0;
@@ -121,17 +123,17 @@ SaveResult stage(aio::Context& context, Attempt& attempt, Written& written,
   for (const ShardInfo& shard : manifest.shards) result.stored_bytes += format::stored_bytes(shard);
   if (manifest.has_spare) {
     result.stored_bytes += encoded.size();
-    write_manifest_copy(context, attempt.claim(format::spare_name(manifest.id)), encoded,
+    write_manifest_copy(context, transaction.claim(format::backup_name(manifest.id)), encoded,
                         options.verify);
   }
-  attempt.stage(encoded, options.verify);
+  transaction.stage(encoded, options.verify);
   context.report({"save", result.content_bytes, result.content_bytes});
   return result;
 }
 
-void Duties::commit(aio::Context& context, Attempt& attempt) const {
-  if (may_replace && may_replace()) attempt.allow_overwrite();
-  attempt.commit();
+void Duties::commit(aio::Context& context, Transaction& transaction) const {
+  if (may_replace && may_replace()) transaction.allow_overwrite();
+  transaction.commit();
   if (after) after(context);
 }
 
@@ -139,14 +141,14 @@ SaveResult write(aio::Context& context, const Contents& contents, const aio::Pat
                  SaveOptions options, const Duties& duties) {
   check_options(options);
   if (!options.base.empty()) options.base = aio::locate(context, options.base);
-  Catalog catalog(contents);
+  ManifestBuilder builder(contents);
   std::optional<RunRecord> run;
   if (duties.before) run = duties.before(context, options, {});
-  Attempt attempt(context, path, options.overwrite);
-  Written written = write_data(context, attempt, contents, catalog, options);
+  Transaction transaction(context, path, options.overwrite);
+  Written written = write_data(context, transaction, contents, builder, options);
   written.manifest.run = run;
-  SaveResult result = stage(context, attempt, written, options);
-  duties.commit(context, attempt);
+  SaveResult result = stage(context, transaction, written, options);
+  duties.commit(context, transaction);
   return result;
 }
 

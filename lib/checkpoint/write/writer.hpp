@@ -13,7 +13,7 @@ struct Duties {
   std::function<bool()> may_replace; // a checkpoint that has come since; asked at the commit
   std::function<void(aio::Context&)> after;
 
-  void commit(aio::Context& context, Attempt& attempt) const;
+  void commit(aio::Context& context, Transaction& transaction) const;
 };
 
 // As dscheckpoint::save(), for a path that has been located. `context` stands in for `options.io`,
@@ -29,11 +29,11 @@ struct Written {
   std::uint64_t reused_bytes = 0;
 };
 
-// Returns when the shards are durable. It takes the catalog's manifest.
-Written write_data(aio::Context& context, Attempt& attempt, const Contents& contents,
-                   Catalog& catalog, const SaveOptions& options);
-// Leaves nothing to do but attempt.commit().
-SaveResult stage(aio::Context& context, Attempt& attempt, Written& written,
+// Returns when the shards are durable. It takes the builder's manifest.
+Written write_data(aio::Context& context, Transaction& transaction, const Contents& contents,
+                   ManifestBuilder& builder, const SaveOptions& options);
+// Leaves nothing to do but transaction.commit().
+SaveResult stage(aio::Context& context, Transaction& transaction, Written& written,
                  const SaveOptions& options);
 
 } // namespace dscheckpoint::checkpoint

@@ -11,7 +11,7 @@
 namespace dscheckpoint {
 
 namespace checkpoint {
-struct Turn;
+struct CallId;
 }
 
 // One rank's membership of a job. The ranks talk only through the checkpoint's folder, so every
@@ -39,7 +39,7 @@ public:
   void withdraw(const std::filesystem::path& path, const Fault& why, const IoOptions& options = {});
 
 private:
-  friend struct checkpoint::Turn;
+  friend struct checkpoint::CallId;
 
   std::uint32_t rank_;
   std::uint32_t size_;

@@ -6,7 +6,7 @@
 
 namespace dscheckpoint::interop {
 
-std::string_view impostor_cause(std::string_view start) {
+std::string_view bad_download_cause(std::string_view start) {
   if (start.starts_with("version https://git-lfs")) {
     return "it is a Git LFS pointer, not the file itself; run `git lfs pull`";
   }
@@ -18,8 +18,8 @@ std::string_view impostor_cause(std::string_view start) {
   return {};
 }
 
-void reject_impostor(std::string_view start) {
-  const std::string_view cause = impostor_cause(start);
+void reject_bad_download(std::string_view start) {
+  const std::string_view cause = bad_download_cause(start);
   if (!cause.empty()) malformed("{}", cause);
 }
 

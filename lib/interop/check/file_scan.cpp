@@ -94,10 +94,10 @@ FileScan::Outcome FileScan::read_all(const Plan& plan) {
   std::atomic<bool> gave_up{false};
   std::atomic<std::uint64_t> next_block{0};
   std::atomic<std::size_t> next_task{0};
-  aio::Crew crew(context_, "verify", size);
+  aio::WorkerGroup group(context_, "verify", size);
 
   const auto finish_block = [&](std::uint64_t offset, const aio::Transfer& transfer) {
-    crew.advance(transfer.bytes().size());
+    group.advance(transfer.bytes().size());
     if (!transfer.fault()) return plan.take ? plan.take(offset, transfer.bytes()) : void();
     const std::lock_guard lock(mutex);
     outcome.faults.push_back(*transfer.fault());
@@ -108,13 +108,13 @@ FileScan::Outcome FileScan::read_all(const Plan& plan) {
     while (true) {
       const std::span buffer = channel.acquire();
       const std::uint64_t block = next_block++;
-      if (block >= block_count || crew.stopping() || gave_up) break;
+      if (block >= block_count || group.stopping() || gave_up) break;
       const bool whole = block < whole_count;
       const std::uint64_t offset = whole ? block * block_bytes : whole_bytes;
       const Range range{offset,
                         whole ? std::min(block_bytes, whole_bytes - offset) : size - offset};
       if (plan.wants && !plan.wants(range)) {
-        crew.advance(range.size_bytes);
+        group.advance(range.size_bytes);
         continue;
       }
       channel.start(whole ? direct_ : buffered_, aio::Direction::read, offset,
@@ -124,13 +124,13 @@ FileScan::Outcome FileScan::read_all(const Plan& plan) {
     channel.drain();
   };
   const auto run_tasks = [&] {
-    for (std::size_t task = next_task++; task < plan.task_count && !crew.stopping() && !gave_up;
+    for (std::size_t task = next_task++; task < plan.task_count && !group.stopping() && !gave_up;
          task = next_task++) {
-      plan.run_task(task, crew);
+      plan.run_task(task, group);
     }
   };
-  crew.run(staffing.workers + task_workers,
-           [&](unsigned worker) { worker < staffing.workers ? read_blocks() : run_tasks(); });
+  group.run(staffing.workers + task_workers,
+            [&](unsigned worker) { worker < staffing.workers ? read_blocks() : run_tasks(); });
   outcome.gave_up = gave_up;
   std::ranges::sort(outcome.faults, {}, &Fault::offset);
   return outcome;

@@ -31,9 +31,9 @@ public:
   struct Plan {
     std::function<bool(Range)> wants = {}; // empty: everything
     std::function<void(std::uint64_t offset, std::span<const std::byte> bytes)> take = {};
-    // Work for the same crew, beside the reading.
+    // Work for the same group, beside the reading.
     std::size_t task_count = 0;
-    std::function<void(std::size_t task, aio::Crew& crew)> run_task = {};
+    std::function<void(std::size_t task, aio::WorkerGroup& group)> run_task = {};
   };
   struct Outcome {
     std::vector<Fault> faults; // a failed read has its offset and bytes_expected

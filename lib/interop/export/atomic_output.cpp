@@ -31,7 +31,7 @@ void check_names(const std::vector<std::string>& files, const std::set<std::stri
 
 } // namespace
 
-Staging::Staging(aio::Context& context, Layout layout, bool overwrite)
+AtomicOutput::AtomicOutput(aio::Context& context, Layout layout, bool overwrite)
     : context_(context), layout_(std::move(layout)), overwrite_(overwrite) {
   const auto add_parents = [&](const std::string& path) {
     for (std::size_t end = path.find('/'); end != path.npos; end = path.find('/', end + 1)) {
@@ -56,7 +56,7 @@ Staging::Staging(aio::Context& context, Layout layout, bool overwrite)
     aio::make_directory(context, path_for(directory));
 }
 
-void Staging::check_destination() const {
+void AtomicOutput::check_destination() const {
   if (layout_.owns_folder && !overwrite_ &&
       !aio::list_directory(context_, layout_.folder).empty()) {
     refuse_existing(layout_.folder, "the folder exists and is not empty", true);
@@ -83,21 +83,21 @@ void Staging::check_destination() const {
   }
 }
 
-aio::Path Staging::path_for(const std::string& file) const {
+aio::Path AtomicOutput::path_for(const std::string& file) const {
   return workspace_->path() / from_utf8(file);
 }
 
-aio::Path Staging::backup_path(std::size_t index) const {
+aio::Path AtomicOutput::backup_path(std::size_t index) const {
   return path_for(text("{}-{}.old", to_utf8(workspace_->path().filename()), index));
 }
 
-void Staging::publish() {
+void AtomicOutput::publish() {
   new_folder_ ? publish_folder() : publish_files();
   parents_->keep();
   workspace_.reset();
 }
 
-void Staging::publish_folder() {
+void AtomicOutput::publish_folder() {
   for (const std::string& directory : directories_) {
     aio::sync_directory(context_, path_for(directory));
   }
@@ -114,7 +114,7 @@ void Staging::publish_folder() {
       });
 }
 
-void Staging::publish_files() {
+void AtomicOutput::publish_files() {
   try {
     for (const std::string& directory : directories_) {
       const aio::Path path = layout_.folder / from_utf8(directory);
@@ -134,7 +134,7 @@ void Staging::publish_files() {
   }
 }
 
-void Staging::move_into_place(std::size_t index) {
+void AtomicOutput::move_into_place(std::size_t index) {
   const std::string& file = layout_.files[index];
   const aio::Path path = layout_.folder / from_utf8(file);
   const auto old =
@@ -150,7 +150,7 @@ void Staging::move_into_place(std::size_t index) {
   aio::rename_checked(context_, path_for(file), path, overwrite_);
 }
 
-void Staging::undo() noexcept {
+void AtomicOutput::undo() noexcept {
   for (; !moves_.empty(); moves_.pop_back()) {
     const std::size_t index = moves_.size() - 1;
     const Move& move = moves_.back();

@@ -11,7 +11,7 @@ namespace dscheckpoint::interop {
 // Files are written into a hidden folder and then renamed into place: the folder itself if the
 // destination is new, and else file by file, which a failure undoes. The destructor removes
 // whatever has not been published.
-class Staging {
+class AtomicOutput {
 public:
   struct Layout {
     aio::Path folder;               // the destination; the paths below are relative to it
@@ -22,7 +22,7 @@ public:
   };
 
   // Refuses names that this OS cannot hold or that are taken, before anything is written.
-  Staging(aio::Context& context, Layout layout, bool overwrite);
+  AtomicOutput(aio::Context& context, Layout layout, bool overwrite);
 
   // Where the caller is to create, sync and close one of the layout's files.
   [[nodiscard]] aio::Path path_for(const std::string& file) const;

@@ -69,14 +69,15 @@ private:
   std::vector<std::atomic<std::uint32_t>> crcs_; // of the zip entries
 };
 
-void write_outputs(aio::Context& context, const checkpoint::Stored& stored, const Staging& staging,
-                   std::span<const OutputFile> outputs, bool in_memory) {
+void write_outputs(aio::Context& context, const checkpoint::Stored& stored,
+                   const AtomicOutput& staged, std::span<const OutputFile> outputs,
+                   bool in_memory) {
   checkpoint::Load load(stored);
   std::vector<std::shared_ptr<FileSink>> sinks;
   std::deque<Target> targets;
   for (const OutputFile& output : outputs) {
     sinks.push_back(
-        std::make_shared<FileSink>(context, staging.path_for(output.path), output, in_memory));
+        std::make_shared<FileSink>(context, staged.path_for(output.path), output, in_memory));
     const Target& target = targets.emplace_back(sinks.back(), 0, output.size_bytes);
     if (output.saved != nullptr) load.add_file(*output.saved, target);
     for (const auto& [tensor, offset] : output.tensors) {
@@ -89,7 +90,7 @@ void write_outputs(aio::Context& context, const checkpoint::Stored& stored, cons
 
 // A loader that finds both a whole file and an index of that name takes one of them without a
 // word, which may be the old weights. Neither is ours to delete.
-void check_no_rival(aio::Context& context, const Staging::Layout& layout) {
+void check_no_rival(aio::Context& context, const AtomicOutput::Layout& layout) {
   constexpr std::string_view index_suffix = ".index.json";
   const std::set<std::string> outputs(layout.files.begin(), layout.files.end());
   for (const std::string& file : layout.files) {
@@ -133,9 +134,9 @@ ExportResult export_opened(const Opener& open, const aio::Path& destination,
                                  : plan_folder(stored.manifest, options, loose_name);
   for (const std::string& warning : plan.warnings) context.warn(warning);
 
-  Staging::Layout layout{.folder = merged ? aio::parent_directory(target) : target,
-                         .directories = plan.directories,
-                         .owns_folder = !merged};
+  AtomicOutput::Layout layout{.folder = merged ? aio::parent_directory(target) : target,
+                              .directories = plan.directories,
+                              .owns_folder = !merged};
   for (const OutputFile& file : plan.files) {
     layout.files.push_back(file.path);
     result.size_bytes += file.size_bytes;
@@ -150,16 +151,16 @@ ExportResult export_opened(const Opener& open, const aio::Path& destination,
   }
 
   return context.with_statistics([&] {
-    Staging staging(context, std::move(layout), options.overwrite);
-    const bool in_memory = aio::volume_status(context, staging.path_for(".")).in_memory;
+    AtomicOutput staged(context, std::move(layout), options.overwrite);
+    const bool in_memory = aio::volume_status(context, staged.path_for(".")).in_memory;
     for (std::span rest(plan.files); !rest.empty();) {
       const std::span batch = rest.first(std::min(rest.size(), most_open_outputs));
-      write_outputs(context, stored, staging, batch, in_memory);
+      write_outputs(context, stored, staged, batch, in_memory);
       for (const OutputFile& file : batch) finished_bytes += file.size_bytes;
       rest = rest.subspan(batch.size());
     }
     context.report({"load", 0, 0});
-    staging.publish();
+    staged.publish();
     return result;
   });
 }

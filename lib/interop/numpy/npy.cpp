@@ -141,7 +141,7 @@ Header read_header_alone(const interop::Region& file) {
   std::string start = file.read_text(0, 128);
   if (start.empty()) malformed("it is empty, probably from a failed save or download");
   if (!start.starts_with(magic.substr(0, start.size()))) {
-    interop::reject_impostor(start);
+    interop::reject_bad_download(start);
     malformed("it does not start as a .npy file does");
   }
   if (start.size() < magic.size() + 6) fail_cut_header();

@@ -74,7 +74,7 @@ std::uint64_t parse_header_length(std::string_view start, std::uint64_t file_byt
   const bool has_prefix = start.size() >= prefix_bytes;
   const auto length = has_prefix ? format::load<std::uint64_t>(bytes_of(start).data()) : 0;
   if (!has_prefix || length > max_header_bytes) {
-    interop::reject_impostor(start);
+    interop::reject_bad_download(start);
     if (start.starts_with("PK\x03\x04")) {
       malformed("it is a zip archive, such as a torch or .npz file, under another name");
     }
@@ -166,7 +166,7 @@ bool is_index_name(std::string_view name) {
 }
 
 WeightMap parse_index(std::string_view source) {
-  interop::reject_impostor(source.substr(0, 256));
+  interop::reject_bad_download(source.substr(0, 256));
   if (source.starts_with("\xFF\xFE") || source.starts_with("\xFE\xFF")) {
     malformed("it is UTF-16 text; save it as UTF-8");
   }

@@ -64,10 +64,10 @@ public:
         tasks.push_back(i);
       }
     }
-    FileScan::Plan plan{
-        .wants = [&](FileScan::Range range) { return !is_all_deflated(range); },
-        .task_count = tasks.size(),
-        .run_task = [&](std::size_t task, aio::Crew& crew) { examine(tasks[task], crew); }};
+    FileScan::Plan plan{.wants = [&](FileScan::Range range) { return !is_all_deflated(range); },
+                        .task_count = tasks.size(),
+                        .run_task = [&](std::size_t task,
+                                        aio::WorkerGroup& group) { examine(tasks[task], group); }};
     if (report_.checksummed) {
       plan.take = [&](std::uint64_t offset, std::span<const std::byte> bytes) {
         take(offset, bytes);
@@ -164,14 +164,14 @@ private:
     }
   }
 
-  void examine(std::size_t index, const aio::Crew& crew) {
+  void examine(std::size_t index, const aio::WorkerGroup& group) {
     const zip::Entry& entry = entries_[index];
     State& state = states_[index];
     Region content = scan_.region().part(entry.data_offset, entry.stored_bytes);
     if (entry.deflated()) {
       content = {std::make_shared<InflatedEntry>(scan_.region(), entry), 0, entry.size_bytes};
-      noting(state.fault, [&] { state.crc = inflated_crc(content, crew); });
-      if (state.fault || crew.stopping()) return;
+      noting(state.fault, [&] { state.crc = inflated_crc(content, group); });
+      if (state.fault || group.stopping()) return;
     }
     examine_content(index, content);
   }
@@ -185,10 +185,10 @@ private:
     });
   }
 
-  static std::uint32_t inflated_crc(const Region& content, const aio::Crew& crew) {
+  static std::uint32_t inflated_crc(const Region& content, const aio::WorkerGroup& group) {
     std::vector<std::byte> buffer(std::min<std::uint64_t>(content.size_bytes, 256 << 10));
     std::uint32_t crc = 0;
-    for (std::uint64_t done = 0; done < content.size_bytes && !crew.stopping();) {
+    for (std::uint64_t done = 0; done < content.size_bytes && !group.stopping();) {
       const std::span part =
           std::span(buffer).first(std::min(buffer.size(), content.size_bytes - done));
       content.read(done, part);

@@ -98,7 +98,7 @@ private:
   const std::string start = file.read_text(0, 256);
   if (start.empty()) malformed("the file is empty, probably from a failed save or download");
   if (!start.starts_with(local_signature.substr(0, start.size()))) {
-    interop::reject_impostor(start);
+    interop::reject_bad_download(start);
     malformed("it neither starts nor ends as a zip archive does");
   }
   malformed("the zip directory at its end is missing or damaged; the file is probably truncated, "

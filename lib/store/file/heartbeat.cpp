@@ -13,15 +13,16 @@ constexpr unsigned looks_per_timeout = 8;
 
 } // namespace
 
-Pulse::Pulse(aio::Context& context, const aio::Path& path, std::chrono::milliseconds timeout)
+Heartbeat::Heartbeat(aio::Context& context, const aio::Path& path,
+                     std::chrono::milliseconds timeout)
     : context_(context), file_(context, path, aio::Access::create) {
-  static_cast<void>(file_.try_lock()); // only a hint, for those who clear away old meetings
+  static_cast<void>(file_.try_lock()); // only a hint, for those who clear away old rendezvous
   const Clock::duration interval = std::min<Clock::duration>(
       Clock::duration(timeout) / looks_per_timeout, std::chrono::seconds(5));
   thread_ = aio::start_thread([this, interval] { beat(interval); });
 }
 
-Pulse::~Pulse() {
+Heartbeat::~Heartbeat() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -30,7 +31,7 @@ Pulse::~Pulse() {
   thread_.join();
 }
 
-void Pulse::beat(Clock::duration interval) {
+void Heartbeat::beat(Clock::duration interval) {
   bool warned = false;
   std::unique_lock lock(mutex_);
   for (std::uint64_t count = 0; !stopped_.wait_for(lock, interval, [&] { return stopping_; });) {
@@ -54,12 +55,12 @@ bool Watch::is_due() {
   return true;
 }
 
-Watch::Finding Watch::look_at(std::uint32_t rank, const aio::Path& pulse) {
+Watch::Finding Watch::look_at(std::uint32_t rank, const aio::Path& heartbeat) {
   std::optional<std::uint64_t> now;
   try {
     // Opening it makes an NFS client ask the server for its size.
     now = aio::reopening([&]() -> std::optional<std::uint64_t> {
-      const auto file = aio::File::open_if_present(context_, pulse, aio::Access::read);
+      const auto file = aio::File::open_if_present(context_, heartbeat, aio::Access::read);
       return file ? std::optional(file->status().size_bytes) : std::nullopt;
     });
   } catch (const Error& error) {

@@ -14,12 +14,12 @@ using Clock = std::chrono::steady_clock;
 // Creates a file, holds its lock, and adds a byte to it several times in each `timeout`. Others go
 // by its size, as they cannot read it where locks are mandatory.
 // It has a thread of its own, so it goes on while the rank is blocked in a sync.
-class Pulse {
+class Heartbeat {
 public:
-  Pulse(aio::Context& context, const aio::Path& path, std::chrono::milliseconds timeout);
-  Pulse(const Pulse&) = delete;
-  Pulse& operator=(const Pulse&) = delete;
-  ~Pulse();
+  Heartbeat(aio::Context& context, const aio::Path& path, std::chrono::milliseconds timeout);
+  Heartbeat(const Heartbeat&) = delete;
+  Heartbeat& operator=(const Heartbeat&) = delete;
+  ~Heartbeat();
 
 private:
   void beat(Clock::duration interval);
@@ -32,7 +32,7 @@ private:
   std::thread thread_;
 };
 
-// Follows the pulses of other ranks. It counts its looks and not the time, so a job that was
+// Follows the heartbeats of other ranks. It counts its looks and not the time, so a job that was
 // suspended as a whole takes nobody for dead.
 class Watch {
 public:
@@ -40,7 +40,7 @@ public:
 
   [[nodiscard]] bool is_due(); // true once for each round of looks
   enum class Finding { living, absent, dead };
-  Finding look_at(std::uint32_t rank, const aio::Path& pulse);
+  Finding look_at(std::uint32_t rank, const aio::Path& heartbeat);
 
 private:
   struct Record {

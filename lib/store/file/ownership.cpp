@@ -80,7 +80,7 @@ void add_named_files(aio::Context& context, const aio::Path& path, FileNames& na
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::usage) throw;
   }
-  if (manifest.has_spare) names.insert(format::spare_name(manifest.id));
+  if (manifest.has_spare) names.insert(format::backup_name(manifest.id));
   for (const ShardInfo& shard : manifest.shards) {
     names.insert(shard.name);
     if (shard.parity) names.insert(format::parity_name(shard.name));
@@ -106,7 +106,7 @@ SaveFiles own_files(aio::Context& context, const aio::Path& directory, const std
                     const SaveFiles& files, const FileNames& vouched) {
   using format::Role;
   bool real = has_check_digits(id);
-  SaveFiles own{.meetings = files.meetings};
+  SaveFiles own{.rendezvous = files.rendezvous};
   std::vector<aio::Path> manifests;
   const auto is_own_marker = [&](Role role) {
     const aio::Path path = directory / format::marker_name(id, role);
@@ -127,11 +127,11 @@ SaveFiles own_files(aio::Context& context, const aio::Path& directory, const std
     if (content == Content::gone) continue;
     (content == Content::foreign ? doubtful : own.shards).push_back(name);
     real = real || content == Content::ours;
-    if (content == Content::ours && name == format::spare_name(id)) {
+    if (content == Content::ours && name == format::backup_name(id)) {
       manifests.push_back(directory / name);
     }
   }
-  if (!real) return {.meetings = files.meetings};
+  if (!real) return {.rendezvous = files.rendezvous};
   if (doubtful.empty() || manifests.empty()) return own;
   FileNames named;
   add_named_files(context, manifests.front(), named);

@@ -18,11 +18,11 @@ std::optional<std::uint32_t> rank_in(std::string_view name, std::string_view suf
   return parsed.ec == std::errc() && parsed.ptr == end ? std::optional(rank) : std::nullopt;
 }
 
-aio::Path MeetingFolder::file_of(std::uint32_t rank, std::string_view suffix) const {
+aio::Path RendezvousFolder::file_of(std::uint32_t rank, std::string_view suffix) const {
   return (rank == 0 ? path_ : others()) / text("{}{}", rank, suffix);
 }
 
-std::vector<std::string> MeetingFolder::names_in(const aio::Path& folder) const {
+std::vector<std::string> RendezvousFolder::names_in(const aio::Path& folder) const {
   std::vector<std::string> names;
   const aio::Status status = context_.retrying([&] { return context_.os().list(folder, names); });
   if (status.cause == aio::Cause::not_found || status.cause == aio::Cause::stale) return {};
@@ -31,7 +31,7 @@ std::vector<std::string> MeetingFolder::names_in(const aio::Path& folder) const 
   return names;
 }
 
-std::vector<aio::Path> MeetingFolder::files() const {
+std::vector<aio::Path> RendezvousFolder::files() const {
   std::vector<aio::Path> found;
   for (const aio::Path& folder : {path_, others()}) {
     const auto status = aio::status_if_present(context_, folder, aio::Links::keep);
@@ -49,7 +49,7 @@ std::vector<aio::Path> MeetingFolder::files() const {
   return found;
 }
 
-bool MeetingFolder::is_abandoned() const {
+bool RendezvousFolder::is_abandoned() const {
   const std::vector<aio::Path> found = files();
   if (found.empty())
     return !is_uuid(to_utf8(path_.filename())) || aio::status_if_present(context_, others());
@@ -60,7 +60,7 @@ bool MeetingFolder::is_abandoned() const {
          std::ranges::all_of(found, std::bind_front(is_own_note, std::ref(context_)));
 }
 
-void MeetingFolder::remove() const {
+void RendezvousFolder::remove() const {
   const auto status = aio::status_if_present(context_, path_, aio::Links::keep);
   if (!status || status->type != aio::FileType::directory) return;
   for (const aio::Path& file : files()) aio::discard_file(context_, file);

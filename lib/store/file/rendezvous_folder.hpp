@@ -10,7 +10,7 @@
 
 namespace dscheckpoint::checkpoint {
 
-class MeetingFolder {
+class RendezvousFolder {
 public:
   static constexpr std::string_view call = "call";       // rank 0's word on what is to be done
   static constexpr std::string_view verdict = "verdict"; // how it ended; the first one holds
@@ -21,7 +21,7 @@ public:
   static constexpr std::string_view left = ".left";
   static constexpr std::string_view draft = ".tmp";
 
-  MeetingFolder(aio::Context& context, aio::Path path)
+  RendezvousFolder(aio::Context& context, aio::Path path)
       : context_(context), path_(std::move(path)) {}
 
   [[nodiscard]] const aio::Path& path() const { return path_; }

@@ -21,20 +21,20 @@ namespace {
 
 } // namespace
 
-Attempt::Attempt(aio::Context& context, const aio::Path& directory, bool overwrite)
+Transaction::Transaction(aio::Context& context, const aio::Path& directory, bool overwrite)
     : context_(context), directory_(directory), overwrite_(overwrite) {
   begin();
 }
 
-Attempt::Attempt(aio::Context& context, const Turn& turn, bool overwrite)
-    : context_(context), directory_(turn.directory), overwrite_(overwrite), turn_(turn) {
+Transaction::Transaction(aio::Context& context, const CallId& turn, bool overwrite)
+    : context_(context), directory_(turn.directory), overwrite_(overwrite), call_(turn) {
   begin();
 }
 
-Attempt::Attempt(aio::Context& context, const Turn& turn, std::string id)
-    : context_(context), directory_(turn.directory), turn_(turn), id_(std::move(id)) {}
+Transaction::Transaction(aio::Context& context, const CallId& turn, std::string id)
+    : context_(context), directory_(turn.directory), call_(turn), id_(std::move(id)) {}
 
-void Attempt::begin() {
+void Transaction::begin() {
   new_directories_.emplace(context_, directory_);
   check_destination();
   try {
@@ -45,19 +45,19 @@ void Attempt::begin() {
              text("another process keeps removing this save's files from {}", to_utf8(directory_)));
       }
     }
-    clear_abandoned(context_, directory_, id_, turn_ ? Spared{turn_->job_id} : Spared{});
+    clear_abandoned(context_, directory_, id_, call_ ? Spared{call_->job_id} : Spared{});
   } catch (...) {
     remove_files();
     throw;
   }
 }
 
-Attempt::~Attempt() {
+Transaction::~Transaction() {
   if (keep_files_) return;
-  turn_ && turn_->rank == 0 ? remove_for_all() : remove_files();
+  call_ && call_->rank == 0 ? remove_for_all() : remove_files();
 }
 
-void Attempt::check_destination() {
+void Transaction::check_destination() {
   if (!read_seal(context_, directory_)) return;
   if (!has_own_manifest(context_, directory_)) {
     refuse_taken(manifest_path(directory_), "it exists and belongs to no checkpoint",
@@ -72,7 +72,7 @@ void Attempt::check_destination() {
 
 // The marker gets its name by a rename, which shows before any data is written that the commit's
 // rename can work. Returns false if another save took it for abandoned before it was locked.
-bool Attempt::place_marker() {
+bool Transaction::place_marker() {
   remove_files();
   id_ = new_id();
   const aio::Path starting = directory_ / format::marker_name(id_, format::Role::starting);
@@ -99,20 +99,20 @@ bool Attempt::place_marker() {
   throw Error(aio::os_fault(renamed, starting));
 }
 
-aio::Path Attempt::claim_shard(std::uint64_t number) {
-  return claim(format::shard_name(id_, turn_ ? number * turn_->size + turn_->rank : number));
+aio::Path Transaction::claim_shard(std::uint64_t number) {
+  return claim(format::shard_name(id_, call_ ? number * call_->size + call_->rank : number));
 }
 
-bool Attempt::is_in_lane(std::string_view shard_name) const {
-  return !turn_ || format::shard_number(shard_name).value_or(0) % turn_->size == turn_->rank;
+bool Transaction::is_in_lane(std::string_view shard_name) const {
+  return !call_ || format::shard_number(shard_name).value_or(0) % call_->size == call_->rank;
 }
 
-aio::Path Attempt::claim(std::string_view name) {
+aio::Path Transaction::claim(std::string_view name) {
   const std::lock_guard lock(mutex_);
   return shards_.emplace_back(directory_ / name);
 }
 
-void Attempt::fail_fenced() const {
+void Transaction::fail_fenced() const {
   throw Error(Fault{.kind = ErrorKind::io,
                     .cause = "this save's marker is gone: another process took the save for "
                              "abandoned, or removed the folder",
@@ -122,7 +122,7 @@ void Attempt::fail_fenced() const {
 }
 
 // Locks are mandatory on SMB, so only the descriptor that holds the lock may touch the marker.
-void Attempt::stage(std::string_view manifest, bool read_back) {
+void Transaction::stage(std::string_view manifest, bool read_back) {
   aio::sync_directory(context_, directory_);
   if (!aio::status_if_present(context_, marker_)) fail_fenced();
   lock_->write(0, bytes_of(manifest));
@@ -138,7 +138,7 @@ void Attempt::stage(std::string_view manifest, bool read_back) {
 }
 
 // After a rename that reported failure, and that may have happened all the same.
-bool Attempt::is_committed() {
+bool Transaction::is_committed() {
   try {
     if (read_seal(context_, directory_) == seal_) return true;
     // If it happened and a later save has replaced it since, that one may not be durable yet.
@@ -151,7 +151,7 @@ bool Attempt::is_committed() {
   return false;
 }
 
-void Attempt::commit() {
+void Transaction::commit() {
   const aio::Path manifest = manifest_path(directory_);
   const aio::Status renamed = aio::rename_path(context_, marker_, manifest, overwrite_);
   lock_.reset(); // a mandatory lock would keep readers out of the manifest
@@ -170,14 +170,14 @@ void Attempt::commit() {
         fault.advice = "The new checkpoint is whole, but may not survive a power cut. Save again";
       });
   new_directories_->keep();
-  // Every rank has come to this meeting, so none needs the job's earlier ones.
+  // Every rank has come to this rendezvous, so none needs the job's earlier ones.
   clear_abandoned(context_, directory_, id_,
-                  turn_ ? Spared{turn_->job_id, turn_->serial} : Spared{});
+                  call_ ? Spared{call_->job_id, call_->serial} : Spared{});
   if (overwrite_) clear_replaced(context_, directory_, id_, seal_, vouched_);
 }
 
 // The marker goes last: while it is there, the next save knows that the rest is abandoned.
-void Attempt::remove_files() noexcept {
+void Transaction::remove_files() noexcept {
   bool all_gone = true;
   for (const aio::Path& shard : shards_) all_gone = aio::discard_file(context_, shard) && all_gone;
   lock_.reset();
@@ -187,7 +187,7 @@ void Attempt::remove_files() noexcept {
 }
 
 // Other ranks may still be writing, and shards without a marker would pass for committed ones.
-void Attempt::remove_for_all() noexcept {
+void Transaction::remove_for_all() noexcept {
   tidying(context_, [&] {
     const aio::Path dead = directory_ / format::marker_name(id_, format::Role::dead);
     const aio::Status renamed = aio::rename_path(context_, marker_, dead, true);

@@ -8,19 +8,19 @@
 
 namespace dscheckpoint::checkpoint {
 
-// Unless the commit may have happened, the destructor removes all that the attempt made.
-class Attempt {
+// Unless the commit may have happened, the destructor removes all that the transaction made.
+class Transaction {
 public:
   // Refuses a destination that is taken, or on which a commit could not work.
-  Attempt(aio::Context& context, const aio::Path& directory, bool overwrite);
+  Transaction(aio::Context& context, const aio::Path& directory, bool overwrite);
   // Rank 0's, for a group. On failure it removes the shards of all ranks, and leaves a dead marker
   // for the last of them to remove.
-  Attempt(aio::Context& context, const Turn& turn, bool overwrite);
+  Transaction(aio::Context& context, const CallId& turn, bool overwrite);
   // Another rank's, which joins that one. It only adds files.
-  Attempt(aio::Context& context, const Turn& turn, std::string id);
-  Attempt(const Attempt&) = delete;
-  Attempt& operator=(const Attempt&) = delete;
-  ~Attempt();
+  Transaction(aio::Context& context, const CallId& turn, std::string id);
+  Transaction(const Transaction&) = delete;
+  Transaction& operator=(const Transaction&) = delete;
+  ~Transaction();
 
   [[nodiscard]] const std::string& id() const { return id_; }
   [[nodiscard]] const aio::Path& directory() const { return directory_; }
@@ -50,7 +50,7 @@ private:
   aio::Context& context_;
   aio::Path directory_;
   bool overwrite_ = false;
-  std::optional<Turn> turn_;
+  std::optional<CallId> call_;
   std::optional<aio::NewDirectories> new_directories_;
   std::string id_;
   aio::Path marker_;
