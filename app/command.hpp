@@ -16,7 +16,7 @@ public:
   virtual ~Command() = default;
   // Names the operands and the command's own options, which it binds to its members.
   virtual void declare(Syntax& syntax) = 0;
-  // `io` holds the common options, and an on_progress that draws the bar and obeys signals.
+  // `io` holds the common options. It draws the progress bar, and lets signals cancel the work.
   // A command fails by throwing, or through Report::add_faults where it can go on.
   virtual void run(const std::vector<std::string>& operands, const IoOptions& io,
                    Report& report) = 0;

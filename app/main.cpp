@@ -102,10 +102,8 @@ void run_command(const CommandEntry& entry, const Arguments& arguments, Report& 
     return report.print(text("{}.\n\nUsage: {} [OPTIONS] {}\n{}{}", entry.summary, program,
                              syntax.operands, describe_options(syntax), syntax.details));
   }
-  io.on_progress = [&report](const Progress& progress) {
-    stop_if_signalled();
-    report.progress(progress);
-  };
+  io.on_progress = [&report](const Progress& progress) { report.progress(progress); };
+  io.cancellation = std::make_shared<CancellationToken>(stop_if_signalled);
   // The library's advice serves every caller, so it cannot name our flag.
   amending([&] { command->run(*operands, io, report); },
            [](Fault& fault) {

@@ -35,6 +35,7 @@ std::span<std::byte> Channel::acquire() {
 
 void Channel::start(std::shared_ptr<File> file, Direction direction, std::uint64_t offset,
                     std::span<std::byte> bytes, Callback callback) {
+  context_.pace(bytes.size());
   const std::uint32_t tag = free_.back();
   free_.pop_back();
   Slot& slot = slots_[tag];

@@ -1,6 +1,8 @@
 #include "aio/context.hpp"
 
+#include "aio/rate_limit.hpp"
 #include "aio/system.hpp"
+#include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 
@@ -56,7 +58,7 @@ Fault os_fault(const Status& status, const Path& path) {
 }
 
 void check(const Status& status, const Path& path) {
-  if (!status.ok()) throw Error(os_fault(status, path));
+  if (!status.ok()) throw OsError(os_fault(status, path), status.cause);
 }
 
 std::string reason(const Status& status) {
@@ -158,8 +160,34 @@ void Context::warn(const std::string& message) {
   record([&](Statistics& statistics) { add_once(statistics.warnings, message); });
 }
 
-void Context::report(const Progress& progress) const {
+void Context::report(const Progress& progress) {
+  {
+    const std::lock_guard lock(mutex_);
+    progress_ = progress;
+    reported_ = std::chrono::steady_clock::now();
+  }
+  if (options_.rate_limit) options_.rate_limit->throw_interruption();
   if (options_.on_progress) options_.on_progress(progress);
+  if (options_.cancellation) options_.cancellation->check();
+  if (second_token_ != nullptr) second_token_->check();
+}
+
+Progress Context::latest_progress() const {
+  const std::lock_guard lock(mutex_);
+  return progress_;
+}
+
+void Context::poll() {
+  if (const WorkerGroup* group = WorkerGroup::of_this_thread()) return group->leave_if_stopping();
+  std::unique_lock lock(mutex_);
+  if (std::chrono::steady_clock::now() - reported_ < report_interval) return;
+  const Progress latest = progress_;
+  lock.unlock();
+  report(latest);
+}
+
+void Context::pace(std::uint64_t size_bytes) {
+  if (options_.rate_limit) options_.rate_limit->wait_for(size_bytes, *this);
 }
 
 Statistics Context::statistics() const {

@@ -8,10 +8,22 @@
 
 namespace dscheckpoint::aio {
 
+// A call that failed, for a caller that can do something about one cause.
+class OsError : public Error {
+public:
+  OsError(Fault fault, Cause cause) : Error(std::move(fault)), cause_(cause) {}
+  [[nodiscard]] Cause cause() const { return cause_; }
+
+private:
+  Cause cause_;
+};
+
 // The fault for a failed call: its name, the OS's words and code, and advice for that cause.
 Fault os_fault(const Status& status, const Path& path);
-void check(const Status& status, const Path& path);
-std::string reason(const Status& status); // "fcntl: Invalid argument"
+void check(const Status& status, const Path& path); // throws an OsError
+std::string reason(const Status& status);           // "fcntl: Invalid argument"
+
+inline constexpr std::chrono::milliseconds report_interval(50);
 
 // Counts transient failures in a row and pauses between them, for about a second in all.
 class Backoff {
@@ -68,8 +80,16 @@ public:
   void note_memory_locked(bool locked);
   void note_fallback(const std::string& message); // each message is kept once
   void warn(const std::string& message);
-  void report(const Progress& progress) const;
   [[nodiscard]] Statistics statistics() const;
+
+  // Tells `on_progress`, and throws if the operation is to stop. Workers do not call it.
+  void report(const Progress& progress);
+  [[nodiscard]] Progress latest_progress() const;
+  // For a long loop with no progress to show, on any thread. Throws if the loop is to end.
+  void poll();
+  // A second token to check, until it is set to null. Only while no worker runs.
+  void also_obey(const CancellationToken* token) { second_token_ = token; }
+  void pace(std::uint64_t size_bytes); // before a transfer; waits if there is a rate limit
 
 private:
   friend Path locate(Context& context, const Path& typed);
@@ -77,6 +97,9 @@ private:
   IoOptions options_;
   bool anchored_ = false; // relative paths no longer depend on the working directory
   mutable std::mutex mutex_;
+  const CancellationToken* second_token_ = nullptr;
+  Progress progress_{"verify"};
+  std::chrono::steady_clock::time_point reported_ = std::chrono::steady_clock::now();
   Statistics statistics_;
   bool any_buffered_ = false;
   bool any_unlocked_ = false;

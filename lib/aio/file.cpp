@@ -17,10 +17,11 @@ Status of_open_file(Status status) {
   return status;
 }
 
-void run_blocking(Os& os, Transfer transfer) {
+void run_blocking(Context& context, Transfer transfer) {
   if (transfer.bytes().empty()) return;
-  while (!transfer.advance(os.transfer(transfer.next(0)))) {}
-  if (transfer.fault()) throw Error(*transfer.fault());
+  context.pace(transfer.bytes().size());
+  while (!transfer.advance(context.os().transfer(transfer.next(0)))) {}
+  transfer.check();
 }
 
 } // namespace
@@ -72,12 +73,12 @@ FileStatus File::status() const {
 }
 
 void File::read(std::uint64_t offset, std::span<std::byte> out) {
-  run_blocking(context_.os(), {*this, Direction::read, offset, out});
+  run_blocking(context_, {*this, Direction::read, offset, out});
 }
 
 void File::write(std::uint64_t offset, std::span<const std::byte> bytes) {
   const std::span unchanged(const_cast<std::byte*>(bytes.data()), bytes.size());
-  run_blocking(context_.os(), {*this, Direction::write, offset, unchanged});
+  run_blocking(context_, {*this, Direction::write, offset, unchanged});
 }
 
 std::string File::read_text(std::uint64_t offset, std::size_t size_bytes) {
@@ -150,7 +151,9 @@ Operation Transfer::next(std::uint32_t tag) {
 bool Transfer::advance(const Completion& completion) {
   if (!completion.status.ok()) {
     if (recover(completion.status)) return false;
-    give_up(os_fault(of_open_file(completion.status), file_->path()));
+    const Status status = of_open_file(completion.status);
+    cause_ = status.cause;
+    give_up(os_fault(status, file_->path()));
     return true;
   }
   const bool is_short = completion.bytes_done < asked_;
@@ -174,6 +177,10 @@ bool Transfer::advance(const Completion& completion) {
     return true;
   }
   return done_ == bytes_.size();
+}
+
+void Transfer::check() const {
+  if (fault_) throw OsError(*fault_, cause_);
 }
 
 bool Transfer::recover(const Status& status) {

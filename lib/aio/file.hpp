@@ -82,6 +82,7 @@ public:
   [[nodiscard]] bool advance(const Completion& completion);
 
   [[nodiscard]] const std::optional<Fault>& fault() const { return fault_; }
+  void check() const; // throws the fault, as an OsError
   [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
   [[nodiscard]] std::uint64_t bytes_done() const { return done_; }
   [[nodiscard]] std::uint64_t short_count() const { return short_count_; }
@@ -103,6 +104,7 @@ private:
   std::uint64_t short_count_ = 0;
   Backoff backoff_;
   std::optional<Fault> fault_;
+  Cause cause_ = Cause::other;
 };
 
 } // namespace dscheckpoint::aio

@@ -7,6 +7,28 @@
 #include <thread>
 
 namespace dscheckpoint::aio {
+namespace {
+
+struct WorkerStopped : std::exception {};
+
+const WorkerGroup*& this_threads_group() {
+  thread_local const WorkerGroup* group = nullptr;
+  return group;
+}
+
+} // namespace
+
+const WorkerGroup* WorkerGroup::of_this_thread() { return this_threads_group(); }
+
+std::optional<std::uint64_t> WorkerGroup::Tickets::take() {
+  if (group_.stopping()) return std::nullopt;
+  const std::uint64_t number = next_++;
+  return number < count_ ? std::optional(number) : std::nullopt;
+}
+
+void WorkerGroup::leave_if_stopping() const {
+  if (stopping_) throw WorkerStopped();
+}
 
 void WorkerGroup::fail(Fault fault) {
   stopping_ = true;
@@ -19,6 +41,8 @@ void WorkerGroup::guarded(const std::function<void()>& work) {
     work();
   } catch (const Error& error) {
     for (const Fault& fault : error.faults()) fail(fault);
+  } catch (const WorkerStopped&) {
+    return; // what stopped the group is recorded already
   } catch (...) {
     stopping_ = true;
     const std::lock_guard lock(mutex_);
@@ -39,6 +63,7 @@ void WorkerGroup::run(unsigned workers, const std::function<void(unsigned)>& wor
   for (unsigned worker = 0; worker < workers && !stopping_; ++worker) {
     guarded([&] {
       threads.push_back(start_thread([&, worker] {
+        this_threads_group() = this;
         guarded([&] { work(worker); });
         const std::lock_guard lock(mutex_);
         ++ended;
@@ -46,7 +71,6 @@ void WorkerGroup::run(unsigned workers, const std::function<void(unsigned)>& wor
       }));
     });
   }
-  constexpr std::chrono::milliseconds report_interval(50);
   std::unique_lock lock(mutex_);
   while (!worker_ended.wait_for(lock, report_interval, [&] { return ended == threads.size(); })) {
     lock.unlock();
@@ -58,6 +82,14 @@ void WorkerGroup::run(unsigned workers, const std::function<void(unsigned)>& wor
   report();
   if (foreign_) std::rethrow_exception(foreign_);
   if (!faults_.empty()) throw Error(std::move(faults_));
+}
+
+void WorkerGroup::for_each(std::size_t count, std::size_t scratch_bytes, const Job& job) {
+  Tickets tickets(*this, count);
+  run(count == 0 ? 0 : context_.staffing(count, scratch_bytes).workers, [&](unsigned /*worker*/) {
+    std::vector<std::byte> scratch(scratch_bytes);
+    while (const std::optional<std::uint64_t> index = tickets.take()) job(*index, scratch);
+  });
 }
 
 } // namespace dscheckpoint::aio

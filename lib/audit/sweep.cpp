@@ -51,12 +51,8 @@ public:
       sets_[side]->read(ranges_[side]);
       ranges_[side].clear();
     }
-    aio::WorkerGroup group(session_.context, {}, 0);
-    std::atomic<std::size_t> next{0};
-    group.run(session_.context.staffing(chunks_.size(), 0).workers, [&](unsigned) {
-      for (std::size_t i = next++; i < chunks_.size() && !group.stopping(); i = next++) {
-        visit_(chunks_[i]);
-      }
+    aio::WorkerGroup(session_.context, {}, 0).for_each(chunks_.size(), 0, [&](std::size_t i, auto) {
+      visit_(chunks_[i]);
     });
     chunks_.clear();
     session_.overall->bytes_done += std::exchange(used_bytes_, 0);

@@ -5,6 +5,7 @@
 #include "audit/walk.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/read/load.hpp"
+#include "checkpoint/write/sources.hpp"
 #include "dscheckpoint/audit.hpp"
 #include "interop/safetensors/safetensors.hpp"
 
@@ -115,24 +116,14 @@ public:
   [[nodiscard]] std::string_view format() const override { return format_; }
   [[nodiscard]] const Manifest& manifest() const override { return manifest_; }
   [[nodiscard]] Manifest take_manifest() override { return std::move(manifest_); }
-  void confirm() const override { interop::confirm_foreign(contents_); }
+  void confirm() const override { checkpoint::check_sources_unchanged(contents_); }
 
   // One thread takes a whole range: a compressed entry can only be read from its start.
   void read(std::span<const TensorRange> ranges) override {
-    aio::Context& context = files_.context();
-    const auto group = std::make_shared<aio::WorkerGroup>(context, "load", 0);
-    files_.poll.stopping = [group] { return group->stopping(); };
-    std::atomic<std::size_t> next{0};
-    group->run(context.staffing(ranges.size(), 0).workers, [&](unsigned) {
-      try {
-        for (std::size_t i = next++; i < ranges.size() && !group->stopping(); i = next++) {
+    aio::WorkerGroup(files_.context(), "load", 0)
+        .for_each(ranges.size(), 0, [&](std::size_t i, auto) {
           contents_.tensors[ranges[i].tensor].data.read(ranges[i].offset, ranges[i].out);
-        }
-      } catch (const Error& error) {
-        // The group throws what stopped it, to which a cancelled read adds nothing.
-        if (error.kind() != ErrorKind::interrupted || !group->stopping()) throw;
-      }
-    });
+        });
   }
 
 private:

@@ -1,7 +1,7 @@
 // verify_paths(): a verdict on each thing that the walk finds.
 #include "aio/paths.hpp"
+#include "aio/rate_limit.hpp"
 #include "audit/nonfinite.hpp"
-#include "audit/rate_limit.hpp"
 #include "audit/walk.hpp"
 #include "base/text.hpp"
 #include "checkpoint/read/verify.hpp"
@@ -74,7 +74,7 @@ bool has_vanished(aio::Context& context, const aio::Path& path) {
 
 void verify_paths(const std::vector<std::filesystem::path>& paths, const VerifyOptions& options,
                   const std::function<void(const Verdict&)>& on_verdict) {
-  const IoOptions io = auditing::with_rate_limit(options.io, options.max_bytes_per_second);
+  const IoOptions io = aio::with_rate_limit(options.io, options.max_bytes_per_second);
   aio::Context context(io);
   for (const aio::Path& root : paths) {
     auditing::walk(context, root, options.recursive, [&](const auditing::Find& find) {

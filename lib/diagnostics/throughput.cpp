@@ -46,12 +46,12 @@ void sweep_file(aio::Context& context, const std::shared_ptr<aio::File>& file,
   const std::size_t block_bytes = context.options().block_size_bytes;
   const auto staffing = context.staffing(divide_up(size_bytes, block_bytes), block_bytes);
   const auto direction = to_write != nullptr ? aio::Direction::write : aio::Direction::read;
-  std::atomic<std::uint64_t> next{0};
   aio::WorkerGroup group(context, to_write != nullptr ? "write" : "read", size_bytes);
+  aio::WorkerGroup::Tickets blocks(group, divide_up(size_bytes, block_bytes));
   group.run(staffing.workers, [&](unsigned /*worker*/) {
     aio::Channel channel(context, staffing.depth, block_bytes);
-    for (std::uint64_t at = 0;
-         !group.stopping() && (at = next.fetch_add(block_bytes)) < size_bytes;) {
+    while (const std::optional<std::uint64_t> number = blocks.take()) {
+      const std::uint64_t at = *number * block_bytes;
       const std::span block = channel.acquire().first(std::min(block_bytes, size_bytes - at));
       if (to_write != nullptr) to_write->fill(at, block);
       channel.start(file, direction, at, block, [&, at](const aio::Transfer& done) {

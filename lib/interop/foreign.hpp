@@ -50,8 +50,4 @@ Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind)
 // What a save of this folder would store.
 Contents open_folder(OpenFiles& files, const aio::Path& folder);
 
-// Call this after the last read of what those two returned, and before trusting any: it throws
-// unless the files are unchanged and their CRCs match. Bytes not read yet are read now.
-void confirm_foreign(const Contents& contents);
-
 } // namespace dscheckpoint::interop

@@ -1,5 +1,6 @@
 // The parsers of torch and NumPy files, and the conversion behind them.
 #include "checkpoint/write/manifest_builder.hpp"
+#include "checkpoint/write/sources.hpp"
 #include "fuzz/foreign_seeds.hpp"
 #include "fuzz/target.hpp"
 #include "interop/check/file_check.hpp"
@@ -44,7 +45,7 @@ void convert_and_read(std::string file, ForeignKind kind) {
     ensure(std::ranges::equal(end, std::span(whole).subspan(size / 3)),
            "the bytes do not depend on where a read starts");
   }
-  interop::confirm_foreign(contents);
+  checkpoint::check_sources_unchanged(contents);
 }
 
 // What a check does with a pickle.

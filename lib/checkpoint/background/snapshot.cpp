@@ -3,10 +3,10 @@
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "checkpoint/write/sources.hpp"
 
 #include <algorithm>
 #include <cstring>
-#include <unordered_set>
 
 namespace dscheckpoint::checkpoint {
 
@@ -57,31 +57,31 @@ void Snapshot::read_originals(std::uint64_t offset, std::span<std::byte> out) co
 
 void Snapshot::copy(std::uint64_t begin, std::uint64_t end, unsigned threads) {
   constexpr std::uint64_t share_bytes = std::uint64_t{8} << 20;
-  std::atomic<std::uint64_t> next{std::max(begin, in_place_bytes_)};
-  if (next >= end) return;
-  const auto work = [&](unsigned /*worker*/) {
-    for (std::uint64_t at = 0; (at = next.fetch_add(share_bytes)) < end;) {
-      for (const std::uint64_t stop = std::min(at + share_bytes, end); at < stop;) {
-        const std::span out = staged(at, stop - at);
-        read_originals(at, out);
-        at += out.size();
-      }
+  begin = std::max(begin, in_place_bytes_);
+  if (begin >= end) return;
+  const auto copy_share = [&](std::size_t index, std::span<std::byte> /*scratch*/) {
+    std::uint64_t at = begin + index * share_bytes;
+    for (const std::uint64_t stop = std::min(at + share_bytes, end); at < stop;) {
+      const std::span out = staged(at, stop - at);
+      read_originals(at, out);
+      at += out.size();
     }
   };
   try {
-    const aio::Context context({.threads = threads});
-    const unsigned workers = context.staffing(divide_up(end - next, share_bytes), 0).workers;
-    workers == 1 ? work(0) : aio::WorkerGroup(context, "capture", 0).run(workers, work);
+    aio::Context context({.threads = threads});
+    const std::size_t count = divide_up(end - begin, share_bytes);
+    if (context.staffing(count, 0).workers > 1) {
+      return aio::WorkerGroup(context, "capture", 0).for_each(count, 0, copy_share);
+    }
+    for (std::size_t index = 0; index < count; ++index) copy_share(index, {});
   } catch (...) {
     reject(std::current_exception());
   }
 }
 
 void Snapshot::check_sources(std::span<const Part> parts) {
-  std::unordered_set<const Source*> checked{nullptr};
-  for (const Part& part : parts) {
-    if (checked.insert(part.original.source()).second) part.original.source()->check_unchanged();
-  }
+  SourceCheck check;
+  for (const Part& part : parts) check(part.original);
 }
 
 void Snapshot::copy_eager(unsigned threads) {

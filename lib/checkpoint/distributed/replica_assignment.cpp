@@ -8,7 +8,6 @@
 #include "format/checksum.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <unordered_map>
 
 namespace dscheckpoint::checkpoint {
@@ -49,24 +48,15 @@ std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const 
     total_bytes += data->size_bytes();
   }
   std::vector<Checksum> sums(chunks.size());
-  std::atomic<std::size_t> next{0};
   aio::WorkerGroup group(context, "compare", total_bytes);
-  const auto work = [&](unsigned /*worker*/) {
-    std::vector<std::byte> buffer;
-    for (std::size_t i = 0; !group.stopping() && (i = next++) < chunks.size();) {
-      const auto [data, offset, size] = chunks[i];
-      if (data->memory() != nullptr) {
-        sums[i] = format::checksum({data->memory() + offset, size});
-      } else {
-        buffer.resize(size);
-        data->read(offset, buffer);
-        sums[i] = format::checksum(buffer);
-      }
-      group.advance(size);
-    }
+  const auto hash = [&](std::size_t i, std::span<std::byte> buffer) {
+    const auto [data, offset, size] = chunks[i];
+    if (data->memory() == nullptr) data->read(offset, buffer.first(size));
+    sums[i] = format::checksum(
+        {data->memory() == nullptr ? buffer.data() : data->memory() + offset, size});
+    group.advance(size);
   };
-  const std::uint64_t jobs = divide_up(total_bytes, digest_chunk_bytes);
-  if (jobs > 0) group.run(context.staffing(jobs, digest_chunk_bytes).workers, work);
+  if (!chunks.empty()) group.for_each(chunks.size(), digest_chunk_bytes, hash);
 
   std::vector<Checksum> digests;
   std::span<const Checksum> rest(sums);

@@ -42,15 +42,11 @@ std::multimap<BlockKey, PlannedBlock*> hash_blocks(aio::Context& context,
     buffer_bytes = std::max(buffer_bytes, round_up(block->size_bytes));
   }
   std::vector<Checksum> checksums(blocks.size());
-  std::atomic<std::size_t> next{0};
   aio::WorkerGroup group(context, "compare", total_bytes);
-  group.run(context.staffing(blocks.size(), buffer_bytes).workers, [&](unsigned /*worker*/) {
-    std::vector<std::byte> buffer(buffer_bytes);
-    for (std::size_t i = 0; !group.stopping() && (i = next++) < blocks.size();) {
-      block_plan.gather(*blocks[i], buffer);
-      checksums[i] = format::pad_and_checksum(buffer, blocks[i]->size_bytes);
-      group.advance(blocks[i]->size_bytes);
-    }
+  group.for_each(blocks.size(), buffer_bytes, [&](std::size_t i, std::span<std::byte> buffer) {
+    block_plan.gather(*blocks[i], buffer);
+    checksums[i] = format::pad_and_checksum(buffer, blocks[i]->size_bytes);
+    group.advance(blocks[i]->size_bytes);
   });
   std::multimap<BlockKey, PlannedBlock*> by_content;
   for (std::size_t i = 0; i < blocks.size(); ++i) {

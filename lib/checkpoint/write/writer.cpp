@@ -9,11 +9,11 @@
 #include "checkpoint/write/incremental.hpp"
 #include "checkpoint/write/parity_writer.hpp"
 #include "checkpoint/write/shard_writer.hpp"
+#include "checkpoint/write/sources.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 
 #include <chrono>
-#include <unordered_set>
 
 namespace dscheckpoint {
 namespace checkpoint {
@@ -43,15 +43,6 @@ std::uint64_t shard_bytes_for(const aio::Context& context, const aio::VolumeStat
   if (!volume.serial_writes) return limit;
   const std::uint64_t share = total / context.staffing(blocks.size(), block_bytes).workers;
   return std::min(limit, std::max(smallest_share, share + block_bytes));
-}
-
-void check_sources_unchanged(const Contents& contents) {
-  std::unordered_set<const Source*> checked{nullptr};
-  const auto check = [&](const Data& data) {
-    if (checked.insert(data.source()).second) data.source()->check_unchanged();
-  };
-  for (const TensorData& tensor : contents.tensors) check(tensor.data);
-  for (const FileData& file : contents.files) check(file.data);
 }
 
 void read_back(aio::Context& context, const Stored& stored) {

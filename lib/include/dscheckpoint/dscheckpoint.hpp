@@ -4,6 +4,7 @@
 #include "dscheckpoint/aio.hpp"
 #include "dscheckpoint/audit.hpp"
 #include "dscheckpoint/background.hpp"
+#include "dscheckpoint/cancellation.hpp"
 #include "dscheckpoint/files.hpp"
 #include "dscheckpoint/group.hpp"
 #include "dscheckpoint/limits.hpp"

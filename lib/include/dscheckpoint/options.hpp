@@ -1,6 +1,8 @@
 // Settings that every operation takes, and the statistics that every operation returns.
 #pragma once
 
+#include "dscheckpoint/cancellation.hpp"
+
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -14,7 +16,8 @@ namespace dscheckpoint {
 
 namespace aio {
 class Os;
-}
+class RateLimit;
+} // namespace aio
 
 // `automatic` falls back to `threads`. Any other choice is an error where it is unavailable.
 enum class Backend { automatic, uring, threads, iocp };
@@ -23,7 +26,15 @@ std::string_view to_string(Backend backend);
 std::optional<Backend> parse_backend(std::string_view name);
 
 struct Progress {
-  std::string_view phase; // "save", "load" or "verify"
+  // "save", "load", "verify"
+  // "compare"        hashing blocks, to find those that a base or another rank has too
+  // "parity"         checking a parity file
+  // "survey"         finding the sound pages of a damaged shard
+  // "repair"         writing that shard anew
+  // "resume"         waiting for the other ranks to agree on a step
+  // "write", "read"  the raw transfers of the command `bench`
+  // The audits in audit.hpp name theirs after the call. A later release may add more.
+  std::string_view phase;
   std::uint64_t bytes_done = 0;
   std::uint64_t bytes_total = 0;
 };
@@ -45,6 +56,10 @@ struct IoOptions {
 
   // The operating system to use; null means the real one. The type is not part of the public API.
   std::shared_ptr<aio::Os> os;
+
+  std::shared_ptr<const CancellationToken> cancellation; // none if null
+
+  std::shared_ptr<aio::RateLimit> rate_limit; // nor is this type part of the public API
 };
 
 struct Statistics {

@@ -92,9 +92,9 @@ FileScan::Outcome FileScan::read_all(const Plan& plan) {
   Outcome outcome;
   std::mutex mutex;
   std::atomic<bool> gave_up{false};
-  std::atomic<std::uint64_t> next_block{0};
-  std::atomic<std::size_t> next_task{0};
   aio::WorkerGroup group(context_, "verify", size);
+  aio::WorkerGroup::Tickets blocks(group, block_count);
+  aio::WorkerGroup::Tickets tasks(group, plan.task_count);
 
   const auto finish_block = [&](std::uint64_t offset, const aio::Transfer& transfer) {
     group.advance(transfer.bytes().size());
@@ -107,10 +107,10 @@ FileScan::Outcome FileScan::read_all(const Plan& plan) {
     aio::Channel channel(context_, staffing.depth, block_bytes);
     while (true) {
       const std::span buffer = channel.acquire();
-      const std::uint64_t block = next_block++;
-      if (block >= block_count || group.stopping() || gave_up) break;
-      const bool whole = block < whole_count;
-      const std::uint64_t offset = whole ? block * block_bytes : whole_bytes;
+      const std::optional<std::uint64_t> block = blocks.take();
+      if (!block || gave_up) break;
+      const bool whole = *block < whole_count;
+      const std::uint64_t offset = whole ? *block * block_bytes : whole_bytes;
       const Range range{offset,
                         whole ? std::min(block_bytes, whole_bytes - offset) : size - offset};
       if (plan.wants && !plan.wants(range)) {
@@ -124,10 +124,8 @@ FileScan::Outcome FileScan::read_all(const Plan& plan) {
     channel.drain();
   };
   const auto run_tasks = [&] {
-    for (std::size_t task = next_task++; task < plan.task_count && !group.stopping() && !gave_up;
-         task = next_task++) {
-      plan.run_task(task, group);
-    }
+    for (auto task = tasks.take(); task && !gave_up; task = tasks.take())
+      plan.run_task(*task, group);
   };
   group.run(staffing.workers + task_workers,
             [&](unsigned worker) { worker < staffing.workers ? read_blocks() : run_tasks(); });

@@ -25,7 +25,7 @@ void check_by_kind(aio::Context& context, FileScan& scan, FileCheck& check) {
   case ForeignKind::torch_legacy: return check_legacy_torch(scan, check);
   case ForeignKind::safetensors: return check_safetensors(scan, check);
   case ForeignKind::npy: {
-    const std::uint64_t count = numpy::check_arrays(scan.region(), Poller(context));
+    const std::uint64_t count = numpy::check_arrays(scan.region(), [&] { context.poll(); });
     scan_unchecksummed(scan, {}, check);
     check.report.tensor_count = count;
     return;

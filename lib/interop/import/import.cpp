@@ -158,11 +158,4 @@ Contents open_folder(OpenFiles& files, const aio::Path& folder) {
   return describe_sources(files, collect_sources(files, {folder}, {}));
 }
 
-void confirm_foreign(const Contents& contents) {
-  std::unordered_set<const Source*> checked{nullptr};
-  for (const TensorData& tensor : contents.tensors) {
-    if (checked.insert(tensor.data.source()).second) tensor.data.source()->check_unchanged();
-  }
-}
-
 } // namespace dscheckpoint::interop

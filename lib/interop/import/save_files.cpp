@@ -12,46 +12,6 @@ namespace dscheckpoint {
 namespace interop {
 namespace {
 
-// The writer reads the sources on threads of its own, and one read may gather gigabytes. This
-// tells those reads when the progress callback has cancelled the save.
-class Cancellation {
-public:
-  IoOptions watching(IoOptions options) {
-    if (!options.on_progress) return options;
-    options.on_progress = [this, inner = std::move(options.on_progress)](const Progress& progress) {
-      try {
-        inner(progress);
-      } catch (...) {
-        if (!reason_) reason_ = std::current_exception();
-        requested_ = true;
-        throw;
-      }
-    };
-    return options;
-  }
-
-  [[nodiscard]] bool stops_read() {
-    if (requested_) stopped_read_ = true;
-    return stopped_read_;
-  }
-
-  // Throws the callback's exception in place of an `error` that stopped reads have added to.
-  void throw_reason(const Error& error) const {
-    if (!stopped_read_) return;
-    try {
-      std::rethrow_exception(reason_);
-    } catch (Error& reason) {
-      if (error.statistics() != nullptr) reason.set_statistics(*error.statistics());
-      throw;
-    }
-  }
-
-private:
-  std::exception_ptr reason_;
-  std::atomic<bool> requested_{false};
-  std::atomic<bool> stopped_read_{false};
-};
-
 // A group's save has a context of its own, which does not see the reading of the sources.
 Statistics with_reading(Statistics saving, const Statistics& reading) {
   for (const auto counter : {&Statistics::bytes_read, &Statistics::transfers,
@@ -69,19 +29,12 @@ Statistics with_reading(Statistics saving, const Statistics& reading) {
 
 class FileSave {
 public:
-  explicit FileSave(SaveOptions options) : options_(std::move(options)) {
-    options_.io = cancellation_.watching(std::move(options_.io));
-  }
+  explicit FileSave(SaveOptions options) : options_(std::move(options)) {}
 
   SaveResult run(const std::vector<aio::Path>& sources, const aio::Path& checkpoint,
                  const Metadata& metadata) {
-    try {
-      return checkpoint::has_group(options_) ? run_in_group(sources, checkpoint, metadata)
-                                             : run_alone(sources, checkpoint, metadata);
-    } catch (const Error& error) {
-      cancellation_.throw_reason(error);
-      throw;
-    }
+    return checkpoint::has_group(options_) ? run_in_group(sources, checkpoint, metadata)
+                                           : run_alone(sources, checkpoint, metadata);
   }
 
 private:
@@ -128,7 +81,6 @@ private:
     paths.reserve(sources.size());
     for (const aio::Path& source : sources) paths.push_back(aio::locate(*context_, source));
     OpenFiles& files = files_.emplace(*context_);
-    files.poll.stopping = [this] { return cancellation_.stops_read(); };
     const SourceTree tree = collect_sources(files, paths, directory);
     Contents contents = describe_sources(files, tree, checkpoint::has_group(options_));
     contents.metadata = metadata;
@@ -136,7 +88,6 @@ private:
     return contents;
   }
 
-  Cancellation cancellation_;
   SaveOptions options_;
   std::optional<aio::Context> context_; // made late: bad options must reach the other ranks too
   std::optional<OpenFiles> files_;

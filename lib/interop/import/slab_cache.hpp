@@ -1,12 +1,14 @@
 // The parts of transposed and strided views that have been gathered, and are still being read.
 #pragma once
 
+#include "aio/context.hpp"
 #include "dscheckpoint/aio.hpp"
-#include "interop/poll.hpp"
 
 #include <list>
 
 namespace dscheckpoint::interop {
+
+using Poll = std::function<void()>; // as aio::Context::poll()
 
 // One block of a transposed matrix takes a few bytes from every row of the file. Gathering a slab
 // of many blocks at once makes those reads fewer and longer. Threads may share the cache.

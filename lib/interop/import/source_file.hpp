@@ -2,7 +2,6 @@
 #pragma once
 
 #include "aio/file.hpp"
-#include "interop/poll.hpp"
 #include "interop/region.hpp"
 
 #include <deque>
@@ -12,13 +11,13 @@ namespace dscheckpoint::interop {
 // The most recently used files of one save.
 class OpenFiles {
 public:
-  explicit OpenFiles(aio::Context& context) : poll(context), context_(context) {}
+  explicit OpenFiles(aio::Context& context) : context_(context) {}
 
   [[nodiscard]] aio::Context& context() const { return context_; }
   // Throws if it has to open the file and finds that its status is no longer `expected`.
   std::shared_ptr<aio::File> get(const aio::Path& path, const aio::FileStatus& expected);
 
-  Poller poll; // called before every read of a SourceFile
+  void poll() const { context_.poll(); } // before every read of a SourceFile
 
 private:
   aio::Context& context_;

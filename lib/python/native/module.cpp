@@ -119,7 +119,7 @@ void check_signals() {
 }
 
 IoOptions interruptible(IoOptions options) {
-  options.on_progress = [](const Progress& /*progress*/) { check_signals(); };
+  options.cancellation = std::make_shared<CancellationToken>(check_signals);
   return options;
 }
 

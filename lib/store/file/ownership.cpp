@@ -7,6 +7,7 @@
 #include "format/checksum.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
+#include "format/notes.hpp"
 #include "format/shard.hpp"
 
 #include <algorithm>
