@@ -160,7 +160,7 @@ void Context::warn(const std::string& message) {
   record([&](Statistics& statistics) { add_once(statistics.warnings, message); });
 }
 
-void Context::report(const Progress& progress) {
+void Context::report(Progress progress) {
   {
     const std::lock_guard lock(mutex_);
     progress_ = progress;

@@ -83,7 +83,7 @@ public:
   [[nodiscard]] Statistics statistics() const;
 
   // Tells `on_progress`, and throws if the operation is to stop. Workers do not call it.
-  void report(const Progress& progress);
+  void report(Progress progress);
   [[nodiscard]] Progress latest_progress() const;
   // For a long loop with no progress to show, on any thread. Throws if the loop is to end.
   void poll();

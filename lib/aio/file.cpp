@@ -21,7 +21,7 @@ void run_blocking(Context& context, Transfer transfer) {
   if (transfer.bytes().empty()) return;
   context.pace(transfer.bytes().size());
   while (!transfer.advance(context.os().transfer(transfer.next(0)))) {}
-  transfer.check();
+  if (const std::optional<OsError> error = transfer.error()) throw OsError(*error);
 }
 
 } // namespace
@@ -179,8 +179,8 @@ bool Transfer::advance(const Completion& completion) {
   return done_ == bytes_.size();
 }
 
-void Transfer::check() const {
-  if (fault_) throw OsError(*fault_, cause_);
+std::optional<OsError> Transfer::error() const {
+  return fault_ ? std::optional(OsError(*fault_, cause_)) : std::nullopt;
 }
 
 bool Transfer::recover(const Status& status) {

@@ -82,7 +82,7 @@ public:
   [[nodiscard]] bool advance(const Completion& completion);
 
   [[nodiscard]] const std::optional<Fault>& fault() const { return fault_; }
-  void check() const; // throws the fault, as an OsError
+  [[nodiscard]] std::optional<OsError> error() const; // the same, with its cause
   [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
   [[nodiscard]] std::uint64_t bytes_done() const { return done_; }
   [[nodiscard]] std::uint64_t short_count() const { return short_count_; }

@@ -25,13 +25,21 @@ private:
   Path folder_;
 };
 
+// Unlike to_utf8(), it also takes a Windows path that is not valid Unicode.
+std::string ascii_of(const Path& path) {
+  std::string out;
+  for (const auto unit : path.native())
+    out += unit > 0 && unit <= '~' ? static_cast<char>(unit) : '?';
+  return out;
+}
+
 // The scheme of a URL, or empty. Python's pathlib turns "s3://bucket" into "s3:/bucket", and
 // joining paths can leave a URL in the middle of one.
 std::string url_scheme(const Path& typed) {
-  const std::string spelling = to_utf8(typed);
+  const std::string spelling = ascii_of(typed);
   std::size_t end = spelling.find("://");
   if (end == std::string::npos && !typed.has_root_path()) {
-    const std::string first = to_utf8(*typed.begin());
+    const std::string first = ascii_of(*typed.begin());
     if (first.ends_with(':') && first.size() < spelling.size()) end = first.size() - 1;
   }
   if (end == std::string::npos || (end == 1 && typed.has_root_name())) return {};

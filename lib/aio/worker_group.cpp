@@ -80,8 +80,9 @@ void WorkerGroup::run(unsigned workers, const std::function<void(unsigned)>& wor
   lock.unlock();
   for (std::thread& thread : threads) thread.join();
   report();
+  lock.lock(); // a thread that is no worker may still record a failure
   if (foreign_) std::rethrow_exception(foreign_);
-  if (!faults_.empty()) throw Error(std::move(faults_));
+  if (!faults_.empty()) throw Error(faults_);
 }
 
 void WorkerGroup::for_each(std::size_t count, std::size_t scratch_bytes, const Job& job) {

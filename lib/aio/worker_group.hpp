@@ -29,6 +29,7 @@ public:
   public:
     Tickets(const WorkerGroup& group, std::uint64_t count) : group_(group), count_(count) {}
     [[nodiscard]] std::optional<std::uint64_t> take();
+    [[nodiscard]] bool all_taken() const { return next_ >= count_; }
 
   private:
     const WorkerGroup& group_;

@@ -1,10 +1,10 @@
 // diff(): pairs tensors by name, and compares their elements.
-#include "aio/location.hpp"
 #include "audit/sweep.hpp"
 #include "audit/values.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/read/pattern_set.hpp"
 #include "dscheckpoint/audit.hpp"
+#include "store/registry.hpp"
 
 #include <algorithm>
 
@@ -129,8 +129,8 @@ private:
 DiffResult diff(const std::filesystem::path& before, const std::filesystem::path& after,
                 const DiffOptions& options) {
   auditing::Session session(options.io);
-  const aio::Path first = aio::locate(session.context, before);
-  const aio::Path second = aio::locate(session.context, after);
+  const aio::Path first = store::locate(session.context, before);
+  const aio::Path second = store::locate(session.context, after);
   const auto one = auditing::open_tensors(session.context, first);
   const auto other = auditing::open_tensors(session.context, second);
   if (one->tensors().empty() && other->tensors().empty()) {

@@ -1,11 +1,11 @@
 // inspect(), and the digest. docs/auditing.md defines it, and that definition never changes.
-#include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "audit/sweep.hpp"
 #include "base/numbers.hpp"
 #include "base/text.hpp"
 #include "dscheckpoint/audit.hpp"
 #include "format/checksum.hpp"
+#include "store/registry.hpp"
 
 #include <algorithm>
 #include <numeric>
@@ -67,7 +67,7 @@ std::string digest_whole(const std::vector<TensorInfo>& tensors,
 
 Inspection inspect(const std::filesystem::path& path, const InspectOptions& options) {
   auditing::Session session(options.io);
-  const auto set = auditing::open_tensors(session.context, aio::locate(session.context, path));
+  const auto set = auditing::open_tensors(session.context, store::locate(session.context, path));
   return session.context.with_statistics([&] {
     Inspection result{.format = std::string(set->format())};
     if (options.digest) {

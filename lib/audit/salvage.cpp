@@ -3,7 +3,7 @@
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/read/pattern_set.hpp"
-#include "checkpoint/read/verify.hpp"
+#include "checkpoint/repair/diagnosis.hpp"
 #include "checkpoint/repair/manifest_backup.hpp"
 #include "dscheckpoint/audit.hpp"
 #include "interop/export/export.hpp"
@@ -64,7 +64,7 @@ public:
       : context_(options.io), destination_(std::move(destination)), options_(options),
         only_(options.only), to_one_file_(to_utf8(destination_).ends_with(safetensors::extension) ||
                                           to_utf8(destination_).ends_with(".npz")) {
-    const aio::Path directory = aio::locate(context_, checkpoint);
+    const aio::Path directory = store::locate(context_, checkpoint);
     aio::locate(context_, destination_);
     options_.io = context_.options(); // so that each export starts from the same folder
     checkpoint::Recovered found = checkpoint::open_or_recover(context_, directory);
@@ -77,7 +77,7 @@ public:
   SalvageResult run() {
     std::vector<Fault> faults = try_export();
     if (!faults.empty() || !result_.faults.empty()) {
-      const VerifyReport report = checkpoint::verify_in(context_, stored_.directory);
+      const VerifyReport report = checkpoint::diagnose(context_, stored_.directory);
       result_.repairable = report.repairable;
       if (!faults.empty()) note_losses(report.faults);
     }
@@ -173,7 +173,7 @@ private:
   }
 
   aio::Context context_;
-  checkpoint::Stored stored_;
+  store::Stored stored_;
   aio::Path destination_;
   ExportOptions options_;
   checkpoint::PatternSet only_; // as it was asked

@@ -61,7 +61,7 @@ Box box_from(const Shape& shape, std::uint64_t first, std::uint64_t most) {
 class StoredTensors final : public TensorSet {
 public:
   StoredTensors(aio::Context& context, const aio::Path& directory)
-      : context_(context), stored_(checkpoint::open_stored(context, directory)) {}
+      : context_(context), stored_(store::open_stored(context, directory)) {}
 
   [[nodiscard]] std::string_view format() const override { return native_format; }
   [[nodiscard]] const Manifest& manifest() const override { return stored_.manifest; }
@@ -89,7 +89,7 @@ public:
 
 private:
   aio::Context& context_;
-  checkpoint::Stored stored_;
+  store::Stored stored_;
 };
 
 class ForeignTensors final : public TensorSet {
@@ -151,6 +151,7 @@ std::unique_ptr<TensorSet> open_tensors(aio::Context& context, const aio::Path& 
 }
 
 std::unique_ptr<TensorSet> open_tensors(aio::Context& context, const aio::Path& path) {
+  if (!store::is_file_path(path)) return std::make_unique<StoredTensors>(context, path);
   if (aio::path_status(context, path).type != aio::FileType::directory) {
     return open_tensors(context, path, named_file_kind(context, path));
   }

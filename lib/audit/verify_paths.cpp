@@ -4,7 +4,7 @@
 #include "audit/nonfinite.hpp"
 #include "audit/walk.hpp"
 #include "base/text.hpp"
-#include "checkpoint/read/verify.hpp"
+#include "checkpoint/repair/diagnosis.hpp"
 
 namespace dscheckpoint {
 namespace auditing {
@@ -14,7 +14,7 @@ void judge_ours(aio::Context& context, bool nonfinite, Verdict& verdict) {
   verdict.format = native_format;
   verdict.checksummed = true;
   std::optional<BlockScan> scan;
-  verdict.report = checkpoint::verify_in(context, verdict.path, [&](const Manifest& manifest) {
+  verdict.report = checkpoint::diagnose(context, verdict.path, [&](const Manifest& manifest) {
     if (!nonfinite) return checkpoint::BlockWatch();
     return checkpoint::BlockWatch(std::bind_front(&BlockScan::see, &scan.emplace(manifest)));
   });

@@ -1,12 +1,12 @@
 #include "audit/walk.hpp"
 
-#include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "base/text.hpp"
-#include "checkpoint/read/stored.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "store/file/ownership.hpp"
+#include "store/manifest.hpp"
+#include "store/registry.hpp"
 
 #include <algorithm>
 #include <set>
@@ -29,8 +29,10 @@ public:
     std::optional<ForeignKind> kind;
     bool is_checkpoint = false;
     const bool readable = trying(root, [&] {
-      root = aio::locate(context_, given);
-      if (aio::path_status(context_, root).type != aio::FileType::directory) {
+      root = store::locate(context_, given);
+      if (!store::is_file_path(root)) {
+        is_checkpoint = true;
+      } else if (aio::path_status(context_, root).type != aio::FileType::directory) {
         kind = named_file_kind(context_, root);
       } else {
         // If the manifest cannot be read, the search goes by the other files.
@@ -125,22 +127,22 @@ void walk(aio::Context& context, const aio::Path& root, bool recursive,
 }
 
 bool starts_like_manifest(aio::Context& context, const aio::Path& folder) {
-  return checkpoint::read_seal(context, folder).value_or("").starts_with(format::manifest_opening);
+  return store::read_seal(context, folder).value_or("").starts_with(format::manifest_opening);
 }
 
 bool holds_checkpoint(aio::Context& context, const aio::Path& folder,
                       const std::vector<std::string>& names) {
   // Ranks that resume meet in the folder of their run, which is no checkpoint.
   const auto has_files = [](const auto& save) {
-    const checkpoint::SaveFiles& files = save.second;
-    return files.starting || files.pending || files.dead || !files.shards.empty();
+    const store::SaveFiles& files = save.second;
+    return files.has_marker() || !files.shards.empty();
   };
   if (std::ranges::any_of(
           names, [](const auto& name) { return format::parse_own_name(name).has_value(); })) {
     // Damage can leave shards unrecognisable, and they must not then be passed over.
     const bool has_shard = std::ranges::any_of(
         names, [](const auto& name) { return format::shard_number(name).has_value(); });
-    if (has_shard || std::ranges::any_of(checkpoint::list_own_saves(context, folder), has_files))
+    if (has_shard || std::ranges::any_of(store::list_own_saves(context, folder), has_files))
       return true;
   }
   return std::ranges::find(names, format::manifest_name) != names.end() &&

@@ -1,29 +1,56 @@
-#include "aio/location.hpp"
-#include "checkpoint/distributed/group_save.hpp"
-#include "checkpoint/write/writer.hpp"
+#include "checkpoint/background/background.hpp"
+
+#include "store/registry.hpp"
 
 namespace dscheckpoint {
+namespace checkpoint {
+
+SaveResult save_after_queue(SaveQueue& queue, const aio::Path& path, const SaveOptions& options,
+                            const Contents& contents, const PlanDuties& plan) {
+  queue.check_process();
+  Save save(path, options);
+  save.prepare([&] {
+    save.is_alone() ? queue.wait() : queue.retire(true);
+    save.set_duties(plan());
+  });
+  SaveResult result = save.run(contents);
+  if (!save.is_alone()) queue.throw_unnoticed();
+  return result;
+}
+
+PendingSave save_in_background(SaveQueue& queue, const aio::Path& path, const SaveOptions& options,
+                               Contents contents, const Deferred& deferred,
+                               const PlanDuties& plan) {
+  queue.check_process();
+  const auto save = std::make_shared<Save>(store::locate(path), options);
+  std::optional<PendingSave> pending;
+  save->prepare([&] {
+    if (plan) save->set_duties(plan());
+    save->divide(contents); // first, so that what other ranks write is not captured
+    // Only the writer asks `rereads`, and a PendingSave that holds it must not keep the save alive.
+    pending = queue.add(std::move(contents), deferred,
+                        {.write = [save](const Contents& all) { return save->write(all); },
+                         .threads = options.io.threads,
+                         .rereads = [asked = save.get()] { return asked->has_base(); },
+                         .in_group = !save->is_alone()});
+  });
+  try {
+    if (!save->is_alone()) queue.throw_unnoticed();
+  } catch (...) {
+    pending.value().fence(); // the caller gets no handle to do that with
+    throw;
+  }
+  return pending.value();
+}
+
+} // namespace checkpoint
 
 BackgroundSaver::BackgroundSaver(const BackgroundOptions& options)
     : queue_(checkpoint::SaveQueue::make(options)) {}
 
 PendingSave BackgroundSaver::save(Contents contents, const std::filesystem::path& path,
                                   const SaveOptions& options, const Deferred& deferred) {
-  if (checkpoint::has_group(options)) {
-    return std::make_shared<checkpoint::GroupSave>(path, options)
-        ->start(*queue_, std::move(contents), deferred);
-  }
-  const aio::Path fixed_path = aio::locate(path);
-  SaveOptions fixed = options;
-  if (!fixed.base.empty()) fixed.base = aio::locate(fixed.base);
-  static_cast<void>(aio::Context(options.io)); // refuses bad options at once
-  checkpoint::check_options(options);
-  const auto write = [fixed_path, fixed](const Contents& captured) {
-    return dscheckpoint::save(captured, fixed_path, fixed);
-  };
-  return queue_->add(
-      std::move(contents), deferred,
-      {write, options.io.threads, [rereads = !options.base.empty()] { return rereads; }});
+  return checkpoint::save_in_background(*queue_, path, options, std::move(contents), deferred);
 }
 
 void BackgroundSaver::check() { queue_->check(); }

@@ -1,20 +1,18 @@
-// A rank's place in one of its group's calls for a path.
+// Which call this is: the n-th that a group makes for a path, or one process's own.
 #pragma once
 
-#include "aio/os.hpp"
 #include "dscheckpoint/group.hpp"
+#include "store/note_board.hpp"
 
 namespace dscheckpoint::checkpoint {
 
-struct CallId {
-  CallId(Group& group, const aio::Path& path); // takes the next one
+struct CallId : store::Call {
+  // Counts the call in `group`, which may be null. With other ranks, the path is made absolute.
+  CallId(Group* group, aio::Path path);
 
-  std::uint32_t rank;
-  std::uint32_t size;
-  std::chrono::milliseconds timeout;
-  std::string job_id;
+  [[nodiscard]] bool is_alone() const { return size == 1; }
+
   aio::Path directory;
-  std::uint64_t serial = 0;
 };
 
 } // namespace dscheckpoint::checkpoint

@@ -1,19 +1,12 @@
 #include "dscheckpoint/group.hpp"
 
-#include "aio/location.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/distributed/rendezvous.hpp"
+#include "checkpoint/distributed/coordinator.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "format/checksum.hpp"
+#include "store/manifest.hpp"
 
 namespace dscheckpoint {
-namespace {
-
-aio::Path counted_path(const aio::Path& path) {
-  return aio::tidy_path(aio::locate(path).lexically_normal());
-}
-
-} // namespace
 
 Group::Group(std::uint32_t rank, std::uint32_t size, std::string_view job,
              std::chrono::milliseconds timeout)
@@ -28,7 +21,7 @@ Group::Group(std::uint32_t rank, std::uint32_t size, std::string_view job,
 }
 
 std::uint64_t Group::call_count(const std::filesystem::path& path) const {
-  const aio::Path key = counted_path(path);
+  const aio::Path key = store::key_of(path);
   const std::lock_guard lock(mutex_);
   const auto found = call_counts_.find(key);
   return found == call_counts_.end() ? 0 : found->second;
@@ -36,16 +29,16 @@ std::uint64_t Group::call_count(const std::filesystem::path& path) const {
 
 void Group::withdraw(const std::filesystem::path& path, const Fault& why,
                      const IoOptions& options) {
-  checkpoint::withdraw(checkpoint::CallId(*this, path), std::make_exception_ptr(Error(why)),
-                       options);
+  checkpoint::withdraw({this, path}, std::make_exception_ptr(Error(why)), options);
 }
 
-checkpoint::CallId::CallId(Group& group, const aio::Path& path)
-    : rank(group.rank_), size(group.size_), timeout(group.timeout_), job_id(group.job_id_),
-      directory(aio::locate(path)) {
-  const aio::Path key = counted_path(directory);
-  const std::lock_guard lock(group.mutex_);
-  serial = group.call_counts_[key]++;
+checkpoint::CallId::CallId(Group* group, aio::Path path) : directory(std::move(path)) {
+  if (group == nullptr) return;
+  static_cast<Call&>(*this) = {group->rank_, group->size_, group->timeout_, group->job_id_};
+  if (!is_alone()) directory = store::locate(directory);
+  const aio::Path key = store::key_of(directory);
+  const std::lock_guard lock(group->mutex_);
+  serial = group->call_counts_[key]++;
 }
 
 } // namespace dscheckpoint

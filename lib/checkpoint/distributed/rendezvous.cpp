@@ -1,12 +1,10 @@
-// What the ranks say in a rendezvous, and how they wait. meeting_door.cpp has the way in and out.
 #include "checkpoint/distributed/rendezvous.hpp"
 
 #include "base/failure.hpp"
-#include "dscheckpoint/limits.hpp"
-#include "format/names.hpp"
-#include "store/file/ownership.hpp"
+#include "store/saves.hpp"
 
 #include <algorithm>
+#include <thread>
 
 namespace dscheckpoint::checkpoint {
 namespace {
@@ -14,7 +12,6 @@ namespace {
 using std::chrono::microseconds;
 using std::chrono::milliseconds;
 
-constexpr milliseconds progress_interval(50);
 constexpr std::string_view new_job_advice = "Give each launch and each group a job name of its own";
 
 // "rank 2", or "ranks 2, 5, 6".
@@ -39,24 +36,57 @@ std::vector<Fault> faults_in(const std::exception_ptr& thrown) {
   }
 }
 
-IoOptions with_progress(IoOptions options, std::function<void(const Progress&)> on_progress) {
-  options.on_progress = std::move(on_progress);
-  return options;
-}
-
 } // namespace
 
-Rendezvous::Rendezvous(CallId turn, const IoOptions& options, std::string_view phase)
-    : call_(std::move(turn)), on_progress_(options.on_progress), progress_{phase},
-      context_(
-          with_progress(options,
-                        [this](const Progress& progress) {
-                          progress_ = {progress_.phase, progress.bytes_done, progress.bytes_total};
-                          if (on_progress_) on_progress_(progress);
-                          if (Clock::now() >= next_look_) look();
-                        })),
-      folder_(context_, call_.directory / format::rendezvous_name(call_.job_id, call_.serial)),
-      watch_(context_, call_.timeout), reported_(call_.rank == 0 ? call_.size : 0) {}
+Rendezvous::Rendezvous(aio::Context& context, CallId call, std::string_view phase,
+                       std::unique_ptr<store::NoteBoard> board)
+    : context_(context), call_(std::move(call)), progress_{phase}, board_(std::move(board)),
+      others_failure_([this] {
+        const Progress latest = context_.latest_progress();
+        progress_ = {progress_.phase, latest.bytes_done, latest.bytes_total};
+        if (Clock::now() >= next_check_) check();
+      }),
+      liveness_(call_.timeout), reported_(call_.rank == 0 ? call_.size : 0) {}
+
+void Rendezvous::attend(const std::function<void()>& work) {
+  try {
+    enter();
+    check();
+    work();
+  } catch (...) {
+    abort(std::current_exception());
+    leave();
+    throw;
+  }
+  leave();
+}
+
+void Rendezvous::enter() {
+  entered_ = board_->enter();
+  if (!entered_) {
+    fail_here(ErrorKind::usage,
+              text("rank {} is here already: two processes have that rank, or an earlier "
+                   "launch had this job's name",
+                   call_.rank),
+              "Give each process its own rank, and each launch and group its own job name");
+  }
+  context_.also_obey(&others_failure_);
+}
+
+void Rendezvous::leave() noexcept {
+  context_.also_obey(nullptr);
+  if (!entered_) return;
+  try {
+    // After a success the others are about to go, and rank 0 returns to a place that is clean.
+    const auto longest = std::min<Clock::duration>(call_.timeout / 2, std::chrono::seconds(5));
+    const bool last =
+        call_.rank == 0 && outcome_ && wait([&] { return board_->others_have_left(); }, longest);
+    board_->leave({outcome_.has_value(), last, given_up_on_});
+  } catch (const std::exception& error) {
+    context_.warn(text("could not clear away {}: {}", to_utf8(board_->path()), error.what()));
+  }
+  board_.reset();
+}
 
 void Rendezvous::fail_here(ErrorKind kind, std::string cause, std::string advice) const {
   throw Error(Fault{.kind = kind,
@@ -66,29 +96,8 @@ void Rendezvous::fail_here(ErrorKind kind, std::string cause, std::string advice
                     .advice = std::move(advice)});
 }
 
-void Rendezvous::write_draft(std::string body, std::vector<Fault> faults) {
-  const aio::Path draft = folder_.file_of(call_.rank, RendezvousFolder::draft);
-  aio::File file(context_, draft, aio::Access::create);
-  file.write(0, bytes_of(format::encode_note(
-                    {session_, call_.rank, call_.size, std::move(faults), std::move(body)})));
-  file.close();
-}
-
-void Rendezvous::publish(const aio::Path& to) {
-  aio::rename_checked(context_, folder_.file_of(call_.rank, RendezvousFolder::draft), to, false);
-}
-
-// None while the name is listed but cannot be opened yet.
-std::optional<format::Note> Rendezvous::read_note(const aio::Path& path) {
-  return aio::reopening([&]() -> std::optional<format::Note> {
-    const auto file = aio::File::open_if_present(context_, path, aio::Access::read);
-    if (!file) return std::nullopt;
-    return parsing(path, "Check the storage, then try again", [&] {
-      const std::uint64_t size = file->status().size_bytes;
-      check_limit("its size", size, 2 * limits::max_manifest_bytes);
-      return format::decode_note(file->read_text(0, size));
-    });
-  });
+void Rendezvous::draft(std::string body, std::vector<Fault> faults) {
+  board_->draft({session_, call_.rank, call_.size, std::move(faults), std::move(body)});
 }
 
 void Rendezvous::check_origin(const format::Note& note) const {
@@ -105,7 +114,7 @@ void Rendezvous::check_origin(const format::Note& note) const {
 }
 
 void Rendezvous::read_verdict() {
-  std::optional<format::Note> note = read_note(folder_.path() / RendezvousFolder::verdict);
+  std::optional<format::Note> note = board_->read(Slot::verdict, 0);
   if (!note) return;
   told_ = true;
   if (note->faults.empty()) {
@@ -119,15 +128,15 @@ void Rendezvous::read_verdict() {
   std::rethrow_exception(failure_);
 }
 
-void Rendezvous::look_at_others(const std::vector<std::string>& names) {
-  for (const std::string& name : names) {
-    const auto reporter = rank_in(name, RendezvousFolder::part);
-    if (reporter && *reporter < reported_.size()) reported_[*reporter] = true;
-    const auto leaver = rank_in(name, RendezvousFolder::left);
-    if (!leaver || outcome_) continue;
+void Rendezvous::note_others(const store::NoteBoard::Listing& listing) {
+  for (const std::uint32_t rank : listing.reported) {
+    if (rank < reported_.size()) reported_[rank] = true;
+  }
+  for (const std::uint32_t rank : listing.left) {
+    if (outcome_) return;
     read_verdict(); // it may have come since the listing
     if (outcome_) continue;
-    fail_here(ErrorKind::io, text("rank {} has failed, and could not write down why", *leaver),
+    fail_here(ErrorKind::io, text("rank {} has failed, and could not write down why", rank),
               "See that rank's own error; its disk may be full");
   }
 }
@@ -135,16 +144,15 @@ void Rendezvous::look_at_others(const std::vector<std::string>& names) {
 void Rendezvous::check_heartbeats() {
   std::vector<std::uint32_t> absent;
   std::vector<std::uint32_t> dead;
-  const auto check = [&](std::uint32_t rank) {
-    const Watch::Finding finding =
-        watch_.look_at(rank, folder_.file_of(rank, RendezvousFolder::alive));
-    if (finding == Watch::Finding::living) return;
-    (finding == Watch::Finding::absent ? absent : dead).push_back(rank);
+  const auto judge = [&](std::uint32_t rank) {
+    const Liveness::State state = liveness_.check(*board_, rank);
+    if (state == Liveness::State::living) return;
+    (state == Liveness::State::absent ? absent : dead).push_back(rank);
     given_up_on_.push_back(rank);
   };
-  if (call_.rank != 0) check(0);
+  if (call_.rank != 0) judge(0);
   for (std::uint32_t rank = 1; rank < reported_.size(); ++rank) {
-    if (!reported_[rank]) check(rank);
+    if (!reported_[rank]) judge(rank);
   }
   if (absent.empty() && dead.empty()) return;
   std::string cause =
@@ -160,30 +168,28 @@ void Rendezvous::check_heartbeats() {
                  caching_advice));
 }
 
-void Rendezvous::look() {
+void Rendezvous::check() {
   if (failure_) std::rethrow_exception(failure_);
   if (outcome_) return;
-  next_look_ = Clock::now() + poll_interval() + milliseconds(100);
-  // A listing makes an NFS client forget that a name was missing; a stat does not.
-  const std::vector<std::string> names = folder_.names_in(folder_.path());
-  if (names.empty()) {
+  next_check_ = Clock::now() + poll_interval() + milliseconds(100);
+  const std::optional<store::NoteBoard::Listing> listing = board_->list();
+  if (!listing) {
     fail_here(ErrorKind::incomplete,
               "the other ranks have gone on without this one, or their folder was removed",
               "See the other ranks' errors");
   }
-  if (std::ranges::binary_search(names, RendezvousFolder::verdict)) read_verdict();
-  called_ = std::ranges::binary_search(names, RendezvousFolder::call);
-  look_at_others(call_.rank == 0 ? folder_.names_in(folder_.others()) : names);
-  if (!outcome_ && watch_.is_due()) check_heartbeats();
+  if (listing->has_verdict) read_verdict();
+  has_broadcast_ = listing->has_broadcast;
+  note_others(*listing);
+  if (!outcome_ && liveness_.is_due()) check_heartbeats();
 }
 
-// However large the group, it asks the file server at most 2,000 times a second.
+// However large the group, it asks the storage at most 2,000 times a second.
 Clock::duration Rendezvous::poll_interval() const {
   return milliseconds(2) + microseconds(500) * call_.size;
 }
 
-bool Rendezvous::wait_for(const std::function<bool()>& done,
-                          std::optional<Clock::duration> longest) {
+bool Rendezvous::wait(const std::function<bool()>& done, std::optional<Clock::duration> longest) {
   const Clock::time_point start = Clock::now();
   Clock::time_point last_progress = start;
   while (!done()) {
@@ -192,29 +198,29 @@ bool Rendezvous::wait_for(const std::function<bool()>& done,
     const Clock::time_point until =
         Clock::now() + std::min(poll_interval(), poll_interval() / 16 + waited / 8);
     do {
-      std::this_thread::sleep_until(std::min(until, last_progress + progress_interval));
-      if (Clock::now() < last_progress + progress_interval) continue;
+      std::this_thread::sleep_until(std::min(until, last_progress + aio::report_interval));
+      if (Clock::now() < last_progress + aio::report_interval) continue;
       last_progress = Clock::now();
-      if (on_progress_ && !outcome_) on_progress_(progress_);
+      if (!outcome_) context_.report(progress_);
     } while (Clock::now() < until);
-    look();
+    check();
   }
   return true;
 }
 
-void Rendezvous::call(std::string body) {
-  session_ = new_id();
-  write_draft(std::move(body), {});
-  publish(folder_.path() / RendezvousFolder::call);
+void Rendezvous::broadcast(std::string body) {
+  session_ = store::new_id();
+  draft(std::move(body), {});
+  board_->post(Slot::broadcast);
 }
 
 void Rendezvous::gather(const std::function<void(const format::Note&)>& take) {
-  look();
+  check();
   for (std::uint32_t rank = 1; rank < call_.size; ++rank) {
-    wait_for([&] { return static_cast<bool>(reported_[rank]); });
-    const aio::Path path = folder_.file_of(rank, RendezvousFolder::part);
+    wait([&] { return static_cast<bool>(reported_[rank]); });
     std::optional<format::Note> note;
-    if (!wait_for([&] { return (note = read_note(path)).has_value(); }, call_.timeout)) {
+    if (!wait([&] { return (note = board_->read(Slot::report, rank)).has_value(); },
+              call_.timeout)) {
       fail_here(ErrorKind::io, text("the report of rank {} is listed, but is not there", rank),
                 "Check the file system");
     }
@@ -224,46 +230,43 @@ void Rendezvous::gather(const std::function<void(const format::Note&)>& take) {
   }
 }
 
-void Rendezvous::prepare_outcome(std::string body) { write_draft(std::move(body), {}); }
-
 void Rendezvous::conclude() {
   done_own_part_ = true;
   try {
-    publish(folder_.path() / RendezvousFolder::verdict);
+    board_->post(Slot::verdict);
   } catch (const Error&) {
-    look(); // a rank that has given up meanwhile was first
+    check(); // a rank that has given up meanwhile was first
     if (!outcome_) throw;
   }
   told_ = true;
   outcome_.emplace();
 }
 
-std::string Rendezvous::await_call() {
+std::string Rendezvous::await_broadcast() {
   std::optional<format::Note> note;
-  wait_for([&] { return called_ && (note = read_note(folder_.path() / RendezvousFolder::call)); });
+  wait([&] { return has_broadcast_ && (note = board_->read(Slot::broadcast, 0)); });
   session_ = note->session;
   check_origin(*note);
   return std::move(note->body);
 }
 
 void Rendezvous::report(std::string body, std::vector<Fault> findings) {
-  write_draft(std::move(body), std::move(findings));
+  draft(std::move(body), std::move(findings));
   done_own_part_ = true;
-  publish(folder_.file_of(call_.rank, RendezvousFolder::part));
+  board_->post(Slot::report);
 }
 
 std::string Rendezvous::await_outcome() {
-  wait_for([&] { return outcome_.has_value(); });
+  wait([&] { return outcome_.has_value(); });
   return *outcome_;
 }
 
-void Rendezvous::give_up(const std::exception_ptr& why) noexcept {
+void Rendezvous::abort(const std::exception_ptr& why) noexcept {
   if (told_) return;
   try {
-    if (heartbeat_)
-      aio::discard_file(context_, folder_.file_of(call_.rank, RendezvousFolder::draft));
-    write_draft({}, faults_in(why));
-    publish(folder_.path() / RendezvousFolder::verdict);
+    board_->discard_draft();
+    draft({}, faults_in(why));
+    board_->post(Slot::verdict);
     told_ = true;
   } catch (const std::exception&) {
     // Another rank was first; or the others see this one leave; or their timeout names it.

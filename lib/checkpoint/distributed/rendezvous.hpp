@@ -1,12 +1,8 @@
-// One round of talk between the ranks of a group, through a folder. Rank 0 calls, the others
-// report, and all learn one verdict. docs/distributed.md gives the reasons for each step.
+// The Coordinator for ranks that share a note board. docs/distributed.md explains each step.
 #pragma once
 
-#include "aio/paths.hpp"
-#include "checkpoint/distributed/call_id.hpp"
-#include "format/notes.hpp"
-#include "store/file/heartbeat.hpp"
-#include "store/file/rendezvous_folder.hpp"
+#include "checkpoint/distributed/coordinator.hpp"
+#include "checkpoint/distributed/liveness.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -14,65 +10,50 @@ inline constexpr std::string_view caching_advice =
     "A mount with directory caching hides the other ranks' files: turn that off (sshfs -o "
     "dir_cache=no; rclone --dir-cache-time 0)";
 
-// Every call that waits throws as soon as another rank has failed, or has been silent too long.
-class Rendezvous {
+class Rendezvous final : public Coordinator {
 public:
-  Rendezvous(CallId turn, const IoOptions& options, std::string_view phase);
-  Rendezvous(const Rendezvous&) = delete;
-  Rendezvous& operator=(const Rendezvous&) = delete;
+  Rendezvous(aio::Context& context, CallId call, std::string_view phase,
+             std::unique_ptr<store::NoteBoard> board);
 
-  // Enters, runs `work`, tells the others if it throws, and leaves. The last to leave tidies up.
-  void attend(const std::function<void()>& work);
-  void give_up(const std::exception_ptr& why) noexcept; // to tell them before attend() would
+  void attend(const std::function<void()>& work) override;
+  void abort(const std::exception_ptr& why) noexcept override;
+  void check() override;
+  bool wait_for(const std::function<bool()>& done) override { return wait(done, call_.timeout); }
 
-  [[nodiscard]] const CallId& turn() const { return call_; }
-  // Work that reports its progress to this context stops when another rank has failed.
-  [[nodiscard]] aio::Context& context() { return context_; }
-  void look(); // throws if one has
-  // Waits for `done`, and returns false if that takes longer than `longest`.
-  bool wait_for(const std::function<bool()>& done, std::optional<Clock::duration> longest = {});
+  void broadcast(std::string body) override;
+  void gather(const std::function<void(const format::Note&)>& take) override;
+  void prepare_outcome(std::string body) override { draft(std::move(body), {}); }
+  void conclude() override;
 
-  // Rank 0, in this order. Preparing takes the space, so that a full disk cannot stop the verdict.
-  void call(std::string body);
-  void gather(const std::function<void(const format::Note&)>& take); // in the order of the ranks
-  void prepare_outcome(std::string body);
-  void conclude();
-
-  // The other ranks, in this order.
-  std::string await_call();
-  void report(std::string body, std::vector<Fault> findings = {});
-  std::string await_outcome();
+  std::string await_broadcast() override;
+  void report(std::string body, std::vector<Fault> findings) override;
+  std::string await_outcome() override;
 
 private:
+  using Slot = store::NoteBoard::Slot;
+
   void enter();
   void leave() noexcept;
-  bool sign_out();
-  [[nodiscard]] bool others_have_left() const;
-  void tidy_up();
-
-  void write_draft(std::string body, std::vector<Fault> faults);
-  void publish(const aio::Path& to);
-  std::optional<format::Note> read_note(const aio::Path& path);
+  bool wait(const std::function<bool()>& done, std::optional<Clock::duration> longest = {});
+  void draft(std::string body, std::vector<Fault> faults);
   void check_origin(const format::Note& note) const;
   void read_verdict();
-  void look_at_others(const std::vector<std::string>& names);
+  void note_others(const store::NoteBoard::Listing& listing);
   void check_heartbeats();
   [[noreturn]] void fail_here(ErrorKind kind, std::string cause, std::string advice) const;
   [[nodiscard]] Clock::duration poll_interval() const;
 
+  aio::Context& context_;
   CallId call_;
-  std::function<void(const Progress&)> on_progress_; // the caller's
-  Progress progress_;
-  aio::Context context_;
-  RendezvousFolder folder_;
-  std::optional<aio::NewDirectories> new_directories_;
-  bool directory_is_new_ = false;
-  std::optional<Heartbeat> heartbeat_; // from entering to leaving
-  Watch watch_;
-  Clock::time_point next_look_;
+  Progress progress_; // repeated while this rank waits
+  std::unique_ptr<store::NoteBoard> board_;
+  CancellationToken others_failure_;
+  Liveness liveness_;
+  Clock::time_point next_check_;
 
   std::string session_;
-  bool called_ = false;
+  bool entered_ = false;
+  bool has_broadcast_ = false;
   bool done_own_part_ = false;
   std::vector<bool> reported_; // by rank; only rank 0 keeps it
   std::optional<std::string> outcome_;
@@ -80,8 +61,5 @@ private:
   bool told_ = false;          // a verdict is there
   std::vector<std::uint32_t> given_up_on_;
 };
-
-// Attends only to fail, with `why`.
-void withdraw(const CallId& turn, const std::exception_ptr& why, const IoOptions& options) noexcept;
 
 } // namespace dscheckpoint::checkpoint

@@ -12,7 +12,7 @@ namespace dscheckpoint::checkpoint {
 // Adding validates a request and touches nothing. Targets are borrowed until run() returns.
 class Load {
 public:
-  explicit Load(const Stored& stored) : stored_(stored) {}
+  explicit Load(const store::Stored& stored) : stored_(stored) {}
 
   // The bytes go to `target` from `offset` on; the caller has checked that they fit.
   void add_tensor(const TensorInfo& tensor, const std::optional<Box>& slice, const Target& target,
@@ -45,7 +45,7 @@ private:
   void add_extents(const std::vector<Extent>& extents, const format::Overlap* overlap,
                    const Target& target, std::uint64_t offset);
 
-  const Stored& stored_;
+  const store::Stored& stored_;
   std::deque<format::Overlap> overlaps_;
   std::map<std::size_t, Job> jobs_;
   std::uint64_t total_bytes_ = 0;

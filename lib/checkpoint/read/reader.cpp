@@ -1,8 +1,8 @@
 #include "dscheckpoint/reader.hpp"
 
-#include "aio/location.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/read/load.hpp"
+#include "store/manifest.hpp"
 
 #include <unordered_map>
 
@@ -19,14 +19,14 @@ void check_target_size(const Target& target, std::uint64_t size) {
 
 struct Reader::State {
   State(const std::filesystem::path& path, const IoOptions& options)
-      : context(options), stored(checkpoint::open_stored(context, aio::locate(context, path))) {
+      : context(options), stored(store::open_stored(context, store::locate(context, path))) {
     tensors.reserve(stored.manifest.tensors.size());
     for (const TensorInfo& tensor : stored.manifest.tensors) tensors.emplace(tensor.name, &tensor);
     for (const FileInfo& file : stored.manifest.files) files.emplace(file.path, &file);
   }
 
   aio::Context context;
-  checkpoint::Stored stored;
+  store::Stored stored;
   std::unordered_map<std::string_view, const TensorInfo*> tensors;
   std::unordered_map<std::string_view, const FileInfo*> files;
 };

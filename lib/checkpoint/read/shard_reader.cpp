@@ -1,11 +1,12 @@
 #include "checkpoint/read/shard_reader.hpp"
 
-#include "aio/channel.hpp"
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/read/extent_index.hpp"
+#include "dscheckpoint/aio.hpp"
 #include "format/checksum.hpp"
+#include "store/manifest.hpp"
 
 #include <algorithm>
 
@@ -26,7 +27,7 @@ decltype(auto) checking(const aio::Path& path, std::uint64_t offset, std::uint64
   });
 }
 
-format::BlockTable load_table(aio::File& file, const ShardInfo& shard) {
+format::BlockTable load_table(store::Object& file, const ShardInfo& shard) {
   const aio::Buffer bytes(format::table_bytes(shard.block_count));
   const std::uint64_t offset = shard.size_bytes - bytes.size();
   file.read(offset, bytes.bytes());
@@ -34,7 +35,7 @@ format::BlockTable load_table(aio::File& file, const ShardInfo& shard) {
                   [&] { return format::decode_table(bytes.bytes(), shard); });
 }
 
-void check_header(aio::File& file, const format::BlockTable& table) {
+void check_header(store::Object& file, const format::BlockTable& table) {
   const aio::Buffer header(format::shard_header_bytes);
   file.read(0, header.bytes());
   checking(file.path(), 0, header.size(), [&] {
@@ -48,7 +49,7 @@ void check_header(aio::File& file, const format::BlockTable& table) {
 struct ShardInput {
   std::size_t index;
   ShardJob* job;
-  std::shared_ptr<aio::File> file;
+  std::shared_ptr<store::Object> file;
   format::BlockTable table;
   std::vector<std::size_t> chosen;
   std::size_t largest_bytes = 0;
@@ -57,11 +58,12 @@ struct ShardInput {
 
 class ShardReader {
 public:
-  ShardReader(aio::Context& context, const Stored& stored, const ReadPlan& plan)
+  ShardReader(aio::Context& context, const store::Stored& stored, const ReadPlan& plan)
       : context_(context), stored_(stored), plan_(plan),
+        store_(store::open(context, stored.directory)),
         group_(context, plan.phase, plan.total_bytes), extent_index_(stored.manifest) {}
 
-  std::vector<Fault> run() {
+  std::vector<ShardFault> run() {
     // The first shard's blocks tell how large the buffers will be, and so how many are affordable.
     std::uint64_t block_count = 0;
     std::size_t buffer_bytes = 0;
@@ -77,8 +79,9 @@ public:
     }
     const unsigned workers = context_.staffing(block_count, buffer_bytes).workers;
     group_.run(current_ ? workers : 0, [&](unsigned) { work(block_count, workers); });
-    std::ranges::stable_sort(faults_, {},
-                             [](const Fault& fault) { return std::tie(fault.path, fault.offset); });
+    std::ranges::stable_sort(faults_, {}, [](const ShardFault& found) {
+      return std::tie(found.fault.path, found.fault.offset);
+    });
     return std::move(faults_);
   }
 
@@ -90,7 +93,7 @@ private:
 
   void work(std::uint64_t block_count, unsigned workers) {
     format::BlockOpener opener;
-    std::optional<aio::Channel> channel;
+    std::unique_ptr<store::Channel> channel;
     std::size_t buffer_bytes = 0;
     std::size_t last_shard = SIZE_MAX;
     while (const std::optional<Claim> claim = next_block()) {
@@ -100,30 +103,31 @@ private:
         buffer_bytes = shard.largest_bytes;
         const auto staffing = context_.staffing(block_count, buffer_bytes);
         const unsigned depth = staffing.depth * std::min(staffing.workers, workers) / workers;
-        channel.emplace(context_, std::max(depth, 1U), buffer_bytes);
+        channel = store_->make_channel(std::max(depth, 1U), buffer_bytes);
       }
-      if (std::exchange(last_shard, shard.index) != shard.index) channel->limit_open_files();
+      if (std::exchange(last_shard, shard.index) != shard.index) channel->limit_open_objects();
       const format::BlockEntry& block = shard.table.blocks[shard.chosen[claim->position]];
-      channel->start(shard.file, aio::Direction::read, block.file_offset,
-                     channel->acquire().first(round_up(block.stored_bytes)),
-                     [this, &opener, &block, claim = *claim](const aio::Transfer& transfer) {
-                       block_read(opener, claim, block, transfer);
-                     });
+      channel->read(
+          shard.file, block.file_offset, channel->acquire().first(round_up(block.stored_bytes)),
+          [this, &opener, &block, claim = *claim](const store::Channel::Outcome& outcome) {
+            block_read(opener, claim, block, outcome);
+          });
       channel->acquire(); // wait here, so that no claimed block lies idle meanwhile
     }
     if (channel) channel->drain();
   }
 
   void block_read(format::BlockOpener& opener, const Claim& claim, const format::BlockEntry& block,
-                  const aio::Transfer& transfer) {
+                  const store::Channel::Outcome& outcome) {
     const ShardInput& shard = *claim.shard;
     std::span<const std::byte> content;
     try {
-      if (transfer.fault()) throw Error(*transfer.fault());
-      content = checking(shard.file->path(), block.file_offset, transfer.bytes().size(),
-                         [&] { return opener.open(block, transfer.bytes()); });
+      if (outcome.fault && outcome.unreadable) throw store::Unreadable(*outcome.fault);
+      if (outcome.fault) throw Error(*outcome.fault);
+      content = checking(shard.file->path(), block.file_offset, outcome.bytes.size(),
+                         [&] { return opener.open(block, outcome.bytes); });
     } catch (const Error& error) {
-      return report(error.fault(), {shard.index, block.stream_offset, block.decoded_bytes});
+      return report(error, {shard.index, block.stream_offset, block.decoded_bytes});
     }
     if (!group_.stopping()) group_.advance(shard.job->take(claim.position, block, content));
   }
@@ -143,7 +147,7 @@ private:
       try {
         current_ = prepare(index, *job);
       } catch (const Error& error) {
-        report(error.fault(), {index, 0, limits::max_total_bytes});
+        report(error, {index, 0, limits::max_total_bytes});
       }
     }
     return current_ != nullptr;
@@ -151,18 +155,18 @@ private:
 
   std::shared_ptr<ShardInput> prepare(std::size_t index, ShardJob& job) {
     const ShardInfo& info = stored_.manifest.shards[index];
-    ShardInput shard{index, &job, open_recorded(context_, stored_, info.name, info.size_bytes)};
-    if (plan_.verifying && !shard.file->direct()) shard.file->drop_cache();
+    ShardInput shard{index, &job,
+                     open_recorded(context_, stored_, info.name, info.size_bytes, plan_.verifying)};
     shard.table = load_table(*shard.file, info);
     if (plan_.verifying) {
       try {
         check_header(*shard.file, shard.table);
       } catch (const Error& error) {
-        report(error.fault(), {index, 0, 0});
+        report(error, {index, 0, 0});
       }
     }
     shard.chosen =
-        parsing(shard.file->path(), damage_advice, [&] { return job.choose(shard.table); });
+        parsing(shard.file->path(), store::damage_advice, [&] { return job.choose(shard.table); });
     for (const std::size_t block : shard.chosen) {
       shard.largest_bytes =
           std::max(shard.largest_bytes, round_up(shard.table.blocks[block].stored_bytes));
@@ -180,17 +184,19 @@ private:
     return fault;
   }
 
-  void report(Fault found, const Extent& lost) {
-    Fault fault = unless_replaced(std::move(found));
+  void report(const Error& error, const Extent& lost) {
+    Fault fault = unless_replaced(error.fault());
     const std::lock_guard lock(fault_mutex_);
     extent_index_.name_affected(lost, fault);
     if (!plan_.verifying) return group_.fail(std::move(fault));
-    faults_.push_back(std::move(fault));
+    const bool replaced = fault.kind == ErrorKind::incomplete;
+    faults_.push_back({lost.shard, std::move(fault), loses_bytes(error) && !replaced});
   }
 
   aio::Context& context_;
-  const Stored& stored_;
+  const store::Stored& stored_;
   const ReadPlan& plan_;
+  std::unique_ptr<store::Store> store_;
   aio::WorkerGroup group_;
 
   std::mutex shard_mutex_;
@@ -199,21 +205,26 @@ private:
 
   std::mutex fault_mutex_;
   ExtentIndex extent_index_;
-  std::vector<Fault> faults_;
+  std::vector<ShardFault> faults_;
 };
 
 } // namespace
+
+bool loses_bytes(const Error& error) {
+  return error.kind() == ErrorKind::damaged ||
+         dynamic_cast<const store::Unreadable*>(&error) != nullptr;
+}
 
 Fault damage_in(const aio::Path& path, std::string cause) {
   return {.kind = ErrorKind::damaged,
           .cause = std::move(cause),
           .operation = "check",
           .path = to_utf8(path),
-          .advice = std::string(damage_advice)};
+          .advice = std::string(store::damage_advice)};
 }
 
-void check_not_replaced(aio::Context& context, const Stored& stored) {
-  if (stored.seal.empty() || read_seal(context, stored.directory) == stored.seal) return;
+void check_not_replaced(aio::Context& context, const store::Stored& stored) {
+  if (stored.seal.empty() || store::read_seal(context, stored.directory) == stored.seal) return;
   throw Error(Fault{.kind = ErrorKind::incomplete,
                     .cause = "the checkpoint was replaced or removed while it was being read",
                     .operation = "check",
@@ -221,18 +232,19 @@ void check_not_replaced(aio::Context& context, const Stored& stored) {
                     .advice = "Open it again"});
 }
 
-std::shared_ptr<aio::File> open_recorded(aio::Context& context, const Stored& stored,
-                                         const std::string& name, std::uint64_t size_bytes) {
+std::shared_ptr<store::Object> open_recorded(aio::Context& context, const store::Stored& stored,
+                                             const std::string& name, std::uint64_t size_bytes,
+                                             bool from_storage) {
   const aio::Path path = stored.directory / name;
   const std::string_view what = name.ends_with(".shard") ? "shard" : "parity file";
-  std::shared_ptr<aio::File> file =
-      aio::File::open_if_present(context, path, aio::Access::read, aio::Caching::direct);
+  std::shared_ptr<store::Object> file =
+      store::open_object(context, path, {.bulk = true, .from_storage = from_storage});
   if (!file) {
     check_not_replaced(context, stored);
     throw Error(damage_in(path, text("the {} is missing", what)));
   }
-  const aio::FileStatus status = file->status();
-  if (status.type != aio::FileType::regular) {
+  const store::ObjectStatus& status = file->status();
+  if (!status.regular) {
     throw Error(damage_in(path, text("the {} is not a regular file", what)));
   }
   if (status.size_bytes != size_bytes) {
@@ -247,11 +259,13 @@ std::shared_ptr<aio::File> open_recorded(aio::Context& context, const Stored& st
   return file;
 }
 
-std::vector<Fault> read_shards(aio::Context& context, const Stored& stored, const ReadPlan& plan) {
+std::vector<ShardFault> read_shards(aio::Context& context, const store::Stored& stored,
+                                    const ReadPlan& plan) {
   return ShardReader(context, stored, plan).run();
 }
 
-format::BlockTable read_table(aio::Context& context, const Stored& stored, std::size_t shard) {
+format::BlockTable read_table(aio::Context& context, const store::Stored& stored,
+                              std::size_t shard) {
   const ShardInfo& info = stored.manifest.shards[shard];
   return load_table(*open_recorded(context, stored, info.name, info.size_bytes), info);
 }

@@ -1,8 +1,8 @@
 // The read pipeline that load and verify share: open shards, read blocks, check and decode them.
 #pragma once
 
-#include "checkpoint/read/stored.hpp"
 #include "format/shard.hpp"
+#include "store/manifest.hpp"
 
 #include <functional>
 
@@ -28,19 +28,32 @@ struct ReadPlan {
   bool verifying = false;
 };
 
+struct ShardFault {
+  std::size_t shard; // its index
+  Fault fault;
+  bool loses_bytes;
+};
+
+// Whether the error shows that stored bytes are wrong or cannot be had. A missing permission, for
+// one, says nothing against them.
+bool loses_bytes(const Error& error);
+
 // Returns a verification's faults in file order. Otherwise the first fault stops the work and is
 // thrown. Each fault names the tensors and files that it affects.
-std::vector<Fault> read_shards(aio::Context& context, const Stored& stored, const ReadPlan& plan);
+std::vector<ShardFault> read_shards(aio::Context& context, const store::Stored& stored,
+                                    const ReadPlan& plan);
 
 Fault damage_in(const aio::Path& path, std::string cause);
 // For when a file is missing: throws ErrorKind::incomplete if a save or a deletion explains it.
-void check_not_replaced(aio::Context& context, const Stored& stored);
+void check_not_replaced(aio::Context& context, const store::Stored& stored);
 
-// Opens a shard or a parity file for direct reads, and checks that it has the recorded size.
-std::shared_ptr<aio::File> open_recorded(aio::Context& context, const Stored& stored,
-                                         const std::string& name, std::uint64_t size_bytes);
+// Opens a shard or a parity file for bulk reads, and checks that it has the recorded size.
+std::shared_ptr<store::Object> open_recorded(aio::Context& context, const store::Stored& stored,
+                                             const std::string& name, std::uint64_t size_bytes,
+                                             bool from_storage = false);
 
 // Opens one shard and returns its checked table.
-format::BlockTable read_table(aio::Context& context, const Stored& stored, std::size_t shard);
+format::BlockTable read_table(aio::Context& context, const store::Stored& stored,
+                              std::size_t shard);
 
 } // namespace dscheckpoint::checkpoint

@@ -1,22 +1,20 @@
 #include "checkpoint/read/verify.hpp"
 
-#include "aio/location.hpp"
-#include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/read/shard_reader.hpp"
-#include "checkpoint/repair/damage_scan.hpp"
-#include "checkpoint/repair/manifest_backup.hpp"
+#include "dscheckpoint/aio.hpp"
 #include "format/checksum.hpp"
+#include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "format/parity.hpp"
+#include "store/manifest.hpp"
 
 #include <algorithm>
 #include <deque>
 #include <numeric>
 
-namespace dscheckpoint {
-namespace checkpoint {
+namespace dscheckpoint::checkpoint {
 namespace {
 
 struct VerifyJob final : ShardJob {
@@ -45,35 +43,34 @@ struct VerifyJob final : ShardJob {
   std::atomic<std::uint64_t> bytes_checked{0};
 };
 
-// Runs `work`, which checks a file of this size, and adds its outcome to the report.
-void checking_into(VerifyReport& report, std::uint64_t size_bytes,
-                   const std::function<void()>& work) {
+// Runs `work`, which checks an object of this size, and adds its outcome.
+void checking_into(Verification& verification, Finding::Part part, std::size_t shard,
+                   std::uint64_t size_bytes, const std::function<void()>& work) {
   try {
     work();
-    report.bytes_checked += size_bytes;
+    verification.report.bytes_checked += size_bytes;
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::interrupted) throw;
-    report.faults.push_back(error.fault());
+    verification.report.faults.push_back(error.fault());
+    verification.findings.push_back({part, shard, loses_bytes(error)});
   }
 }
 
-bool is_repairable(aio::Context& context, const Stored& stored, const std::vector<Fault>& faults) {
-  const std::set<std::string> names = names_at_fault(faults);
-  return gravest_kind(faults) != ErrorKind::incomplete &&
-         std::ranges::all_of(stored.manifest.shards, [&](const ShardInfo& shard) {
-           if (!names.contains(shard.name)) return true;
-           return shard.parity &&
-                  DamageScan(context, shard, {stored.directory / shard.name}).enough();
-         });
+void check_backup(aio::Context& context, const store::Stored& stored) {
+  const aio::Path path = stored.directory / format::backup_name(stored.manifest.id);
+  const std::string encoded = store::read_manifest_text(context, path);
+  if (encoded.starts_with(stored.seal) && format::is_sealed(encoded)) return;
+  check_not_replaced(context, stored);
+  throw Error(damage_in(path, text("the spare manifest is {}; no tensor is harmed",
+                                   encoded.empty() ? "missing or empty" : "damaged")));
 }
 
 } // namespace
 
-void check_parity_file(aio::Context& context, const Stored& stored, const ShardInfo& shard,
+void check_parity_file(aio::Context& context, const store::Stored& stored, const ShardInfo& shard,
                        const std::string& name) {
   const format::ParityShape shape = format::ParityShape::of(shard);
-  const auto file = open_recorded(context, stored, name, shape.file_bytes());
-  if (!file->direct()) file->drop_cache();
+  const auto file = open_recorded(context, stored, name, shape.file_bytes(), true);
   const auto mismatch = [&](std::uint64_t offset, std::uint64_t size_bytes) {
     Fault fault = damage_in(file->path(), "checksum mismatch in the parity; no tensor is harmed");
     fault.offset = offset;
@@ -99,13 +96,15 @@ void check_parity_file(aio::Context& context, const Stored& stored, const ShardI
   }
 }
 
-std::set<std::string> names_at_fault(const std::vector<Fault>& faults) {
-  std::set<std::string> names;
-  for (const Fault& fault : faults) names.insert(to_utf8(from_utf8(fault.path).filename()));
-  return names;
+std::set<std::size_t> Verification::shards_with_faults(Finding::Part part) const {
+  std::set<std::size_t> shards;
+  for (const Finding& finding : findings) {
+    if (finding.part == part) shards.insert(finding.shard);
+  }
+  return shards;
 }
 
-VerifyReport verify_shards(aio::Context& context, const Stored& stored,
+Verification verify_shards(aio::Context& context, const store::Stored& stored,
                            const std::vector<std::size_t>& shards, const BlockWatch& watch) {
   const Manifest& manifest = stored.manifest;
   std::deque<VerifyJob> jobs(manifest.shards.size());
@@ -129,10 +128,14 @@ VerifyReport verify_shards(aio::Context& context, const Stored& stored,
     plan.total_bytes +=
         shard.size_bytes - format::shard_header_bytes - format::table_bytes(shard.block_count);
   }
-  VerifyReport report{.faults = read_shards(context, stored, plan),
-                      .tensor_count = manifest.tensors.size(),
-                      .shard_count = shards.size(),
-                      .bytes_checked = stored.manifest_bytes};
+  Verification verification{{.tensor_count = manifest.tensors.size(),
+                             .shard_count = shards.size(),
+                             .bytes_checked = stored.manifest_bytes}};
+  VerifyReport& report = verification.report;
+  for (ShardFault& found : read_shards(context, stored, plan)) {
+    report.faults.push_back(std::move(found.fault));
+    verification.findings.push_back({Finding::Part::shard, found.shard, found.loses_bytes});
+  }
   for (const VerifyJob& job : jobs) {
     report.blocks_checked += job.blocks_checked;
     report.bytes_checked += job.bytes_checked;
@@ -140,62 +143,24 @@ VerifyReport verify_shards(aio::Context& context, const Stored& stored,
   for (const std::size_t index : shards) {
     const ShardInfo& shard = manifest.shards[index];
     if (!shard.parity) continue;
-    checking_into(report, format::ParityShape::of(shard).file_bytes(), [&] {
+    const std::uint64_t size_bytes = format::ParityShape::of(shard).file_bytes();
+    checking_into(verification, Finding::Part::parity, index, size_bytes, [&] {
       check_parity_file(context, stored, shard, format::parity_name(shard.name));
     });
   }
-  return report;
+  return verification;
 }
 
-VerifyReport verify_stored(aio::Context& context, const Stored& stored, const BlockWatch& watch) {
+Verification verify_stored(aio::Context& context, const store::Stored& stored,
+                           const BlockWatch& watch) {
   std::vector<std::size_t> all(stored.manifest.shards.size());
   std::iota(all.begin(), all.end(), 0);
-  VerifyReport report = verify_shards(context, stored, all, watch);
-  if (stored.manifest.has_spare && stored.manifest_bytes > 0) { // a save checks its own spare
-    checking_into(report, stored.manifest_bytes, [&] { check_backup(context, stored); });
+  Verification verification = verify_shards(context, stored, all, watch);
+  if (stored.manifest.has_spare && stored.manifest_bytes > 0) { // a save checks its own backup
+    checking_into(verification, Finding::Part::manifest_backup, 0, stored.manifest_bytes,
+                  [&] { check_backup(context, stored); });
   }
-  return report;
+  return verification;
 }
 
-VerifyReport verify_in(aio::Context& context, const aio::Path& directory,
-                       const std::function<BlockWatch(const Manifest&)>& make_watch) {
-  const Recovered found = open_or_recover(context, directory);
-  VerifyReport report = verify_stored(
-      context, found.stored, make_watch ? make_watch(found.stored.manifest) : BlockWatch());
-  if (found.fault) report.faults.insert(report.faults.begin(), *found.fault);
-  if (report.ok() || !(found.fault || found.stored.manifest.has_spare)) return report;
-  checking_into(report, 0,
-                [&] { report.repairable = is_repairable(context, found.stored, report.faults); });
-  for (Fault& fault : report.faults) {
-    if (report.repairable && fault.kind == ErrorKind::damaged) {
-      fault.advice = "Run `dscheckpoint repair` on the checkpoint";
-    }
-  }
-  return report;
-}
-
-} // namespace checkpoint
-
-VerifyReport verify(const std::filesystem::path& path, const IoOptions& options) {
-  aio::Context context(options);
-  VerifyReport report;
-  try {
-    report = checkpoint::verify_in(context, aio::locate(context, path));
-  } catch (const Error& error) {
-    if (error.kind() == ErrorKind::interrupted) throw;
-    report.faults = error.faults();
-  }
-  report.statistics = context.statistics();
-  return report;
-}
-
-ErrorKind gravest_kind(std::span<const Fault> faults) {
-  if (faults.empty()) refuse("there are no faults to choose from");
-  for (const ErrorKind kind :
-       {ErrorKind::damaged, ErrorKind::io, ErrorKind::incomplete, ErrorKind::usage}) {
-    if (std::ranges::find(faults, kind, &Fault::kind) != faults.end()) return kind;
-  }
-  return faults.front().kind;
-}
-
-} // namespace dscheckpoint
+} // namespace dscheckpoint::checkpoint

@@ -1,8 +1,8 @@
-// Checking every byte of a checkpoint's shards.
+// Checking every byte of a checkpoint.
 #pragma once
 
-#include "checkpoint/read/stored.hpp"
 #include "dscheckpoint/reader.hpp"
+#include "store/manifest.hpp"
 
 #include <set>
 
@@ -12,20 +12,29 @@ namespace dscheckpoint::checkpoint {
 using BlockWatch =
     std::function<void(std::size_t shard, std::uint64_t offset, std::span<const std::byte>)>;
 
-// Checks the shards with these indexes, and their parity. The statistics stay in the context.
-VerifyReport verify_shards(aio::Context& context, const Stored& stored,
+// Which object a fault is in.
+struct Finding {
+  enum class Part { shard, parity, manifest_backup };
+  Part part;
+  std::size_t shard; // its index; 0 for the backup
+  bool loses_bytes;  // see the function of that name
+};
+
+struct Verification {
+  VerifyReport report;           // its statistics stay in the context
+  std::vector<Finding> findings; // one for each of the report's faults
+
+  [[nodiscard]] std::set<std::size_t> shards_with_faults(Finding::Part part) const;
+};
+
+// Checks the shards with these indexes, and their parity.
+Verification verify_shards(aio::Context& context, const store::Stored& stored,
                            const std::vector<std::size_t>& shards, const BlockWatch& watch = {});
-VerifyReport verify_stored(aio::Context& context, const Stored& stored,
+Verification verify_stored(aio::Context& context, const store::Stored& stored,
                            const BlockWatch& watch = {});
-// As dscheckpoint::verify(), but it throws if there is no manifest to go by, not even a spare. The
-// manifest that `make_watch` is given lasts until it returns.
-VerifyReport verify_in(aio::Context& context, const aio::Path& directory,
-                       const std::function<BlockWatch(const Manifest&)>& make_watch = {});
 
-// Throws unless the file `name` in the checkpoint's directory is the parity of `shard`.
-void check_parity_file(aio::Context& context, const Stored& stored, const ShardInfo& shard,
+// Throws unless the object `name` of the checkpoint is the parity of `shard`.
+void check_parity_file(aio::Context& context, const store::Stored& stored, const ShardInfo& shard,
                        const std::string& name);
-
-std::set<std::string> names_at_fault(const std::vector<Fault>& faults); // of files, with no folder
 
 } // namespace dscheckpoint::checkpoint

@@ -31,12 +31,10 @@ Patchwork::Patchwork(aio::Context& context, const std::vector<aio::Path>& paths)
     : context_(context) {
   for (const aio::Path& path : paths) {
     Copy& copy = copies_.emplace_back();
-    copy.file = aio::File::open_if_present(context, path, aio::Access::read, aio::Caching::direct);
-    if (!copy.file) continue;
-    const aio::FileStatus status = copy.file->status();
-    if (status.type != aio::FileType::regular) continue;
-    copy.size_bytes = round_down(status.size_bytes);
-    if (!copy.file->direct()) copy.file->drop_cache();
+    copy.file = store::open_object(context, path, {.bulk = true, .from_storage = true});
+    if (copy.file && copy.file->status().regular) {
+      copy.size_bytes = round_down(copy.file->status().size_bytes);
+    }
   }
 }
 

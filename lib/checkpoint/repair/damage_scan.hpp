@@ -1,9 +1,9 @@
 // Finding out which pages of a damaged shard are still sound, and in which of its copies.
 #pragma once
 
-#include "aio/file.hpp"
 #include "dscheckpoint/aio.hpp"
 #include "format/parity.hpp"
+#include "store/manifest.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -32,7 +32,7 @@ public:
 
 private:
   struct Copy {
-    std::unique_ptr<aio::File> file;
+    std::shared_ptr<store::Object> file;
     std::uint64_t size_bytes = 0;
   };
 

@@ -1,13 +1,16 @@
 #include "checkpoint/run/resume.hpp"
 
-#include "aio/location.hpp"
-#include "aio/paths.hpp"
 #include "base/failure.hpp"
+#include "store/manifest.hpp"
 
 #include <algorithm>
 
 namespace dscheckpoint {
 namespace checkpoint {
+
+bool is_damage(const Error& error) {
+  return error.kind() == ErrorKind::damaged || error.kind() == ErrorKind::incomplete;
+}
 
 const Step* Candidates::next() {
   if (!std::exchange(listed_, true)) {
@@ -77,8 +80,7 @@ void Candidates::accept() {
 bool Candidates::reject(const Error& error) {
   constexpr unsigned most_listings = 100;
   const ErrorKind kind = error.kind();
-  const bool is_damage = kind == ErrorKind::damaged || kind == ErrorKind::incomplete;
-  if (!is_damage && kind != ErrorKind::io) throw error;
+  if (!is_damage(error) && kind != ErrorKind::io) throw error;
   const Step step = std::move(steps_.back());
   steps_.pop_back();
   const std::optional<Step> now = folder_.describe(context_, {}, step.step);
@@ -91,33 +93,20 @@ bool Candidates::reject(const Error& error) {
                       .path = to_utf8(folder_.root()),
                       .advice = "Have the run keep more steps"});
   }
-  if (!is_damage) throw error;
+  if (!is_damage(error)) throw error;
   pass_over(step, error.fault());
   return kind == ErrorKind::damaged;
-}
-
-std::optional<StepInfo> use_latest(Candidates& candidates,
-                                   const std::function<void(const StepInfo&)>& use,
-                                   const std::function<void(std::uint64_t)>& on_damage) {
-  while (const Step* step = candidates.next()) {
-    const std::uint64_t number = step->step;
-    try {
-      use(*step);
-    } catch (const Error& error) {
-      if (candidates.reject(error)) on_damage(number);
-      continue;
-    }
-    candidates.accept();
-    return *step;
-  }
-  return std::nullopt;
 }
 
 Reader open_step(const aio::Path& path, const IoOptions& options) {
   aio::Context context(options);
   return amending([&] { return Reader(path, options); },
                   [&](Fault& fault) {
-                    if (!aio::status_if_present(context, path)) fault.kind = ErrorKind::incomplete;
+                    const store::Presence presence = store::open(context, path)->presence();
+                    if (presence == store::Presence::absent ||
+                        presence == store::Presence::dangling) {
+                      fault.kind = ErrorKind::incomplete;
+                    }
                   });
 }
 
@@ -128,8 +117,18 @@ std::optional<StepInfo> find_latest(const std::filesystem::path& root,
                                     const std::function<void(const std::string&)>& warn,
                                     const IoOptions& options) {
   aio::Context context(options);
-  checkpoint::Candidates candidates(context, aio::locate(context, root), warn);
-  return checkpoint::use_latest(candidates, use, [](std::uint64_t) {});
+  checkpoint::Candidates candidates(context, store::locate(context, root), warn);
+  while (const checkpoint::Step* step = candidates.next()) {
+    try {
+      use(*step);
+    } catch (const Error& error) {
+      candidates.reject(error);
+      continue;
+    }
+    candidates.accept();
+    return *step;
+  }
+  return std::nullopt;
 }
 
 } // namespace dscheckpoint

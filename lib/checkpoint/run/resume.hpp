@@ -7,6 +7,8 @@ namespace dscheckpoint::checkpoint {
 
 using Warn = std::function<void(const std::string&)>;
 
+bool is_damage(const Error& error); // such that an earlier step may serve in place of this one
+
 // The steps of a run, the latest first. Each one that next() gives is then accepted or rejected.
 class Candidates {
 public:
@@ -34,11 +36,6 @@ private:
   // By step and version, so that nothing is tried or told twice when the run is listed again.
   std::map<std::pair<std::uint64_t, std::string>, std::optional<Fault>> passed_over_;
 };
-
-// As find_latest(). `on_damage` hears of each step in which `use` met damage.
-std::optional<StepInfo> use_latest(Candidates& candidates,
-                                   const std::function<void(const StepInfo&)>& use,
-                                   const std::function<void(std::uint64_t)>& on_damage);
 
 // A Reader for a step. If the step has been deleted since it was listed, that is `incomplete`.
 Reader open_step(const aio::Path& path, const IoOptions& options);

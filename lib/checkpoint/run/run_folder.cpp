@@ -1,12 +1,11 @@
 #include "checkpoint/run/run_folder.hpp"
 
-#include "aio/location.hpp"
-#include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "format/checksum.hpp"
 #include "format/names.hpp"
 #include "format/parity.hpp"
-#include "store/file/ownership.hpp"
+#include "store/manifest.hpp"
+#include "store/saves.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -35,16 +34,13 @@ void mark_damaged(StepInfo& info, const aio::Path& path, std::string cause) {
 }
 
 // Returns whether any save has left files there.
-bool describe_uncommitted(aio::Context& context, Step& info) {
+bool describe_uncommitted(store::Store& place, Step& info) {
   std::string version;
   bool running = false;
-  for (const auto& [id, listed] : list_saves(context, info.path)) {
-    const SaveFiles files = own_files(context, info.path, id, listed);
-    if (files == SaveFiles{}) continue;
-    version += text("{} {} {} {} ", id, files.starting, files.pending, files.dead);
-    running = running || is_running(context, info.path, id, files);
-    // A save's marker goes last, so shards without one have been committed.
-    if (!files.pending && !files.dead && !files.shards.empty()) {
+  for (const store::SaveTrace& save : place.saves()) {
+    version += text("{} {} ", save.id, save.version);
+    running = running || save.running;
+    if (save.committed) {
       mark_damaged(info, info.path, "it has the shards of a checkpoint, but no manifest.json");
     }
   }
@@ -67,32 +63,19 @@ bool saved_before(const Step& one, const Step& other) {
   return place(one) < place(other);
 }
 
-bool is_running(aio::Context& context, const aio::Path& directory, const std::string& id,
-                const SaveFiles& files) {
-  const auto locked = [&](format::Role role) {
-    try {
-      return may_be_running(context, directory / format::marker_name(id, role));
-    } catch (const Error&) {
-      return true; // as on a read-only mount, where the lock cannot be tried
-    }
-  };
-  return (files.starting && locked(format::Role::starting)) ||
-         (files.pending && locked(format::Role::pending));
-}
-
 aio::Path RunFolder::path_of(std::uint64_t step) const {
   return root_ / text("{}{:0{}}", step_prefix, step, step_digits);
 }
 
 RunFolder::Names RunFolder::read_names(aio::Context& context) const {
   Names names;
-  for (const std::string& name : aio::list_directory(context, root_)) {
+  for (const std::string& name : store::open(context, root_)->list()) {
     if (name.starts_with(run_prefix) && format::from_hex(name.substr(run_prefix.size()))) {
       names.run_ids.insert(name.substr(run_prefix.size()));
     } else if (const std::optional<std::uint64_t> step = parse_step_name(name)) {
       names.steps.push_back(*step);
     } else if (format::rendezvous_serial(name)) {
-      names.rendezvous.push_back(name);
+      names.boards.push_back(name);
     }
   }
   std::ranges::sort(names.steps);
@@ -100,20 +83,23 @@ RunFolder::Names RunFolder::read_names(aio::Context& context) const {
 }
 
 std::string RunFolder::claim(aio::Context& context, Names& names) const {
-  const auto marker_of = [&](const std::string& id) {
-    return root_ / text("{}{}", run_prefix, id);
-  };
+  const std::unique_ptr<store::Store> root = store::open(context, root_);
   // Other programs name their runs so too, and the user may remove such a folder.
   for (const std::string& id : names.run_ids) {
-    const auto status = aio::status_if_present(context, marker_of(id));
-    if (status && status->type == aio::FileType::regular && status->size_bytes == 0) return id;
+    const auto status = root->status(text("{}{}", run_prefix, id));
+    if (status && status->regular && status->size_bytes == 0) return id;
   }
-  std::string id = new_id();
-  aio::File marker(context, marker_of(id), aio::Access::create);
-  marker.close();
-  aio::sync_directory(context, root_);
+  std::string id = store::new_id();
+  root->create(text("{}{}", run_prefix, id), {})->finish();
+  root->persist();
   names.run_ids.insert(id);
   return id;
+}
+
+void RunFolder::collect_boards(aio::Context& context, const Names& names,
+                               store::Collection& collection) const {
+  const std::unique_ptr<store::Store> root = store::open(context, root_);
+  for (const std::string& name : names.boards) root->collect_board(name, collection);
 }
 
 void RunFolder::forget_all_but(const Names& names) {
@@ -125,7 +111,7 @@ void RunFolder::forget_all_but(const Names& names) {
 void RunFolder::describe_committed(aio::Context& context, const Names& names, Step& info) const {
   Summary& summary = summaries_[info.step];
   if (summary.seal.empty() || summary.seal != info.version) {
-    Stored stored = open_stored(context, info.path);
+    store::Stored stored = store::open_stored(context, info.path);
     summary = {stored.seal, stored.manifest.run, stored.manifest.created,
                stored.manifest_bytes * (stored.manifest.has_spare ? 2 : 1),
                std::move(stored.manifest.shards)};
@@ -141,7 +127,7 @@ void RunFolder::describe_committed(aio::Context& context, const Names& names, St
   }
   for (const ShardInfo& shard : summary.shards) {
     info.stored_bytes += format::stored_bytes(shard);
-    const auto found = aio::status_if_present(context, info.path / shard.name);
+    const auto found = store::object_status(context, info.path / shard.name);
     if (found && found->size_bytes == shard.size_bytes) continue;
     mark_damaged(info, info.path / shard.name,
                  found ? "the shard has the wrong size" : "the shard is missing");
@@ -152,20 +138,20 @@ std::optional<Step> RunFolder::look(aio::Context& context, const Names& names,
                                     std::uint64_t step) const {
   Step info{{step, path_of(step)}};
   try {
-    const auto entry = aio::status_if_present(context, info.path, aio::Links::keep);
-    const bool linked = entry && entry->type == aio::FileType::link;
-    const auto folder = linked ? aio::status_if_present(context, info.path) : entry;
-    if (linked && !folder) {
+    using store::Presence;
+    const std::unique_ptr<store::Store> place = store::open(context, info.path);
+    const Presence presence = place->presence();
+    if (presence == Presence::dangling) {
       info.version = "dangling";
       mark_damaged(info, info.path, "it is a link to a folder that is not there");
       return info;
     }
-    if (!folder || folder->type != aio::FileType::directory) return std::nullopt;
-    const std::optional<std::string> seal = read_seal(context, info.path);
-    if (!seal) return describe_uncommitted(context, info) ? std::optional(info) : std::nullopt;
+    if (presence == Presence::absent || presence == Presence::other) return std::nullopt;
+    const std::optional<std::string> seal = store::read_seal(context, info.path);
+    if (!seal) return describe_uncommitted(*place, info) ? std::optional(info) : std::nullopt;
     info.version = *seal;
     describe_committed(context, names, info);
-    info.owned = info.of_this_run && !linked;
+    info.owned = info.of_this_run && presence != Presence::linked;
   } catch (const Error& error) {
     info.status = error.kind() == ErrorKind::damaged ? StepStatus::damaged : StepStatus::unreadable;
     info.fault = error.fault();
@@ -241,9 +227,22 @@ std::string_view to_string(StepStatus status) {
   return "unknown";
 }
 
+Garbage collect_garbage(const std::filesystem::path& root, bool dry_run, const IoOptions& options) {
+  aio::Context context(options);
+  const checkpoint::RunFolder folder(store::locate(context, root));
+  const checkpoint::RunFolder::Names names = folder.read_names(context);
+  store::Collection collection{dry_run};
+  folder.collect_boards(context, names, collection);
+  for (const std::uint64_t step : names.steps) {
+    store::open(context, folder.path_of(step))->collect_saves(collection);
+  }
+  collection.garbage.statistics = context.statistics();
+  return std::move(collection.garbage);
+}
+
 std::vector<StepInfo> list_run(const std::filesystem::path& root, const IoOptions& options) {
   aio::Context context(options);
-  const auto steps = checkpoint::RunFolder(aio::locate(context, root)).list(context);
+  const auto steps = checkpoint::RunFolder(store::locate(context, root)).list(context);
   return {steps.begin(), steps.end()};
 }
 

@@ -1,8 +1,8 @@
 // The contents of a run folder: which steps it holds, and whose they are.
 #pragma once
 
-#include "checkpoint/read/stored.hpp"
 #include "dscheckpoint/manager.hpp"
+#include "store/manifest.hpp"
 
 #include <set>
 
@@ -25,8 +25,8 @@ class RunFolder {
 public:
   struct Names {
     std::set<std::string> run_ids;
-    std::vector<std::uint64_t> steps;    // ascending
-    std::vector<std::string> rendezvous; // of groups that were resuming
+    std::vector<std::uint64_t> steps; // ascending
+    std::vector<std::string> boards;  // the note boards of groups that were resuming
   };
 
   explicit RunFolder(aio::Path root) : root_(std::move(root)) {}
@@ -37,11 +37,14 @@ public:
   [[nodiscard]] Names read_names(aio::Context& context) const;
   // The run's id. A new one is made durable, and added to `names`.
   std::string claim(aio::Context& context, Names& names) const;
+  void collect_boards(aio::Context& context, const Names& names,
+                      store::Collection& collection) const;
 
   // None if that name is no step: it is gone, or holds nothing that a save wrote.
   [[nodiscard]] std::optional<Step> describe(aio::Context& context, const Names& names,
                                              std::uint64_t step) const;
-  // As list_run(). Beside a writer, it has the step that was the latest when it began, or a later.
+  // As list_run(). Even while a writer rotates steps, the list has the step that was the latest
+  // when the call began, or a later one.
   [[nodiscard]] std::vector<Step> list(aio::Context& context) const;
 
   void forget_all_but(const Names& names); // frees what it remembers of steps that are gone
@@ -51,7 +54,7 @@ private:
     std::string seal;
     std::optional<RunRecord> run;
     std::string created;
-    std::uint64_t manifest_bytes = 0; // with the spare
+    std::uint64_t manifest_bytes = 0; // with the backup
     std::vector<ShardInfo> shards;
   };
 
@@ -61,9 +64,5 @@ private:
   aio::Path root_;
   mutable std::map<std::uint64_t, Summary> summaries_; // so that each manifest is parsed once
 };
-
-// Whether a process holds one of the save's markers, or there is no telling.
-bool is_running(aio::Context& context, const aio::Path& directory, const std::string& id,
-                const SaveFiles& files);
 
 } // namespace dscheckpoint::checkpoint

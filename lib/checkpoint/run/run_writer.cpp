@@ -1,7 +1,7 @@
 #include "checkpoint/run/run_writer.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/run/garbage.hpp"
+#include "store/manifest.hpp"
 
 #include <algorithm>
 #include <chrono>
@@ -38,16 +38,17 @@ Duties RunWriter::begin_save(std::uint64_t step, std::optional<double> metric) {
   last_step_ = step;
 
   const auto self = shared_from_this();
-  return {.before =
-              [self, save](aio::Context& context, SaveOptions& settings, const Spared& spared) {
-                return self->prepare(context, save, settings, spared);
-              },
-          .may_replace =
-              [self, save] {
-                const std::lock_guard held(self->mutex_);
-                return save->overlapped;
-              },
-          .after = [self, save](aio::Context& context) { self->rotate(context, *save); }};
+  return {
+      .before =
+          [self, save](aio::Context& context, SaveOptions& settings, const store::Spared& spared) {
+            return self->prepare(context, save, settings, spared);
+          },
+      .may_replace =
+          [self, save] {
+            const std::lock_guard held(self->mutex_);
+            return save->overlapped;
+          },
+      .after = [self, save](aio::Context& context) { self->rotate(context, *save); }};
 }
 
 void RunWriter::note_damaged(std::uint64_t step) {
@@ -55,7 +56,7 @@ void RunWriter::note_damaged(std::uint64_t step) {
   found_damaged_.insert(step);
 }
 
-// A damaged one takes no sound one's place. It is left for its owner to examine.
+// Only sound steps count for retention. A damaged one is kept, for its owner to examine.
 bool RunWriter::is_sound(const Step& step) const {
   return step.owned && step.status == StepStatus::complete && !found_damaged_.contains(step.step);
 }
@@ -101,18 +102,18 @@ std::string RunWriter::higher_steps_warning(const Save& save,
 
 // Makes the folder ready for a step, and decides what it may replace and build on.
 RunRecord RunWriter::prepare(aio::Context& context, const std::shared_ptr<Save>& save,
-                             SaveOptions& settings, const Spared& spared) {
+                             SaveOptions& settings, const store::Spared& spared) {
   const std::lock_guard lock(mutex_);
-  aio::NewDirectories root(context, folder_.root());
-  RunRecord record{cache_.update(context, save->step, spared), save->step, last_sequence_ + 1,
-                   save->metric};
-  root.keep();
+  RunRecord record{{}, save->step, last_sequence_ + 1, save->metric};
+  store::open(context, folder_.root())->with_place([&] {
+    record.id = cache_.update(context, save->step, spared);
+  });
   const Step* base = nullptr;
   for (const Step* step : cache_.steps()) {
     if (step->of_this_run) record.sequence = std::max(record.sequence, step->sequence + 1);
     if (is_sound(*step)) base = step;
   }
-  // The clock is above any count of saves, and so above the numbers that could not be seen.
+  // Some sequence numbers could not be read. The time in milliseconds is above any count of saves.
   if (!cache_.knows_order()) record.sequence = std::max(record.sequence, clock_ms());
   last_sequence_ = record.sequence;
   if (options_.incremental && base != nullptr) settings.base = base->path;
@@ -132,8 +133,8 @@ RunRecord RunWriter::prepare(aio::Context& context, const std::shared_ptr<Save>&
   return record;
 }
 
-// The steps that no rule keeps. What the cache says of them is checked first, and so is what it
-// says of the latest and the best few, which they are to make way for.
+// The steps that no rule keeps. The cache may be out of date, so those steps are read again, and so
+// are the latest and the best few: nothing is deleted in favour of a step that is gone or damaged.
 std::vector<std::uint64_t> RunWriter::find_surplus(aio::Context& context) {
   constexpr std::size_t most_checked = 8;
   const Retention& rules = options_.retention;
@@ -177,12 +178,14 @@ void RunWriter::rotate(aio::Context& context, const Save& save) {
   for (const std::uint64_t step : find_surplus(context)) {
     if (step == save.step) continue;
     if (step > save.step) {
-      // One from before this Manager outlasts the save that warns of it, to give time to act.
+      // A higher step of an earlier launch is kept for one save after the warning, so that the user
+      // has time to move it.
       const auto [warning, is_new] = warned_of_.try_emplace(step, save.call);
       if (is_new) unannounced.push_back(step);
       if (is_new || (warning->second >= save.call && !saved_here_.contains(step))) continue;
     }
-    tidying(context, [&] { delete_checkpoint(context, folder_.path_of(step)); });
+    store::tidying(context,
+                   [&] { store::open(context, folder_.path_of(step))->delete_checkpoint(); });
     cache_.forget(step);
     saved_here_.erase(step);
     warned_of_.erase(step);

@@ -1,9 +1,9 @@
 // What a Manager does around each save: its place in the run before, and retention after.
 #pragma once
 
+#include "checkpoint/distributed/save.hpp"
 #include "checkpoint/run/resume.hpp"
 #include "checkpoint/run/step_cache.hpp"
-#include "checkpoint/write/writer.hpp"
 
 #include <list>
 #include <mutex>
@@ -35,7 +35,7 @@ private:
   [[nodiscard]] std::string higher_steps_warning(const Save& save,
                                                  const std::vector<std::uint64_t>& higher) const;
   RunRecord prepare(aio::Context& context, const std::shared_ptr<Save>& save, SaveOptions& settings,
-                    const Spared& spared);
+                    const store::Spared& spared);
   void rotate(aio::Context& context, const Save& save);
   std::vector<std::uint64_t> find_surplus(aio::Context& context);
   [[nodiscard]] bool is_sound(const Step& step) const;

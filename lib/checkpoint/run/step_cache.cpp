@@ -1,13 +1,14 @@
 #include "checkpoint/run/step_cache.hpp"
 
 #include "base/text.hpp"
-#include "checkpoint/run/garbage.hpp"
+#include "store/manifest.hpp"
 
 #include <algorithm>
 
 namespace dscheckpoint::checkpoint {
 
-std::string StepCache::update(aio::Context& context, std::uint64_t step, const Spared& spared) {
+std::string StepCache::update(aio::Context& context, std::uint64_t step,
+                              const store::Spared& spared) {
   constexpr std::size_t steps_per_update = 24;
   expire();
   names_ = folder_.read_names(context);
@@ -35,14 +36,15 @@ std::string StepCache::update(aio::Context& context, std::uint64_t step, const S
   }
   for (const auto& [round, number] : settled) due.push_back(number);
 
-  GarbageCollector collector(context, false, spared);
-  for (const std::string& name : names_.rendezvous)
-    collector.collect_rendezvous(folder_.root() / name);
+  store::Collection collection{.spared = spared};
+  folder_.collect_boards(context, names_, collection);
   for (const std::uint64_t number : due) {
     refresh(context, number);
     const Step* found = find(number);
     if (found == nullptr) continue;
-    if (found->status != StepStatus::unreadable) collector.collect_step(found->path);
+    if (found->status != StepStatus::unreadable) {
+      store::open(context, found->path)->collect_saves(collection);
+    }
     if (found->fault && !found->has_manifest()) knows_order_ = false;
   }
   return run_id;

@@ -11,8 +11,8 @@ public:
 
   // Before `step` is saved. It looks at that step, at those that are new or not complete, and at a
   // fixed number of the others in turn, and clears away their garbage. Returns the run's id.
-  std::string update(aio::Context& context, std::uint64_t step, const Spared& spared);
-  // Whether that left nothing to doubt about the order in which the steps were saved.
+  std::string update(aio::Context& context, std::uint64_t step, const store::Spared& spared);
+  // Whether that update read the sequence number of every step, so that their order is certain.
   [[nodiscard]] bool knows_order() const { return knows_order_; }
 
   void expire() { ++round_; } // the next refresh() of any step looks at it again

@@ -1,12 +1,12 @@
 #include "checkpoint/write/incremental.hpp"
 
-#include "aio/paths.hpp"
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/read/shard_reader.hpp"
 #include "checkpoint/read/verify.hpp"
 #include "format/names.hpp"
+#include "store/manifest.hpp"
 
 #include <algorithm>
 
@@ -55,7 +55,7 @@ std::multimap<BlockKey, PlannedBlock*> hash_blocks(aio::Context& context,
   return by_content;
 }
 
-// A shard is worth linking if at least half of its bytes are still wanted.
+// A shard is worth cloning if at least half of its bytes are still wanted.
 bool is_mostly_live(const format::BlockTable& table,
                     const std::multimap<BlockKey, PlannedBlock*>& wanted) {
   std::uint64_t live_bytes = 0;
@@ -72,46 +72,38 @@ bool is_mostly_live(const format::BlockTable& table,
   return live_bytes > 0 && 2 * live_bytes >= table.stream_bytes();
 }
 
-// A hard link to a symbolic link would leave the new checkpoint depending on whatever that names.
-void refuse_link(aio::Context& context, const aio::Path& path) {
-  const auto status = aio::status_if_present(context, path, aio::Links::keep);
-  if (status && status->type == aio::FileType::link) refuse("{} is a symbolic link", to_utf8(path));
-}
-
-void check_shard(aio::Context& context, const Stored& base, std::size_t index) {
+void check_shard(aio::Context& context, const store::Stored& base, std::size_t index) {
   const ShardInfo& shard = base.manifest.shards[index];
-  refuse_link(context, base.directory / shard.name);
-  if (shard.parity) refuse_link(context, base.directory / format::parity_name(shard.name));
-  VerifyReport report = verify_shards(context, base, {index});
+  const std::unique_ptr<store::Store> place = store::open(context, base.directory);
+  place->check_clonable(shard.name);
+  if (shard.parity) place->check_clonable(format::parity_name(shard.name));
+  VerifyReport report = verify_shards(context, base, {index}).report;
   if (!report.ok()) throw Error(std::move(report.faults));
 }
 
-bool link_shard(aio::Context& context, const aio::Path& from, const aio::Path& to) {
-  const aio::Status linked = context.retrying([&] { return context.os().link(from, to); });
-  // NFS can report a failure for a link that it made. Nobody else uses this name.
-  if (!linked.ok() && !aio::status_if_present(context, to)) {
-    context.note_fallback(
-        text("hard links are unavailable ({}); writing the blocks afresh", aio::reason(linked)));
-    return false;
+// With its parity, or not at all.
+bool clone_shard(store::Transaction& transaction, const aio::Path& base, const ShardInfo& shard,
+                 const std::string& name) {
+  if (!transaction.clone(base / shard.name, name)) return false;
+  if (!shard.parity ||
+      transaction.clone(base / format::parity_name(shard.name), format::parity_name(name))) {
+    return true;
   }
-  // The base may be a fresh copy that nobody has synced, and its count of links has just changed.
-  aio::File file(context, to, aio::Access::read);
-  file.sync();
-  file.close();
-  return true;
+  transaction.discard(name);
+  return false;
 }
 
 } // namespace
 
-std::vector<ShardInfo> reuse_shards(aio::Context& context, Transaction& transaction,
+std::vector<ShardInfo> reuse_shards(aio::Context& context, const Destination& destination,
                                     const BlockPlan& block_plan, const aio::Path& base,
                                     std::vector<PlannedBlock*>& blocks, bool with_parity) {
-  Stored stored;
-  if (!using_base(context, [&] { stored = open_stored(context, base); })) return {};
+  store::Stored stored;
+  if (!using_base(context, [&] { stored = store::open_stored(context, base); })) return {};
   std::multimap<BlockKey, PlannedBlock*> wanted = hash_blocks(context, block_plan, blocks);
-  std::vector<ShardInfo> linked;
+  std::vector<ShardInfo> cloned;
   for (std::size_t index = 0; index < stored.manifest.shards.size(); ++index) {
-    if (!transaction.is_in_lane(stored.manifest.shards[index].name)) continue;
+    if (!destination.is_own_number(stored.manifest.shards[index].name)) continue;
     if (!with_parity) stored.manifest.shards[index].parity.reset();
     if (with_parity && !stored.manifest.shards[index].parity) {
       context.note_fallback("the base has no parity; writing the blocks afresh");
@@ -122,30 +114,24 @@ std::vector<ShardInfo> reuse_shards(aio::Context& context, Transaction& transact
     if (!is_mostly_live(table, wanted)) continue;
     if (!using_base(context, [&] { check_shard(context, stored, index); })) continue;
     ShardInfo shard = stored.manifest.shards[index];
-    const aio::Path path = transaction.claim_shard(linked.size());
-    if (!link_shard(context, stored.directory / shard.name, path)) break;
-    const std::string name = to_utf8(path.filename());
-    if (shard.parity && !link_shard(context, stored.directory / format::parity_name(shard.name),
-                                    transaction.claim(format::parity_name(name)))) {
-      aio::check(context.retrying([&] { return context.os().remove(path); }), path);
-      break;
-    }
+    const std::string name = destination.shard_name(cloned.size());
+    if (!clone_shard(destination.transaction, base, shard, name)) break;
     for (const format::BlockEntry& entry : table.blocks) {
       const auto [first, last] =
           wanted.equal_range(key_of(entry.decoded_checksum, entry.decoded_bytes));
       for (auto match = first; match != last; ++match) {
-        match->second->shard = linked.size();
+        match->second->shard = cloned.size();
         match->second->stream_offset = entry.stream_offset;
       }
       wanted.erase(first, last);
     }
     shard.name = name;
-    linked.push_back(std::move(shard));
+    cloned.push_back(std::move(shard));
   }
   blocks.clear();
   for (const auto& [key, block] : wanted) blocks.push_back(block);
   std::ranges::sort(blocks); // they lie in one array, so this is the plan's order
-  return linked;
+  return cloned;
 }
 
 } // namespace dscheckpoint::checkpoint

@@ -27,20 +27,16 @@ std::uint64_t shard_bytes_with_parity(std::uint64_t total_bytes, std::uint64_t l
   return std::min(limit, divide_up(total_bytes, count) + std::min(block_bytes, most / 2));
 }
 
-void ParityWriter::write(aio::Context& context, const aio::Path& path, ShardInfo& shard) const {
+void ParityWriter::write(store::ObjectWriter& out, ShardInfo& shard) const {
   shard.parity = {shape_.rows, std::min(shape_.row_bytes, shard.size_bytes)};
   const format::ParityShape shape = format::ParityShape::of(shard);
   shape.check();
   const aio::Buffer table(shape.table_bytes());
   coder.encode_table(shard, table.bytes());
   shard.parity->table_checksum = format::checksum(table.bytes());
-  aio::File file(context, path, aio::Access::create, aio::Caching::direct);
-  for (std::uint64_t i = 0; i < shape.rows; ++i) {
-    file.write(i * shape.row_bytes, coder.row(i).first(shape.row_bytes));
-  }
-  file.write(shape.parity_bytes(), table.bytes());
-  file.sync();
-  file.close();
+  for (std::uint64_t i = 0; i < shape.rows; ++i) out.append(coder.row(i).first(shape.row_bytes));
+  out.append(table.bytes());
+  out.finish();
 }
 
 } // namespace dscheckpoint::checkpoint

@@ -1,9 +1,9 @@
 // Writing a shard's parity file.
 #pragma once
 
-#include "aio/file.hpp"
 #include "dscheckpoint/aio.hpp"
 #include "format/parity.hpp"
+#include "store/manifest.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -22,9 +22,8 @@ public:
   explicit ParityWriter(const format::ParityShape& shape)
       : shape_(shape), rows_(shape.parity_bytes()), coder(shape, rows_.bytes()) {}
 
-  // With all of `shard` added to the coder: creates, syncs and closes the file, and sets
-  // `shard.parity`.
-  void write(aio::Context& context, const aio::Path& path, ShardInfo& shard) const;
+  // With all of `shard` added to the coder: writes and finishes `out`, and sets `shard.parity`.
+  void write(store::ObjectWriter& out, ShardInfo& shard) const;
 
   format::ParityCoder coder;
 };

@@ -1,20 +1,15 @@
-// The write pipeline: gather, encode, hash and write blocks, then finish each shard.
+// Dealing the blocks of a save to workers, which encode and write them.
 #pragma once
 
 #include "checkpoint/write/block_plan.hpp"
-#include "store/file/transaction.hpp"
+#include "checkpoint/write/destination.hpp"
 
 namespace dscheckpoint::checkpoint {
 
-struct WritePlan {
-  std::vector<PlannedShard> shards;
-  Compression compression = Compression::none;
-  aio::VolumeStatus volume;
-  double parity = 0; // as in SaveOptions
-};
-
-// Returns once every shard is written, synced and closed.
-std::vector<ShardInfo> write_shards(aio::Context& context, Transaction& transaction,
-                                    const BlockPlan& block_plan, const WritePlan& plan);
+// Returns once every shard is durable.
+std::vector<ShardInfo> write_shards(aio::Context& context, const Destination& destination,
+                                    const BlockPlan& block_plan,
+                                    const std::vector<PlannedShard>& shards,
+                                    const SaveOptions& options);
 
 } // namespace dscheckpoint::checkpoint

@@ -1,17 +1,16 @@
 #include "checkpoint/write/writer.hpp"
 
-#include "aio/location.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
-#include "checkpoint/distributed/group_save.hpp"
+#include "checkpoint/read/shard_reader.hpp"
 #include "checkpoint/read/verify.hpp"
-#include "checkpoint/repair/manifest_backup.hpp"
 #include "checkpoint/write/incremental.hpp"
 #include "checkpoint/write/parity_writer.hpp"
 #include "checkpoint/write/shard_writer.hpp"
 #include "checkpoint/write/sources.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
+#include "store/manifest.hpp"
 
 #include <chrono>
 
@@ -30,8 +29,8 @@ std::string time_now() {
               time.hours().count(), time.minutes().count(), time.seconds().count());
 }
 
-// Where a file takes one write at a time, each worker gets a shard of its own.
-std::uint64_t shard_bytes_for(const aio::Context& context, const aio::VolumeStatus& volume,
+// Where an object takes one write at a time, each worker gets a shard of its own.
+std::uint64_t shard_bytes_for(const aio::Context& context, const store::Traits& traits,
                               const std::vector<PlannedBlock*>& blocks,
                               const SaveOptions& options) {
   constexpr std::uint64_t smallest_share = std::uint64_t{32} << 20;
@@ -40,13 +39,13 @@ std::uint64_t shard_bytes_for(const aio::Context& context, const aio::VolumeStat
   for (const PlannedBlock* block : blocks) total += block->size_bytes;
   const std::uint64_t limit = options.shard_size_bytes;
   if (options.parity > 0) return shard_bytes_with_parity(total, limit, block_bytes, options.parity);
-  if (!volume.serial_writes) return limit;
+  if (!traits.serial_writes) return limit;
   const std::uint64_t share = total / context.staffing(blocks.size(), block_bytes).workers;
   return std::min(limit, std::max(smallest_share, share + block_bytes));
 }
 
-void read_back(aio::Context& context, const Stored& stored) {
-  VerifyReport report = verify_stored(context, stored);
+void read_back(aio::Context& context, const store::Stored& stored) {
+  VerifyReport report = verify_stored(context, stored).report;
   if (report.ok()) return;
   for (Fault& fault : report.faults) {
     fault.advice = "Nothing was committed. Check the storage and the memory, then save again";
@@ -63,7 +62,7 @@ void check_options(const SaveOptions& options) {
   check_parity_share(options.parity);
 }
 
-Written write_data(aio::Context& context, Transaction& transaction, const Contents& contents,
+Written write_data(aio::Context& context, const Destination& destination, const Contents& contents,
                    ManifestBuilder& builder, const SaveOptions& options) {
   BlockPlan block_plan(builder.items,
                        std::min<std::uint64_t>(context.options().block_size_bytes,
@@ -73,22 +72,20 @@ Written write_data(aio::Context& context, Transaction& transaction, const Conten
   std::vector<ShardInfo> reused;
   if (!options.base.empty()) {
     reused =
-        reuse_shards(context, transaction, block_plan, options.base, blocks, options.parity > 0);
+        reuse_shards(context, destination, block_plan, options.base, blocks, options.parity > 0);
   }
-  WritePlan plan{.compression = options.compression,
-                 .volume = aio::volume_status(context, transaction.directory()),
-                 .parity = options.parity};
-  plan.shards = place_in_shards(blocks, shard_bytes_for(context, plan.volume, blocks, options),
-                                reused.size());
+  const std::uint64_t shard_bytes =
+      shard_bytes_for(context, destination.transaction.traits(), blocks, options);
+  const std::vector<PlannedShard> shards = place_in_shards(blocks, shard_bytes, reused.size());
   block_plan.record_extents();
 
-  Stored stored{transaction.directory(), std::move(builder.manifest)};
+  store::Stored stored{destination.directory, std::move(builder.manifest)};
   Manifest& manifest = stored.manifest;
-  manifest.id = transaction.id();
+  manifest.id = destination.transaction.id();
   manifest.created = time_now();
   manifest.writer = text("dscheckpoint {}", version());
   manifest.shards = reused;
-  for (ShardInfo& shard : write_shards(context, transaction, block_plan, plan)) {
+  for (ShardInfo& shard : write_shards(context, destination, block_plan, shards, options)) {
     manifest.shards.push_back(std::move(shard));
   }
   check_sources_unchanged(contents);
@@ -99,7 +96,7 @@ Written write_data(aio::Context& context, Transaction& transaction, const Conten
   return written;
 }
 
-SaveResult stage(aio::Context& context, Transaction& transaction, Written& written,
+SaveResult stage(aio::Context& context, const Destination& destination, Written& written,
                  const SaveOptions& options) {
   Manifest& manifest = written.manifest;
   manifest.has_spare = options.parity > 0;
@@ -114,33 +111,24 @@ SaveResult stage(aio::Context& context, Transaction& transaction, Written& writt
   for (const ShardInfo& shard : manifest.shards) result.stored_bytes += format::stored_bytes(shard);
   if (manifest.has_spare) {
     result.stored_bytes += encoded.size();
-    write_manifest_copy(context, transaction.claim(format::backup_name(manifest.id)), encoded,
-                        options.verify);
+    const std::string name = format::backup_name(manifest.id);
+    write_manifest_copy(*destination.transaction.create(name, {}), encoded);
+    if (options.verify) check_manifest_copy(context, destination.directory / name, encoded);
   }
-  transaction.stage(encoded, options.verify);
+  destination.transaction.stage(encoded, options.verify);
   context.report({"save", result.content_bytes, result.content_bytes});
   return result;
 }
 
-void Duties::commit(aio::Context& context, Transaction& transaction) const {
-  if (may_replace && may_replace()) transaction.allow_overwrite();
-  transaction.commit();
-  if (after) after(context);
+void write_manifest_copy(store::ObjectWriter& out, std::string_view encoded) {
+  out.append(bytes_of(encoded));
+  out.finish();
 }
 
-SaveResult write(aio::Context& context, const Contents& contents, const aio::Path& path,
-                 SaveOptions options, const Duties& duties) {
-  check_options(options);
-  if (!options.base.empty()) options.base = aio::locate(context, options.base);
-  ManifestBuilder builder(contents);
-  std::optional<RunRecord> run;
-  if (duties.before) run = duties.before(context, options, {});
-  Transaction transaction(context, path, options.overwrite);
-  Written written = write_data(context, transaction, contents, builder, options);
-  written.manifest.run = run;
-  SaveResult result = stage(context, transaction, written, options);
-  duties.commit(context, transaction);
-  return result;
+void check_manifest_copy(aio::Context& context, const aio::Path& path, std::string_view encoded) {
+  if (store::read_manifest_text(context, path) != encoded) {
+    throw Error(damage_in(path, "it does not read back as it was written"));
+  }
 }
 
 } // namespace checkpoint
@@ -150,15 +138,6 @@ std::optional<Compression> parse_compression(std::string_view name) {
   if (name == "none") return Compression::none;
   if (name == "zstd") return Compression::zstd;
   return std::nullopt;
-}
-
-SaveResult save(const Contents& contents, const std::filesystem::path& path,
-                const SaveOptions& options) {
-  if (checkpoint::has_group(options)) return checkpoint::GroupSave(path, options).run(contents);
-  aio::Context context(options.io);
-  const aio::Path directory = aio::locate(context, path);
-  return context.with_statistics(
-      [&] { return checkpoint::write(context, contents, directory, options); });
 }
 
 } // namespace dscheckpoint

@@ -69,9 +69,8 @@ private:
   std::vector<std::atomic<std::uint32_t>> crcs_; // of the zip entries
 };
 
-void write_outputs(aio::Context& context, const checkpoint::Stored& stored,
-                   const AtomicOutput& staged, std::span<const OutputFile> outputs,
-                   bool in_memory) {
+void write_outputs(aio::Context& context, const store::Stored& stored, const AtomicOutput& staged,
+                   std::span<const OutputFile> outputs, bool in_memory) {
   checkpoint::Load load(stored);
   std::vector<std::shared_ptr<FileSink>> sinks;
   std::deque<Target> targets;
@@ -112,7 +111,7 @@ void check_no_rival(aio::Context& context, const AtomicOutput::Layout& layout) {
   }
 }
 
-using Opener = std::function<checkpoint::Stored(aio::Context&)>;
+using Opener = std::function<store::Stored(aio::Context&)>;
 
 ExportResult export_opened(const Opener& open, const aio::Path& destination,
                            const ExportOptions& options, std::string_view loose_name) {
@@ -129,7 +128,7 @@ ExportResult export_opened(const Opener& open, const aio::Path& destination,
   const std::string name = to_utf8(destination.filename());
   const bool merged =
       name.ends_with(safetensors::extension) || name.ends_with(numpy::archive_extension);
-  const checkpoint::Stored stored = open(context);
+  const store::Stored stored = open(context);
   const ExportPlan plan = merged ? plan_merged(stored.manifest, name, options)
                                  : plan_folder(stored.manifest, options, loose_name);
   for (const std::string& warning : plan.warnings) context.warn(warning);
@@ -143,7 +142,9 @@ ExportResult export_opened(const Opener& open, const aio::Path& destination,
     result.tensor_count += file.saved != nullptr ? file.saved->tensors.size() : file.tensors.size();
   }
   result.file_count = plan.files.size();
-  layout.source = aio::path_status(context, stored.directory);
+  if (store::is_file_path(stored.directory)) {
+    layout.source = aio::path_status(context, stored.directory);
+  }
   check_no_rival(context, layout);
   const auto folder = aio::status_if_present(context, target);
   if (folder && aio::same_file(*folder, layout.source)) {
@@ -167,7 +168,7 @@ ExportResult export_opened(const Opener& open, const aio::Path& destination,
 
 } // namespace
 
-ExportResult export_stored(const checkpoint::Stored& stored, const aio::Path& destination,
+ExportResult export_stored(const store::Stored& stored, const aio::Path& destination,
                            const ExportOptions& options, std::string_view loose_name) {
   return export_opened([&](aio::Context&) { return stored; }, destination, options, loose_name);
 }
@@ -177,7 +178,7 @@ ExportResult export_stored(const checkpoint::Stored& stored, const aio::Path& de
 ExportResult export_files(const std::filesystem::path& checkpoint,
                           const std::filesystem::path& destination, const ExportOptions& options) {
   const auto open = [&](aio::Context& context) {
-    return checkpoint::open_stored(context, aio::locate(context, checkpoint));
+    return store::open_stored(context, store::locate(context, checkpoint));
   };
   return interop::export_opened(open, destination, options, interop::default_loose_name);
 }

@@ -1,7 +1,7 @@
 // The hidden folder in which an export is written.
 #pragma once
 
-#include "aio/file.hpp"
+#include "store/file/lease.hpp"
 
 namespace dscheckpoint::interop {
 
@@ -15,15 +15,15 @@ public:
   Workspace& operator=(const Workspace&) = delete;
   ~Workspace() { remove(); }
 
-  [[nodiscard]] const aio::Path& path() const { return path_; }
+  [[nodiscard]] aio::Path path() const;
   void leave_behind() { left_behind_ = true; } // and say so in a warning
 
 private:
   void remove() noexcept;
 
   aio::Context& context_;
-  aio::Path path_;
-  std::unique_ptr<aio::File> lock_;
+  aio::Path home_;
+  store::Lease lease_;
   bool left_behind_ = false;
 };
 

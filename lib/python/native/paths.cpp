@@ -1,9 +1,10 @@
 // Checked and durable operations on names, for the files that frameworks keep around a checkpoint.
 #include "python/native/binding.hpp"
 
+#include "aio/file.hpp"
 #include "aio/location.hpp"
 #include "aio/paths.hpp"
-#include "checkpoint/run/garbage.hpp"
+#include "store/registry.hpp"
 
 namespace dscheckpoint::python {
 namespace {
@@ -47,14 +48,14 @@ bool exchange_durably(const aio::Path& one, const aio::Path& other) {
 // Returns the warnings.
 std::vector<std::string> remove_checkpoint(const aio::Path& path) {
   aio::Context context({});
-  checkpoint::delete_checkpoint(context, aio::tidy_path(path));
+  store::open(context, aio::tidy_path(path))->delete_checkpoint();
   return context.statistics().warnings;
 }
 
 } // namespace
 
 void bind_paths(nb::module_& module) {
-  module.def("locate", [](const aio::Path& typed) { return aio::locate(typed); });
+  module.def("locate", [](const aio::Path& typed) { return store::locate(typed); });
   module.def("write_new_file", write_new_file, Released());
   module.def("sync_path", sync_path, Released());
   module.def("rename_durably", rename_durably, Released());

@@ -1,44 +1,53 @@
-// Syncing shards while they are still being written.
+// Syncing files while they are still being written.
 #pragma once
 
 #include <chrono>
 #include <condition_variable>
-#include <functional>
 #include <map>
 #include <mutex>
-#include <optional>
+#include <thread>
 
-namespace dscheckpoint::checkpoint {
+namespace dscheckpoint::store {
 
 // A device or hypervisor with a write cache takes writes quickly and makes the final sync pay for
 // all of them. Syncing along the way lets that work overlap with the rest, and the time that these
 // syncs take is the only sign that such storage is the bottleneck.
 class Flusher {
 public:
-  Flusher(std::uint64_t interval_bytes, unsigned writers)
-      : interval_bytes_(interval_bytes), writers_(writers) {}
+  class Client {
+  public:
+    virtual ~Client() = default;
+    virtual void sync_early() noexcept = 0;
+  };
 
-  void note_written(std::size_t shard, std::uint64_t bytes);
-  void note_finished(std::size_t shard);
-  void note_writer_ended();
+  // A thread of its own syncs each file that has gained `interval_bytes`.
+  explicit Flusher(std::uint64_t interval_bytes);
+  Flusher(const Flusher&) = delete;
+  Flusher& operator=(const Flusher&) = delete;
+  ~Flusher();
+
+  // After a file's first small write. The first such call syncs it, to time a sync with no work.
+  void calibrate(Client& file);
+  void note_written(Client& file, std::uint64_t bytes);
+  void forget(Client& file);       // waits if it is being synced
   [[nodiscard]] bool busy() const; // whether storage is emptying its cache for us right now
-
-  // Before the writers start: `sync` has next to nothing to flush.
-  void time_round_trip(const std::function<void()>& sync);
-  // Calls sync(shard) for shards that have gained an interval's worth, until all writers end.
-  void run(const std::function<void(std::size_t)>& sync);
 
 private:
   using Clock = std::chrono::steady_clock;
 
+  void run();
+
   std::uint64_t interval_bytes_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  unsigned writers_;
-  std::map<std::size_t, std::uint64_t> unsynced_bytes_; // by shard
-  std::optional<Clock::time_point> sync_began_;
+  std::map<Client*, std::uint64_t> unsynced_bytes_;
+  Client* syncing_ = nullptr;
+  Clock::time_point sync_began_;
   Clock::duration latest_{};
   Clock::duration round_trip_{};
+  bool calibrated_ = false;
+  bool stopping_ = false;
+  std::thread thread_;
 };
 
-} // namespace dscheckpoint::checkpoint
+} // namespace dscheckpoint::store

@@ -4,12 +4,9 @@
 #include "aio/file.hpp"
 
 #include <condition_variable>
-#include <map>
 #include <thread>
 
-namespace dscheckpoint::checkpoint {
-
-using Clock = std::chrono::steady_clock;
+namespace dscheckpoint::store {
 
 // Creates a file, holds its lock, and adds a byte to it several times in each `timeout`. Others go
 // by its size, as they cannot read it where locks are mandatory.
@@ -22,6 +19,8 @@ public:
   ~Heartbeat();
 
 private:
+  using Clock = std::chrono::steady_clock;
+
   void beat(Clock::duration interval);
 
   aio::Context& context_;
@@ -32,26 +31,4 @@ private:
   std::thread thread_;
 };
 
-// Follows the heartbeats of other ranks. It counts its looks and not the time, so a job that was
-// suspended as a whole takes nobody for dead.
-class Watch {
-public:
-  Watch(aio::Context& context, std::chrono::milliseconds timeout);
-
-  [[nodiscard]] bool is_due(); // true once for each round of looks
-  enum class Finding { living, absent, dead };
-  Finding look_at(std::uint32_t rank, const aio::Path& heartbeat);
-
-private:
-  struct Record {
-    std::optional<std::uint64_t> seen; // the file's size
-    unsigned quiet_looks = 0;
-  };
-
-  aio::Context& context_;
-  Clock::duration interval_;
-  Clock::time_point due_;
-  std::map<std::uint32_t, Record> records_;
-};
-
-} // namespace dscheckpoint::checkpoint
+} // namespace dscheckpoint::store

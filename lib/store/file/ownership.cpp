@@ -1,10 +1,8 @@
 #include "store/file/ownership.hpp"
 
+#include "aio/file.hpp"
 #include "aio/paths.hpp"
-#include "aio/system.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/repair/manifest_backup.hpp"
-#include "format/checksum.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "format/notes.hpp"
@@ -12,17 +10,10 @@
 
 #include <algorithm>
 
-namespace dscheckpoint::checkpoint {
+namespace dscheckpoint::store {
 namespace {
 
-constexpr std::size_t random_digits = 24;
 constexpr std::uint64_t head_bytes = 128;
-
-std::string with_check_digits(std::string_view id) {
-  const std::string_view random = id.substr(0, random_digits);
-  return std::string(random) +
-         format::to_hex(format::checksum(bytes_of(random))).substr(random_digits);
-}
 
 enum class Content {
   gone,
@@ -53,12 +44,12 @@ Content shard_content(aio::File& file, std::uint64_t size_bytes) {
   return is_blank(head, format::shard_header_magic) ? Content::blank : Content::foreign;
 }
 
-Content content_of(aio::Context& context, const aio::Path& path) {
+Content content_of(aio::Context& context, const Path& path) {
   const auto status = aio::status_if_present(context, path, aio::Links::keep);
   if (!status) return Content::gone;
   if (status->type != aio::FileType::regular) return Content::foreign;
   if (status->size_bytes == 0) return Content::blank;
-  const aio::Path suffix = path.extension();
+  const Path suffix = path.extension();
   if (suffix == ".tmp") return Content::foreign; // that marker is never written to
   if (suffix == ".parity") {                     // which has no header, and only whole pages
     return status->size_bytes % limits::page_bytes == 0 ? Content::blank : Content::foreign;
@@ -74,7 +65,7 @@ Content content_of(aio::Context& context, const aio::Path& path) {
 }
 
 // Adds the files that the manifest at `path` names. A damaged one names none.
-void add_named_files(aio::Context& context, const aio::Path& path, FileNames& names) {
+void add_named_files(aio::Context& context, const Path& path, FileNames& names) {
   Manifest manifest;
   try {
     read_manifest_copy(context, path, manifest);
@@ -90,27 +81,19 @@ void add_named_files(aio::Context& context, const aio::Path& path, FileNames& na
 
 } // namespace
 
-std::string new_id() {
-  Checksum bits;
-  aio::fill_random(std::as_writable_bytes(std::span(&bits, 1)));
-  return with_check_digits(format::to_hex(bits));
-}
-
-bool has_check_digits(std::string_view id) { return id == with_check_digits(id); }
-
 bool is_uuid(std::string_view id) {
   return std::string_view("13457").find(id[12]) != id.npos && // the version
          std::string_view("89ab").find(id[16]) != id.npos;    // the variant
 }
 
-SaveFiles own_files(aio::Context& context, const aio::Path& directory, const std::string& id,
+SaveFiles own_files(aio::Context& context, const Path& directory, const std::string& id,
                     const SaveFiles& files, const FileNames& vouched) {
   using format::Role;
   bool real = has_check_digits(id);
-  SaveFiles own{.rendezvous = files.rendezvous};
-  std::vector<aio::Path> manifests;
+  SaveFiles own{.boards = files.boards};
+  std::vector<Path> manifests;
   const auto is_own_marker = [&](Role role) {
-    const aio::Path path = directory / format::marker_name(id, role);
+    const Path path = directory / format::marker_name(id, role);
     const Content content = content_of(context, path);
     if (content == Content::ours && role == Role::dead) manifests.push_back(path);
     // An ID from release 0.1.0 has no check digits, and its empty marker may be all that is left.
@@ -132,7 +115,7 @@ SaveFiles own_files(aio::Context& context, const aio::Path& directory, const std
       manifests.push_back(directory / name);
     }
   }
-  if (!real) return {.rendezvous = files.rendezvous};
+  if (!real) return {.boards = files.boards};
   if (doubtful.empty() || manifests.empty()) return own;
   FileNames named;
   add_named_files(context, manifests.front(), named);
@@ -141,7 +124,7 @@ SaveFiles own_files(aio::Context& context, const aio::Path& directory, const std
   return own;
 }
 
-std::map<std::string, SaveFiles> list_own_saves(aio::Context& context, const aio::Path& directory,
+std::map<std::string, SaveFiles> list_own_saves(aio::Context& context, const Path& directory,
                                                 const FileNames& vouched) {
   std::map<std::string, SaveFiles> saves = list_saves(context, directory);
   for (auto& [id, files] : saves) files = own_files(context, directory, id, files, vouched);
@@ -149,10 +132,10 @@ std::map<std::string, SaveFiles> list_own_saves(aio::Context& context, const aio
   return saves;
 }
 
-FileNames vouched_by_manifest(aio::Context& context, const aio::Path& directory) {
+FileNames vouched_by_manifest(aio::Context& context, const Path& directory) {
   FileNames names;
   for (const auto& [id, files] : list_saves(context, directory)) {
-    if (files.starting || files.pending || files.dead) continue;
+    if (files.has_marker()) continue;
     if (own_files(context, directory, id, files).shards.size() == files.shards.size()) continue;
     add_named_files(context, manifest_path(directory), names);
     break;
@@ -160,9 +143,12 @@ FileNames vouched_by_manifest(aio::Context& context, const aio::Path& directory)
   return names;
 }
 
-bool has_own_manifest(aio::Context& context, const aio::Path& directory) {
-  if (format::looks_like_manifest(
-          read_manifest_start(context, directory, head_bytes).value_or(""))) {
+bool has_own_manifest(aio::Context& context, const Path& directory) {
+  const std::string head = read_manifest_start(context, directory, head_bytes).value_or("");
+  if (format::looks_like_manifest(head)) return true;
+  // Another writer of the format may space or order the members differently.
+  if (head.starts_with(format::manifest_opening) &&
+      format::is_sealed(read_manifest_text(context, manifest_path(directory)))) {
     return true;
   }
   // Shards beside it show that a manifest is ours even when it is damaged past recognition.
@@ -170,7 +156,7 @@ bool has_own_manifest(aio::Context& context, const aio::Path& directory) {
                              [](const auto& save) { return !save.second.shards.empty(); });
 }
 
-bool is_own_note(aio::Context& context, const aio::Path& path) {
+bool is_own_note(aio::Context& context, const Path& path) {
   const auto status = aio::status_if_present(context, path, aio::Links::keep);
   if (!status || status->type != aio::FileType::regular) return !status;
   const auto file = aio::File::open_if_present(context, path, aio::Access::read);
@@ -181,4 +167,4 @@ bool is_own_note(aio::Context& context, const aio::Path& path) {
   return is_blank(head, {}) || format::looks_like_note(head);
 }
 
-} // namespace dscheckpoint::checkpoint
+} // namespace dscheckpoint::store

@@ -1,16 +1,12 @@
 // Telling the files that a save has left from a user's files with the same kind of name.
 #pragma once
 
-#include "checkpoint/read/stored.hpp"
+#include "store/manifest.hpp"
+#include "store/saves.hpp"
 
 #include <set>
 
-namespace dscheckpoint::checkpoint {
-
-// A new save's ID. Its last eight digits are a checksum of the others, so that even a file that a
-// kill left empty can be told from one that another program named with 32 random digits.
-std::string new_id();
-bool has_check_digits(std::string_view id);
+namespace dscheckpoint::store {
 
 // Whether an ID is one that programs commonly give to files of their own: a UUID without dashes.
 bool is_uuid(std::string_view id);
@@ -20,21 +16,21 @@ using FileNames = std::set<std::string, std::less<>>;
 // The part of `files` that the save `id` wrote, and that may therefore be removed. A file counts
 // if its content is ours or a manifest names it, as `vouched` does. One with no content yet counts
 // only if something else shows that the save was real.
-SaveFiles own_files(aio::Context& context, const aio::Path& directory, const std::string& id,
+SaveFiles own_files(aio::Context& context, const Path& directory, const std::string& id,
                     const SaveFiles& files, const FileNames& vouched = {});
 
 // list_saves(), with only own_files(), and without the saves that then have none.
-std::map<std::string, SaveFiles> list_own_saves(aio::Context& context, const aio::Path& directory,
+std::map<std::string, SaveFiles> list_own_saves(aio::Context& context, const Path& directory,
                                                 const FileNames& vouched = {});
 
 // The files of the committed checkpoint that only its manifest can vouch for, as their content is
 // damaged. Ask before that manifest is replaced.
-FileNames vouched_by_manifest(aio::Context& context, const aio::Path& directory);
+FileNames vouched_by_manifest(aio::Context& context, const Path& directory);
 
 // Whether manifest.json is one of ours, even if it is damaged.
-bool has_own_manifest(aio::Context& context, const aio::Path& directory);
+bool has_own_manifest(aio::Context& context, const Path& directory);
 
 // Whether the file is a note of a rank, or a heartbeat, or was about to become one.
-bool is_own_note(aio::Context& context, const aio::Path& path);
+bool is_own_note(aio::Context& context, const Path& path);
 
-} // namespace dscheckpoint::checkpoint
+} // namespace dscheckpoint::store

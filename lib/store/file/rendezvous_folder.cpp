@@ -2,13 +2,14 @@
 
 #include "aio/paths.hpp"
 #include "base/text.hpp"
+#include "store/file/lease.hpp"
 #include "store/file/ownership.hpp"
 
 #include <algorithm>
 #include <array>
 #include <charconv>
 
-namespace dscheckpoint::checkpoint {
+namespace dscheckpoint::store {
 
 std::optional<std::uint32_t> rank_in(std::string_view name, std::string_view suffix) {
   if (!name.ends_with(suffix)) return std::nullopt;
@@ -54,7 +55,7 @@ bool RendezvousFolder::is_abandoned() const {
   if (found.empty())
     return !is_uuid(to_utf8(path_.filename())) || aio::status_if_present(context_, others());
   const auto is_held = [&](const aio::Path& file) {
-    return rank_in(to_utf8(file.filename()), alive) && may_be_running(context_, file);
+    return rank_in(to_utf8(file.filename()), alive) && Lease::may_be_held(context_, file);
   };
   return std::ranges::none_of(found, is_held) &&
          std::ranges::all_of(found, std::bind_front(is_own_note, std::ref(context_)));
@@ -68,4 +69,4 @@ void RendezvousFolder::remove() const {
   aio::discard_directory(context_, path_);
 }
 
-} // namespace dscheckpoint::checkpoint
+} // namespace dscheckpoint::store

@@ -8,13 +8,13 @@
 
 #include "aio/context.hpp"
 
-namespace dscheckpoint::checkpoint {
+namespace dscheckpoint::store {
 
 class RendezvousFolder {
 public:
   static constexpr std::string_view call = "call";       // rank 0's word on what is to be done
   static constexpr std::string_view verdict = "verdict"; // how it ended; the first one holds
-  static constexpr std::string_view made = "made"; // the directory around it was not there before
+  static constexpr std::string_view made = "made"; // the ranks created the checkpoint's folder
   // The suffixes of a rank's files.
   static constexpr std::string_view alive = ".alive"; // locked, and extended as a sign of life
   static constexpr std::string_view part = ".part";
@@ -31,7 +31,7 @@ public:
   // The sorted names in path() or others(); none if it is gone.
   [[nodiscard]] std::vector<std::string> names_in(const aio::Path& folder) const;
   [[nodiscard]] std::vector<aio::Path> files() const; // only those with names that we give
-  // Whether ranks made it, and none of them seems to be alive, by the hint of may_be_running().
+  // Whether ranks made it, and none of them seems to be alive, by the hint of Lease::may_be_held().
   [[nodiscard]] bool is_abandoned() const;
   void remove() const;
 
@@ -43,4 +43,4 @@ private:
 // The R of a name that is R and the suffix.
 std::optional<std::uint32_t> rank_in(std::string_view name, std::string_view suffix);
 
-} // namespace dscheckpoint::checkpoint
+} // namespace dscheckpoint::store

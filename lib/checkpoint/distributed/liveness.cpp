@@ -1,0 +1,25 @@
+#include "checkpoint/distributed/liveness.hpp"
+
+namespace dscheckpoint::checkpoint {
+
+bool Liveness::is_due() {
+  if (Clock::now() < due_) return false;
+  due_ = Clock::now() + interval_;
+  return true;
+}
+
+Liveness::State Liveness::check(store::NoteBoard& board, std::uint32_t rank) {
+  Record& record = records_[rank];
+  std::optional<std::uint64_t> now = record.heartbeat;
+  try {
+    now = board.heartbeat(rank);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::incomplete) throw; // else no news, until the next check
+  }
+  record.quiet_checks = now == record.heartbeat ? record.quiet_checks + 1 : 0;
+  record.heartbeat = now;
+  if (record.quiet_checks < store::heartbeats_per_timeout) return State::living;
+  return now ? State::dead : State::absent;
+}
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,194 @@
+#include "checkpoint/distributed/save.hpp"
+
+#include "base/failure.hpp"
+#include "checkpoint/distributed/rendezvous.hpp"
+#include "format/checksum.hpp"
+#include "format/manifest.hpp"
+#include "format/names.hpp"
+#include "format/part_merge.hpp"
+#include "store/registry.hpp"
+
+#include <array>
+
+namespace dscheckpoint {
+namespace checkpoint {
+namespace {
+
+constexpr std::array outcome_fields{&SaveResult::tensor_count, &SaveResult::file_count,
+                                    &SaveResult::shard_count,  &SaveResult::content_bytes,
+                                    &SaveResult::stored_bytes, &SaveResult::reused_bytes};
+
+std::string encode_outcome(const SaveResult& result) {
+  json::Writer out;
+  out.begin_array();
+  for (const auto field : outcome_fields) out.whole(result.*field);
+  return out.end_array().take();
+}
+
+SaveResult decode_outcome(const std::string& id, const std::string& body) {
+  const json::Document document(body);
+  const std::vector<json::Value> values = document.root().elements();
+  if (values.size() != outcome_fields.size()) malformed("rank 0's verdict is not one of a save");
+  SaveResult result{.id = id};
+  for (std::size_t i = 0; i < values.size(); ++i) result.*outcome_fields[i] = values[i].whole();
+  return result;
+}
+
+// The others' shards are durable, but this machine may see them late, or not share their folder.
+void await_shards(Coordinator& coordinator, const CallId& call, store::Store& place,
+                  const Manifest& manifest) {
+  auto shard = manifest.shards.begin();
+  const auto all_there = [&] {
+    for (; shard != manifest.shards.end(); ++shard) {
+      const auto found = place.status(shard->name);
+      if (found && found->size_bytes == shard->size_bytes &&
+          (!shard->parity || place.status(format::parity_name(shard->name)))) {
+        continue;
+      }
+      static_cast<void>(place.list()); // makes an NFS client look again
+      return false;
+    }
+    return true;
+  };
+  if (coordinator.wait_for(all_there)) return;
+  throw Error(
+      Fault{.kind = ErrorKind::incomplete,
+            .cause = text("rank {} has written this shard, but rank 0 does not find it whole",
+                          format::shard_number(shard->name).value_or(0) % call.size),
+            .operation = "save",
+            .path = to_utf8(call.directory / shard->name),
+            .advice = text("Check that nothing else removes files there. {}", caching_advice)});
+}
+
+// The others stop before this rank's transaction is undone, so that they add nothing to it later.
+template <class Work> SaveResult telling_first(Coordinator& coordinator, Work&& work) {
+  try {
+    return work();
+  } catch (...) {
+    coordinator.abort(std::current_exception());
+    throw;
+  }
+}
+
+} // namespace
+
+Save::Save(const aio::Path& path, SaveOptions options)
+    : call_(options.group.get(), path), options_(std::move(options)) {
+  prepare([&] {
+    aio::Context& context = context_.emplace(options_.io);
+    call_.directory = store::locate(context, call_.directory);
+    check_options(options_);
+    if (!options_.base.empty()) options_.base = store::locate(context, options_.base);
+  });
+}
+
+void Save::prepare(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (...) {
+    if (!attended_.exchange(true)) {
+      withdraw(call_, std::current_exception(), {.os = options_.io.os});
+    }
+    throw;
+  }
+}
+
+void Save::divide(Contents& contents) {
+  if (!is_alone()) holdings_ = assign_replicas(context(), contents, call_.size);
+}
+
+SaveResult Save::run(const Contents& contents) {
+  if (is_alone()) return write(contents); // which spares a copy of the list of tensors
+  Contents own;
+  prepare([&] { divide(own = contents); });
+  return write(own);
+}
+
+SaveResult Save::write(const Contents& contents) {
+  // A withdrawal has told the others that this rank will not come. Alone, there is nobody to tell.
+  if (attended_.exchange(true) && !is_alone()) {
+    fail(ErrorKind::interrupted, "the save was withdrawn");
+  }
+  return context().with_statistics([&] {
+    const std::unique_ptr<Coordinator> coordinator = make_coordinator(context(), call_, "save");
+    SaveResult result;
+    coordinator->attend([&] {
+      result = call_.rank == 0 ? lead(*coordinator, contents) : follow(*coordinator, contents);
+    });
+    return result;
+  });
+}
+
+SaveResult Save::lead(Coordinator& coordinator, const Contents& contents) {
+  ManifestBuilder builder(contents, holdings_ ? &holdings_->tensors : nullptr);
+  std::optional<RunRecord> run;
+  if (duties_.before) run = duties_.before(context(), options_, {call_.job_id});
+  has_base_ = !options_.base.empty();
+  const std::unique_ptr<store::Store> place = store::open(context(), directory());
+  const std::unique_ptr<store::Transaction> transaction = place->begin(call_, options_.overwrite);
+  const Destination destination{directory(), *place, *transaction, call_};
+  return telling_first(coordinator, [&] {
+    coordinator.broadcast(transaction->id() +
+                          (duties_.before ? to_utf8(options_.base.filename()) : ""));
+    Written written = write_data(context(), destination, contents, builder, options_);
+    written.manifest.run = run;
+    merge_parts(coordinator, *place, written);
+
+    const SaveResult result = stage(context(), destination, written, options_);
+    coordinator.prepare_outcome(encode_outcome(result));
+    coordinator.check();
+    transaction->commit(options_.overwrite || (duties_.may_replace && duties_.may_replace()));
+    if (duties_.after) duties_.after(context());
+    amending([&] { coordinator.conclude(); },
+             [](Fault& fault) {
+               fault.advice = "The new checkpoint was committed all the same, and is whole";
+             });
+    return result;
+  });
+}
+
+void Save::merge_parts(Coordinator& coordinator, store::Store& place, Written& written) {
+  if (!holdings_) return; // the manifest is whole already
+  format::PartMerger merger;
+  merger.add(0, {std::move(written.manifest), holdings_->claims});
+  coordinator.gather([&](const format::Note& note) {
+    format::Part part = format::decode_part(note.body);
+    written.reused_bytes += part.reused_bytes;
+    merger.add(note.rank, std::move(part));
+  });
+  written.manifest = merger.finish();
+  await_shards(coordinator, call_, place, written.manifest);
+}
+
+SaveResult Save::follow(Coordinator& coordinator, const Contents& contents) {
+  const Holdings& holdings = holdings_.value();
+  ManifestBuilder builder(contents, &holdings.tensors);
+  const std::string word = coordinator.await_broadcast();
+  const std::string id = word.substr(0, format::id_digits);
+  if (!format::from_hex(id)) refuse("rank 0 is not saving, as this rank is");
+  if (word.size() > id.size()) {
+    options_.base = directory().parent_path() / from_utf8(word.substr(id.size())).filename();
+  }
+  has_base_ = !options_.base.empty();
+  const std::unique_ptr<store::Store> place = store::open(context(), directory());
+  const std::unique_ptr<store::Transaction> transaction = place->join(call_, id);
+  const Destination destination{directory(), *place, *transaction, call_};
+  return telling_first(coordinator, [&] {
+    const Written own = write_data(context(), destination, contents, builder, options_);
+    transaction->persist();
+    std::string part = format::encode_part(own.manifest, holdings.claims, own.reused_bytes);
+    coordinator.check();
+    transaction->hand_over();
+    coordinator.report(std::move(part), {});
+    return decode_outcome(id, coordinator.await_outcome());
+  });
+}
+
+} // namespace checkpoint
+
+SaveResult save(const Contents& contents, const std::filesystem::path& path,
+                const SaveOptions& options) {
+  return checkpoint::Save(path, options).run(contents);
+}
+
+} // namespace dscheckpoint

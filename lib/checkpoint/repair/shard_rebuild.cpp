@@ -1,0 +1,85 @@
+#include "checkpoint/repair/shard_rebuild.hpp"
+
+#include "checkpoint/write/parity_writer.hpp"
+
+#include <algorithm>
+#include <map>
+
+namespace dscheckpoint::checkpoint {
+namespace {
+
+using limits::page_bytes;
+
+// By their offsets. They take no more memory than the parity does.
+using SolvedPages = std::map<std::uint64_t, std::vector<std::byte>>;
+
+void solve_column(DamageScan& scan, const format::ParityShape& shape, std::uint64_t column,
+                  const format::ParityCoder& coder, SolvedPages& pages) {
+  const std::vector<std::uint64_t> lost = scan.lost_in(column);
+  if (lost.empty()) return;
+  const std::vector<std::uint64_t> sound = scan.parity_for(column);
+  const aio::Buffer known(lost.size() * page_bytes);
+  const aio::Buffer solved(known.size());
+  std::vector<format::ParityCoder::SoundPage> parity;
+  for (std::size_t i = 0; i < lost.size(); ++i) {
+    const std::span page = known.bytes().subspan(i * page_bytes, page_bytes);
+    scan.parity.read(sound.at(i), page);
+    parity.push_back({sound[i] / shape.row_bytes, page});
+  }
+  coder.recover(lost, parity, solved.bytes());
+  for (std::size_t i = 0; i < lost.size(); ++i) {
+    const std::span page = solved.bytes().subspan(i * page_bytes, page_bytes);
+    pages[lost[i]].assign(page.begin(), page.end());
+  }
+}
+
+// A lost page depends only on its column, so only the strips of columns with a loss are read.
+SolvedPages solve_lost_pages(aio::Context& context, DamageScan& scan, const ShardInfo& shard) {
+  constexpr std::uint64_t strip_columns = 128;
+  const format::ParityShape shape = format::ParityShape::of(shard);
+  ParityWriter sums(shape);
+  const aio::Buffer strip(strip_columns * page_bytes);
+  SolvedPages pages;
+  for (std::uint64_t first = 0; first < shape.columns(); first += strip_columns) {
+    const std::uint64_t end = std::min(first + strip_columns, shape.columns());
+    std::uint64_t column = first;
+    while (column < end && scan.lost_in(column).empty()) ++column;
+    if (column == end) continue;
+    for (std::uint64_t at = column * page_bytes; at < shard.size_bytes; at += shape.row_bytes) {
+      context.report({"repair", 0, shard.size_bytes});
+      const std::span bytes =
+          strip.bytes().first(std::min((end - column) * page_bytes, shard.size_bytes - at));
+      scan.content.read(at, bytes);
+      sums.coder.add(at, bytes);
+    }
+    for (; column < end; ++column) solve_column(scan, shape, column, sums.coder, pages);
+  }
+  return pages;
+}
+
+} // namespace
+
+std::uint64_t rebuild_shard(aio::Context& context, DamageScan& scan, ShardInfo shard,
+                            store::ObjectWriter* content, store::ObjectWriter* parity) {
+  const bool whole = scan.content.has(0, shard.size_bytes);
+  const SolvedPages solved = whole ? SolvedPages() : solve_lost_pages(context, scan, shard);
+  std::optional<ParityWriter> sums;
+  if (parity != nullptr) sums.emplace(format::ParityShape::of(shard));
+  const aio::Buffer chunk(std::min(scan_chunk_bytes, shard.size_bytes));
+  auto page = solved.begin();
+  for (std::uint64_t offset = 0; offset < shard.size_bytes; offset += chunk.size()) {
+    context.report({"repair", offset, shard.size_bytes});
+    const std::span bytes = chunk.bytes().first(std::min(chunk.size(), shard.size_bytes - offset));
+    scan.content.read(offset, bytes);
+    for (; page != solved.end() && page->first < offset + bytes.size(); ++page) {
+      std::ranges::copy(page->second, bytes.subspan(page->first - offset).begin());
+    }
+    if (content != nullptr) content->append(bytes);
+    if (sums) sums->coder.add(offset, bytes);
+  }
+  if (content != nullptr) content->finish();
+  if (sums) sums->write(*parity, shard);
+  return solved.size() * page_bytes;
+}
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,138 @@
+#include "checkpoint/run/restore.hpp"
+
+#include "base/failure.hpp"
+#include "checkpoint/distributed/coordinator.hpp"
+#include "format/json.hpp"
+
+namespace dscheckpoint::checkpoint {
+namespace {
+
+// What rank 0 proposes: a step, and the manifest that it must have.
+struct Proposal {
+  std::optional<std::uint64_t> step; // none: the run has no checkpoint
+  std::string id;
+};
+
+std::string encode_proposal(const Proposal& proposal) {
+  json::Writer out;
+  out.begin_object().key("restore").string(proposal.id);
+  if (proposal.step) out.key("step").whole(*proposal.step);
+  return out.end_object().take();
+}
+
+Proposal decode_proposal(const std::string& body) {
+  const json::Document document(body);
+  const auto step = document.root().find("step");
+  return {step ? std::optional(step->whole()) : std::nullopt,
+          std::string(document.root().at("restore").string())};
+}
+
+// Each candidate has a call of its own, whose outcome is empty if every rank has loaded it.
+class Restoration {
+public:
+  Restoration(const RunFolder& folder, const ManagerOptions& options, const RestoreWork& work)
+      : folder_(folder), options_(options), work_(work), context_(options.save.io),
+        candidates_(context_, folder.root(), options.on_warning) {}
+
+  std::optional<std::uint64_t> run() {
+    for (bool first = true, settled = false; !settled; first = false) {
+      const CallId call(options_.save.group.get(), folder_.root());
+      const std::unique_ptr<Coordinator> coordinator = make_coordinator(context_, call, "resume");
+      coordinator->attend([&] {
+        if (first) work_.prepare();
+        settled = call.rank == 0 ? lead(*coordinator, call) : follow(*coordinator);
+      });
+    }
+    return proposal_.step;
+  }
+
+private:
+  [[nodiscard]] Reader open() const {
+    return open_step(folder_.path_of(proposal_.step.value()), options_.save.io);
+  }
+
+  // The latest step whose manifest can be read.
+  std::optional<Reader> propose() {
+    proposal_ = {};
+    if (store::open(context_, folder_.root())->presence() == store::Presence::absent) return {};
+    while (const Step* step = candidates_.next()) {
+      proposal_.step = step->step;
+      try {
+        Reader reader = open();
+        proposal_.id = reader.manifest().id;
+        return reader;
+      } catch (const Error& error) {
+        pass_over(error);
+      }
+    }
+    proposal_ = {};
+    return std::nullopt;
+  }
+
+  bool lead(Coordinator& coordinator, const CallId& call) {
+    const std::optional<Reader> reader = propose();
+    coordinator.broadcast(encode_proposal(proposal_));
+    std::optional<Fault> found;
+    const auto note_failure = [&](std::uint32_t rank, const Error& error) {
+      if (found) return;
+      found = error.fault();
+      if (call.is_alone() || !is_damage(error)) return pass_over(error);
+      found->cause = text("on rank {}: {}", rank, found->cause);
+      pass_over(Error(*found));
+    };
+    try {
+      if (reader) work_.load(proposal_.step.value(), *reader);
+    } catch (const Error& error) {
+      note_failure(0, error);
+    }
+    coordinator.gather([&](const format::Note& note) {
+      if (!note.faults.empty()) note_failure(note.rank, Error(note.faults));
+    });
+    if (reader && !found) candidates_.accept();
+    coordinator.prepare_outcome(found ? found->describe() : "");
+    coordinator.conclude();
+    return !found;
+  }
+
+  // Throws the error unless it is damage, or a writer has replaced the step.
+  void pass_over(const Error& error) {
+    if (candidates_.reject(error)) work_.on_damage(proposal_.step.value());
+  }
+
+  bool follow(Coordinator& coordinator) {
+    proposal_ = decode_proposal(coordinator.await_broadcast());
+    std::vector<Fault> damage;
+    try {
+      if (proposal_.step) load_proposed(*proposal_.step);
+    } catch (const Error& error) {
+      if (!is_damage(error)) throw;
+      damage.push_back(error.fault());
+    }
+    coordinator.report({}, std::move(damage));
+    return coordinator.await_outcome().empty();
+  }
+
+  void load_proposed(std::uint64_t step) const {
+    const Reader reader = open();
+    if (reader.manifest().id != proposal_.id) {
+      fail(ErrorKind::incomplete, "it is not the checkpoint that rank 0 sees");
+    }
+    work_.load(step, reader);
+  }
+
+  const RunFolder& folder_;
+  const ManagerOptions& options_;
+  const RestoreWork& work_;
+  aio::Context context_;
+  Candidates candidates_; // only rank 0 asks it
+  Proposal proposal_;
+};
+
+} // namespace
+
+std::optional<std::uint64_t> restore(const RunFolder& folder, const ManagerOptions& options,
+                                     const RestoreWork& work) {
+  return Restoration(folder, options, work).run();
+}
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,207 @@
+#include "store/file/file_transaction.hpp"
+
+#include "base/failure.hpp"
+#include "format/manifest.hpp"
+#include "store/file/clearing.hpp"
+#include "store/file/file_object.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace dscheckpoint::store {
+namespace {
+
+using format::Role;
+
+[[noreturn]] void refuse_taken(const Path& path, std::string cause, std::string advice) {
+  throw Error(Fault{.kind = ErrorKind::exists,
+                    .cause = std::move(cause),
+                    .operation = "save",
+                    .path = to_utf8(path),
+                    .advice = std::move(advice)});
+}
+
+} // namespace
+
+FileTransaction::FileTransaction(aio::Context& context, Path directory, Call call, bool overwrite)
+    : context_(context), directory_(std::move(directory)), call_(std::move(call)),
+      new_directories_(std::in_place, context, directory_),
+      volume_(aio::volume_status(context, directory_)) {
+  check_destination(overwrite);
+  try {
+    place_marker(overwrite);
+    id_ = lease_.id();
+    clear_abandoned(context_, directory_, id_, {call_.job_id});
+  } catch (...) {
+    remove_files();
+    throw;
+  }
+}
+
+FileTransaction::FileTransaction(aio::Context& context, Path directory, Call call, std::string id)
+    : context_(context), directory_(std::move(directory)), call_(std::move(call)),
+      volume_(aio::volume_status(context, directory_)), id_(std::move(id)) {}
+
+FileTransaction::~FileTransaction() {
+  if (keep_files_) return;
+  call_.size > 1 && call_.rank == 0 ? remove_for_all() : remove_files();
+}
+
+Path FileTransaction::marker(format::Role role) const {
+  return directory_ / format::marker_name(lease_.id(), role);
+}
+
+void FileTransaction::check_destination(bool overwrite) {
+  if (!read_seal(context_, directory_)) return;
+  if (!has_own_manifest(context_, directory_)) {
+    refuse_taken(manifest_path(directory_), "it exists and belongs to no checkpoint",
+                 "Choose another path, or move that file away");
+  }
+  if (!overwrite) {
+    refuse_taken(directory_, "a checkpoint already exists there",
+                 "Choose another path, or ask to overwrite it");
+  }
+  vouched_ = vouched_by_manifest(context_, directory_);
+}
+
+// The marker gets its name by a rename, which shows before any data is written that the commit's
+// rename can work.
+void FileTransaction::place_marker(bool overwrite) {
+  const auto rename_marker = [&] {
+    const Path starting = marker(Role::starting);
+    const Path pending = marker(Role::pending);
+    const aio::Status renamed = aio::rename_path(context_, starting, pending, overwrite);
+    if (renamed.ok() || aio::status_if_present(context_, pending)) {
+      lease_.file().note_renamed(pending);
+      return true;
+    }
+    if (renamed.cause != aio::Cause::not_found) aio::check(renamed, starting);
+    return false;
+  };
+  const auto name = [](const std::string& id) { return format::marker_name(id, Role::starting); };
+  lease_.acquire(context_, {"save", directory_, name, rename_marker, [&] { remove_files(); }});
+}
+
+Path FileTransaction::claim(std::string_view name) {
+  const std::lock_guard lock(mutex_);
+  return files_.emplace_back(directory_ / name);
+}
+
+std::shared_ptr<ObjectWriter> FileTransaction::create(std::string_view name, WriteHints hints) {
+  constexpr std::uint64_t blocks_per_sync = 8;
+  if (volume_.in_memory) hints.most_bytes = 0; // preallocating would touch every page twice
+  Flusher* flusher = nullptr;
+  if (hints.on_failure) {
+    const std::lock_guard lock(mutex_);
+    if (!flusher_) flusher_.emplace(blocks_per_sync * context_.options().block_size_bytes);
+    flusher = &*flusher_;
+  }
+  return create_file(context_, claim(name), std::move(hints), flusher);
+}
+
+bool FileTransaction::clone(const Path& original, std::string_view name) {
+  const Path path = claim(name);
+  const aio::Status linked = context_.retrying([&] { return context_.os().link(original, path); });
+  // NFS can report a failure for a link that it made. Nobody else uses this name.
+  if (!linked.ok() && !aio::status_if_present(context_, path)) {
+    context_.note_fallback(
+        text("hard links are unavailable ({}); writing the blocks afresh", aio::reason(linked)));
+    return false;
+  }
+  // The original may be a fresh copy that nobody has synced, and its count of links has changed.
+  aio::File file(context_, path, aio::Access::read);
+  file.sync();
+  file.close();
+  return true;
+}
+
+void FileTransaction::discard(std::string_view name) {
+  const Path path = directory_ / name;
+  aio::check(context_.retrying([&] { return context_.os().remove(path); }), path);
+}
+
+void FileTransaction::fail_fenced() const {
+  throw Error(Fault{.kind = ErrorKind::io,
+                    .cause = "this save's marker is gone: another process took the save for "
+                             "abandoned, or removed the folder",
+                    .operation = "open",
+                    .path = to_utf8(marker(Role::pending)),
+                    .advice = "Do not save to one path from two machines at once; save again"});
+}
+
+// Locks are mandatory on SMB, so only the descriptor that holds the lock may touch the marker.
+void FileTransaction::stage(std::string_view manifest, bool read_back) {
+  persist();
+  if (!aio::status_if_present(context_, marker(Role::pending))) fail_fenced();
+  lease_.file().write(0, bytes_of(manifest));
+  lease_.file().sync();
+  if (read_back) {
+    lease_.file().drop_cache();
+    if (lease_.file().read_text(0, manifest.size()) != manifest) {
+      fail(ErrorKind::damaged,
+           text("{} does not read back as it was written", to_utf8(marker(Role::pending))));
+    }
+  }
+  lease_.file().flush();
+  seal_ = manifest.substr(0, format::manifest_seal_bytes);
+}
+
+// After a rename that reported failure, and that may have happened all the same.
+bool FileTransaction::is_committed() {
+  try {
+    if (read_seal(context_, directory_) == seal_) return true;
+    // If it happened and a later save has replaced it since, that one may not be durable yet.
+    keep_files_ = !aio::status_if_present(context_, marker(Role::pending)) &&
+                  !aio::status_if_present(context_, marker(Role::dead));
+  } catch (const Error&) {
+    keep_files_ = true; // there is no telling
+  }
+  return false;
+}
+
+void FileTransaction::commit(bool replace) {
+  const Path manifest = manifest_path(directory_);
+  const aio::Status renamed = aio::rename_path(context_, marker(Role::pending), manifest, replace);
+  lease_.release(); // a mandatory lock would keep readers out of the manifest
+  if (!renamed.ok() && !is_committed()) {
+    if (renamed.cause != aio::Cause::exists) aio::check(renamed, marker(Role::pending));
+    refuse_taken(directory_, "another save has just put a checkpoint there",
+                 "Choose another path, or ask to overwrite it");
+  }
+  keep_files_ = true;
+  amending(
+      [&] {
+        aio::sync_directory(context_, directory_);
+        new_directories_->sync_parents();
+      },
+      [](Fault& fault) {
+        fault.advice = "The new checkpoint is whole, but may not survive a power cut. Save again";
+      });
+  new_directories_->keep();
+  // Every rank has come to this rendezvous, so none needs the job's earlier ones.
+  clear_abandoned(context_, directory_, id_, {call_.job_id, call_.serial});
+  if (replace) clear_replaced(context_, directory_, id_, seal_, vouched_);
+}
+
+// The marker goes last: while it is there, the next save knows that the rest is abandoned.
+void FileTransaction::remove_files() noexcept {
+  bool all_gone = true;
+  for (const Path& file : files_) all_gone = aio::discard_file(context_, file) && all_gone;
+  lease_.release();
+  if (lease_.id().empty() || !all_gone) return;
+  aio::discard_file(context_, marker(Role::starting));
+  aio::discard_file(context_, marker(Role::pending));
+}
+
+// Other ranks may still be writing, and shards without a marker would pass for committed ones.
+void FileTransaction::remove_for_all() noexcept {
+  tidying(context_, [&] {
+    const Path dead = marker(Role::dead);
+    const aio::Status renamed = aio::rename_path(context_, marker(Role::pending), dead, true);
+    if (renamed.cause != aio::Cause::not_found) aio::check(renamed, marker(Role::pending));
+    const SaveFiles files = list_saves(context_, directory_)[id_];
+    for (const std::string& name : files.shards) aio::discard_file(context_, directory_ / name);
+  });
+}
+
+} // namespace dscheckpoint::store

@@ -1,0 +1,111 @@
+#include "store/file/garbage.hpp"
+
+#include "aio/paths.hpp"
+#include "base/text.hpp"
+#include "format/names.hpp"
+#include "store/file/clearing.hpp"
+#include "store/file/rendezvous_folder.hpp"
+
+namespace dscheckpoint::store {
+namespace {
+
+// The files of a step folder that no checkpoint needs and no running save owns, with their sizes.
+std::map<Path, std::uint64_t> find_garbage(aio::Context& context, const Path& directory,
+                                           const std::map<std::string, SaveFiles>& saves) {
+  using format::Role;
+  std::map<Path, std::uint64_t> sizes;
+  const auto add = [&](const std::string& name) {
+    const auto file = aio::status_if_present(context, directory / name);
+    if (file) sizes[directory / name] = file->size_bytes;
+  };
+  for (const auto& [id, listed] : saves) {
+    if (!listed.has_marker()) continue;
+    const SaveFiles files = own_files(context, directory, id, listed);
+    if (is_running(context, directory, id, files)) continue;
+    if (files.starting) add(format::marker_name(id, Role::starting));
+    if (files.pending) add(format::marker_name(id, Role::pending));
+    if (files.dead) add(format::marker_name(id, Role::dead));
+    if (!(files.pending || files.dead) || is_committed_save(context, directory, id)) continue;
+    for (const std::string& shard : files.shards) add(shard);
+  }
+  return sizes;
+}
+
+// Removes the shards of deleted checkpoints, in an order that holds through a power cut: while the
+// manifest may come back they must all stay, and without their marker they would look like damage.
+void remove_dead_shards(aio::Context& context, const Path& directory) {
+  std::vector<SaveFiles> dead;
+  for (const auto& [id, listed] : list_saves(context, directory)) {
+    SaveFiles files = listed.dead ? own_files(context, directory, id, listed) : SaveFiles{};
+    if (files.dead) dead.push_back(std::move(files));
+  }
+  if (dead.empty() || read_seal(context, directory)) return;
+  aio::sync_directory(context, directory);
+  for (const SaveFiles& files : dead) discard_shards(context, directory, files);
+  aio::sync_directory(context, directory);
+}
+
+bool is_folder(aio::Context& context, const Path& path) {
+  const auto status = aio::status_if_present(context, path, aio::Links::keep);
+  return status && status->type == aio::FileType::directory;
+}
+
+} // namespace
+
+void delete_from_folder(aio::Context& context, const Path& directory) {
+  const Stored stored = open_stored(context, directory);
+  const Path manifest = manifest_path(directory);
+  const Path marker = directory / format::marker_name(stored.manifest.id, format::Role::dead);
+  // Shards of a replaced generation, left by a kill, would later look like a lost checkpoint.
+  clear_replaced(context, directory, stored.manifest.id, stored.seal);
+  aio::check(aio::rename_path(context, manifest, marker, true), manifest);
+  remove_dead_shards(context, directory);
+  clear_abandoned(context, directory, {});
+  aio::discard_directory(context, directory);
+}
+
+void collect_rendezvous(aio::Context& context, const Path& path, Collection& collection) {
+  Garbage& garbage = collection.garbage;
+  tidying(context, [&] {
+    const RendezvousFolder rendezvous(context, path);
+    if (collection.spared.covers(to_utf8(path.filename())) || !is_folder(context, path) ||
+        !rendezvous.is_abandoned())
+      return;
+    std::uint64_t size_bytes = 0;
+    for (const Path& file : rendezvous.files()) {
+      size_bytes += aio::status_if_present(context, file).value_or(aio::FileStatus{}).size_bytes;
+    }
+    if (!collection.dry_run) rendezvous.remove();
+    if (!collection.dry_run && aio::status_if_present(context, path, aio::Links::keep)) return;
+    garbage.files.push_back(path);
+    garbage.size_bytes += size_bytes;
+  });
+}
+
+void collect_folder(aio::Context& context, const Path& directory, Collection& collection) {
+  Garbage& garbage = collection.garbage;
+  tidying(context, [&] {
+    if (!is_folder(context, directory)) return;
+    const std::size_t count_before = garbage.files.size();
+    const std::map<std::string, SaveFiles> saves = list_saves(context, directory);
+    for (const auto& save : saves) {
+      for (const std::string& name : save.second.boards)
+        collect_rendezvous(context, directory / name, collection);
+    }
+    const std::map<Path, std::uint64_t> sizes = find_garbage(context, directory, saves);
+    if (!collection.dry_run && !sizes.empty()) {
+      remove_dead_shards(context, directory);
+      clear_abandoned(context, directory, {}, collection.spared);
+    }
+    for (const auto& [path, size] : sizes) {
+      if (!collection.dry_run && aio::status_if_present(context, path)) continue;
+      garbage.files.push_back(path);
+      garbage.size_bytes += size;
+    }
+    // A folder that was empty already may be the user's.
+    if (!collection.dry_run && garbage.files.size() > count_before)
+      aio::discard_directory(context, directory);
+  });
+}
+
+} // namespace dscheckpoint::store

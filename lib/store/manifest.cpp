@@ -1,0 +1,74 @@
+#include "store/manifest.hpp"
+
+#include "aio/file.hpp"
+#include "base/failure.hpp"
+#include "dscheckpoint/limits.hpp"
+#include "format/manifest.hpp"
+#include "format/names.hpp"
+
+namespace dscheckpoint::store {
+namespace {
+
+[[noreturn]] void explain_no_manifest(Store& place, const Path& directory) {
+  place.check_present();
+  Fault fault{.kind = ErrorKind::incomplete, .operation = "open", .path = to_utf8(directory)};
+  if (place.saves().empty()) {
+    fault.cause = "there is no checkpoint here: it has no manifest.json";
+    fault.advice = "Check the path";
+  } else {
+    fault.cause = "no committed checkpoint: it has the files of a save, but no manifest.json";
+    fault.advice = "If that save is still running, wait for it; else use an earlier checkpoint";
+  }
+  throw Error(std::move(fault));
+}
+
+} // namespace
+
+Path manifest_path(const Path& directory) { return directory / format::manifest_name; }
+
+Stored open_stored(aio::Context& context, const Path& directory, bool from_storage) {
+  const std::unique_ptr<Store> place = open(context, directory);
+  const auto object = place->open(format::manifest_name, {.from_storage = from_storage});
+  if (!object) explain_no_manifest(*place, directory);
+  parsing(object->path(), damage_advice, [&] {
+    if (!object->status().regular) malformed("it is not a regular file");
+    check_limit("the manifest's size", object->status().size_bytes, limits::max_manifest_bytes);
+  });
+  const std::string source = object->read_start(limits::max_manifest_bytes);
+  return {directory,
+          parsing(object->path(), damage_advice, [&] { return format::decode_manifest(source); }),
+          source.substr(0, format::manifest_seal_bytes), source.size()};
+}
+
+std::optional<std::string> read_manifest_start(aio::Context& context, const Path& directory,
+                                               std::uint64_t most_bytes) {
+  return aio::reopening([&]() -> std::optional<std::string> {
+    const auto object = open_object(context, manifest_path(directory));
+    if (!object) return std::nullopt;
+    return object->status().regular ? object->read_start(most_bytes) : "";
+  });
+}
+
+std::optional<std::string> read_seal(aio::Context& context, const Path& directory) {
+  return read_manifest_start(context, directory, format::manifest_seal_bytes);
+}
+
+std::string read_manifest_text(aio::Context& context, const Path& path) {
+  const auto object = open_object(context, path, {.from_storage = true});
+  const bool possible = object && object->status().regular &&
+                        object->status().size_bytes <= limits::max_manifest_bytes;
+  return possible ? object->read_start(limits::max_manifest_bytes) : "";
+}
+
+std::string read_manifest_copy(aio::Context& context, const Path& path, Manifest& manifest) {
+  std::string encoded = read_manifest_text(context, path);
+  if (!format::is_sealed(encoded))
+    encoded = format::undo_text_conversion(encoded).value_or(encoded);
+  manifest = parsing(path, damage_advice, [&] {
+    if (encoded.empty()) malformed("it is missing or empty");
+    return format::decode_manifest(encoded);
+  });
+  return encoded;
+}
+
+} // namespace dscheckpoint::store

@@ -1,0 +1,32 @@
+// Reading a checkpoint's manifest, from any store.
+#pragma once
+
+#include "dscheckpoint/manifest.hpp"
+#include "store/registry.hpp"
+
+namespace dscheckpoint::store {
+
+inline constexpr std::string_view damage_advice =
+    "Use another copy of this checkpoint, or an earlier one";
+
+// A committed checkpoint, as it was when its manifest was read.
+struct Stored {
+  Path directory;
+  Manifest manifest;
+  std::string seal; // the manifest's first bytes, which hold its checksum and so are its version
+  std::uint64_t manifest_bytes = 0;
+};
+
+Path manifest_path(const Path& directory);
+Stored open_stored(aio::Context& context, const Path& directory, bool from_storage = false);
+// The first bytes of the manifest that is there now; none if there is none.
+std::optional<std::string> read_seal(aio::Context& context, const Path& directory);
+std::optional<std::string> read_manifest_start(aio::Context& context, const Path& directory,
+                                               std::uint64_t most_bytes);
+
+// A manifest or its backup, from storage. Empty if it is missing, or cannot be a manifest.
+std::string read_manifest_text(aio::Context& context, const Path& path);
+// The bytes of a sound one, with any change of line endings undone. Throws for anything else.
+std::string read_manifest_copy(aio::Context& context, const Path& path, Manifest& manifest);
+
+} // namespace dscheckpoint::store

@@ -1,0 +1,62 @@
+#include "store/registry.hpp"
+
+#include "aio/location.hpp"
+#include "aio/paths.hpp"
+#include "base/text.hpp"
+#include "store/file/file_store.hpp"
+
+#include <map>
+
+namespace dscheckpoint::store {
+namespace {
+
+// Never destroyed, as a background save may run while the process exits.
+std::map<Path::string_type, Opener>& openers() {
+  static auto* const by_prefix = new std::map<Path::string_type, Opener>;
+  return *by_prefix;
+}
+
+const Opener* opener_for(const Path& path) {
+  for (const auto& [prefix, opener] : openers()) {
+    if (path.native().starts_with(prefix)) return &opener;
+  }
+  return nullptr;
+}
+
+Path without_final_slash(const Path& url) { return url.has_filename() ? url : url.parent_path(); }
+
+} // namespace
+
+void serve(std::string_view scheme, Opener opener) {
+  openers()[from_utf8(text("{}://", scheme)).native()] = std::move(opener);
+}
+
+bool is_file_path(const Path& path) { return opener_for(path) == nullptr; }
+
+Path locate(const Path& typed) {
+  return is_file_path(typed) ? aio::locate(typed) : without_final_slash(typed);
+}
+
+Path locate(aio::Context& context, const Path& typed) {
+  return is_file_path(typed) ? aio::locate(context, typed) : without_final_slash(typed);
+}
+
+Path key_of(const Path& typed) {
+  const Path path = locate(typed);
+  return is_file_path(path) ? aio::tidy_path(path.lexically_normal()) : path;
+}
+
+std::unique_ptr<Store> open(aio::Context& context, const Path& place) {
+  const Opener* opener = opener_for(place);
+  return opener != nullptr ? (*opener)(context, place) : open_file_store(context, place);
+}
+
+std::shared_ptr<Object> open_object(aio::Context& context, const Path& path, ReadHints hints) {
+  return open(context, path.parent_path())->open(to_utf8(path.filename()), hints);
+}
+
+std::optional<ObjectStatus> object_status(aio::Context& context, const Path& path) {
+  return open(context, path.parent_path())->status(to_utf8(path.filename()));
+}
+
+} // namespace dscheckpoint::store

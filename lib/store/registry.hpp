@@ -1,0 +1,24 @@
+// From a path to the store that serves it.
+#pragma once
+
+#include "store/store.hpp"
+
+namespace dscheckpoint::store {
+
+// From now on, paths that start with SCHEME:// go to `opener`. All others are files. Call it
+// before any operation starts.
+using Opener = std::function<std::unique_ptr<Store>(aio::Context&, const Path&)>;
+void serve(std::string_view scheme, Opener opener);
+bool is_file_path(const Path& path);
+
+// As aio::locate(), but a URL that is served stays one.
+Path locate(const Path& typed);
+Path locate(aio::Context& context, const Path& typed);
+Path key_of(const Path& typed); // the same for the spellings of one place, links aside
+
+// For paths that have been located. A place inside one is `place / name`, and so is an object.
+std::unique_ptr<Store> open(aio::Context& context, const Path& place);
+std::shared_ptr<Object> open_object(aio::Context& context, const Path& path, ReadHints hints = {});
+std::optional<ObjectStatus> object_status(aio::Context& context, const Path& path);
+
+} // namespace dscheckpoint::store

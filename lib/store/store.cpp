@@ -1,0 +1,29 @@
+#include "store/store.hpp"
+
+#include "base/text.hpp"
+#include "format/names.hpp"
+
+#include <algorithm>
+
+namespace dscheckpoint::store {
+
+std::string Object::read_start(std::uint64_t most_bytes) {
+  std::string out(std::min(status().size_bytes, most_bytes), '\0');
+  read(0, std::as_writable_bytes(std::span(out)));
+  return out;
+}
+
+bool Spared::covers(std::string_view board_name) const {
+  return board_name.substr(0, format::id_digits) == job_id &&
+         format::rendezvous_serial(board_name) >= first_serial;
+}
+
+void tidying(aio::Context& context, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    context.warn(text("could not clear away old files: {}", error.what()));
+  }
+}
+
+} // namespace dscheckpoint::store
