@@ -109,7 +109,7 @@ def _simulate(path, size):
         address = piece.ctypes.data
         tensors = [(name, "U8", (size, PIECE_BYTES), address, box, None) for name in names]
         group = dscheckpoint.Group(rank=rank, size=size, job=job)._native
-        options = _options.save_options(False, "none", False, "4G", None, io, 0, group)
+        options = _options.SaveOptions(compress="none", io=io).native(group)
         return _native.Contents(tensors, [], "", {}), path, options
 
     saver = _native.BackgroundSaver(0)

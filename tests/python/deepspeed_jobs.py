@@ -1,6 +1,7 @@
 """The ranks of test_deepspeed.py. It is apart, so that collecting tests imports no DeepSpeed."""
 
 import contextlib
+import dataclasses
 import importlib
 import os
 import resource
@@ -254,7 +255,7 @@ def load_weights_alone():
 def sync_offloaded_files():
     """The offload itself needs two compiled ops, so files stand in for its copy."""
     engine, rank = start(0), dist.get_rank()
-    own = Path(f"run/tag/offloaded_tensors/rank{rank:02}/1.tensor.swp")
+    own = Path(f"run/tag/offloaded_tensors/rank{rank:02}/1.tensor.swp").absolute()
     own.parent.mkdir(parents=True)
     own.write_bytes(b"state")
     with mock.patch.object(_native, "sync_path", wraps=_native.sync_path) as sync:
@@ -334,7 +335,7 @@ def be_killed(victim, phase):
             adapter._api.save = die
         elif phase == "writing":
             extra = noise(64 << 20)
-            ours._options["io"] = CRAWL
+            ours._options = dataclasses.replace(ours._options, io=CRAWL)
 
             def die_while_writing():
                 wait_until(lambda: any(has_grown(each) for each in Path(folder).glob("*/*.shard")))

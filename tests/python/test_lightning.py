@@ -226,7 +226,7 @@ def test_a_tilde_is_the_home_folder(adapter, monkeypatch):
 def test_a_kill_while_an_old_name_is_replaced_leaves_the_old_or_the_new(
     adapter, lightning, old, can_swap, victim, step
 ):
-    from dscheckpoint import _native, _replace
+    from dscheckpoint import _native, _publish
 
     plugin = adapter.CheckpointIO()
     plugin.save_checkpoint({"step": 1}, "first.ckpt")
@@ -235,7 +235,7 @@ def test_a_kill_while_an_old_name_is_replaced_leaves_the_old_or_the_new(
     def save_and_die():
         if not can_swap:
             _native.exchange_durably = lambda *_: False
-        module = _native if hasattr(_native, victim) else _replace
+        module = _native if hasattr(_native, victim) else _publish
         setattr(module, victim, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
         plugin.save_checkpoint({"step": 2}, "last.ckpt")
 

@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 from . import _native
 from ._background import PendingSave, Queue, fence_all
-from ._group import Group, after_earlier_saves, native_group, taking_turn
+from ._group import Group, ranks_of
 from ._options import (
     Compress,
     IoOptions,
     PathLike,
+    SaveOptions,
     Share,
     Size,
     io_options,
-    save_options,
     size_bytes,
 )
 from ._paths import checked_path, locate
@@ -91,13 +91,14 @@ def save(
     With `group`, every rank calls it and they write one checkpoint. Without, this process saves
     alone, even in a distributed job.
     """
-    with taking_turn(group, checked_path(path)):
-        options = save_options(
-            overwrite, compress, verify, shard_size, base, io, parity, native_group(group)
-        )
-        encoded = Encoded(state, metadata, group)
-        return after_earlier_saves(
-            group, _saver.wait, lambda: save_result(_native.save(encoded.contents, path, options))
+    checked_path(path)
+    ranks = ranks_of(group)
+    with ranks._calling(path):
+        options = SaveOptions(overwrite, compress, verify, shard_size, parity, base, io)
+        native = options.native(ranks._native)
+        encoded = Encoded(state, metadata, ranks)
+        return ranks._after(
+            _saver.wait, lambda: save_result(_native.save(encoded.contents, path, native))
         )
 
 
@@ -122,20 +123,20 @@ def save_async(
     next step waits for that. A failure is raised by wait() or by the next call, or printed at exit.
     """
     path = locate(path)
-    with taking_turn(group, path):
-        options = save_options(
-            overwrite, compress, verify, shard_size, base, io, parity, native_group(group)
-        )
-        encoded = Encoded(state, metadata, group)
+    ranks = ranks_of(group)
+    with ranks._calling(path):
+        options = SaveOptions(overwrite, compress, verify, shard_size, parity, base, io)
+        native = options.native(ranks._native)
+        encoded = Encoded(state, metadata, ranks)
         saver = _saver
         destination = os.path.realpath(path)
 
         def submit(late: list[str]) -> _native.PendingSave:
-            pending = saver.native.save(encoded.contents, path, options, late)
+            pending = saver.native.save(encoded.contents, path, native, late)
             saver.paths.append(destination)
             return pending
 
-        return saver.queue.start(encoded, overlap, submit, group)
+        return saver.queue.start(encoded, overlap, submit, ranks)
 
 
 def wait() -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 from . import _native
 from ._errors import Error, UsageError
-from ._group import Group, after_earlier_saves
+from ._group import Ranks
 from ._overlap import Overlap
 from ._results import SaveResult, save_result
 from ._state.encode import Encoded
@@ -91,13 +91,11 @@ class Queue:
         encoded: Encoded,
         optimizers: Any,
         submit: Callable[[list[str]], _native.PendingSave],
-        group: Group | None,
+        ranks: Ranks,
     ) -> PendingSave:
         self.check_process()
         with self.lock:
-            return after_earlier_saves(
-                group, self.check, lambda: self._start(encoded, optimizers, submit)
-            )
+            return ranks._after(self.check, lambda: self._start(encoded, optimizers, submit))
 
     def _start(
         self, encoded: Encoded, optimizers: Any, submit: Callable[[list[str]], _native.PendingSave]

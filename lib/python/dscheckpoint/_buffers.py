@@ -10,7 +10,8 @@ import numpy as np
 
 from . import _native
 from ._arrays import numpy as _numpy
-from ._arrays.tensors import is_torch_tensor, torch_support
+from ._arrays.libraries import torch_support
+from ._arrays.tensors import is_torch_tensor
 from ._errors import UsageError, warn
 from ._options import whole
 

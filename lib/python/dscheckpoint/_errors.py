@@ -103,6 +103,10 @@ def from_native(message: str, faults: list[dict[str, Any]]) -> Error:
     return _CLASSES.get(faults[0]["kind"], Error)(message, [Fault(**each) for each in faults])
 
 
+def full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
 def is_ours(frame: FrameType) -> bool:
     """Whether the frame runs code of this package."""
     return str(frame.f_globals.get("__package__")).partition(".")[0] == __package__

@@ -15,7 +15,34 @@ from ._options import PathLike, whole
 _Result = TypeVar("_Result")
 
 
-class Group:
+class Ranks:
+    """The processes that make a call together. This base is one process: a group of one."""
+
+    rank = 0
+    size = 1
+    _native: Any = None
+
+    @contextlib.contextmanager
+    def _calling(self, path: PathLike) -> Iterator[None]:
+        """Around a call for `path`. If it fails before the library has it, the others are told."""
+        yield
+
+    def _after(self, settle: Callable[[], None], save: Callable[[], _Result]) -> _Result:
+        """`settle` raises an earlier save's failure. With other ranks this save is made all the
+        same: they notice a failure at different calls, and would go on failing each other's."""
+        try:
+            settle()
+        except Error:
+            if self.size > 1:
+                save()
+            raise
+        return save()
+
+
+ALONE = Ranks()
+
+
+class Group(Ranks):
     """This process's place among the ranks that save one checkpoint together.
 
     `Group()` stands for torch.distributed's default process group, or for the one given. Every rank
@@ -56,8 +83,17 @@ class Group:
 
     def withdraw(self, path: PathLike, error: BaseException) -> None:
         """Stands in for a save that this rank cannot make, so that the others raise at once."""
-        if self.size > 1:
-            self._native.withdraw(path, *fault_of(error))
+        self._native.withdraw(path, *fault_of(error))
+
+    @contextlib.contextmanager
+    def _calling(self, path: PathLike) -> Iterator[None]:
+        count = self._native.call_count(path)
+        try:
+            yield
+        except BaseException as error:
+            if self._native.call_count(path) == count:
+                self.withdraw(path, error)
+            raise
 
 
 def fault_of(error: BaseException) -> tuple[str, str]:
@@ -72,38 +108,8 @@ def checked_group(group: Group | None) -> Group | None:
     return group
 
 
-def native_group(group: Group | None) -> _native.Group | None:
-    return None if group is None else group._native
-
-
-@contextlib.contextmanager
-def taking_turn(group: Group | None, path: PathLike) -> Iterator[None]:
-    """If the call fails before the library has seen it, the other ranks still hear of it."""
-    checked_group(group)
-    if group is None:
-        yield
-        return
-    count = group._native.call_count(path)
-    try:
-        yield
-    except BaseException as error:
-        if group._native.call_count(path) == count:
-            group.withdraw(path, error)
-        raise
-
-
-def after_earlier_saves(
-    group: Group | None, settle: Callable[[], None], save: Callable[[], _Result]
-) -> _Result:
-    """`settle` raises an earlier save's failure. In a group this save is made all the same: the
-    ranks notice at different calls, and would else fail each other's saves by turns for ever."""
-    try:
-        settle()
-    except Error:
-        if group is not None and group.size > 1:
-            save()
-        raise
-    return save()
+def ranks_of(group: Group | None) -> Ranks:
+    return checked_group(group) or ALONE
 
 
 def _seconds(timeout: float | datetime.timedelta) -> float:

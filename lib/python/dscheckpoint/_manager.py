@@ -9,8 +9,8 @@ from typing import Any, Literal, SupportsFloat, SupportsIndex
 from . import _native
 from ._background import PendingSave, Queue, fence_all
 from ._errors import DamagedError, Error, IncompleteError, UsageError
-from ._group import Group, after_earlier_saves, checked_group, fault_of, native_group, taking_turn
-from ._options import Compress, IoOptions, PathLike, Share, Size, save_options, size_bytes, whole
+from ._group import Group, fault_of, ranks_of
+from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, size_bytes, whole
 from ._paths import locate
 from ._results import SaveResult, StepInfo, save_result
 from ._state.decode import patterns_of, read_state
@@ -51,12 +51,12 @@ class Manager:
     ) -> None:
         if best not in ("min", "max"):
             raise UsageError(f"best is {best!r}, and must be 'min' or 'max'")
-        self._group = checked_group(group)
+        self._group, self._ranks = group, ranks_of(group)
         self.root = locate(root)
         native = _native.Manager(
             self.root,
-            save_options(
-                False, compress, verify, shard_size, None, io, parity, native_group(group)
+            SaveOptions(False, compress, verify, shard_size, parity, io=io).native(
+                self._ranks._native
             ),
             0 if keep_last is None else whole("keep_last", keep_last, least=1),
             0 if keep_every is None else whole("keep_every", keep_every, least=1),
@@ -88,10 +88,9 @@ class Manager:
         """
         native, queue = self._parts()
         number = whole("step", step)
-        with taking_turn(self._group, native.path_of(number)), queue.lock:
-            score, encoded = _metric(metric), Encoded(state, metadata, self._group)
-            return after_earlier_saves(
-                self._group,
+        with self._ranks._calling(native.path_of(number)), queue.lock:
+            score, encoded = _metric(metric), Encoded(state, metadata, self._ranks)
+            return self._ranks._after(
                 queue.wait,
                 lambda: save_result(native.save(number, encoded.contents, score)),
             )
@@ -108,13 +107,13 @@ class Manager:
         """Like save(), in the background; see dscheckpoint.save_async()."""
         native, queue = self._parts()
         number = whole("step", step)
-        with taking_turn(self._group, native.path_of(number)):
-            score, encoded = _metric(metric), Encoded(state, metadata, self._group)
+        with self._ranks._calling(native.path_of(number)):
+            score, encoded = _metric(metric), Encoded(state, metadata, self._ranks)
             return queue.start(
                 encoded,
                 overlap,
                 lambda late: native.save_async(number, encoded.contents, score, late),
-                self._group,
+                self._ranks,
             )
 
     def restore_latest(
@@ -148,7 +147,7 @@ class Manager:
                 return fault_of(error)
             return None
 
-        with taking_turn(self._group, self.root), queue.lock:
+        with self._ranks._calling(self.root), queue.lock:
             patterns = patterns_of(only)
             if into is not None:
                 fence_all()

@@ -3,7 +3,7 @@
 import operator
 import os
 from dataclasses import dataclass
-from typing import Literal, SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 from . import _native
 from ._errors import UsageError
@@ -67,24 +67,33 @@ def io_options(io: IoOptions | None) -> _native.IoOptions:
     )
 
 
-def save_options(
-    overwrite: bool,
-    compress: Compress,
-    verify: bool,
-    shard_size: Size,
-    base: PathLike | None,
-    io: IoOptions | None,
-    parity: Share = 0,
-    group: _native.Group | None = None,
-) -> _native.SaveOptions:
-    shard_bytes = size_bytes("shard_size", shard_size)
-    return _native.SaveOptions(
-        io_options(io),
-        bool(overwrite),
-        str(compress),
-        bool(verify),
-        shard_bytes,
-        base,
-        share("parity", parity),
-        group,
-    )
+@dataclass(frozen=True)
+class SaveOptions:
+    """The arguments of save() that say how to write. Making one refuses bad values."""
+
+    overwrite: bool = False
+    compress: Compress = "auto"
+    verify: bool = False
+    shard_size: Size = "4G"
+    parity: Share = 0
+    base: PathLike | None = None
+    io: IoOptions | None = None
+
+    def __post_init__(self) -> None:
+        self.native()
+
+    def native(self, group: _native.Group | None = None) -> _native.SaveOptions:
+        shard_bytes = size_bytes("shard_size", self.shard_size)
+        return _native.SaveOptions(
+            io_options(self.io),
+            bool(self.overwrite),
+            str(self.compress),
+            bool(self.verify),
+            shard_bytes,
+            self.base,
+            share("parity", self.parity),
+            group,
+        )
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(vars(self))

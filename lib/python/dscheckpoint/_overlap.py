@@ -6,8 +6,8 @@ from types import FrameType
 from typing import Any
 
 from ._arrays.dtensor import local_of
+from ._arrays.libraries import torch_support
 from ._arrays.sharded import is_dtensor
-from ._arrays.tensors import torch_support
 from ._errors import UsageError
 from ._state.encode import Encoded
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ._arrays.tensors import torch_support
+from ._arrays.libraries import torch_support
 from ._errors import Fault, warn
 
 

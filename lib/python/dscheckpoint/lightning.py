@@ -12,16 +12,16 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from . import _api, _native
-from ._options import Compress, IoOptions, PathLike, Share, Size, save_options
+from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from ._paths import locate
-from ._replace import hidden, is_folder, publish, recover, remove, surviving
+from ._publish import draft_name, is_folder, publish, recover, remove, surviving
 from ._state import registry as _registry
 
 if importlib.util.find_spec("lightning") or not importlib.util.find_spec("lightning_fabric"):
@@ -60,25 +60,6 @@ def _must_block(path: Path) -> bool:
     siblings = path.parent.iterdir() if path.parent.is_dir() else ()
     linked = any(each.suffix == path.suffix and each.is_symlink() for each in siblings)
     return linked or path.name == _HANDOVER_NAME
-
-
-@contextlib.contextmanager
-def _hidden_name(path: Path) -> Iterator[Path]:
-    """Where a new checkpoint is written. The name is the same each time, so that the next save
-    clears what a killed one left, unless a signal handler saves in the middle of a save."""
-    name = hidden(path, "unfinished")
-    while name in _being_written:
-        name = name.with_name(f"{name.name}+")
-    _being_written.add(name)
-    try:
-        if os.path.lexists(name) and not is_folder(name):
-            remove(name)  # the file or link that a killed publish() had swapped out
-        yield name
-    finally:
-        _being_written.discard(name)
-
-
-_being_written: set[Path] = set()
 
 
 @dataclasses.dataclass(eq=False)
@@ -176,15 +157,8 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         io: IoOptions | None = None,
     ) -> None:
         super().__init__()
-        save_options(True, compress, verify, shard_size, None, io, parity)  # refused early
+        self._options = SaveOptions(True, compress, verify, shard_size, parity, io=io)
         self._background = background
-        self._options: dict[str, Any] = {
-            "compress": compress,
-            "verify": verify,
-            "shard_size": shard_size,
-            "parity": parity,
-            "io": io,
-        }
         for package in _PACKAGES:
             if package in sys.modules:
                 importlib.import_module(f"{package}.plugins").CheckpointIO.register(CheckpointIO)
@@ -193,7 +167,7 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
     ) -> None:
         """`storage_options` holds arguments of save() for this call, such as `metadata`."""
-        options = {**self._options, **(storage_options or {}), "overwrite": True}
+        options = {**self._options.arguments(), **(storage_options or {}), "overwrite": True}
         target = _local(path)
         _register_classes()
         blocking = not self._background or _must_block(target)
@@ -201,7 +175,7 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         recover(target)
         with contextlib.ExitStack() as stack:
             # Lightning takes any name that exists for a checkpoint, so a new one appears whole.
-            unfinished = stack.enter_context(_hidden_name(target))
+            unfinished = stack.enter_context(draft_name(target))
             written = target if is_folder(target) else unfinished
             if blocking:
                 _api.save(checkpoint, written, **options)
@@ -234,7 +208,7 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
             return torch.load(source, map_location or "cpu", weights_only=weights_only is not False)
         if map_location is None or callable(map_location):
             map_location = "cpu"
-        return _api.load(source, map_location=map_location, io=self._options["io"])
+        return _api.load(source, map_location=map_location, io=self._options.io)
 
     def remove_checkpoint(self, path: PathLike) -> None:
         """Removes a link and not its target. Other files in a checkpoint's folder stay."""

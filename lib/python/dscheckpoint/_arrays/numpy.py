@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from .._errors import UsageError, warn
+from .adapter import Allocation, ArrayAdapter, Node
 from .tensors import Shape, View, repeated
 
 _OWN = {
@@ -126,8 +127,35 @@ def target(array: Any) -> View:
     return view
 
 
-def allocate(stored: str, shape: Shape, dtype: Any = None) -> Any:
-    """`dtype` is that of the saved array, where the stored one does not imply it."""
-    if dtype is None:
-        return np.empty(shape, numpy_dtype(stored))
-    return np.empty(shape if stored_dtype(dtype) else shape[:-1], dtype)
+class NumpyAdapter(ArrayAdapter):
+    tag = "array"
+
+    def source(self, array: Any) -> View:
+        return source(array)
+
+    def stored_dtype(self, dtype: Any) -> str:
+        stored = stored_dtype(np.dtype(dtype))
+        if stored is None:
+            raise UsageError(f"an array of {dtype} cannot be saved in pieces")
+        return stored
+
+    def recorded_dtype(self, array: Any) -> Any:
+        if not array.dtype.isnative or stored_dtype(array.dtype) is None:
+            return array.dtype
+        check_metadata(array.dtype)
+        return None
+
+    def allocate(self, stored: str, shape: Shape, node: Node, recorded: Any) -> Allocation:
+        if recorded is None:
+            array = np.empty(shape, numpy_dtype(stored))
+        else:
+            array = np.empty(shape if stored_dtype(recorded) else shape[:-1], recorded)
+        view = target(array)
+        return Allocation(array, view.memory, view.size_bytes, view.finish)
+
+    def target(self, array: Any, stored: str, recorded: Any) -> View:
+        view = target(array)
+        as_bytes = stored_dtype(array.dtype) is None
+        if as_bytes and (recorded is None or array.dtype != recorded):
+            raise UsageError(f"it was saved as {recorded or stored}, not as {array.dtype}")
+        return view

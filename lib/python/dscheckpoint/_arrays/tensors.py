@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from .. import _native
-from .._errors import UsageError
 
 Shape = tuple[int, ...]
 
@@ -36,19 +35,6 @@ def repeated(size_bytes: int, span_bytes: int) -> int | None:
         return None
     check_expansion(size_bytes, span_bytes)
     return span_bytes
-
-
-def torch_support() -> Any:
-    try:
-        from . import torch as _torch
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        raise UsageError(
-            "it needs torch, which is not installed; install it, or load just the tensors with "
-            "framework='numpy'"
-        ) from None
-    return _torch
 
 
 def is_torch_tensor(value: object) -> bool:

@@ -1,13 +1,16 @@
-"""torch tensors. Importing this module imports torch, and registers torch's own classes."""
+"""torch tensors. Importing this module imports torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from .._errors import UsageError
-from .._state.registry import full_name, register
+from .._errors import UsageError, full_name
+from .adapter import Allocation, ArrayAdapter, Node
 from .device import DeviceSink, DeviceSource, StreamMarks, span_bytes
+from .dtensor import as_sharded
+from .placeholders import Placeholders
+from .sharded import Sharded, is_dtensor
 from .tensors import Shape, View, repeated
 
 _NAMES = {
@@ -144,21 +147,6 @@ def count_change(tensor: Any) -> None:
         torch.autograd.graph.increment_version(tensor)
 
 
-def allocate(stored: str, shape: Shape, device: Any, marks: StreamMarks) -> tuple[Any, Any, int]:
-    """Returns a new tensor, its memory as the library takes it, and its size."""
-    dtype = torch_dtype(stored)
-    if stored == "F4":
-        if shape[-1] % 2:
-            raise UsageError("torch holds F4 in pairs, so the last dimension must be even")
-        shape = (*shape[:-1], shape[-1] // 2)
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    size = tensor.nbytes
-    if not tensor.is_cpu:
-        marks.pop(tensor.device, None)  # the allocator may hand out memory that is still in use
-        return tensor, None if tensor.is_meta else DeviceSink(tensor, marks), size
-    return tensor, [tensor.data_ptr()] if size >= _LARGE_BYTES else tensor.data_ptr(), size
-
-
 def choose_device(saved: str, map_location: Any) -> Any:
     if isinstance(map_location, Mapping):
         map_location = {str(key): value for key, value in map_location.items()}.get(saved)
@@ -172,24 +160,103 @@ def choose_device(saved: str, map_location: Any) -> Any:
     return device
 
 
+class TorchAdapter(ArrayAdapter):
+    tag = "tensor"
+    can_overlap = True
+
+    def __init__(self, map_location: Any = None) -> None:
+        self._map_location = map_location
+        self._marks: StreamMarks = {}
+        self._placeholders = Placeholders()
+        self._devices: dict[str, Any] = {}
+        self._variants: dict[object, Any] = {}
+
+    def source(self, array: Any) -> View:
+        return source(array, self._marks)
+
+    def stored_dtype(self, dtype: Any) -> str:
+        return stored_dtype(dtype)
+
+    def pieces(self, array: Any) -> Sharded | None:
+        return as_sharded(array) if type(array) is not Tensor and is_dtensor(array) else None
+
+    def attributes(self, array: Any) -> dict[str, Any]:
+        own = array.__dict__
+        # Those of a ZeRO-3 parameter tie it to this process's DeepSpeed engine.
+        return dict(own) if own and not hasattr(array, "ds_id") else {}
+
+    def traits(self, array: Any, shared: bool) -> dict[str, Any]:
+        traits: dict[str, Any] = {}
+        if not array.is_cpu:
+            # Each rank has a device of its own.
+            traits["device"] = array.device.type if shared else str(array.device)
+        if array.requires_grad:
+            traits["requires_grad"] = True
+        if type(array) is not Tensor and isinstance(array, Parameter):
+            traits["parameter"] = True
+        return traits
+
+    def check_empty(self, array: Any) -> bool:
+        self._placeholders.check(array)
+        return self._placeholders.may_be_copy(array)
+
+    def allocate(self, stored: str, shape: Shape, node: Node, recorded: Any) -> Allocation:
+        saved_on = node.get("device", "cpu")
+        if saved_on not in self._devices:
+            self._devices[saved_on] = choose_device(saved_on, self._map_location)
+        dtype = torch_dtype(stored)
+        if stored == "F4":
+            if shape[-1] % 2:
+                raise UsageError("torch holds F4 in pairs, so the last dimension must be even")
+            shape = (*shape[:-1], shape[-1] // 2)
+        tensor = torch.empty(shape, dtype=dtype, device=self._devices[saved_on])
+        size = tensor.nbytes
+        if not tensor.is_cpu:
+            self._marks.pop(tensor.device, None)  # the allocator may hand out memory still in use
+            sink = None if tensor.is_meta else DeviceSink(tensor, self._marks)
+            return Allocation(tensor, sink, size)
+        address = tensor.data_ptr()
+        return Allocation(tensor, [address] if size >= _LARGE_BYTES else address, size)
+
+    def finish(self, array: Any, node: Node) -> Any:
+        if len(node) == 1:
+            return array
+        needs_grad, is_parameter = "requires_grad" in node, "parameter" in node
+        key = (id(array), needs_grad, is_parameter, node.get("instance"))
+        if is_parameter:
+            array = Parameter(array, needs_grad)
+        elif needs_grad or "instance" in node:
+            array = array.detach().requires_grad_(needs_grad)
+        return self._variants.setdefault(key, array)
+
+    def target(self, array: Any, stored: str, recorded: Any) -> View:
+        view = target(array, self._marks)
+        if not view.size_bytes:
+            self._placeholders.check(array)
+        return view
+
+    def target_dtype(self, dtype: Any, stored: str) -> str:
+        return stored_dtype(dtype)
+
+    def note_filled(self, array: Any) -> None:
+        count_change(array)
+
+
 def _generator(parts: Any) -> Any:
     generator = torch.Generator(parts[0])
     generator.set_state(torch.frombuffer(bytearray(parts[1]), dtype=torch.uint8))
     return generator
 
 
-register(torch.dtype, "torch.dtype", encode=str, decode=_ALL_DTYPES.__getitem__)
-register(torch.device, "torch.device", encode=str, decode=torch.device)
-register(torch.Size, "torch.Size", encode=list, decode=torch.Size)
-register(
-    torch.Generator,
-    "torch.Generator",
-    encode=lambda value: (str(value.device), bytes(value.get_state().tolist())),
-    decode=_generator,
-)
-register(
-    torch.torch_version.TorchVersion,
-    "torch.version",
-    encode=str,
-    decode=torch.torch_version.TorchVersion,
-)
+def _generator_parts(generator: Any) -> Any:
+    return str(generator.device), bytes(generator.get_state().tolist())
+
+
+# torch's own classes, by their registered names, each with its encode and decode.
+CLASSES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "torch.dtype": (torch.dtype, str, _ALL_DTYPES.__getitem__),
+    "torch.device": (torch.device, str, torch.device),
+    "torch.Size": (torch.Size, list, torch.Size),
+    "torch.Generator": (torch.Generator, _generator_parts, _generator),
+    "torch.version": (torch.torch_version.TorchVersion, str, torch.torch_version.TorchVersion),
+}

@@ -17,7 +17,6 @@ from typing import Any
 from .. import _native
 from .._arrays import numpy as _numpy
 from .._arrays.sharded import PerRank
-from .._arrays.tensors import is_torch_tensor
 from .._errors import DamagedError, UsageError
 from .._group import Group, checked_group
 from . import registry as _registry
@@ -226,10 +225,8 @@ class _Decoder:
             return self._filler.describe(node[tag], tag == "array")
         dtype = _numpy.restore_dtype(self._plain(node["dtype"])) if "dtype" in node else None
         if into is None:
-            if tag == "array":
-                return self._filler.new_array(node[tag], dtype)
-            tensor = self._filler.new_tensor(node)
-            if "attributes" not in node or not is_torch_tensor(tensor):
+            tensor = self._filler.new(tag, node, dtype)
+            if "attributes" not in node or not hasattr(tensor, "__dict__"):
                 return tensor
             attributes = self._attributes(node, name)
             return _Later(lambda: _with_attributes(tensor, _now(attributes)))
@@ -244,7 +241,7 @@ class _Decoder:
         if tag in ("set", "frozenset"):
             return (set if tag == "set" else frozenset)(self._plain(item) for item in content)
         if tag == "blob":
-            return _Later(self._filler.new_array(content).tobytes)
+            return _Later(self._filler.new(tag, node).tobytes)
         if tag == "numpy_dtype":
             return _numpy.restore_dtype(self._plain(content))
         if tag == "numpy_scalar":

@@ -14,12 +14,13 @@ import numpy as np
 
 from .. import _native
 from .._arrays import numpy as _numpy
-from .._arrays.dtensor import as_sharded
-from .._arrays.placeholders import ADVICE, Placeholders, WithPlaceholders
-from .._arrays.sharded import Held, PerRank, Sharded, box_of, is_dtensor, stored_shape
-from .._arrays.tensors import View, is_torch_tensor, torch_support
-from .._errors import UsageError, warn
-from .._group import Group
+from .._arrays.adapter import ArrayAdapter
+from .._arrays.libraries import Adapters, can_save
+from .._arrays.placeholders import ADVICE, WithPlaceholders
+from .._arrays.sharded import Held, PerRank, Sharded, box_of, stored_shape
+from .._arrays.tensors import View
+from .._errors import UsageError, full_name, warn
+from .._group import ALONE, Ranks
 from . import registry as _registry
 from .limits import MAX_DEPTH, MOST_INLINE_BYTES, Meter
 
@@ -72,7 +73,7 @@ class Encoded:
     """A state, ready for the library. It must outlive the use of `contents`."""
 
     def __init__(
-        self, state: object, metadata: Mapping[str, str] | None, group: Group | None = None
+        self, state: object, metadata: Mapping[str, str] | None, ranks: Ranks = ALONE
     ) -> None:
         self.torch_tensors: list[tuple[str, Any]] = []  # those that hold bytes, by name
         self._tensors: list[Any] = []
@@ -80,14 +81,14 @@ class Encoded:
         self._owners: list[object] = []
         self._names: dict[str, None] = {}  # in order, so that the last ones can be taken back
         self._holders: dict[object, str] = {}
-        self._marks: dict[Any, Any] = {}
-        self._torch: Any = None
+        self._adapters = Adapters()
+        self._adapter_of: dict[type, ArrayAdapter] = {}  # the classes of the arrays met so far
         self._key_depth = 0
-        self._rank, self._size = (0, 1) if group is None else (group.rank, group.size)
+        self._rank, self._size = ranks.rank, ranks.size
         self._in_per_rank = False
         # Who holds a plain tensor at this place in the tree. None: only this rank gives it.
         self._replica = (self._rank, self._size) if self._size > 1 else None
-        self._placeholders: Placeholders | None = Placeholders()  # None where they are allowed
+        self._allows_placeholders = False
         self._open: set[int] = set()  # the ids of the objects that the walk is inside
         self._in_attribute = False
         self._left_out_count = 0
@@ -141,13 +142,11 @@ class Encoded:
 
     def _value(self, value: Any, name: str, depth: int) -> Any:
         kind = type(value)
-        if self._torch is not None and kind is self._torch.Tensor:
-            return self._torch_tensor(value, name, depth)
-        if kind is np.ndarray or kind is np.memmap:
-            return self._array(value, name)
+        if kind in self._adapter_of:
+            return self._array(self._adapter_of[kind], value, name, depth)
         if kind in _SCALARS:
             return _scalar(value)
-        if depth > MAX_DEPTH:
+        if depth > MAX_DEPTH and not can_save(value):
             raise UsageError(f"it contains itself, or is nested more than {MAX_DEPTH} deep")
         if kind in _MAPPING_TAGS:
             return self._mapping(value, name, depth)
@@ -163,7 +162,8 @@ class Encoded:
         return self._other(value, name, depth)
 
     def _other(self, value: Any, name: str, depth: int) -> Any:
-        registration = _registry.for_class(type(value))
+        is_numpy_array = type(value) is np.ndarray or type(value) is np.memmap
+        registration = None if is_numpy_array else _registry.for_class(type(value))
         if registration is not None:
             return self._object(registration, value, name, depth)
         if type(value) is Held:
@@ -172,19 +172,17 @@ class Encoded:
             self._replica = outside
             return node
         if type(value) is WithPlaceholders:
-            placeholders, self._placeholders = self._placeholders, None
+            allowed, self._allows_placeholders = self._allows_placeholders, True
             node = self._value(value.value, name, depth)
-            self._placeholders = placeholders
+            self._allows_placeholders = allowed
             return node
         if type(value) is PerRank:
             return self._per_rank(value, name, depth)
         if type(value) is Sharded:
             return self._sharded(value, name)
-        if is_dtensor(value):
-            return self._dtensor(value, name)
-        if is_torch_tensor(value):
-            self._torch = torch_support()
-            return self._torch_tensor(value, name, depth)
+        if can_save(value):
+            adapter = self._adapter_of[type(value)] = self._adapters.of_array(value)
+            return self._array(adapter, value, name, depth)
         if isinstance(value, np.dtype):
             return {"numpy_dtype": self._dtype(value)}
         if isinstance(value, np.generic):
@@ -240,8 +238,7 @@ class Encoded:
     def _leave_out(self, owner: object, attribute: str, cause: str) -> None:
         self._left_out_count += 1
         self._warnings[type(owner), attribute] = (
-            f"the attribute {attribute!r} of a {_registry.full_name(type(owner))} is not saved: "
-            f"{cause}"
+            f"the attribute {attribute!r} of a {full_name(type(owner))} is not saved: {cause}"
         )
 
     def _mark(self) -> Callable[[], None]:
@@ -303,61 +300,45 @@ class Encoded:
         _numpy.check_metadata(dtype)
         return self._value(_numpy.describe_dtype(dtype), "", 0)
 
-    def _array(self, array: Any, name: str) -> Any:
-        node = {}
-        if not array.dtype.isnative or _numpy.stored_dtype(array.dtype) is None:
-            node["dtype"] = self._dtype(array.dtype)
-        else:
-            _numpy.check_metadata(array.dtype)
-        return {"array": self._store(_numpy.source(array), name), **node}
-
-    def _torch_tensor(self, tensor: Any, name: str, depth: int) -> Any:
+    def _array(self, adapter: ArrayAdapter, array: Any, name: str, depth: int) -> Any:
+        shared = self._replica is not None
+        if (pieces := adapter.pieces(array)) is not None:
+            return self._spread(array, pieces, name) | adapter.traits(array, shared)
+        recorded = adapter.recorded_dtype(array)
+        dtype = None if recorded is None else self._dtype(recorded)
         count = len(self._tensors)
-        view = self._torch.source(tensor, self._marks)
+        view = adapter.source(array)
         if not view.size_bytes:
-            self._check_empty(tensor, name)
+            self._check_empty(adapter, array, name)
         name = self._store(view, name)
-        if len(self._tensors) > count:
-            self.torch_tensors.append((name, tensor))
-        node = {"tensor": name}
-        if tensor.__dict__:
-            self._add_tensor_attributes(node, tensor, name, depth)
-        is_plain = type(tensor) is self._torch.Tensor and tensor.is_cpu and not tensor.requires_grad
-        return node if is_plain else self._with_traits(node, tensor)
+        if adapter.can_overlap and len(self._tensors) > count:
+            self.torch_tensors.append((name, array))
+        node = {adapter.tag: name} if dtype is None else {adapter.tag: name, "dtype": dtype}
+        if attributes := adapter.attributes(array):
+            self._add_attributes(node, array, attributes, name, depth)
+        node.update(adapter.traits(array, shared))
+        return node
 
-    def _check_empty(self, tensor: Any, name: str) -> None:
-        if self._placeholders is None:
-            return
-        self._placeholders.check(tensor)
-        if self._placeholders.may_be_copy(tensor):
+    def _check_empty(self, adapter: ArrayAdapter, array: Any, name: str) -> None:
+        if not self._allows_placeholders and adapter.check_empty(array):
             self._warnings.setdefault(
-                Placeholders,
+                WithPlaceholders,
                 f"the tensor {name!r} has no elements, and this process holds DeepSpeed ZeRO-3 "
                 f"parameters. If it is a copy of one, its values are not saved: {ADVICE}",
             )
 
-    def _add_tensor_attributes(self, node: Any, tensor: Any, name: str, depth: int) -> None:
-        if hasattr(tensor, "ds_id"):  # they tie it to this process's DeepSpeed engine
-            return
+    def _add_attributes(
+        self, node: Any, array: Any, attributes: dict[str, Any], name: str, depth: int
+    ) -> None:
         if self._replica:
-            for key in vars(tensor):
-                self._leave_out(tensor, key, "the ranks of a group share that tensor")
+            for key in attributes:
+                self._leave_out(array, key, "the ranks of a group share that tensor")
             return
-        self._enter(tensor)
+        self._enter(array)
         # Tensors that share memory may still have attributes of their own.
-        node["instance"] = self._instances.setdefault(id(tensor), (tensor, name))[1]
-        node["attributes"] = self._attributes(tensor, dict(vars(tensor)), name, depth)
-        self._open.remove(id(tensor))
-
-    def _with_traits(self, node: dict[str, Any], tensor: Any) -> Any:
-        if not tensor.is_cpu:
-            # Each rank has a device of its own.
-            node["device"] = tensor.device.type if self._replica else str(tensor.device)
-        if tensor.requires_grad:
-            node["requires_grad"] = True
-        if isinstance(tensor, self._torch.Parameter):
-            node["parameter"] = True
-        return node
+        node["instance"] = self._instances.setdefault(id(array), (array, name))[1]
+        node["attributes"] = self._attributes(array, attributes, name, depth)
+        self._open.remove(id(array))
 
     def _per_rank(self, value: PerRank, name: str, depth: int) -> Any:
         if self._in_per_rank or self._key_depth:
@@ -367,8 +348,8 @@ class Encoded:
         self._replica, self._in_per_rank = outside, False
         return {"per_rank": {"union": {str(self._rank): node}}, "size": self._size}
 
-    def _dtensor(self, tensor: Any, name: str) -> Any:
-        sharded = as_sharded(tensor)
+    def _spread(self, tensor: Any, sharded: Sharded, name: str) -> Any:
+        """An array that its library has spread over ranks, such as a DTensor."""
         if self._replica is None:
             if sum(local.numel() for _, local in sharded.pieces) != tensor.numel():
                 raise UsageError(
@@ -378,24 +359,17 @@ class Encoded:
             sharded.replica = None
         elif sharded.replica == (0, 1) and tensor.device_mesh.size() >= self._size:
             sharded.replica = None  # ranks outside a smaller mesh may hold the same pieces
-        return self._with_traits(self._sharded(sharded, name), tensor)
+        return self._sharded(sharded, name)
 
     def _sharded(self, sharded: Sharded, wanted: str) -> Any:
         if sharded.dtype is None:
             raise UsageError("a Sharded with no piece needs its dtype")
-        is_torch = type(sharded.dtype).__module__ == "torch"
-        if is_torch:
-            self._torch = torch_support()
-            dtype = self._torch.stored_dtype(sharded.dtype)
-            views = [self._torch.source(local, self._marks) for _, local in sharded.pieces]
-            if sharded.shape == (0,):
-                for _, local in sharded.pieces:
-                    self._check_empty(local, wanted)
-        else:
-            dtype = _numpy.stored_dtype(np.dtype(sharded.dtype))
-            if dtype is None:
-                raise UsageError(f"an array of {sharded.dtype} cannot be saved in pieces")
-            views = [_numpy.source(local) for _, local in sharded.pieces]
+        adapter = self._adapters.of_dtype(sharded.dtype)
+        dtype = adapter.stored_dtype(sharded.dtype)
+        views = [adapter.source(local) for _, local in sharded.pieces]
+        if sharded.shape == (0,):
+            for _, local in sharded.pieces:
+                self._check_empty(adapter, local, wanted)
         shape = stored_shape(dtype, sharded.shape)
         placed = zip(sharded.pieces, views, strict=True)
         pieces = [(box_of(start, view), view) for (start, _), view in placed if view.size_bytes]
@@ -409,9 +383,9 @@ class Encoded:
             if not pieces:
                 nothing = (0,) * max(len(shape), 1)
                 self._tensors.append((name, dtype, shape, 0, (nothing, nothing), None))
-            if is_torch and len(sharded.pieces) == 1 and pieces:
+            if adapter.can_overlap and len(sharded.pieces) == 1 and pieces:
                 self.torch_tensors.append((name, sharded.pieces[0][1]))
-        return {"tensor" if is_torch else "array": name}
+        return {adapter.tag: name}
 
     def _store(self, view: View, wanted: str) -> str:
         name, is_holder = self._name(wanted, view.identity)

@@ -4,14 +4,11 @@ tensor has been placed and checked."""
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from .. import _native
-from .._arrays import numpy as _numpy
-from .._arrays.dtensor import as_sharded
-from .._arrays.placeholders import Placeholders
-from .._arrays.sharded import Box, PerRank, Sharded, box_of, is_dtensor, stored_shape
-from .._arrays.tensors import Shape, View, is_torch_tensor, torch_support
+from .._arrays.adapter import Node
+from .._arrays.libraries import Adapters, is_array
+from .._arrays.sharded import Box, PerRank, Sharded, box_of, stored_shape
+from .._arrays.tensors import Shape, View
 from .._errors import Error, UsageError
 from .._results import StoredTensor
 
@@ -19,7 +16,7 @@ Slices = Mapping[str, slice | tuple[slice, ...]]
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(value, np.ndarray | Sharded) or is_torch_tensor(value)
+    return isinstance(value, Sharded) or is_array(value)
 
 
 def children(container: object) -> Iterator[tuple[Any, Any]]:
@@ -68,17 +65,13 @@ class Filler:
     ) -> None:
         self._reader = reader
         self._slices = dict(slices or {})
-        self._map_location = map_location
+        self._adapters = Adapters(map_location)
         self._framework = framework
         self._requests: list[Any] = []
         self._finishers: list[Callable[[], object]] = []
         self._made: dict[object, Any] = {}
         self._filled: dict[object, tuple[str, Box | None]] = {}
-        self._devices: dict[str, Any] = {}
-        self._marks: dict[Any, Any] = {}
         self._owners: list[object] = []
-        self._torch: Any = None
-        self._placeholders = Placeholders()
 
     def _stored(self, name: str) -> tuple[str, Shape, str]:
         found = self._reader.find(name)
@@ -99,79 +92,51 @@ class Filler:
         if view.finish is not None:
             self._finishers.append(view.finish)
 
-    def new_array(self, name: str, saved_dtype: Any = None) -> Any:
+    def new(self, tag: str, node: Node, recorded_dtype: Any = None) -> Any:
+        """A new array for a node, which holds the tensor's name under `tag`."""
+        name = node[tag]
+        wants_numpy = self._framework == "numpy"
+        adapter = self._adapters.of_library("numpy") if wants_numpy else self._adapters.of_tag(tag)
         dtype, shape, holder, box = self._locate(name)
-        key = (holder, box, saved_dtype)
-        if key not in self._made:
-            self._made[key] = _numpy.allocate(dtype, shape, saved_dtype)
-            self._request(name, _numpy.target(self._made[key]), box)
-        return self._made[key]
-
-    def new_tensor(self, node: dict[str, Any]) -> Any:
-        name = node["tensor"]
-        if self._framework == "numpy":
-            return self.new_array(name)
-        torch = self._torch = self._torch or torch_support()
-        dtype, shape, holder, box = self._locate(name)
-        key = (holder, box)
-        tensor = self._made.get(key)
-        if tensor is None:
-            saved_on = node.get("device", "cpu")
-            if saved_on not in self._devices:
-                self._devices[saved_on] = torch.choose_device(saved_on, self._map_location)
-            tensor, memory, size = torch.allocate(
-                dtype, shape, self._devices[saved_on], self._marks
-            )
-            self._made[key] = tensor
+        key = (holder, box, adapter.tag, recorded_dtype)
+        array = self._made.get(key)
+        if array is None:
+            array, memory, size, finish = adapter.allocate(dtype, shape, node, recorded_dtype)
+            self._made[key] = array
             if memory is not None:
                 self._requests.append((name, memory, size, box))
-        if len(node) == 1:
-            return tensor
-        needs_grad, is_parameter = "requires_grad" in node, "parameter" in node
-        if is_parameter:
-            tensor = torch.Parameter(tensor, needs_grad)
-        elif needs_grad or "instance" in node:
-            tensor = tensor.detach().requires_grad_(needs_grad)
-        traits = (needs_grad, is_parameter, node.get("instance"))
-        return self._made.setdefault((holder, box, *traits), tensor)
+            if finish is not None:
+                self._finishers.append(finish)
+        return adapter.finish(array, node)
 
-    def describe(self, name: str, is_array: bool) -> StoredTensor:
-        return StoredTensor(name, *self._stored(name)[:2], is_array)
+    def describe(self, name: str, is_numpy: bool) -> StoredTensor:
+        return StoredTensor(name, *self._stored(name)[:2], is_numpy)
 
-    def fill(self, name: str, target: Any, saved_dtype: Any = None) -> Any:
+    def fill(self, name: str, target: Any, recorded_dtype: Any = None) -> Any:
         dtype, shape, holder, box = self._locate(name)
-        if type(target) is not Sharded and not is_dtensor(target):
-            view = self._view(target, dtype, saved_dtype)
-            _check_match(dtype, shape, view.dtype, tuple(view.shape))
-            self._fill_box(name, holder, view, box)
-            return target
+        if type(target) is Sharded:
+            adapter, sharded = self._adapters.of_dtype(target.dtype), target
+        else:
+            adapter = self._adapters.of_array(target)
+            pieces = adapter.pieces(target)
+            if pieces is None:
+                view = adapter.target(target, dtype, recorded_dtype)
+                _check_match(dtype, shape, view.dtype, tuple(view.shape))
+                self._fill_box(name, holder, view, box)
+                return target
+            sharded = pieces
         if box is not None:
             raise UsageError("slices cannot name a tensor whose target is in pieces")
-        sharded = target if type(target) is Sharded else as_sharded(target)
         whole = stored_shape(dtype, sharded.shape)
         # A rank with no piece must refuse what the others do.
-        is_torch = type(sharded.dtype).__module__ == "torch"
-        given = torch_support().stored_dtype(sharded.dtype) if is_torch else dtype
-        _check_match(dtype, shape, given, whole)
+        _check_match(dtype, shape, adapter.target_dtype(sharded.dtype, dtype), whole)
         for offsets, local in sharded.pieces:
-            view = self._view(local, dtype, None)
+            view = adapter.target(local, dtype, None)
             _check_match(dtype, shape, view.dtype, whole)
             self._fill_box(name, holder, view, box_of(offsets, view))
         if sharded is not target:
-            self._finishers.append(lambda: torch_support().count_change(target))
+            self._finishers.append(lambda: adapter.note_filled(target))
         return target
-
-    def _view(self, target: Any, dtype: str, saved_dtype: Any) -> View:
-        if not isinstance(target, np.ndarray):
-            view: View = torch_support().target(target, self._marks)
-            if not view.size_bytes:
-                self._placeholders.check(target)
-            return view
-        view = _numpy.target(target)
-        as_bytes = _numpy.stored_dtype(target.dtype) is None
-        if as_bytes and (saved_dtype is None or target.dtype != saved_dtype):
-            raise UsageError(f"it was saved as {saved_dtype or dtype}, not as {target.dtype}")
-        return view
 
     def _fill_box(self, name: str, holder: str, view: View, box: Box | None) -> None:
         earlier = self._filled.get(view.identity)

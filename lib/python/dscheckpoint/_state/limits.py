@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from .. import _native
+from .._arrays.libraries import can_save
 from .._arrays.placeholders import WithPlaceholders
 from .._arrays.sharded import Held, PerRank, Sharded
-from .._arrays.tensors import View, check_expansion, is_torch_tensor
+from .._arrays.tensors import View, check_expansion
 from . import registry as _registry
 
 MAX_DEPTH = 64
@@ -67,7 +68,7 @@ class Meter:
             return 0, value.value
         if kind is PerRank:
             return len('{"per_rank":{"union":{"0":}},"size":1}'), value.value
-        if is_torch_tensor(value):
+        if can_save(value):
             return None
         if isinstance(value, np.generic):
             return len('{"numpy_scalar":"","dtype":}') + 2 * value.dtype.itemsize, 0

@@ -11,9 +11,7 @@ import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from .._arrays.tensors import is_torch_tensor
+from .._arrays.libraries import is_array
 from .._errors import UsageError, warn
 
 _UNSET = object()
@@ -48,7 +46,7 @@ def _is_same(one: Any, other: Any) -> bool:
     if isinstance(one, list | tuple):
         return len(one) == len(other) and all(map(_is_same, one, other))
     try:
-        if isinstance(one, np.ndarray) or is_torch_tensor(one):
+        if is_array(one):
             return bool(one.shape == other.shape and (one == other).all())
         return one is other or bool(one == other)
     except Exception:

@@ -18,7 +18,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._errors import UsageError
+from .._arrays.libraries import torch_support
+from .._errors import UsageError, full_name
 from . import records as _records
 from .records import Attributes
 
@@ -42,10 +43,6 @@ class Registration(NamedTuple):
 
 _by_class: dict[type, Registration] = {}
 _by_name: dict[str, tuple[type, Registration]] = {}
-
-
-def full_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def register(
@@ -98,9 +95,17 @@ def _default_registration(cls: Any, name: str) -> Registration:
     return Registration(name, record.encode, record.decode, record.attributes)
 
 
+@functools.cache
+def _add_torch_classes() -> None:
+    for name, (cls, encode, decode) in torch_support().CLASSES.items():
+        registration = Registration(name, encode, _without_attributes(decode))
+        _by_class.setdefault(cls, registration)
+        _by_name.setdefault(name, (cls, registration))
+
+
 def for_class(cls: type) -> Registration | None:
     if cls not in _by_class and sys.modules.get("torch") is not None:
-        from .._arrays import torch as _torch  # noqa: F401  (it registers torch's own classes)
+        _add_torch_classes()
     return _by_class.get(cls)
 
 
@@ -114,9 +119,7 @@ def unknown_class(value: object) -> UsageError:
 
 def for_name(name: str) -> Registration:
     if name not in _by_name and name.startswith("torch."):
-        from .._arrays.tensors import torch_support
-
-        torch_support()
+        _add_torch_classes()
     if name not in _by_name:
         raise UsageError(f"it is a {name}: call dscheckpoint.register() for that class first")
     return _by_name[name][1]

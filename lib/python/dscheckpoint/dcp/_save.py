@@ -17,7 +17,7 @@ from .. import _api
 from .._arrays.sharded import Held, Sharded
 from .._errors import UsageError
 from .._group import Group
-from .._options import Compress, IoOptions, PathLike, Share, Size, save_options
+from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from .._paths import locate
 from .._results import SaveResult
 
@@ -192,21 +192,14 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         io: IoOptions | None = None,
         timeout: float = 600.0,
     ) -> None:
-        save_options(overwrite, compress, verify, shard_size, base, io, parity)  # refused early
+        self._options = SaveOptions(
+            overwrite, compress, verify, shard_size, parity, pinned(base), io
+        )
         self.checkpoint_id = path
         self.result: SaveResult | None = None
         self._compare = compare_replicas
         self._timeout = timeout
-        self._options: dict[str, Any] = {
-            "overwrite": overwrite,
-            "compress": compress,
-            "verify": verify,
-            "metadata": metadata,
-            "base": pinned(base),
-            "shard_size": shard_size,
-            "parity": parity,
-            "io": io,
-        }
+        self._metadata = metadata
 
     @property
     def checkpoint_id(self) -> PathLike | None:
@@ -254,7 +247,9 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         except BaseException as error:
             group.withdraw(path, error)
             raise
-        self.result = _api.save(state, path, group=group, **self._options)
+        self.result = _api.save(
+            state, path, metadata=self._metadata, group=group, **self._options.arguments()
+        )
         done = torch.futures.Future()
         done.set_result([WriteResult(item.index, _size_bytes(item), None) for item in plan.items])
         return done

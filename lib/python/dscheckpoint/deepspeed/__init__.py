@@ -16,8 +16,9 @@ from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchChe
 from .. import _api, _native
 from .._errors import Error, IncompleteError, StorageError, UsageError, warn
 from .._group import Group
-from .._options import Compress, IoOptions, PathLike, Share, Size, save_options
+from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from .._paths import locate
+from .._publish import publish_text
 from ..aio import _engine_settings
 from . import _tag as tags
 from ._weights import fp32_state_dict, latest_tag
@@ -57,13 +58,6 @@ def _spelled_as_given(path: PathLike) -> PathLike:
     return path if located == Path(path).absolute() else os.fspath(located)
 
 
-def _write_latest(folder: Path, tag: str) -> None:
-    temporary = folder / "latest.unfinished"
-    temporary.unlink(missing_ok=True)
-    _native.write_new_file(temporary, tag)
-    _native.rename_durably(temporary, folder / "latest")
-
-
 def _sync_offloaded(folder: Path, rank: int) -> None:
     """DeepSpeed itself copies what it has offloaded to NVMe into the tag's folder."""
     for root in folder.glob("offloaded_tensors/rank*"):
@@ -76,7 +70,7 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
     """save() only takes note of a state. commit() writes them all, and raises on every rank or on
     none, so that no rank is left waiting in one of DeepSpeed's collectives."""
 
-    def __init__(self, group: Group, options: dict[str, Any]) -> None:
+    def __init__(self, group: Group, options: SaveOptions) -> None:
         super().__init__()
         self.name = "dscheckpoint"
         self._group = group
@@ -118,13 +112,13 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
             self._withdraw(error)
             raise
         self._folder, self._files = None, {}
-        _api.save(state, folder, overwrite=True, group=self._group, **self._options)
+        _api.save(state, folder, group=self._group, **self._options.arguments())
 
         def publish() -> None:
             if rank == 0:
                 tags.Tag(folder).remove_old_stand_ins()  # DeepSpeed would count them
                 if self._save_latest:
-                    _write_latest(Path(info.save_dir), info.tag)
+                    publish_text(info.tag, Path(info.save_dir, "latest"))
 
         _together(publish)
         return True
@@ -135,7 +129,7 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
         if not tags.is_stand_in(file):
             return tags.load_torch_file(file)
         if self._tag is None or self._tag.folder != file.parent:
-            return tags.Tag(file.parent, self._options["io"]).load(file.name)
+            return tags.Tag(file.parent, self._options.io).load(file.name)
         if file.name not in self._loaded:  # DeepSpeed asks twice for most files
             self._loaded[file.name] = self._tag.load(file.name)
         return self._loaded[file.name]
@@ -173,7 +167,7 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
             name = latest_tag(root) if tag is None else str(tag)
             if name is None or not (root / name).is_dir() or tags.is_foreign(root / name):
                 return name, None
-            self._tag = tags.Tag(root / name, self._options["io"])
+            self._tag = tags.Tag(root / name, self._options.io)
             self._tag.check_stand_ins(self._group.rank)
             own = self._tag.files_by_rank.get(self._group.rank, [])
             own = [each for each in own if with_optimizer or not each.endswith("_optim_states.pt")]
@@ -270,13 +264,6 @@ def install(
     if io is None:
         section = engine._config._param_dict.get("aio") or {}
         io = _engine_settings(**{key: section[key] for key in _AIO_KEYS if key in section})
-    save_options(True, compress, verify, shard_size, None, io, parity)  # refused early
-    options = {
-        "compress": compress,
-        "verify": verify,
-        "shard_size": shard_size,
-        "parity": parity,
-        "io": io,
-    }
+    options = SaveOptions(True, compress, verify, shard_size, parity, io=io)
     engine.checkpoint_engine = _Engine(Group(timeout=timeout), options)
     _wrap_methods(engine, engine.checkpoint_engine, current)

@@ -1,7 +1,9 @@
-"""Giving a new checkpoint's folder a name that a file or a link may hold now."""
+"""How an adapter makes a file or a checkpoint appear whole, under a name that may be taken."""
 
+import contextlib
 import hashlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from . import _native
@@ -22,10 +24,36 @@ def is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
+@contextlib.contextmanager
+def draft_name(path: Path) -> Iterator[Path]:
+    """Where a new checkpoint is written. The name is the same each time, so that the next save
+    clears what a killed one left, unless a signal handler saves in the middle of a save."""
+    name = hidden(path, "unfinished")
+    while name in _being_written:
+        name = name.with_name(f"{name.name}+")
+    _being_written.add(name)
+    try:
+        if os.path.lexists(name) and not is_folder(name):
+            remove(name)  # the file or link that a killed publish() had swapped out
+        yield name
+    finally:
+        _being_written.discard(name)
+
+
+_being_written: set[Path] = set()
+
+
+def publish_text(text: str, path: Path) -> None:
+    draft = path.with_name(f"{path.name}.unfinished")
+    draft.unlink(missing_ok=True)
+    _native.write_new_file(draft, text)
+    publish(draft, path)
+
+
 def publish(written: Path, path: Path) -> None:
     """Renames `written` to `path`, and removes what was there. After a kill, `path` is the old or
     the new one; where the file system cannot swap two names, surviving() finds it."""
-    if not os.path.lexists(path):
+    if not os.path.lexists(path) or not is_folder(written):
         _native.rename_durably(written, path)
     elif _native.exchange_durably(written, path):
         remove(written)

@@ -1,0 +1,80 @@
+"""What the state's encoder and decoder need from an array library."""
+
+import abc
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from .sharded import Sharded
+from .tensors import Shape, View
+
+Node = Mapping[str, Any]
+
+
+class Allocation(NamedTuple):
+    """A new array, still to be filled."""
+
+    array: Any
+    memory: Any  # as in a View; None if there is nothing to fill
+    size_bytes: int
+    finish: Callable[[], object] | None = None
+
+
+class ArrayAdapter(abc.ABC):
+    """One library's arrays, during one save or load. libraries.py says which adapter serves what.
+
+    A stored dtype is one of the format's names, such as "BF16". A recorded dtype is one that the
+    state tree holds too, because the stored one does not imply it.
+    """
+
+    tag: str  # of its nodes in the state tree
+    can_overlap = False  # whether an optimizer may own its arrays; see _overlap.py
+
+    # To save.
+
+    @abc.abstractmethod
+    def source(self, array: Any) -> View:
+        """Where its bytes are."""
+
+    @abc.abstractmethod
+    def stored_dtype(self, dtype: Any) -> str:
+        """That of a tensor in pieces. It refuses a dtype that the format lacks."""
+
+    def pieces(self, array: Any) -> Sharded | None:
+        """This rank's part of an array that is spread over ranks; None for any other."""
+        return None
+
+    def recorded_dtype(self, array: Any) -> Any:
+        return None
+
+    def attributes(self, array: Any) -> dict[str, Any]:
+        """What the user has set on it."""
+        return {}
+
+    def traits(self, array: Any, shared: bool) -> dict[str, Any]:
+        """More members for its node. If ranks share the array, they must be the same on all."""
+        return {}
+
+    def check_empty(self, array: Any) -> bool:
+        """Refuses an empty array that stands in for one with values. Returns whether it might."""
+        return False
+
+    # To load.
+
+    @abc.abstractmethod
+    def allocate(self, stored: str, shape: Shape, node: Node, recorded: Any) -> Allocation: ...
+
+    def finish(self, array: Any, node: Node) -> Any:
+        """The value of a node. Tied nodes come with the same allocated array."""
+        return array
+
+    @abc.abstractmethod
+    def target(self, array: Any, stored: str, recorded: Any) -> View:
+        """Where the bytes go, in an array that the caller gave."""
+
+    def target_dtype(self, dtype: Any, stored: str) -> str:
+        """What a target in pieces expects, even on a rank that has no piece."""
+        return stored
+
+    def note_filled(self, array: Any) -> None:
+        """After its pieces() have been filled."""
+        return None
