@@ -1,16 +1,13 @@
-# minizip and zlib, for torch files and .npz. minizip is part of zlib's release.
-find_path(minizip_INCLUDE_DIR minizip/unzip.h)
+# zlib, to inflate the entries of torch files and .npz and to compute their CRCs.
 find_path(zlib_INCLUDE_DIR zlib.h)
-if(minizip_INCLUDE_DIR AND zlib_INCLUDE_DIR)
-  find_library(minizip_LIBRARY minizip REQUIRED)
+if(zlib_INCLUDE_DIR)
   find_library(zlib_LIBRARY NAMES z zlib zlibstatic REQUIRED)
-  list(APPEND DSCHECKPOINT_HEADER_DIRS ${minizip_INCLUDE_DIR} ${zlib_INCLUDE_DIR})
-  list(APPEND DSCHECKPOINT_LIBRARIES ${minizip_LIBRARY} ${zlib_LIBRARY})
+  list(APPEND DSCHECKPOINT_HEADER_DIRS ${zlib_INCLUDE_DIR})
+  list(APPEND DSCHECKPOINT_LIBRARIES ${zlib_LIBRARY})
 else()
   dscheckpoint_fetch(zlib madler/zlib v1.3.1)
-  list(APPEND DSCHECKPOINT_HEADER_DIRS ${zlib_SOURCE_DIR} ${zlib_SOURCE_DIR}/contrib)
-  foreach(part adler32 crc32 inffast inflate inftrees zutil
-               contrib/minizip/ioapi contrib/minizip/unzip)
+  list(APPEND DSCHECKPOINT_HEADER_DIRS ${zlib_SOURCE_DIR})
+  foreach(part adler32 crc32 inffast inflate inftrees zutil)
     list(APPEND DSCHECKPOINT_FETCHED_SOURCES ${zlib_SOURCE_DIR}/${part}.c)
   endforeach()
 endif()

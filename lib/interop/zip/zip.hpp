@@ -9,7 +9,12 @@ namespace dscheckpoint::zip {
 inline constexpr std::string_view local_signature = "PK\x03\x04";
 inline constexpr std::string_view central_signature = "PK\x01\x02";
 inline constexpr std::string_view end_signature = "PK\x05\x06";
+inline constexpr std::string_view zip64_end_signature = "PK\x06\x06";
+inline constexpr std::string_view zip64_locator_signature = "PK\x06\x07";
 inline constexpr std::size_t local_fixed_bytes = 30; // of a local header; the name follows
+inline constexpr std::uint16_t zip64_field_id = 1;
+inline constexpr std::uint64_t marker_16 = 0xFFFF; // "the value is in a zip64 record or field"
+inline constexpr std::uint64_t marker_32 = 0xFFFF'FFFF;
 
 struct Entry {
   std::string name;

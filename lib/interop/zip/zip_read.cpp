@@ -1,3 +1,5 @@
+// The zip reader: end records, central directory and local headers, as PKWARE's APPNOTE.TXT lays
+// them out. Sizes and CRCs come from the directory alone, so data descriptors are never read.
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "format/endian.hpp"
@@ -5,94 +7,100 @@
 #include "interop/zip/zip.hpp"
 
 #include <algorithm>
-#include <cstring>
-#include <minizip/unzip.h>
 #include <unordered_set>
 
 namespace dscheckpoint::zip {
 namespace {
 
-constexpr std::size_t max_entries = limits::max_tensors;
-constexpr uLong longest_field_bytes = 1 << 16;
-constexpr std::uint64_t max_deflate_ratio = 1032;
+constexpr std::size_t central_fixed_bytes = 46;
+constexpr std::size_t end_fixed_bytes = 22;
+constexpr std::size_t zip64_end_fixed_bytes = 56;
+constexpr std::size_t zip64_locator_bytes = 20;
+constexpr std::uint16_t encrypted_flag = 1;
 
-// The file as minizip sees it. minizip reads a byte at a time, and no exception may cross it.
-class Stream {
+// Whether `bytes` starts with the whole fixed part of a record, so that its fields can be read.
+bool is_record(std::string_view bytes, std::string_view signature, std::size_t fixed_bytes) {
+  return bytes.size() >= fixed_bytes && bytes.starts_with(signature);
+}
+
+template <class Integer> Integer field(std::string_view record, std::size_t offset) {
+  if (!fits(offset, sizeof(Integer), record.size())) malformed("a zip record is cut short");
+  return format::load<Integer>(bytes_of(record).data() + offset);
+}
+constexpr auto field_16 = field<std::uint16_t>;
+constexpr auto field_32 = field<std::uint32_t>;
+constexpr auto field_64 = field<std::uint64_t>;
+
+// Serves many small reads from few large ones.
+class Window {
 public:
-  explicit Stream(const interop::Region& file) : file_(file) {
-    zlib_filefunc64_def calls{};
-    calls.opaque = this;
-    calls.zopen64_file = [](void* self, const void*, int) { return self; };
-    calls.zclose_file = [](void*, void*) { return 0; };
-    calls.zerror_file = [](void*, void*) { return 1; }; // asked only after a short read
-    calls.ztell64_file = [](void* self, void*) -> ZPOS64_T { return of(self).position_; };
-    calls.zseek64_file = [](void* self, void*, ZPOS64_T offset, int origin) {
-      return of(self).seek(offset, origin);
-    };
-    calls.zread_file = [](void* self, void*, void* out, uLong size) {
-      return of(self).read(static_cast<char*>(out), size);
-    };
-    archive_ = unzOpen2_64("", &calls);
-  }
-  Stream(const Stream&) = delete;
-  Stream& operator=(const Stream&) = delete;
-  ~Stream() {
-    if (archive_ != nullptr) unzClose(archive_);
-  }
+  explicit Window(const interop::Region& file) : file_(file) {}
 
-  [[nodiscard]] unzFile archive() const { return archive_; }
-
-  void throw_failure() const {
-    if (failure_) std::rethrow_exception(failure_);
-  }
-
-  // minizip shows where a local header lies only by going there. It is stopped at that point,
-  // because reading the headers one after another would cost a round trip to storage for each.
-  std::uint64_t header_offset() {
-    halted_ = true;
-    position_ = UINT64_MAX;
-    static_cast<void>(unzOpenCurrentFile(archive_));
-    halted_ = false;
-    return position_;
+  // Fewer bytes where the file ends first. They are valid until the next call.
+  std::string_view read(std::uint64_t offset, std::uint64_t most_bytes) {
+    if (offset < offset_ || !fits(offset - offset_, most_bytes, bytes_.size())) {
+      bytes_ = file_.read_text(offset, std::max(most_bytes, window_bytes));
+      offset_ = offset;
+    }
+    return std::string_view(bytes_).substr(offset - offset_, most_bytes);
   }
 
 private:
-  static Stream& of(void* self) { return *static_cast<Stream*>(self); }
-
-  long seek(std::uint64_t offset, int origin) {
-    if (origin == ZLIB_FILEFUNC_SEEK_CUR) offset += position_;
-    if (origin == ZLIB_FILEFUNC_SEEK_END) offset += file_.size_bytes;
-    position_ = offset;
-    return halted_ ? -1 : 0;
-  }
-
-  uLong read(char* out, uLong size) noexcept {
-    constexpr std::uint64_t window_bytes = 64 << 10;
-    uLong done = 0;
-    try {
-      while (done < size && position_ < file_.size_bytes && !failure_) {
-        if (position_ - window_offset_ >= window_.size()) {
-          window_offset_ = round_down(position_, window_bytes);
-          window_ = file_.read_text(window_offset_, window_bytes);
-        }
-        const std::size_t part = window_.copy(out + done, size - done, position_ - window_offset_);
-        done += static_cast<uLong>(part);
-        position_ += part;
-      }
-    } catch (...) {
-      failure_ = std::current_exception();
-    }
-    return done;
-  }
+  static constexpr std::uint64_t window_bytes = 64 << 10;
 
   const interop::Region& file_;
-  std::uint64_t position_ = 0;
-  std::uint64_t window_offset_ = 0;
-  std::string window_;
-  bool halted_ = false;
-  std::exception_ptr failure_;
-  unzFile archive_ = nullptr;
+  std::uint64_t offset_ = 0;
+  std::string bytes_;
 };
+
+// What the end record or its zip64 form says.
+struct EndRecord {
+  std::uint64_t offset = 0; // of the record itself
+  bool single_disk = false;
+  std::uint64_t entry_count = 0;
+  std::uint64_t directory_bytes = 0;
+  std::uint64_t directory_offset = 0;
+};
+
+std::optional<EndRecord> read_zip64_end(Window& window, std::string_view locator) {
+  if (!is_record(locator, zip64_locator_signature, zip64_locator_bytes)) return std::nullopt;
+  if (field_32(locator, 4) != 0 || field_32(locator, 16) != 1) return std::nullopt; // disk 0 of 1
+  const std::uint64_t offset = field_64(locator, 8);
+  const std::string_view record = window.read(offset, zip64_end_fixed_bytes);
+  if (!is_record(record, zip64_end_signature, zip64_end_fixed_bytes)) return std::nullopt;
+  // Both disk numbers are 0, and this disk has all of the entries.
+  const bool single_disk =
+      field_64(record, 16) == 0 && field_64(record, 24) == field_64(record, 32);
+  return EndRecord{.offset = offset,
+                   .single_disk = single_disk,
+                   .entry_count = field_64(record, 32),
+                   .directory_bytes = field_64(record, 40),
+                   .directory_offset = field_64(record, 48)};
+}
+
+std::optional<EndRecord> read_plain_end(Window& window, std::uint64_t offset) {
+  const std::string_view record = window.read(offset, end_fixed_bytes);
+  if (!is_record(record, end_signature, end_fixed_bytes)) return std::nullopt;
+  const bool single_disk = field_32(record, 4) == 0 && field_16(record, 8) == field_16(record, 10);
+  return EndRecord{.offset = offset,
+                   .single_disk = single_disk,
+                   .entry_count = field_16(record, 10),
+                   .directory_bytes = field_32(record, 12),
+                   .directory_offset = field_32(record, 16)};
+}
+
+// A comment or padding may follow the end records, so they are searched for from the back. A zip64
+// locator that leads nowhere is passed over: it may belong to an archive stored inside this one.
+std::optional<EndRecord> find_end(Window& window, std::uint64_t file_bytes) {
+  constexpr std::uint64_t tail_bytes = 0xFFFF;
+  const std::uint64_t tail_offset = file_bytes - std::min(file_bytes, tail_bytes);
+  const std::string tail(window.read(tail_offset, tail_bytes));
+  if (const std::size_t at = tail.rfind(zip64_locator_signature); at != std::string::npos) {
+    if (auto end = read_zip64_end(window, std::string_view(tail).substr(at))) return end;
+  }
+  const std::size_t at = tail.rfind(end_signature);
+  return at == std::string::npos ? std::nullopt : read_plain_end(window, tail_offset + at);
+}
 
 [[noreturn]] void fail_without_directory(const interop::Region& file) {
   const std::string start = file.read_text(0, 256);
@@ -105,85 +113,85 @@ private:
             "by an unfinished save or download");
 }
 
-std::uint16_t field_at(std::string_view header, std::size_t offset) {
-  return format::load<std::uint16_t>(bytes_of(header).data() + offset);
-}
-
-// minizip 1.1, which Debian 12 has, passes over the zip64 field where a long has 64 bits.
+// Each extra field is an ID, a size and a body. The body of the zip64 field has 64 bits for each
+// value whose own field holds the marker.
 void apply_zip64_field(Entry& entry, std::string_view extra) {
-  constexpr std::uint64_t marker = 0xFFFF'FFFF;
-  if (std::max({entry.size_bytes, entry.stored_bytes, entry.header_offset}) != marker) return;
   while (extra.size() >= 4) {
-    std::string_view body = extra.substr(4, field_at(extra, 2));
-    const bool is_zip64 = field_at(extra, 0) == 1;
+    const std::uint16_t id = field_16(extra, 0);
+    std::string_view body = extra.substr(4, field_16(extra, 2));
     extra.remove_prefix(4 + body.size());
-    if (!is_zip64) continue;
+    if (id != zip64_field_id) continue;
     for (std::uint64_t* value : {&entry.size_bytes, &entry.stored_bytes, &entry.header_offset}) {
-      if (*value != marker || body.size() < 8) continue;
-      *value = format::load<std::uint64_t>(bytes_of(body).data());
+      if (*value != marker_32 || body.size() < 8) continue;
+      *value = field_64(body, 0);
       body.remove_prefix(8);
     }
     return;
   }
 }
 
-// `buffer` has room for a name and for the extra fields.
-std::optional<Entry> current_entry(Stream& stream, std::string& buffer) {
-  unz_file_info64 info{};
-  char* extra = buffer.data() + longest_field_bytes;
-  if (unzGetCurrentFileInfo64(stream.archive(), &info, buffer.data(), longest_field_bytes, extra,
-                              longest_field_bytes, nullptr, 0) != UNZ_OK) {
-    return std::nullopt;
-  }
-  Entry entry{.name = buffer.substr(0, info.size_filename),
-              .header_offset = stream.header_offset(),
-              .stored_bytes = info.compressed_size,
-              .size_bytes = info.uncompressed_size,
-              .crc = static_cast<std::uint32_t>(info.crc),
-              .method = static_cast<std::uint16_t>(info.compression_method),
-              .encrypted = (info.flag & 1) != 0};
-  apply_zip64_field(entry, {extra, info.size_file_extra});
+// Moves `offset` on to the next central header.
+std::optional<Entry> read_central_header(Window& window, std::uint64_t& offset) {
+  const std::string_view header = window.read(offset, central_fixed_bytes);
+  if (!is_record(header, central_signature, central_fixed_bytes)) return std::nullopt;
+  Entry entry{.header_offset = field_32(header, 42),
+              .stored_bytes = field_32(header, 20),
+              .size_bytes = field_32(header, 24),
+              .crc = field_32(header, 16),
+              .method = field_16(header, 10),
+              .encrypted = (field_16(header, 8) & encrypted_flag) != 0};
+  const std::size_t name_bytes = field_16(header, 28);
+  const std::size_t extra_bytes = field_16(header, 30);
+  const std::size_t comment_bytes = field_16(header, 32);
+  const std::string_view rest = window.read(offset + central_fixed_bytes, name_bytes + extra_bytes);
+  if (rest.size() != name_bytes + extra_bytes) return std::nullopt;
+  entry.name = rest.substr(0, name_bytes);
+  apply_zip64_field(entry, rest.substr(name_bytes));
+  offset += central_fixed_bytes + rest.size() + comment_bytes;
   return entry;
+}
+
+// The list grows only by headers that are really there, whatever count the end record claims.
+std::vector<Entry> read_central_headers(Window& window, const EndRecord& end) {
+  std::vector<Entry> entries;
+  std::uint64_t offset = end.offset - end.directory_bytes;
+  for (std::uint64_t number = 1; number <= end.entry_count; ++number) {
+    check_limit("the count of zip entries", number, limits::max_tensors);
+    std::optional<Entry> entry = read_central_header(window, offset);
+    if (!entry)
+      malformed("the zip directory is damaged at entry {} of {}", number, end.entry_count);
+    entries.push_back(std::move(*entry));
+  }
+  return entries;
 }
 
 } // namespace
 
 std::vector<Entry> read_directory(const interop::Region& file) {
-  // minizip takes the end record at offset 0, which is all of an empty archive, for none.
+  Window window(file);
   const std::string empty = encode_directory({}, 0);
-  if (file.size_bytes == empty.size() && file.read_text(0, empty.size()) == empty) return {};
+  if (file.size_bytes == empty.size() && window.read(0, empty.size()) == empty) return {};
 
-  Stream stream(file);
-  stream.throw_failure();
-  unz_global_info64 whole{};
-  if (stream.archive() == nullptr || unzGetGlobalInfo64(stream.archive(), &whole) != UNZ_OK) {
+  const std::optional<EndRecord> end = find_end(window, file.size_bytes);
+  if (!end || !end->single_disk ||
+      !fits(end->directory_offset, end->directory_bytes, end->offset)) {
     fail_without_directory(file);
   }
-  std::vector<Entry> entries;
-  std::string buffer(2 * longest_field_bytes, '\0');
-  for (std::uint64_t i = 0; i < whole.number_entry; ++i) {
-    check_limit("the count of zip entries", i + 1, max_entries);
-    const int moved =
-        i == 0 ? unzGoToFirstFile(stream.archive()) : unzGoToNextFile(stream.archive());
-    std::optional<Entry> entry = moved == UNZ_OK ? current_entry(stream, buffer) : std::nullopt;
-    stream.throw_failure();
-    if (!entry)
-      malformed("the zip directory is damaged at entry {} of {}", i + 1, whole.number_entry);
-    entries.push_back(std::move(*entry));
-  }
+  std::vector<Entry> entries = read_central_headers(window, *end);
   std::ranges::stable_sort(entries, {}, &Entry::header_offset);
   // Else it is the directory of another archive, which this one holds or was joined to.
-  if (entries.empty() || entries.front().header_offset != 0) {
+  if (end->directory_offset + end->directory_bytes != end->offset || entries.empty() ||
+      entries.front().header_offset != 0) {
     malformed("the zip directory does not describe the start of the file");
   }
   std::unordered_set<std::string_view> names;
-  std::uint64_t end = file.size_bytes;
+  std::uint64_t next_offset = file.size_bytes;
   for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
     if (!names.insert(entry->name).second) {
       malformed("two zip entries are named {}", quote(entry->name));
     }
-    entry->end_offset = end;
-    end = std::min(end, entry->header_offset);
+    entry->end_offset = next_offset;
+    next_offset = std::min(next_offset, entry->header_offset);
   }
   return entries;
 }
@@ -194,25 +202,28 @@ std::uint64_t local_header_bytes(const Entry& entry) {
 }
 
 std::string_view first_name(std::string_view start) {
-  if (start.size() < local_fixed_bytes || !start.starts_with(local_signature)) return {};
-  return start.substr(local_fixed_bytes, field_at(start, 26));
+  if (!is_record(start, local_signature, local_fixed_bytes)) return {};
+  return start.substr(local_fixed_bytes, field_16(start, 26));
 }
 
 void locate(Entry& entry, std::string_view local_header) {
+  constexpr std::uint16_t deflate_method = 8;
+  constexpr std::uint64_t max_deflate_ratio = 1032;
   const std::string name = quote(entry.name);
-  if (local_header.size() != local_fixed_bytes + entry.name.size() ||
-      !local_header.starts_with(local_signature) || first_name(local_header) != entry.name ||
-      field_at(local_header, 26) != entry.name.size() ||
-      field_at(local_header, 8) != entry.method ||
-      ((field_at(local_header, 6) & 1) != 0) != entry.encrypted) {
+  if (!is_record(local_header, local_signature, local_fixed_bytes) ||
+      local_header.substr(local_fixed_bytes) != entry.name ||
+      field_16(local_header, 26) != entry.name.size() ||
+      field_16(local_header, 8) != entry.method ||
+      ((field_16(local_header, 6) & encrypted_flag) != 0) != entry.encrypted) {
     malformed("the header of the entry {} does not match the zip directory", name);
   }
   if (entry.encrypted) refuse("the entry {} is encrypted", name);
-  if (entry.method != 0 && entry.method != Z_DEFLATED) {
+  if (entry.method != 0 && entry.method != deflate_method) {
     refuse("the entry {} is compressed by method {}, and only deflate is supported", name,
            entry.method);
   }
-  entry.data_offset = entry.header_offset + local_header.size() + field_at(local_header, 28);
+  const std::size_t extra_bytes = field_16(local_header, 28);
+  entry.data_offset = entry.header_offset + local_header.size() + extra_bytes;
   const bool plausible = entry.deflated()
                              ? entry.size_bytes / max_deflate_ratio <= entry.stored_bytes
                              : entry.size_bytes == entry.stored_bytes;

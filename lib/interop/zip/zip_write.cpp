@@ -1,5 +1,4 @@
-// The records around stored entries. minizip writes an archive only front to back, where a load
-// fills all entries at once.
+// The records around stored entries. Each is encoded alone, as a load fills all entries at once.
 #include "interop/zip/zip.hpp"
 
 #include <algorithm>
@@ -7,8 +6,6 @@
 namespace dscheckpoint::zip {
 namespace {
 
-constexpr std::uint64_t marker_16 = 0xFFFF; // "see the zip64 record"
-constexpr std::uint64_t marker_32 = 0xFFFF'FFFF;
 constexpr std::uint64_t zip64_version = 45;
 constexpr std::uint64_t plain_version = 20;
 
@@ -24,7 +21,7 @@ std::string zip64_field(std::initializer_list<std::uint64_t> values) {
   }
   if (body.empty()) return body;
   std::string field;
-  put(field, 1, 2);
+  put(field, zip64_field_id, 2);
   put(field, body.size(), 2);
   return field + body;
 }
@@ -46,7 +43,7 @@ void put_description(std::string& out, const Entry& entry, const std::string& ex
 
 void put_zip64_end(std::string& out, std::uint64_t count, std::uint64_t directory_offset) {
   const std::uint64_t directory_bytes = out.size();
-  out += "PK\x06\x06";
+  out += zip64_end_signature;
   put(out, 44, 8); // the rest of this record
   put(out, zip64_version, 2);
   put(out, zip64_version, 2);
@@ -54,7 +51,7 @@ void put_zip64_end(std::string& out, std::uint64_t count, std::uint64_t director
   for (const std::uint64_t value : {count, count, directory_bytes, directory_offset}) {
     put(out, value, 8);
   }
-  out += "PK\x06\x07";
+  out += zip64_locator_signature;
   put(out, 0, 4);
   put(out, directory_offset + directory_bytes, 8);
   put(out, 1, 4); // disks
