@@ -125,13 +125,24 @@ void Workspace::reset(const Tree& tree) const {
   write_tree(*aio::native_os(), root_, tree);
 }
 
+std::shared_ptr<WatchedOs> watch_os(std::shared_ptr<aio::Os> inner, WatchedOs::Hook hook,
+                                    unsigned shuffle_seed) {
+  auto os = std::make_shared<WatchedOs>(std::move(inner));
+  os->hook = std::move(hook);
+  os->pace = shuffle_seed == 0 ? Pace::real : Pace::shuffled;
+  os->shuffle_seed = shuffle_seed;
+  os->simulates_direct_io = true;
+  os->on_pause = [](std::chrono::milliseconds) {};
+  return os;
+}
+
 std::shared_ptr<WatchedOs> watch_real_os(WatchedOs::Hook hook, unsigned shuffle_seed) {
   const auto skipping_syncs = [hook = std::move(hook)](const Event& event) {
     const Fate fate = hook ? hook(event) : Fate{};
     const bool is_sync = event.call == Call::sync || event.call == Call::sync_directory;
     return is_sync && !fate.report ? Fate::pretend() : fate;
   };
-  return std::make_shared<WatchedOs>(aio::native_os(), skipping_syncs, shuffle_seed);
+  return watch_os(aio::native_os(), skipping_syncs, shuffle_seed);
 }
 
 bool replaces_open_files() {

@@ -1,7 +1,7 @@
 // What the sweeps share: folders as values, a place to work in, and the collection of findings.
 #pragma once
 
-#include "faults/watched_os.hpp"
+#include "support/watched_os.hpp"
 
 #include <condition_variable>
 #include <set>
@@ -42,7 +42,12 @@ private:
   Path root_;
 };
 
-// The real OS under a hook, less its syncs: they cost time, and only a power cut can tell.
+// `inner` under a hook, with simulated direct I/O and no wait before a retry. With a
+// `shuffle_seed`, queued transfers complete in an order drawn from it.
+std::shared_ptr<WatchedOs> watch_os(std::shared_ptr<aio::Os> inner, WatchedOs::Hook hook,
+                                    unsigned shuffle_seed = 0);
+
+// The same for the real OS, less its syncs: they cost time, and only a power cut can tell.
 std::shared_ptr<WatchedOs> watch_real_os(WatchedOs::Hook hook = {}, unsigned shuffle_seed = 0);
 
 // False under Wine and on FAT. There a commit waits until readers have closed the manifest, and a

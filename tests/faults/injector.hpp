@@ -1,7 +1,7 @@
 // The faults that the sweep injects, and the hook that injects one of them at one point.
 #pragma once
 
-#include "faults/watched_os.hpp"
+#include "support/watched_os.hpp"
 
 #include <set>
 

@@ -38,7 +38,7 @@ Recording record(const DiskImage& start, const std::function<void(const Place&)>
   const auto disk = std::make_shared<SimulatedDisk>(start);
   std::mutex mutex;
   unsigned version = disk->version();
-  const auto os = std::make_shared<WatchedOs>(disk, [&](const Event& event) {
+  const auto os = watch_os(disk, [&](const Event& event) {
     const std::lock_guard lock(mutex);
     ++recording.call_count;
     const unsigned now = disk->version();

@@ -55,7 +55,7 @@ Endings launch_ranks(const Disk& disk, const Launch& launch) {
   std::vector<std::thread> threads;
   for (std::uint32_t rank = 0; rank < rank_count; ++rank) {
     threads.emplace_back([&, rank] {
-      const auto os = std::make_shared<WatchedOs>(disk, [&](const Event& event) {
+      const auto os = watch_os(disk, [&](const Event& event) {
         return launch.hook ? launch.hook(rank, event) : Fate{};
       });
       SaveOptions options = small_save(small_io(os), true);
@@ -249,7 +249,7 @@ TEST_CASE("What a rank leaves that dies at any moment never counts later", "[ran
 TEST_CASE("A save that takes a running group for dead can fail it, but breaks nothing", "[ranks]") {
   const auto run_case = [&](const Case& at) {
     const Disk disk = disk_with_first_generation();
-    const auto liar = std::make_shared<WatchedOs>(disk, [](const Event& event) {
+    const auto liar = watch_os(disk, [](const Event& event) {
       return event.call == Call::lock ? Fate::pretend() : Fate{};
     });
     std::atomic<unsigned> count{0};

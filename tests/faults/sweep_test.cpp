@@ -142,7 +142,7 @@ private:
     io.threads = turn % 5 == 4 ? 2 : 1;
     Ending ending = attempt([&] { return scenario_.run({workspace_.root(), io}); });
     for (const std::string& misuse : os->misuses()) findings_.add(misuse);
-    overtakings += os->overtakings();
+    overtakings += os->seen().overtakings;
     tree_ = workspace_.tree();
     fresh_ = tree_ == scenario_.start;
     return ending;

@@ -2,8 +2,8 @@
 #include "format/codec/codec.hpp"
 #include "format/codec/planes.hpp"
 #include "format/cpu.hpp"
+#include "support/watched_os.hpp"
 #include "unit/common.hpp"
-#include "unit/watched_os.hpp"
 
 #include <array>
 #include <bit>
@@ -49,7 +49,7 @@ double coded_share(const std::string& block, DType dtype) {
          static_cast<double>(block.size());
 }
 
-SaveResult save_behind(WatchedOs::Pace pace, Compression compression) {
+SaveResult save_behind(Pace pace, Compression compression) {
   const Scratch scratch;
   Model model;
   model.add("w", DType::bf16, {128 * page}, normal_weights(256 * page, 2));
@@ -159,7 +159,6 @@ TEST_CASE("the vector and the portable code give the same planes and the same el
 }
 
 TEST_CASE("automatic compresses behind slow storage and stores raw behind fast", "[codec]") {
-  using Pace = WatchedOs::Pace;
   const std::uint64_t raw = save_behind(Pace::slow, Compression::none).stored_bytes;
   CHECK(save_behind(Pace::slow, Compression::automatic).stored_bytes < raw * 8 / 10);
   CHECK(save_behind(Pace::instant, Compression::automatic).stored_bytes / page == raw / page);

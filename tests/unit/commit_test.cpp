@@ -1,6 +1,6 @@
 // What a save does to the folder that it is given. tests/faults fails each of its steps in turn.
+#include "support/watched_os.hpp"
 #include "unit/common.hpp"
-#include "unit/watched_os.hpp"
 
 #include <thread>
 
@@ -106,15 +106,18 @@ TEST_CASE("a checkpoint can be saved over the one that it is being read from",
 }
 
 TEST_CASE("a mount that lacks some calls still gets a safe commit", "[commit]") {
-  using Refusals = std::map<std::string, int>;
-  const Refusals refusals =
-      GENERATE(Refusals{{"allocate", EOPNOTSUPP}}, Refusals{{"resize", EOPNOTSUPP}},
-               Refusals{{"resize", EPERM}, {"allocate", ENOSYS}}, Refusals{{"try_lock", ENOLCK}},
-               Refusals{{"sync_directory", EINVAL}}, Refusals{{"rename_new", EINVAL}},
-               Refusals{{"rename_new", EINVAL}, {"link", EPERM}}, Refusals{{"direct", EINVAL}});
-  CAPTURE(refusals.begin()->first, refusals.size());
+  using Refusals = std::map<Call, int>;
+  const Refusals refusals = GENERATE(
+      Refusals{{Call::allocate, EOPNOTSUPP}}, Refusals{{Call::resize, EOPNOTSUPP}},
+      Refusals{{Call::resize, EPERM}, {Call::allocate, ENOSYS}}, Refusals{{Call::lock, ENOLCK}},
+      Refusals{{Call::sync_directory, EINVAL}}, Refusals{{Call::rename_exclusive, EINVAL}},
+      Refusals{{Call::rename_exclusive, EINVAL}, {Call::link, EPERM}}, Refusals{});
+  const bool lacks_direct_io = refusals.empty();
+  const std::string lacking = lacks_direct_io ? "direct I/O" : name_of(refusals.begin()->first);
+  CAPTURE(lacking, refusals.size());
   const auto os = std::make_shared<WatchedOs>();
-  for (const auto& [method, code] : refusals) os->refuse(method, code);
+  for (const auto& [call, code] : refusals) os->refuse(call, code);
+  os->hook = [=](const Event&) { return Fate{.refuse_direct = lacks_direct_io}; };
   const Scratch scratch;
   SaveOptions options = small_blocks(1 << 20, GENERATE(Compression::none, Compression::zstd));
   options.io.os = os;
@@ -134,8 +137,9 @@ TEST_CASE("a mount without rename is refused before any data is written", "[comm
   const Model old = one_tensor(100, 1);
   save(old.contents, scratch.path());
   const auto os = std::make_shared<WatchedOs>();
-  os->refuse("rename", ENOSYS);
-  os->refuse("link", ENOSYS);
+  for (const Call call : {Call::rename, Call::rename_exclusive, Call::link}) {
+    os->refuse(call, ENOSYS);
+  }
   SaveOptions options = overwriting();
   options.io.os = os;
   const Error error =

@@ -1,6 +1,6 @@
 // Damage to a committed checkpoint: verify must find it and say where, and no load may return it.
+#include "support/watched_os.hpp"
 #include "unit/common.hpp"
-#include "unit/watched_os.hpp"
 
 #include <fstream>
 
@@ -19,7 +19,7 @@ SaveOptions blocks_in_order(std::size_t block_size_bytes, std::uint64_t shard_si
 // Reads from the page cache, so that tens of thousands of checks need not wait for the disk.
 IoOptions from_cache() {
   const auto os = std::make_shared<WatchedOs>();
-  os->refuse("advise", ENOSYS);
+  os->refuse(Call::advise, ENOSYS);
   return {.queue_depth = 1, .threads = 1, .direct_io = false, .os = os};
 }
 

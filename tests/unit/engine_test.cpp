@@ -1,6 +1,6 @@
 // The public I/O engine, against real files that the C++ library's own streams read and write.
+#include "support/watched_os.hpp"
 #include "unit/common.hpp"
-#include "unit/watched_os.hpp"
 
 #include <cstring>
 #include <fstream>
@@ -13,7 +13,7 @@ using aio::Engine;
 using aio::Mode;
 
 // What the engine asks of the OS while it writes 64 blocks with one request.
-WatchedOs::Seen watch_writing(IoOptions options) {
+Seen watch_writing(IoOptions options) {
   const Scratch scratch;
   const auto os = std::make_shared<WatchedOs>();
   options.os = os;
@@ -83,7 +83,7 @@ TEST_CASE("every combination of engine options moves the same bytes", "[engine][
 
 TEST_CASE("each engine option changes what the OS is asked to do", "[engine]") {
   IoOptions options{.block_size_bytes = 2 * page, .queue_depth = 8, .threads = 1};
-  const WatchedOs::Seen usual = watch_writing(options);
+  const Seen usual = watch_writing(options);
   CHECK(usual.transfer_bytes == 2 * page);
   CHECK(usual.in_flight == 8);
   CHECK(usual.queues == 1);
@@ -95,7 +95,7 @@ TEST_CASE("each engine option changes what the OS is asked to do", "[engine]") {
   options.overlap = false;
   CHECK(watch_writing(options).in_flight_at_refill == 0);
   options.threads = 4;
-  const WatchedOs::Seen shared = watch_writing(options);
+  const Seen shared = watch_writing(options);
   CHECK(shared.queues == 4);
   CHECK(shared.in_flight == 2);
 }
@@ -227,10 +227,10 @@ TEST_CASE("a failed sync stays failed and is never repeated", "[engine]") {
   const Scratch scratch;
   const auto os = std::make_shared<WatchedOs>();
   aio::Stream stream = Engine({.os = os}).open(scratch / "file", Mode::create);
-  const std::string method = GENERATE("sync", "sync_directory");
-  os->refuse(method, EIO);
+  const Call call = GENERATE(Call::sync, Call::sync_directory);
+  os->refuse(call, EIO);
   CHECK(error_of([&] { stream.sync(); }).fault().os_code == EIO);
-  os->refuse(method, 0);
+  os->refuse(call, 0);
   const std::size_t syncs = os->seen().syncs;
   CHECK(error_of([&] { stream.sync(); }).fault().os_code == EIO);
   CHECK(error_of([&] { stream.close(); }).fault().os_code == EIO);
@@ -241,7 +241,7 @@ TEST_CASE("a full disk that first shows at close is an error", "[engine]") {
   const Scratch scratch;
   const auto os = std::make_shared<WatchedOs>();
   aio::Stream stream = Engine({.os = os}).open(scratch / "file", Mode::create);
-  os->refuse("close", ENOSPC);
+  os->refuse(Call::close, ENOSPC);
   CHECK(error_of([&] { stream.close(); }).fault().os_code == ENOSPC);
   CHECK(error_of([&] { stream.sync(); }).kind() == ErrorKind::usage);
 }
@@ -265,8 +265,11 @@ TEST_CASE("open modes never destroy a file by surprise", "[engine]") {
 TEST_CASE("a refused backend or direct I/O is worked around and named", "[engine][concurrent]") {
   const Scratch scratch;
   const auto os = std::make_shared<WatchedOs>();
-  os->refuse("native_queue", GENERATE(EPERM, ENOSYS, ENOMEM));
-  os->refuse("direct", EINVAL);
+  const int code = GENERATE(EPERM, ENOSYS, ENOMEM);
+  os->hook = [code](const Event& event) {
+    const bool native = event.call == Call::make_queue && event.backend != Backend::threads;
+    return native ? Fate::fail(code) : Fate{.refuse_direct = true};
+  };
   std::string bytes = random_bytes(3 * page, 8);
   Engine engine({.os = os});
   engine.open(scratch / "file", Mode::create).write(0, span_of(bytes)).wait();

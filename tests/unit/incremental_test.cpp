@@ -1,6 +1,6 @@
 // Saves that take unchanged shards from a base.
+#include "support/watched_os.hpp"
 #include "unit/common.hpp"
-#include "unit/watched_os.hpp"
 
 namespace dscheckpoint::testing {
 namespace {
@@ -122,7 +122,7 @@ TEST_CASE_METHOD(WithBase, "what is wrong with a base is a warning, and is writt
 
 TEST_CASE_METHOD(WithBase, "where links are refused every block is written", "[incremental]") {
   const auto os = std::make_shared<WatchedOs>();
-  os->refuse("link", GENERATE(EXDEV, EPERM, EMLINK));
+  os->refuse(Call::link, GENERATE(EXDEV, EPERM, EMLINK));
   options.io.os = os;
   const Model model = partly_frozen(2);
   const SaveResult result = save(model.contents, path, options);

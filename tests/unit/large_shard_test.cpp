@@ -1,7 +1,8 @@
 // What only shards of many blocks get: syncs along the way, and aligned raw blocks.
+#include "support/watched_os.hpp"
 #include "unit/common.hpp"
-#include "unit/watched_os.hpp"
 
+#include <atomic>
 #include <thread>
 
 namespace dscheckpoint::testing {
@@ -20,7 +21,7 @@ Model many_blocks() {
 }
 
 SaveOptions wide_blocks(Compression compression, const std::shared_ptr<WatchedOs>& os) {
-  os->pace = WatchedOs::Pace::slow;
+  os->pace = Pace::slow;
   return {.io = {.block_size_bytes = wide_block, .os = os}, .compression = compression};
 }
 
@@ -31,16 +32,21 @@ TEST_CASE("a failed sync along the way fails the save, though the last one works
   const Model model = many_blocks();
   for (const std::size_t failing : {1, 2}) { // the sync that is timed, and the flusher's first
     const auto os = std::make_shared<WatchedOs>();
-    os->fail_only_sync = failing;
+    std::atomic<std::size_t> sync_count = 0;
+    os->hook = [&](const Event& event) {
+      return event.call == Call::sync && ++sync_count == failing ? Fate::fail(EIO) : Fate{};
+    };
     // Holds the last block back until that sync has been made.
     struct Patient final : Source {
       void read(std::uint64_t /*offset*/, std::span<std::byte> /*out*/) const override {
-        while (os->seen().syncs < os->fail_only_sync) std::this_thread::yield();
+        while (os->seen().syncs < awaited_syncs) std::this_thread::yield();
       }
       std::shared_ptr<WatchedOs> os;
+      std::size_t awaited_syncs = 0;
     };
     const auto patient = std::make_shared<Patient>();
     patient->os = os;
+    patient->awaited_syncs = failing;
     Contents contents = model.contents;
     contents.tensors.push_back({"last", DType::u8, {1}, Data(patient, 0, 1)});
     const Error error =

@@ -1,6 +1,6 @@
 // The Manager: retention, resuming, and what it may and may not delete.
+#include "support/watched_os.hpp"
 #include "unit/common.hpp"
-#include "unit/watched_os.hpp"
 
 #include <cmath>
 
@@ -121,11 +121,11 @@ TEST_CASE("the only checkpoint stays while the next save runs, and if it fails",
   pending.cancel("given up");
   CHECK(mentions(error_of([&] { run.manager->wait(); }), "given up"));
 
-  run.os->refuse("sync", EIO);
+  run.os->refuse(Call::sync, EIO);
   run.manager->save_async(2, next.contents);
   CHECK(error_of([&] { run.save({3}); }).fault().os_code == EIO);
   CHECK(run.listed() == Steps{1});
-  run.os->refuse("sync", 0);
+  run.os->refuse(Call::sync, 0);
   run.manager->save_async(4, model_of_step(4).contents);
   CHECK(run.restore() == 4);
   CHECK(run.listed() == Steps{4});

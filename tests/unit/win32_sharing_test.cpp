@@ -1,6 +1,6 @@
 // Files that another program holds, as virus scanners and indexers do, and read-only ones.
+#include "support/watched_os.hpp"
 #include "unit/common.hpp"
-#include "unit/watched_os.hpp"
 #include "unit/win32_detour.hpp"
 
 namespace dscheckpoint::testing {
@@ -16,7 +16,7 @@ aio::win32::Owned hold(const fs::path& path) {
 // Holds a file until the library has paused for it a few times.
 std::shared_ptr<WatchedOs> holding_briefly(const fs::path& path) {
   auto os = std::make_shared<WatchedOs>();
-  os->on_pause = [file = std::make_shared<aio::win32::Owned>(hold(path)), count = 0]() mutable {
+  os->on_pause = [file = std::make_shared<aio::win32::Owned>(hold(path)), count = 0](auto) mutable {
     if (++count == 3) *file = {};
   };
   return os;
@@ -24,7 +24,7 @@ std::shared_ptr<WatchedOs> holding_briefly(const fs::path& path) {
 
 std::shared_ptr<WatchedOs> never_pausing() {
   auto os = std::make_shared<WatchedOs>();
-  os->on_pause = [] {};
+  os->on_pause = [](auto) {};
   return os;
 }
 

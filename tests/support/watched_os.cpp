@@ -1,4 +1,4 @@
-#include "faults/watched_os.hpp"
+#include "support/watched_os.hpp"
 
 #include "dscheckpoint/limits.hpp"
 
@@ -6,6 +6,7 @@
 #include <array>
 #include <cerrno>
 #include <random>
+#include <utility>
 
 namespace dscheckpoint::testing {
 
@@ -18,8 +19,8 @@ const char* name_of(Call call) {
   static constexpr std::array names{
       "make_queue", "submit", "reap", "open", "create", "leave_direct", "read", "write", "allocate",
       "resize", "advise", "lock", "handle_status", "sync", "close", "path_status", "volume_status",
-      "list", "make_directory", "rename", "rename_exclusive", "link", "remove", "remove_directory",
-      "sync_directory"};
+      "list", "make_directory", "rename", "rename_exclusive", "exchange", "link", "remove",
+      "remove_directory", "sync_directory"};
   // clang-format on
   return names.at(static_cast<std::size_t>(call));
 }
@@ -33,8 +34,31 @@ Status named(Status status, Call call) {
 
 } // namespace
 
+Fate Fate::fail(int code) {
+  using enum aio::Cause;
+  static const std::map<int, aio::Cause> causes{
+      {ENOENT, not_found},       {EEXIST, exists},      {ENOSPC, no_space},
+      {EACCES, permission},      {EPERM, permission},   {EROFS, permission},
+      {EMFILE, too_many_files},  {ENOSYS, unsupported}, {ENOLCK, unsupported},
+      {EOPNOTSUPP, unsupported}, {EXDEV, unsupported},  {EINVAL, invalid},
+      {EINTR, transient},        {EAGAIN, transient}};
+  return fail(causes.contains(code) ? causes.at(code) : other, code);
+}
+
+Fate WatchedOs::decide(const Event& event) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (event.call == Call::sync) ++seen_.syncs;
+    if (event.call == Call::create || event.call == Call::make_directory) {
+      seen_.created.push_back(event.path);
+    }
+    if (const int code = refusals_[event.call]; code != 0) return Fate::fail(code);
+  }
+  return hook ? hook(event) : Fate{};
+}
+
 template <class Real> Status WatchedOs::pass(const Event& event, Real&& real) {
-  const Fate fate = hook_(event);
+  const Fate fate = decide(event);
   const Status status = fate.runs ? real() : Status{};
   return fate.report && status.ok() ? named(*fate.report, event.call) : status;
 }
@@ -42,7 +66,7 @@ template <class Real> Status WatchedOs::pass(const Event& event, Real&& real) {
 class WatchedOs::Queue final : public aio::Queue {
 public:
   Queue(WatchedOs& os, std::unique_ptr<aio::Queue> inner)
-      : os_(os), inner_(std::move(inner)), generator_(os.shuffle_seed_) {}
+      : os_(os), inner_(std::move(inner)), generator_(os.shuffle_seed) {}
 
   ~Queue() override {
     inner_.reset();
@@ -51,12 +75,14 @@ public:
 
   void push(const Operation& asked) override {
     Operation operation = asked;
+    note_push(operation);
     unreported_.push_back(operation);
     if (const auto result = os_.begin_transfer(operation)) return finished_.push_back(*result);
     inner_->push(operation);
   }
 
   Status submit() override {
+    batch_ = 0;
     return os_.pass({Call::submit}, [&] { return inner_->submit(); });
   }
 
@@ -66,24 +92,60 @@ public:
       return {aio::Cause::other, EDEADLK, "reap"};
     }
     return os_.pass({Call::reap}, [&] {
-      return os_.shuffle_seed_ == 0 ? reap_as_they_come(wait, out) : reap_shuffled(wait, out);
+      switch (os_.pace) {
+      case Pace::real: return reap_as_they_come(wait, out);
+      case Pace::one_by_one: return reap_one(wait, out);
+      case Pace::slow: return wait ? reap_one(true, out) : Status{};
+      case Pace::instant: return reap_all(out);
+      case Pace::shuffled: return wait ? reap_shuffled(out) : Status{};
+      }
+      return Status{};
     });
   }
 
 private:
+  void note_push(const Operation& operation) {
+    const std::lock_guard lock(os_.mutex_);
+    Seen& seen = os_.seen_;
+    if (std::exchange(reaped_, false)) {
+      seen.in_flight_at_refill = std::max(seen.in_flight_at_refill, unreported_.size());
+    }
+    seen.in_flight = std::max(seen.in_flight, unreported_.size() + 1);
+    seen.batch = std::max(seen.batch, ++batch_);
+    seen.transfer_bytes = std::max<std::size_t>(seen.transfer_bytes, operation.size_bytes);
+    if (operation.direction == aio::Direction::write) {
+      seen.bytes_queued_to_write += operation.size_bytes;
+    }
+  }
+
   Status reap_as_they_come(bool wait, std::vector<Completion>& out) {
     const Status status = inner_->reap(wait && finished_.empty(), finished_);
     while (!finished_.empty()) hand_over(0, out);
     return status;
   }
 
-  // Holds completions back until the library must wait, so that there are several to choose from.
-  Status reap_shuffled(bool wait, std::vector<Completion>& out) {
-    if (!wait) return {};
+  Status reap_one(bool wait, std::vector<Completion>& out) {
+    const Status status = inner_->reap(wait && finished_.empty(), finished_);
+    if (status.ok() && !finished_.empty()) hand_over(finished_.size() - 1, out);
+    return status;
+  }
+
+  Status reap_all(std::vector<Completion>& out) {
+    const Status status = finish_all();
+    while (!finished_.empty()) hand_over(0, out);
+    return status;
+  }
+
+  Status reap_shuffled(std::vector<Completion>& out) {
+    const Status status = finish_all(); // so that there are several to choose from
+    if (status.ok()) hand_over(generator_() % finished_.size(), out);
+    return status;
+  }
+
+  Status finish_all() {
     while (finished_.size() < unreported_.size()) {
       if (const Status status = inner_->reap(true, finished_); !status.ok()) return status;
     }
-    hand_over(generator_() % finished_.size(), out);
     return {};
   }
 
@@ -93,8 +155,9 @@ private:
     const auto operation = std::ranges::find(unreported_, out.back().tag, &Operation::tag);
     os_.end_transfer(operation->handle);
     const std::lock_guard lock(os_.mutex_);
-    if (operation != unreported_.begin()) ++os_.overtakings_;
+    if (operation != unreported_.begin()) ++os_.seen_.overtakings;
     unreported_.erase(operation);
+    reaped_ = true;
   }
 
   WatchedOs& os_;
@@ -102,7 +165,14 @@ private:
   std::minstd_rand generator_;
   std::vector<Operation> unreported_; // oldest first
   std::vector<Completion> finished_;
+  std::size_t batch_ = 0; // pushes since the last submit
+  bool reaped_ = false;   // since the last push
 };
+
+void WatchedOs::refuse(Call call, int code) {
+  const std::lock_guard lock(mutex_);
+  refusals_[call] = code;
+}
 
 std::vector<std::string> WatchedOs::misuses() const {
   const std::lock_guard lock(mutex_);
@@ -111,9 +181,9 @@ std::vector<std::string> WatchedOs::misuses() const {
   return all;
 }
 
-unsigned WatchedOs::overtakings() const {
+Seen WatchedOs::seen() const {
   const std::lock_guard lock(mutex_);
-  return overtakings_;
+  return seen_;
 }
 
 void WatchedOs::note_misuse(std::string what) {
@@ -144,7 +214,7 @@ std::optional<Completion> WatchedOs::begin_transfer(Operation& operation) {
   if (event.direct && (address | operation.offset | operation.size_bytes) % limits::page_bytes) {
     note_misuse("a misaligned direct transfer: " + event.path.string());
   }
-  const Fate fate = hook_(event);
+  const Fate fate = decide(event);
   if (fate.report) return Completion{operation.tag, named(*fate.report, call)};
   if (fate.shorten != nullptr) operation.size_bytes = fate.shorten(operation.size_bytes);
   if (operation.size_bytes == 0) return Completion{operation.tag, named({}, call)};
@@ -166,30 +236,36 @@ Completion WatchedOs::transfer(const Operation& asked) {
 
 Status WatchedOs::make_queue(Backend backend, unsigned depth, std::unique_ptr<aio::Queue>& out) {
   std::unique_ptr<aio::Queue> queue;
-  const Status made =
-      pass({Call::make_queue}, [&] { return inner_->make_queue(backend, depth, queue); });
-  if (made.ok()) out = std::make_unique<Queue>(*this, std::move(queue));
+  const Status made = pass({.call = Call::make_queue, .backend = backend},
+                           [&] { return inner_->make_queue(backend, depth, queue); });
+  if (!made.ok()) return made;
+  out = std::make_unique<Queue>(*this, std::move(queue));
+  const std::lock_guard lock(mutex_);
+  ++seen_.queues;
   return made;
 }
 
 Status WatchedOs::open(const Path& path, aio::Access access, bool direct, Handle& out,
                        Status& direct_status) {
   const Call call = access == aio::Access::create ? Call::create : Call::open;
-  const Fate fate = hook_({call, path, direct});
+  const Fate fate = decide({call, path, direct});
   if (fate.report) return named(*fate.report, call);
-  const Status opened = inner_->open(path, access, false, out, direct_status);
+  const bool granted = direct && !fate.refuse_direct;
+  const Status opened =
+      inner_->open(path, access, granted && !simulates_direct_io, out, direct_status);
   if (!opened.ok()) return opened;
   if (direct && fate.refuse_direct) direct_status = {aio::Cause::invalid, EINVAL, "open"};
   const std::lock_guard lock(mutex_);
-  files_[out] = {path, direct && !fate.refuse_direct};
+  files_[out] = {path, granted && direct_status.ok()};
   return opened;
 }
 
 Status WatchedOs::leave_direct(Handle handle) {
   return pass(event_for(Call::leave_direct, handle), [&] {
+    const Status status = simulates_direct_io ? Status{} : inner_->leave_direct(handle);
     const std::lock_guard lock(mutex_);
-    files_.at(handle).direct = false;
-    return Status{};
+    if (status.ok()) files_.at(handle).direct = false;
+    return status;
   });
 }
 
@@ -201,7 +277,7 @@ Status WatchedOs::flush(Handle handle) {
 }
 
 Status WatchedOs::close(Handle handle) {
-  const Fate fate = hook_(event_for(Call::close, handle));
+  const Fate fate = decide(event_for(Call::close, handle));
   {
     // Forgotten first, as another thread may be given the same number right after the close.
     const std::lock_guard lock(mutex_);
@@ -243,7 +319,9 @@ Status WatchedOs::status(const Path& path, bool follow_link, aio::FileStatus& ou
 }
 
 Status WatchedOs::volume_status(const Path& path, aio::VolumeStatus& out) {
-  return pass({Call::volume_status, path}, [&] { return inner_->volume_status(path, out); });
+  const bool as_disk = pace == Pace::slow || pace == Pace::instant;
+  return pass({Call::volume_status, path},
+              [&] { return as_disk ? Status{} : inner_->volume_status(path, out); });
 }
 
 Status WatchedOs::list(const Path& directory, std::vector<std::string>& names) {
@@ -257,6 +335,10 @@ Status WatchedOs::make_directory(const Path& path) {
 Status WatchedOs::rename(const Path& from, const Path& to, bool replace) {
   return pass({replace ? Call::rename : Call::rename_exclusive, to},
               [&] { return inner_->rename(from, to, replace); });
+}
+
+Status WatchedOs::exchange(const Path& one, const Path& other) {
+  return pass({Call::exchange, other}, [&] { return inner_->exchange(one, other); });
 }
 
 Status WatchedOs::link(const Path& from, const Path& to) {
@@ -273,6 +355,10 @@ Status WatchedOs::remove_directory(const Path& path) {
 
 Status WatchedOs::sync_directory(const Path& path) {
   return pass({Call::sync_directory, path}, [&] { return inner_->sync_directory(path); });
+}
+
+void WatchedOs::pause(std::chrono::milliseconds duration) {
+  on_pause ? on_pause(duration) : inner_->pause(duration);
 }
 
 } // namespace dscheckpoint::testing

@@ -1,4 +1,5 @@
-// A wrapper of the seam that lets a test decide the fate of every call, and that notices misuse.
+// An Os that wraps another. It lets a test decide the result of every call and the order of
+// completions, records what was asked of it, and notices misuse.
 #pragma once
 
 #include "aio/os.hpp"
@@ -17,7 +18,7 @@ using aio::Path;
 enum class Call {
   make_queue, submit, reap, open, create, leave_direct, read, write, allocate, resize, advise, lock,
   handle_status, sync, close, path_status, volume_status, list, make_directory, rename,
-  rename_exclusive, link, remove, remove_directory, sync_directory,
+  rename_exclusive, exchange, link, remove, remove_directory, sync_directory,
 };
 // clang-format on
 
@@ -25,9 +26,10 @@ const char* name_of(Call call);
 
 struct Event {
   Call call;
-  Path path;            // of the file or directory; a rename's target; empty for a queue
+  Path path;            // of the file or directory; the second of two names; empty for a queue
   bool direct = false;  // the handle bypasses the page cache, or is asked to
   bool written = false; // something was written through the handle
+  Backend backend = Backend::automatic; // the one that make_queue is asked for
 };
 
 // What becomes of one call. By default it runs and reports its own result.
@@ -38,22 +40,56 @@ struct Fate {
   std::uint32_t (*shorten)(std::uint32_t size_bytes) = nullptr; // the bytes that a transfer moves
 
   static Fate fail(aio::Cause cause, int code) { return {aio::Status{cause, code}, false}; }
+  static Fate fail(int code); // by errno on every system, so aio::status_of cannot serve
   static Fate pretend() { return {aio::Status{}, false}; }
 };
 
-// Files below are always opened buffered, so that a transfer can be cut at any byte. The wrapper
-// grants direct I/O itself and holds the library to its alignment rules, on any file system.
+// When, and in which order, a queue hands over finished transfers. With `slow` and `instant` the
+// volume is reported as a disk, wherever the files are.
+enum class Pace {
+  real,       // as the wrapped queue does
+  one_by_one, // one for each reap, so that what happens next does not depend on the disk
+  slow,       // one by one, and none until it is waited for
+  instant,    // all that are in flight, at every reap
+  shuffled,   // as `slow`, in an order drawn from the seed
+};
+
+// What a WatchedOs has been asked for, whether or not the call then ran.
+struct Seen {
+  std::vector<Path> created; // files and folders
+  std::uint64_t bytes_queued_to_write = 0;
+  std::size_t syncs = 0;
+  std::size_t queues = 0;   // only those that were made
+  unsigned overtakings = 0; // completions handed over before an older one
+  // Each of these is the greatest that any one queue reached.
+  std::size_t in_flight = 0;
+  std::size_t batch = 0;
+  std::size_t in_flight_at_refill = 0; // at a push that follows a completion
+  std::size_t transfer_bytes = 0;
+};
+
 class WatchedOs final : public aio::Os {
 public:
   using Hook = std::function<Fate(const Event&)>; // called from any thread, with no lock held
 
-  // With a `shuffle_seed`, queued transfers complete in an order drawn from it.
-  WatchedOs(std::shared_ptr<aio::Os> inner, Hook hook, unsigned shuffle_seed = 0)
-      : inner_(std::move(inner)), hook_(std::move(hook)), shuffle_seed_(shuffle_seed) {}
+  explicit WatchedOs(std::shared_ptr<aio::Os> inner = aio::native_os())
+      : inner_(std::move(inner)) {}
 
+  // Set these before the first call.
+  Hook hook;
+  Pace pace = Pace::one_by_one;
+  unsigned shuffle_seed = 0;
+  // Opens every file buffered, so that a transfer can be cut at any byte, and yet grants direct I/O
+  // and holds the library to its alignment rules. That works on any file system.
+  bool simulates_direct_io = false;
+  std::function<void(std::chrono::milliseconds)> on_pause; // replaces the wait before a retry
+
+  // From now on `call` fails with the errno `code`, and the hook is not asked. 0 ends that.
+  void refuse(Call call, int code);
+
+  [[nodiscard]] Seen seen() const;
   // Broken rules of the seam and, as the operation should be over, handles that are still open.
   [[nodiscard]] std::vector<std::string> misuses() const;
-  [[nodiscard]] unsigned overtakings() const; // completions handed over before an older one
 
   using Status = aio::Status;
   using Handle = aio::Handle;
@@ -77,13 +113,12 @@ public:
   Status list(const Path& directory, std::vector<std::string>& names) override;
   Status make_directory(const Path& path) override;
   Status rename(const Path& from, const Path& to, bool replace) override;
+  Status exchange(const Path& one, const Path& other) override;
   Status link(const Path& from, const Path& to) override;
   Status remove(const Path& path) override;
   Status remove_directory(const Path& path) override;
   Status sync_directory(const Path& path) override;
-  void pause(std::chrono::milliseconds duration) override { on_pause(duration); }
-
-  std::function<void(std::chrono::milliseconds)> on_pause = [](auto) {}; // set it before any call
+  void pause(std::chrono::milliseconds duration) override;
 
 private:
   class Queue;
@@ -94,6 +129,7 @@ private:
     unsigned in_flight = 0;
   };
 
+  Fate decide(const Event& event);
   template <class Real> Status pass(const Event& event, Real&& real);
   Event event_for(Call call, Handle handle);
   // Returns the transfer's result if it is not to run. Else it may have shortened `operation`.
@@ -102,12 +138,11 @@ private:
   void note_misuse(std::string what);
 
   std::shared_ptr<aio::Os> inner_;
-  Hook hook_;
-  unsigned shuffle_seed_;
   mutable std::mutex mutex_;
+  std::map<Call, int> refusals_;
   std::map<Handle, OpenFile> files_;
   std::vector<std::string> misuses_;
-  unsigned overtakings_ = 0;
+  Seen seen_;
 };
 
 } // namespace dscheckpoint::testing
