@@ -32,8 +32,9 @@ struct Progress {
   // "survey"         finding the sound pages of a damaged shard
   // "repair"         writing that shard anew
   // "resume"         waiting for the other ranks to agree on a step
+  // "diff", "digest", "scan"  reading values to compare them, to hash them, or to find NaNs
   // "write", "read"  the raw transfers of the command `bench`
-  // The audits in audit.hpp name theirs after the call. A later release may add more.
+  // A later release may add more.
   std::string_view phase;
   std::uint64_t bytes_done = 0;
   std::uint64_t bytes_total = 0;

@@ -1,0 +1,47 @@
+// A new place in each kind of store, for tests that must pass on all of them.
+#pragma once
+
+#include "base/text.hpp"
+#include "unit/common.hpp"
+#include "unit/memory_store.hpp"
+
+namespace dscheckpoint::testing {
+
+// A new store joins the tests by its name here, and its place below.
+#define EACH_STORE() GENERATE(as<std::string>{}, "files", "memory")
+
+struct StoreFixture {
+  explicit StoreFixture(const std::string& kind)
+      : root(kind == "files" ? scratch.path() : new_memory_place()), path(root / "checkpoint"),
+        place(store::open(context, path)) {}
+
+  [[nodiscard]] std::string get(std::string_view name) const {
+    const auto object = place->open(name, {});
+    REQUIRE(object != nullptr);
+    return object->read_start(UINT64_MAX);
+  }
+
+  void put(std::string_view name, std::string_view bytes) const {
+    place->with_place([&] {
+      const auto out = place->create("draft", {});
+      out->append(bytes_of(bytes));
+      out->finish();
+      place->promote("draft", name, true);
+    });
+  }
+
+  // Those of a place that is there or not.
+  [[nodiscard]] Names names() const {
+    if (place->presence() == store::Presence::absent) return {};
+    const std::vector<std::string> listed = place->list();
+    return {listed.begin(), listed.end()};
+  }
+
+  Scratch scratch;
+  aio::Context context{{}};
+  fs::path root;
+  fs::path path;
+  std::unique_ptr<store::Store> place;
+};
+
+} // namespace dscheckpoint::testing
