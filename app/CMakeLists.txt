@@ -13,6 +13,10 @@ endif()
 set_source_files_properties(parser.cpp PROPERTIES
   COMPILE_OPTIONS $<$<AND:$<CONFIG:Release>,$<NOT:$<CXX_COMPILER_ID:MSVC>>>:-O1>)
 
+# The macros of windows.h must not reach the other files.
+set_source_files_properties(os/win32_console.cpp os/win32_main.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
+
 if(NOT SKBUILD)
   install(TARGETS dscheckpoint_cli)
 endif()

@@ -6,13 +6,20 @@ dscheckpoint_keep_native(sources)
 add_library(dscheckpoint STATIC ${sources} ${DSCHECKPOINT_FETCHED_SOURCES})
 add_library(dscheckpoint::dscheckpoint ALIAS dscheckpoint)
 dscheckpoint_settings(dscheckpoint)
+
+# A unity build has one translation unit for each layer. Names in anonymous namespaces must
+# therefore differ within a layer, and Windows's files, with the macros of windows.h, stay apart.
+set_target_properties(dscheckpoint PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source ${sources})
+  cmake_path(NORMAL_PATH source)
+  cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE layer)
+  string(REGEX REPLACE "^lib/(aio/os/)?" "" layer ${layer})
+  string(REGEX MATCH "^[a-z]+" layer ${layer})
+  string(REGEX REPLACE "^(posix|linux)$" "aio" layer ${layer})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${layer})
+endforeach()
 if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU") # it takes each source for a header
   target_compile_options(dscheckpoint PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
-endif()
-if(MSVC) # where a wheel's one translation unit would pass windows.h's macros on to all the rest
-  set(win32_sources ${sources})
-  list(FILTER win32_sources INCLUDE REGEX "/win32_[a-z0-9_]*[.]cpp$")
-  set_source_files_properties(${win32_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 target_compile_features(dscheckpoint PUBLIC cxx_std_20)
 target_compile_definitions(dscheckpoint PRIVATE

@@ -25,7 +25,6 @@ foreach(suite unit faults)
   dscheckpoint_keep_native(suite_sources)
   add_executable(${suite}_tests ${suite_sources} $<TARGET_OBJECTS:test_support>)
   dscheckpoint_test_settings(${suite}_tests)
-  set_target_properties(${suite}_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
   add_dependencies(suites ${suite}_tests)
   if(DSCHECKPOINT_SANITIZE STREQUAL "thread")
     add_test(NAME ${suite} COMMAND ${suite}_tests [concurrent])
@@ -36,7 +35,6 @@ foreach(suite unit faults)
   endif()
   set_tests_properties(${suite} PROPERTIES TIMEOUT 900)
 endforeach()
-set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON) # parses Catch2 once, not once a file
 
 # The checkout's path is compiled into this one small file, so that ccache can share all the others.
 file(CONFIGURE OUTPUT fixtures_folder.cpp CONTENT [[
@@ -48,19 +46,6 @@ std::filesystem::path fixtures_folder() { return u8"@CMAKE_CURRENT_SOURCE_DIR@/f
 target_sources(unit_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/fixtures_folder.cpp)
 set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/fixtures_folder.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-
-# A unity build of the library has one translation unit per folder. Names in anonymous namespaces
-# must therefore differ within a folder.
-get_target_property(library_sources dscheckpoint SOURCES)
-list(FILTER library_sources INCLUDE REGEX "\\.cpp$")
-foreach(source ${library_sources})
-  cmake_path(NORMAL_PATH source)
-  cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE folder)
-  string(REGEX REPLACE "^(lib/)?([a-z]+)/.*" "\\2" folder ${folder})
-  set_source_files_properties(${source} TARGET_DIRECTORY dscheckpoint
-                              PROPERTIES UNITY_GROUP ${folder})
-endforeach()
-set_target_properties(dscheckpoint PROPERTIES UNITY_BUILD_MODE GROUP)
 
 # Compiled here for the warnings and clang-tidy. The install test builds it as a user would.
 add_library(cpp_example OBJECT ../examples/cpp/save_and_load.cpp)

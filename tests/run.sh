@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Installs what is missing, builds, and runs the tests.
 #
-#   tests/run.sh            every stage except the slow ones
-#   tests/run.sh STAGE...   only those: release pytest filesystems asan fuzz tsan windows
+#   tests/run.sh            the release and Python suites
+#   tests/run.sh STAGE...   only those: release pytest dev filesystems asan fuzz tsan windows
 #                           slow windows_slow
 #
 # docs/testing.md describes the stages and the settings.
@@ -42,7 +42,7 @@ build_release() {
 
 build_asan() {
   install_clang_runtime
-  configure_clang asan -DDSCHECKPOINT_SANITIZE=address,undefined -DDSCHECKPOINT_FUZZ=ON
+  configure asan
   build asan "$@"
 }
 
@@ -54,6 +54,13 @@ stage_release() {
 stage_pytest() {
   build_release
   run_pytest -m 'not slow' -n "$jobs" --dist loadgroup tests
+}
+
+stage_dev() {
+  install_packages clang
+  configure dev
+  build dev suites
+  ctest --preset dev --test-dir "$builds/dev"
 }
 
 stage_filesystems() {
@@ -77,7 +84,7 @@ stage_fuzz() {
 
 stage_tsan() {
   install_clang_runtime
-  configure_clang tsan -DDSCHECKPOINT_SANITIZE=thread
+  configure tsan
   build tsan suites
   DSCHECKPOINT_SWEEP_STRIDE=$sanitizer_stride run_ctest tsan
 }
@@ -102,8 +109,5 @@ stage_slow() {
   run_pytest -m slow tests
 }
 
-if (($# == 0)); then
-  start_filling_venv
-  set -- asan fuzz release pytest filesystems tsan windows
-fi
+(($# > 0)) || set -- release pytest
 run_stages "$@"

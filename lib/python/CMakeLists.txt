@@ -12,11 +12,12 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)
 endif()
 
+# Some releases of nanobind, such as 2.5, do not compile as one translation unit.
+get_target_property(nanobind_library _native LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
+set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD OFF)
+
 if(SKBUILD)
-  # Some releases of nanobind, such as 2.5, do not compile as one translation unit.
-  get_target_property(nanobind_library _native LINK_LIBRARIES)
-  list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
-  set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD OFF)
   install(TARGETS _native LIBRARY DESTINATION dscheckpoint)
   install(TARGETS dscheckpoint_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
 else()

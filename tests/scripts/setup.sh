@@ -10,25 +10,16 @@ jobs=${DSCHECKPOINT_JOBS:-$(nproc)}
 # With these two, a clone in another folder finds this one's objects in the cache.
 export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
 
-# configure NAME [CMAKE OPTION]... prepares the build folder $builds/NAME.
+# configure PRESET [CMAKE OPTION]... prepares the build folder $builds/PRESET.
 configure() {
   install_packages "${build_packages[@]}" catch2 ccache
-  cmake -S . -B "$builds/$1" -G Ninja --log-level=WARNING -DDSCHECKPOINT_TESTS=ON \
-    -DDSCHECKPOINT_WERROR=ON -DCMAKE_CXX_COMPILER_LAUNCHER=ccache "${@:2}"
+  cmake --preset "$1" -B "$builds/$1" --log-level=WARNING "${@:2}"
 }
 
 # The optimised build, whose python/ folder holds the Python package.
 configure_release() {
   use_python
-  configure release -DDSCHECKPOINT_PYTHON=ON "-DPython_EXECUTABLE=$venv/bin/python" \
-    -DCMAKE_UNITY_BUILD=ON
-}
-
-# configure, with Clang and a few large translation units, which compile several times faster.
-configure_clang() {
-  install_packages clang
-  configure "$1" -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_UNITY_BUILD=ON \
-    -DCMAKE_BUILD_TYPE=Debug "-DCMAKE_CXX_FLAGS_DEBUG=-O0 -gline-tables-only" "${@:2}"
+  configure release -DDSCHECKPOINT_PYTHON=ON "-DPython_EXECUTABLE=$venv/bin/python"
 }
 
 # Only some releases have Clang's sanitizer and fuzzer libraries in a package of their own.
@@ -52,13 +43,6 @@ fill_venv() (
     cp tests/requirements.txt "$venv/requirements.txt"
   fi
 )
-
-# Installing torch takes minutes on one core, which stages that need no Python can overlap.
-# If it fails, use_python tries again and reports that.
-start_filling_venv() {
-  install_packages "${python_packages[@]}"
-  fill_venv &
-}
 
 # Puts the tools of tests/requirements.txt on PATH.
 use_python() {

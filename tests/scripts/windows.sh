@@ -37,9 +37,8 @@ build_windows() {
   # GNU ld takes a minute over each unoptimised suite, and this GCC ignores -fuse-ld.
   local specs=$windows_cache/root/lld.specs
   printf '*linker:\nld.lld\n' >"$specs"
-  configure windows --toolchain "$PWD/lib/cmake/mingw.cmake" --no-warn-unused-cli \
-    -DCMAKE_BUILD_TYPE=Release -DCMAKE_C_COMPILER_LAUNCHER=ccache -DDSCHECKPOINT_ISAL=OFF \
-    -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
+  configure windows --no-warn-unused-cli \
+    -DCMAKE_C_COMPILER_LAUNCHER=ccache -DDSCHECKPOINT_ISAL=OFF \
     "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -DNDEBUG" "-DCMAKE_C_FLAGS_RELEASE=-Og -DNDEBUG" \
     "-DCMAKE_EXE_LINKER_FLAGS=-specs=$specs -fno-use-linker-plugin" \
     "-DCMAKE_FIND_ROOT_PATH=$windows_cache/root" \
