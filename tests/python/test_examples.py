@@ -64,7 +64,9 @@ def kill_at_random_moments_then_finish(example):
     killed, straight = dscheckpoint.Manager("killed"), dscheckpoint.Manager("straight")
     assert {info.status for info in killed.steps()} == {"complete"}
     for folder in Path("killed").glob("step-*"):
-        if not any(folder.iterdir()):  # a kill at the very end of a deletion; see docs/runs.md
+        if not any(
+            folder.iterdir()
+        ):  # a kill at the very end of a deletion; see docs/guarantees.md
             folder.rmdir()
     assert steps_in("killed") == steps_in("straight")
     step, state = killed.restore_latest()

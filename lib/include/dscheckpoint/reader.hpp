@@ -104,7 +104,7 @@ struct VerifyReport {
 // What is wrong with the checkpoint, or with reading it, is reported and not thrown.
 [[nodiscard]] VerifyReport verify(const std::filesystem::path& path, const IoOptions& options = {});
 
-// The kind that speaks for a list of faults: damaged, io, incomplete, usage, or else the first.
+// The first of damaged, io, incomplete and usage that is among the faults; else the first kind.
 ErrorKind gravest_kind(std::span<const Fault> faults);
 
 } // namespace dscheckpoint

@@ -1,8 +1,8 @@
 """Stopping daemon threads at a safe place before the interpreter ends them.
 
 Python ends a daemon thread wherever it next asks for the GIL, and inside torch that aborts the
-process. A load calls torch for every tensor, so such threads are first let run on into the library,
-which keeps them there.
+process. A load calls torch for every tensor, so at exit a daemon thread in this package may go on
+until its next call of the native library, which then never returns.
 """
 
 import atexit

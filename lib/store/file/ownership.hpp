@@ -23,8 +23,8 @@ SaveFiles own_files(aio::Context& context, const Path& directory, const std::str
 std::map<std::string, SaveFiles> list_own_saves(aio::Context& context, const Path& directory,
                                                 const FileNames& vouched = {});
 
-// The files of the committed checkpoint that only its manifest can vouch for, as their content is
-// damaged. Ask before that manifest is replaced.
+// The files that the manifest names, if damage has made some of them unrecognisable; else none.
+// Call it before that manifest is replaced, so that they can be removed afterwards.
 FileNames vouched_by_manifest(aio::Context& context, const Path& directory);
 
 // Whether manifest.json is one of ours, even if it is damaged.
