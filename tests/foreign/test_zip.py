@@ -153,3 +153,19 @@ def test_encryption_and_other_compression_methods_are_refused(cli):
     assert "'b.npy' is encrypted" in cli.fails(USAGE, "save", "a.npz", "ckpt")["message"]
     Path("a.npz").write_bytes(zipped(method=zipfile.ZIP_BZIP2))
     assert "method 12" in cli.fails(USAGE, "save", "a.npz", "ckpt")["message"]
+
+
+def test_a_torch_file_that_lacks_its_last_bytes_is_damaged(cli):
+    torch.save({"w": torch.ones(3)}, "a.pt")
+    content = Path("a.pt").read_bytes()
+    assert ZIP64_END in content
+    for changed in (content[:-1], content[:-22], content + zipped()):
+        Path("a.pt").write_bytes(changed)
+        cli.fails(DAMAGED, "verify", "a.pt")
+
+
+def test_the_longest_comment_is_passed_over(cli):
+    out = io.BytesIO(zipped())
+    with zipfile.ZipFile(out, "a") as archive:
+        archive.comment = b"x" * 0xFFFF
+    assert_read(cli, out.getvalue())

@@ -61,16 +61,34 @@ const pickle::Value& bit_generator_state(const pickle::Value& generator) {
   return *state;
 }
 
+// The members of that seed sequence, which spawn() draws on. Null if the pickle has none.
+const pickle::Value* seed_sequence(const pickle::Value& generator) {
+  if (generator.part(pickle::Value::state).kind != pickle::Kind::none) return nullptr;
+  const pickle::Value& state = generator.argument(0).part(pickle::Value::state);
+  if (!state.is_sequence() || !state.at(1).callee().ends_with("_unpickle_SeedSequence")) {
+    return nullptr;
+  }
+  const pickle::Value& members = state.at(1).part(pickle::Value::state);
+  return members.kind == pickle::Kind::none ? &state.at(1).argument(2) : &members;
+}
+
 } // namespace
 
 void StateWriter::write_class(std::string_view registered_name,
-                              const std::function<void()>& write_content) {
+                              const std::function<void()>& write_content,
+                              const std::function<void()>& write_attributes) {
   spend(registered_name.size());
   tree_.begin_object().key("object");
   ++depth_;
   write_content();
   --depth_;
-  tree_.key("class").string(registered_name).end_object();
+  tree_.key("class").string(registered_name);
+  if (write_attributes) {
+    tree_.key("attributes").begin_object().key("dict").begin_array();
+    write_attributes();
+    tree_.end_array().end_object();
+  }
+  tree_.end_object();
 }
 
 void StateWriter::write_object(const Value& object) {
@@ -210,7 +228,20 @@ bool StateWriter::write_generator(const Value& object) {
   } else if (callee == "numpy.random._pickle.__randomstate_ctor") {
     write_class("numpy.random.RandomState", [&] { write(bit_generator_state(object)); });
   } else if (callee == "numpy.random._pickle.__generator_ctor") {
-    write_class("numpy.random.Generator", [&] { write(bit_generator_state(object)); });
+    const Value* members = seed_sequence(object);
+    const auto write_seeds = [&] {
+      constexpr std::array<std::pair<std::string_view, std::size_t>, 4> places{
+          {{"entropy", 0}, {"spawn_key", 4}, {"pool_size", 3}, {"n_children_spawned", 1}}};
+      tree_.string("seed_seq").begin_object().key("dict").begin_array();
+      for (const auto& [name, place] : places) {
+        write_string(name);
+        write(members->at(place));
+      }
+      tree_.end_array().end_object();
+    };
+    write_class(
+        "numpy.random.Generator", [&] { write(bit_generator_state(object)); },
+        members != nullptr ? write_seeds : std::function<void()>());
   } else if (callee == "torch._C.Generator") {
     const std::optional<Tensor> bits = parse_tensor(object.part(Value::state).at(2));
     if (!bits || bits->dtype != DType::u8) malformed("a generator's state is no tensor of bytes");

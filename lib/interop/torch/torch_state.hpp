@@ -43,7 +43,8 @@ private:
 
   // torch_objects.cpp
   void write_object(const Value& object);
-  void write_class(std::string_view registered_name, const std::function<void()>& write_content);
+  void write_class(std::string_view registered_name, const std::function<void()>& write_content,
+                   const std::function<void()>& write_attributes = {});
   bool write_collection(const Value& object);
   bool write_standard(const Value& object);
   bool write_numpy(const Value& object);

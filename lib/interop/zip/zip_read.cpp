@@ -89,17 +89,20 @@ std::optional<EndRecord> read_plain_end(Window& window, std::uint64_t offset) {
                    .directory_offset = field_32(record, 16)};
 }
 
-// A comment or padding may follow the end records, so they are searched for from the back. A zip64
-// locator that leads nowhere is passed over: it may belong to an archive stored inside this one.
+// A comment or padding may follow the end record, so it is searched for from the back. A zip64
+// locator counts only directly before it: any other belongs to an archive inside or before this
+// one.
 std::optional<EndRecord> find_end(Window& window, std::uint64_t file_bytes) {
-  constexpr std::uint64_t tail_bytes = 0xFFFF;
+  constexpr std::uint64_t tail_bytes = zip64_locator_bytes + end_fixed_bytes + 0xFFFF;
   const std::uint64_t tail_offset = file_bytes - std::min(file_bytes, tail_bytes);
   const std::string tail(window.read(tail_offset, tail_bytes));
-  if (const std::size_t at = tail.rfind(zip64_locator_signature); at != std::string::npos) {
-    if (auto end = read_zip64_end(window, std::string_view(tail).substr(at))) return end;
-  }
   const std::size_t at = tail.rfind(end_signature);
-  return at == std::string::npos ? std::nullopt : read_plain_end(window, tail_offset + at);
+  if (at == std::string::npos) return std::nullopt;
+  const std::optional<EndRecord> plain = read_plain_end(window, tail_offset + at);
+  if (!plain || at < zip64_locator_bytes) return plain;
+  const auto zip64 =
+      read_zip64_end(window, std::string_view(tail).substr(at - zip64_locator_bytes));
+  return zip64 ? zip64 : plain;
 }
 
 [[noreturn]] void fail_without_directory(const interop::Region& file) {
