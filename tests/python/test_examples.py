@@ -66,7 +66,7 @@ def kill_at_random_moments_then_finish(example):
     for folder in Path("killed").glob("step-*"):
         if not any(
             folder.iterdir()
-        ):  # a kill at the very end of a deletion; see docs/guarantees.md
+        ):  # left by a kill at the very end of a deletion
             folder.rmdir()
     assert steps_in("killed") == steps_in("straight")
     step, state = killed.restore_latest()
