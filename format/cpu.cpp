@@ -23,4 +23,12 @@ bool has_avx2() {
 #endif
 }
 
+bool has_neon() {
+#if defined(__aarch64__) && defined(__ARM_NEON)
+  return true;
+#else
+  return false;
+#endif
+}
+
 } // namespace dscheckpoint::format

@@ -12,6 +12,7 @@ namespace dscheckpoint::format {
 namespace {
 
 constexpr std::string_view format_name = "dscheckpoint";
+constexpr std::string_view tiered_feature = "tiered-codec";
 
 void write_metadata(json::Writer& out, const Metadata& metadata) {
   out.key("metadata").begin_object();
@@ -68,6 +69,7 @@ void write_shard(json::Writer& out, const ShardInfo& shard) {
     out.key("row_size").whole(shard.parity->row_bytes);
     out.key("table_checksum").string(to_hex(shard.parity->table_checksum)).end_object();
   }
+  if (shard.tiered) out.key("tiered").boolean(true);
   out.end_object();
 }
 
@@ -173,6 +175,8 @@ ShardInfo read_shard(const json::Value& entry) {
                     read_table_checksum(*parity)};
     ParityShape::of(shard).check();
   }
+  const auto tiered = entry.find("tiered");
+  shard.tiered = tiered && tiered->boolean();
   return shard;
 }
 
@@ -244,10 +248,10 @@ void check_readable(const json::Value& root) {
     refuse("it has format version {}, and this release reads version {}; upgrade dscheckpoint",
            found, format_version);
   }
-  const std::vector<json::Value> features = root.at("requires").elements();
-  if (!features.empty()) {
+  for (const json::Value& feature : root.at("requires").elements()) {
+    if (feature.string() == tiered_feature) continue;
     refuse("it requires the feature {}, which this release lacks; upgrade dscheckpoint",
-           quote(features.front().string()));
+           quote(feature.string()));
   }
 }
 
@@ -308,7 +312,9 @@ bool looks_like_manifest(std::string_view head) {
 std::string encode_manifest(const Manifest& manifest) {
   json::Writer out;
   out.new_line().key("format").string(format_name).key("version").whole(format_version);
-  out.key("requires").begin_array().end_array();
+  out.key("requires").begin_array();
+  if (std::ranges::any_of(manifest.shards, &ShardInfo::tiered)) out.string(tiered_feature);
+  out.end_array();
   out.new_line().key("id").string(manifest.id).key("created").string(manifest.created);
   out.key("writer").string(manifest.writer);
   write_metadata(out.new_line(), manifest.metadata);

@@ -3,7 +3,7 @@
 #
 #   tests/run.sh            the release and Python suites
 #   tests/run.sh STAGE...   only those: release pytest dev filesystems asan fuzz tsan windows
-#                           slow windows_slow
+#                           arm slow windows_slow
 #
 # docs/testing.md describes the stages and the settings.
 set -euo pipefail
@@ -87,6 +87,11 @@ stage_tsan() {
   configure tsan
   build tsan suites
   DSCHECKPOINT_SWEEP_STRIDE=$sanitizer_stride run_ctest tsan
+}
+
+stage_arm() {
+  install_packages clang lld libstdc++-12-dev-arm64-cross qemu-user
+  tests/scripts/check_arm.sh "$builds/arm"
 }
 
 stage_windows() (

@@ -3,7 +3,9 @@
 #include "format/codec/codec.hpp"
 
 #include "base/failure.hpp"
+#include "format/codec/block_bytes.hpp"
 #include "format/codec/planes.hpp"
+#include "format/codec/tiered.hpp"
 #include "format/endian.hpp"
 
 #include <zstd.h>
@@ -95,17 +97,24 @@ private:
   std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> context_{ZSTD_createCCtx(), ZSTD_freeCCtx};
 };
 
-// GCC 12 compiles std::ranges::copy of bytes to a loop that moves one at a time.
-void copy_bytes(Bytes from, std::span<std::byte> to) {
-  if (!from.empty()) std::memcpy(to.data(), from.data(), from.size());
-}
-
-Bytes take(Bytes& rest, std::size_t size) {
-  if (size > rest.size()) malformed("the block does not decode: it ends too soon");
-  return std::exchange(rest, rest.subspan(size)).first(size);
+// The tiered code spends at least two bits on a zero, so sparse blocks are better off with zstd.
+bool suits_tiers(Bytes block, DType dtype) {
+  if (!has_tiered_code(dtype)) return false;
+  const std::size_t width = float_width(dtype);
+  const std::size_t count = block.size() / width;
+  std::size_t samples = 0;
+  std::size_t zeros = 0;
+  for (std::size_t i = 0; i < count; i += count / 128 | 1U, ++samples) {
+    zeros += (load<std::uint16_t>(&block[(i + 1) * width - 2]) & 0x7FFFU) == 0 ? 1 : 0;
+  }
+  return 8 * zeros < samples;
 }
 
 } // namespace
+
+bool has_tiered_code(DType dtype) {
+  return dtype == DType::bf16 || dtype == DType::f32 || dtype == DType::c64;
+}
 
 struct Encoder::State {
   // Writes a plane's length and bytes to the front of `out`, and moves `out` past them.
@@ -120,7 +129,7 @@ struct Encoder::State {
       size = compressor.compress(plane, body.first(std::min(body.size(), plane.size() - 1)));
     }
     if (!size && body.size() < plane.size()) return false;
-    if (!size) copy_bytes(plane, body);
+    if (!size) copy_bytes(plane, body.data());
     store(out.data(), static_cast<std::uint32_t>(size.value_or(plane.size())));
     out = body.subspan(size.value_or(plane.size()));
     return true;
@@ -141,21 +150,27 @@ struct Encoder::State {
       }
     }
     if (rest.size() < block.size()) return std::nullopt;
-    copy_bytes(block, rest);
+    copy_bytes(block, rest.data());
     return out.size() - rest.size() + block.size();
   }
 
-  double most_entropy_bits;
+  Effort effort;
+  double most_entropy_bits = effort == Effort::fast ? 6.5 : 7.7;
+  TieredCodec tiered;
   Compressor matches{Compressor::Kind::matches};
   Compressor entropy_only{Compressor::Kind::entropy_only};
   std::vector<std::byte> scratch = std::vector<std::byte>(slab_bytes);
 };
 
-Encoder::Encoder(Effort effort) : state_(new State{effort == Effort::fast ? 6.5 : 7.7}) {}
+Encoder::Encoder(Effort effort) : state_(new State{effort}) {}
 
 Encoder::~Encoder() = default;
 
 std::optional<Encoded> Encoder::encode(Bytes block, DType dtype, std::span<std::byte> out) {
+  if (state_->effort == Effort::fast && suits_tiers(block, dtype)) {
+    const auto size = state_->tiered.encode(block, float_width(dtype), out);
+    return size ? std::optional(Encoded{Codec::tiered, *size}) : std::nullopt;
+  }
   if (const unsigned width = float_width(dtype); width != 0) {
     const auto size = state_->encode_planes(block, width, out);
     if (size) return Encoded{Codec::planes, *size};
@@ -191,17 +206,17 @@ struct Decoder::State {
         planes[i] = take_plane(stored, std::span(scratch).subspan(i * count, count));
       }
       if (width == 1) {
-        copy_bytes({planes[0], count}, out);
+        copy_bytes({planes[0], count}, out.data());
       } else {
         join_planes(width, planes.data(), count, out.data());
       }
       out = out.subspan(count * width);
     }
-    copy_bytes(take(stored, out.size()), out);
-    if (!stored.empty()) malformed("the block does not decode: it has bytes left over");
+    take_remainder(stored, out);
   }
 
   std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> context{ZSTD_createDCtx(), ZSTD_freeDCtx};
+  TieredCodec tiered;
   std::vector<std::byte> scratch = std::vector<std::byte>(slab_bytes);
 };
 
@@ -212,6 +227,7 @@ Decoder::Decoder() : state_(std::make_unique<State>()) {
 Decoder::~Decoder() = default;
 
 void Decoder::decode(Codec codec, Bytes stored, std::span<std::byte> out) {
+  if (codec == Codec::tiered) return state_->tiered.decode(stored, out);
   codec == Codec::planes ? state_->decode_planes(stored, out) : state_->decode_frame(stored, out);
 }
 

@@ -11,9 +11,12 @@ enum class Codec : std::uint8_t {
   raw = 0,
   zstd = 1,   // one zstd frame
   planes = 2, // floats split into byte planes, each raw or a zstd frame
+  tiered = 3, // the same planes in a code that is several times faster; the manifest must say so
 };
 
-inline constexpr Codec last_codec = Codec::planes;
+inline constexpr Codec last_codec = Codec::tiered;
+
+bool has_tiered_code(DType dtype); // whether its exponent is a whole byte
 
 struct Encoded {
   Codec codec;
@@ -23,7 +26,8 @@ struct Encoded {
 // Both belong to one thread, and keep their working memory from block to block.
 class Encoder {
 public:
-  // `fast` leaves raw a plane that would shrink by less than a fifth.
+  // `fast` uses the tiered code where that suits the block. Elsewhere it leaves raw a plane that
+  // would shrink by less than a fifth.
   enum class Effort { fast, small };
 
   explicit Encoder(Effort effort = Effort::small);

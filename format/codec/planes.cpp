@@ -37,13 +37,17 @@ void join_planes_portable(unsigned width, const std::byte* const* planes, std::s
 
 void split_planes(unsigned width, const std::byte* elements, std::size_t count,
                   std::byte* const* planes) {
-  const std::size_t done = has_avx2() ? split_planes_avx2(width, elements, count, planes) : 0;
+  const std::size_t done = has_avx2()   ? split_planes_avx2(width, elements, count, planes)
+                           : has_neon() ? split_planes_neon(width, elements, count, planes)
+                                        : 0;
   split_planes_portable(width, elements, done, count, planes);
 }
 
 void join_planes(unsigned width, const std::byte* const* planes, std::size_t count,
                  std::byte* elements) {
-  const std::size_t done = has_avx2() ? join_planes_avx2(width, planes, count, elements) : 0;
+  const std::size_t done = has_avx2()   ? join_planes_avx2(width, planes, count, elements)
+                           : has_neon() ? join_planes_neon(width, planes, count, elements)
+                                        : 0;
   join_planes_portable(width, planes, done, count, elements);
 }
 

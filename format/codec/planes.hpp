@@ -25,5 +25,9 @@ std::size_t split_planes_avx2(unsigned width, const std::byte* elements, std::si
                               std::byte* const* planes);
 std::size_t join_planes_avx2(unsigned width, const std::byte* const* planes, std::size_t count,
                              std::byte* elements);
+std::size_t split_planes_neon(unsigned width, const std::byte* elements, std::size_t count,
+                              std::byte* const* planes);
+std::size_t join_planes_neon(unsigned width, const std::byte* const* planes, std::size_t count,
+                             std::byte* elements);
 
 } // namespace dscheckpoint::format

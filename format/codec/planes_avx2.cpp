@@ -64,38 +64,45 @@ void store_words(std::byte* words, __m256i lows, __m256i highs) {
 
 std::size_t split_planes_avx2(unsigned width, const std::byte* elements, std::size_t count,
                               std::byte* const* planes) {
-  std::size_t i = 0;
-  for (; i + step <= count; i += step) {
-    const std::byte* in = elements + i * width;
-    if (width == 2) {
-      split_halves(rotated<1>({load_vector(in), load_vector(in + 32)}), planes[0] + i,
-                   planes[1] + i);
-      continue;
-    }
-    split_halves({halves_of_words<0>(in), halves_of_words<0>(in + 64)}, planes[0] + i,
-                 planes[1] + i);
-    split_halves(rotated<1>({halves_of_words<16>(in), halves_of_words<16>(in + 64)}), planes[2] + i,
-                 planes[3] + i);
+  // In locals, as a store of bytes might otherwise change them.
+  std::byte* const first = planes[0];
+  std::byte* const second = planes[1];
+  std::byte* const low = planes[width - 2];
+  std::byte* const high = planes[width - 1];
+  const std::size_t done = count / step * step;
+  for (std::size_t i = 0; width == 2 && i < done; i += step) {
+    const std::byte* in = elements + i * 2;
+    split_halves(rotated<1>({load_vector(in), load_vector(in + 32)}), low + i, high + i);
   }
-  return i;
+  for (std::size_t i = 0; width == 4 && i < done; i += step) {
+    const std::byte* in = elements + i * 4;
+    const Halves bottom{halves_of_words<0>(in), halves_of_words<0>(in + 64)};
+    const Halves top{halves_of_words<16>(in), halves_of_words<16>(in + 64)};
+    split_halves(bottom, first + i, second + i);
+    split_halves(rotated<1>(top), low + i, high + i);
+  }
+  return done;
 }
 
 std::size_t join_planes_avx2(unsigned width, const std::byte* const* planes, std::size_t count,
                              std::byte* elements) {
-  std::size_t i = 0;
-  for (; i + step <= count; i += step) {
-    std::byte* out = elements + i * width;
-    const Halves top = rotated<15>(join_halves(planes[width - 2] + i, planes[width - 1] + i));
-    if (width == 2) {
-      store_vector(out, top.first);
-      store_vector(out + 32, top.second);
-      continue;
-    }
-    const Halves bottom = join_halves(planes[0] + i, planes[1] + i);
-    store_words(out, bottom.first, top.first);
-    store_words(out + 64, bottom.second, top.second);
+  const std::byte* const first = planes[0];
+  const std::byte* const second = planes[1];
+  const std::byte* const low = planes[width - 2];
+  const std::byte* const high = planes[width - 1];
+  const std::size_t done = count / step * step;
+  for (std::size_t i = 0; width == 2 && i < done; i += step) {
+    const Halves top = rotated<15>(join_halves(low + i, high + i));
+    store_vector(elements + i * 2, top.first);
+    store_vector(elements + i * 2 + 32, top.second);
   }
-  return i;
+  for (std::size_t i = 0; width == 4 && i < done; i += step) {
+    const Halves top = rotated<15>(join_halves(low + i, high + i));
+    const Halves bottom = join_halves(first + i, second + i);
+    store_words(elements + i * 4, bottom.first, top.first);
+    store_words(elements + i * 4 + 64, bottom.second, top.second);
+  }
+  return done;
 }
 
 } // namespace dscheckpoint::format

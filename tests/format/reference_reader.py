@@ -52,7 +52,7 @@ def read_manifest(path):
     require(text[:47] == seal.encode(), "manifest checksum")
     manifest = json.loads(text.decode())
     require((manifest["format"], manifest["version"]) == ("dscheckpoint", 1), "format and version")
-    require(not manifest["requires"], f"unknown features {manifest['requires']}")
+    require(set(manifest["requires"]) <= {"tiered-codec"}, f"unknown in {manifest['requires']}")
     return manifest
 
 
@@ -62,7 +62,44 @@ def decode_frame(frame, size):
     return data
 
 
-def decode_planes(stored, size):
+def zstd_plane(take, count):
+    plane = take(int.from_bytes(take(4), "little"))
+    return plane if len(plane) == count else decode_frame(plane, count)
+
+
+def tier_values(take, count, tiers):
+    if tiers == 0:
+        return take(count)
+    symbols, passed = take(3), int.from_bytes(take(2), "little")
+    packed = take(-(-count // 128) * 32)
+    codes = [
+        packed[i // 128 * 32 + i % 32] >> 2 * (i % 128 // 32) & 3 for i in range(4 * len(packed))
+    ]
+    require(codes.count(0) == passed and set(codes[count:]) <= {1}, "a tier's codes")
+    rest = iter(tier_values(take, passed, tiers - 1))
+    return bytes(symbols[code - 1] if code else next(rest) for code in codes[:count])
+
+
+def tiered_plane(take, count):
+    form = take(1)[0]
+    require(form <= 4, "a plane's form")
+    if form == 0:
+        return take(count)
+    if form == 1:
+        return take(1) * count
+    if form == 4:
+        tiers = take(1)[0]
+        require(1 <= tiers <= 8, "the count of tiers")
+        return tier_values(take, count, tiers)
+    lowest, part = form - 2, count // 64 * 8
+    plane = bytearray(take(count - part))
+    for j in range(part):
+        plane.append(sum((plane[k * part + j] & 1) << k + 1 for k in range(7)) | lowest)
+    plane[: 7 * part] = bytes(byte & 0xFE | lowest for byte in plane[: 7 * part])
+    return plane
+
+
+def decode_planes(stored, size, codec):
     source = io.BytesIO(stored)
 
     def take(count):
@@ -71,13 +108,13 @@ def decode_planes(stored, size):
         return data
 
     width = take(1)[0]
-    require(width in (1, 2, 4), "element width")
+    require(width in ((1, 2, 4) if codec == 2 else (2, 4)), "element width")
+    slab_size, read_plane = (SLAB, zstd_plane) if codec == 2 else (32_768 * width, tiered_plane)
     block = bytearray()
-    while count := min(size - len(block), SLAB) // width:
+    while count := min(size - len(block), slab_size) // width:
         slab = bytearray(count * width)
         for index in range(width):
-            plane = take(int.from_bytes(take(4), "little"))
-            slab[index::width] = plane if len(plane) == count else decode_frame(plane, count)
+            slab[index::width] = read_plane(take, count)
         for at in range(width - 2, len(slab), width) if width > 1 else ():
             (top,) = struct.unpack_from("<H", slab, at)
             struct.pack_into("<H", slab, at, top >> 1 | (top & 1) << 15)
@@ -93,12 +130,12 @@ def read_block(shard, entry):
     require(offset % PAGE == 0 and 1 <= stored_size <= size, "block entry")
     require(checksum(padded) == stored_checksum, "stored checksum")
     require(not any(padded[stored_size:]), "block padding")
-    require(codec in (0, 1, 2), f"unknown codec {codec}")
+    require(codec in (0, 1, 2, 3), f"unknown codec {codec}")
     block = padded[:stored_size]
     if codec == 1:
         block = decode_frame(block, size)
-    if codec == 2:
-        block = decode_planes(block, size)
+    if codec in (2, 3):
+        block = decode_planes(block, size, codec)
     require(len(block) == size, "decoded size")
     require(checksum(block.ljust(whole_pages(size), b"\0")) == decoded_checksum, "decoded checksum")
     return block
@@ -174,6 +211,8 @@ class Checkpoint:
             stream, codecs = read_shard(Path(folder, listed["name"]), listed)
             self.streams.append(stream)
             self.codecs += codecs
+            require((3 in codecs) == listed.get("tiered", False), "the shard's tiered member")
+            require(3 not in codecs or self.manifest["requires"], "the tiered codec's feature")
             if "parity" in listed:
                 check_parity(Path(folder, listed["name"]), listed)
         if self.manifest.get("spare"):

@@ -94,6 +94,26 @@ def test_the_fixture_with_planes_holds_its_known_values():
     assert [writer.decode() == manifest["id"] for writer in writers] == [False, True]
 
 
+def tiered_tensors():
+    """Each exponent is half as common as the one before."""
+    data, tensors = noise(80_000, 1), {"signed": b"", "positive": b"", "negative": b""}
+    for i in range(0, 80_000, 2):
+        marked = data[i + 1] | 0x80
+        top = 0x40 - (marked & -marked).bit_length()
+        tensors["signed"] += bytes([data[i], top | data[i] << 7 & 0xFF])
+        if i < 24_000:
+            tensors["positive"] += bytes([0, data[i + 2], data[i], top])
+            tensors["negative"] += bytes([data[i], top | 0x80])
+    return tensors | {"odd": b"o\xbfz"}
+
+
+def test_the_fixture_with_the_tiered_codec_holds_its_known_values():
+    checkpoint = Checkpoint(FIXTURE.with_name("format-1-tiered"))
+    assert checkpoint.tensors == tiered_tensors()
+    assert checkpoint.codecs == [3, 3, 3]
+    assert checkpoint.manifest["requires"] == ["tiered-codec"]
+
+
 def test_the_program_loads_the_same_from_the_fixture(tmp_path):
     checkpoint = Checkpoint(FIXTURE)
     run("load", FIXTURE, tmp_path / "folder")

@@ -140,10 +140,11 @@ std::vector<std::string> decoder_seeds() {
   std::string block(1000, '\0');
   for (std::size_t i = 0; i < block.size(); ++i) block[i] = static_cast<char>(i * i / 7 % 5);
   std::vector<std::string> seeds;
-  const auto add = [&](DType dtype) {
+  using Effort = format::Encoder::Effort;
+  const auto add = [&](DType dtype, Effort effort = Effort::small) {
     std::string stored(block.size(), '\0');
     const format::Encoded encoded =
-        format::Encoder()
+        format::Encoder(effort)
             .encode(bytes_of(block), dtype, std::as_writable_bytes(std::span(stored)))
             .value();
     const auto codec = static_cast<char>(static_cast<int>(encoded.codec) - 1);
@@ -152,16 +153,25 @@ std::vector<std::string> decoder_seeds() {
     seeds.push_back(seed + stored.substr(0, encoded.size_bytes));
   };
   for (const DType dtype : {DType::u8, DType::f8_e4m3, DType::bf16, DType::f32}) add(dtype);
+  const std::string plain = block;
+  for (std::size_t i = 0; i < block.size(); ++i) { // planes of each form, and several tiers
+    const std::array<std::size_t, 4> bytes{7, i * i / 3, i * i / 5 % 128, 60 + i * i / 7 % 5};
+    block[i] = static_cast<char>(bytes[i % 4]);
+  }
+  for (const DType dtype : {DType::bf16, DType::f32}) add(dtype, Effort::fast);
+  block = plain;
   // A second slab, too short to compress, and then bytes left over.
   block.resize((std::size_t{256} << 10) + 11);
   for (const DType dtype : {DType::bf16, DType::f32}) add(dtype);
   return seeds;
 }
 
-// The input is a dtype (1 byte) and a block.
+// The input is a dtype (1 byte) and a block, whose size chooses the effort.
 void fuzz_encoder(std::string_view input) {
   const DType dtype = all_dtypes()[take_number(input, 1) % all_dtypes().size()];
-  static format::Encoder encoder;
+  static format::Encoder small;
+  static format::Encoder fast(format::Encoder::Effort::fast);
+  format::Encoder& encoder = input.size() % 3 == 0 ? small : fast;
   static format::Decoder decoder;
   if (input.empty()) return;
   std::vector<std::byte> stored(input.size());

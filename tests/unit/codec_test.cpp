@@ -4,42 +4,26 @@
 #include "format/cpu.hpp"
 #include "support/watched_os.hpp"
 #include "unit/common.hpp"
+#include "unit/weights.hpp"
 
 #include <array>
-#include <bit>
-#include <random>
 
 namespace dscheckpoint::testing {
 namespace {
 
 constexpr std::size_t slab_size = 262'144;
 
-void append_element(std::string& bytes, std::uint32_t value, std::size_t width) {
-  for (std::size_t i = 0; i < width; ++i) bytes += static_cast<char>(value >> (8 * i));
-}
-
-// Normal weights as fp32 or, cut to their top half, as bf16. `mask` clears bits of the fp32.
-std::string normal_weights(std::size_t size_bytes, std::size_t width, std::uint32_t mask = ~0U) {
-  std::mt19937 generator(static_cast<unsigned>(size_bytes));
-  std::normal_distribution<float> normal(0, 0.02F);
-  std::string bytes;
-  while (bytes.size() < size_bytes) {
-    const std::uint32_t bits = std::bit_cast<std::uint32_t>(normal(generator)) & mask;
-    append_element(bytes, bits >> (32 - 8 * width), width);
-  }
-  bytes.resize(size_bytes);
-  return bytes;
-}
-
-// Returns the block as codec 2 stores it, having checked that this decodes to the block.
+// Returns the block as its planes are stored, having checked that this decodes to the block.
 std::string through_planes(std::string block, DType dtype,
                            format::Encoder::Effort effort = format::Encoder::Effort::small) {
   std::string stored(block.size() + 100, '?'); // room for planes that do not shrink
   const auto encoded = format::Encoder(effort).encode(span_of(block), dtype, span_of(stored));
-  REQUIRE(encoded.value().codec == format::Codec::planes);
+  const format::Codec codec = encoded.value().codec;
+  REQUIRE((codec == format::Codec::planes ||
+           (codec == format::Codec::tiered && effort == format::Encoder::Effort::fast)));
   stored.resize(encoded.value().size_bytes);
   std::string decoded(block.size(), '?');
-  format::Decoder().decode(format::Codec::planes, span_of(stored), span_of(decoded));
+  format::Decoder().decode(codec, span_of(stored), span_of(decoded));
   REQUIRE(same(decoded, block));
   return stored;
 }

@@ -1,6 +1,8 @@
 // The checkpoint in tests/fixtures, which every release must open.
 #include "unit/common.hpp"
 
+#include <bit>
+
 namespace dscheckpoint::testing {
 
 fs::path fixtures_folder(); // tests/CMakeLists.txt generates it
@@ -74,6 +76,23 @@ TEST_CASE("the checkpoint with byte planes, a reused shard and a run record stil
   CHECK(run.step == 20);
   CHECK(run.sequence == 2);
   CHECK(run.metric == 0.25);
+}
+
+TEST_CASE("the checkpoint with the tiered codec still opens", "[fixture]") {
+  const auto exponent = [](char byte) { // each is half as common as the one before
+    return static_cast<char>(0x3F - std::countr_zero(static_cast<unsigned char>(byte | 0x80)));
+  };
+  Model model;
+  model.expected = {{"odd", "o\xbfz"}};
+  const std::string noise = fixture_noise(80'000, 1);
+  for (std::size_t i = 0; i < 80'000; i += 2) {
+    const char top = exponent(noise[i + 1]);
+    model.expected["signed"] += {noise[i], static_cast<char>(top | (noise[i] << 7))};
+    if (i >= 24'000) continue;
+    model.expected["positive"] += {0, noise[i + 2], noise[i], top};
+    model.expected["negative"] += {noise[i], static_cast<char>(top | 0x80)};
+  }
+  check_holds(fixtures_folder() / "format-1-tiered", model);
 }
 
 } // namespace dscheckpoint::testing

@@ -67,6 +67,8 @@ ShardInfo ShardOutput::finish() {
   const std::uint64_t offset = writer_->append(table.bytes());
   ShardInfo info{name_, offset + table.size(), table_.blocks.size(),
                  format::checksum(table.bytes())};
+  info.tiered = std::ranges::find(table_.blocks, format::Codec::tiered,
+                                  &format::BlockEntry::codec) != table_.blocks.end();
   if (parity_) {
     parity_->coder.add(offset, table.bytes());
     parity_->write(*transaction_.create(format::parity_name(name_), {.bulk = true}), info);

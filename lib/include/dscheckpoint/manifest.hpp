@@ -36,6 +36,7 @@ struct ShardInfo {
   std::uint64_t block_count = 0;
   Checksum table_checksum;
   std::optional<ParityInfo> parity = std::nullopt;
+  bool tiered = false; // it has blocks of the tiered codec, which release 0.1.0 cannot read
 };
 
 // A range of a shard's stream, which is its decoded blocks in table order.
