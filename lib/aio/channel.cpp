@@ -19,13 +19,7 @@ Channel::Channel(Context& context, unsigned depth, std::size_t buffer_bytes)
     : context_(context), buffer_bytes_(round_up(buffer_bytes)), pool_(buffer_bytes_ * depth),
       slots_(depth), queue_(context.make_queue(depth)) {
   for (unsigned tag = depth; tag > 0; --tag) free_.push_back(tag - 1);
-  if (!context.options().lock_memory) return;
-  const int refusal = pool_.lock();
-  if (refusal != 0) {
-    context.note_fallback(
-        text("memory locking is unavailable ({}); buffers stay unlocked", code_text(refusal)));
-  }
-  context.note_memory_locked(refusal == 0);
+  context.lock_if_asked(pool_);
 }
 
 std::span<std::byte> Channel::acquire() {

@@ -65,6 +65,10 @@ std::string reason(const Status& status) {
   return text("{}: {}", status.call, code_text(status.code));
 }
 
+std::string in_order_fallback(const OsError& refusal) {
+  return text("a write was refused ({}); writing strictly in order", refusal.fault().cause);
+}
+
 void Os::pause(std::chrono::milliseconds duration) { std::this_thread::sleep_for(duration); }
 
 bool Backoff::try_again(Os& os) {
@@ -145,7 +149,14 @@ void Context::note_direct_io(bool direct) {
   });
 }
 
-void Context::note_memory_locked(bool locked) {
+void Context::lock_if_asked(Buffer& buffer) {
+  if (!options_.lock_memory) return;
+  const int refusal = buffer.lock();
+  const bool locked = refusal == 0;
+  if (!locked) {
+    note_fallback(
+        text("memory locking is unavailable ({}); buffers stay unlocked", code_text(refusal)));
+  }
   record([&](Statistics& statistics) {
     any_unlocked_ = any_unlocked_ || !locked;
     statistics.memory_locked = !any_unlocked_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "aio/os.hpp"
-#include "dscheckpoint/error.hpp"
+#include "dscheckpoint/aio.hpp"
 
 #include <mutex>
 
@@ -13,6 +13,7 @@ class OsError : public Error {
 public:
   OsError(Fault fault, Cause cause) : Error(std::move(fault)), cause_(cause) {}
   [[nodiscard]] Cause cause() const { return cause_; }
+  [[nodiscard]] bool is_refusal() const { return Status{cause_}.refused(); }
 
 private:
   Cause cause_;
@@ -20,8 +21,9 @@ private:
 
 // The fault for a failed call: its name, the OS's words and code, and advice for that cause.
 Fault os_fault(const Status& status, const Path& path);
-void check(const Status& status, const Path& path); // throws an OsError
-std::string reason(const Status& status);           // "fcntl: Invalid argument"
+void check(const Status& status, const Path& path);    // throws an OsError
+std::string reason(const Status& status);              // "fcntl: Invalid argument"
+std::string in_order_fallback(const OsError& refusal); // the note for a write that is made again
 
 inline constexpr std::chrono::milliseconds report_interval(50);
 
@@ -77,7 +79,7 @@ public:
     update(statistics_);
   }
   void note_direct_io(bool direct);
-  void note_memory_locked(bool locked);
+  void lock_if_asked(Buffer& buffer);
   void note_fallback(const std::string& message); // each message is kept once
   void warn(const std::string& message);
   [[nodiscard]] Statistics statistics() const;

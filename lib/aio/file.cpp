@@ -114,6 +114,14 @@ void File::resize(std::uint64_t size_bytes) {
         path_);
 }
 
+void File::use_cache(bool even_if_cold, std::uint64_t size_bytes) {
+  Os& os = context_.os();
+  if (!direct_ || !(even_if_cold || os.is_cached(handle_.value(), size_bytes))) return;
+  if (!os.leave_direct(handle_.value()).ok()) return; // it then reads as it would have
+  direct_ = false;
+  context_.note_direct_io(false);
+}
+
 void File::drop_cache() {
   const Status status = context_.os().advise(handle_.value(), Advice::drop_cache, 0, 0);
   if (!status.ok()) {

@@ -40,6 +40,8 @@ public:
   // empty, if the file system cannot, or has too little room for a size that is not `required`.
   bool reserve(std::uint64_t size_bytes, bool required);
   void resize(std::uint64_t size_bytes);
+  // Goes over to reading through the page cache, if it is asked to or the file is there already.
+  void use_cache(bool even_if_cold, std::uint64_t size_bytes);
   void drop_cache(); // so that the next read comes from storage
   void start_writeback(std::uint64_t offset, std::uint64_t size_bytes);
   [[nodiscard]] Status try_lock();

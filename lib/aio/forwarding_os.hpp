@@ -32,6 +32,9 @@ public:
   }
   Status try_lock(Handle handle) override { return inner_->try_lock(handle); }
   Status status(Handle handle, FileStatus& out) override { return inner_->status(handle, out); }
+  bool is_cached(Handle handle, std::uint64_t size_bytes) override {
+    return inner_->is_cached(handle, size_bytes);
+  }
   Status sync(Handle handle) override { return inner_->sync(handle); }
   Status flush(Handle handle) override { return inner_->flush(handle); }
   Status close(Handle handle) override { return inner_->close(handle); }

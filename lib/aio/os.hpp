@@ -71,6 +71,8 @@ struct VolumeStatus {
   std::uint64_t free_bytes = 0;
   bool in_memory = false;     // writes cost CPU time and never wait for a device
   bool serial_writes = false; // a file takes one write at a time, so several files go faster
+  // A FUSE mount. It may take writes only in order, and give up on a file after any other.
+  bool user_space = false;
 };
 
 enum class Advice { drop_cache, start_writeback };
@@ -125,6 +127,8 @@ public:
                         std::uint64_t size_bytes) = 0;
   virtual Status try_lock(Handle handle) = 0; // exclusive and advisory, until the handle closes
   virtual Status status(Handle handle, FileStatus& out) = 0;
+  // Whether most of a file of this size is in the page cache. Only speed depends on the answer.
+  virtual bool is_cached(Handle /*handle*/, std::uint64_t /*size_bytes*/) { return false; }
   virtual Status sync(Handle handle) = 0;
   // Does what a close would for the data, which on a network mount is to send it and report late
   // errors, but keeps the handle and its lock.

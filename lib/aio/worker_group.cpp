@@ -54,7 +54,8 @@ void WorkerGroup::report() {
   if (!stopping_) guarded([&] { context_.report({phase_, bytes_done_, bytes_total_}); });
 }
 
-void WorkerGroup::run(unsigned workers, const std::function<void(unsigned)>& work) {
+void WorkerGroup::run(unsigned workers, const std::function<void(unsigned)>& work,
+                      const std::function<void()>& wind_up) {
   std::condition_variable worker_ended;
   std::size_t ended = 0;
   std::vector<std::thread> threads;
@@ -79,10 +80,10 @@ void WorkerGroup::run(unsigned workers, const std::function<void(unsigned)>& wor
   }
   lock.unlock();
   for (std::thread& thread : threads) thread.join();
+  if (wind_up) guarded(wind_up);
   report();
-  lock.lock(); // a thread that is no worker may still record a failure
   if (foreign_) std::rethrow_exception(foreign_);
-  if (!faults_.empty()) throw Error(faults_);
+  if (!faults_.empty()) throw Error(std::move(faults_));
 }
 
 void WorkerGroup::for_each(std::size_t count, std::size_t scratch_bytes, const Job& job) {

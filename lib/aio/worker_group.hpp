@@ -17,7 +17,9 @@ public:
 
   // Runs work(0) to work(workers - 1) side by side, reporting progress from the calling thread.
   // Returns when all have ended, and then throws every failure that was recorded or thrown.
-  void run(unsigned workers, const std::function<void(unsigned)>& work);
+  // `wind_up` runs before that, and ends whatever else may record one.
+  void run(unsigned workers, const std::function<void(unsigned)>& work,
+           const std::function<void()>& wind_up = {});
 
   // Runs `job` for each index below `count`, on as many workers as suit them. Each worker has a
   // buffer of `scratch_bytes`, which it passes to its jobs.
@@ -29,7 +31,6 @@ public:
   public:
     Tickets(const WorkerGroup& group, std::uint64_t count) : group_(group), count_(count) {}
     [[nodiscard]] std::optional<std::uint64_t> take();
-    [[nodiscard]] bool all_taken() const { return next_ >= count_; }
 
   private:
     const WorkerGroup& group_;

@@ -27,6 +27,7 @@ struct ObjectStatus {
 struct ReadHints {
   bool bulk = false;         // every read is of whole pages, into page-aligned memory
   bool from_storage = false; // no read may come from a cache
+  bool shared = false; // other processes on this machine read it too, so a cache is worth filling
 };
 
 // An object that is open for reading. Threads may share it.
@@ -45,28 +46,29 @@ struct WriteHints {
   bool bulk = false;            // as for reads
   std::uint64_t most_bytes = 0; // 0 if it is not known
   bool exact = false;           // the object will have that size, so less room is an error at once
-  // Only with Traits::prefers_aligned_writes, and the one exception to writing front to back: the
-  // first `aligned_count` appends of `aligned_bytes` go before all the others.
-  std::uint64_t aligned_bytes = 0;
-  std::uint64_t aligned_count = 0;
-  // If it is set, the store may make bytes durable while more are being written. A failure of that
-  // comes here at once, on any thread, and finish() throws it too.
+  // Above 0, appends may return before they are written, and this many blocks are written at once.
+  unsigned depth = 0;
+  // Hears of each such write that fails, at once and on any thread. Later calls throw the first.
   std::function<void(const Fault&)> on_failure;
 };
 
 // A new object, written front to back. Threads may append side by side: each append takes the next
-// place, and returns its offset. It is destroyed before the Store or Transaction that made it.
+// place. It is destroyed before the Store or Transaction that made it.
 class ObjectWriter {
 public:
+  using Fill = std::function<void(std::uint64_t offset, std::span<std::byte> out)>;
+
   virtual ~ObjectWriter() = default;
-  virtual std::uint64_t append(std::span<const std::byte> bytes) = 0;
+  virtual std::uint64_t append(std::span<const std::byte> bytes) = 0; // returns the offset
+  // Appends at most a block, which `fill` makes in place. If that throws, the object is lost.
+  virtual void append_filled(std::size_t size_bytes, const Fill& fill) = 0;
   // With no append under way. Only when it returns is the content whole and durable.
   virtual void finish() = 0;
-  // Whether the storage is still working off bytes that it has accepted.
+  // Whether appended bytes are waiting for the storage, so that it is the bottleneck.
   [[nodiscard]] virtual bool has_backlog() const { return false; }
 };
 
-// One worker's transfers in flight, and their buffers. It serves the objects of the store that made
+// One worker's reads in flight, and their buffers. It serves the objects of the store that made
 // it. Its destructor waits for the transfers, and runs no callback.
 class Channel {
 public:
@@ -83,14 +85,9 @@ public:
   virtual std::span<std::byte> acquire() = 0;
   virtual void read(const std::shared_ptr<Object>& object, std::uint64_t offset,
                     std::span<std::byte> bytes, Callback callback) = 0;
-  // Returns the offset. The bytes stay as they are until the callback has run.
-  virtual std::uint64_t append(const std::shared_ptr<ObjectWriter>& object,
-                               std::span<std::byte> bytes, Callback callback) = 0;
 
-  virtual void poll() = 0; // handles what has finished, without waiting
   virtual void drain() = 0;
   virtual void limit_open_objects() {} // waits until going on to another would keep only a few open
-  [[nodiscard]] virtual std::size_t in_flight() const = 0;
 };
 
 } // namespace dscheckpoint::store

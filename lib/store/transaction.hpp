@@ -9,7 +9,6 @@ namespace dscheckpoint::store {
 struct Traits {
   bool in_memory = false;     // writes cost processor time, and never wait for a device
   bool serial_writes = false; // an object takes one write at a time, so several objects go faster
-  bool prefers_aligned_writes = false; // a write is faster at a multiple of its size
 };
 
 // Unless the commit may have happened, the destructor removes all that the transaction made. That

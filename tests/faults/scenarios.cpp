@@ -1,5 +1,6 @@
 #include "faults/scenarios.hpp"
 
+#include "aio/forwarding_os.hpp"
 #include "faults/simulated_disk.hpp"
 #include "format/galois.hpp"
 #include "interop/foreign.hpp"
@@ -80,6 +81,7 @@ SaveResult save_in_background(const Path&, const Path& path, const SaveOptions& 
   return saver.save(model(new_generation).contents(), path, options, {"weight"}).wait();
 }
 
+template <Compression compression>
 SaveResult save_planes(const Path&, const Path& path, SaveOptions options) {
   Contents contents = model(new_generation).contents();
   for (TensorData& tensor : contents.tensors) {
@@ -87,7 +89,7 @@ SaveResult save_planes(const Path&, const Path& path, SaveOptions options) {
     tensor.shape[0] /= 2;
   }
   options.io.block_size_bytes = 2 * limits::page_bytes; // a block of one page is never encoded
-  options.compression = Compression::zstd;
+  options.compression = compression;
   return save(contents, path, options);
 }
 
@@ -181,6 +183,25 @@ Scenario exporting(std::string name, const Tree& present, const Path& destinatio
           [=](const Place& place) { return run(place, overwrite); },
           [=](const Place& place) { return examine(read_tree(*place.io.os, place.root)); },
           [=](const Place& place) { run(place, true); }};
+}
+
+// Its first write is refused, which makes an export start again in order.
+Scenario in_order(Scenario scenario) {
+  struct RefusingOnce final : aio::ForwardingOs {
+    explicit RefusingOnce(std::shared_ptr<aio::Os> inner) : ForwardingOs(std::move(inner)) {}
+    aio::Completion transfer(const aio::Operation& operation) override {
+      const bool refused =
+          operation.direction == aio::Direction::write && !has_refused.exchange(true);
+      if (!refused) return ForwardingOs::transfer(operation);
+      return {operation.tag, {aio::Cause::unsupported, ESPIPE, "write"}};
+    }
+    std::atomic<bool> has_refused{false};
+  };
+  scenario.run = [run = scenario.run](Place place) {
+    place.io.os = std::make_shared<RefusingOnce>(place.io.os);
+    return run(place);
+  };
+  return scenario;
 }
 
 Holds examine_new_file(const Tree& tree) {
@@ -332,13 +353,15 @@ std::vector<Scenario> make_scenarios() {
       saving("save_files", joined(source, old_checkpoint), "checkpoint", save_folder),
       saving("conversion", torch_source(), "checkpoint", save_converted),
       saving("background save", {}, "checkpoint", save_in_background),
-      saving("plane-coded save", {}, "checkpoint", save_planes),
+      saving("plane-coded save", {}, "checkpoint", save_planes<Compression::zstd>),
+      saving("default save of bf16", {}, "checkpoint", save_planes<Compression::automatic>),
       saving_incrementally(),
       rotating(),
       {"read", saved(new_generation), read_checkpoint},
       {"verify", saved(new_generation), verify_checkpoint},
       {"check of a torch file", torch_source(), check_torch_file},
       exporting("export to a .npz", {}, "model.npz", examine_new_npz),
+      in_order(exporting("export in order", {}, "out/model.safetensors", examine_new_file)),
       exporting("export to a new file", {}, "out/model.safetensors", examine_new_file),
       exporting("export over a file", folder_in_use(), "out/model.safetensors",
                 examine_replaced_file),

@@ -13,7 +13,6 @@ from .states import SAVING, assert_no_litter, names_below, number_of, state_of
 from .volumes import MIB, kinds_except
 
 LARGE_BYTES = 24 * MIB
-IN_ORDER = {"io": dscheckpoint.IoOptions(queue_depth=1, threads=1)}
 
 
 def fill(folder, leaving_bytes):
@@ -48,10 +47,9 @@ def assert_names_the_cause(kind, code, message):
     [*itertools.product(kinds_except("rclone"), [0, 4 * MIB]), ("rclone-uncached", 4 * MIB)],
 )
 def test_a_save_fails_and_keeps_the_old_checkpoint(kind, volume, cli, free_bytes):
-    saving = SAVING | (IN_ORDER if kind == "rclone-uncached" else {})
     path, folder = volume.root / "ckpt", volume.root / "run"
-    dscheckpoint.save(state_of(1), path, **saving)
-    with dscheckpoint.Manager(folder, keep_last=1, **saving) as run:
+    dscheckpoint.save(state_of(1), path, **SAVING)
+    with dscheckpoint.Manager(folder, keep_last=1, **SAVING) as run:
         run.save(1, state_of(1))
     volume.remount()
     filler = fill(volume.storage, free_bytes)
@@ -59,10 +57,10 @@ def test_a_save_fails_and_keeps_the_old_checkpoint(kind, volume, cli, free_bytes
 
     large = state_of(2, LARGE_BYTES)
     with pytest.raises(dscheckpoint.StorageError) as overwriting:
-        dscheckpoint.save(large, path, overwrite=True, **saving)
+        dscheckpoint.save(large, path, overwrite=True, **SAVING)
     with pytest.raises(dscheckpoint.StorageError) as creating:
-        dscheckpoint.save(large, volume.root / "new", **saving)
-    with dscheckpoint.Manager(folder, keep_last=1, **saving) as run:
+        dscheckpoint.save(large, volume.root / "new", **SAVING)
+    with dscheckpoint.Manager(folder, keep_last=1, **SAVING) as run:
         with pytest.raises(dscheckpoint.StorageError) as rotating:
             run.save_async(2, large).wait()
         step, state = run.restore_latest()
@@ -75,7 +73,7 @@ def test_a_save_fails_and_keeps_the_old_checkpoint(kind, volume, cli, free_bytes
 
     filler.unlink()
     volume.remount()
-    dscheckpoint.save(state_of(3), path, overwrite=True, **saving)
+    dscheckpoint.save(state_of(3), path, overwrite=True, **SAVING)
     assert number_of(dscheckpoint.load(path)) == 3
     assert_no_litter(cli, path)
     for failure in (overwriting, creating, rotating):

@@ -1,5 +1,6 @@
 """Everyday work on each file system. Results are read again after a remount."""
 
+import numpy as np
 import pytest
 
 import dscheckpoint
@@ -86,3 +87,15 @@ def test_an_export_to_safetensors_gives_the_same_tensors(volume, cli, model):
     volume.remount()
     assert decode_tensors(out.read_bytes()) == TENSORS
     assert names_below(out.parent) == [out.name]
+
+
+@pytest.mark.parametrize("kind", ["rclone-uncached"])
+def test_a_mount_that_takes_writes_only_in_order_serves_saves_and_exports(volume, cli, tmp_path):
+    generator = np.random.default_rng(1)
+    state = {f"w{index}": generator.normal(size=2_000_003).astype("f4") for index in range(3)}
+    dscheckpoint.save(state, volume.root / "ckpt")
+    assert dscheckpoint.verify(volume.root / "ckpt").ok
+    for name in ("out.safetensors", "out.npz"):
+        cli.ok("load", volume.root / "ckpt", volume.root / name)
+        cli.ok("load", volume.root / "ckpt", tmp_path / name)
+        assert (volume.root / name).read_bytes() == (tmp_path / name).read_bytes()

@@ -7,6 +7,7 @@
 #include "unit/weights.hpp"
 
 #include <array>
+#include <thread>
 
 namespace dscheckpoint::testing {
 namespace {
@@ -33,12 +34,18 @@ double coded_share(const std::string& block, DType dtype) {
          static_cast<double>(block.size());
 }
 
-SaveResult save_behind(Pace pace, Compression compression) {
+SaveResult save_behind(Pace pace, Compression compression, DType dtype = DType::f16,
+                       bool delayed = false) {
   const Scratch scratch;
   Model model;
-  model.add("w", DType::bf16, {128 * page}, normal_weights(256 * page, 2));
+  model.add("w", dtype, {128 * page}, normal_weights(256 * page, 2));
   const auto os = std::make_shared<WatchedOs>();
   os->pace = pace;
+  os->hook = [&](const Event& event) {
+    if (delayed && event.call == Call::write)
+      std::this_thread::sleep_for(std::chrono::milliseconds(25));
+    return Fate{};
+  };
   const IoOptions io{.block_size_bytes = 8 * page, .queue_depth = 4, .threads = 1, .os = os};
   SaveResult result = save(model.contents, scratch / "c", {.io = io, .compression = compression});
   check_holds(scratch / "c", model);
@@ -142,11 +149,20 @@ TEST_CASE("the vector and the portable code give the same planes and the same el
   }
 }
 
-TEST_CASE("automatic compresses behind slow storage and stores raw behind fast", "[codec]") {
+TEST_CASE("automatic always uses the tiered code, and zstd only behind slow storage", "[codec]") {
   const std::uint64_t raw = save_behind(Pace::slow, Compression::none).stored_bytes;
-  CHECK(save_behind(Pace::slow, Compression::automatic).stored_bytes < raw * 8 / 10);
-  CHECK(save_behind(Pace::instant, Compression::automatic).stored_bytes / page == raw / page);
+  CHECK(save_behind(Pace::slow, Compression::automatic, DType::f16, true).stored_bytes <
+        raw * 9 / 10);
+  CHECK(save_behind(Pace::instant, Compression::automatic, DType::bf16).stored_bytes <
+        raw * 8 / 10);
   CHECK(save_behind(Pace::instant, Compression::zstd).stored_bytes < raw * 8 / 10);
+}
+
+TEST_CASE("automatic leaves other floats raw while storage keeps up", "[codec]") {
+  const Scratch scratch;
+  Model model;
+  model.add("w", DType::f16, {4 * page}, normal_weights(8 * page, 2)); // too little for a backlog
+  CHECK(save(model.contents, scratch / "c").stored_bytes > 10 * page);
 }
 
 } // namespace dscheckpoint::testing

@@ -40,7 +40,7 @@ TEST_CASE_METHOD(WithBase, "only the blocks that changed are written",
   const auto os = std::make_shared<WatchedOs>();
   options.io.os = os;
   const SaveResult result = save(model.contents, path, options);
-  CHECK(os->seen().bytes_queued_to_write == 2 * page);
+  CHECK(os->seen().bytes_queued_to_write == 4 * page); // two blocks, a header and a table
   CHECK(result.statistics.bytes_written == 4 * page + fs::file_size(path / "manifest.json"));
   CHECK(result.reused_bytes == 2 * base_shard_bytes);
   CHECK(fs::equivalent(base_shard(0), path / Reader(path).manifest().shards.at(0).name));

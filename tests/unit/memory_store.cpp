@@ -98,6 +98,12 @@ public:
     content_.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
     return content_.size() - bytes.size();
   }
+  void append_filled(std::size_t size_bytes, const Fill& fill) override {
+    const std::lock_guard lock(mutex_);
+    const std::size_t offset = content_.size();
+    content_.resize(offset + size_bytes);
+    fill(offset, std::as_writable_bytes(std::span(content_)).subspan(offset));
+  }
   void finish() override { bucket().put(path_, std::make_shared<std::string>(content_), false); }
 
 private:
@@ -125,17 +131,9 @@ public:
       outcome_.fault = error.fault();
     }
   }
-  std::uint64_t append(const std::shared_ptr<store::ObjectWriter>& object,
-                       std::span<std::byte> bytes, Callback callback) override {
-    outcome_ = {bytes};
-    callback_ = std::move(callback);
-    return object->append(bytes);
-  }
-  void poll() override { drain(); }
   void drain() override {
     if (callback_) std::exchange(callback_, {})(outcome_);
   }
-  [[nodiscard]] std::size_t in_flight() const override { return callback_ ? 1 : 0; }
 
 private:
   aio::Buffer buffer_;

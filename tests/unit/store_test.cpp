@@ -6,6 +6,7 @@
 #include "store/saves.hpp"
 #include "unit/store_fixture.hpp"
 
+#include <cstring>
 #include <future>
 
 namespace dscheckpoint::testing {
@@ -81,27 +82,27 @@ TEST_CASE("Appends from several threads tile an object", "[store][concurrent]") 
   const StoreFixture at(EACH_STORE());
   const auto transaction = at.place->begin({}, false);
   const std::string name = format::shard_name(transaction->id(), 0);
-  const auto out = transaction->create(name, {.bulk = true, .most_bytes = 1000 * page});
+  const unsigned depth = GENERATE(0U, 1U, 4U);
+  const auto out = transaction->create(name, {true, 10'000 * page, false, depth});
   using Placed = std::map<std::uint64_t, std::string>;
-  std::atomic<unsigned> written{0};
   const auto append = [&](std::uint64_t seed) {
-    const auto channel = at.place->make_channel(4, 3 * page);
     Placed placed;
-    for (std::uint64_t i = 0; i < 20; ++i) {
-      const std::string block = random_bytes((1 + i % 3) * page, seed + i);
-      const std::span buffer = channel->acquire().first(block.size());
-      std::ranges::copy(bytes_of(block), buffer.begin());
-      const auto count = [&](const auto& outcome) { written += outcome.fault ? 0 : 1; };
-      placed[channel->append(out, buffer, count)] = block;
+    for (std::uint64_t i = 0; i < 12; ++i) {
+      const std::string block = random_bytes((1 + i % 3 * 100) * page, seed + i);
+      out->append_filled(block.size(), [&](std::uint64_t offset, std::span<std::byte> place) {
+        std::memcpy(place.data(), block.data(), place.size());
+        placed[offset] = block;
+      });
     }
-    channel->drain();
+    const std::string large = random_bytes(900 * page, seed);
+    placed[out->append(bytes_of(large))] = large;
     return placed;
   };
   auto other = std::async(std::launch::async, append, 100);
   Placed placed = append(200);
   placed.merge(other.get());
   out->finish();
-  CHECK(written == 40);
+  CHECK(placed.size() == 26);
 
   std::string whole;
   for (const auto& [offset, block] : placed) {
@@ -121,7 +122,6 @@ TEST_CASE("Appends from several threads tile an object", "[store][concurrent]") 
   channel->read(object, whole.size(), channel->acquire(),
                 [&](const auto& outcome) { past_end = outcome.fault; });
   channel->drain();
-  CHECK(channel->in_flight() == 0);
   CHECK(same(second_page, whole.substr(page, page)));
   CHECK(past_end.value().kind == ErrorKind::damaged);
 }

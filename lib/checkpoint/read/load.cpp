@@ -15,10 +15,22 @@ std::pair<std::uint64_t, std::uint64_t> shared_range(const Extent& extent,
 
 } // namespace
 
+template <class Deliver>
+void Load::Want::for_each(std::uint64_t from, std::uint64_t to, Deliver deliver) const {
+  const auto clipped = [&](std::uint64_t source, std::uint64_t place, std::uint64_t size) {
+    const std::uint64_t begin = std::max(target_offset + place, window.first);
+    const std::uint64_t end = std::min(target_offset + place + size, window.second);
+    if (begin < end) deliver(source + (begin - target_offset - place), begin, end - begin);
+  };
+  overlap == nullptr ? clipped(from, from, to - from) : overlap->for_each(from, to, clipped);
+}
+
 void Load::add_tensor(const TensorInfo& tensor, const std::optional<Box>& slice,
                       const Target& target, std::uint64_t offset) {
   const TensorInfo& holder = tensor.alias_of ? stored_.manifest.tensors[*tensor.alias_of] : tensor;
-  total_bytes_ += byte_size(tensor.dtype, slice ? slice->shape : tensor.shape);
+  const std::uint64_t size_bytes = byte_size(tensor.dtype, slice ? slice->shape : tensor.shape);
+  if (size_bytes > 0 && (offset >= window_.second || offset + size_bytes <= window_.first)) return;
+  total_bytes_ += size_bytes;
   if (!slice && holder.pieces.size() == 1 && !holder.pieces.front().box) {
     return add_extents(holder.pieces.front().data, nullptr, target, offset);
   }
@@ -27,7 +39,8 @@ void Load::add_tensor(const TensorInfo& tensor, const std::optional<Box>& slice,
     auto overlap = format::Overlap::between(piece.box ? *piece.box : whole, slice ? *slice : whole,
                                             tensor.dtype);
     if (!overlap) continue;
-    add_extents(piece.data, &overlaps_.emplace_back(std::move(*overlap)), target, offset);
+    add_extents(piece.data, &overlaps_.emplace_back(std::move(*overlap)), target, offset,
+                slice.has_value());
   }
 }
 
@@ -44,11 +57,12 @@ void Load::add_file(const FileInfo& file, const Target& target) {
 }
 
 void Load::add_extents(const std::vector<Extent>& extents, const format::Overlap* overlap,
-                       const Target& target, std::uint64_t offset) {
+                       const Target& target, std::uint64_t offset, bool of_slice) {
   std::uint64_t piece_offset = 0;
   for (const Extent& extent : extents) {
     if (overlap == nullptr || overlap->touches(piece_offset, piece_offset + extent.size_bytes)) {
-      jobs_[extent.shard].wants.push_back({extent, piece_offset, overlap, &target, offset});
+      jobs_[extent.shard].wants.push_back(
+          {extent, piece_offset, overlap, &target, offset, of_slice, window_});
     }
     piece_offset += extent.size_bytes;
   }
@@ -58,6 +72,12 @@ void Load::run(aio::Context& context) {
   ReadPlan plan{.phase = "load", .total_bytes = total_bytes_};
   for (auto& [shard, job] : jobs_) plan.jobs.emplace_back(shard, &job);
   read_shards(context, stored_, plan);
+}
+
+bool Load::Job::takes_much_of(const ShardInfo& shard) const {
+  std::uint64_t whole_bytes = 0;
+  for (const Want& want : wants) whole_bytes += want.of_slice ? 0 : want.extent.size_bytes;
+  return whole_bytes >= shard.size_bytes / 4;
 }
 
 std::vector<std::size_t> Load::Job::choose(const format::BlockTable& table) {
@@ -74,9 +94,13 @@ std::vector<std::size_t> Load::Job::choose(const format::BlockTable& table) {
       const auto [begin, end] = shared_range(extent, *block);
       if (begin >= end) break;
       const std::uint64_t from = want.piece_offset + (begin - extent.offset);
-      if (want.overlap == nullptr || want.overlap->touches(from, from + (end - begin))) {
-        needed[static_cast<std::size_t>(block - blocks.begin())].push_back(&want);
+      const std::uint64_t to = from + (end - begin);
+      bool wanted = want.overlap == nullptr || want.overlap->touches(from, to);
+      if (wanted && want.window.second != UINT64_MAX) {
+        wanted = false;
+        want.for_each(from, to, [&](auto... /*range*/) { wanted = true; });
       }
+      if (wanted) needed[static_cast<std::size_t>(block - blocks.begin())].push_back(&want);
     }
   }
   std::vector<std::size_t> chosen;
@@ -94,15 +118,10 @@ std::uint64_t Load::Job::take(std::size_t position, const format::BlockEntry& bl
     const auto [begin, end] = shared_range(want->extent, block);
     const std::span bytes = content.subspan(begin - block.stream_offset, end - begin);
     const std::uint64_t from = want->piece_offset + (begin - want->extent.offset);
-    const auto deliver = [&](std::uint64_t source, std::uint64_t target, std::uint64_t size) {
-      want->target->write(want->target_offset + target, bytes.subspan(source - from, size));
+    want->for_each(from, from + bytes.size(), [&](auto source, auto target, auto size) {
+      want->target->write(target, bytes.subspan(source - from, size));
       delivered += size;
-    };
-    if (want->overlap == nullptr) {
-      deliver(from, from, bytes.size());
-    } else {
-      want->overlap->for_each(from, from + bytes.size(), deliver);
-    }
+    });
   }
   return delivered;
 }

@@ -18,6 +18,8 @@ public:
   void add_tensor(const TensorInfo& tensor, const std::optional<Box>& slice, const Target& target,
                   std::uint64_t offset);
   void add_file(const FileInfo& file, const Target& target);
+  // Of what is added after this, only the bytes for the offsets [begin, end) of a target are read.
+  void clip(std::uint64_t begin, std::uint64_t end) { window_ = {begin, end}; }
   void run(aio::Context& context);
 
 private:
@@ -28,10 +30,17 @@ private:
     const format::Overlap* overlap;
     const Target* target;
     std::uint64_t target_offset;
+    bool of_slice;
+    std::pair<std::uint64_t, std::uint64_t> window; // see clip()
+
+    // Calls deliver(piece offset, target offset, size) for what it needs of the piece's [from, to).
+    template <class Deliver>
+    void for_each(std::uint64_t from, std::uint64_t to, Deliver deliver) const;
   };
 
   class Job final : public ShardJob {
   public:
+    [[nodiscard]] bool takes_much_of(const ShardInfo& shard) const override;
     std::vector<std::size_t> choose(const format::BlockTable& table) override;
     std::uint64_t take(std::size_t position, const format::BlockEntry& block,
                        std::span<const std::byte> content) override;
@@ -43,12 +52,13 @@ private:
   };
 
   void add_extents(const std::vector<Extent>& extents, const format::Overlap* overlap,
-                   const Target& target, std::uint64_t offset);
+                   const Target& target, std::uint64_t offset, bool of_slice = false);
 
   const store::Stored& stored_;
   std::deque<format::Overlap> overlaps_;
   std::map<std::size_t, Job> jobs_;
   std::uint64_t total_bytes_ = 0;
+  std::pair<std::uint64_t, std::uint64_t> window_{0, UINT64_MAX};
 };
 
 } // namespace dscheckpoint::checkpoint

@@ -1,5 +1,6 @@
 #include "checkpoint/read/shard_reader.hpp"
 
+#include "aio/local_ranks.hpp"
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
@@ -155,8 +156,11 @@ private:
 
   std::shared_ptr<ShardInput> prepare(std::size_t index, ShardJob& job) {
     const ShardInfo& info = stored_.manifest.shards[index];
+    const store::ReadHints hints{.bulk = true,
+                                 .from_storage = plan_.verifying,
+                                 .shared = others_read_ && job.takes_much_of(info)};
     ShardInput shard{index, &job,
-                     open_recorded(context_, stored_, info.name, info.size_bytes, plan_.verifying)};
+                     open_recorded(context_, stored_, info.name, info.size_bytes, hints)};
     shard.table = load_table(*shard.file, info);
     if (plan_.verifying) {
       try {
@@ -197,6 +201,7 @@ private:
   const store::Stored& stored_;
   const ReadPlan& plan_;
   std::unique_ptr<store::Store> store_;
+  bool others_read_ = context_.options().shared_reads || aio::local_ranks().on_machine > 1;
   aio::WorkerGroup group_;
 
   std::mutex shard_mutex_;
@@ -234,11 +239,10 @@ void check_not_replaced(aio::Context& context, const store::Stored& stored) {
 
 std::shared_ptr<store::Object> open_recorded(aio::Context& context, const store::Stored& stored,
                                              const std::string& name, std::uint64_t size_bytes,
-                                             bool from_storage) {
+                                             store::ReadHints hints) {
   const aio::Path path = stored.directory / name;
   const std::string_view what = name.ends_with(".shard") ? "shard" : "parity file";
-  std::shared_ptr<store::Object> file =
-      store::open_object(context, path, {.bulk = true, .from_storage = from_storage});
+  std::shared_ptr<store::Object> file = store::open_object(context, path, hints);
   if (!file) {
     check_not_replaced(context, stored);
     throw Error(damage_in(path, text("the {} is missing", what)));
@@ -267,7 +271,8 @@ std::vector<ShardFault> read_shards(aio::Context& context, const store::Stored& 
 format::BlockTable read_table(aio::Context& context, const store::Stored& stored,
                               std::size_t shard) {
   const ShardInfo& info = stored.manifest.shards[shard];
-  return load_table(*open_recorded(context, stored, info.name, info.size_bytes), info);
+  return load_table(*open_recorded(context, stored, info.name, info.size_bytes, {.bulk = true}),
+                    info);
 }
 
 } // namespace dscheckpoint::checkpoint

@@ -12,6 +12,8 @@ namespace dscheckpoint::checkpoint {
 class ShardJob {
 public:
   virtual ~ShardJob() = default;
+  // Whether it takes much of the shard as whole tensors. Slices differ from rank to rank.
+  [[nodiscard]] virtual bool takes_much_of(const ShardInfo& /*shard*/) const { return false; }
   // Called once, with the shard's checked table. Returns the indexes of the blocks to read.
   virtual std::vector<std::size_t> choose(const format::BlockTable& table) = 0;
   // Takes the checked content of the block at `position` in that list, on any thread. Returns the
@@ -50,7 +52,7 @@ void check_not_replaced(aio::Context& context, const store::Stored& stored);
 // Opens a shard or a parity file for bulk reads, and checks that it has the recorded size.
 std::shared_ptr<store::Object> open_recorded(aio::Context& context, const store::Stored& stored,
                                              const std::string& name, std::uint64_t size_bytes,
-                                             bool from_storage = false);
+                                             store::ReadHints hints);
 
 // Opens one shard and returns its checked table.
 format::BlockTable read_table(aio::Context& context, const store::Stored& stored,

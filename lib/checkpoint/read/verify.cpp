@@ -70,7 +70,8 @@ void check_backup(aio::Context& context, const store::Stored& stored) {
 void check_parity_file(aio::Context& context, const store::Stored& stored, const ShardInfo& shard,
                        const std::string& name) {
   const format::ParityShape shape = format::ParityShape::of(shard);
-  const auto file = open_recorded(context, stored, name, shape.file_bytes(), true);
+  const auto file = open_recorded(context, stored, name, shape.file_bytes(),
+                                  {.bulk = true, .from_storage = true});
   const auto mismatch = [&](std::uint64_t offset, std::uint64_t size_bytes) {
     Fault fault = damage_in(file->path(), "checksum mismatch in the parity; no tensor is harmed");
     fault.offset = offset;

@@ -204,7 +204,8 @@ private:
       throw Error(scan.content.read_fault().value_or(
           damage_in(stored_.directory / shard.name, "it changed during the repair")));
     }
-    const store::WriteHints hints{.bulk = true, .most_bytes = shard.size_bytes, .exact = true};
+    const store::WriteHints hints{
+        .bulk = true, .most_bytes = shard.size_bytes, .exact = true, .depth = 8};
     const auto content = damaged.shard ? store_->create(draft, hints) : nullptr;
     const auto parity =
         damaged.parity ? store_->create(format::parity_name(draft), {.bulk = true}) : nullptr;

@@ -48,7 +48,9 @@ public:
 
 private:
   [[nodiscard]] Reader open() const {
-    return open_step(folder_.path_of(proposal_.step.value()), options_.save.io);
+    IoOptions io = options_.save.io;
+    io.shared_reads = io.shared_reads || (options_.save.group && options_.save.group->size() > 1);
+    return open_step(folder_.path_of(proposal_.step.value()), io);
   }
 
   // The latest step whose manifest can be read.

@@ -1,8 +1,7 @@
 // From a planned block to the bytes that are stored, with or without a codec.
 #pragma once
 
-#include "checkpoint/write/block_plan.hpp"
-#include "format/shard.hpp"
+#include "checkpoint/write/shard_output.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -12,20 +11,18 @@ public:
   BlockEncoder(const BlockPlan& block_plan, Compression compression)
       : block_plan_(block_plan), compression_(compression) {}
 
-  // Fills `buffer` up to a whole page, and returns the block's entry without its offset.
-  // `storage_is_behind` says that time spent on encoding would delay no write.
-  format::BlockEntry fill(const PlannedBlock& block, std::span<std::byte> buffer,
-                          bool storage_is_behind);
+  // Adds the block, which has this index in its shard, to `output`.
+  void write(const PlannedBlock& block, std::size_t index, ShardOutput& output);
 
 private:
-  [[nodiscard]] format::BlockEntry fill_raw(const PlannedBlock& block,
-                                            std::span<std::byte> buffer) const;
-  format::BlockEntry fill_encoded(const PlannedBlock& block, std::span<std::byte> buffer);
+  [[nodiscard]] format::BlockEntry gather(const PlannedBlock& block,
+                                          std::span<std::byte> buffer) const;
 
   const BlockPlan& block_plan_;
   Compression compression_;
   std::optional<format::Encoder> encoder_;
-  std::vector<std::byte> gathered_;
+  aio::Buffer gathered_;
+  aio::Buffer encoded_;
 };
 
 } // namespace dscheckpoint::checkpoint

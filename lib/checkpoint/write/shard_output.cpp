@@ -12,58 +12,58 @@ ShardOutput::ShardOutput(const Destination& destination, const PlannedShard& blo
     : transaction_(destination.transaction),
       name_(destination.shard_name(blocks.front()->shard)), table_{std::vector<format::BlockEntry>(
                                                                 blocks.size())} {
-  store::WriteHints hints{
-      .bulk = true, .exact = settings.raw, .on_failure = std::move(settings.on_failure)};
-  const bool aligning = settings.raw && transaction_.traits().prefers_aligned_writes;
-  const std::size_t filler_bytes = aligning ? add_filler(blocks, settings.block_bytes, hints) : 0;
-  const aio::Buffer start(format::shard_header_bytes + filler_bytes);
-  std::uint64_t raw_bytes = start.size() + format::table_bytes(table_.blocks.size());
+  std::uint64_t raw_bytes = format::shard_header_bytes + format::table_bytes(blocks.size());
   for (const PlannedBlock* block : blocks) raw_bytes += round_up(block->size_bytes);
-  hints.most_bytes = raw_bytes;
-  writer_ = transaction_.create(name_, std::move(hints));
+  const auto on_failure = [this, tell = std::move(settings.on_failure)](const Fault& fault) {
+    tell(fault, blocks_lost_by(fault));
+  };
+  writer_ = transaction_.create(name_, {true, raw_bytes, settings.raw, settings.depth, on_failure});
 
-  const std::span header = start.bytes().first(format::shard_header_bytes);
+  std::vector<std::byte> header(format::shard_header_bytes);
   format::encode_shard_header(transaction_.id(), header);
   table_.header_checksum = format::checksum(header);
-  writer_->append(start.bytes());
+  writer_->append(header);
   if (settings.parity > 0) {
     parity_.emplace(format::ParityShape::plan(settings.parity, raw_bytes));
-    parity_->coder.add(0, start.bytes());
+    parity_->coder.add(0, header);
   }
 }
 
-// The header would keep every write from lying at a multiple of its size. So in a large shard a
-// block of zeros, which no extent names, fills the header up to a whole block. Returns its size.
-std::size_t ShardOutput::add_filler(const PlannedShard& blocks, std::size_t block_bytes,
-                                    store::WriteHints& hints) {
-  constexpr std::uint64_t fewest_whole_blocks = 128; // which keeps the filler under 1%
-  const auto whole_count = static_cast<std::uint64_t>(std::ranges::count(
-      blocks, block_bytes, [](const PlannedBlock* block) { return round_up(block->size_bytes); }));
-  const auto size = static_cast<std::uint32_t>(block_bytes - format::shard_header_bytes);
-  if (size == 0 || whole_count < fewest_whole_blocks ||
-      blocks.size() == limits::max_blocks_per_shard) {
-    return 0;
+// All of them, unless the fault has a range that lies before the table.
+std::vector<std::size_t> ShardOutput::blocks_lost_by(const Fault& fault) {
+  const std::uint64_t begin = fault.offset.value_or(0);
+  const std::uint64_t end = fault.bytes_expected ? begin + *fault.bytes_expected : UINT64_MAX;
+  const std::lock_guard lock(mutex_);
+  std::vector<std::size_t> lost;
+  for (std::size_t index = 0; index < table_.blocks.size(); ++index) {
+    const format::BlockEntry& block = table_.blocks[index];
+    if (end > table_offset_ || !fault.offset ||
+        (block.file_offset < end && block.file_offset + block.stored_bytes > begin)) {
+      lost.push_back(index);
+    }
   }
-  hints.aligned_bytes = block_bytes;
-  hints.aligned_count = 1 + whole_count;
-  const PlannedBlock& last = *blocks.back();
-  const Checksum sum = format::checksum(std::vector<std::byte>(size));
-  table_.blocks.push_back({format::shard_header_bytes, last.stream_offset + last.size_bytes, size,
-                           size, format::Codec::raw, sum, sum});
-  return size;
+  return lost;
 }
 
-void ShardOutput::add(store::Channel& channel, std::size_t index, const format::BlockEntry& entry,
-                      std::span<std::byte> padded, store::Channel::Callback written) {
-  const std::uint64_t offset = channel.append(writer_, padded, std::move(written));
-  table_.blocks[index] = entry;
-  table_.blocks[index].file_offset = offset;
-  if (parity_) parity_->coder.add(offset, padded);
+void ShardOutput::add(std::size_t index, std::size_t padded_bytes, const Fill& fill) {
+  writer_->append_filled(padded_bytes, [&](std::uint64_t offset, std::span<std::byte> out) {
+    format::BlockEntry entry = fill(out);
+    entry.file_offset = offset;
+    if (parity_) parity_->coder.add(offset, out);
+    const std::lock_guard lock(mutex_);
+    table_.blocks[index] = entry;
+  });
 }
 
 ShardInfo ShardOutput::finish() {
   const aio::Buffer table(format::table_bytes(table_.blocks.size()));
   format::encode_table(table_, table.bytes());
+  {
+    const std::lock_guard lock(mutex_);
+    table_offset_ = format::shard_header_bytes;
+    for (const format::BlockEntry& block : table_.blocks)
+      table_offset_ += round_up(block.stored_bytes);
+  }
   const std::uint64_t offset = writer_->append(table.bytes());
   ShardInfo info{name_, offset + table.size(), table_.blocks.size(),
                  format::checksum(table.bytes())};

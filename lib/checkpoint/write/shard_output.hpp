@@ -12,28 +12,30 @@ namespace dscheckpoint::checkpoint {
 class ShardOutput {
 public:
   struct Settings {
-    std::size_t block_bytes = 0;
-    bool raw = false;                             // no block will be compressed
-    double parity = 0;                            // as in SaveOptions
-    std::function<void(const Fault&)> on_failure; // see store::WriteHints
+    bool raw = false;   // no block will be compressed
+    double parity = 0;  // as in SaveOptions
+    unsigned depth = 1; // see store::WriteHints
+    // Hears of a failed write, on any thread, with the indexes of the blocks that it has cost.
+    std::function<void(Fault, const std::vector<std::size_t>&)> on_failure;
   };
 
-  // Creates the object, and writes what comes before the blocks.
+  // Creates the object, and appends its header.
   ShardOutput(const Destination& destination, const PlannedShard& blocks, Settings settings);
 
-  // `padded` are the bytes of the block with this index, in the channel's buffer.
-  void add(store::Channel& channel, std::size_t index, const format::BlockEntry& entry,
-           std::span<std::byte> padded, store::Channel::Callback written);
+  // Appends the block with this index. `fill` makes its padded bytes, and returns its entry.
+  using Fill = std::function<format::BlockEntry(std::span<std::byte> out)>;
+  void add(std::size_t index, std::size_t padded_bytes, const Fill& fill);
   [[nodiscard]] bool has_backlog() const { return writer_->has_backlog(); }
-  ShardInfo finish(); // once every block has been written
+  ShardInfo finish(); // once every block has been added
 
 private:
-  std::size_t add_filler(const PlannedShard& blocks, std::size_t block_bytes,
-                         store::WriteHints& hints);
+  [[nodiscard]] std::vector<std::size_t> blocks_lost_by(const Fault& fault);
 
   store::Transaction& transaction_;
   std::string name_;
-  format::BlockTable table_; // each entry belongs to the thread that adds its block
+  std::mutex mutex_; // for the table
+  format::BlockTable table_;
+  std::uint64_t table_offset_ = UINT64_MAX;
   std::optional<ParityWriter> parity_;
   std::shared_ptr<store::ObjectWriter> writer_;
 };

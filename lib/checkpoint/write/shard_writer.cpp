@@ -7,6 +7,7 @@
 #include "checkpoint/write/shard_output.hpp"
 
 #include <algorithm>
+#include <condition_variable>
 #include <deque>
 
 namespace dscheckpoint::checkpoint {
@@ -35,40 +36,37 @@ public:
     for (const PlannedShard& shard : shards) {
       shards_.emplace_back(group_, shard);
       block_count_ += shard.size();
-      for (const PlannedBlock* block : shard) {
-        buffer_bytes_ = std::max(buffer_bytes_, round_up(block->size_bytes));
-      }
+      largest_bytes_ =
+          std::max(largest_bytes_, shard.back()->stream_offset + shard.back()->size_bytes);
     }
   }
 
   std::vector<ShardInfo> run() {
-    constexpr std::uint64_t fewest_blocks_to_sync_early = 128;
-    auto staffing = context_.staffing(block_count_, buffer_bytes_);
-    // Raw blocks cost so little processor time that there is nothing for a sync to overlap with.
-    syncs_early_ = options_.compression != Compression::none && !traits_.in_memory &&
-                   block_count_ >= fewest_blocks_to_sync_early;
-    if (syncs_early_) {
-      // Some devices take no write during a sync, and the encoders need buffers to go on with.
-      const bool affordable = staffing.workers * staffing.depth * buffer_bytes_ <= (32U << 20U);
-      if (context_.options().queue_depth == 0 && affordable) staffing.depth *= 2;
-      risking_all_of(shards_.front(), [&] { open(shards_.front()); });
-    }
-    group_.run(shards_.empty() ? 0 : staffing.workers, [&](unsigned worker) {
-      const std::size_t lane = traits_.serial_writes && options_.parity == 0 ? worker : 0;
-      work(lane * shards_.size() / staffing.workers, staffing.depth);
-    });
+    constexpr std::uint64_t most_buffered_bytes = std::uint64_t{96} << 20;
+    const std::size_t block_bytes = context_.options().block_size_bytes;
+    const auto staffing = context_.staffing(block_count_, block_bytes);
+    const bool in_lanes = traits_.serial_writes && options_.parity == 0;
+    const unsigned lanes = in_lanes ? staffing.workers : 1;
+    depth_ = staffing.depth * staffing.workers / lanes;
+    // Where a write is a copy, what is written soon after it is made is still in the cache.
+    if (traits_.in_memory && context_.options().queue_depth == 0) depth_ = std::min(depth_, 2U);
+    const std::uint64_t output_bytes =
+        std::min(largest_bytes_, depth_ * std::uint64_t{block_bytes});
+    free_outputs_ =
+        std::max<std::uint64_t>(lanes + 1, most_buffered_bytes / (output_bytes + 9 * block_bytes));
+    // After a failure the outputs end first, so that every write that fails with it is reported.
+    group_.run(
+        shards_.empty() ? 0 : staffing.workers,
+        [&](unsigned worker) { work(worker % lanes * shards_.size() / staffing.workers); },
+        [&] {
+          for (ShardSlot& shard : shards_) shard.output.reset();
+        });
     std::vector<ShardInfo> written;
     for (ShardSlot& shard : shards_) written.push_back(std::move(shard.info));
     return written;
   }
 
 private:
-  struct Worker {
-    std::unique_ptr<store::Channel> channel;
-    unsigned depth;
-    BlockEncoder encoder;
-  };
-
   static std::uint64_t total_bytes(const std::vector<PlannedShard>& shards) {
     std::uint64_t total = 0;
     for (const PlannedShard& shard : shards) {
@@ -77,72 +75,56 @@ private:
     return total;
   }
 
-  void work(std::size_t first_shard, unsigned depth) {
-    Worker worker{destination_.store.make_channel(depth, buffer_bytes_),
-                  depth,
-                  {block_plan_, options_.compression}};
-    group_.guarded([&] {
-      for (std::size_t i = 0; i < shards_.size() && !group_.stopping(); ++i) {
-        write_blocks(worker, shards_[(first_shard + i) % shards_.size()]);
+  void work(std::size_t first_shard) {
+    // In memory a byte that is written costs no more than one that is encoded.
+    const bool pointless = traits_.in_memory && options_.compression == Compression::automatic;
+    BlockEncoder encoder(block_plan_, pointless ? Compression::none : options_.compression);
+    for (std::size_t i = 0; i < shards_.size(); ++i) {
+      ShardSlot& shard = shards_[(first_shard + i) % shards_.size()];
+      while (const std::optional<std::uint64_t> index = shard.tickets.take()) {
+        const PlannedBlock& block = *shard.blocks[*index];
+        amending([&] { encoder.write(block, *index, open(shard)); },
+                 [&](Fault& fault) { block_plan_.name_contents(block, fault); });
+        group_.advance(block.size_bytes);
+        if (--shard.unwritten == 0) finish(shard);
       }
-    });
-    worker.channel->drain(); // also after a failure, to report every write that failed with it
-  }
-
-  void write_blocks(Worker& worker, ShardSlot& shard) {
-    if (shard.tickets.all_taken()) return;
-    worker.channel->limit_open_objects();
-    while (true) {
-      worker.channel->poll();
-      const std::span buffer = worker.channel->acquire();
-      const std::optional<std::uint64_t> index = shard.tickets.take();
-      if (!index) return;
-      amending([&] { write_block(worker, shard, *index, buffer); },
-               [&](Fault& fault) { block_plan_.name_contents(*shard.blocks[*index], fault); });
     }
   }
 
-  void write_block(Worker& worker, ShardSlot& shard, std::size_t index,
-                   std::span<std::byte> buffer) {
-    ShardOutput* const output = open(shard);
-    if (output == nullptr) return;
-    // Writes that pile up show that storage is the bottleneck, and keep it busy while this block is
-    // encoded. When encoding is the slower they drain, and raw blocks make up the rest.
-    const bool behind =
-        !traits_.in_memory &&
-        (worker.channel->in_flight() >= divide_up(worker.depth, 4) || output->has_backlog());
-    const PlannedBlock& block = *shard.blocks[index];
-    const format::BlockEntry entry = worker.encoder.fill(block, buffer, behind);
-    output->add(*worker.channel, index, entry, buffer.first(round_up(entry.stored_bytes)),
-                [this, &shard, &block](const store::Channel::Outcome& outcome) {
-                  block_written(shard, block, outcome.fault);
-                });
+  ShardOutput& open(ShardSlot& shard) {
+    std::unique_lock lock(shard.mutex);
+    if (std::exchange(shard.opened, true) && !shard.output) {
+      lock.unlock();
+      wait_until([] { return false; }); // for the failure of the worker that could not open it
+    }
+    if (shard.output) return *shard.output;
+    wait_until([&] { return free_outputs_ > 0 && free_outputs_-- > 0; });
+    const auto on_failure = [this, &shard](Fault fault, const std::vector<std::size_t>& lost) {
+      for (const std::size_t index : lost) block_plan_.name_contents(*shard.blocks[index], fault);
+      group_.fail(std::move(fault));
+    };
+    shard.output = std::make_unique<ShardOutput>(
+        destination_, shard.blocks,
+        ShardOutput::Settings{options_.compression == Compression::none, options_.parity, depth_,
+                              on_failure});
+    return *shard.output;
   }
 
-  // Null if another worker has failed to open it.
-  ShardOutput* open(ShardSlot& shard) {
-    const std::lock_guard lock(shard.mutex);
-    if (std::exchange(shard.opened, true)) return shard.output.get();
-    ShardOutput::Settings settings{context_.options().block_size_bytes,
-                                   options_.compression == Compression::none, options_.parity};
-    if (syncs_early_) {
-      settings.on_failure = [this, &shard](const Fault& fault) {
-        group_.guarded([&] { risking_all_of(shard, [&] { throw Error(fault); }); });
-      };
+  // It leaves the work if the group stops.
+  void wait_until(const std::function<bool()>& done) {
+    std::unique_lock lock(mutex_);
+    while (!output_freed_.wait_for(lock, std::chrono::milliseconds(5), done)) {
+      group_.leave_if_stopping();
     }
-    shard.output = std::make_unique<ShardOutput>(destination_, shard.blocks, std::move(settings));
-    return shard.output.get();
   }
 
-  void block_written(ShardSlot& shard, const PlannedBlock& block, std::optional<Fault> fault) {
-    if (fault) {
-      block_plan_.name_contents(block, *fault);
-      return group_.fail(std::move(*fault));
-    }
-    group_.advance(block.size_bytes);
-    if (--shard.unwritten > 0 || group_.stopping()) return;
-    const std::unique_ptr<ShardOutput> output = std::move(shard.output);
-    group_.guarded([&] { risking_all_of(shard, [&] { shard.info = output->finish(); }); });
+  void finish(ShardSlot& shard) {
+    group_.leave_if_stopping();
+    risking_all_of(shard, [&] { shard.info = shard.output->finish(); });
+    shard.output.reset();
+    const std::lock_guard lock(mutex_);
+    ++free_outputs_;
+    output_freed_.notify_all();
   }
 
   void risking_all_of(const ShardSlot& shard, const std::function<void()>& work) const {
@@ -159,8 +141,12 @@ private:
   aio::WorkerGroup group_; // before the shards, whose failures it takes until they are gone
   std::deque<ShardSlot> shards_;
   std::uint64_t block_count_ = 0;
-  std::uint64_t buffer_bytes_ = 0;
-  bool syncs_early_ = false;
+  std::uint64_t largest_bytes_ = 0; // of a shard
+  unsigned depth_ = 1;
+
+  std::mutex mutex_;
+  std::condition_variable output_freed_;
+  std::uint64_t free_outputs_ = 0; // each has buffers, so only this many more may be opened
 };
 
 } // namespace

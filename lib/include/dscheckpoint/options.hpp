@@ -60,6 +60,10 @@ struct IoOptions {
 
   std::shared_ptr<const CancellationToken> cancellation; // none if null
 
+  // Other processes on this machine load the same checkpoint now. A load of whole tensors then goes
+  // through the page cache, so that storage is read once. A job's launcher implies it.
+  bool shared_reads = false;
+
   std::shared_ptr<aio::RateLimit> rate_limit; // nor is this type part of the public API
 };
 

@@ -98,7 +98,7 @@ struct Contents {
 };
 
 enum class Compression {
-  automatic, // compress while storage is the bottleneck
+  automatic, // a fast code for bf16 and fp32, and zstd for the rest while storage is the bottleneck
   none,
   zstd, // compress every block that shrinks by a page or more
 };

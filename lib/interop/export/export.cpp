@@ -3,12 +3,10 @@
 #include "aio/location.hpp"
 #include "aio/system.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/read/load.hpp"
 #include "interop/export/atomic_output.hpp"
-#include "interop/export/export_plan.hpp"
+#include "interop/export/output_writer.hpp"
 #include "interop/numpy/npy.hpp"
 #include "interop/safetensors/safetensors.hpp"
-#include "interop/zip/crc32.hpp"
 
 #include <algorithm>
 
@@ -17,75 +15,6 @@ namespace interop {
 namespace {
 
 constexpr std::size_t most_open_outputs = 8;
-
-// Tensors lie at any offset of an output file, so it is written through the page cache.
-class FileSink final : public Sink {
-public:
-  FileSink(aio::Context& context, const aio::Path& path, const OutputFile& output, bool in_memory)
-      : file_(context, path, aio::Access::create), output_(output), crcs_(output.entries.size()) {
-    if (output.size_bytes >= large_bytes && !in_memory) file_.reserve(output.size_bytes, true);
-    file_.write(0, bytes_of(output.header));
-  }
-
-  void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
-    if (!crcs_.empty()) add_to_crc(offset, bytes);
-    file_.write(offset, bytes);
-    // Otherwise the disk would stand idle until the final sync.
-    if (bytes.size() >= large_bytes) file_.start_writeback(offset, bytes.size());
-  }
-
-  void finish() {
-    if (output_.path.ends_with(numpy::archive_extension) && output_.saved == nullptr)
-      write_zip_records();
-    file_.sync();
-    file_.close();
-  }
-
-private:
-  // The bytes lie in one entry.
-  void add_to_crc(std::uint64_t offset, std::span<const std::byte> bytes) {
-    const auto entry =
-        std::ranges::upper_bound(output_.entries, offset, {}, &zip::Entry::end_offset);
-    crcs_[static_cast<std::size_t>(entry - output_.entries.begin())] ^=
-        zip::crc_share(bytes, entry->end_offset - offset - bytes.size());
-  }
-
-  void write_zip_records() {
-    std::vector<zip::Entry> entries = output_.entries;
-    for (std::size_t i = 0; i < entries.size(); ++i) {
-      const std::string& header = output_.entry_headers[i];
-      add_to_crc(entries[i].data_offset, bytes_of(header));
-      entries[i].crc = crcs_[i];
-      file_.write(entries[i].header_offset,
-                  bytes_of(zip::encode_local_header(entries[i]) + header));
-    }
-    const std::uint64_t end = entries.empty() ? 0 : entries.back().end_offset;
-    file_.write(end, bytes_of(zip::encode_directory(entries, end)));
-  }
-
-  static constexpr std::size_t large_bytes = std::size_t{256} << 10;
-  aio::File file_;
-  const OutputFile& output_;
-  std::vector<std::atomic<std::uint32_t>> crcs_; // of the zip entries
-};
-
-void write_outputs(aio::Context& context, const store::Stored& stored, const AtomicOutput& staged,
-                   std::span<const OutputFile> outputs, bool in_memory) {
-  checkpoint::Load load(stored);
-  std::vector<std::shared_ptr<FileSink>> sinks;
-  std::deque<Target> targets;
-  for (const OutputFile& output : outputs) {
-    sinks.push_back(
-        std::make_shared<FileSink>(context, staged.path_for(output.path), output, in_memory));
-    const Target& target = targets.emplace_back(sinks.back(), 0, output.size_bytes);
-    if (output.saved != nullptr) load.add_file(*output.saved, target);
-    for (const auto& [tensor, offset] : output.tensors) {
-      load.add_tensor(*tensor, std::nullopt, target, offset);
-    }
-  }
-  load.run(context);
-  for (const auto& sink : sinks) sink->finish();
-}
 
 // A loader that finds both a whole file and an index of that name takes one of them without a
 // word, which may be the old weights. Neither is ours to delete.
@@ -153,10 +82,10 @@ ExportResult export_opened(const Opener& open, const aio::Path& destination,
 
   return context.with_statistics([&] {
     AtomicOutput staged(context, std::move(layout), options.overwrite);
-    const bool in_memory = aio::volume_status(context, staged.path_for(".")).in_memory;
+    const aio::VolumeStatus volume = aio::volume_status(context, staged.path_for("."));
     for (std::span rest(plan.files); !rest.empty();) {
       const std::span batch = rest.first(std::min(rest.size(), most_open_outputs));
-      write_outputs(context, stored, staged, batch, in_memory);
+      write_outputs(context, stored, staged, batch, volume);
       for (const OutputFile& file : batch) finished_bytes += file.size_bytes;
       rest = rest.subspan(batch.size());
     }

@@ -151,9 +151,11 @@ def set_staging_limit(limit: Size | None) -> None:
     _replace_saver(staging_bytes)
 
 
-def open_reader(path: PathLike, io: IoOptions | None) -> _native.Reader:
+def open_reader(path: PathLike, io: IoOptions | None, group: Group | None = None) -> _native.Reader:
     _saver.settle(checked_path(path))
-    return _native.Reader(path, io_options(io))
+    options = io_options(io)
+    options.shared_reads = ranks_of(group).size > 1
+    return _native.Reader(path, options)
 
 
 def load(
@@ -172,9 +174,10 @@ def load(
     `into` is a tree of existing tensors, which are filled and take their places in the result.
     `only` holds globs over dotted names, and `slices` maps a tensor's name to a part of it; both
     read just the blocks they need. `map_location` is a device, or maps saved devices to others.
-    `group` only says which of a PerRank's values is this rank's: a load talks to no other rank.
+    `group` says which of a PerRank's values is this rank's, and lets the ranks on one machine share
+    their reads through the page cache. A load talks to no other rank.
     """
-    reader = open_reader(path, io)
+    reader = open_reader(path, io, group)
     if into is not None:
         fence_all()
     return read_state(reader, into, only, map_location, slices, framework, group)

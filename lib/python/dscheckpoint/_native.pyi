@@ -6,6 +6,7 @@ from typing import Any
 _Path = str | os.PathLike[str]
 
 class IoOptions:
+    shared_reads: bool
     def __init__(
         self,
         backend: str,

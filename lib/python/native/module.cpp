@@ -82,14 +82,17 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 void bind_options(nb::module_& module) {
   nb::class_<IoOptions>(module, "IoOptions")
-      .def("__init__", [](IoOptions* self, std::string_view backend, std::size_t block_size,
-                          unsigned queue_depth, unsigned threads, bool direct_io, bool lock_memory,
-                          bool batch_submit, bool overlap) {
-        const std::optional<Backend> chosen = parse_backend(backend);
-        if (!chosen) refuse("the backend {} is not auto, uring, threads or iocp", quote(backend));
-        new (self) IoOptions{*chosen,   block_size,  queue_depth,  threads,
-                             direct_io, lock_memory, batch_submit, overlap};
-      });
+      .def("__init__",
+           [](IoOptions* self, std::string_view backend, std::size_t block_size,
+              unsigned queue_depth, unsigned threads, bool direct_io, bool lock_memory,
+              bool batch_submit, bool overlap) {
+             const std::optional<Backend> chosen = parse_backend(backend);
+             if (!chosen)
+               refuse("the backend {} is not auto, uring, threads or iocp", quote(backend));
+             new (self) IoOptions{*chosen,   block_size,  queue_depth,  threads,
+                                  direct_io, lock_memory, batch_submit, overlap};
+           })
+      .def_rw("shared_reads", &IoOptions::shared_reads);
 }
 
 // Runs after the interpreter has been finalised, so every other exit handler has had its turn.

@@ -2,6 +2,7 @@
 
 #include "aio/channel.hpp"
 #include "base/failure.hpp"
+#include "store/file/stream_writer.hpp"
 
 namespace dscheckpoint::store {
 namespace {
@@ -39,71 +40,35 @@ private:
   ObjectStatus status_;
 };
 
-class FileWriter final : public ObjectWriter, public Flusher::Client {
+// Each append is written before it returns.
+class PlainWriter final : public ObjectWriter {
 public:
-  FileWriter(aio::Context& context, const Path& path, WriteHints hints, Flusher* flusher)
-      : file_(std::make_shared<aio::File>(context, path, aio::Access::create,
-                                          caching_for(hints.bulk))),
-        hints_(std::move(hints)), flusher_(flusher),
-        reserved_(hints_.most_bytes > 0 && file_->reserve(hints_.most_bytes, hints_.exact)),
-        end_(hints_.aligned_count * hints_.aligned_bytes) {}
-  FileWriter(const FileWriter&) = delete;
-  FileWriter& operator=(const FileWriter&) = delete;
-  ~FileWriter() override {
-    if (flusher_ != nullptr) flusher_->forget(*this);
-  }
+  PlainWriter(aio::Context& context, const Path& path, bool bulk)
+      : file_(context, path, aio::Access::create, caching_for(bulk)) {}
 
   std::uint64_t append(std::span<const std::byte> bytes) override {
-    const std::uint64_t offset = place(bytes.size());
-    file_->write(offset, bytes);
-    if (flusher_ != nullptr && offset == 0) flusher_->calibrate(*this);
-    return offset;
+    const std::lock_guard lock(mutex_);
+    file_.write(end_, bytes);
+    return std::exchange(end_, end_ + bytes.size());
+  }
+
+  void append_filled(std::size_t size_bytes, const Fill& fill) override {
+    const aio::Buffer buffer(size_bytes);
+    const std::lock_guard lock(mutex_);
+    fill(end_, buffer.bytes());
+    file_.write(end_, buffer.bytes());
+    end_ += size_bytes;
   }
 
   void finish() override {
-    if (flusher_ != nullptr) flusher_->forget(*this);
-    if (early_failure_) std::rethrow_exception(early_failure_);
-    if (reserved_ && end_ < hints_.most_bytes) file_->resize(end_);
-    file_->sync();
-    file_->close();
+    file_.sync();
+    file_.close();
   }
-
-  [[nodiscard]] bool has_backlog() const override {
-    return flusher_ != nullptr && flusher_->busy();
-  }
-
-  // A failure here fails the object, although its final sync may well succeed.
-  void sync_early() noexcept override {
-    if (early_failure_) return;
-    try {
-      amending([&] { file_->sync(); }, hints_.on_failure);
-    } catch (...) {
-      early_failure_ = std::current_exception();
-    }
-  }
-
-  std::uint64_t place(std::size_t size_bytes) {
-    if (size_bytes == hints_.aligned_bytes) {
-      const std::uint64_t number = aligned_taken_++;
-      if (number < hints_.aligned_count) return number * size_bytes;
-    }
-    return end_.fetch_add(size_bytes);
-  }
-
-  void note_written(std::size_t size_bytes) {
-    if (flusher_ != nullptr) flusher_->note_written(*this, size_bytes);
-  }
-
-  [[nodiscard]] const std::shared_ptr<aio::File>& file() const { return file_; }
 
 private:
-  std::shared_ptr<aio::File> file_;
-  WriteHints hints_;
-  Flusher* flusher_;
-  bool reserved_;
-  std::atomic<std::uint64_t> end_;
-  std::atomic<std::uint64_t> aligned_taken_{0};
-  std::exception_ptr early_failure_;
+  aio::File file_;
+  std::mutex mutex_;
+  std::uint64_t end_ = 0;
 };
 
 class FileChannel final : public Channel {
@@ -123,22 +88,8 @@ public:
         });
   }
 
-  std::uint64_t append(const std::shared_ptr<ObjectWriter>& object, std::span<std::byte> bytes,
-                       Callback callback) override {
-    const auto writer = std::static_pointer_cast<FileWriter>(object);
-    const std::uint64_t offset = writer->place(bytes.size());
-    channel_.start(writer->file(), aio::Direction::write, offset, bytes,
-                   [writer, callback = std::move(callback)](const aio::Transfer& transfer) {
-                     if (!transfer.fault()) writer->note_written(transfer.bytes().size());
-                     callback({transfer.bytes(), transfer.fault()});
-                   });
-    return offset;
-  }
-
-  void poll() override { channel_.poll(); }
   void drain() override { channel_.drain(); }
   void limit_open_objects() override { channel_.limit_open_files(); }
-  [[nodiscard]] std::size_t in_flight() const override { return channel_.in_flight(); }
 
 private:
   aio::Channel channel_;
@@ -157,14 +108,17 @@ std::shared_ptr<Object> open_file(aio::Context& context, const Path& path, ReadH
         aio::File::open_if_present(context, path, aio::Access::read, caching_for(hints.bulk));
     if (!file) return nullptr;
     const auto object = std::make_shared<FileObject>(file);
-    if (hints.from_storage && object->status().regular && !file->direct()) file->drop_cache();
+    if (!object->status().regular) return object;
+    if (!hints.from_storage) file->use_cache(hints.shared, object->status().size_bytes);
+    if (hints.from_storage && !file->direct()) file->drop_cache();
     return object;
   });
 }
 
 std::shared_ptr<ObjectWriter> create_file(aio::Context& context, const Path& path, WriteHints hints,
-                                          Flusher* flusher) {
-  return std::make_shared<FileWriter>(context, path, std::move(hints), flusher);
+                                          const aio::VolumeStatus& volume) {
+  if (hints.depth == 0) return std::make_shared<PlainWriter>(context, path, hints.bulk);
+  return std::make_shared<StreamWriter>(context, path, std::move(hints), volume);
 }
 
 std::unique_ptr<Channel> make_file_channel(aio::Context& context, unsigned depth,

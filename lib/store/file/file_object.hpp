@@ -1,16 +1,14 @@
 // Files as objects: direct I/O, preallocation, alignment and syncs.
 #pragma once
 
-#include "store/file/flusher.hpp"
 #include "store/object.hpp"
 
 namespace dscheckpoint::store {
 
 ObjectStatus status_of_file(const aio::FileStatus& status);
 std::shared_ptr<Object> open_file(aio::Context& context, const Path& path, ReadHints hints);
-// With a flusher, `hints` has an on_failure.
 std::shared_ptr<ObjectWriter> create_file(aio::Context& context, const Path& path, WriteHints hints,
-                                          Flusher* flusher = nullptr);
+                                          const aio::VolumeStatus& volume);
 std::unique_ptr<Channel> make_file_channel(aio::Context& context, unsigned depth,
                                            std::size_t buffer_bytes);
 

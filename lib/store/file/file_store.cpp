@@ -91,7 +91,8 @@ public:
   }
 
   std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) override {
-    return create_file(context_, path_of(name), std::move(hints));
+    return create_file(context_, path_of(name), std::move(hints),
+                       aio::volume_status(context_, directory_));
   }
 
   void promote(std::string_view draft, std::string_view name, bool replace) override {

@@ -88,15 +88,7 @@ Path FileTransaction::claim(std::string_view name) {
 }
 
 std::shared_ptr<ObjectWriter> FileTransaction::create(std::string_view name, WriteHints hints) {
-  constexpr std::uint64_t blocks_per_sync = 8;
-  if (volume_.in_memory) hints.most_bytes = 0; // preallocating would touch every page twice
-  Flusher* flusher = nullptr;
-  if (hints.on_failure) {
-    const std::lock_guard lock(mutex_);
-    if (!flusher_) flusher_.emplace(blocks_per_sync * context_.options().block_size_bytes);
-    flusher = &*flusher_;
-  }
-  return create_file(context_, claim(name), std::move(hints), flusher);
+  return create_file(context_, claim(name), std::move(hints), volume_);
 }
 
 bool FileTransaction::clone(const Path& original, std::string_view name) {

@@ -3,7 +3,6 @@
 
 #include "aio/paths.hpp"
 #include "format/names.hpp"
-#include "store/file/flusher.hpp"
 #include "store/file/lease.hpp"
 #include "store/file/ownership.hpp"
 
@@ -19,7 +18,7 @@ public:
 
   [[nodiscard]] const std::string& id() const override { return id_; }
   [[nodiscard]] Traits traits() const override {
-    return {volume_.in_memory, volume_.serial_writes, !volume_.serial_writes};
+    return {volume_.in_memory, volume_.serial_writes};
   }
 
   std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) override;
@@ -50,9 +49,8 @@ private:
   FileNames vouched_; // by the manifest that is to be replaced
   std::string seal_;
   bool keep_files_ = false;
-  std::mutex mutex_; // for the two below
+  std::mutex mutex_; // for `files_`
   std::vector<Path> files_;
-  std::optional<Flusher> flusher_;
 };
 
 } // namespace dscheckpoint::store

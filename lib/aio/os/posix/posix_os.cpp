@@ -1,12 +1,15 @@
 // The seam on Linux.
 #include "aio/os.hpp"
 #include "aio/os/linux/uring_queue.hpp"
+#include "aio/system.hpp"
+#include "base/numbers.hpp"
 #include "dscheckpoint/limits.hpp"
 
 #include <dirent.h>
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
@@ -36,6 +39,7 @@ Cause cause_of(int code) {
   case ENOSYS:
   case ENOLCK:
   case EXDEV:
+  case ESPIPE:
   case EOPNOTSUPP: return Cause::unsupported;
   case EINVAL: return Cause::invalid;
   case ESTALE: return Cause::stale;
@@ -170,6 +174,28 @@ public:
     return converted(::fstat(fd(handle), &native), native, out);
   }
 
+  // To a process that may not write to the file, mincore() says that every page is there, even one
+  // past the end. It is then taken for not cached.
+  bool is_cached(Handle handle, std::uint64_t size_bytes) override {
+    constexpr std::uint64_t samples = 32;
+    const std::uint64_t page_bytes = os_page_bytes();
+    const std::uint64_t pages = divide_up(size_bytes, page_bytes);
+    constexpr std::uint64_t margin_bytes = std::uint64_t{1} << 30; // more than any folio
+    const std::uint64_t mapped_bytes = pages * page_bytes + margin_bytes;
+    void* start = ::mmap(nullptr, mapped_bytes, PROT_READ, MAP_SHARED, fd(handle), 0);
+    if (start == MAP_FAILED) return false;
+    const auto has = [&](std::uint64_t page) {
+      unsigned char state = 0;
+      return ::mincore(static_cast<char*>(start) + page * page_bytes, 1, &state) == 0 &&
+             (state & 1U) != 0;
+    };
+    std::uint64_t found = 0;
+    for (std::uint64_t i = 0; i < samples; ++i) found += has(i * pages / samples) ? 1 : 0;
+    const bool cached = 4 * found >= 3 * samples && !has(mapped_bytes / page_bytes - 1);
+    ::munmap(start, mapped_bytes);
+    return cached;
+  }
+
   Status sync(Handle handle) override { return checked(::fsync(fd(handle)), "fsync"); }
   Status flush(Handle handle) override {
     const int duplicate = ::fcntl(fd(handle), F_DUPFD_CLOEXEC, 0);
@@ -186,8 +212,10 @@ public:
   Status volume_status(const Path& path, VolumeStatus& out) override {
     struct statfs native {};
     if (::statfs(path.c_str(), &native) < 0) return status_of(errno, "statfs");
+    constexpr long fuse_magic = 0x65735546; // older headers lack it
     const bool in_memory = native.f_type == TMPFS_MAGIC || native.f_type == RAMFS_MAGIC;
-    out = {native.f_bavail * static_cast<std::uint64_t>(native.f_frsize), in_memory, in_memory};
+    out = {native.f_bavail * static_cast<std::uint64_t>(native.f_frsize), in_memory, in_memory,
+           native.f_type == fuse_magic};
     return {};
   }
 

@@ -1,0 +1,197 @@
+#include "store/file/stream_writer.hpp"
+
+#include "aio/threads.hpp"
+#include "base/failure.hpp"
+#include "base/numbers.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace dscheckpoint::store {
+namespace {
+
+// A queue depth that the user has chosen counts blocks. Otherwise larger writes are faster.
+std::size_t chunk_bytes_for(const IoOptions& options, const aio::VolumeStatus& volume) {
+  constexpr std::size_t preferred = std::size_t{4} << 20;
+  const bool free =
+      options.queue_depth == 0 && options.block_size_bytes >= IoOptions().block_size_bytes;
+  return free && !volume.in_memory ? preferred : options.block_size_bytes;
+}
+
+// Beside the writes in flight, there is room for a chunk that is being completed, and one begun.
+std::size_t ring_chunks(const WriteHints& hints, std::size_t block_bytes, std::size_t chunk_bytes) {
+  std::uint64_t bytes = std::uint64_t{hints.depth} * block_bytes;
+  if (hints.most_bytes > 0) bytes = std::min(bytes, hints.most_bytes);
+  return divide_up(std::max<std::uint64_t>(bytes, block_bytes), chunk_bytes) + 2;
+}
+
+} // namespace
+
+StreamWriter::StreamWriter(aio::Context& context, const Path& path, WriteHints hints,
+                           const aio::VolumeStatus& volume)
+    : context_(context), hints_(std::move(hints)),
+      file_(std::make_shared<aio::File>(context, path, aio::Access::create, aio::Caching::direct)),
+      reserved_(hints_.most_bytes > 0 && !volume.in_memory &&
+                file_->reserve(hints_.most_bytes, hints_.exact)),
+      block_bytes_(context.options().block_size_bytes),
+      chunk_bytes_(chunk_bytes_for(context.options(), volume)),
+      chunks_(ring_chunks(hints_, block_bytes_, chunk_bytes_)),
+      ring_(chunks_.size() * chunk_bytes_ + block_bytes_), one_at_a_time_(volume.user_space) {
+  context.lock_if_asked(ring_);
+  thread_ = aio::start_thread([this] {
+    try {
+      write_chunks();
+    } catch (const Error& error) {
+      note_failure(error);
+    } catch (const std::exception& error) {
+      note_failure(Error(ErrorKind::io, error.what()));
+    }
+  });
+}
+
+void StreamWriter::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  work_came_.notify_one();
+  if (thread_.joinable()) thread_.join();
+}
+
+std::uint64_t StreamWriter::append(std::span<const std::byte> bytes) {
+  const std::uint64_t start = end_.fetch_add(bytes.size());
+  for (std::size_t at = 0; at < bytes.size(); at += block_bytes_) {
+    fill_range(start + at, std::min(block_bytes_, bytes.size() - at),
+               [&](std::uint64_t /*offset*/, std::span<std::byte> out) {
+                 std::memcpy(out.data(), &bytes[at], out.size());
+               });
+  }
+  return start;
+}
+
+void StreamWriter::append_filled(std::size_t size_bytes, const Fill& fill) {
+  check_limit("the size of an append", size_bytes, block_bytes_);
+  fill_range(end_.fetch_add(size_bytes), size_bytes, fill);
+}
+
+void StreamWriter::fill_range(std::uint64_t offset, std::size_t size_bytes, const Fill& fill) {
+  const std::size_t ring_bytes = chunks_.size() * chunk_bytes_;
+  std::unique_lock lock(mutex_);
+  wait_until(lock,
+             [&] { return offset + size_bytes <= written_count_ * chunk_bytes_ + ring_bytes; });
+  lock.unlock();
+  const std::size_t place = offset % ring_bytes;
+  fill(offset, ring_.bytes().subspan(place, size_bytes));
+  if (place + size_bytes > ring_bytes) {
+    std::memcpy(ring_.data(), ring_.data() + ring_bytes, place + size_bytes - ring_bytes);
+  }
+  lock.lock();
+  for (std::uint64_t at = offset, end = offset + size_bytes; at < end;) {
+    const std::size_t part = std::min(end - at, chunk_bytes_ - at % chunk_bytes_);
+    chunk(at / chunk_bytes_).filled_bytes += part;
+    at += part;
+  }
+  const std::uint64_t before = full_count_;
+  while (full_count_ < written_count_ + chunks_.size() &&
+         chunk(full_count_).filled_bytes == chunk_bytes_) {
+    ++full_count_;
+  }
+  if (full_count_ > before) work_came_.notify_one();
+}
+
+// If another thread's `fill` has thrown, only the end of the whole operation ends the wait.
+void StreamWriter::wait_until(std::unique_lock<std::mutex>& lock,
+                              const std::function<bool()>& done) {
+  while (failure_ || !done()) {
+    const std::exception_ptr failure = failure_;
+    lock.unlock();
+    context_.poll();
+    if (failure) std::rethrow_exception(failure);
+    lock.lock();
+    room_came_.wait_for(lock, aio::report_interval, [&] { return failure_ || done(); });
+  }
+}
+
+void StreamWriter::finish() {
+  std::unique_lock lock(mutex_);
+  const std::uint64_t count = divide_up(end_, chunk_bytes_);
+  if (full_count_ != end_ / chunk_bytes_ ||
+      (count > full_count_ && chunk(full_count_).filled_bytes != end_ % chunk_bytes_)) {
+    fail(ErrorKind::io, text("an append to {} has failed", to_utf8(file_->path())));
+  }
+  full_count_ = count;
+  work_came_.notify_one();
+  wait_until(lock, [&] { return written_count_ == count; });
+  lock.unlock();
+  stop();
+  ring_ = {};
+  if (reserved_ && end_ < hints_.most_bytes) file_->resize(end_);
+  file_->sync();
+  file_->close();
+}
+
+bool StreamWriter::has_backlog() const {
+  const std::lock_guard lock(mutex_);
+  return full_count_ - written_count_ >= std::max<std::uint64_t>(2, chunks_.size() / 4);
+}
+
+void StreamWriter::write_chunks() {
+  aio::Channel channel(context_, static_cast<unsigned>(chunks_.size() - 2), 0);
+  std::unique_lock lock(mutex_);
+  while (!stopping_ && !failure_) {
+    if (order_refused_ && channel.in_flight() == 0) {
+      order_refused_ = false;
+      one_at_a_time_ = true;
+      started_count_ = written_count_;
+    }
+    const std::size_t room = one_at_a_time_ ? 1 : channel.depth();
+    if (!order_refused_ && started_count_ < full_count_ && channel.in_flight() < room) {
+      const std::uint64_t number = started_count_++;
+      if (chunk(number).written) continue;
+      const std::size_t size_bytes = chunk(number).filled_bytes;
+      lock.unlock();
+      start_write(channel, number, size_bytes);
+    } else if (channel.in_flight() > 0) {
+      lock.unlock();
+      context_.options().overlap ? channel.wait_one() : channel.drain();
+    } else {
+      work_came_.wait(lock);
+      continue;
+    }
+    lock.lock();
+  }
+  lock.unlock();
+  channel.drain(); // to report every write that has failed with the first
+}
+
+void StreamWriter::start_write(aio::Channel& channel, std::uint64_t number,
+                               std::size_t size_bytes) {
+  channel.start(file_, aio::Direction::write, number * chunk_bytes_,
+                ring_.bytes().subspan(number % chunks_.size() * chunk_bytes_, size_bytes),
+                [this, number](const aio::Transfer& transfer) { note_written(number, transfer); });
+}
+
+void StreamWriter::note_written(std::uint64_t number, const aio::Transfer& transfer) {
+  std::unique_lock lock(mutex_);
+  if (const std::optional<aio::OsError> error = transfer.error()) {
+    // A write that has moved no byte can be made again without going back in the file.
+    const bool may_be_order = error->is_refusal() && transfer.bytes_done() == 0 && !one_at_a_time_;
+    order_refused_ = order_refused_ || may_be_order;
+    lock.unlock();
+    if (!may_be_order) return note_failure(*error);
+    return context_.note_fallback(aio::in_order_fallback(*error));
+  }
+  chunk(number).written = true;
+  for (; chunk(written_count_).written; ++written_count_) chunk(written_count_) = {};
+  started_count_ = std::max(started_count_, written_count_);
+  room_came_.notify_all();
+}
+
+void StreamWriter::note_failure(const Error& error) {
+  if (hints_.on_failure) hints_.on_failure(error.fault());
+  const std::lock_guard lock(mutex_);
+  if (!failure_) failure_ = std::make_exception_ptr(error);
+  room_came_.notify_all();
+}
+
+} // namespace dscheckpoint::store
