@@ -4,12 +4,12 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from . import adapters, auditing, foreign, parity, ranks, suites
+from . import adapters, auditing, foreign, loaders, parity, ranks, storage, suites
 from .suites import OURS
 
 SUITES = {
     name: suite
-    for module in (suites, parity, auditing, foreign, ranks, adapters)
+    for module in (suites, loaders, storage, parity, auditing, foreign, ranks, adapters)
     for name, suite in module.SUITES.items()
 }
 
@@ -36,7 +36,7 @@ def main():
     parser = argparse.ArgumentParser(prog="tests/bench/run.sh")
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
     parser.add_argument("--dir", default="/var/tmp", help="a folder on the disk to measure")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--chart", type=Path, help="where to draw the training suite's rates")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):

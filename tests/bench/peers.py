@@ -20,6 +20,7 @@ def fio(path, size_bytes, modes=("write", "read")):
     """The disk's own speed, by fio's clock, which leaves out its start-up."""
 
     def run(mode):
+        wake_memory(size_bytes * (1 if mode == "write" else 2))  # as before the other contenders
         output = subprocess.run(
             ["fio", "--name=disk", f"--filename={path}", f"--size={size_bytes}", f"--rw={mode}"]
             + ["--ioengine=io_uring", "--direct=1", "--bs=1M", "--iodepth=32", "--end_fsync=1"]
@@ -72,8 +73,11 @@ def save_safetensors(state, path):
 
 
 def load_safetensors(path):
-    state = safetensors.torch.load_file(path)
-    # It maps the file. Touching each page brings the data into memory without copying it again.
+    return touched(safetensors.torch.load_file(path))
+
+
+def touched(state):
+    """For a tool that maps its file: brings the data into memory without copying it again."""
     for tensor in state.values():
         if tensor.nbytes > PAGE:
             tensor.view(-1).view(torch.uint8)[::PAGE].max()

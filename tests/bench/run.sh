@@ -13,5 +13,6 @@ use_python
 python -m pip install --quiet -r tests/bench/requirements.txt
 configure_release
 build release dscheckpoint_cli _native
+export AWS_EC2_METADATA_DISABLED=true # some peers import cloud SDKs, though all files are local
 export DSCHECKPOINT_CLI=$builds/release/dscheckpoint
 PYTHONPATH=$builds/release/python:tests python -m bench "$@"

@@ -4,6 +4,7 @@ import functools
 import os
 import random
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -31,21 +32,38 @@ def engine(folder, rounds):
     state = weights()
     warm = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
 
-    def load(path):
-        return dscheckpoint.load(path, into=warm)
+    processor = {}
+
+    def counted(key, work):
+        def run(*arguments):
+            start = time.process_time()
+            result = work(*arguments)
+            processor.setdefault(key, []).append(time.process_time() - start)
+            return result
+
+        return run
+
+    def ours(compress, **more):
+        save = counted((compress, "save"), save_ours(compress))
+        load = counted((compress, "load"), lambda path: dscheckpoint.load(path, into=warm))
+        return contender(folder / compress, state, save, load, **more)
 
     contenders = {
         "fio": peers.fio(folder / "fio", data.size_of(state)),
-        "none": contender(folder / "a", state, save_ours("none"), load, verify=dscheckpoint.verify),
-        "auto": contender(folder / "b", state, save_ours("auto"), load),
+        "none": ours("none", verify=dscheckpoint.verify),
+        "auto": ours("auto"),
     }
     times = take_turns(contenders, rounds)
     show_rates("bf16 weights, loaded into existing tensors", times, data.size_of(state))
+    versus(times, "save", "fio", 1.35, "auto")
+    versus(times, "load", "fio", 1.2, "auto")
     versus(times, "save", "fio", 0.95, "none")
     versus(times, "load", "fio", 0.9, "none")
     versus(times, "verify", "fio", 0.9, "none", "load")
-    versus(times, "save", "fio", 1.3, "auto")
-    versus(times, "load", "fio", None, "auto")
+    for measure, limit in (("save", 1.8), ("load", 1.4)):
+        costs = ratios(processor, ("none", measure), ("auto", measure))
+        show(f"processor time of a {measure}: auto / none", costs, at_most=limit)
+        show(f"processor seconds of a {measure}: auto", processor["auto", measure])
 
 
 def training(folder, rounds):
@@ -64,8 +82,8 @@ def training(folder, rounds):
     times = take_turns(contenders, rounds)
     rates = show_rates("bf16 weights and fp32 Adam state", times, data.size_of(state))
     targets = {
-        "save": {"fio": 1.1, "safetensors": 1.3, "torch.save": 2.4},
-        "load": {"fio": 0.95, "safetensors": 1.5, "torch.save": 3.5},
+        "save": {"fio": 1.15, "safetensors": 1.3, "torch DCP": 1.3, "DeepSpeed aio": 1.15},
+        "load": {"fio": 1.05, "DeepSpeed aio": 1.0},
     }
     for measure, wanted in targets.items():
         for peer in list(contenders)[1:]:
