@@ -191,7 +191,7 @@ TEST_CASE("A save whose marker has been taken away cannot commit", "[store]") {
   StoreFixture at(EACH_STORE());
   const auto transaction = at.place->begin({}, false);
   stage_empty(*transaction);
-  at.place->remove(format::marker_name(transaction->id(), format::Role::pending));
+  at.place->promote(format::marker_name(transaction->id(), format::Role::pending), "taken", true);
   CHECK(error_of([&] { transaction->commit(false); }).kind() == ErrorKind::io);
   CHECK(!store::read_seal(at.context, at.path));
 }

@@ -121,7 +121,7 @@ TEST_CASE("a short WriteFile is resumed, and one refused for the moment is repea
   std::atomic<int> call_count = 0;
   const Detour writes(__imp_WriteFile, [&](auto real, HANDLE file, LPCVOID data, DWORD size,
                                            LPDWORD done, LPOVERLAPPED overlapped) {
-    const int number = is_at(overlapped, page) ? ++call_count : 0;
+    const int number = is_at(overlapped, 4 * page) ? ++call_count : 0;
     if (number == 1) return failing_with(busy);
     return real(file, data, number == 2 ? DWORD{page} : size, done, overlapped);
   });
