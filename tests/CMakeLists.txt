@@ -51,6 +51,8 @@ set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/fixtures_folder.cpp
 add_library(cpp_example OBJECT ../examples/cpp/save_and_load.cpp)
 dscheckpoint_settings(cpp_example)
 target_link_libraries(cpp_example PRIVATE dscheckpoint)
+add_library(neon_check OBJECT scripts/check_neon.cpp) # likewise; the stage `arm` runs it
+dscheckpoint_settings(neon_check)
 add_executable(train_example ../examples/cpp/train.cpp)
 dscheckpoint_settings(train_example)
 target_link_libraries(train_example PRIVATE dscheckpoint)
