@@ -121,14 +121,16 @@ void FileTransaction::fail_fenced() const {
                     .advice = "Do not save to one path from two machines at once; save again"});
 }
 
-// Locks are mandatory on SMB, so only the descriptor that holds the lock may touch the marker.
+// Locks are mandatory on SMB, so only the descriptor that holds the lock may read or write the
+// marker.
 void FileTransaction::stage(std::string_view manifest, bool read_back) {
   persist();
   if (!aio::status_if_present(context_, marker(Role::pending))) fail_fenced();
   lease_.file().write(0, bytes_of(manifest));
   lease_.file().sync();
   if (read_back) {
-    lease_.file().drop_cache();
+    // By its present name, as Wine cannot reopen a handle whose file has been renamed.
+    aio::File(context_, marker(Role::pending), aio::Access::read).drop_cache();
     if (lease_.file().read_text(0, manifest.size()) != manifest) {
       fail(ErrorKind::damaged,
            text("{} does not read back as it was written", to_utf8(marker(Role::pending))));
