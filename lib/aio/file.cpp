@@ -142,6 +142,10 @@ Status File::try_lock() {
   return context_.retrying([&] { return context_.os().try_lock(handle_.value()); });
 }
 
+Status File::test_lock() {
+  return context_.retrying([&] { return context_.os().test_lock(handle_.value()); });
+}
+
 // Never repeated: a failed sync may drop the data, and a second one would then succeed.
 void File::sync() { check(context_.os().sync(handle_.value()), path_); }
 

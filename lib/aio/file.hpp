@@ -45,6 +45,7 @@ public:
   void drop_cache(); // so that the next read comes from storage
   void start_writeback(std::uint64_t offset, std::uint64_t size_bytes);
   [[nodiscard]] Status try_lock();
+  [[nodiscard]] Status test_lock();
   void sync();
   void flush(); // in place of close(), for a file whose lock must be kept
   void close();

@@ -31,6 +31,7 @@ public:
     return inner_->advise(handle, advice, offset, size_bytes);
   }
   Status try_lock(Handle handle) override { return inner_->try_lock(handle); }
+  Status test_lock(Handle handle) override { return inner_->test_lock(handle); }
   Status status(Handle handle, FileStatus& out) override { return inner_->status(handle, out); }
   bool is_cached(Handle handle, std::uint64_t size_bytes) override {
     return inner_->is_cached(handle, size_bytes);

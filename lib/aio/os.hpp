@@ -126,6 +126,8 @@ public:
   virtual Status advise(Handle handle, Advice advice, std::uint64_t offset,
                         std::uint64_t size_bytes) = 0;
   virtual Status try_lock(Handle handle) = 0; // exclusive and advisory, until the handle closes
+  // Fails only if try_lock() holds it, where the system can, so that two who test do not meet.
+  virtual Status test_lock(Handle handle) { return try_lock(handle); }
   virtual Status status(Handle handle, FileStatus& out) = 0;
   // Whether most of a file of this size is in the page cache. Only speed depends on the answer.
   virtual bool is_cached(Handle /*handle*/, std::uint64_t /*size_bytes*/) { return false; }

@@ -1,5 +1,6 @@
 """Retention, resuming, and the list, latest and gc commands."""
 
+import fcntl
 import os
 import shutil
 from pathlib import Path
@@ -303,3 +304,15 @@ def test_an_incremental_run_links_what_is_frozen_and_outlives_its_bases():
         assert result.reused_bytes >= 6 * MIB
         assert steps_in("run") == [3]
         assert_same(run.restore_latest(), (3, state))
+
+
+def test_another_readers_test_of_a_lock_does_not_make_a_killed_save_look_alive():
+    run = dscheckpoint.Manager("run")
+    run.save(1, {})
+    run.path_of(2).mkdir()
+    marker = run.path_of(2) / f"{'0' * 32}.pending"
+    marker.touch()
+    with marker.open("r+b") as held:
+        for mode, status in ((fcntl.LOCK_SH, "abandoned"), (fcntl.LOCK_EX, "in_progress")):
+            fcntl.flock(held, mode)
+            assert run.steps()[-1].status == status

@@ -39,7 +39,7 @@ bool Lease::try_to_acquire(aio::Context& context, const Terms& terms) {
 
 bool Lease::may_be_held(aio::Context& context, const aio::Path& lock) {
   const auto file = aio::File::open_if_present(context, lock, aio::Access::update);
-  return file && !file->try_lock().ok();
+  return file && !file->test_lock().ok();
 }
 
 Lease::Fence Lease::fence(aio::Context& context, const aio::Path& lock, const aio::Path& from,

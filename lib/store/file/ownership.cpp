@@ -58,7 +58,7 @@ Content content_of(aio::Context& context, const Path& path) {
   if (!file) return Content::gone;
   if (suffix == ".shard") return shard_content(*file, file->status().size_bytes);
   // Where locks are mandatory, a running save's marker cannot be read. Nobody removes that one.
-  if (suffix == ".pending" && file->try_lock().cause == aio::Cause::locked) return Content::ours;
+  if (suffix == ".pending" && file->test_lock().cause == aio::Cause::locked) return Content::ours;
   const std::string head = read_head(*file);
   if (is_blank(head, format::manifest_opening)) return Content::blank;
   return format::looks_like_manifest(head) ? Content::ours : Content::foreign;

@@ -96,6 +96,12 @@ Status rename_with_flag(const Path& from, const Path& to, unsigned flag) {
                  "rename");
 }
 
+Status lock_file(Handle handle, int mode) {
+  Status status = checked(::flock(fd(handle), mode | LOCK_NB), "flock");
+  if (status.code == EWOULDBLOCK) status.cause = Cause::locked;
+  return status;
+}
+
 class PosixOs final : public Os {
 public:
   [[nodiscard]] Backend preferred_backend() const override { return Backend::uring; }
@@ -163,11 +169,8 @@ public:
                    "sync_file_range");
   }
 
-  Status try_lock(Handle handle) override {
-    Status status = checked(::flock(fd(handle), LOCK_EX | LOCK_NB), "flock");
-    if (status.code == EWOULDBLOCK) status.cause = Cause::locked;
-    return status;
-  }
+  Status try_lock(Handle handle) override { return lock_file(handle, LOCK_EX); }
+  Status test_lock(Handle handle) override { return lock_file(handle, LOCK_SH); }
 
   Status status(Handle handle, FileStatus& out) override {
     struct stat native {};
