@@ -57,10 +57,10 @@ void Channel::submit() {
   unsubmitted_ = unsubmitted_bytes_ = 0;
 }
 
-void Channel::reap(bool wait) {
-  if (wait && unsubmitted_ > 0) submit();
+void Channel::reap() {
+  if (unsubmitted_ > 0) submit();
   completions_.clear();
-  check(context_.retrying([&] { return queue_->reap(wait, completions_); }), {});
+  check(context_.retrying([&] { return queue_->reap(true, completions_); }), {});
   bool resumed = false;
   for (const Completion& completion : completions_) {
     if (slots_.at(completion.tag).transfer.value().advance(completion)) {
@@ -81,14 +81,8 @@ void Channel::finish_one() {
   slot.callback(*slot.transfer);
 }
 
-void Channel::poll() {
-  if (in_flight() == 0 || !context_.options().overlap) return;
-  reap(false);
-  while (!over_.empty()) finish_one();
-}
-
 void Channel::wait_one() {
-  while (over_.empty()) reap(true);
+  while (over_.empty()) reap();
   finish_one();
 }
 

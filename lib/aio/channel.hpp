@@ -23,7 +23,6 @@ public:
   void start(std::shared_ptr<File> file, Direction direction, std::uint64_t offset,
              std::span<std::byte> bytes, Callback callback);
 
-  void poll();     // handles what has finished, without waiting
   void wait_one(); // handles one transfer; there must be one in flight
   void drain();
   // Waits until a transfer on one more file would keep only a few files open.
@@ -41,7 +40,7 @@ private:
 
   void push(std::uint32_t tag);
   void submit();
-  void reap(bool wait);
+  void reap();
   void finish_one();
 
   Context& context_;

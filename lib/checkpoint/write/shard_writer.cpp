@@ -98,7 +98,7 @@ private:
       wait_until([] { return false; }); // for the failure of the worker that could not open it
     }
     if (shard.output) return *shard.output;
-    wait_until([&] { return free_outputs_ > 0 && free_outputs_-- > 0; });
+    take_free_output();
     const auto on_failure = [this, &shard](Fault fault, const std::vector<std::size_t>& lost) {
       for (const std::size_t index : lost) block_plan_.name_contents(*shard.blocks[index], fault);
       group_.fail(std::move(fault));
@@ -110,12 +110,18 @@ private:
     return *shard.output;
   }
 
-  // It leaves the work if the group stops.
-  void wait_until(const std::function<bool()>& done) {
+  // Returns with the mutex held, or leaves the work if the group stops.
+  std::unique_lock<std::mutex> wait_until(const std::function<bool()>& done) {
     std::unique_lock lock(mutex_);
     while (!output_freed_.wait_for(lock, std::chrono::milliseconds(5), done)) {
       group_.leave_if_stopping();
     }
+    return lock;
+  }
+
+  void take_free_output() {
+    const std::unique_lock lock = wait_until([&] { return free_outputs_ > 0; });
+    --free_outputs_;
   }
 
   void finish(ShardSlot& shard) {
