@@ -12,6 +12,9 @@ namespace {
 
 constexpr std::string_view parity_suffix = ".parity";
 constexpr std::string_view spare_suffix = ".spare";
+constexpr std::string_view tombstone_suffix = ".tombstone";
+constexpr std::string_view step_prefix = "step-";
+constexpr std::size_t step_digits = 8;
 
 std::string_view suffix_of(Role role) {
   switch (role) {
@@ -75,6 +78,31 @@ std::optional<std::uint64_t> shard_number(std::string_view name) {
 
 std::optional<std::uint64_t> rendezvous_serial(std::string_view name) {
   return number_before(suffix_of(Role::rendezvous), name);
+}
+
+std::string step_name(std::uint64_t step) {
+  return text("{}{:0{}}", step_prefix, step, step_digits);
+}
+
+std::optional<std::uint64_t> parse_step_name(std::string_view name) {
+  if (!name.starts_with(step_prefix)) return std::nullopt;
+  name.remove_prefix(step_prefix.size());
+  if (name.size() < step_digits || (name.size() > step_digits && name[0] == '0'))
+    return std::nullopt;
+  std::uint64_t step = 0;
+  const char* end = name.data() + name.size();
+  const auto parsed = std::from_chars(name.data(), end, step);
+  return parsed.ec == std::errc() && parsed.ptr == end ? std::optional(step) : std::nullopt;
+}
+
+std::string tombstone_name(const Tombstone& tombstone) {
+  return text("{}-{}{}", tombstone.id, tombstone.step, tombstone_suffix);
+}
+
+std::optional<Tombstone> parse_tombstone_name(std::string_view name) {
+  const std::optional<std::uint64_t> step = number_before(tombstone_suffix, name);
+  if (!step) return std::nullopt;
+  return Tombstone{std::string(name.substr(0, id_digits)), *step};
 }
 
 void check_stored_path(std::string_view path) {

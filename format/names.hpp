@@ -1,4 +1,5 @@
-// The names of the files in a checkpoint directory, and the rules for stored paths.
+// The names of the files in a checkpoint directory and a run folder, and the rules for stored
+// paths.
 #pragma once
 
 #include <cstdint>
@@ -33,6 +34,17 @@ std::string marker_name(std::string_view id, Role role);
 std::optional<OwnFile> parse_own_name(std::string_view name);     // none for anybody else's file
 std::optional<std::uint64_t> shard_number(std::string_view name); // none unless it is a shard
 std::optional<std::uint64_t> rendezvous_serial(std::string_view name);
+
+std::string step_name(std::uint64_t step);
+std::optional<std::uint64_t> parse_step_name(std::string_view name);
+
+// An empty file in a run folder, which says that the folder of a step is being removed.
+struct Tombstone {
+  std::string id;
+  std::uint64_t step;
+};
+std::string tombstone_name(const Tombstone& tombstone);
+std::optional<Tombstone> parse_tombstone_name(std::string_view name);
 
 // Refuses a path that is not relative, or has an empty, "." or ".." part, or a NUL.
 void check_stored_path(std::string_view path);

@@ -66,7 +66,8 @@ public:
   virtual void delete_checkpoint() = 0;
   // What abandoned saves and deletions have left. A save that is cleared away can never commit.
   virtual void collect_saves(Collection& collection) = 0;
-  virtual void collect_board(std::string_view name, Collection& collection) = 0; // if abandoned
+  // A note board, if it is abandoned, or the tombstone of a step.
+  virtual void collect_leftover(std::string_view name, Collection& collection) = 0;
 
   // Objects outside any transaction, for repairs and for the mark of a run. What these do survives
   // a power cut once persist() has returned.

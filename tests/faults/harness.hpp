@@ -18,8 +18,8 @@ void write_tree(aio::Os& os, const Path& root, const Tree& tree); // into an emp
 // `name` with each random id replaced by '#', so that runs can be compared.
 std::string without_ids(const std::string& name);
 std::multiset<std::string> names_in(const Tree& tree); // without their ids
-// The same, less the empty folder of a step. A deletion that is cut short just before its end
-// leaves one, and it stays, as nothing shows that it is not the user's.
+// The same, less the empty folder of a step. A power cut that loses a tombstone leaves one, and it
+// stays, as nothing then shows that it is not the user's.
 std::multiset<std::string> clearable_names_in(const Tree& tree);
 std::string listing(const Tree& tree, const std::multiset<std::string>& except = {});
 

@@ -86,7 +86,7 @@ TEST_CASE("no shard of a deleted step goes until the deletion has been synced", 
     REQUIRE(std::filesystem::exists(old_step));
     CHECK(read_tree(*aio::native_os(), old_step).size() == file_count);
   }
-  CHECK(collect_garbage(workspace.root(), false).files.size() == file_count);
+  CHECK(collect_garbage(workspace.root(), false).files.size() == file_count + 1); // a tombstone
   CHECK_FALSE(std::filesystem::exists(old_step));
 }
 

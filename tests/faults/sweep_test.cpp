@@ -215,7 +215,7 @@ private:
     const Ending again = attempt([&] { return scenario_.run_again(healthy()), Statistics{}; });
     findings_.expect(again.succeeded(), "the next run failed: " + again.describe());
     tree_ = workspace_.tree();
-    findings_.expect(clearable_names_in(tree_) == finished_names_,
+    findings_.expect(names_in(tree_) == finished_names_,
                      "litter after the next run:" + listing(tree_, finished_names_));
   }
 

@@ -63,9 +63,6 @@ def kill_at_random_moments_then_finish(example):
 
     killed, straight = dscheckpoint.Manager("killed"), dscheckpoint.Manager("straight")
     assert {info.status for info in killed.steps()} == {"complete"}
-    for folder in Path("killed").glob("step-*"):
-        if not any(folder.iterdir()):  # left by a kill at the very end of a deletion
-            folder.rmdir()
     assert steps_in("killed") == steps_in("straight")
     step, state = killed.restore_latest()
     assert_same((step, state), straight.restore_latest())

@@ -274,7 +274,7 @@ public:
       if (!collection.dry_run) remove_save(place_, save.id);
     }
   }
-  void collect_board(std::string_view, store::Collection&) override {} // boards are no objects
+  void collect_leftover(std::string_view, store::Collection&) override {} // it leaves none
 
   std::shared_ptr<store::ObjectWriter> create(std::string_view name, store::WriteHints) override {
     return std::make_shared<MemoryWriter>(place_ / name);

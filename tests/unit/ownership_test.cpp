@@ -1,4 +1,6 @@
 // A file is removed for what it holds, and never for its name alone.
+#include "format/names.hpp"
+#include "store/saves.hpp"
 #include "unit/common.hpp"
 
 namespace dscheckpoint::testing {
@@ -111,6 +113,20 @@ TEST_CASE("a user's empty folder with a step's name is kept, and is no step", "[
   run.clear_every_way();
   CHECK(fs::is_directory(run.manager.path_of(7)));
   CHECK(list_run(run.scratch.path()).size() == 1);
+}
+
+TEST_CASE("an empty step folder goes with its tombstone, if that is ours", "[ownership]") {
+  ClearedStep run;
+  const fs::path ours = run.scratch / format::tombstone_name({store::new_id(), 7});
+  const fs::path theirs = run.scratch / format::tombstone_name({std::string(uuid), 8});
+  for (const std::uint64_t step : {7, 8}) fs::create_directory(run.manager.path_of(step));
+  for (const fs::path& path : {ours, theirs}) write_file(path, "");
+  CHECK(collect_garbage(run.scratch.path(), true).files == std::vector{ours});
+  run.clear_every_way();
+  CHECK(!fs::exists(ours));
+  CHECK(!fs::exists(run.manager.path_of(7)));
+  CHECK(fs::exists(theirs));
+  CHECK(fs::is_directory(run.manager.path_of(8)));
 }
 
 TEST_CASE("a run does not take a user's folder for its marker", "[ownership]") {

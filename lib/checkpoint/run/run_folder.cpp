@@ -8,25 +8,11 @@
 #include "store/saves.hpp"
 
 #include <algorithm>
-#include <charconv>
 
 namespace dscheckpoint::checkpoint {
 namespace {
 
 constexpr std::string_view run_prefix = "run-";
-constexpr std::string_view step_prefix = "step-";
-constexpr std::size_t step_digits = 8;
-
-std::optional<std::uint64_t> parse_step_name(std::string_view name) {
-  if (!name.starts_with(step_prefix)) return std::nullopt;
-  name.remove_prefix(step_prefix.size());
-  if (name.size() < step_digits || (name.size() > step_digits && name[0] == '0'))
-    return std::nullopt;
-  std::uint64_t step = 0;
-  const char* end = name.data() + name.size();
-  const auto parsed = std::from_chars(name.data(), end, step);
-  return parsed.ec == std::errc() && parsed.ptr == end ? std::optional(step) : std::nullopt;
-}
 
 void mark_damaged(StepInfo& info, const aio::Path& path, std::string cause) {
   info.status = StepStatus::damaged;
@@ -63,19 +49,17 @@ bool saved_before(const Step& one, const Step& other) {
   return place(one) < place(other);
 }
 
-aio::Path RunFolder::path_of(std::uint64_t step) const {
-  return root_ / text("{}{:0{}}", step_prefix, step, step_digits);
-}
+aio::Path RunFolder::path_of(std::uint64_t step) const { return root_ / format::step_name(step); }
 
 RunFolder::Names RunFolder::read_names(aio::Context& context) const {
   Names names;
   for (const std::string& name : store::open(context, root_)->list()) {
     if (name.starts_with(run_prefix) && format::from_hex(name.substr(run_prefix.size()))) {
       names.run_ids.insert(name.substr(run_prefix.size()));
-    } else if (const std::optional<std::uint64_t> step = parse_step_name(name)) {
+    } else if (const std::optional<std::uint64_t> step = format::parse_step_name(name)) {
       names.steps.push_back(*step);
-    } else if (format::rendezvous_serial(name)) {
-      names.boards.push_back(name);
+    } else if (format::rendezvous_serial(name) || format::parse_tombstone_name(name)) {
+      names.leftovers.push_back(name);
     }
   }
   std::ranges::sort(names.steps);
@@ -96,10 +80,10 @@ std::string RunFolder::claim(aio::Context& context, Names& names) const {
   return id;
 }
 
-void RunFolder::collect_boards(aio::Context& context, const Names& names,
-                               store::Collection& collection) const {
+void RunFolder::collect_leftovers(aio::Context& context, const Names& names,
+                                  store::Collection& collection) const {
   const std::unique_ptr<store::Store> root = store::open(context, root_);
-  for (const std::string& name : names.boards) root->collect_board(name, collection);
+  for (const std::string& name : names.leftovers) root->collect_leftover(name, collection);
 }
 
 void RunFolder::forget_all_but(const Names& names) {
@@ -232,7 +216,7 @@ Garbage collect_garbage(const std::filesystem::path& root, bool dry_run, const I
   const checkpoint::RunFolder folder(store::locate(context, root));
   const checkpoint::RunFolder::Names names = folder.read_names(context);
   store::Collection collection{dry_run};
-  folder.collect_boards(context, names, collection);
+  folder.collect_leftovers(context, names, collection);
   for (const std::uint64_t step : names.steps) {
     store::open(context, folder.path_of(step))->collect_saves(collection);
   }

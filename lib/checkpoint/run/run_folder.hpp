@@ -25,8 +25,8 @@ class RunFolder {
 public:
   struct Names {
     std::set<std::string> run_ids;
-    std::vector<std::uint64_t> steps; // ascending
-    std::vector<std::string> boards;  // the note boards of groups that were resuming
+    std::vector<std::uint64_t> steps;   // ascending
+    std::vector<std::string> leftovers; // of resumes and deletions, which may still be running
   };
 
   explicit RunFolder(aio::Path root) : root_(std::move(root)) {}
@@ -37,8 +37,8 @@ public:
   [[nodiscard]] Names read_names(aio::Context& context) const;
   // The run's id. A new one is made durable, and added to `names`.
   std::string claim(aio::Context& context, Names& names) const;
-  void collect_boards(aio::Context& context, const Names& names,
-                      store::Collection& collection) const;
+  void collect_leftovers(aio::Context& context, const Names& names,
+                         store::Collection& collection) const;
 
   // None if that name is no step: it is gone, or holds nothing that a save wrote.
   [[nodiscard]] std::optional<Step> describe(aio::Context& context, const Names& names,

@@ -37,7 +37,7 @@ std::string StepCache::update(aio::Context& context, std::uint64_t step,
   for (const auto& [round, number] : settled) due.push_back(number);
 
   store::Collection collection{.spared = spared};
-  folder_.collect_boards(context, names_, collection);
+  folder_.collect_leftovers(context, names_, collection);
   for (const std::uint64_t number : due) {
     refresh(context, number);
     const Step* found = find(number);

@@ -86,8 +86,8 @@ public:
     collect_folder(context_, directory_, collection);
   }
 
-  void collect_board(std::string_view name, Collection& collection) override {
-    collect_rendezvous(context_, path_of(name), collection);
+  void collect_leftover(std::string_view name, Collection& collection) override {
+    store::collect_leftover(context_, path_of(name), collection);
   }
 
   std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) override {

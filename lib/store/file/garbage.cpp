@@ -1,10 +1,13 @@
 #include "store/file/garbage.hpp"
 
+#include "aio/file.hpp"
 #include "aio/paths.hpp"
 #include "base/text.hpp"
 #include "format/names.hpp"
 #include "store/file/clearing.hpp"
 #include "store/file/rendezvous_folder.hpp"
+
+#include <algorithm>
 
 namespace dscheckpoint::store {
 namespace {
@@ -50,18 +53,43 @@ bool is_folder(aio::Context& context, const Path& path) {
   return status && status->type == aio::FileType::directory;
 }
 
-} // namespace
+// Returns false if an empty folder stays.
+bool remove_if_empty(aio::Context& context, const Path& directory) {
+  return aio::discard_directory(context, directory) || !is_folder(context, directory) ||
+         !aio::list_directory(context, directory).empty();
+}
 
-void delete_from_folder(aio::Context& context, const Path& directory) {
-  const Stored stored = open_stored(context, directory);
-  const Path manifest = manifest_path(directory);
-  const Path marker = directory / format::marker_name(stored.manifest.id, format::Role::dead);
-  // Shards of a replaced generation, left by a kill, would later look like a lost checkpoint.
-  clear_replaced(context, directory, stored.manifest.id, stored.seal);
-  aio::check(aio::rename_path(context, manifest, marker, true), manifest);
-  remove_dead_shards(context, directory);
-  clear_abandoned(context, directory, {});
-  aio::discard_directory(context, directory);
+// Runs `clear`, and removes the folder if that leaves it empty. An empty folder may be the user's,
+// so until a step's folder is gone, a tombstone beside it shows that it is ours.
+void clear_and_remove(aio::Context& context, const Path& directory,
+                      const std::function<void()>& clear) {
+  std::optional<Path> tombstone;
+  if (const auto step = format::parse_step_name(to_utf8(directory.filename()))) {
+    tidying(context, [&] {
+      const Path path =
+          aio::parent_directory(directory) / format::tombstone_name({new_id(), *step});
+      aio::File file(context, path, aio::Access::create);
+      tombstone = path;
+      file.close();
+    });
+  }
+  clear();
+  if (remove_if_empty(context, directory) && tombstone) aio::discard_file(context, *tombstone);
+}
+
+void collect_tombstone(aio::Context& context, const Path& path, const format::Tombstone& tombstone,
+                       Collection& collection) {
+  const auto status = aio::status_if_present(context, path, aio::Links::keep);
+  if (!has_check_digits(tombstone.id) || !status || status->type != aio::FileType::regular ||
+      status->size_bytes != 0) {
+    return;
+  }
+  const Path directory = aio::parent_directory(path) / format::step_name(tombstone.step);
+  if (!collection.dry_run) {
+    if (is_folder(context, directory) && !remove_if_empty(context, directory)) return;
+    if (!aio::discard_file(context, path)) return;
+  }
+  collection.garbage.files.push_back(path);
 }
 
 void collect_rendezvous(aio::Context& context, const Path& path, Collection& collection) {
@@ -82,29 +110,50 @@ void collect_rendezvous(aio::Context& context, const Path& path, Collection& col
   });
 }
 
+} // namespace
+
+void delete_from_folder(aio::Context& context, const Path& directory) {
+  const Stored stored = open_stored(context, directory);
+  const Path manifest = manifest_path(directory);
+  const Path marker = directory / format::marker_name(stored.manifest.id, format::Role::dead);
+  // Shards of a replaced generation, left by a kill, would later look like a lost checkpoint.
+  clear_replaced(context, directory, stored.manifest.id, stored.seal);
+  aio::check(aio::rename_path(context, manifest, marker, true), manifest);
+  remove_dead_shards(context, directory);
+  clear_and_remove(context, directory, [&] { clear_abandoned(context, directory, {}); });
+}
+
+void collect_leftover(aio::Context& context, const Path& path, Collection& collection) {
+  const auto tombstone = format::parse_tombstone_name(to_utf8(path.filename()));
+  if (!tombstone) return collect_rendezvous(context, path, collection);
+  tidying(context, [&] { collect_tombstone(context, path, *tombstone, collection); });
+}
+
 void collect_folder(aio::Context& context, const Path& directory, Collection& collection) {
   Garbage& garbage = collection.garbage;
   tidying(context, [&] {
     if (!is_folder(context, directory)) return;
-    const std::size_t count_before = garbage.files.size();
     const std::map<std::string, SaveFiles> saves = list_saves(context, directory);
-    for (const auto& save : saves) {
-      for (const std::string& name : save.second.boards)
-        collect_rendezvous(context, directory / name, collection);
-    }
     const std::map<Path, std::uint64_t> sizes = find_garbage(context, directory, saves);
-    if (!collection.dry_run && !sizes.empty()) {
-      remove_dead_shards(context, directory);
-      clear_abandoned(context, directory, {}, collection.spared);
-    }
-    for (const auto& [path, size] : sizes) {
-      if (!collection.dry_run && aio::status_if_present(context, path)) continue;
-      garbage.files.push_back(path);
-      garbage.size_bytes += size;
-    }
-    // A folder that was empty already may be the user's.
-    if (!collection.dry_run && garbage.files.size() > count_before)
-      aio::discard_directory(context, directory);
+    const auto collect = [&] {
+      for (const auto& save : saves) {
+        for (const std::string& name : save.second.boards)
+          collect_rendezvous(context, directory / name, collection);
+      }
+      if (!collection.dry_run && !sizes.empty()) {
+        remove_dead_shards(context, directory);
+        clear_abandoned(context, directory, {}, collection.spared);
+      }
+      for (const auto& [path, size] : sizes) {
+        if (!collection.dry_run && aio::status_if_present(context, path)) continue;
+        garbage.files.push_back(path);
+        garbage.size_bytes += size;
+      }
+    };
+    const bool has_boards =
+        std::ranges::any_of(saves, [](const auto& save) { return !save.second.boards.empty(); });
+    if (collection.dry_run || (sizes.empty() && !has_boards)) return collect();
+    clear_and_remove(context, directory, collect);
   });
 }
 

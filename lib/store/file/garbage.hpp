@@ -1,4 +1,4 @@
-// Store::delete_checkpoint(), collect_saves() and collect_board(), for a folder.
+// Store::delete_checkpoint(), collect_saves() and collect_leftover(), for a folder.
 #pragma once
 
 #include "store/store.hpp"
@@ -7,6 +7,6 @@ namespace dscheckpoint::store {
 
 void delete_from_folder(aio::Context& context, const Path& directory);
 void collect_folder(aio::Context& context, const Path& directory, Collection& collection);
-void collect_rendezvous(aio::Context& context, const Path& path, Collection& collection);
+void collect_leftover(aio::Context& context, const Path& path, Collection& collection);
 
 } // namespace dscheckpoint::store
