@@ -14,8 +14,13 @@ std::byte* map_pages(std::size_t size_bytes);
 void unmap_pages(std::byte* data, std::size_t size_bytes);
 int lock_pages(std::byte* data, std::size_t size_bytes); // an OS code, or 0
 
+inline constexpr std::size_t huge_page_bytes = std::size_t{2} << 20;
+
 // Asks for huge pages behind fresh memory that is about to be filled. Only speed depends on it.
 void prefer_huge_pages(void* data, std::size_t size_bytes);
+// Puts one huge page behind an aligned range of such memory in which a few pages are in use, and
+// keeps their content. Returns false if the OS cannot, so that it is no use to ask for more.
+bool merge_into_huge_page(void* data);
 // Maps such memory in one call, where touching it would take a fault for each page.
 void prefault(void* data, std::size_t size_bytes);
 // This process's share of the machine's memory, or of the tightest limit on it. The ranks of a job

@@ -2,6 +2,7 @@
 // takes raw addresses, whose owners the package keeps alive.
 #pragma once
 
+#include "aio/fresh_memory.hpp"
 #include "dscheckpoint/dscheckpoint.hpp"
 #include "python/native/gil.hpp"
 
@@ -20,8 +21,9 @@ namespace nb = nanobind;
 // `memory` is an address, an (address, element size, shape, strides in bytes) tuple, or a function
 // of (offset, address, size) that moves those bytes itself. Such a function is only borrowed.
 Data data_from(nb::handle memory, std::uint64_t size_bytes);
-// For a target it may also be [address], for memory that has never been touched.
-Target target_from(nb::handle memory, std::uint64_t size_bytes);
+// For a target it may also be [address], for memory that has never been touched; that joins
+// `fresh`.
+Target target_from(nb::handle memory, std::uint64_t size_bytes, aio::FreshMemory& fresh);
 
 // Raises a pending KeyboardInterrupt. The caller does not hold the GIL.
 void check_signals();

@@ -1,7 +1,6 @@
 // The module itself, and the conversions of memory, results and errors.
 #include "python/native/binding.hpp"
 
-#include "aio/system.hpp"
 #include "base/failure.hpp"
 
 #include <cstdio>
@@ -38,19 +37,19 @@ private:
   nb::handle move_;
 };
 
-// Memory that was just allocated, and whose page faults would cost more than the copy.
-class FreshMemory final : public Sink {
+class FreshArray final : public Sink {
 public:
-  FreshMemory(void* data, std::size_t size_bytes) : data_(static_cast<std::byte*>(data)) {
-    aio::prefer_huge_pages(data, size_bytes);
+  FreshArray(aio::FreshMemory& memory, void* data, std::size_t size_bytes)
+      : memory_(memory), data_(static_cast<std::byte*>(data)) {
+    memory.add({data_, size_bytes});
   }
 
   void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
-    if (bytes.size() >= 4 * limits::page_bytes) aio::prefault(data_ + offset, bytes.size());
-    std::memcpy(data_ + offset, bytes.data(), bytes.size());
+    memory_.write(data_ + offset, bytes);
   }
 
 private:
+  aio::FreshMemory& memory_;
   std::byte* data_;
 };
 
@@ -107,9 +106,9 @@ Data data_from(nb::handle memory, std::uint64_t size_bytes) {
   return view_from<Data>(memory, size_bytes);
 }
 
-Target target_from(nb::handle memory, std::uint64_t size_bytes) {
+Target target_from(nb::handle memory, std::uint64_t size_bytes, aio::FreshMemory& fresh) {
   if (nb::isinstance<nb::list>(memory)) {
-    return {std::make_shared<FreshMemory>(address_in(memory[0]), size_bytes), 0, size_bytes};
+    return {std::make_shared<FreshArray>(fresh, address_in(memory[0]), size_bytes), 0, size_bytes};
   }
   return view_from<Target>(memory, size_bytes);
 }

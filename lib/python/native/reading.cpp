@@ -26,12 +26,13 @@ nb::list tensor_names(const Reader& reader) {
 
 // Each request is (name, memory, size in bytes, None or (start, shape)).
 void read_tensors(const Reader& reader, const nb::list& requests) {
+  aio::FreshMemory fresh;
   std::vector<TensorRead> reads;
   reads.reserve(requests.size());
   for (const nb::handle request : requests) {
     TensorRead& read = reads.emplace_back();
     read.name = nb::cast<std::string>(request[0]);
-    read.target = target_from(request[1], nb::cast<std::uint64_t>(request[2]));
+    read.target = target_from(request[1], nb::cast<std::uint64_t>(request[2]), fresh);
     const nb::object slice = request[3];
     if (!slice.is_none()) read.slice = Box{nb::cast<Shape>(slice[0]), nb::cast<Shape>(slice[1])};
   }

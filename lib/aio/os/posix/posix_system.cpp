@@ -12,19 +12,26 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cerrno>
+#include <fstream>
 #include <random>
 
 namespace dscheckpoint::aio {
 namespace {
 
-constexpr std::size_t huge_page_bytes = std::size_t{2} << 20;
-
 bool wants_huge_pages(std::size_t size_bytes) { return size_bytes >= huge_page_bytes / 2; }
 
 std::size_t mapped_size(std::size_t size_bytes) {
   return round_up(size_bytes, wants_huge_pages(size_bytes) ? huge_page_bytes : limits::page_bytes);
+}
+
+// The kernel merges pages on request even where the administrator has switched huge pages off.
+bool allows_huge_pages() {
+  std::string setting;
+  std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), setting);
+  return !setting.empty() && setting.find("[never]") == setting.npos;
 }
 
 } // namespace
@@ -64,6 +71,18 @@ void prefer_huge_pages(void* data, std::size_t size_bytes) {
   if (size_bytes < head + huge_page_bytes) return;
   ::madvise(static_cast<std::byte*>(data) + head, round_down(size_bytes - head, huge_page_bytes),
             MADV_HUGEPAGE);
+}
+
+bool merge_into_huge_page(void* data) {
+  constexpr int collapse = 25;             // MADV_COLLAPSE, from Linux 6.1
+  static std::atomic<bool> allowed{false}; // as in usable_cores()
+  if (!allowed) allowed = os_page_bytes() == limits::page_bytes && allows_huge_pages();
+  std::array<unsigned char, huge_page_bytes / limits::page_bytes> present{};
+  if (!allowed || ::mincore(data, huge_page_bytes, present.data()) != 0) return allowed;
+  // Memory that the allocator has used before would only be copied.
+  const auto count = std::ranges::count_if(present, [](unsigned char page) { return page & 1U; });
+  if (count > std::ssize(present) / 4) return true;
+  return ::madvise(data, huge_page_bytes, collapse) == 0 || errno != ENOMEM;
 }
 
 void prefault(void* data, std::size_t size_bytes) {

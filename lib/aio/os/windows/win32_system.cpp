@@ -34,6 +34,8 @@ int lock_pages(std::byte* data, std::size_t size_bytes) {
 // Large pages need a privilege, and cannot be had for memory that is already allocated.
 void prefer_huge_pages(void* /*data*/, std::size_t /*size_bytes*/) {}
 
+bool merge_into_huge_page(void* /*data*/) { return false; }
+
 // No call maps pages that have never been touched.
 void prefault(void* /*data*/, std::size_t /*size_bytes*/) {}
 
