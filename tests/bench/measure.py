@@ -1,5 +1,6 @@
 """Taking turns, timing, and medians of ratios."""
 
+import ctypes
 import gc
 import mmap
 import os
@@ -36,6 +37,7 @@ def remove(path):
 
 def wake_memory(size_bytes):
     """A hypervisor may take back pages that lie free, and charge their next user for that."""
+    ctypes.CDLL(None).malloc_trim(0)  # so that new tensors get new pages, as in a new process
     with mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
         memory[:: mmap.PAGESIZE] = bytes(len(range(0, size_bytes, mmap.PAGESIZE)))
@@ -47,6 +49,26 @@ def timed(work):
     start = time.perf_counter()
     result = work()
     return time.perf_counter() - start, result
+
+
+def counted(seconds, key, work):
+    """`work`, made to add the processor time of each call to seconds[key]."""
+
+    def run(*arguments):
+        start = time.process_time()
+        result = work(*arguments)
+        seconds.setdefault(key, []).append(time.process_time() - start)
+        return result
+
+    return run
+
+
+def show_busy(times, processor):
+    """Near 1, the cores are the limit and not the storage."""
+    cores = len(os.sched_getaffinity(0))
+    for key, used in processor.items():
+        shares = [each / cores / wall for each, wall in zip(used, times[key], strict=True)]
+        show(f"share of the cores that is busy: {', '.join(key)}", shares)
 
 
 def take_turns(contenders, rounds):

@@ -6,19 +6,22 @@ import dscheckpoint
 from cli.program import Program
 
 from . import data
-from .measure import ratios, remove, show, show_rates, take_turns, timed
+from .measure import counted, ratios, remove, show, show_busy, show_rates, take_turns, timed
 from .peers import contender
 from .suites import weights
 
 
 def parity(folder, rounds):
     state = weights()
+    processor = {}
 
     def saving(compress, share):
         def save(state, path):
             return dscheckpoint.save(state, path, compress=compress, parity=share)
 
-        return contender(folder / "a", state, save)
+        return contender(
+            folder / "a", state, counted(processor, (f"{compress}, {share}", "save"), save)
+        )
 
     contenders = {
         f"{compress}, {share}": saving(compress, share)
@@ -30,6 +33,7 @@ def parity(folder, rounds):
     for compress in ("auto", "none"):
         slower = ratios(times, (f"{compress}, 0%", "save"), (f"{compress}, 2%", "save"))
         show(f"time with parity / without: {compress}", slower, at_most=1.1)
+    show_busy(times, processor)
 
     dscheckpoint.save(state, folder / "a", parity="2%")
     program = Program(os.environ["DSCHECKPOINT_CLI"])

@@ -45,7 +45,7 @@ def contender(path, state, save, load=None, **more):
     def contend():
         wake_memory(size_of(state))
         times = {"save": timed(lambda: save(state, path))[0]}
-        for measure, read in ({"load": load} if load else {}).items() | more.items():
+        for measure, read in (({"load": load} if load else {}) | more).items():
             evict(path)
             wake_memory(2 * size_of(state))
             times[measure], loaded = timed(lambda read=read: read(path))

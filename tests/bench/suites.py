@@ -4,7 +4,6 @@ import functools
 import os
 import random
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ from cli.files import write_sparse_safetensors
 from cli.program import Program
 
 from . import data, peers
-from .measure import evict, ratios, remove, show, show_rates, take_turns, timed
+from .measure import counted, evict, ratios, remove, show, show_busy, show_rates, take_turns, timed
 from .peers import contender, save_ours
 
 OURS = "dscheckpoint"
@@ -34,18 +33,11 @@ def engine(folder, rounds):
 
     processor = {}
 
-    def counted(key, work):
-        def run(*arguments):
-            start = time.process_time()
-            result = work(*arguments)
-            processor.setdefault(key, []).append(time.process_time() - start)
-            return result
-
-        return run
-
     def ours(compress, **more):
-        save = counted((compress, "save"), save_ours(compress))
-        load = counted((compress, "load"), lambda path: dscheckpoint.load(path, into=warm))
+        save = counted(processor, (compress, "save"), save_ours(compress))
+        load = counted(
+            processor, (compress, "load"), lambda path: dscheckpoint.load(path, into=warm)
+        )
         return contender(folder / compress, state, save, load, **more)
 
     contenders = {
@@ -64,13 +56,22 @@ def engine(folder, rounds):
         costs = ratios(processor, ("none", measure), ("auto", measure))
         show(f"processor time of a {measure}: auto / none", costs, at_most=limit)
         show(f"processor seconds of a {measure}: auto", processor["auto", measure])
+    show_busy(times, processor)
 
 
 def training(folder, rounds):
     """Weights and Adam state, against every peer. Returns the rates, for the chart."""
     state = training_state()
+    warm = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
+    processor = {}
+    ours = {
+        "save": save_ours("auto"),
+        "load": dscheckpoint.load,
+        "into": lambda path: dscheckpoint.load(path, into=warm),
+    }
+    ours = {measure: counted(processor, (OURS, measure), work) for measure, work in ours.items()}
     contenders = {
-        OURS: contender(folder / "ours", state, save_ours("auto"), dscheckpoint.load),
+        OURS: contender(folder / "ours", state, **ours),
         "fio": peers.fio(folder / "fio", data.size_of(state)),
         "safetensors": contender(
             folder / "file.safetensors", state, peers.save_safetensors, peers.load_safetensors
@@ -88,6 +89,9 @@ def training(folder, rounds):
     for measure, wanted in targets.items():
         for peer in list(contenders)[1:]:
             versus(times, measure, peer, wanted.get(peer))
+    for peer in targets["load"]:  # which read into memory that they already have
+        versus(times, "into", peer, None, OURS, "load")
+    show_busy(times, processor)
     return rates
 
 
@@ -107,7 +111,7 @@ def tmpfs(_folder, rounds):
     versus(times, "save", "none", 0.95, "auto")
 
 
-def size(_folder, rounds):
+def size(folder, rounds):
     """Size and speed of the codec, against ZipNN. Ours also checksums and writes to tmpfs."""
     if not hasattr(torch.jit, "script"):  # ZipNN wants it, but only for its lossy modes
         torch.jit.script = lambda function: function
@@ -135,7 +139,9 @@ def size(_folder, rounds):
         show_rates(f"The codec on {title}", times, total)
         theirs = 100 * sizes["ZipNN"] / total
         show("size in %: ZipNN", [theirs])
-        show(f"size in %: {OURS}", [100 * sizes[OURS] / total], at_most=round(theirs + 0.5, 2))
+        default = dscheckpoint.save(state, folder / "a", overwrite=True).stored_bytes
+        show(f"size in %: {OURS}", [100 * default / total], at_most=round(theirs + 1, 2))
+        show("size in %: with zstd", [100 * sizes[OURS] / total], at_most=round(theirs + 0.5, 2))
         versus(times, "save", "ZipNN")
         versus(times, "load", "ZipNN")
 
