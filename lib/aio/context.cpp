@@ -115,7 +115,11 @@ Context::Staffing Context::staffing(std::uint64_t job_count, std::size_t buffer_
                      buffers - std::min(buffers, scratch_buffers * workers));
   }
   depth = std::max<std::uint64_t>(1, std::min(depth / workers, job_count));
-  return {static_cast<unsigned>(workers), static_cast<unsigned>(depth)};
+  // More buffers cost time to map, which only a long job wins back.
+  const bool is_long = options_.queue_depth == 0 && job_count >= 8 * buffers;
+  const std::uint64_t turns = is_long ? std::max<std::uint64_t>(1, buffers / (workers * depth)) : 1;
+  return {static_cast<unsigned>(workers), static_cast<unsigned>(depth),
+          static_cast<unsigned>(turns)};
 }
 
 std::unique_ptr<Queue> Context::make_queue(unsigned depth) {

@@ -48,6 +48,7 @@ public:
   struct Staffing {
     unsigned workers;
     unsigned depth;
+    unsigned turns; // for a channel that reads
   };
   [[nodiscard]] Staffing staffing(std::uint64_t job_count, std::size_t buffer_bytes) const;
 

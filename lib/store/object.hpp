@@ -56,12 +56,14 @@ struct WriteHints {
 // place. It is destroyed before the Store or Transaction that made it.
 class ObjectWriter {
 public:
-  using Fill = std::function<void(std::uint64_t offset, std::span<std::byte> out)>;
+  using OnPlaced = std::function<void(std::uint64_t offset)>;
 
   virtual ~ObjectWriter() = default;
-  virtual std::uint64_t append(std::span<const std::byte> bytes) = 0; // returns the offset
-  // Appends at most a block, which `fill` makes in place. If that throws, the object is lost.
-  virtual void append_filled(std::size_t size_bytes, const Fill& fill) = 0;
+  // Returns the offset. `on_placed` hears it before the write of any of these bytes can fail.
+  virtual std::uint64_t append(std::span<const std::byte> bytes, const OnPlaced& on_placed) = 0;
+  std::uint64_t append(std::span<const std::byte> bytes) {
+    return append(bytes, [](std::uint64_t /*offset*/) {});
+  }
   // With no append under way. Only when it returns is the content whole and durable.
   virtual void finish() = 0;
   // Whether appended bytes are waiting for the storage, so that it is the bottleneck.

@@ -93,16 +93,11 @@ class MemoryWriter final : public store::ObjectWriter {
 public:
   explicit MemoryWriter(Path path) : path_(std::move(path)) {}
 
-  std::uint64_t append(std::span<const std::byte> bytes) override {
+  std::uint64_t append(std::span<const std::byte> bytes, const OnPlaced& on_placed) override {
     const std::lock_guard lock(mutex_);
+    on_placed(content_.size());
     content_.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
     return content_.size() - bytes.size();
-  }
-  void append_filled(std::size_t size_bytes, const Fill& fill) override {
-    const std::lock_guard lock(mutex_);
-    const std::size_t offset = content_.size();
-    content_.resize(offset + size_bytes);
-    fill(offset, std::as_writable_bytes(std::span(content_)).subspan(offset));
   }
   void finish() override { bucket().put(path_, std::make_shared<std::string>(content_), false); }
 
@@ -230,7 +225,8 @@ public:
     const Bytes bytes = bucket().get(place_ / name);
     return bytes ? std::make_shared<MemoryObject>(place_ / name, bytes) : nullptr;
   }
-  std::unique_ptr<store::Channel> make_channel(unsigned, std::size_t buffer_bytes) override {
+  std::unique_ptr<store::Channel> make_channel(unsigned, std::size_t buffer_bytes,
+                                               unsigned) override {
     return std::make_unique<MemoryChannel>(buffer_bytes);
   }
 

@@ -89,10 +89,7 @@ TEST_CASE("Appends from several threads tile an object", "[store][concurrent]") 
     Placed placed;
     for (std::uint64_t i = 0; i < 12; ++i) {
       const std::string block = random_bytes((1 + i % 3 * 100) * page, seed + i);
-      out->append_filled(block.size(), [&](std::uint64_t offset, std::span<std::byte> place) {
-        std::memcpy(place.data(), block.data(), place.size());
-        placed[offset] = block;
-      });
+      out->append(bytes_of(block), [&](std::uint64_t offset) { placed[offset] = block; });
     }
     const std::string large = random_bytes(900 * page, seed);
     placed[out->append(bytes_of(large))] = large;
@@ -112,7 +109,7 @@ TEST_CASE("Appends from several threads tile an object", "[store][concurrent]") 
   CHECK(same(at.get(name), whole));
 
   const auto object = at.place->open(name, {.bulk = true});
-  const auto channel = at.place->make_channel(2, page);
+  const auto channel = at.place->make_channel(2, page, 2);
   std::string second_page;
   std::optional<Fault> past_end;
   channel->read(object, page, channel->acquire(), [&](const auto& outcome) {

@@ -1,6 +1,7 @@
 // Data and Target, and their strided forms.
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "base/stream_copy.hpp"
 #include "base/text.hpp"
 #include "checkpoint/read/expansion.hpp"
 #include "dscheckpoint/reader.hpp"
@@ -158,7 +159,7 @@ void Target::write(std::uint64_t offset, std::span<const std::byte> bytes) const
   if (bytes.empty()) return;
   if (sink_) return sink_->write(offset_ + offset, bytes);
   if (memory_ == nullptr) refuse("the target to fill is a null pointer");
-  std::memcpy(memory_ + offset, bytes.data(), bytes.size());
+  stream_copy(bytes, memory_ + offset);
 }
 
 } // namespace dscheckpoint

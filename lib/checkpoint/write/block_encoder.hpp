@@ -15,8 +15,8 @@ public:
   void write(const PlannedBlock& block, std::size_t index, ShardOutput& output);
 
 private:
-  [[nodiscard]] format::BlockEntry gather(const PlannedBlock& block,
-                                          std::span<std::byte> buffer) const;
+  // From `gathered_` to `encoded_`. Returns false, with `entry` as it was, if that does not pay.
+  bool encode(DType dtype, format::BlockEntry& entry);
 
   const BlockPlan& block_plan_;
   Compression compression_;

@@ -45,26 +45,23 @@ std::vector<std::size_t> ShardOutput::blocks_lost_by(const Fault& fault) {
   return lost;
 }
 
-void ShardOutput::add(std::size_t index, std::size_t padded_bytes, const Fill& fill) {
-  writer_->append_filled(padded_bytes, [&](std::uint64_t offset, std::span<std::byte> out) {
-    format::BlockEntry entry = fill(out);
+void ShardOutput::add(std::size_t index, format::BlockEntry entry,
+                      std::span<const std::byte> stored) {
+  writer_->append(stored, [&](std::uint64_t offset) {
     entry.file_offset = offset;
-    if (parity_) parity_->coder.add(offset, out);
     const std::lock_guard lock(mutex_);
     table_.blocks[index] = entry;
   });
+  if (parity_) parity_->coder.add(entry.file_offset, stored);
 }
 
 ShardInfo ShardOutput::finish() {
   const aio::Buffer table(format::table_bytes(table_.blocks.size()));
   format::encode_table(table_, table.bytes());
-  {
+  const std::uint64_t offset = writer_->append(table.bytes(), [&](std::uint64_t place) {
     const std::lock_guard lock(mutex_);
-    table_offset_ = format::shard_header_bytes;
-    for (const format::BlockEntry& block : table_.blocks)
-      table_offset_ += round_up(block.stored_bytes);
-  }
-  const std::uint64_t offset = writer_->append(table.bytes());
+    table_offset_ = place;
+  });
   ShardInfo info{name_, offset + table.size(), table_.blocks.size(),
                  format::checksum(table.bytes())};
   info.tiered = std::ranges::find(table_.blocks, format::Codec::tiered,

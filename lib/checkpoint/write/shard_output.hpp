@@ -22,9 +22,8 @@ public:
   // Creates the object, and appends its header.
   ShardOutput(const Destination& destination, const PlannedShard& blocks, Settings settings);
 
-  // Appends the block with this index. `fill` makes its padded bytes, and returns its entry.
-  using Fill = std::function<format::BlockEntry(std::span<std::byte> out)>;
-  void add(std::size_t index, std::size_t padded_bytes, const Fill& fill);
+  // Appends the padded bytes of the block with this index.
+  void add(std::size_t index, format::BlockEntry entry, std::span<const std::byte> stored);
   [[nodiscard]] bool has_backlog() const { return writer_->has_backlog(); }
   ShardInfo finish(); // once every block has been added
 

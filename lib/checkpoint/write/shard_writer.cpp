@@ -48,8 +48,9 @@ public:
     const bool in_lanes = traits_.serial_writes && options_.parity == 0;
     const unsigned lanes = in_lanes ? staffing.workers : 1;
     depth_ = staffing.depth * staffing.workers / lanes;
-    // Where a write is a copy, what is written soon after it is made is still in the cache.
-    if (traits_.in_memory && context_.options().queue_depth == 0) depth_ = std::min(depth_, 2U);
+    // Where a write is a copy, the worker that has the block in its cache does it fastest.
+    const IoOptions& io = context_.options();
+    if (traits_.in_memory && io.queue_depth == 0 && io.backend == Backend::automatic) depth_ = 0;
     const std::uint64_t output_bytes =
         std::min(largest_bytes_, depth_ * std::uint64_t{block_bytes});
     free_outputs_ =

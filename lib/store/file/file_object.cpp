@@ -46,18 +46,11 @@ public:
   PlainWriter(aio::Context& context, const Path& path, bool bulk)
       : file_(context, path, aio::Access::create, caching_for(bulk)) {}
 
-  std::uint64_t append(std::span<const std::byte> bytes) override {
+  std::uint64_t append(std::span<const std::byte> bytes, const OnPlaced& on_placed) override {
     const std::lock_guard lock(mutex_);
+    on_placed(end_);
     file_.write(end_, bytes);
     return std::exchange(end_, end_ + bytes.size());
-  }
-
-  void append_filled(std::size_t size_bytes, const Fill& fill) override {
-    const aio::Buffer buffer(size_bytes);
-    const std::lock_guard lock(mutex_);
-    fill(end_, buffer.bytes());
-    file_.write(end_, buffer.bytes());
-    end_ += size_bytes;
   }
 
   void finish() override {
@@ -73,8 +66,8 @@ private:
 
 class FileChannel final : public Channel {
 public:
-  FileChannel(aio::Context& context, unsigned depth, std::size_t buffer_bytes)
-      : channel_(context, depth, buffer_bytes) {}
+  FileChannel(aio::Context& context, unsigned depth, std::size_t buffer_bytes, unsigned turns)
+      : channel_(context, depth, buffer_bytes, turns) {}
 
   std::span<std::byte> acquire() override { return channel_.acquire(); }
 
@@ -122,8 +115,8 @@ std::shared_ptr<ObjectWriter> create_file(aio::Context& context, const Path& pat
 }
 
 std::unique_ptr<Channel> make_file_channel(aio::Context& context, unsigned depth,
-                                           std::size_t buffer_bytes) {
-  return std::make_unique<FileChannel>(context, depth, buffer_bytes);
+                                           std::size_t buffer_bytes, unsigned turns) {
+  return std::make_unique<FileChannel>(context, depth, buffer_bytes, turns);
 }
 
 } // namespace dscheckpoint::store

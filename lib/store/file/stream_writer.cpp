@@ -3,9 +3,9 @@
 #include "aio/threads.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "base/stream_copy.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 namespace dscheckpoint::store {
 namespace {
@@ -33,10 +33,9 @@ StreamWriter::StreamWriter(aio::Context& context, const Path& path, WriteHints h
       file_(std::make_shared<aio::File>(context, path, aio::Access::create, aio::Caching::direct)),
       reserved_(hints_.most_bytes > 0 && !volume.in_memory &&
                 file_->reserve(hints_.most_bytes, hints_.exact)),
-      block_bytes_(context.options().block_size_bytes),
       chunk_bytes_(chunk_bytes_for(context.options(), volume)),
-      chunks_(ring_chunks(hints_, block_bytes_, chunk_bytes_)),
-      ring_(chunks_.size() * chunk_bytes_ + block_bytes_), one_at_a_time_(volume.user_space) {
+      chunks_(ring_chunks(hints_, context.options().block_size_bytes, chunk_bytes_)),
+      ring_(chunks_.size() * chunk_bytes_), one_at_a_time_(volume.user_space) {
   context.lock_if_asked(ring_);
   thread_ = aio::start_thread([this] {
     try {
@@ -58,39 +57,27 @@ void StreamWriter::stop() {
   if (thread_.joinable()) thread_.join();
 }
 
-std::uint64_t StreamWriter::append(std::span<const std::byte> bytes) {
+std::uint64_t StreamWriter::append(std::span<const std::byte> bytes, const OnPlaced& on_placed) {
   const std::uint64_t start = end_.fetch_add(bytes.size());
-  for (std::size_t at = 0; at < bytes.size(); at += block_bytes_) {
-    fill_range(start + at, std::min(block_bytes_, bytes.size() - at),
-               [&](std::uint64_t /*offset*/, std::span<std::byte> out) {
-                 std::memcpy(out.data(), &bytes[at], out.size());
-               });
+  on_placed(start);
+  for (std::size_t done = 0; done < bytes.size();) {
+    const std::uint64_t offset = start + done;
+    const std::size_t size = std::min(bytes.size() - done, chunk_bytes_ - offset % chunk_bytes_);
+    put(offset, bytes.subspan(done, size));
+    done += size;
   }
   return start;
 }
 
-void StreamWriter::append_filled(std::size_t size_bytes, const Fill& fill) {
-  check_limit("the size of an append", size_bytes, block_bytes_);
-  fill_range(end_.fetch_add(size_bytes), size_bytes, fill);
-}
-
-void StreamWriter::fill_range(std::uint64_t offset, std::size_t size_bytes, const Fill& fill) {
-  const std::size_t ring_bytes = chunks_.size() * chunk_bytes_;
+// The bytes lie within one chunk.
+void StreamWriter::put(std::uint64_t offset, std::span<const std::byte> bytes) {
+  const std::uint64_t number = offset / chunk_bytes_;
   std::unique_lock lock(mutex_);
-  wait_until(lock,
-             [&] { return offset + size_bytes <= written_count_ * chunk_bytes_ + ring_bytes; });
+  wait_until(lock, [&] { return number < written_count_ + chunks_.size(); });
   lock.unlock();
-  const std::size_t place = offset % ring_bytes;
-  fill(offset, ring_.bytes().subspan(place, size_bytes));
-  if (place + size_bytes > ring_bytes) {
-    std::memcpy(ring_.data(), ring_.data() + ring_bytes, place + size_bytes - ring_bytes);
-  }
+  stream_copy(bytes, ring_.data() + offset % ring_.size());
   lock.lock();
-  for (std::uint64_t at = offset, end = offset + size_bytes; at < end;) {
-    const std::size_t part = std::min(end - at, chunk_bytes_ - at % chunk_bytes_);
-    chunk(at / chunk_bytes_).filled_bytes += part;
-    at += part;
-  }
+  chunk(number).filled_bytes += bytes.size();
   const std::uint64_t before = full_count_;
   while (full_count_ < written_count_ + chunks_.size() &&
          chunk(full_count_).filled_bytes == chunk_bytes_) {
@@ -99,7 +86,7 @@ void StreamWriter::fill_range(std::uint64_t offset, std::size_t size_bytes, cons
   if (full_count_ > before) work_came_.notify_one();
 }
 
-// If another thread's `fill` has thrown, only the end of the whole operation ends the wait.
+// If another thread's append has thrown, only the end of the whole operation ends the wait.
 void StreamWriter::wait_until(std::unique_lock<std::mutex>& lock,
                               const std::function<bool()>& done) {
   while (failure_ || !done()) {

@@ -19,8 +19,7 @@ public:
   StreamWriter& operator=(const StreamWriter&) = delete;
   ~StreamWriter() override { stop(); }
 
-  std::uint64_t append(std::span<const std::byte> bytes) override;
-  void append_filled(std::size_t size_bytes, const Fill& fill) override;
+  std::uint64_t append(std::span<const std::byte> bytes, const OnPlaced& on_placed) override;
   void finish() override;
   [[nodiscard]] bool has_backlog() const override;
 
@@ -31,7 +30,7 @@ private:
   };
 
   [[nodiscard]] Chunk& chunk(std::uint64_t number) { return chunks_[number % chunks_.size()]; }
-  void fill_range(std::uint64_t offset, std::size_t size_bytes, const Fill& fill);
+  void put(std::uint64_t offset, std::span<const std::byte> bytes);
   void wait_until(std::unique_lock<std::mutex>& lock, const std::function<bool()>& done);
   void stop();
 
@@ -45,10 +44,9 @@ private:
   WriteHints hints_;
   std::shared_ptr<aio::File> file_;
   bool reserved_;
-  std::size_t block_bytes_;
   std::size_t chunk_bytes_;
   std::vector<Chunk> chunks_;
-  aio::Buffer ring_; // with room after the last chunk for an append that runs over the end
+  aio::Buffer ring_;
   std::atomic<std::uint64_t> end_{0};
 
   mutable std::mutex mutex_; // for `chunks_`, and all below
