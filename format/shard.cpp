@@ -12,6 +12,7 @@ namespace {
 
 constexpr std::size_t entry_bytes = 64;
 constexpr std::size_t trailer_bytes = 32;
+constexpr std::size_t cache_line_bytes = 64;
 
 void store_checksum(std::byte* place, const Checksum& value) {
   store(place, value.low);
@@ -125,10 +126,14 @@ std::span<const std::byte> BlockOpener::open(const BlockEntry& block,
   if (checksum(stored) != block.stored_checksum) malformed("checksum mismatch");
   if (block.codec == Codec::raw) return stored.first(block.decoded_bytes);
   if (!decoder_) decoder_.emplace();
-  decoded_.resize(std::max<std::size_t>(decoded_.size(), round_up(block.decoded_bytes)));
-  const std::span out = std::span(decoded_).first(block.decoded_bytes);
+  const std::size_t padded = round_up(block.decoded_bytes);
+  decoded_.resize(std::max(decoded_.size(), padded + cache_line_bytes));
+  // Vectors that straddle cache lines take twice as long.
+  const auto lead = (0 - reinterpret_cast<std::uintptr_t>(decoded_.data())) % cache_line_bytes;
+  const std::span buffer = std::span(decoded_).subspan(lead, padded);
+  const std::span out = buffer.first(block.decoded_bytes);
   decoder_->decode(block.codec, stored.first(block.stored_bytes), out);
-  if (pad_and_checksum(decoded_, out.size()) != block.decoded_checksum) {
+  if (pad_and_checksum(buffer, out.size()) != block.decoded_checksum) {
     malformed("checksum mismatch after decoding");
   }
   return out;

@@ -15,17 +15,16 @@ constexpr std::size_t most_files_in_flight = 2;
 
 } // namespace
 
-Channel::Channel(Context& context, unsigned depth, std::size_t buffer_bytes, unsigned turns)
-    : context_(context), buffer_bytes_(round_up(buffer_bytes)),
-      pool_(buffer_bytes_ * depth * turns), slots_(depth), queue_(context.make_queue(depth)) {
+Channel::Channel(Context& context, unsigned depth, std::size_t buffer_bytes)
+    : context_(context), buffer_bytes_(round_up(buffer_bytes)), pool_(buffer_bytes_ * depth),
+      slots_(depth), queue_(context.make_queue(depth)) {
   for (unsigned tag = depth; tag > 0; --tag) free_.push_back(tag - 1);
-  for (unsigned tag = 0; tag < depth; ++tag) buffer_offsets_.push_back(tag * buffer_bytes_);
   context.lock_if_asked(pool_);
 }
 
 std::span<std::byte> Channel::acquire() {
   if (free_.empty()) context_.options().overlap ? wait_one() : drain();
-  return pool_.bytes().subspan(buffer_offsets_[free_.back()], buffer_bytes_);
+  return pool_.bytes().subspan(free_.back() * buffer_bytes_, buffer_bytes_);
 }
 
 void Channel::start(std::shared_ptr<File> file, Direction direction, std::uint64_t offset,
@@ -79,9 +78,6 @@ void Channel::finish_one() {
   over_.pop_front();
   const Slot slot = std::exchange(slots_[tag], {});
   free_.push_back(tag);
-  std::size_t& offset = buffer_offsets_[tag];
-  offset += depth() * buffer_bytes_;
-  if (offset >= pool_.size()) offset -= pool_.size();
   slot.callback(*slot.transfer);
 }
 

@@ -15,9 +15,7 @@ public:
   // Runs inside a later call on this channel, when the transfer is whole or has failed.
   using Callback = std::function<void(const Transfer&)>;
 
-  // Each place in the queue has `turns` buffers, and uses them in turn. A virtual disk fills a
-  // buffer up to a third slower while its last content is still in this processor's cache.
-  Channel(Context& context, unsigned depth, std::size_t buffer_bytes, unsigned turns = 1);
+  Channel(Context& context, unsigned depth, std::size_t buffer_bytes);
 
   // Waits for room in the queue and returns the buffer that the next start() owns.
   std::span<std::byte> acquire();
@@ -49,9 +47,8 @@ private:
   std::size_t buffer_bytes_;
   Buffer pool_;
   std::vector<Slot> slots_;
-  std::vector<std::size_t> buffer_offsets_; // in the pool, for each slot
-  std::vector<std::uint32_t> free_;
-  std::deque<std::uint32_t> over_; // transfers whose callbacks have not run yet
+  std::vector<std::uint32_t> free_; // a stack, so the buffer that is warm in the cache goes first
+  std::deque<std::uint32_t> over_;  // transfers whose callbacks have not run yet
   std::vector<Completion> completions_;
   std::size_t unsubmitted_ = 0;
   std::size_t unsubmitted_bytes_ = 0;

@@ -14,6 +14,7 @@ namespace dscheckpoint::aio {
 namespace {
 
 constexpr unsigned default_queue_depth = 32;
+constexpr std::uint64_t long_read_depth = 128;
 constexpr unsigned most_default_threads = 16;
 // What the default settings may spend on buffers, however large the blocks are.
 constexpr std::uint64_t default_pool_bytes = std::uint64_t{96} << 20;
@@ -115,11 +116,12 @@ Context::Staffing Context::staffing(std::uint64_t job_count, std::size_t buffer_
                      buffers - std::min(buffers, scratch_buffers * workers));
   }
   depth = std::max<std::uint64_t>(1, std::min(depth / workers, job_count));
-  // More buffers cost time to map, which only a long job wins back.
-  const bool is_long = options_.queue_depth == 0 && job_count >= 8 * buffers;
-  const std::uint64_t turns = is_long ? std::max<std::uint64_t>(1, buffers / (workers * depth)) : 1;
+  // A virtual disk is up to a third slower to fill a buffer whose last content is still in this
+  // processor's cache. More buffers cost time to map, which only a long read wins back.
+  const std::uint64_t deep = std::min(buffers, long_read_depth);
+  const bool is_long = options_.queue_depth == 0 && job_count >= 8 * deep;
   return {static_cast<unsigned>(workers), static_cast<unsigned>(depth),
-          static_cast<unsigned>(turns)};
+          static_cast<unsigned>(is_long ? std::max(depth, deep / workers) : depth)};
 }
 
 std::unique_ptr<Queue> Context::make_queue(unsigned depth) {

@@ -48,7 +48,7 @@ public:
   struct Staffing {
     unsigned workers;
     unsigned depth;
-    unsigned turns; // for a channel that reads
+    unsigned read_depth; // the same, or more for a long read
   };
   [[nodiscard]] Staffing staffing(std::uint64_t job_count, std::size_t buffer_bytes) const;
 

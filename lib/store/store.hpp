@@ -51,9 +51,7 @@ public:
   [[nodiscard]] virtual std::optional<ObjectStatus> status(std::string_view name) = 0;
   [[nodiscard]] virtual std::shared_ptr<Object> open(std::string_view name,
                                                      ReadHints hints) = 0; // null if it is missing
-  // `turns` is as for aio::Channel.
-  virtual std::unique_ptr<Channel> make_channel(unsigned depth, std::size_t buffer_bytes,
-                                                unsigned turns) = 0;
+  virtual std::unique_ptr<Channel> make_channel(unsigned depth, std::size_t buffer_bytes) = 0;
 
   // Begins a save, and clears away abandoned ones. It refuses, before any data is written, a place
   // that is taken or where a commit could not work.

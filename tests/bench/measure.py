@@ -43,9 +43,11 @@ def wake_memory(size_bytes):
         memory[:: mmap.PAGESIZE] = bytes(len(range(0, size_bytes, mmap.PAGESIZE)))
 
 
-def timed(work):
+def timed(work, wake_bytes=0):
     """Returns the seconds and the result, so that freeing the result is not timed."""
     gc.collect()
+    if wake_bytes:
+        wake_memory(wake_bytes)
     start = time.perf_counter()
     result = work()
     return time.perf_counter() - start, result

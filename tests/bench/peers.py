@@ -43,12 +43,10 @@ def contender(path, state, save, load=None, **more):
     """Times a save and then cold reads, and checks that the load gives back the state."""
 
     def contend():
-        wake_memory(size_of(state))
-        times = {"save": timed(lambda: save(state, path))[0]}
+        times = {"save": timed(lambda: save(state, path), size_of(state))[0]}
         for measure, read in (({"load": load} if load else {}) | more).items():
             evict(path)
-            wake_memory(2 * size_of(state))
-            times[measure], loaded = timed(lambda read=read: read(path))
+            times[measure], loaded = timed(lambda read=read: read(path), 2 * size_of(state))
             if not loaded or (measure == "load" and not same(state, loaded)):
                 raise RuntimeError(f"{path} did not come back as it was saved")
             del loaded

@@ -225,8 +225,7 @@ public:
     const Bytes bytes = bucket().get(place_ / name);
     return bytes ? std::make_shared<MemoryObject>(place_ / name, bytes) : nullptr;
   }
-  std::unique_ptr<store::Channel> make_channel(unsigned, std::size_t buffer_bytes,
-                                               unsigned) override {
+  std::unique_ptr<store::Channel> make_channel(unsigned, std::size_t buffer_bytes) override {
     return std::make_unique<MemoryChannel>(buffer_bytes);
   }
 

@@ -109,7 +109,7 @@ TEST_CASE("Appends from several threads tile an object", "[store][concurrent]") 
   CHECK(same(at.get(name), whole));
 
   const auto object = at.place->open(name, {.bulk = true});
-  const auto channel = at.place->make_channel(2, page, 2);
+  const auto channel = at.place->make_channel(2, page);
   std::string second_page;
   std::optional<Fault> past_end;
   channel->read(object, page, channel->acquire(), [&](const auto& outcome) {

@@ -103,8 +103,8 @@ private:
         if (channel) channel->drain();
         buffer_bytes = shard.largest_bytes;
         const auto staffing = context_.staffing(block_count, buffer_bytes);
-        const unsigned depth = staffing.depth * std::min(staffing.workers, workers) / workers;
-        channel = store_->make_channel(std::max(depth, 1U), buffer_bytes, staffing.turns);
+        const unsigned depth = staffing.read_depth * std::min(staffing.workers, workers) / workers;
+        channel = store_->make_channel(std::max(depth, 1U), buffer_bytes);
       }
       if (std::exchange(last_shard, shard.index) != shard.index) channel->limit_open_objects();
       const format::BlockEntry& block = shard.table.blocks[shard.chosen[claim->position]];

@@ -53,7 +53,7 @@ std::vector<Fault> FileScan::read_scattered(const std::vector<Range>& ranges, co
     buffer_bytes = std::max(buffer_bytes, round_up(range.size_bytes) + limits::page_bytes);
   }
   const auto staffing = context_.staffing(ranges.size(), buffer_bytes);
-  aio::Channel channel(context_, staffing.workers * staffing.depth, buffer_bytes, staffing.turns);
+  aio::Channel channel(context_, staffing.workers * staffing.read_depth, buffer_bytes);
   const auto end_of = [&](std::size_t index) {
     return ranges[index].offset + ranges[index].size_bytes;
   };
@@ -104,7 +104,7 @@ FileScan::Outcome FileScan::read_all(const Plan& plan) {
     if (outcome.faults.size() >= most_failed_reads) gave_up = true;
   };
   const auto read_blocks = [&] {
-    aio::Channel channel(context_, staffing.depth, block_bytes, staffing.turns);
+    aio::Channel channel(context_, staffing.read_depth, block_bytes);
     while (true) {
       const std::span buffer = channel.acquire();
       const std::optional<std::uint64_t> block = blocks.take();

@@ -66,8 +66,8 @@ private:
 
 class FileChannel final : public Channel {
 public:
-  FileChannel(aio::Context& context, unsigned depth, std::size_t buffer_bytes, unsigned turns)
-      : channel_(context, depth, buffer_bytes, turns) {}
+  FileChannel(aio::Context& context, unsigned depth, std::size_t buffer_bytes)
+      : channel_(context, depth, buffer_bytes) {}
 
   std::span<std::byte> acquire() override { return channel_.acquire(); }
 
@@ -115,8 +115,8 @@ std::shared_ptr<ObjectWriter> create_file(aio::Context& context, const Path& pat
 }
 
 std::unique_ptr<Channel> make_file_channel(aio::Context& context, unsigned depth,
-                                           std::size_t buffer_bytes, unsigned turns) {
-  return std::make_unique<FileChannel>(context, depth, buffer_bytes, turns);
+                                           std::size_t buffer_bytes) {
+  return std::make_unique<FileChannel>(context, depth, buffer_bytes);
 }
 
 } // namespace dscheckpoint::store

@@ -10,6 +10,6 @@ std::shared_ptr<Object> open_file(aio::Context& context, const Path& path, ReadH
 std::shared_ptr<ObjectWriter> create_file(aio::Context& context, const Path& path, WriteHints hints,
                                           const aio::VolumeStatus& volume);
 std::unique_ptr<Channel> make_file_channel(aio::Context& context, unsigned depth,
-                                           std::size_t buffer_bytes, unsigned turns);
+                                           std::size_t buffer_bytes);
 
 } // namespace dscheckpoint::store

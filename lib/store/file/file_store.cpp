@@ -44,9 +44,8 @@ public:
     return open_file(context_, path_of(name), hints);
   }
 
-  std::unique_ptr<Channel> make_channel(unsigned depth, std::size_t buffer_bytes,
-                                        unsigned turns) override {
-    return make_file_channel(context_, depth, buffer_bytes, turns);
+  std::unique_ptr<Channel> make_channel(unsigned depth, std::size_t buffer_bytes) override {
+    return make_file_channel(context_, depth, buffer_bytes);
   }
 
   std::unique_ptr<Transaction> begin(const Call& call, bool overwrite) override {
