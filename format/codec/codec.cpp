@@ -6,9 +6,8 @@
 #include "format/codec/block_bytes.hpp"
 #include "format/codec/planes.hpp"
 #include "format/codec/tiered.hpp"
+#include "format/codec/zstd_frames.hpp"
 #include "format/endian.hpp"
-
-#include <zstd.h>
 
 #include <algorithm>
 #include <array>
@@ -65,37 +64,6 @@ Sample sample_plane(Bytes plane) {
   sample.repeat_share /= words;
   return sample;
 }
-
-class Compressor {
-public:
-  enum class Kind { matches, entropy_only };
-
-  explicit Compressor(Kind kind) {
-    if (!context_) throw std::bad_alloc();
-    set(ZSTD_c_compressionLevel, 1);
-    if (kind == Kind::matches) return;
-    // Matches in an exponent plane are chance, and cost both time and space. zstd has no switch
-    // for them, but a long step passes over nearly all. Such a step also turns Huffman coding off,
-    // so it is taken only if this release lets us force that back on. The frames are standard.
-    set(ZSTD_c_hashLog, 6);
-    set(ZSTD_c_minMatch, 7);
-    constexpr ZSTD_cParameter literal_compression_mode = ZSTD_c_experimentalParam5;
-    if (set(literal_compression_mode, 1)) set(ZSTD_c_targetLength, 4096);
-  }
-
-  std::optional<std::size_t> compress(Bytes in, std::span<std::byte> out) {
-    const std::size_t size =
-        ZSTD_compress2(context_.get(), out.data(), out.size(), in.data(), in.size());
-    return ZSTD_isError(size) != 0 ? std::nullopt : std::optional(size);
-  }
-
-private:
-  bool set(ZSTD_cParameter parameter, int value) {
-    return ZSTD_isError(ZSTD_CCtx_setParameter(context_.get(), parameter, value)) == 0;
-  }
-
-  std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> context_{ZSTD_createCCtx(), ZSTD_freeCCtx};
-};
 
 // The tiered code spends at least two bits on a zero, so sparse blocks are better off with zstd.
 bool suits_tiers(Bytes block, DType dtype) {
@@ -180,19 +148,11 @@ std::optional<Encoded> Encoder::encode(Bytes block, DType dtype, std::span<std::
 }
 
 struct Decoder::State {
-  void decode_frame(Bytes frame, std::span<std::byte> out) const {
-    const std::size_t size =
-        ZSTD_decompressDCtx(context.get(), out.data(), out.size(), frame.data(), frame.size());
-    if (ZSTD_isError(size) != 0)
-      malformed("the block does not decode: {}", ZSTD_getErrorName(size));
-    if (size != out.size()) malformed("a frame decodes to {} bytes, not {}", size, out.size());
-  }
-
   // Returns where the plane is: still in `stored` if it is raw, and else in `spare`.
   const std::byte* take_plane(Bytes& stored, std::span<std::byte> spare) const {
     const Bytes body = take(stored, load<std::uint32_t>(take(stored, length_bytes).data()));
     if (body.size() == spare.size()) return body.data();
-    decode_frame(body, spare);
+    frames.decompress(body, spare);
     return spare.data();
   }
 
@@ -215,20 +175,19 @@ struct Decoder::State {
     take_remainder(stored, out);
   }
 
-  std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> context{ZSTD_createDCtx(), ZSTD_freeDCtx};
+  Decompressor frames;
   TieredCodec tiered;
   std::vector<std::byte> scratch = std::vector<std::byte>(slab_bytes);
 };
 
-Decoder::Decoder() : state_(std::make_unique<State>()) {
-  if (!state_->context) throw std::bad_alloc();
-}
+Decoder::Decoder() : state_(std::make_unique<State>()) {}
 
 Decoder::~Decoder() = default;
 
 void Decoder::decode(Codec codec, Bytes stored, std::span<std::byte> out) {
   if (codec == Codec::tiered) return state_->tiered.decode(stored, out);
-  codec == Codec::planes ? state_->decode_planes(stored, out) : state_->decode_frame(stored, out);
+  codec == Codec::planes ? state_->decode_planes(stored, out)
+                         : state_->frames.decompress(stored, out);
 }
 
 } // namespace dscheckpoint::format

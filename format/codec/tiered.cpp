@@ -14,7 +14,7 @@
 namespace dscheckpoint::format {
 namespace {
 
-enum class PlaneForm : std::uint8_t { raw, constant, even, odd, tiers };
+enum class PlaneForm : std::uint8_t { raw, constant, even, odd, tiers, frame };
 
 constexpr std::size_t slab_elements = 32'768; // its planes stay in the cache between the steps
 constexpr std::size_t most_tiers = 8;
@@ -138,6 +138,19 @@ std::optional<std::size_t> TieredCodec::put_tiers(std::span<std::byte> plane, st
   return size + values.size();
 }
 
+std::optional<std::size_t> TieredCodec::put_frame(Bytes plane, std::size_t size_to_beat,
+                                                  std::byte* out) {
+  constexpr std::size_t length_bytes = sizeof(std::uint16_t);
+  if (size_to_beat <= length_bytes) return std::nullopt;
+  if (!compressor_) compressor_.emplace(Compressor::Kind::entropy_only);
+  const std::span frame(buffer(first_rest_buffer), size_to_beat - length_bytes - 1);
+  const std::optional<std::size_t> size = compressor_->compress(plane, frame);
+  if (!size) return std::nullopt;
+  store(out, static_cast<std::uint16_t>(*size));
+  copy_bytes(frame.first(*size), out + length_bytes);
+  return length_bytes + *size;
+}
+
 std::size_t TieredCodec::put_plane(std::span<std::byte> plane, std::byte* out) {
   constexpr std::size_t most_distinct_for_tiers = 40; // of about 64; noise has some 57
   std::bitset<256> seen;
@@ -156,7 +169,14 @@ std::size_t TieredCodec::put_plane(std::span<std::byte> plane, std::byte* out) {
     return as(PlaneForm::constant, 1);
   }
   if (seen.count() <= most_distinct_for_tiers) {
-    if (const auto size = put_tiers(plane, out + 1)) return as(PlaneForm::tiers, *size);
+    const std::optional<std::size_t> tiers = put_tiers(plane, out + 1);
+    // Tiers suit a few common values. For many, as in the second moments of an embedding, Huffman
+    // coding saves enough to be worth its time.
+    if (!tiers || *tiers > plane.size() / 16 * 11) {
+      const auto frame = put_frame(plane, tiers.value_or(plane.size()), out + 1);
+      if (frame) return as(PlaneForm::frame, *frame);
+    }
+    if (tiers) return as(PlaneForm::tiers, *tiers);
   }
   const bool odd = (plane[0] & std::byte{1}) != std::byte{0};
   if ((differing & std::byte{1}) == std::byte{0} && fold(plane, odd ? low_bits : 0, out + 1)) {
@@ -224,6 +244,11 @@ const std::byte* TieredCodec::take_plane(Bytes& stored, std::span<std::byte> spa
            form == PlaneForm::odd ? low_bits : 0, spare);
     break;
   case PlaneForm::tiers: take_tiers(stored, spare); break;
+  case PlaneForm::frame:
+    if (!decompressor_) decompressor_.emplace();
+    decompressor_->decompress(
+        take(stored, load<std::uint16_t>(take(stored, sizeof(std::uint16_t)).data())), spare);
+    break;
   default: malformed("a plane has the unknown form {}", static_cast<unsigned>(form));
   }
   return spare.data();

@@ -2,9 +2,8 @@
 // the exponents of weights, and it vectorises where Huffman decoding is serial.
 #pragma once
 
-#include <cstddef>
-#include <optional>
-#include <span>
+#include "format/codec/zstd_frames.hpp"
+
 #include <vector>
 
 namespace dscheckpoint::format {
@@ -27,11 +26,14 @@ private:
   // Each returns the size that it has written to `out`, which has room for the plane and a byte.
   std::size_t put_plane(std::span<std::byte> plane, std::byte* out);
   std::optional<std::size_t> put_tiers(std::span<std::byte> plane, std::byte* out);
+  std::optional<std::size_t> put_frame(Bytes plane, std::size_t size_to_beat, std::byte* out);
   // Returns where the plane is: still in `stored` if it is raw, and else in `spare`.
   const std::byte* take_plane(Bytes& stored, std::span<std::byte> spare);
   void take_tiers(Bytes& stored, std::span<std::byte> plane);
 
   std::vector<std::byte> memory_;
+  std::optional<Compressor> compressor_; // few blocks need these
+  std::optional<Decompressor> decompressor_;
 };
 
 } // namespace dscheckpoint::format

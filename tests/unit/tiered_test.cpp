@@ -42,6 +42,18 @@ TEST_CASE("the tiered code is near the entropy, and drops constant signs and byt
   CHECK(tiered_share(random_bytes(size, 1), 2) < 1.0001);
 }
 
+TEST_CASE("exponents that are spread too wide for tiers are still near the entropy", "[codec]") {
+  std::string block = random_bytes(GENERATE(70'000U, 262'144U), 3);
+  for (std::size_t i = 1; i < block.size(); i += 2) block[i] &= 0x0F; // 32 exponents, and no sign
+  std::string stored(block.size(), '\0');
+  std::string decoded(block.size(), '\0');
+  format::TieredCodec codec;
+  stored.resize(codec.encode(span_of(block), 2, span_of(stored)).value());
+  CHECK(stored.size() < block.size() * 122 / 160);
+  codec.decode(span_of(stored), span_of(decoded));
+  CHECK(same(decoded, block));
+}
+
 TEST_CASE("every 16-bit pattern survives among weights, wherever the samples fall", "[codec]") {
   const unsigned width = GENERATE(2U, 4U);
   std::string block = normal_weights(std::size_t{0x10000} * 16 * width, width);
