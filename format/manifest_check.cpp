@@ -5,6 +5,7 @@
 #include "format/checksum.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
+#include "format/sealed.hpp"
 #include "format/shard.hpp"
 
 #include <unordered_set>
@@ -67,7 +68,10 @@ void check_paths(const Manifest& manifest) {
     format::check_stored_path(path);
     if (!paths.insert(path).second) refuse("the path {} is used twice", quote(path));
   };
-  for (const FileInfo& file : manifest.files) add(file.path);
+  for (const FileInfo& file : manifest.files) {
+    add(file.path);
+    if (file.sealed) format::check_sealed_path(file.path);
+  }
   const NameSet files = paths;
   for (const std::string& directory : manifest.directories) add(directory);
   for (const std::string_view path : paths) {
@@ -164,6 +168,7 @@ void format::check_extents(const Manifest& manifest) {
     }
     if (size != file.size_bytes) refuse("the parts of {} do not add up", quote(file.path));
   }
+  check_sealed_parts(manifest);
 }
 
 } // namespace dscheckpoint

@@ -4,6 +4,7 @@
 #include "format/json.hpp"
 #include "format/manifest.hpp"
 #include "format/parity.hpp"
+#include "format/sealed.hpp"
 
 #include <array>
 #include <charconv>
@@ -57,6 +58,7 @@ void write_file(json::Writer& out, const FileInfo& file) {
     out.end_array();
   }
   if (!file.metadata.empty()) write_metadata(out, file.metadata);
+  if (file.sealed) out.key("sealed").boolean(true);
   out.end_object();
 }
 
@@ -70,6 +72,11 @@ void write_shard(json::Writer& out, const ShardInfo& shard) {
     out.key("table_checksum").string(to_hex(shard.parity->table_checksum)).end_object();
   }
   if (shard.tiered) out.key("tiered").boolean(true);
+  if (const std::optional<SealedPart>& part = shard.sealed) {
+    out.key("sealed").begin_object().key("path").string(part->path).key("name").string(part->name);
+    out.key("file_size").whole(part->file_bytes).key("offset").whole(part->offset);
+    out.key("size").whole(part->size_bytes).end_object();
+  }
   out.end_object();
 }
 
@@ -158,6 +165,8 @@ FileInfo read_file(const json::Value& entry) {
     file.tensors = read_list(*tensors, "the number of tensors", limits::max_tensors,
                              [](const json::Value& index) { return std::size_t{index.whole()}; });
   }
+  const auto sealed = entry.find("sealed");
+  file.sealed = sealed && sealed->boolean();
   return file;
 }
 
@@ -177,6 +186,11 @@ ShardInfo read_shard(const json::Value& entry) {
   }
   const auto tiered = entry.find("tiered");
   shard.tiered = tiered && tiered->boolean();
+  if (const auto part = entry.find("sealed")) {
+    shard.sealed = {std::string(part->at("path").string()), std::string(part->at("name").string()),
+                    part->at("file_size").whole(), part->at("offset").whole(),
+                    part->at("size").whole()};
+  }
   return shard;
 }
 
@@ -249,7 +263,7 @@ void check_readable(const json::Value& root) {
            found, format_version);
   }
   for (const json::Value& feature : root.at("requires").elements()) {
-    if (feature.string() == tiered_feature) continue;
+    if (feature.string() == tiered_feature || feature.string() == sealed_feature) continue;
     refuse("it requires the feature {}, which this release lacks; upgrade dscheckpoint",
            quote(feature.string()));
   }
@@ -314,6 +328,7 @@ std::string encode_manifest(const Manifest& manifest) {
   out.new_line().key("format").string(format_name).key("version").whole(format_version);
   out.key("requires").begin_array();
   if (std::ranges::any_of(manifest.shards, &ShardInfo::tiered)) out.string(tiered_feature);
+  if (std::ranges::any_of(manifest.files, &FileInfo::sealed)) out.string(sealed_feature);
   out.end_array();
   out.new_line().key("id").string(manifest.id).key("created").string(manifest.created);
   out.key("writer").string(manifest.writer);

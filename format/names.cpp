@@ -11,6 +11,7 @@ namespace dscheckpoint::format {
 namespace {
 
 constexpr std::string_view parity_suffix = ".parity";
+constexpr std::string_view sealed_suffix = ".sealed";
 constexpr std::string_view spare_suffix = ".spare";
 constexpr std::string_view tombstone_suffix = ".tombstone";
 constexpr std::string_view step_prefix = "step-";
@@ -49,6 +50,10 @@ std::string parity_name(std::string_view shard_name) {
   return text("{}{}", shard_name.substr(0, shard_name.rfind('.')), parity_suffix);
 }
 
+std::string sealed_name(std::string_view first_shard_name) {
+  return text("{}{}", first_shard_name.substr(0, first_shard_name.rfind('.')), sealed_suffix);
+}
+
 std::string backup_name(std::string_view id) { return text("{}{}", id, spare_suffix); }
 
 std::string rendezvous_name(std::string_view job_id, std::uint64_t serial) {
@@ -67,8 +72,8 @@ std::optional<OwnFile> parse_own_name(std::string_view name) {
     if (suffix == suffix_of(role)) return OwnFile{id, role};
   }
   if (rendezvous_serial(name)) return OwnFile{id, Role::rendezvous};
-  const bool is_data =
-      shard_number(name) || number_before(parity_suffix, name) || suffix == spare_suffix;
+  const bool is_data = shard_number(name) || number_before(parity_suffix, name) ||
+                       number_before(sealed_suffix, name) || suffix == spare_suffix;
   return is_data ? std::optional(OwnFile{id, Role::shard}) : std::nullopt;
 }
 
@@ -115,6 +120,16 @@ void check_stored_path(std::string_view path) {
       refuse("the path {} is not a plain relative path", quote(path));
     }
     start = end + 1;
+  }
+}
+
+void check_sealed_path(std::string_view path) {
+  std::string first(path.substr(0, path.find('/')));
+  for (char& letter : first) { // some file systems ignore case
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+  if (first == manifest_name || parse_own_name(first)) {
+    refuse("a sealed file cannot be called {}, as the checkpoint needs that name", quote(path));
   }
 }
 

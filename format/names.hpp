@@ -14,7 +14,7 @@ inline constexpr std::size_t id_digits = 32;
 
 // What a file is to the save whose id its name starts with.
 enum class Role {
-  shard,      // or another file of data: a shard's parity, or the manifest backup
+  shard,      // or another file of data: a shard's parity, a sealed file, or the manifest backup
   starting,   // the marker, before it is locked
   pending,    // the marker of a save that may still commit; it becomes the manifest
   dead,       // the marker of a save that no longer can
@@ -28,6 +28,7 @@ struct OwnFile {
 
 std::string shard_name(std::string_view id, std::uint64_t number);
 std::string parity_name(std::string_view shard_name);
+std::string sealed_name(std::string_view first_shard_name); // until the file gets its path
 std::string backup_name(std::string_view id);
 std::string rendezvous_name(std::string_view job_id, std::uint64_t serial);
 std::string marker_name(std::string_view id, Role role);
@@ -48,5 +49,6 @@ std::optional<Tombstone> parse_tombstone_name(std::string_view name);
 
 // Refuses a path that is not relative, or has an empty, "." or ".." part, or a NUL.
 void check_stored_path(std::string_view path);
+void check_sealed_path(std::string_view path); // also one that a checkpoint's own file may have
 
 } // namespace dscheckpoint::format

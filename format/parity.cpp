@@ -5,6 +5,7 @@
 #include "format/checksum.hpp"
 #include "format/endian.hpp"
 #include "format/galois.hpp"
+#include "format/sealed.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -59,7 +60,8 @@ std::uint64_t ParityShape::table_bytes() const {
 }
 
 std::uint64_t stored_bytes(const ShardInfo& shard) {
-  return shard.size_bytes + (shard.parity ? ParityShape::of(shard).file_bytes() : 0);
+  return shard_file_bytes(shard) + (shard.sealed ? shard.sealed->size_bytes : 0) +
+         (shard.parity ? ParityShape::of(shard).file_bytes() : 0);
 }
 
 bool page_matches(std::span<const std::byte> table, const ShardInfo& shard, std::uint64_t index,

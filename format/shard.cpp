@@ -59,6 +59,17 @@ void check_file_is_tiled(const std::vector<BlockEntry>& blocks, std::uint64_t ta
   }
 }
 
+// The blocks of a sealed file are its bytes, in their order.
+void check_is_plain(const BlockTable& table, const SealedPart& part) {
+  const bool plain = std::ranges::all_of(table.blocks, [](const BlockEntry& block) {
+    return block.codec == Codec::raw &&
+           block.file_offset == shard_header_bytes + block.stream_offset;
+  });
+  if (!plain || table.stream_bytes() != part.size_bytes) {
+    malformed("the blocks are not those of a sealed file");
+  }
+}
+
 } // namespace
 
 void encode_shard_header(std::string_view id, std::span<std::byte> page) {
@@ -112,6 +123,7 @@ BlockTable decode_table(std::span<const std::byte> bytes, const ShardInfo& shard
     table.blocks.push_back(block);
   }
   check_file_is_tiled(table.blocks, shard.size_bytes - bytes.size());
+  if (shard.sealed) check_is_plain(table, *shard.sealed);
   return table;
 }
 

@@ -83,16 +83,17 @@ void print(const Inspection& found, Report& report) {
   heading(manifest.files.size(), "file");
   for (const FileInfo& file : manifest.files) {
     const std::string tensors = text(" ({})", counted(file.tensors.size(), "tensor"));
-    report.line(text("  {:>10}  {}{}", human_size(file.size_bytes), file.path,
-                     file.tensors.empty() ? "" : tensors));
+    report.line(text("  {:>10}  {}{}{}", human_size(file.size_bytes), file.path,
+                     file.tensors.empty() ? "" : tensors, file.sealed ? ", sealed" : ""));
   }
   for (const std::string& path : manifest.directories) {
     report.line(text("  {:>10}  {}/", "empty", path));
   }
   heading(manifest.shards.size(), "shard");
   for (const ShardInfo& shard : manifest.shards) {
-    report.line(text("  {:>10}  {} ({}{})", human_size(shard.size_bytes), shard.name,
-                     counted(shard.block_count, "block"), parity_text(shard)));
+    report.line(text("  {:>10}  {} ({}{}{})", human_size(shard.size_bytes), shard.name,
+                     counted(shard.block_count, "block"),
+                     shard.sealed ? " in " + shard.sealed->path : "", parity_text(shard)));
   }
 }
 
@@ -142,6 +143,7 @@ void add_fields(const Inspection& found, Report& report) {
                  out.key("path").string(file.path);
                  out.key("size_bytes").whole(file.size_bytes);
                  out.key("tensor_count").whole(file.tensors.size());
+                 out.key("sealed").boolean(file.sealed);
                  write_json(out.key("metadata"), file.metadata);
                }));
   report.field("directories", json::Writer().strings(manifest.directories));

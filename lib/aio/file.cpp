@@ -122,6 +122,12 @@ void File::use_cache(bool even_if_cold, std::uint64_t size_bytes) {
   context_.note_direct_io(false);
 }
 
+void File::leave_direct() {
+  if (!direct_) return;
+  check(context_.retrying([&] { return context_.os().leave_direct(handle_.value()); }), path_);
+  direct_ = false;
+}
+
 void File::drop_cache() {
   const Status status = context_.os().advise(handle_.value(), Advice::drop_cache, 0, 0);
   if (!status.ok()) {

@@ -42,7 +42,8 @@ public:
   void resize(std::uint64_t size_bytes);
   // Goes over to reading through the page cache, if it is asked to or the file is there already.
   void use_cache(bool even_if_cold, std::uint64_t size_bytes);
-  void drop_cache(); // so that the next read comes from storage
+  void leave_direct(); // to write an end that is no whole page
+  void drop_cache();   // so that the next read comes from storage
   void start_writeback(std::uint64_t offset, std::uint64_t size_bytes);
   [[nodiscard]] Status try_lock();
   [[nodiscard]] Status test_lock();

@@ -4,9 +4,10 @@
 #include "base/text.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
+#include "format/sealed.hpp"
 #include "store/file/ownership.hpp"
-#include "store/manifest.hpp"
-#include "store/registry.hpp"
+#include "store/file/publishing.hpp"
+#include "store/sealed.hpp"
 
 #include <algorithm>
 #include <set>
@@ -71,6 +72,7 @@ private:
     });
     if (is_checkpoint) found({folder});
     if (is_checkpoint && !recursive_) return;
+    if (is_checkpoint) claim_sealed_files(folder);
     for (const std::string& name : names) claim_members(folder, name);
     for (const std::string& name : names) {
       context_.report({"verify", 0, 0});
@@ -78,6 +80,16 @@ private:
       const aio::Path child = folder / from_utf8(name);
       if (members_.erase(child.lexically_normal()) == 0) visit(child, name);
     }
+  }
+
+  void claim_sealed_files(const aio::Path& folder) {
+    faults_of([&] {
+      const std::optional<store::Stored> stored = store::open_if_sealing(context_, folder);
+      if (!stored) return;
+      for (const SealedPart& file : format::sealed_files(stored->manifest)) {
+        members_.insert(store::sealed_path(folder, file).lexically_normal());
+      }
+    });
   }
 
   // The files of a sharded set are checked with its index, or by themselves if that is unreadable.
@@ -116,7 +128,7 @@ private:
   bool recursive_;
   const std::function<bool(const Find&)>& take_;
   bool any_found_ = false;
-  std::set<aio::Path> members_; // of the sets found, and not yet passed
+  std::set<aio::Path> members_; // of the sets and checkpoints found, and not yet passed
 };
 
 } // namespace

@@ -43,7 +43,7 @@ public:
 };
 
 struct WriteHints {
-  bool bulk = false;            // as for reads
+  bool bulk = false;            // as for reads, but the last append may have any size
   std::uint64_t most_bytes = 0; // 0 if it is not known
   bool exact = false;           // the object will have that size, so less room is an error at once
   // Above 0, appends may return before they are written, and this many blocks are written at once.

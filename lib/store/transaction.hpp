@@ -20,6 +20,9 @@ public:
   [[nodiscard]] virtual const std::string& id() const = 0; // the names of its objects start with it
   [[nodiscard]] virtual Traits traits() const = 0;
 
+  // Refuses, before any data is written, a path that the commit could not give to a sealed file.
+  virtual void check_sealed_path(std::string_view /*path*/, bool /*replace*/) {}
+
   // Threads may call this side by side.
   virtual std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) = 0;
   // Gives `name` the content of another checkpoint's object, durably, without transferring it. The
@@ -36,7 +39,8 @@ public:
   virtual void stage(std::string_view manifest, bool read_back) = 0;
   // Returns when the checkpoint is committed and durable, and clears away the one that it replaced.
   // Without `replace` it throws ErrorKind::exists if there is one. It fails if the transaction has
-  // been taken for abandoned.
+  // been taken for abandoned. A store in which other programs open files also publishes the sealed
+  // ones.
   virtual void commit(bool replace) = 0;
 };
 

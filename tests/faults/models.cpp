@@ -53,6 +53,13 @@ Contents Model::contents() const {
   return contents;
 }
 
+Contents Model::sealed_contents() const {
+  Contents all = contents();
+  all.files.front().sealed = true;
+  all.files.push_back({.path = "tensors/weight.bin", .tensors = {"weight"}, .sealed = true});
+  return all;
+}
+
 Tree Model::folder(const std::string& name) const {
   return {{name + "/", ""},
           {name + "/config.json", config},

@@ -17,6 +17,7 @@ struct Model {
   explicit Model(unsigned seed);
 
   [[nodiscard]] Contents contents() const;
+  [[nodiscard]] Contents sealed_contents() const; // "weight" is also all of "tensors/weight.bin"
   [[nodiscard]] Tree folder(const std::string& name) const; // as such a model is published
 
   Tree tensors;

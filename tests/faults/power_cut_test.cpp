@@ -213,6 +213,16 @@ TEST_CASE("a power cut after a failed sync loses nothing", "[power]") {
   }
 }
 
+// Whether a cut can leave something that the next run does not clear away.
+bool can_litter(const Scenario& scenario, const Recording& recording) {
+  SimulatedDisk finished(recording.images.back());
+  Examiner examiner(scenario, 0);
+  examiner.run_again = static_cast<bool>(scenario.run_again);
+  examiner.finished_names = names_in(read_tree(finished, "/"));
+  examiner.cut_everywhere(recording);
+  return !examiner.litter.empty();
+}
+
 // Leaves out each sync in turn, and returns how many omissions the cuts exposed. One that has
 // nothing to flush cannot matter here; every other one must be exposed.
 unsigned leave_out_each_sync(const Scenario& scenario, const DiskImage& start) {
@@ -236,7 +246,8 @@ unsigned leave_out_each_sync(const Scenario& scenario, const DiskImage& start) {
     if (sync_count <= omitted) return exposed_count;
     INFO(scenario.name << " without sync " << omitted << ", of " << path.string());
     REQUIRE(recording.ending.succeeded());
-    const bool exposed = !Examiner(scenario, random_outcomes).cut_everywhere(recording).empty();
+    const bool exposed = !Examiner(scenario, random_outcomes).cut_everywhere(recording).empty() ||
+                         (!idle && can_litter(scenario, recording));
     CHECK(exposed == !idle);
     exposed_count += exposed ? 1 : 0;
   }

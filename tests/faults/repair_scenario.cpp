@@ -5,12 +5,12 @@
 namespace dscheckpoint::testing {
 namespace {
 
-Tree saved_with_parity() {
+Tree saved_with_parity(const Contents& contents) {
   const auto disk = std::make_shared<SimulatedDisk>();
   SaveOptions options = small_save(small_io(disk), false);
   options.shard_size_bytes = 1 << 20;
   options.parity = 0.5;
-  save(model(1).contents(), "checkpoint", options);
+  save(contents, "checkpoint", options);
   return read_tree(*disk, ".");
 }
 
@@ -48,7 +48,7 @@ Holds examine_repair(const Place& place, const Tree& damaged, const Tree& origin
 } // namespace
 
 Scenario repair_scenario() {
-  const Tree original = saved_with_parity();
+  const Tree original = saved_with_parity(model(1).contents());
   const Tree damaged = with_damage(original);
   return Scenario{
       .name = "repair",
@@ -58,6 +58,26 @@ Scenario repair_scenario() {
       .run_again = repair_checkpoint,
       .atomic = false,
       .survives_reads = true};
+}
+
+Scenario sealed_repair_scenario() {
+  Contents contents;
+  const std::string& bytes = model(1).tensors.at("weight");
+  contents.tensors.push_back({"weight", DType::u8, {bytes.size()}, {bytes.data(), bytes.size()}});
+  contents.files.push_back({.path = "weight.bin", .tensors = {"weight"}, .sealed = true});
+  const Tree original = saved_with_parity(contents);
+  Tree damaged = original;
+  damaged.at("checkpoint/weight.bin").at(5000) ^= 1;
+  Scenario scenario = repair_scenario();
+  scenario.name = "repair of a sealed file";
+  scenario.start = damaged;
+  scenario.observe = [=, &bytes](const Place& place) {
+    // The mended file may be waiting under its own name.
+    const bool waiting = read_tree(*place.io.os, place.root).at("checkpoint/weight.bin") != bytes &&
+                         verify(place.root / "checkpoint", place.io).ok();
+    return waiting ? Holds::part_way : examine_repair(place, damaged, original);
+  };
+  return scenario;
 }
 
 } // namespace dscheckpoint::testing

@@ -133,6 +133,31 @@ Scenario saving_incrementally() {
   return scenario;
 }
 
+SaveResult save_sealed(const Path&, const Path& path, const SaveOptions& options) {
+  return save(model(new_generation).sealed_contents(), path, options);
+}
+
+// Other programs may miss a file, but never find one of another save than the committed one.
+Scenario sealing_over_sealed() {
+  const auto disk = std::make_shared<SimulatedDisk>();
+  save(model(old_generation).sealed_contents(), "checkpoint", small_save(small_io(disk), false));
+  Scenario scenario =
+      saving("overwrite with sealed files", read_tree(*disk, "."), "checkpoint", save_sealed);
+  scenario.observe = [checkpoint = scenario.observe](const Place& place) {
+    Holds holds = checkpoint(place);
+    const Model& committed = model(holds == Holds::after ? new_generation : old_generation);
+    const Tree tree = read_tree(*place.io.os, place.root / "checkpoint");
+    for (const auto& [path, bytes] : Tree{{"config.json", committed.config},
+                                          {"tensors/weight.bin", committed.tensors.at("weight")}}) {
+      if (tree.contains(path) && tree.at(path) != bytes) throw Wrong(path + " is another save's");
+      if (!tree.contains(path) && holds == Holds::after) holds = Holds::unpublished;
+    }
+    return holds;
+  };
+  scenario.moves_old_files = true;
+  return scenario;
+}
+
 // Each generation is saved as the step of its number, and only the last is kept.
 Manager manager_at(const Place& place) {
   return {place.root / "run",
@@ -160,11 +185,11 @@ Holds examine_run(const Place& place) {
   return judge(restored, old_generation);
 }
 
-Scenario rotating() {
+Scenario rotating(std::string name, const Contents& old) {
   const auto disk = std::make_shared<SimulatedDisk>();
-  save_step({"/", small_io(disk)}, old_generation);
+  manager_at({"/", small_io(disk)}).save(old_generation, old);
   const auto run = [](const Place& place) { return save_step(place, new_generation); };
-  return {.name = "Manager save with rotation",
+  return {.name = std::move(name),
           .start = read_tree(*disk, "/"),
           .run = run,
           .observe = examine_run,
@@ -356,7 +381,9 @@ std::vector<Scenario> make_scenarios() {
       saving("plane-coded save", {}, "checkpoint", save_planes<Compression::zstd>),
       saving("default save of bf16", {}, "checkpoint", save_planes<Compression::automatic>),
       saving_incrementally(),
-      rotating(),
+      sealing_over_sealed(),
+      rotating("Manager save with rotation", model(old_generation).contents()),
+      rotating("rotation of sealed files", model(old_generation).sealed_contents()),
       {"read", saved(new_generation), read_checkpoint},
       {"verify", saved(new_generation), verify_checkpoint},
       {"check of a torch file", torch_source(), check_torch_file},
@@ -373,6 +400,7 @@ std::vector<Scenario> make_scenarios() {
   if (format::galois::available()) {
     all.push_back(saving("save with parity", {}, "checkpoint", save_with_parity));
     all.push_back(repair_scenario());
+    all.push_back(sealed_repair_scenario());
   }
   return all;
 }

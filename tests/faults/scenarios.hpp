@@ -14,7 +14,8 @@ struct Place {
 // What a scenario's destination holds.
 enum class Holds {
   before,
-  part_way, // neither, in a way that the operation documents for a run that was cut short
+  part_way,    // neither, in a way that the operation documents for a run that was cut short
+  unpublished, // the new checkpoint, whose sealed files are not yet all at their paths
   after,
 };
 
@@ -30,7 +31,8 @@ struct Scenario {
   bool atomic = true; // false: a failure may leave the work part way, as with a plain file
   // A folder in which a failure costs only space or time, and so may end in a warning.
   std::string spare_folder = {};
-  bool survives_reads = false; // what it cannot read it may rebuild, with a warning
+  bool survives_reads = false;  // what it cannot read it may rebuild, with a warning
+  bool moves_old_files = false; // and cannot move them back while a fault lasts
 
   [[nodiscard]] bool writes() const { return static_cast<bool>(observe); }
   [[nodiscard]] bool can_spare(const Event& event) const {
@@ -39,7 +41,8 @@ struct Scenario {
   }
 };
 
-Scenario repair_scenario(); // it needs ISA-L
+Scenario repair_scenario();        // it needs ISA-L
+Scenario sealed_repair_scenario(); // so does this
 
 const std::vector<Scenario>& scenarios();
 const Scenario& scenario_named(std::string_view name);

@@ -65,6 +65,7 @@ struct Trial {
   // The calls that clean up were failing, or the commit was in doubt and both states had to stay.
   [[nodiscard]] bool may_litter() const {
     if (injector.hit_after_publishing) return true;
+    if (scenario.moves_old_files && duration != Duration::once) return true;
     return hit([&](const Event& event) {
       const bool looks = event.call == Call::path_status || event.call == Call::list;
       const std::string name = event.path.filename().string();

@@ -52,7 +52,10 @@ def read_manifest(path):
     require(text[:47] == seal.encode(), "manifest checksum")
     manifest = json.loads(text.decode())
     require((manifest["format"], manifest["version"]) == ("dscheckpoint", 1), "format and version")
-    require(set(manifest["requires"]) <= {"tiered-codec"}, f"unknown in {manifest['requires']}")
+    require(
+        set(manifest["requires"]) <= {"tiered-codec", "sealed-files"},
+        f"unknown in {manifest['requires']}",
+    )
     return manifest
 
 
@@ -82,7 +85,9 @@ def tier_values(take, count, tiers):
 
 def tiered_plane(take, count):
     form = take(1)[0]
-    require(form <= 4, "a plane's form")
+    require(form <= 5, "a plane's form")
+    if form == 5:
+        return decode_frame(take(int.from_bytes(take(2), "little")), count)
     if form == 0:
         return take(count)
     if form == 1:
@@ -141,9 +146,20 @@ def read_block(shard, entry):
     return block
 
 
+def shard_bytes(path, listed):
+    shard = path.read_bytes()
+    if (part := listed.get("sealed")) is None:
+        return shard
+    own = path.with_name(part["name"])
+    file = (own if own.exists() else path.parent / part["path"]).read_bytes()
+    require(len(file) == part["file_size"], "sealed file's size")
+    blocks = file[part["offset"] :][: part["size"]].ljust(whole_pages(part["size"]), b"\0")
+    return shard[:PAGE] + blocks + shard[PAGE:]
+
+
 def read_shard(path, listed):
     """Returns the shard's stream, and the codec of each block."""
-    shard = path.read_bytes()
+    shard = shard_bytes(path, listed)
     require(len(shard) == listed["size"], "shard size")
     count = listed["blocks"]
     header, table = shard[:PAGE], shard[-whole_pages(64 * count + 32) :]
@@ -180,7 +196,7 @@ def divide(data, divisor):
 
 
 def check_parity(path, listed):
-    shard, parity = path.read_bytes(), path.with_suffix(".parity").read_bytes()
+    shard, parity = shard_bytes(path, listed), path.with_suffix(".parity").read_bytes()
     size = listed["parity"]["row_size"]
     data_rows = [shard[at : at + size] for at in range(0, len(shard), size)]
     rows = b""
@@ -212,7 +228,9 @@ class Checkpoint:
             self.streams.append(stream)
             self.codecs += codecs
             require((3 in codecs) == listed.get("tiered", False), "the shard's tiered member")
-            require(3 not in codecs or self.manifest["requires"], "the tiered codec's feature")
+            features = self.manifest["requires"]
+            require(3 not in codecs or "tiered-codec" in features, "the tiered codec's feature")
+            require("sealed" not in listed or "sealed-files" in features, "sealed files' feature")
             if "parity" in listed:
                 check_parity(Path(folder, listed["name"]), listed)
         if self.manifest.get("spare"):

@@ -114,6 +114,21 @@ def test_the_fixture_with_the_tiered_codec_holds_its_known_values():
     assert checkpoint.manifest["requires"] == ["tiered-codec"]
 
 
+def test_the_fixture_with_sealed_files_holds_its_known_values():
+    folder = FIXTURE.with_name("format-1-sealed")
+    checkpoint = Checkpoint(folder)
+    wide = bytes(byte & 0x0F if i % 2 else byte for i, byte in enumerate(noise(32_768, 2)))
+    assert checkpoint.tensors == {"sub/model.safetensors:w": noise(40_000, 1), "wide": wide}
+    weights = (folder / "sub" / "model.safetensors").read_bytes()
+    assert checkpoint.files == {
+        "sub/model.safetensors": weights,
+        "empty": b"",
+        "config.json": b"{}",
+    }
+    assert checkpoint.manifest["requires"] == ["tiered-codec", "sealed-files"]
+    assert not (folder / "config.json").exists()
+
+
 def test_the_program_loads_the_same_from_the_fixture(tmp_path):
     checkpoint = Checkpoint(FIXTURE)
     run("load", FIXTURE, tmp_path / "folder")

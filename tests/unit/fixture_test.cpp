@@ -95,4 +95,18 @@ TEST_CASE("the checkpoint with the tiered codec still opens", "[fixture]") {
   check_holds(fixtures_folder() / "format-1-tiered", model);
 }
 
+TEST_CASE("the checkpoint with sealed files and zstd planes still opens", "[fixture]") {
+  const fs::path path = fixtures_folder() / "format-1-sealed";
+  Model model;
+  model.expected = {{"sub/model.safetensors:w", fixture_noise(40'000, 1)},
+                    {"wide", fixture_noise(32'768, 2)}};
+  std::string& wide = model.expected["wide"];
+  for (std::size_t i = 1; i < wide.size(); i += 2) wide[i] &= 0x0F;
+  check_holds(path, model);
+
+  const Reader reader(path);
+  CHECK(load_file(reader, "config.json", 2) == "{}");
+  CHECK(std::ranges::count(reader.manifest().files, true, &FileInfo::sealed) == 3);
+}
+
 } // namespace dscheckpoint::testing

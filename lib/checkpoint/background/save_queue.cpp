@@ -236,6 +236,11 @@ bool PendingSave::done() const {
   return checkpoint::is_ready(*save_);
 }
 
+SaveResult PendingSave::watch() const {
+  save_->check_process();
+  return save_->result.get();
+}
+
 SaveResult PendingSave::wait() const {
   save_->wait_done();
   save_->noticed = true;

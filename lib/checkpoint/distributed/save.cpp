@@ -6,6 +6,7 @@
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "format/part_merge.hpp"
+#include "format/sealed.hpp"
 #include "store/registry.hpp"
 
 #include <array>
@@ -41,7 +42,8 @@ void await_shards(Coordinator& coordinator, const CallId& call, store::Store& pl
   const auto all_there = [&] {
     for (; shard != manifest.shards.end(); ++shard) {
       const auto found = place.status(shard->name);
-      if (found && found->size_bytes == shard->size_bytes &&
+      if (found && found->size_bytes == format::shard_file_bytes(*shard) &&
+          (!shard->sealed || place.status(shard->sealed->name)) &&
           (!shard->parity || place.status(format::parity_name(shard->name)))) {
         continue;
       }
@@ -115,6 +117,8 @@ SaveResult Save::write(const Contents& contents) {
     coordinator->attend([&] {
       result = call_.rank == 0 ? lead(*coordinator, contents) : follow(*coordinator, contents);
     });
+    result.seconds =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
     return result;
   });
 }
@@ -128,6 +132,9 @@ SaveResult Save::lead(Coordinator& coordinator, const Contents& contents) {
   const std::unique_ptr<store::Transaction> transaction = place->begin(call_, options_.overwrite);
   const Destination destination{directory(), *place, *transaction, call_};
   return telling_first(coordinator, [&] {
+    for (const SealedItems& file : builder.sealed) {
+      transaction->check_sealed_path(*file.path, options_.overwrite);
+    }
     coordinator.broadcast(transaction->id() +
                           (duties_.before ? to_utf8(options_.base.filename()) : ""));
     Written written = write_data(context(), destination, contents, builder, options_);

@@ -41,6 +41,7 @@ private:
   SaveResult follow(Coordinator& coordinator, const Contents& contents);
   void merge_parts(Coordinator& coordinator, store::Store& place, Written& written);
 
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   CallId call_;
   SaveOptions options_;
   std::optional<aio::Context> context_; // made in prepare(), as it refuses bad options

@@ -7,7 +7,8 @@
 #include "checkpoint/read/extent_index.hpp"
 #include "dscheckpoint/aio.hpp"
 #include "format/checksum.hpp"
-#include "store/manifest.hpp"
+#include "format/sealed.hpp"
+#include "store/sealed.hpp"
 
 #include <algorithm>
 
@@ -30,7 +31,7 @@ decltype(auto) checking(const aio::Path& path, std::uint64_t offset, std::uint64
 
 format::BlockTable load_table(store::Object& file, const ShardInfo& shard) {
   const aio::Buffer bytes(format::table_bytes(shard.block_count));
-  const std::uint64_t offset = shard.size_bytes - bytes.size();
+  const std::uint64_t offset = format::shard_file_bytes(shard) - bytes.size();
   file.read(offset, bytes.bytes());
   return checking(file.path(), offset, bytes.size(),
                   [&] { return format::decode_table(bytes.bytes(), shard); });
@@ -46,15 +47,45 @@ void check_header(store::Object& file, const format::BlockTable& table) {
   });
 }
 
+std::shared_ptr<store::Object> as_recorded(aio::Context& context, const store::Stored& stored,
+                                           std::shared_ptr<store::Object> file,
+                                           const aio::Path& path, std::string_view what,
+                                           std::uint64_t size_bytes) {
+  if (!file) {
+    check_not_replaced(context, stored);
+    throw Error(damage_in(path, text("the {} is missing", what)));
+  }
+  const store::ObjectStatus& status = file->status();
+  if (!status.regular) {
+    throw Error(damage_in(path, text("the {} is not a regular file", what)));
+  }
+  if (status.size_bytes != size_bytes) {
+    Fault fault = damage_in(path, status.size_bytes < size_bytes
+                                      ? text("the {} is truncated", what)
+                                      : text("the {} is longer than the manifest says", what));
+    fault.offset = std::min(status.size_bytes, size_bytes);
+    fault.bytes_expected = size_bytes;
+    fault.bytes_done = status.size_bytes;
+    throw Error(std::move(fault));
+  }
+  return file;
+}
+
 // A shard being read. It lasts, with its file, until the last of its blocks has been handled.
 struct ShardInput {
   std::size_t index;
   ShardJob* job;
-  std::shared_ptr<store::Object> file;
+  std::shared_ptr<store::Object> file; // that holds its blocks
+  const SealedPart* sealed;
+  std::shared_ptr<store::Object> tail; // a sealed file again, for an end that is no whole page
   format::BlockTable table;
   std::vector<std::size_t> chosen;
   std::size_t largest_bytes = 0;
   std::size_t next_position = 0;
+
+  [[nodiscard]] std::uint64_t offset_of(const format::BlockEntry& block) const {
+    return sealed != nullptr ? sealed->offset + block.stream_offset : block.file_offset;
+  }
 };
 
 class ShardReader {
@@ -108,14 +139,31 @@ private:
       }
       if (std::exchange(last_shard, shard.index) != shard.index) channel->limit_open_objects();
       const format::BlockEntry& block = shard.table.blocks[shard.chosen[claim->position]];
+      const std::span buffer = channel->acquire().first(round_up(block.stored_bytes));
+      if (shard.tail && block.stored_bytes < buffer.size()) {
+        block_read(opener, *claim, block, read_tail(shard, block, buffer));
+        continue;
+      }
       channel->read(
-          shard.file, block.file_offset, channel->acquire().first(round_up(block.stored_bytes)),
+          shard.file, shard.offset_of(block), buffer,
           [this, &opener, &block, claim = *claim](const store::Channel::Outcome& outcome) {
             block_read(opener, claim, block, outcome);
           });
       channel->acquire(); // wait here, so that no claimed block lies idle meanwhile
     }
     if (channel) channel->drain();
+  }
+
+  static store::Channel::Outcome read_tail(const ShardInput& shard, const format::BlockEntry& block,
+                                           std::span<std::byte> buffer) {
+    std::ranges::fill(buffer.subspan(block.stored_bytes), std::byte{0});
+    try {
+      shard.tail->read(shard.offset_of(block), buffer.first(block.stored_bytes));
+      return {buffer};
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::interrupted) throw;
+      return {buffer, error.fault(), loses_bytes(error)};
+    }
   }
 
   void block_read(format::BlockOpener& opener, const Claim& claim, const format::BlockEntry& block,
@@ -125,7 +173,8 @@ private:
     try {
       if (outcome.fault && outcome.unreadable) throw store::Unreadable(*outcome.fault);
       if (outcome.fault) throw Error(*outcome.fault);
-      content = checking(shard.file->path(), block.file_offset, outcome.bytes.size(),
+      content = checking(shard.file->path(), shard.offset_of(block),
+                         shard.sealed != nullptr ? block.stored_bytes : outcome.bytes.size(),
                          [&] { return opener.open(block, outcome.bytes); });
     } catch (const Error& error) {
       return report(error, {shard.index, block.stream_offset, block.decoded_bytes});
@@ -159,8 +208,10 @@ private:
     const store::ReadHints hints{.bulk = true,
                                  .from_storage = plan_.verifying,
                                  .shared = others_read_ && job.takes_much_of(info)};
-    ShardInput shard{index, &job,
-                     open_recorded(context_, stored_, info.name, info.size_bytes, hints)};
+    ShardInput shard{
+        index, &job,
+        open_recorded(context_, stored_, info.name, format::shard_file_bytes(info), hints),
+        info.sealed ? &*info.sealed : nullptr};
     shard.table = load_table(*shard.file, info);
     if (plan_.verifying) {
       try {
@@ -171,6 +222,7 @@ private:
     }
     shard.chosen =
         parsing(shard.file->path(), store::damage_advice, [&] { return job.choose(shard.table); });
+    if (shard.sealed != nullptr) open_sealed_file(shard, hints);
     for (const std::size_t block : shard.chosen) {
       shard.largest_bytes =
           std::max(shard.largest_bytes, round_up(shard.table.blocks[block].stored_bytes));
@@ -178,10 +230,24 @@ private:
     return shard.chosen.empty() ? nullptr : std::make_shared<ShardInput>(std::move(shard));
   }
 
-  // Network mounts fail the reads of a file that another machine has removed, with any code.
-  [[nodiscard]] Fault unless_replaced(Fault fault) const {
+  void open_sealed_file(ShardInput& shard, store::ReadHints hints) const {
+    const SealedPart& part = *shard.sealed;
+    const auto open = [&](bool bulk) {
+      hints.bulk = bulk;
+      return as_recorded(
+          context_, stored_, store::open_sealed(context_, stored_.directory, part, hints),
+          store::sealed_path(stored_.directory, part), "sealed file", part.file_bytes);
+    };
+    if (part.size_bytes % limits::page_bytes != 0) shard.tail = open(false);
+    shard.file = shard.tail && shard.table.blocks.size() == 1 ? shard.tail : open(true);
+  }
+
+  // Network mounts fail the reads of a file that another machine has removed, with any code. And a
+  // later save puts its sealed files at the same paths.
+  [[nodiscard]] Fault unless_replaced(Fault fault, std::size_t shard) const {
     try {
-      if (fault.kind == ErrorKind::io) check_not_replaced(context_, stored_);
+      if (fault.kind == ErrorKind::io || stored_.manifest.shards[shard].sealed)
+        check_not_replaced(context_, stored_);
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::incomplete) return error.fault();
     }
@@ -189,9 +255,11 @@ private:
   }
 
   void report(const Error& error, const Extent& lost) {
-    Fault fault = unless_replaced(error.fault());
+    Fault fault = unless_replaced(error.fault(), lost.shard);
     const std::lock_guard lock(fault_mutex_);
     extent_index_.name_affected(lost, fault);
+    const std::optional<SealedPart>& part = stored_.manifest.shards[lost.shard].sealed;
+    if (part && part->file_bytes == 0) fault.files.push_back(part->path); // it has no extent
     if (!plan_.verifying) return group_.fail(std::move(fault));
     const bool replaced = fault.kind == ErrorKind::incomplete;
     faults_.push_back({lost.shard, std::move(fault), loses_bytes(error) && !replaced});
@@ -241,26 +309,8 @@ std::shared_ptr<store::Object> open_recorded(aio::Context& context, const store:
                                              const std::string& name, std::uint64_t size_bytes,
                                              store::ReadHints hints) {
   const aio::Path path = stored.directory / name;
-  const std::string_view what = name.ends_with(".shard") ? "shard" : "parity file";
-  std::shared_ptr<store::Object> file = store::open_object(context, path, hints);
-  if (!file) {
-    check_not_replaced(context, stored);
-    throw Error(damage_in(path, text("the {} is missing", what)));
-  }
-  const store::ObjectStatus& status = file->status();
-  if (!status.regular) {
-    throw Error(damage_in(path, text("the {} is not a regular file", what)));
-  }
-  if (status.size_bytes != size_bytes) {
-    Fault fault = damage_in(path, status.size_bytes < size_bytes
-                                      ? text("the {} is truncated", what)
-                                      : text("the {} is longer than the manifest says", what));
-    fault.offset = std::min(status.size_bytes, size_bytes);
-    fault.bytes_expected = size_bytes;
-    fault.bytes_done = status.size_bytes;
-    throw Error(std::move(fault));
-  }
-  return file;
+  return as_recorded(context, stored, store::open_object(context, path, hints), path,
+                     name.ends_with(".shard") ? "shard" : "parity file", size_bytes);
 }
 
 std::vector<ShardFault> read_shards(aio::Context& context, const store::Stored& stored,
@@ -271,8 +321,9 @@ std::vector<ShardFault> read_shards(aio::Context& context, const store::Stored& 
 format::BlockTable read_table(aio::Context& context, const store::Stored& stored,
                               std::size_t shard) {
   const ShardInfo& info = stored.manifest.shards[shard];
-  return load_table(*open_recorded(context, stored, info.name, info.size_bytes, {.bulk = true}),
-                    info);
+  return load_table(
+      *open_recorded(context, stored, info.name, format::shard_file_bytes(info), {.bulk = true}),
+      info);
 }
 
 } // namespace dscheckpoint::checkpoint

@@ -32,11 +32,12 @@ struct VerifyJob final : ShardJob {
                      std::span<const std::byte> content) override {
     if (*watch) (*watch)(shard, block.stream_offset, content);
     ++blocks_checked;
-    bytes_checked += round_up(block.stored_bytes);
+    bytes_checked += is_sealed ? block.stored_bytes : round_up(block.stored_bytes);
     return round_up(block.stored_bytes);
   }
 
   std::size_t shard = 0;
+  bool is_sealed = false; // so its padding is not stored
   const BlockWatch* watch = nullptr;
   std::uint64_t used_bytes = 0; // how far into the stream the manifest's extents reach
   std::atomic<std::uint64_t> blocks_checked{0};
@@ -124,6 +125,7 @@ Verification verify_shards(aio::Context& context, const store::Stored& stored,
   for (const std::size_t index : shards) {
     const ShardInfo& shard = manifest.shards[index];
     jobs[index].shard = index;
+    jobs[index].is_sealed = shard.sealed.has_value();
     jobs[index].watch = &watch;
     plan.jobs.emplace_back(index, &jobs[index]);
     plan.total_bytes +=

@@ -2,6 +2,7 @@
 
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "checkpoint/repair/sealed_shard.hpp"
 #include "format/checksum.hpp"
 #include "format/names.hpp"
 #include "format/shard.hpp"
@@ -15,33 +16,22 @@ using limits::page_bytes;
 
 constexpr std::uint8_t no_holder = 255;
 
-std::vector<aio::Path> parity_paths(const ShardInfo& shard, const std::vector<aio::Path>& paths) {
-  std::vector<aio::Path> beside;
-  if (!shard.parity) return beside;
-  beside.reserve(paths.size());
-  for (const aio::Path& path : paths) {
-    beside.push_back(path.parent_path() / format::parity_name(to_utf8(path.filename())));
-  }
-  return beside;
-}
-
 } // namespace
 
-Patchwork::Patchwork(aio::Context& context, const std::vector<aio::Path>& paths)
-    : context_(context) {
-  for (const aio::Path& path : paths) {
-    Copy& copy = copies_.emplace_back();
-    copy.file = store::open_object(context, path, {.bulk = true, .from_storage = true});
-    if (copy.file && copy.file->status().regular) {
-      copy.size_bytes = round_down(copy.file->status().size_bytes);
-    }
+void Patchwork::add_file(const aio::Path& path) {
+  Copy& copy = copies_.emplace_back();
+  copy.file = store::open_object(context_, path, {.bulk = true, .from_storage = true});
+  if (copy.file && copy.file->status().regular) {
+    copy.size_bytes = round_down(copy.file->status().size_bytes);
   }
+  present_bytes_ += copy.size_bytes;
 }
 
-std::uint64_t Patchwork::present_bytes() const {
-  std::uint64_t total = 0;
-  for (const Copy& copy : copies_) total += copy.size_bytes;
-  return total;
+void Patchwork::add_shard(const ShardCopy& copy) {
+  if (!copy.shard.sealed) return add_file(copy.directory / copy.shard.name);
+  const JoinedShard joined = join_sealed_shard(context_, copy.directory, copy.shard);
+  copies_.push_back({joined.object, copy.shard.size_bytes});
+  present_bytes_ += joined.present_bytes;
 }
 
 void Patchwork::expect(std::uint64_t size_bytes) {
@@ -113,10 +103,13 @@ void Patchwork::read(std::uint64_t offset, std::span<std::byte> out) {
 }
 
 DamageScan::DamageScan(aio::Context& context, const ShardInfo& shard,
-                       const std::vector<aio::Path>& paths)
-    : content(context, paths), parity(context, parity_paths(shard, paths)), context_(context),
-      shard_(shard),
-      hopeless_(content.present_bytes() + parity.present_bytes() < shard.size_bytes) {
+                       const std::vector<ShardCopy>& copies)
+    : content(context), parity(context), context_(context), shard_(shard) {
+  for (const ShardCopy& copy : copies) {
+    content.add_shard(copy);
+    if (shard.parity) parity.add_file(copy.directory / format::parity_name(copy.shard.name));
+  }
+  hopeless_ = content.present_bytes() + parity.present_bytes() < shard.size_bytes;
   if (hopeless_) return; // so that no memory is sized by the manifest alone
   content.expect(shard.size_bytes);
   if (shard.parity) search_pages();

@@ -7,14 +7,23 @@
 
 namespace dscheckpoint::checkpoint {
 
+// Where a checkpoint keeps a shard, and under which names.
+struct ShardCopy {
+  aio::Path directory;
+  ShardInfo shard;
+};
+
 // The copies of one file, and for each page the copy that has it right.
 class Patchwork {
 public:
-  // Copies that are missing are passed over, but keep their number.
-  Patchwork(aio::Context& context, const std::vector<aio::Path>& paths);
+  explicit Patchwork(aio::Context& context) : context_(context) {}
 
-  [[nodiscard]] std::uint64_t present_bytes() const; // of all copies
-  void expect(std::uint64_t size_bytes);             // at first, all of it is lost
+  // Copies that are missing are passed over, but keep their number.
+  void add_file(const aio::Path& path);
+  void add_shard(const ShardCopy& copy);
+
+  [[nodiscard]] std::uint64_t present_bytes() const { return present_bytes_; } // of all copies
+  void expect(std::uint64_t size_bytes); // at first, all of it is lost
 
   // Reads a range from each copy in turn while part of it is lost. `is_sound` judges each `unit`.
   using Judge = std::function<bool(std::uint64_t offset, std::span<const std::byte> bytes)>;
@@ -38,6 +47,7 @@ private:
 
   aio::Context& context_;
   std::vector<Copy> copies_;
+  std::uint64_t present_bytes_ = 0;
   std::vector<std::uint8_t> holders_;
   std::optional<Fault> read_fault_; // the first
 };
@@ -49,8 +59,8 @@ inline constexpr std::size_t scan_chunk_bytes = std::size_t{4} << 20;
 // block's.
 class DamageScan {
 public:
-  // `paths` are the shard's own, then those of its copies. Parity files lie beside them.
-  DamageScan(aio::Context& context, const ShardInfo& shard, const std::vector<aio::Path>& paths);
+  // The first of `copies` is the shard itself. Parity files lie beside them.
+  DamageScan(aio::Context& context, const ShardInfo& shard, const std::vector<ShardCopy>& copies);
 
   // Whether what is lost can be worked out from the parity.
   [[nodiscard]] bool enough() const;

@@ -3,6 +3,7 @@
 #include "base/failure.hpp"
 #include "checkpoint/repair/damage_scan.hpp"
 #include "checkpoint/repair/manifest_backup.hpp"
+#include "format/sealed.hpp"
 
 #include <algorithm>
 
@@ -14,8 +15,19 @@ bool is_repairable(aio::Context& context, const store::Stored& stored,
                    const std::set<std::size_t>& damaged_shards) {
   return std::ranges::all_of(damaged_shards, [&](std::size_t index) {
     const ShardInfo& shard = stored.manifest.shards[index];
-    return shard.parity && DamageScan(context, shard, {stored.directory / shard.name}).enough();
+    return shard.parity && DamageScan(context, shard, {{stored.directory, shard}}).enough();
   });
+}
+
+void warn_of_unpublished(aio::Context& context, const store::Stored& stored) {
+  if (!store::is_file_path(stored.directory)) return;
+  for (const SealedPart& file : format::sealed_files(stored.manifest)) {
+    if (!store::object_status(context, stored.directory / file.name)) continue;
+    context.warn(
+        text("{}: the sealed file {} is not at its path, so other programs cannot find it. "
+             "If no save is running there, run `dscheckpoint repair`",
+             to_utf8(stored.directory), quote(file.path)));
+  }
 }
 
 } // namespace
@@ -23,6 +35,7 @@ bool is_repairable(aio::Context& context, const store::Stored& stored,
 VerifyReport diagnose(aio::Context& context, const aio::Path& directory,
                       const std::function<BlockWatch(const Manifest&)>& make_watch) {
   const Recovered found = open_or_recover(context, directory);
+  warn_of_unpublished(context, found.stored);
   Verification verification = verify_stored(
       context, found.stored, make_watch ? make_watch(found.stored.manifest) : BlockWatch());
   const std::set<std::size_t> damaged = verification.shards_with_faults(Finding::Part::shard);

@@ -6,13 +6,14 @@
 #include "checkpoint/read/verify.hpp"
 #include "checkpoint/repair/damage_scan.hpp"
 #include "checkpoint/repair/manifest_backup.hpp"
+#include "checkpoint/repair/sealed_shard.hpp"
 #include "checkpoint/repair/shard_rebuild.hpp"
 #include "checkpoint/write/writer.hpp"
 #include "format/galois.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
-#include "store/manifest.hpp"
 #include "store/saves.hpp"
+#include "store/sealed.hpp"
 
 #include <algorithm>
 
@@ -36,12 +37,13 @@ public:
     clear_drafts();
     try {
       mend_all();
+      if (!report_.ok()) clear_drafts(); // of a sealed file that was given up half way
     } catch (...) {
       clear_drafts();
       throw;
     }
     // Even with nothing replaced: an earlier repair may have been killed before its sync.
-    store_->persist();
+    store_->publish(stored_.manifest);
     return std::move(report_);
   }
 
@@ -67,41 +69,46 @@ private:
     const std::set<std::size_t> shards = found.shards_with_faults(Part::shard);
     const std::set<std::size_t> parities = found.shards_with_faults(Part::parity);
     for (std::size_t index = 0; index < stored_.manifest.shards.size(); ++index) {
-      const Damaged damaged{shards.contains(index), parities.contains(index)};
-      if (damaged.shard || damaged.parity) mend_shard(index, damaged);
+      const std::optional<SealedPart> part = stored_.manifest.shards[index].sealed;
+      if (part && part->offset == 0) mend_sealed_file(index, shards);
+      const Damaged damaged{!part && shards.contains(index), parities.contains(index)};
+      const bool given_up = part && shards.contains(index) && !is_repaired(part->path);
+      if ((damaged.shard || damaged.parity) && !given_up) mend_shard(index, damaged);
     }
     for (std::size_t i = 0; i < faults.size(); ++i) {
-      if (std::ranges::find(report_.repaired, name_of(found.findings[i])) ==
-          report_.repaired.end()) {
-        report_.faults.push_back(faults[i]);
-      }
+      if (!is_repaired(name_of(found.findings[i]))) report_.faults.push_back(faults[i]);
     }
+  }
+
+  [[nodiscard]] bool is_repaired(const std::string& name) const {
+    return std::ranges::find(report_.repaired, name) != report_.repaired.end();
   }
 
   [[nodiscard]] std::string name_of(const Finding& finding) const {
     const Manifest& manifest = stored_.manifest;
     if (finding.part == Finding::Part::manifest_backup) return format::backup_name(manifest.id);
-    const std::string& shard = manifest.shards[finding.shard].name;
-    return finding.part == Finding::Part::shard ? shard : format::parity_name(shard);
+    const ShardInfo& shard = manifest.shards[finding.shard];
+    if (finding.part == Finding::Part::parity) return format::parity_name(shard.name);
+    return shard.sealed ? shard.sealed->path : shard.name;
   }
 
   // A shard is known by its table's checksum, whatever a checkpoint that reuses it calls it.
   void add_copy(const aio::Path& copy) {
-    std::multimap<std::uint64_t, std::string> names;
+    std::multimap<std::uint64_t, ShardInfo> theirs;
     try {
       const Recovered other = open_or_recover(context_, copy);
       for (const ShardInfo& shard : other.stored.manifest.shards) {
-        names.emplace(shard.table_checksum.low, shard.name);
+        theirs.emplace(shard.table_checksum.low, shard);
       }
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::incomplete) throw;
     }
     bool related = stored_.manifest.shards.empty();
     for (const ShardInfo& shard : stored_.manifest.shards) {
-      const auto same = names.find(shard.table_checksum.low);
-      const aio::Path path = copy / (same == names.end() ? shard.name : same->second);
-      if (!store::object_status(context_, path)) continue;
-      copies_[shard.name].push_back(path);
+      const auto same = theirs.find(shard.table_checksum.low);
+      const ShardInfo& there = same == theirs.end() ? shard : same->second;
+      if (!store::object_status(context_, copy / there.name)) continue;
+      copies_[shard.name].push_back({copy, there});
       related = true;
     }
     if (related || found_.source.parent_path() == copy) return;
@@ -168,19 +175,69 @@ private:
     found_.unreadable.reset();
   }
 
+  std::unique_ptr<DamageScan> scan_shard(const ShardInfo& shard) {
+    std::vector<ShardCopy> all{{stored_.directory, shard}};
+    std::ranges::copy(copies_[shard.name], std::back_inserter(all));
+    return std::make_unique<DamageScan>(context_, shard, all);
+  }
+
+  // Returns false, with a fault, if the build cannot.
+  bool check_can_code(const aio::Path& path) {
+    if (format::galois::available()) return true;
+    report_.faults.push_back({.kind = ErrorKind::damaged,
+                              .cause = "this build lacks ISA-L, and cannot use or mend parity",
+                              .operation = "repair",
+                              .path = to_utf8(path),
+                              .advice = "Repair it with a build that has it"});
+    return false;
+  }
+
+  // If any of the shards from `first` on that cover the file is damaged, all are written anew.
+  void mend_sealed_file(std::size_t first, const std::set<std::size_t>& damaged) {
+    const std::vector<ShardInfo>& shards = stored_.manifest.shards;
+    const SealedPart file = shards[first].sealed.value();
+    std::size_t end = first + 1;
+    while (end < shards.size() && shards[end].sealed.value_or(file).offset > 0) ++end;
+    if (damaged.lower_bound(first) == damaged.lower_bound(end)) return;
+    const aio::Path path = store::sealed_path(stored_.directory, file);
+    const std::string draft = format::sealed_name(new_draft_name());
+    std::vector<std::string> frames;
+    const auto out = store_->create(
+        draft, {.bulk = true, .most_bytes = file.file_bytes, .exact = true, .depth = 8});
+    std::uint64_t from_parity = 0;
+    std::uint64_t from_copies = 0;
+    for (std::size_t index = first; index < end; ++index) {
+      const ShardInfo& shard = shards[index];
+      const std::unique_ptr<DamageScan> scan = scan_shard(shard);
+      if (!scan->enough()) return give_up(*scan, path, shard);
+      if (!scan->content.has(0, shard.size_bytes) && !check_can_code(path)) return;
+      const auto frame = store_->create(frames.emplace_back(new_draft_name()), {});
+      const auto both = split_sealed_shard(shard.sealed.value(), *frame, *out);
+      from_parity += rebuild_shard(context_, *scan, shard, both.get(), nullptr);
+      from_copies += scan->content.borrowed_bytes();
+    }
+    out->finish();
+    for (std::size_t index = first; index < end; ++index) {
+      check_rebuilt(index, frames[index - first], draft);
+    }
+    const std::size_t reported = report_.repaired.size();
+    for (std::size_t index = first; index < end; ++index) {
+      replace(frames[index - first], shards[index].name);
+    }
+    replace(draft, file.name);
+    report_.repaired.resize(reported);
+    report_.repaired.push_back(file.path);
+    report_.bytes_from_parity += from_parity;
+    report_.bytes_from_copies += from_copies;
+  }
+
   void mend_shard(std::size_t index, Damaged damaged) {
     const ShardInfo shard = stored_.manifest.shards[index];
-    std::vector<aio::Path> paths{stored_.directory / shard.name};
-    std::ranges::copy(copies_[shard.name], std::back_inserter(paths));
-    std::optional<DamageScan> scan(std::in_place, context_, shard, paths);
-    if (!scan->enough()) return give_up(*scan, paths.front(), shard);
+    const aio::Path path = stored_.directory / shard.name;
+    std::unique_ptr<DamageScan> scan = scan_shard(shard);
+    if (!scan->enough()) return give_up(*scan, path, shard);
     const bool coding = damaged.parity || !scan->content.has(0, shard.size_bytes);
-    if (coding && !format::galois::available()) {
-      report_.faults.push_back({.kind = ErrorKind::damaged,
-                                .cause = "this build lacks ISA-L, and cannot use or mend parity",
-                                .operation = "repair",
-                                .path = to_utf8(paths.front()),
-                                .advice = "Repair it with a build that has it"});
+    if (coding && !check_can_code(path)) {
       if (!damaged.shard || !scan->content.has(0, shard.size_bytes)) return;
       damaged.parity = false;
     }
@@ -214,16 +271,18 @@ private:
   }
 
   // The ordinary verification, with the manifest pointing at the new file for the while.
-  void check_rebuilt(std::size_t index, const std::string& draft) {
+  void check_rebuilt(std::size_t index, const std::string& draft,
+                     const std::string& sealed_draft = {}) {
     ShardInfo& entry = stored_.manifest.shards[index];
     const ShardInfo original = entry;
     entry.name = draft;
+    if (entry.sealed) entry.sealed->name = sealed_draft;
     entry.parity.reset();
     std::vector<Fault> faults = verify_shards(context_, stored_, {index}).report.faults;
     entry = original;
     for (Fault& fault : faults) {
       fault.advice = text("{} was not replaced. Check the storage and the memory, then try again",
-                          original.name);
+                          original.sealed ? original.sealed->path : original.name);
     }
     if (!faults.empty()) throw Error(std::move(faults));
   }
@@ -248,7 +307,7 @@ private:
   Recovered found_;
   store::Stored& stored_;
   std::unique_ptr<store::Store> store_;
-  std::map<std::string, std::vector<aio::Path>> copies_; // by the name of our shard
+  std::map<std::string, std::vector<ShardCopy>> copies_; // by the name of our shard
   RepairReport report_;
 };
 

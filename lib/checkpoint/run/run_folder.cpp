@@ -4,8 +4,9 @@
 #include "format/checksum.hpp"
 #include "format/names.hpp"
 #include "format/parity.hpp"
-#include "store/manifest.hpp"
+#include "format/sealed.hpp"
 #include "store/saves.hpp"
+#include "store/sealed.hpp"
 
 #include <algorithm>
 
@@ -17,6 +18,12 @@ constexpr std::string_view run_prefix = "run-";
 void mark_damaged(StepInfo& info, const aio::Path& path, std::string cause) {
   info.status = StepStatus::damaged;
   info.fault = {.kind = ErrorKind::damaged, .cause = std::move(cause), .path = to_utf8(path)};
+}
+
+void check_size(StepInfo& info, std::string_view what, const aio::Path& path,
+                std::uint64_t size_bytes, const std::optional<store::ObjectStatus>& found) {
+  if (found && found->size_bytes == size_bytes) return;
+  mark_damaged(info, path, text("the {} {}", what, found ? "has the wrong size" : "is missing"));
 }
 
 // Returns whether any save has left files there.
@@ -111,10 +118,11 @@ void RunFolder::describe_committed(aio::Context& context, const Names& names, St
   }
   for (const ShardInfo& shard : summary.shards) {
     info.stored_bytes += format::stored_bytes(shard);
-    const auto found = store::object_status(context, info.path / shard.name);
-    if (found && found->size_bytes == shard.size_bytes) continue;
-    mark_damaged(info, info.path / shard.name,
-                 found ? "the shard has the wrong size" : "the shard is missing");
+    check_size(info, "shard", info.path / shard.name, format::shard_file_bytes(shard),
+               store::object_status(context, info.path / shard.name));
+    if (!shard.sealed || shard.sealed->offset > 0) continue;
+    check_size(info, "sealed file", store::sealed_path(info.path, *shard.sealed),
+               shard.sealed->file_bytes, store::sealed_status(context, info.path, *shard.sealed));
   }
 }
 

@@ -16,7 +16,8 @@ void BlockEncoder::write(const PlannedBlock& block, std::size_t index, ShardOutp
   const bool encoding = compression_ == Compression::automatic
                             ? format::has_tiered_code(block.dtype) || output.has_backlog()
                             : compression_ == Compression::zstd;
-  const aio::Buffer& stored = encoding && encode(block.dtype, entry) ? encoded_ : gathered_;
+  const aio::Buffer& stored =
+      encoding && !output.is_sealed() && encode(block.dtype, entry) ? encoded_ : gathered_;
   output.add(index, entry, stored.bytes().first(round_up(entry.stored_bytes)));
 }
 

@@ -20,10 +20,11 @@ bool adjoin(const Segment& first, const Segment& second) {
 
 } // namespace
 
-BlockPlan::BlockPlan(const std::vector<Item>& items, std::size_t block_bytes) {
+BlockPlan::BlockPlan(const ManifestBuilder& builder, std::size_t block_bytes) {
+  for (const SealedItems& file : builder.sealed) add_sealed(file, block_bytes);
   bool shared_block_open = false;
   std::uint32_t largest = 0;
-  for (const Item& item : items) {
+  for (const Item& item : builder.items) {
     const std::uint64_t size = item.data->size_bytes();
     const bool small = size < block_bytes / 4;
     for (std::uint64_t done = 0; done < size;) {
@@ -45,6 +46,51 @@ BlockPlan::BlockPlan(const std::vector<Item>& items, std::size_t block_bytes) {
       done += part;
     }
     shared_block_open = small;
+  }
+}
+
+void BlockPlan::add_sealed(const SealedItems& file, std::size_t block_bytes) {
+  std::uint64_t total = 0;
+  for (const Item& item : file.items) {
+    for (std::uint64_t done = 0; done < item.data->size_bytes();) {
+      if (total % block_bytes == 0) blocks_.push_back({.first_segment = segments_.size()});
+      PlannedBlock& block = blocks_.back();
+      const auto part = static_cast<std::uint32_t>(
+          std::min(item.data->size_bytes() - done, block_bytes - block.size_bytes));
+      segments_.push_back({&item, done, block.size_bytes, part});
+      ++block.segment_count;
+      block.size_bytes += part;
+      done += part;
+      total += part;
+    }
+  }
+  sealed_.push_back({file.path, total, blocks_.size()});
+}
+
+std::vector<PlannedBlock*> BlockPlan::unsealed_blocks() {
+  std::vector<PlannedBlock*> blocks;
+  for (std::size_t i = sealed_.empty() ? 0 : sealed_.back().end_block; i < blocks_.size(); ++i) {
+    blocks.push_back(&blocks_[i]);
+  }
+  return blocks;
+}
+
+void BlockPlan::place_sealed(const std::function<std::uint64_t(std::uint64_t)>& part_bytes,
+                             std::uint64_t first_number, std::vector<PlannedShard>& shards) {
+  std::size_t next = 0;
+  for (const SealedFile& file : sealed_) {
+    std::vector<PlannedBlock*> blocks;
+    for (; next < file.end_block; ++next) blocks.push_back(&blocks_[next]);
+    const std::size_t first = shards.size();
+    place_in_shards(blocks, part_bytes(file.size_bytes), first_number, shards);
+    if (blocks.empty()) shards.push_back({first_number + first});
+    std::uint64_t offset = 0;
+    for (PlannedShard& shard : std::span(shards).subspan(first)) {
+      SealedPart part{.path = *file.path, .file_bytes = file.size_bytes, .offset = offset};
+      for (const PlannedBlock* block : shard.blocks) part.size_bytes += block->size_bytes;
+      offset += part.size_bytes;
+      shard.sealed = std::move(part);
+    }
   }
 }
 
@@ -87,23 +133,21 @@ void BlockPlan::record_extents() const {
   }
 }
 
-std::vector<PlannedShard> place_in_shards(const std::vector<PlannedBlock*>& blocks,
-                                          std::uint64_t shard_bytes, std::uint64_t first_number) {
-  std::vector<PlannedShard> shards;
+void place_in_shards(const std::vector<PlannedBlock*>& blocks, std::uint64_t shard_bytes,
+                     std::uint64_t first_number, std::vector<PlannedShard>& shards) {
   std::uint64_t filled = 0;
   for (PlannedBlock* block : blocks) {
-    if (shards.empty() || filled + block->size_bytes > shard_bytes ||
-        shards.back().size() == limits::max_blocks_per_shard) {
-      shards.emplace_back();
+    if (filled == 0 || filled + block->size_bytes > shard_bytes ||
+        shards.back().blocks.size() == limits::max_blocks_per_shard) {
+      shards.push_back({first_number + shards.size()});
       filled = 0;
     }
-    block->shard = first_number + shards.size() - 1;
+    block->shard = shards.back().number;
     block->stream_offset = filled;
     filled += block->size_bytes;
-    shards.back().push_back(block);
+    shards.back().blocks.push_back(block);
   }
   check_limit("the shard count", first_number + shards.size(), limits::max_shards);
-  return shards;
 }
 
 } // namespace dscheckpoint::checkpoint

@@ -3,6 +3,8 @@
 
 #include "checkpoint/write/manifest_builder.hpp"
 
+#include <functional>
+
 namespace dscheckpoint::checkpoint {
 
 // The part of an item that lies in one block.
@@ -23,13 +25,23 @@ struct PlannedBlock {
   std::uint64_t stream_offset = 0;
 };
 
+struct PlannedShard {
+  std::uint64_t number = 0;
+  std::vector<PlannedBlock*> blocks;
+  std::optional<SealedPart> sealed = std::nullopt; // but for its name
+};
+
 // A large item has blocks of its own, so that it is cut in the same places from save to save and
-// each block holds one dtype. Small items share blocks, each aligned to its element size.
+// each block holds one dtype. Small items share blocks, each aligned to its element size. A sealed
+// file is simply cut into full blocks.
 class BlockPlan {
 public:
-  BlockPlan(const std::vector<Item>& items, std::size_t block_bytes);
+  BlockPlan(const ManifestBuilder& builder, std::size_t block_bytes);
 
-  [[nodiscard]] std::vector<PlannedBlock>& blocks() { return blocks_; }
+  [[nodiscard]] std::vector<PlannedBlock*> unsealed_blocks();
+  // Adds the shards of the sealed files. `part_bytes` says how much of a file one shard may cover.
+  void place_sealed(const std::function<std::uint64_t(std::uint64_t file_bytes)>& part_bytes,
+                    std::uint64_t first_number, std::vector<PlannedShard>& shards);
   [[nodiscard]] std::span<const Segment> segments(const PlannedBlock& block) const {
     return std::span(segments_).subspan(block.first_segment, block.segment_count);
   }
@@ -39,14 +51,21 @@ public:
   void record_extents() const; // in each item, once every block has its place
 
 private:
+  struct SealedFile {
+    const std::string* path;
+    std::uint64_t size_bytes;
+    std::size_t end_block;
+  };
+
+  void add_sealed(const SealedItems& file, std::size_t block_bytes);
+
   std::vector<Segment> segments_;
-  std::vector<PlannedBlock> blocks_;
+  std::vector<PlannedBlock> blocks_; // those of sealed files first
+  std::vector<SealedFile> sealed_;
 };
 
-using PlannedShard = std::vector<PlannedBlock*>;
-
-// Deals `blocks` into shards of at most `shard_bytes`, numbered from `first_number`.
-std::vector<PlannedShard> place_in_shards(const std::vector<PlannedBlock*>& blocks,
-                                          std::uint64_t shard_bytes, std::uint64_t first_number);
+// Deals `blocks` into new shards of at most `shard_bytes`. That at the front has `first_number`.
+void place_in_shards(const std::vector<PlannedBlock*>& blocks, std::uint64_t shard_bytes,
+                     std::uint64_t first_number, std::vector<PlannedShard>& shards);
 
 } // namespace dscheckpoint::checkpoint

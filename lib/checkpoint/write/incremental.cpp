@@ -103,6 +103,7 @@ std::vector<ShardInfo> reuse_shards(aio::Context& context, const Destination& de
   std::multimap<BlockKey, PlannedBlock*> wanted = hash_blocks(context, block_plan, blocks);
   std::vector<ShardInfo> cloned;
   for (std::size_t index = 0; index < stored.manifest.shards.size(); ++index) {
+    if (stored.manifest.shards[index].sealed) continue; // its user may change it in place
     if (!destination.is_own_number(stored.manifest.shards[index].name)) continue;
     if (!with_parity) stored.manifest.shards[index].parity.reset();
     if (with_parity && !stored.manifest.shards[index].parity) {

@@ -61,8 +61,10 @@ void add_alias(Manifest& manifest, TensorIndex& index, const Alias& alias) {
 }
 
 FileInfo describe_file(const Manifest& manifest, const TensorIndex& index, const FileData& entry) {
-  FileInfo file{
-      .path = entry.path, .size_bytes = entry.data.size_bytes(), .metadata = entry.metadata};
+  FileInfo file{.path = entry.path,
+                .size_bytes = entry.data.size_bytes(),
+                .metadata = entry.metadata,
+                .sealed = entry.sealed};
   check_limit("a file's size", file.size_bytes, limits::max_total_bytes);
   for (const std::string& name : entry.tensors) {
     file.tensors.push_back(index_of(index, name, entry.path));
@@ -71,6 +73,23 @@ FileInfo describe_file(const Manifest& manifest, const TensorIndex& index, const
     check_limit("a file's size", file.size_bytes, limits::max_total_bytes);
   }
   return file;
+}
+
+using SealedTensors = std::unordered_map<std::size_t, std::optional<Item>>; // by their indexes
+
+void take_tensors(const Manifest& manifest, const FileInfo& file, SealedTensors& available,
+                  std::vector<Item>& items) {
+  for (const std::size_t index : file.tensors) {
+    const TensorInfo& tensor = manifest.tensors[index];
+    if (byte_size(tensor.dtype, tensor.shape) == 0) continue;
+    const std::optional<Item> item = std::exchange(available.at(index), std::nullopt);
+    if (!item) {
+      refuse("the sealed file {} cannot hold tensor {}, which is an alias, a replica, in pieces, "
+             "or in a sealed file already",
+             quote(file.path), quote(tensor.name));
+    }
+    items.push_back(*item);
+  }
 }
 
 void check_state(const std::string& state) {
@@ -112,17 +131,32 @@ ManifestBuilder::ManifestBuilder(const Contents& contents, const std::vector<Ten
   format::check_contents(manifest,
                          held != nullptr ? format::Coverage::part : format::Coverage::whole);
 
+  SealedTensors sealed_tensors;
+  for (const FileInfo& file : manifest.files) {
+    if (!file.sealed) continue;
+    for (const std::size_t tensor : file.tensors) sealed_tensors[tensor];
+  }
   for (std::size_t i = 0; i < contents.tensors.size(); ++i) {
     const TensorData& entry = contents.tensors[i];
     if (entry.data.size_bytes() == 0) continue;
     Piece& piece = manifest.tensors[places[i].tensor].pieces[places[i].piece];
-    items.push_back({&entry.data, entry.dtype, &entry.name, false, &piece.data});
+    const Item item{&entry.data, entry.dtype, &entry.name, false, &piece.data};
+    const auto sealed_tensor = sealed_tensors.find(places[i].tensor);
+    if (sealed_tensor == sealed_tensors.end()) {
+      items.push_back(item);
+    } else if (!entry.box && !entry.replica) {
+      sealed_tensor->second = item;
+    }
   }
   for (std::size_t i = 0; i < contents.files.size(); ++i) {
     const FileData& entry = contents.files[i];
-    items.push_back({&entry.data, DType::u8, &entry.path, true, &manifest.files[i].data});
+    FileInfo& file = manifest.files[i];
+    std::vector<Item>& own =
+        entry.sealed ? sealed.emplace_back(SealedItems{&entry.path}).items : items;
+    if (entry.data.size_bytes() > 0)
+      own.push_back({&entry.data, DType::u8, &entry.path, true, &file.data});
+    if (entry.sealed) take_tensors(manifest, file, sealed_tensors, own);
   }
-  std::erase_if(items, [](const Item& item) { return item.data->size_bytes() == 0; });
 }
 
 } // namespace dscheckpoint::checkpoint

@@ -14,6 +14,12 @@ struct Item {
   std::vector<Extent>* extents; // in the builder's manifest
 };
 
+// A sealed file, whose bytes are its items one after another.
+struct SealedItems {
+  const std::string* path;
+  std::vector<Item> items;
+};
+
 // It points into `contents`, and into itself.
 struct ManifestBuilder {
   // With `held` it is one rank's part, which lists those tensors first and need not fill any.
@@ -23,6 +29,7 @@ struct ManifestBuilder {
 
   Manifest manifest;
   std::vector<Item> items; // in the order to store them; none is empty
+  std::vector<SealedItems> sealed;
 };
 
 } // namespace dscheckpoint::checkpoint

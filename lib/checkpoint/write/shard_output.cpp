@@ -7,17 +7,19 @@
 
 namespace dscheckpoint::checkpoint {
 
-ShardOutput::ShardOutput(const Destination& destination, const PlannedShard& blocks,
+ShardOutput::ShardOutput(const Destination& destination, const PlannedShard& planned,
                          Settings settings)
-    : transaction_(destination.transaction),
-      name_(destination.shard_name(blocks.front()->shard)), table_{std::vector<format::BlockEntry>(
-                                                                blocks.size())} {
-  std::uint64_t raw_bytes = format::shard_header_bytes + format::table_bytes(blocks.size());
-  for (const PlannedBlock* block : blocks) raw_bytes += round_up(block->size_bytes);
+    : transaction_(destination.transaction), name_(destination.shard_name(planned.number)),
+      part_(planned.sealed),
+      sealed_(std::move(settings.sealed)), table_{std::vector<format::BlockEntry>(
+                                               planned.blocks.size())} {
+  std::uint64_t raw_bytes = format::shard_header_bytes + format::table_bytes(planned.blocks.size());
+  for (const PlannedBlock* block : planned.blocks) raw_bytes += round_up(block->size_bytes);
   const auto on_failure = [this, tell = std::move(settings.on_failure)](const Fault& fault) {
     tell(fault, blocks_lost_by(fault));
   };
-  writer_ = transaction_.create(name_, {true, raw_bytes, settings.raw, settings.depth, on_failure});
+  const store::WriteHints hints{true, raw_bytes, settings.raw, settings.depth, on_failure};
+  writer_ = transaction_.create(name_, sealed_ ? store::WriteHints() : hints);
 
   std::vector<std::byte> header(format::shard_header_bytes);
   format::encode_shard_header(transaction_.id(), header);
@@ -47,23 +49,34 @@ std::vector<std::size_t> ShardOutput::blocks_lost_by(const Fault& fault) {
 
 void ShardOutput::add(std::size_t index, format::BlockEntry entry,
                       std::span<const std::byte> stored) {
-  writer_->append(stored, [&](std::uint64_t offset) {
+  const auto note_place = [&](std::uint64_t offset) {
     entry.file_offset = offset;
     const std::lock_guard lock(mutex_);
     table_.blocks[index] = entry;
-  });
+  };
+  if (part_) {
+    note_place(format::shard_header_bytes + entry.stream_offset);
+    sealed_->add(part_->offset + entry.stream_offset, stored.first(entry.stored_bytes));
+  } else {
+    writer_->append(stored, note_place);
+  }
   if (parity_) parity_->coder.add(entry.file_offset, stored);
 }
 
 ShardInfo ShardOutput::finish() {
   const aio::Buffer table(format::table_bytes(table_.blocks.size()));
   format::encode_table(table_, table.bytes());
-  const std::uint64_t offset = writer_->append(table.bytes(), [&](std::uint64_t place) {
+  std::uint64_t offset = writer_->append(table.bytes(), [&](std::uint64_t place) {
     const std::lock_guard lock(mutex_);
     table_offset_ = place;
   });
+  if (part_) {
+    offset += round_up(part_->size_bytes);
+    part_->name = sealed_->name();
+  }
   ShardInfo info{name_, offset + table.size(), table_.blocks.size(),
                  format::checksum(table.bytes())};
+  info.sealed = part_;
   info.tiered = std::ranges::find(table_.blocks, format::Codec::tiered,
                                   &format::BlockEntry::codec) != table_.blocks.end();
   if (parity_) {
@@ -71,6 +84,7 @@ ShardInfo ShardOutput::finish() {
     parity_->write(*transaction_.create(format::parity_name(name_), {.bulk = true}), info);
   }
   writer_->finish();
+  if (part_) sealed_->finish_part(part_->size_bytes);
   return info;
 }
 

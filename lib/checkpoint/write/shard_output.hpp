@@ -4,6 +4,7 @@
 #include "checkpoint/write/block_plan.hpp"
 #include "checkpoint/write/destination.hpp"
 #include "checkpoint/write/parity_writer.hpp"
+#include "checkpoint/write/sealed_output.hpp"
 #include "format/shard.hpp"
 
 namespace dscheckpoint::checkpoint {
@@ -17,13 +18,15 @@ public:
     unsigned depth = 1; // see store::WriteHints
     // Hears of a failed write, on any thread, with the indexes of the blocks that it has cost.
     std::function<void(Fault, const std::vector<std::size_t>&)> on_failure;
+    std::shared_ptr<SealedOutput> sealed; // where the blocks of a sealed file's shard go
   };
 
   // Creates the object, and appends its header.
-  ShardOutput(const Destination& destination, const PlannedShard& blocks, Settings settings);
+  ShardOutput(const Destination& destination, const PlannedShard& planned, Settings settings);
 
   // Appends the padded bytes of the block with this index.
   void add(std::size_t index, format::BlockEntry entry, std::span<const std::byte> stored);
+  [[nodiscard]] bool is_sealed() const { return sealed_ != nullptr; }
   [[nodiscard]] bool has_backlog() const { return writer_->has_backlog(); }
   ShardInfo finish(); // once every block has been added
 
@@ -32,6 +35,8 @@ private:
 
   store::Transaction& transaction_;
   std::string name_;
+  std::optional<SealedPart> part_;
+  std::shared_ptr<SealedOutput> sealed_;
   std::mutex mutex_; // for the table
   format::BlockTable table_;
   std::uint64_t table_offset_ = UINT64_MAX;

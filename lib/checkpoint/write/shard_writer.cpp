@@ -15,16 +15,24 @@ namespace {
 
 // A shard's output exists only from its first block to its last.
 struct ShardSlot {
-  ShardSlot(const aio::WorkerGroup& group, const PlannedShard& planned)
-      : blocks(planned), tickets(group, planned.size()), unwritten(planned.size()) {}
+  // That of an empty file has no block, and one ticket to write the rest.
+  ShardSlot(const aio::WorkerGroup& group, const PlannedShard& shard)
+      : planned(shard), tickets(group, std::max<std::size_t>(1, shard.blocks.size())),
+        unwritten(shard.blocks.size()) {}
 
-  const PlannedShard& blocks;
+  const PlannedShard& planned;
   aio::WorkerGroup::Tickets tickets;
   std::atomic<std::size_t> unwritten;
   std::mutex mutex; // for opening
   bool opened = false;
   std::unique_ptr<ShardOutput> output;
   ShardInfo info;
+};
+
+// A sealed file with shards that are still to be opened.
+struct SharedFile {
+  std::shared_ptr<SealedOutput> output;
+  std::uint64_t next_offset = 0;
 };
 
 class ShardWriter {
@@ -35,9 +43,10 @@ public:
         traits_(destination.transaction.traits()), group_(context, "save", total_bytes(shards)) {
     for (const PlannedShard& shard : shards) {
       shards_.emplace_back(group_, shard);
-      block_count_ += shard.size();
-      largest_bytes_ =
-          std::max(largest_bytes_, shard.back()->stream_offset + shard.back()->size_bytes);
+      block_count_ += shard.blocks.size();
+      if (shard.blocks.empty()) continue;
+      const PlannedBlock& last = *shard.blocks.back();
+      largest_bytes_ = std::max(largest_bytes_, last.stream_offset + last.size_bytes);
     }
   }
 
@@ -61,6 +70,7 @@ public:
         [&](unsigned worker) { work(worker % lanes * shards_.size() / staffing.workers); },
         [&] {
           for (ShardSlot& shard : shards_) shard.output.reset();
+          sealed_files_.clear();
         });
     std::vector<ShardInfo> written;
     for (ShardSlot& shard : shards_) written.push_back(std::move(shard.info));
@@ -71,7 +81,7 @@ private:
   static std::uint64_t total_bytes(const std::vector<PlannedShard>& shards) {
     std::uint64_t total = 0;
     for (const PlannedShard& shard : shards) {
-      for (const PlannedBlock* block : shard) total += block->size_bytes;
+      for (const PlannedBlock* block : shard.blocks) total += block->size_bytes;
     }
     return total;
   }
@@ -83,7 +93,12 @@ private:
     for (std::size_t i = 0; i < shards_.size(); ++i) {
       ShardSlot& shard = shards_[(first_shard + i) % shards_.size()];
       while (const std::optional<std::uint64_t> index = shard.tickets.take()) {
-        const PlannedBlock& block = *shard.blocks[*index];
+        if (shard.planned.blocks.empty()) {
+          open(shard);
+          finish(shard);
+          break;
+        }
+        const PlannedBlock& block = *shard.planned.blocks[*index];
         amending([&] { encoder.write(block, *index, open(shard)); },
                  [&](Fault& fault) { block_plan_.name_contents(block, fault); });
         group_.advance(block.size_bytes);
@@ -99,16 +114,46 @@ private:
       wait_until([] { return false; }); // for the failure of the worker that could not open it
     }
     if (shard.output) return *shard.output;
+    const std::optional<SealedPart>& part = shard.planned.sealed;
+    // A part cannot end before the one ahead of it, so it must not take that one's output.
+    if (part && part->offset > 0) {
+      wait_until([&] {
+        const auto file = sealed_files_.find(part->path);
+        return file != sealed_files_.end() && file->second.next_offset == part->offset;
+      });
+    }
     take_free_output();
     const auto on_failure = [this, &shard](Fault fault, const std::vector<std::size_t>& lost) {
-      for (const std::size_t index : lost) block_plan_.name_contents(*shard.blocks[index], fault);
+      for (const std::size_t index : lost)
+        block_plan_.name_contents(*shard.planned.blocks[index], fault);
       group_.fail(std::move(fault));
     };
     shard.output = std::make_unique<ShardOutput>(
-        destination_, shard.blocks,
+        destination_, shard.planned,
         ShardOutput::Settings{options_.compression == Compression::none, options_.parity, depth_,
-                              on_failure});
+                              on_failure, open_sealed(shard.planned)});
     return *shard.output;
+  }
+
+  std::shared_ptr<SealedOutput> open_sealed(const PlannedShard& shard) {
+    if (!shard.sealed) return nullptr;
+    const SealedPart& part = *shard.sealed;
+    const auto on_failure = [this, &part](Fault fault) {
+      fault.files.push_back(part.path);
+      group_.fail(std::move(fault));
+    };
+    std::shared_ptr<SealedOutput> file;
+    if (part.offset == 0) {
+      const std::string name = format::sealed_name(destination_.shard_name(shard.number));
+      const store::WriteHints hints{true, part.file_bytes, true, depth_, on_failure};
+      file = std::make_shared<SealedOutput>(context_, destination_.transaction, name,
+                                            part.file_bytes, hints);
+    }
+    const std::lock_guard lock(mutex_);
+    if (!file) file = sealed_files_.at(part.path).output;
+    sealed_files_[part.path] = {file, part.offset + part.size_bytes};
+    if (part.offset + part.size_bytes == part.file_bytes) sealed_files_.erase(part.path);
+    return file;
   }
 
   // Returns with the mutex held, or leaves the work if the group stops.
@@ -136,7 +181,8 @@ private:
 
   void risking_all_of(const ShardSlot& shard, const std::function<void()>& work) const {
     amending(work, [&](Fault& fault) {
-      for (const PlannedBlock* block : shard.blocks) block_plan_.name_contents(*block, fault);
+      for (const PlannedBlock* block : shard.planned.blocks)
+        block_plan_.name_contents(*block, fault);
     });
   }
 
@@ -154,6 +200,7 @@ private:
   std::mutex mutex_;
   std::condition_variable output_freed_;
   std::uint64_t free_outputs_ = 0; // each has buffers, so only this many more may be opened
+  std::map<std::string_view, SharedFile> sealed_files_; // by path
 };
 
 } // namespace

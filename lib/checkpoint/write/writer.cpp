@@ -64,11 +64,9 @@ void check_options(const SaveOptions& options) {
 
 Written write_data(aio::Context& context, const Destination& destination, const Contents& contents,
                    ManifestBuilder& builder, const SaveOptions& options) {
-  BlockPlan block_plan(builder.items,
-                       std::min<std::uint64_t>(context.options().block_size_bytes,
-                                               round_down(options.shard_size_bytes)));
-  std::vector<PlannedBlock*> blocks;
-  for (PlannedBlock& block : block_plan.blocks()) blocks.push_back(&block);
+  BlockPlan block_plan(builder, std::min<std::uint64_t>(context.options().block_size_bytes,
+                                                        round_down(options.shard_size_bytes)));
+  std::vector<PlannedBlock*> blocks = block_plan.unsealed_blocks();
   std::vector<ShardInfo> reused;
   if (!options.base.empty()) {
     reused =
@@ -76,7 +74,15 @@ Written write_data(aio::Context& context, const Destination& destination, const 
   }
   const std::uint64_t shard_bytes =
       shard_bytes_for(context, destination.transaction.traits(), blocks, options);
-  const std::vector<PlannedShard> shards = place_in_shards(blocks, shard_bytes, reused.size());
+  // Only the memory for its parity is a reason to cover a sealed file with several shards.
+  const auto part_bytes = [&](std::uint64_t file_bytes) {
+    if (options.parity == 0) return file_bytes;
+    return shard_bytes_with_parity(file_bytes, options.shard_size_bytes,
+                                   context.options().block_size_bytes, options.parity);
+  };
+  std::vector<PlannedShard> shards;
+  block_plan.place_sealed(part_bytes, reused.size(), shards);
+  place_in_shards(blocks, shard_bytes, reused.size(), shards);
   block_plan.record_extents();
 
   store::Stored stored{destination.directory, std::move(builder.manifest)};

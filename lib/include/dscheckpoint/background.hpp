@@ -41,6 +41,8 @@ public:
 
   [[nodiscard]] bool done() const;
   SaveResult wait() const; // NOLINT(*-nodiscard): returns when it is durable, or throws
+  // The same for an onlooker on any thread: it is no fence, and a failure stays unnoticed.
+  [[nodiscard]] SaveResult watch() const;
 
 private:
   std::shared_ptr<checkpoint::QueuedSave> save_;

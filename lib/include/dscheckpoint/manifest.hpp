@@ -30,6 +30,16 @@ struct ParityInfo {
   Checksum table_checksum;
 };
 
+// The range of a sealed file that holds one shard's blocks. Only the shard's header and its table
+// are then in the file that has the shard's name.
+struct SealedPart {
+  std::string path; // of the file, in the checkpoint's folder
+  std::string name; // what the file is called until its save has committed
+  std::uint64_t file_bytes = 0;
+  std::uint64_t offset = 0;
+  std::uint64_t size_bytes = 0;
+};
+
 struct ShardInfo {
   std::string name;
   std::uint64_t size_bytes = 0;
@@ -37,6 +47,7 @@ struct ShardInfo {
   Checksum table_checksum;
   std::optional<ParityInfo> parity = std::nullopt;
   bool tiered = false; // it has blocks of the tiered codec, which release 0.1.0 cannot read
+  std::optional<SealedPart> sealed = std::nullopt;
 };
 
 // A range of a shard's stream, which is its decoded blocks in table order.
@@ -65,7 +76,8 @@ struct FileInfo {
   std::uint64_t size_bytes = 0;
   std::vector<Extent> data;
   std::vector<std::size_t> tensors;
-  Metadata metadata; // a safetensors file's __metadata__
+  Metadata metadata;   // a safetensors file's __metadata__
+  bool sealed = false; // it lies in the checkpoint's folder as an ordinary file
 };
 
 // A checkpoint's place in the run of the Manager that saved it.

@@ -78,6 +78,10 @@ struct FileData {
   Data data;
   std::vector<std::string> tensors = {}; // their bytes follow `data` in the file
   Metadata metadata = {};
+  // Writes it to `path` in the checkpoint's folder, uncompressed, for other programs to open. It is
+  // checked, committed and deleted with the rest. Its tensors are stored there and nowhere else, so
+  // each must be whole, and in no other sealed file.
+  bool sealed = false;
 };
 
 struct Contents {
@@ -131,6 +135,7 @@ struct SaveResult {
   std::uint64_t stored_bytes = 0; // shards and manifest
   std::uint64_t reused_bytes = 0; // the part of stored_bytes that was linked from the base
   Statistics statistics;
+  double seconds = 0; // from the call until the checkpoint was durable
 };
 
 // Writes `contents` as a checkpoint in the directory `path`, creating it and its parents.

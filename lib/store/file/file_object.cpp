@@ -2,6 +2,7 @@
 
 #include "aio/channel.hpp"
 #include "base/failure.hpp"
+#include "dscheckpoint/limits.hpp"
 #include "store/file/stream_writer.hpp"
 
 namespace dscheckpoint::store {
@@ -49,6 +50,7 @@ public:
   std::uint64_t append(std::span<const std::byte> bytes, const OnPlaced& on_placed) override {
     const std::lock_guard lock(mutex_);
     on_placed(end_);
+    if (bytes.size() % limits::page_bytes != 0) file_.leave_direct();
     file_.write(end_, bytes);
     return std::exchange(end_, end_ + bytes.size());
   }

@@ -6,6 +6,7 @@
 #include "store/file/file_transaction.hpp"
 #include "store/file/folder_board.hpp"
 #include "store/file/garbage.hpp"
+#include "store/file/publishing.hpp"
 
 namespace dscheckpoint::store {
 namespace {
@@ -102,6 +103,10 @@ public:
   void remove(std::string_view name) override { aio::discard_file(context_, path_of(name)); }
 
   void persist() override { aio::sync_directory(context_, directory_); }
+
+  void publish(const Manifest& committed) override {
+    publish_files(context_, directory_, committed);
+  }
 
   void with_place(const std::function<void()>& work) override {
     aio::NewDirectories made(context_, directory_);

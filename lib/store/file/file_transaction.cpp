@@ -2,6 +2,7 @@
 
 #include "base/failure.hpp"
 #include "format/manifest.hpp"
+#include "format/sealed.hpp"
 #include "store/file/clearing.hpp"
 #include "store/file/file_object.hpp"
 
@@ -19,6 +20,11 @@ using format::Role;
                     .operation = "save",
                     .path = to_utf8(path),
                     .advice = std::move(advice)});
+}
+
+void advise_repair(Fault& fault) {
+  fault.advice = "The checkpoint there is whole, but other programs may not find its sealed files. "
+                 "Run `dscheckpoint repair` on it";
 }
 
 } // namespace
@@ -138,6 +144,7 @@ void FileTransaction::stage(std::string_view manifest, bool read_back) {
   }
   lease_.file().flush();
   seal_ = manifest.substr(0, format::manifest_seal_bytes);
+  if (format::requires_sealed_files(manifest)) sealing_ = format::decode_manifest(manifest);
 }
 
 // After a rename that reported failure, and that may have happened all the same.
@@ -153,7 +160,21 @@ bool FileTransaction::is_committed() {
   return false;
 }
 
-void FileTransaction::commit(bool replace) {
+// Two saves that moved sealed files at once could take each other's. Each stages its manifest
+// before it looks, so at least one of them sees the other.
+void FileTransaction::check_committing_alone() {
+  for (const auto& [id, files] : list_saves(context_, directory_)) {
+    if (id == id_ || !files.pending) continue;
+    const Path other = directory_ / format::marker_name(id, Role::pending);
+    const auto status = aio::status_if_present(context_, other);
+    const bool staged = status && status->size_bytes > 0;
+    if (!staged || !is_running(context_, directory_, id, files)) continue;
+    refuse_taken(other, "another save is about to commit to this folder, which has sealed files",
+                 "Save again. If no other save is running, first remove that file");
+  }
+}
+
+void FileTransaction::replace_manifest(bool replace) {
   const Path manifest = manifest_path(directory_);
   const aio::Status renamed = aio::rename_path(context_, marker(Role::pending), manifest, replace);
   lease_.release(); // a mandatory lock would keep readers out of the manifest
@@ -163,6 +184,39 @@ void FileTransaction::commit(bool replace) {
                  "Choose another path, or ask to overwrite it");
   }
   keep_files_ = true;
+}
+
+void FileTransaction::publish() {
+  const auto is_current = [&] { return read_seal(context_, directory_) == seal_; };
+  try {
+    if (is_current()) publish_files(context_, directory_, sealing_.value());
+  } catch (const Error& error) {
+    // Otherwise a later save has cleared them away.
+    if (error.fault().os_code == 0 || is_current()) throw;
+  }
+}
+
+void FileTransaction::commit(bool replace) {
+  std::optional<Stored> old;
+  if (replace && (sealing_ || open_if_sealing(context_, directory_))) {
+    check_committing_alone();
+    old = open_if_sealing(context_, directory_);
+  }
+  if (sealing_) {
+    for (const SealedPart& file : format::sealed_files(*sealing_)) {
+      check_sealed_path(file.path, replace);
+    }
+  }
+  try {
+    if (old) retract_files(context_, directory_, old->manifest);
+    replace_manifest(replace);
+  } catch (...) {
+    tidying(context_, [&] {
+      if (!old || read_seal(context_, directory_) != old->seal) return;
+      amending([&] { publish_files(context_, directory_, old->manifest); }, advise_repair);
+    });
+    throw;
+  }
   amending(
       [&] {
         aio::sync_directory(context_, directory_);
@@ -175,6 +229,9 @@ void FileTransaction::commit(bool replace) {
   // Every rank has come to this rendezvous, so none needs the job's earlier ones.
   clear_abandoned(context_, directory_, id_, {call_.job_id, call_.serial});
   if (replace) clear_replaced(context_, directory_, id_, seal_, vouched_);
+  if (!sealing_) return;
+  // Last, as a save that this one has replaced can publish nothing once its files are gone.
+  amending([&] { publish(); }, advise_repair);
 }
 
 // The marker goes last: while it is there, the next save knows that the rest is abandoned.

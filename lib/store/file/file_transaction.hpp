@@ -5,6 +5,7 @@
 #include "format/names.hpp"
 #include "store/file/lease.hpp"
 #include "store/file/ownership.hpp"
+#include "store/file/publishing.hpp"
 
 namespace dscheckpoint::store {
 
@@ -21,6 +22,9 @@ public:
     return {volume_.in_memory, volume_.serial_writes};
   }
 
+  void check_sealed_path(std::string_view path, bool replace) override {
+    check_publishable(context_, directory_, path, replace);
+  }
   std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) override;
   bool clone(const Path& original, std::string_view name) override;
   void discard(std::string_view name) override;
@@ -38,6 +42,9 @@ private:
   void remove_files() noexcept;
   void remove_for_all() noexcept;
   [[nodiscard]] bool is_committed();
+  void check_committing_alone();
+  void replace_manifest(bool replace);
+  void publish();
 
   aio::Context& context_;
   Path directory_;
@@ -48,6 +55,7 @@ private:
   Lease lease_;       // on the marker, until the commit
   FileNames vouched_; // by the manifest that is to be replaced
   std::string seal_;
+  std::optional<Manifest> sealing_; // the staged manifest, if it has sealed files
   bool keep_files_ = false;
   std::mutex mutex_; // for `files_`
   std::vector<Path> files_;

@@ -5,6 +5,7 @@
 #include "base/text.hpp"
 #include "format/names.hpp"
 #include "store/file/clearing.hpp"
+#include "store/file/publishing.hpp"
 #include "store/file/rendezvous_folder.hpp"
 
 #include <algorithm>
@@ -118,6 +119,7 @@ void delete_from_folder(aio::Context& context, const Path& directory) {
   const Path marker = directory / format::marker_name(stored.manifest.id, format::Role::dead);
   // Shards of a replaced generation, left by a kill, would later look like a lost checkpoint.
   clear_replaced(context, directory, stored.manifest.id, stored.seal);
+  retract_files(context, directory, stored.manifest);
   aio::check(aio::rename_path(context, manifest, marker, true), manifest);
   remove_dead_shards(context, directory);
   clear_and_remove(context, directory, [&] { clear_abandoned(context, directory, {}); });

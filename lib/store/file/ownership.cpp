@@ -50,8 +50,9 @@ Content content_of(aio::Context& context, const Path& path) {
   if (status->type != aio::FileType::regular) return Content::foreign;
   if (status->size_bytes == 0) return Content::blank;
   const Path suffix = path.extension();
-  if (suffix == ".tmp") return Content::foreign; // that marker is never written to
-  if (suffix == ".parity") {                     // which has no header, and only whole pages
+  if (suffix == ".tmp") return Content::foreign;  // that marker is never written to
+  if (suffix == ".sealed") return Content::blank; // it may hold anything
+  if (suffix == ".parity") {                      // which has no header, and only whole pages
     return status->size_bytes % limits::page_bytes == 0 ? Content::blank : Content::foreign;
   }
   const auto file = aio::File::open_if_present(context, path, aio::Access::read);
@@ -75,6 +76,7 @@ void add_named_files(aio::Context& context, const Path& path, FileNames& names) 
   if (manifest.has_spare) names.insert(format::backup_name(manifest.id));
   for (const ShardInfo& shard : manifest.shards) {
     names.insert(shard.name);
+    if (shard.sealed) names.insert(shard.sealed->name);
     if (shard.parity) names.insert(format::parity_name(shard.name));
   }
 }

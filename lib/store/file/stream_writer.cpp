@@ -106,6 +106,10 @@ void StreamWriter::finish() {
       (count > full_count_ && chunk(full_count_).filled_bytes != end_ % chunk_bytes_)) {
     fail(ErrorKind::io, text("an append to {} has failed", to_utf8(file_->path())));
   }
+  if (end_ % limits::page_bytes != 0) {
+    wait_until(lock, [&] { return written_count_ == full_count_; });
+    file_->leave_direct();
+  }
   full_count_ = count;
   work_came_.notify_one();
   wait_until(lock, [&] { return written_count_ == count; });
