@@ -9,8 +9,6 @@
 #include "dscheckpoint/audit.hpp"
 #include "interop/safetensors/safetensors.hpp"
 
-#include <unordered_map>
-
 namespace dscheckpoint::auditing {
 namespace {
 
@@ -94,24 +92,9 @@ private:
 
 class ForeignTensors final : public TensorSet {
 public:
-  // Without a kind, `path` is a folder.
-  ForeignTensors(aio::Context& context, const aio::Path& path,
-                 std::optional<interop::ForeignKind> kind)
-      : files_(context), format_(kind ? to_string(*kind) : "folder"),
-        contents_(kind ? open_foreign(files_, path, *kind) : open_folder(files_, path)),
-        manifest_{.metadata = contents_.metadata, .state = contents_.state} {
-    std::unordered_map<std::string_view, std::size_t> holders;
-    for (const TensorData& tensor : contents_.tensors) {
-      holders.emplace(tensor.name, manifest_.tensors.size());
-      manifest_.tensors.push_back({tensor.name, tensor.dtype, tensor.shape});
-    }
-    for (const Alias& alias : contents_.aliases) {
-      const std::size_t index = holders.at(alias.target);
-      const TensorData& target = contents_.tensors[index];
-      holders.emplace(alias.name, index);
-      manifest_.tensors.push_back({alias.name, target.dtype, target.shape, {}, index});
-    }
-  }
+  ForeignTensors(aio::Context& context, const interop::ForeignPath& place)
+      : files_(context), format_(place.kind ? to_string(*place.kind) : "folder"),
+        contents_(open_foreign(files_, place)), manifest_(interop::outline_of(contents_)) {}
 
   [[nodiscard]] std::string_view format() const override { return format_; }
   [[nodiscard]] const Manifest& manifest() const override { return manifest_; }
@@ -147,28 +130,41 @@ Session::Session(const IoOptions& options) : context(reporting(options, overall)
 
 std::unique_ptr<TensorSet> open_tensors(aio::Context& context, const aio::Path& file,
                                         interop::ForeignKind kind) {
-  return std::make_unique<ForeignTensors>(context, file, kind);
+  return std::make_unique<ForeignTensors>(context, interop::ForeignPath{file, kind});
+}
+
+std::optional<interop::ForeignPath> find_foreign(aio::Context& context, const aio::Path& path) {
+  using interop::ForeignPath;
+  if (!store::is_file_path(path)) return std::nullopt;
+  if (aio::path_status(context, path).type != aio::FileType::directory) {
+    return ForeignPath{path, named_file_kind(context, path)};
+  }
+  // A checkpoint can be read without the right to list its folder.
+  if (starts_like_manifest(context, path)) return std::nullopt;
+  const std::vector<std::string> names = aio::list_directory(context, path);
+  if (holds_checkpoint(context, path, names)) return std::nullopt;
+  if (std::ranges::any_of(names,
+                          [](auto& name) { return name.ends_with(safetensors::extension); })) {
+    return ForeignPath{path, std::nullopt};
+  }
+  for (const char* weights : {"pytorch_model.bin.index.json", "pytorch_model.bin"}) {
+    if (std::ranges::find(names, weights) != names.end())
+      return find_foreign(context, path / weights);
+  }
+  const auto other = std::ranges::find_if(names, interop::has_foreign_name);
+  if (other == names.end()) return std::nullopt;
+  amending([&] { store::open_stored(context, path); },
+           [&](Fault& fault) {
+             if (fault.kind != ErrorKind::incomplete) return;
+             fault.advice = text("Name one of its files, such as {}", quote(*other));
+           });
+  return std::nullopt;
 }
 
 std::unique_ptr<TensorSet> open_tensors(aio::Context& context, const aio::Path& path) {
-  if (!store::is_file_path(path)) return std::make_unique<StoredTensors>(context, path);
-  if (aio::path_status(context, path).type != aio::FileType::directory) {
-    return open_tensors(context, path, named_file_kind(context, path));
-  }
-  // A checkpoint can be read without the right to list its folder.
-  if (starts_like_manifest(context, path)) return std::make_unique<StoredTensors>(context, path);
-  const std::vector<std::string> names = aio::list_directory(context, path);
-  if (holds_checkpoint(context, path, names)) return std::make_unique<StoredTensors>(context, path);
-  if (std::ranges::any_of(names,
-                          [](auto& name) { return name.ends_with(safetensors::extension); })) {
-    return std::make_unique<ForeignTensors>(context, path, std::nullopt);
-  }
-  const auto other = std::ranges::find_if(names, interop::has_foreign_name);
-  return amending([&] { return std::make_unique<StoredTensors>(context, path); },
-                  [&](Fault& fault) {
-                    if (other == names.end() || fault.kind != ErrorKind::incomplete) return;
-                    fault.advice = text("Name one of its files, such as {}", quote(*other));
-                  });
+  if (const auto place = find_foreign(context, path))
+    return std::make_unique<ForeignTensors>(context, *place);
+  return std::make_unique<StoredTensors>(context, path);
 }
 
 void refuse_no_tensors(const aio::Path& path, std::string_view operation) {

@@ -3,7 +3,7 @@
 
 #include "aio/context.hpp"
 #include "dscheckpoint/manifest.hpp"
-#include "interop/foreign.hpp"
+#include "interop/import/foreign_reader.hpp"
 
 namespace dscheckpoint::auditing {
 
@@ -42,7 +42,11 @@ public:
   }
 };
 
-// Opens one of our checkpoints, another program's file, or a folder of safetensors files.
+// The other program's tensors that `path` stands for: a file, a folder of safetensors files, or the
+// torch weights in a model's folder. None for any other folder, which is taken for a checkpoint.
+std::optional<interop::ForeignPath> find_foreign(aio::Context& context, const aio::Path& path);
+
+// Opens those, or one of our checkpoints.
 std::unique_ptr<TensorSet> open_tensors(aio::Context& context, const aio::Path& path);
 std::unique_ptr<TensorSet> open_tensors(aio::Context& context, const aio::Path& file,
                                         interop::ForeignKind kind);

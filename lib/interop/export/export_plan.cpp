@@ -64,6 +64,29 @@ std::vector<NamedTensor> name_tensors(const Manifest& manifest, const std::vecto
   return named;
 }
 
+// torch.compile and DistributedDataParallel put a prefix before every name of the model in them.
+void warn_of_wrapper(const Manifest& manifest, const std::vector<bool>& chosen,
+                     const std::string& stripped, ExportPlan& plan) {
+  const std::vector<NamedTensor> named = name_tensors(manifest, chosen, stripped);
+  if (named.empty()) return;
+  const std::string_view first = named.front().name;
+  std::size_t end = 0;
+  for (std::size_t at = 0, dot = first.find('.'); dot != first.npos;
+       at = dot + 1, dot = first.find('.', at)) {
+    const std::string_view part = first.substr(at, dot - at);
+    const auto has_prefix = [&](const auto& each) {
+      return each.name.starts_with(first.substr(0, dot + 1));
+    };
+    if (!std::ranges::all_of(named, has_prefix)) break;
+    if (part == "_orig_mod" || part == "module") end = dot + 1;
+  }
+  if (end == 0) return;
+  plan.warnings.push_back(
+      text("every name starts with {}, as under torch.compile or DistributedDataParallel; "
+           "for the plain model's names, strip the prefix {}",
+           quote(first.substr(0, end)), quote(stripped + std::string(first.substr(0, end)))));
+}
+
 std::vector<OutputFile> plan_tensors(const Manifest& manifest, const std::vector<bool>& chosen,
                                      const std::string& name, const ExportOptions& options) {
   const Metadata metadata = merged_metadata(manifest, chosen);
@@ -127,10 +150,13 @@ ExportPlan plan_merged(const Manifest& manifest, const std::string& name,
       })) {
     refuse("the checkpoint holds no tensors; load it to a folder to get its files");
   }
-  if (!name.ends_with(numpy::archive_extension))
-    return {plan_tensors(manifest, chosen, name, options)};
-  if (options.max_file_size_bytes > 0) refuse("a .npz file cannot be split; use .safetensors");
   ExportPlan plan;
+  warn_of_wrapper(manifest, chosen, options.strip_prefix, plan);
+  if (!name.ends_with(numpy::archive_extension)) {
+    plan.files = plan_tensors(manifest, chosen, name, options);
+    return plan;
+  }
+  if (options.max_file_size_bytes > 0) refuse("a .npz file cannot be split; use .safetensors");
   plan.files.push_back(plan_npz(
       manifest, name, name_tensors(manifest, chosen, options.strip_prefix), plan.warnings));
   return plan;
@@ -151,7 +177,12 @@ ExportPlan plan_folder(const Manifest& manifest, const ExportOptions& options,
   }
   selection.check_all_used();
   if (std::ranges::find(loose, true) != loose.end()) {
-    for (OutputFile& file : plan_tensors(manifest, loose, std::string(loose_name), options)) {
+    warn_of_wrapper(manifest, loose, options.strip_prefix, plan);
+    // A saved file may have the usual name, as the weights in a Trainer's checkpoint do.
+    const bool taken =
+        std::ranges::find(plan.files, loose_name, &OutputFile::path) != plan.files.end();
+    const std::string name(taken ? "tensors.safetensors" : loose_name);
+    for (OutputFile& file : plan_tensors(manifest, loose, name, options)) {
       plan.files.push_back(std::move(file));
     }
   } else if (!options.strip_prefix.empty() || options.max_file_size_bytes > 0) {
