@@ -337,7 +337,7 @@ def test_why_a_checkpoint_cannot_be_opened_reaches_the_caller():
     for path, kind in (
         ("damaged", dscheckpoint.DamagedError),
         ("empty", dscheckpoint.IncompleteError),
-        ("absent", dscheckpoint.StorageError),
+        ("absent", dscheckpoint.NotFoundError),
         ("xyz://bucket/x", dscheckpoint.UsageError),
     ):
         with pytest.raises(dcp.CheckpointException) as raised:

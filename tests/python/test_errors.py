@@ -55,7 +55,7 @@ def test_an_error_keeps_its_fields_when_it_is_sent_to_another_process():
     with pytest.raises(dscheckpoint.Error) as caught:
         dscheckpoint.load("absent")
     sent = pickle.loads(pickle.dumps(caught.value))
-    assert (type(sent), sent.errno) == (dscheckpoint.StorageError, errno.ENOENT)
+    assert (type(sent), sent.errno) == (dscheckpoint.NotFoundError, errno.ENOENT)
     assert (str(sent), sent.faults) == (str(caught.value), caught.value.faults)
 
 

@@ -126,17 +126,15 @@ def containing_itself():
 
 
 REFUSED = {
-    "types.SimpleNamespace": types.SimpleNamespace,
     "save its state_dict": lambda: torch.nn.Linear(1, 1),
     "builtins.function": lambda: containing_itself,
-    "Pair": lambda: namedtuple("Pair", "a b")(1, 2),
     "Text": lambda: type("Text", (str,), {})("a"),
     "contains itself": containing_itself,
     "without pickle": lambda: np.array([object()]),
     "MaskedArray": lambda: np.ma.array([1], mask=[True]),
     "factory": lambda: defaultdict(lambda: 1),
     "cannot be a key": lambda: {torch.ones(1): 1},
-    "sparse": lambda: torch.eye(2).to_sparse(),
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged),
     "meta device": lambda: torch.empty(2, device="meta"),
     "UninitializedParameter": torch.nn.UninitializedParameter,
 }

@@ -1,6 +1,9 @@
 """Checksummed, atomic tensor checkpoints. A save that returns is whole and durable, and a load
 that returns holds no wrong byte."""
 
+import importlib
+from types import ModuleType
+
 from . import _native, _shutdown
 from ._api import load, metadata, repair, save, save_async, set_staging_limit, verify, wait
 from ._arrays.sharded import PerRank, Sharded
@@ -12,18 +15,42 @@ from ._errors import (
     ExistsError,
     Fault,
     IncompleteError,
+    NotFoundError,
+    Preempted,
     StorageError,
     UsageError,
 )
 from ._group import Group
 from ._manager import Manager
 from ._options import IoOptions
+from ._progress import set_progress
 from ._reader import Reader
-from ._results import RepairReport, SaveResult, Statistics, StepInfo, StoredTensor, VerifyReport
+from ._results import (
+    LoadResult,
+    RepairReport,
+    SaveResult,
+    Statistics,
+    StepInfo,
+    StoredFile,
+    StoredTensor,
+    VerifyReport,
+)
+from ._state import standard as _standard
+from ._state.check import check
+from ._state.classes import Record
 from ._state.registry import register
 
 __version__ = _native.version()
 _shutdown.install()
+_standard.register_all()
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These modules import their frameworks, and so are imported only when they are used."""
+    if name not in ("accelerate", "torch", "transformers"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f".{name}", __name__)
+
 
 __all__ = [
     "CheckpointWarning",
@@ -34,25 +61,32 @@ __all__ = [
     "Group",
     "IncompleteError",
     "IoOptions",
+    "LoadResult",
     "Manager",
+    "NotFoundError",
     "PendingSave",
     "PerRank",
+    "Preempted",
     "Reader",
+    "Record",
     "RepairReport",
     "SaveResult",
     "Sharded",
     "Statistics",
     "StepInfo",
     "StorageError",
+    "StoredFile",
     "StoredTensor",
     "UsageError",
     "VerifyReport",
+    "check",
     "load",
     "metadata",
     "register",
     "repair",
     "save",
     "save_async",
+    "set_progress",
     "set_staging_limit",
     "verify",
     "wait",

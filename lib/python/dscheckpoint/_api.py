@@ -1,13 +1,19 @@
 """save, load, verify, repair and save_async."""
 
+import contextlib
 import os
+import time
 from collections import deque
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from . import _native
 from ._background import PendingSave, Queue, fence_all
+from ._completion import OnDone, Stopwatch, in_callback, logger
+from ._errors import Error
 from ._group import Group, ranks_of
+from ._opening import Source, open_source, verify_source
 from ._options import (
     Compress,
     IoOptions,
@@ -19,17 +25,13 @@ from ._options import (
     size_bytes,
 )
 from ._paths import checked_path, locate
-from ._results import (
-    RepairReport,
-    SaveResult,
-    VerifyReport,
-    repair_report,
-    save_result,
-    verify_report,
-)
+from ._progress import showing
+from ._results import RepairReport, SaveResult, VerifyReport, repair_report
 from ._state.decode import read_state
 from ._state.encode import Encoded
+from ._state.files import Files, list_files
 from ._state.fill import Slices
+from ._state.matching import Rename
 
 
 class _Saver:
@@ -42,6 +44,7 @@ class _Saver:
         self.paths: deque[str] = deque(maxlen=2)  # at most two saves are unfinished
 
     def wait(self) -> None:
+        self.queue.check_caller()
         with self.queue.lock:
             self.queue.wait()
             if not self.queue.is_busy():  # a signal handler may have started another save
@@ -49,7 +52,11 @@ class _Saver:
 
     def settle(self, path: PathLike) -> None:
         """Before a read: waits for a save to that path, and raises any unseen failure."""
-        if self.paths and os.path.realpath(locate(path)) in self.paths:
+        if in_callback():  # the save that it is for has ended, and others cannot be waited for
+            return
+        if self.paths and any(
+            map(Path(os.path.realpath(locate(path))).is_relative_to, list(self.paths))
+        ):
             self.wait()
         else:
             self.queue.check()
@@ -75,6 +82,8 @@ def save(
     *,
     verify: bool = False,
     metadata: Mapping[str, str] | None = None,
+    files: Files | None = None,
+    sealed: Files | None = None,
     base: PathLike | None = None,
     shard_size: Size = "4G",
     parity: Share = 0,
@@ -88,17 +97,20 @@ def save(
     unchanged shards are linked instead of written. `parity` is the share of the size to
     spend on repairing damage.
 
+    `files` are stored inside the checkpoint, and `sealed` ones in its folder as ordinary files.
+    Both map a path to bytes, text, a Path to copy, or the tensors of a .safetensors file.
+
     With `group`, every rank calls it and they write one checkpoint. Without, this process saves
     alone, even in a distributed job.
     """
-    checked_path(path)
+    stopwatch = Stopwatch(checked_path(path))
     ranks = ranks_of(group)
     with ranks._calling(path):
         options = SaveOptions(overwrite, compress, verify, shard_size, parity, base, io)
         native = options.native(ranks._native)
-        encoded = Encoded(state, metadata, ranks)
+        encoded = Encoded(state, metadata, ranks, list_files(files, sealed, ranks.rank))
         return ranks._after(
-            _saver.wait, lambda: save_result(_native.save(encoded.contents, path, native))
+            _saver.wait, lambda: stopwatch.run(lambda: _native.save(encoded.contents, path, native))
         )
 
 
@@ -109,8 +121,11 @@ def save_async(
     compress: Compress = "auto",
     *,
     overlap: Any = None,
+    on_done: OnDone | None = None,
     verify: bool = False,
     metadata: Mapping[str, str] | None = None,
+    files: Files | None = None,
+    sealed: Files | None = None,
     base: PathLike | None = None,
     shard_size: Size = "4G",
     parity: Share = 0,
@@ -121,13 +136,15 @@ def save_async(
 
     With `overlap`, an optimizer or several, their parameters and state are copied later, and their
     next step waits for that. A failure is raised by wait() or by the next call, or printed at exit.
+    `on_done` gets the result as soon as the checkpoint is durable, on another thread.
     """
     path = locate(path)
+    stopwatch = Stopwatch(path)
     ranks = ranks_of(group)
     with ranks._calling(path):
         options = SaveOptions(overwrite, compress, verify, shard_size, parity, base, io)
         native = options.native(ranks._native)
-        encoded = Encoded(state, metadata, ranks)
+        encoded = Encoded(state, metadata, ranks, list_files(files, sealed, ranks.rank))
         saver = _saver
         destination = os.path.realpath(path)
 
@@ -136,7 +153,7 @@ def save_async(
             saver.paths.append(destination)
             return pending
 
-        return saver.queue.start(encoded, overlap, submit, ranks)
+        return saver.queue.start(encoded, overlap, submit, ranks, stopwatch, on_done)
 
 
 def wait() -> None:
@@ -151,11 +168,11 @@ def set_staging_limit(limit: Size | None) -> None:
     _replace_saver(staging_bytes)
 
 
-def open_reader(path: PathLike, io: IoOptions | None, group: Group | None = None) -> _native.Reader:
+def open_reader(path: PathLike, io: IoOptions | None, group: Group | None = None) -> Source:
     _saver.settle(checked_path(path))
     options = io_options(io)
     options.shared_reads = ranks_of(group).size > 1
-    return _native.Reader(path, options)
+    return open_source(locate(path), options)
 
 
 def load(
@@ -164,6 +181,9 @@ def load(
     only: str | Iterable[str] | None = None,
     map_location: Any = None,
     *,
+    strict: bool = True,
+    cast: bool = False,
+    rename: Rename | None = None,
     slices: Slices | None = None,
     framework: Literal["torch", "numpy"] | None = None,
     group: Group | None = None,
@@ -171,16 +191,35 @@ def load(
 ) -> Any:
     """Returns the state that was saved, having checked every block of it.
 
+    `path` may also be a torch, NumPy or safetensors file, or a model's folder. No pickle is run.
+
     `into` is a tree of existing tensors, which are filled and take their places in the result.
     `only` holds globs over dotted names, and `slices` maps a tensor's name to a part of it; both
     read just the blocks they need. `map_location` is a device, or maps saved devices to others.
     `group` says which of a PerRank's values is this rank's, and lets the ranks on one machine share
     their reads through the page cache. A load talks to no other rank.
+
+    `cast` lets a target have another floating-point dtype, and `rename` changes saved names to
+    those of `into`. With `strict=False` names may lack a partner, and the result is a LoadResult.
     """
+    start = time.perf_counter()
     reader = open_reader(path, io, group)
     if into is not None:
         fence_all()
-    return read_state(reader, into, only, map_location, slices, framework, group)
+    state = read_state(
+        reader,
+        into,
+        only,
+        map_location,
+        slices,
+        framework,
+        group,
+        strict=strict,
+        cast=cast,
+        rename=rename,
+    )
+    logger.info("loaded %s in %.3g s", path, time.perf_counter() - start)
+    return state
 
 
 def metadata(path: PathLike) -> dict[str, str]:
@@ -189,9 +228,14 @@ def metadata(path: PathLike) -> dict[str, str]:
 
 
 def verify(path: PathLike, *, io: IoOptions | None = None) -> VerifyReport:
-    """Checks every byte, past the page cache. Damage is reported, not raised."""
+    """Checks every byte, past the page cache. Damage is reported, not raised.
+
+    It takes what load() takes. For a sealed file it checks the whole checkpoint.
+    """
     _saver.settle(checked_path(path))
-    return verify_report(_native.verify(path, io_options(io)))
+    with contextlib.suppress(Error):  # a bad path is reported too
+        path = locate(path)
+    return verify_source(path, io_options(io))
 
 
 def repair(
@@ -203,4 +247,5 @@ def repair(
     """
     _saver.settle(checked_path(path))
     others = [copies] if isinstance(copies, str | os.PathLike) else list(map(checked_path, copies))
-    return repair_report(_native.repair(path, others, io_options(io)))
+    with showing():
+        return repair_report(_native.repair(path, others, io_options(io)))

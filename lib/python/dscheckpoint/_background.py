@@ -5,6 +5,7 @@ A signal handler may call in between any two lines here, and during any call tha
 
 import atexit
 import contextlib
+import logging
 import multiprocessing
 import multiprocessing.util
 import os
@@ -15,24 +16,38 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _native
+from ._completion import OnDone, Stopwatch, Watcher, in_callback, logger, with_warnings_shown
 from ._errors import Error, UsageError
 from ._group import Ranks
 from ._overlap import Overlap
-from ._results import SaveResult, save_result
+from ._results import SaveResult
 from ._state.encode import Encoded
 
 
 class PendingSave:
     """A save that runs in the background. Dropping it hides no failure."""
 
-    def __init__(self, native: _native.PendingSave, encoded: Encoded, overlap: Overlap | None):
+    def __init__(
+        self,
+        native: _native.PendingSave,
+        encoded: Encoded,
+        overlap: Overlap | None,
+        stopwatch: Stopwatch,
+    ):
         self._native = native
+        self._stopwatch = stopwatch
+        self._watcher: Watcher | None = None
         self._process = os.getpid()
         self._overlap = overlap
         self._encoded = encoded if overlap else None  # its memory is in use until the fence
         self._result: SaveResult | None = None
         if overlap:
             overlap.guard(self.fence)
+
+    def __repr__(self) -> str:
+        ended = self._process == os.getpid() and self._native.done()
+        status = self._result or ("ended" if ended else "running")
+        return f"<PendingSave of {os.fspath(self._stopwatch.path)!r}: {status}>"
 
     def fence(self) -> None:
         """Returns when the tensors may change. Only an overlapped save needs it, and the
@@ -42,7 +57,8 @@ class PendingSave:
             return
         changed = overlap.changed()
         if changed is None:
-            self._native.fence()
+            with self._stopwatch.stalling():
+                self._native.fence()
         else:
             self._native.cancel(
                 f"tensor {changed!r} was changed before the overlapped capture's fence; call "
@@ -54,14 +70,24 @@ class PendingSave:
         """Whether wait() would return or raise at once."""
         if self._native.captured():
             self.fence()
-        return self._native.done()
+        return self._native.done() and (self._watcher is None or self._watcher.ended)
 
     def wait(self) -> SaveResult:
-        """Returns when the checkpoint is durable, or raises why it is not."""
+        """Returns when the checkpoint is durable and `on_done` has run, or raises why not."""
+        result = self._outcome()
+        self._end_callback()
+        return result
+
+    def _outcome(self) -> SaveResult:
         if self._result is None:
             self._release()
-            self._result = save_result(self._native.wait())
+            self._result = with_warnings_shown(self._stopwatch.result(self._native.wait()))
         return self._result
+
+    def _end_callback(self) -> None:
+        if self._watcher and not in_callback():
+            self._watcher.join()
+            self._watcher.raise_failure()
 
     def _release(self) -> None:
         self.fence()
@@ -78,10 +104,16 @@ class Queue:
         self._native = native
         self._process = os.getpid()
         self._pending: dict[PendingSave, None] = {}  # in the order of their calls
+        self._last_watcher: Watcher | None = None
 
     def check_process(self) -> None:
         if self._process != os.getpid():
             raise UsageError("this belongs to the parent process; make a new one after a fork")
+
+    def check_caller(self) -> None:
+        self.check_process()
+        if in_callback():  # another thread may hold the lock, and be waiting for it
+            raise UsageError("an on_done callback can neither save nor wait for saves")
 
     def is_busy(self) -> bool:
         return bool(self._pending)
@@ -92,18 +124,35 @@ class Queue:
         optimizers: Any,
         submit: Callable[[list[str]], _native.PendingSave],
         ranks: Ranks,
+        stopwatch: Stopwatch,
+        on_done: OnDone | None,
     ) -> PendingSave:
-        self.check_process()
+        self.check_caller()
+        if on_done is not None and not callable(on_done):
+            raise UsageError(f"on_done is a {type(on_done).__name__}, and must be a function")
         with self.lock:
-            return ranks._after(self.check, lambda: self._start(encoded, optimizers, submit))
+            return ranks._after(
+                self.check, lambda: self._start(encoded, optimizers, submit, stopwatch, on_done)
+            )
 
     def _start(
-        self, encoded: Encoded, optimizers: Any, submit: Callable[[list[str]], _native.PendingSave]
+        self,
+        encoded: Encoded,
+        optimizers: Any,
+        submit: Callable[[list[str]], _native.PendingSave],
+        stopwatch: Stopwatch,
+        on_done: OnDone | None,
     ) -> PendingSave:
         overlap = None if optimizers is None else Overlap(encoded, optimizers)
         _watch(self)
         try:
-            pending = PendingSave(submit(overlap.names if overlap else []), encoded, overlap)
+            stopwatch.hand_over()
+            native = submit(overlap.names if overlap else [])
+            stopwatch.release_caller()
+            pending = PendingSave(native, encoded, overlap, stopwatch)
+            if on_done is not None or logger.isEnabledFor(logging.INFO):
+                pending._watcher = Watcher(native, stopwatch, on_done, self._last_watcher)
+                self._last_watcher = pending._watcher
             self._pending[pending] = None
             _watch(self)  # again, in case a signal handler has waited meanwhile
         except BaseException as error:
@@ -123,7 +172,7 @@ class Queue:
         self._settle(wait=True)
 
     def _settle(self, wait: bool) -> None:
-        self.check_process()
+        self.check_caller()
         with self.lock:
             known = list(self._pending)
             for pending in known:
@@ -138,6 +187,9 @@ class Queue:
             self._forget(finished, wait)
 
     def _forget(self, finished: list[PendingSave], idle: bool) -> None:
+        for pending in finished:  # first, so that the exit still waits if Ctrl-C ends this wait
+            if pending._watcher:
+                pending._watcher.join()
         finished = [pending for pending in finished if self._pending.pop(pending, False) is None]
         if idle:
             _active.discard(self)
@@ -145,7 +197,10 @@ class Queue:
                 _active.add(self)
         for pending in finished:
             with contextlib.suppress(Error):  # it has been raised already
-                pending.wait()  # shows its warnings
+                pending._outcome()  # shows its warnings
+        with contextlib.ExitStack() as callbacks:  # each failure is raised, or is another's context
+            for pending in finished:
+                callbacks.callback(pending._end_callback)
 
 
 _active: set[Queue] = set()

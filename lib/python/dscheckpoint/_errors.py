@@ -1,5 +1,6 @@
 """The exceptions, which mirror the C++ library's kinds and fields."""
 
+import errno
 import sys
 import warnings
 from collections.abc import Sequence
@@ -90,6 +91,23 @@ class StorageError(Error, OSError):
             self.errno = OSError(0, "", None, self.os_code).errno
 
 
+class NotFoundError(StorageError, FileNotFoundError):
+    """There is no such path."""
+
+
+class Preempted(SystemExit):
+    """A signal has asked the job to stop, and `step` has been saved. Unless it is caught, the
+    process exits with 128 plus the signal's number."""
+
+    def __init__(self, step: int, signal: int) -> None:
+        super().__init__(128 + signal)
+        self.step = step
+        self.signal = signal
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.step, self.signal)
+
+
 class CheckpointWarning(UserWarning):
     """A checkpoint was passed over, or an old file could not be removed."""
 
@@ -100,7 +118,13 @@ _CLASSES = {
 
 
 def from_native(message: str, faults: list[dict[str, Any]]) -> Error:
-    return _CLASSES.get(faults[0]["kind"], Error)(message, [Fault(**each) for each in faults])
+    return from_faults([Fault(**each) for each in faults], message)
+
+
+def from_faults(faults: Sequence[Fault], message: str | None = None) -> Error:
+    error = _CLASSES.get(faults[0].kind, Error)(message or faults[0].message, faults)
+    is_missing = isinstance(error, StorageError) and error.errno == errno.ENOENT
+    return NotFoundError(str(error), faults) if is_missing else error
 
 
 def full_name(cls: type) -> str:

@@ -71,6 +71,8 @@ class Group(Ranks):
             raise UsageError("give a Group either a process group, or all of rank, size and job")
         self.rank = whole("rank", rank, bits=32)
         self.size = whole("size", size, least=1, bits=32)
+        self._job = job
+        self._schedule_count = 0
         self._native = _native.Group(
             self.rank, self.size, ascii(job)[1:-1], math.ceil(self.timeout * 1e3)
         )

@@ -8,13 +8,16 @@ from typing import Any, Literal, SupportsFloat, SupportsIndex
 
 from . import _native
 from ._background import PendingSave, Queue, fence_all
-from ._errors import DamagedError, Error, IncompleteError, UsageError
+from ._completion import OnDone, Stopwatch, logger
+from ._errors import DamagedError, Error, IncompleteError, Preempted, UsageError
 from ._group import Group, fault_of, ranks_of
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, size_bytes, whole
 from ._paths import locate
-from ._results import SaveResult, StepInfo, save_result
+from ._results import SaveResult, StepInfo
+from ._schedule import Preemption, Schedule
 from ._state.decode import patterns_of, read_state
 from ._state.encode import Encoded
+from ._state.files import Files, list_files
 
 
 def _metric(value: SupportsFloat | None) -> float | None:
@@ -28,6 +31,10 @@ class Manager:
     and the `keep_best` with the lowest or highest metric. It deletes only what this run saved.
     With `incremental`, each save links the unchanged shards of the one before.
 
+    maybe_save() saves each step that is a multiple of `every_steps`, and when `every_seconds` have
+    passed since the last save. With `preemption`, it also saves and exits after SIGTERM or SIGUSR1,
+    or after the signals given.
+
     With `group`, every rank has a Manager for the same folder and makes the same calls. Rank 0's
     retention and metric count.
     """
@@ -40,6 +47,9 @@ class Manager:
         keep_every: int | None = None,
         keep_best: int = 0,
         best: Literal["min", "max"] = "min",
+        every_steps: int | None = None,
+        every_seconds: float | None = None,
+        preemption: Preemption = False,
         compress: Compress = "auto",
         incremental: bool = False,
         verify: bool = False,
@@ -67,12 +77,26 @@ class Manager:
         )
         self._process = os.getpid()
         self._open: tuple[_native.Manager, Queue] | None = (native, Queue(native))
+        self._schedule = Schedule(self.root, group, every_steps, every_seconds, preemption)
+
+    def __repr__(self) -> str:
+        return f"<Manager of {os.fspath(self.root)!r}{'' if self._open else ': closed'}>"
 
     def _parts(self) -> tuple[_native.Manager, Queue]:
         if self._open is None:
             raise UsageError("the Manager is closed")
         self._open[1].check_process()
         return self._open
+
+    def _encode(
+        self,
+        state: object,
+        metadata: Mapping[str, str] | None,
+        files: Files | None,
+        sealed: Files | None,
+    ) -> Encoded:
+        self._schedule.note_save()
+        return Encoded(state, metadata, self._ranks, list_files(files, sealed, self._ranks.rank))
 
     def save(
         self,
@@ -81,18 +105,22 @@ class Manager:
         *,
         metric: SupportsFloat | None = None,
         metadata: Mapping[str, str] | None = None,
+        files: Files | None = None,
+        sealed: Files | None = None,
     ) -> SaveResult:
         """Returns when the step is durable. It becomes the latest, whatever its number.
 
         Saving a step again without a `metric` keeps the one that it has.
         """
         native, queue = self._parts()
+        queue.check_caller()
         number = whole("step", step)
-        with self._ranks._calling(native.path_of(number)), queue.lock:
-            score, encoded = _metric(metric), Encoded(state, metadata, self._ranks)
+        stopwatch = Stopwatch(native.path_of(number))
+        with self._ranks._calling(stopwatch.path), queue.lock:
+            score, encoded = _metric(metric), self._encode(state, metadata, files, sealed)
             return self._ranks._after(
                 queue.wait,
-                lambda: save_result(native.save(number, encoded.contents, score)),
+                lambda: stopwatch.run(lambda: native.save(number, encoded.contents, score)),
             )
 
     def save_async(
@@ -102,19 +130,52 @@ class Manager:
         *,
         metric: SupportsFloat | None = None,
         metadata: Mapping[str, str] | None = None,
+        files: Files | None = None,
+        sealed: Files | None = None,
         overlap: Any = None,
+        on_done: OnDone | None = None,
     ) -> PendingSave:
         """Like save(), in the background; see dscheckpoint.save_async()."""
         native, queue = self._parts()
+        queue.check_caller()
         number = whole("step", step)
-        with self._ranks._calling(native.path_of(number)):
-            score, encoded = _metric(metric), Encoded(state, metadata, self._ranks)
+        stopwatch = Stopwatch(native.path_of(number))
+        with self._ranks._calling(stopwatch.path):
+            score, encoded = _metric(metric), self._encode(state, metadata, files, sealed)
             return queue.start(
                 encoded,
                 overlap,
                 lambda late: native.save_async(number, encoded.contents, score, late),
                 self._ranks,
+                stopwatch,
+                on_done,
             )
+
+    def maybe_save(
+        self, step: SupportsIndex, state: object, **arguments: Any
+    ) -> PendingSave | None:
+        """Call it after every step, on every rank. It does save_async() if a save is due.
+
+        `state` may be a function, which is then called only for a save. After a pre-emption signal
+        all ranks save the same step, wait until it is durable, and raise Preempted.
+        """
+        self._parts()
+        if self._schedule.is_empty:
+            raise UsageError("give the Manager every_steps, every_seconds or preemption")
+        number = whole("step", step)
+        due = self._schedule.due(number)
+        if due is None:
+            return None
+        with self._ranks._calling(self.path_of(number)):
+            pending = self.save_async(
+                number,
+                state() if callable(state) and not hasattr(state, "state_dict") else state,
+                **arguments,
+            )
+        if due.signal:
+            self.wait()
+            raise Preempted(number, due.signal)
+        return pending
 
     def restore_latest(
         self,
@@ -131,6 +192,7 @@ class Manager:
         In a group all ranks return the same step, even if only one of them meets damage.
         """
         native, queue = self._parts()
+        queue.check_caller()
         state = None
         fatal: list[BaseException] = []
 
@@ -159,7 +221,10 @@ class Manager:
                     raise
             if fatal:
                 raise fatal.pop()
-        return None if step is None else (step, state)
+        if step is None:
+            return None
+        logger.info("restored step %d from %s", step, self.root)
+        return step, state
 
     def steps(self) -> list[StepInfo]:
         """What the folder holds now, from the oldest save to the latest."""
@@ -178,7 +243,10 @@ class Manager:
         """Does wait(), and frees the staging memory. In a forked child it does nothing."""
         parts, self._open = self._open, None
         if parts is not None and self._process == os.getpid():
-            parts[1].wait()
+            try:
+                parts[1].wait()
+            finally:
+                self._schedule.close()  # only now may a second signal end the process
 
     def __enter__(self) -> "Manager":
         return self

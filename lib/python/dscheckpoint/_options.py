@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsIndex
 
-from . import _native
+from . import _native, _progress
 from ._errors import UsageError
 
 PathLike = str | os.PathLike[str]
@@ -55,7 +55,7 @@ def share(name: str, value: Share) -> float:
 
 def io_options(io: IoOptions | None) -> _native.IoOptions:
     io = io or IoOptions()
-    return _native.IoOptions(
+    options = _native.IoOptions(
         io.backend,
         size_bytes("block_size", io.block_size),
         whole("queue_depth", io.queue_depth, bits=32),
@@ -65,6 +65,9 @@ def io_options(io: IoOptions | None) -> _native.IoOptions:
         bool(io.batch_submit),
         bool(io.overlap),
     )
+    if _progress.is_enabled():
+        options.show_progress()
+    return options
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """An open checkpoint, for code that first looks at what it holds and then reads parts of it."""
 
+import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Literal
+
+import numpy as np
 
 from . import _native
 from ._api import open_reader
@@ -10,19 +13,43 @@ from ._background import fence_all
 from ._errors import UsageError
 from ._group import Group
 from ._options import IoOptions, PathLike
-from ._results import Statistics, StoredTensor
+from ._results import Statistics, StoredFile, StoredTensor
 from ._state.decode import Tree, read_state
-from ._state.encode import is_text
 from ._state.fill import Filler, Slices, is_tensor
+from ._state.matching import Rename
+from ._state.text import is_text
 
 
 class Reader:
-    """Reads the manifest once. If the checkpoint is replaced, a read raises IncompleteError."""
+    """Reads the manifest once. If the checkpoint is replaced, a read raises IncompleteError.
+
+    It takes what load() takes. Another program's file has no `id` and no `files`.
+    """
 
     def __init__(self, path: PathLike, io: IoOptions | None = None) -> None:
-        self._native: _native.Reader = open_reader(path, io)
+        self._native = open_reader(path, io)
+        self._path = os.fspath(path)
         self.id = self._native.id()
         self.metadata = self._native.metadata()
+
+    def __repr__(self) -> str:
+        return f"<Reader of {self._path!r}: {len(self._native.names())} tensors>"
+
+    @cached_property
+    def files(self) -> dict[str, StoredFile]:
+        """The attached and the sealed ones, by path."""
+        listed = self._native.files() if isinstance(self._native, _native.Reader) else []
+        return {
+            path: StoredFile(path, size, sealed, tuple(names))
+            for path, size, sealed, names, _ in listed
+        }
+
+    def read_file(self, path: str) -> bytes:
+        if path not in self.files or not isinstance(self._native, _native.Reader):
+            raise UsageError(f"the checkpoint holds no file {path!r}")
+        content = np.empty(self.files[path].size_bytes, np.uint8)
+        self._native.read_file(path, content.ctypes.data, content.size)
+        return content.tobytes()
 
     @cached_property
     def _tree(self) -> Tree:
@@ -68,6 +95,9 @@ class Reader:
         only: str | Iterable[str] | None = None,
         map_location: Any = None,
         *,
+        strict: bool = True,
+        cast: bool = False,
+        rename: Rename | None = None,
         slices: Slices | None = None,
         framework: Literal["torch", "numpy"] | None = None,
         group: Group | None = None,
@@ -76,5 +106,15 @@ class Reader:
         if into is not None:
             fence_all()
         return read_state(
-            self._native, into, only, map_location, slices, framework, group, tree=self._tree
+            self._native,
+            into,
+            only,
+            map_location,
+            slices,
+            framework,
+            group,
+            tree=self._tree,
+            strict=strict,
+            cast=cast,
+            rename=rename,
         )

@@ -1,11 +1,19 @@
 """What the calls return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._arrays.libraries import torch_support
-from ._errors import Fault, warn
+from ._errors import Fault
+
+
+def size_text(size_bytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size_bytes < 999.5:
+            return f"{size_bytes:.3g} {unit}"
+        size_bytes /= 1000
+    return f"{size_bytes:.3g} TB"
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,34 @@ class SaveResult:
     stored_bytes: int
     reused_bytes: int
     statistics: Statistics
+    seconds: float = field(default=0.0, compare=False)  # from the call until it was durable
+    stall_seconds: float = field(default=0.0, compare=False)  # for which it held the caller up
+
+    @property
+    def bytes_per_second(self) -> float:
+        """Of the content, before compression."""
+        return self.content_bytes / self.seconds if self.seconds else 0.0
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tensor_count} tensors, {size_text(self.content_bytes)} stored as "
+            f"{size_text(self.stored_bytes)}, in {self.seconds:.3g} s "
+            f"({size_text(self.bytes_per_second)}/s), with a stall of {self.stall_seconds:.3g} s"
+        )
+
+    def __repr__(self) -> str:
+        return f"<SaveResult: {self}>"
+
+
+class LoadResult(NamedTuple):
+    """What a load with strict=False gives. The names are dotted."""
+
+    state: Any
+    missing: list[str]  # tensors of `into` that the checkpoint lacks, and that are unchanged
+    unexpected: list[str]  # tensors of the checkpoint that `into` has no place for
+
+    def __repr__(self) -> str:
+        return f"<LoadResult: missing={self.missing}, unexpected={self.unexpected}>"
 
 
 @dataclass(frozen=True)
@@ -46,6 +82,10 @@ class _Report:
     def __bool__(self) -> bool:
         return self.ok
 
+    def _verdict(self) -> str:
+        more = f" (and {len(self.faults) - 1} more)" if self.faults[1:] else ""
+        return "ok" if self.ok else f"{self.faults[0]}{more}"
+
 
 @dataclass(frozen=True)
 class VerifyReport(_Report):
@@ -55,6 +95,13 @@ class VerifyReport(_Report):
     bytes_checked: int
     repairable: bool  # there are faults, and repair() needs no other copy to mend them all
     statistics: Statistics
+    format: str = "dscheckpoint"  # or another program's, such as "torch"; "folder" for several
+    checksummed: bool = True  # else `ok` vouches for the structure only
+
+    def __repr__(self) -> str:
+        depth = f"{size_text(self.bytes_checked)} checked" if self.checksummed else "no checksums"
+        what = f"{self.format}, {self.tensor_count} tensors, {depth}"
+        return f"<VerifyReport: {what}: {self._verdict()}>"
 
 
 @dataclass(frozen=True)
@@ -65,6 +112,19 @@ class RepairReport(_Report):
     bytes_from_parity: int
     bytes_from_copies: int
     statistics: Statistics
+
+    def __repr__(self) -> str:
+        return f"<RepairReport: repaired {list(self.repaired)}: {self._verdict()}>"
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """A file of a checkpoint that has not been read."""
+
+    path: str
+    size_bytes: int
+    sealed: bool  # it lies in the checkpoint's folder as an ordinary file
+    tensors: tuple[str, ...]  # the names of those in it
 
 
 @dataclass(frozen=True)
@@ -88,13 +148,6 @@ class StepInfo:
     status: str  # "complete", "in_progress", "abandoned", "damaged" or "unreadable"
     owned: bool
     metric: float | None
-
-
-def save_result(fields: dict[str, Any]) -> SaveResult:
-    statistics = Statistics(**fields.pop("statistics"))
-    for message in statistics.warnings:
-        warn(message)
-    return SaveResult(statistics=statistics, **fields)
 
 
 def verify_report(fields: dict[str, Any]) -> VerifyReport:

@@ -35,6 +35,7 @@ nb::dict to_python(const Statistics& statistics);
 nb::dict to_python(const SaveResult& result);
 nb::list to_python(const std::vector<Fault>& faults);
 
+void bind_contents(nb::module_& module);
 void bind_saving(nb::module_& module);
 void bind_reading(nb::module_& module);
 void bind_state_meter(nb::module_& module);

@@ -79,6 +79,14 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+// A background save has a thread that is not Python's, and shows none.
+void show_progress(const Progress& progress) {
+  if (PyGILState_GetThisThreadState() == nullptr) return;
+  const HeldGil held;
+  call_python(nb::module_::import_("dscheckpoint._progress").attr("report"), progress.phase,
+              progress.bytes_done, progress.bytes_total);
+}
+
 void bind_options(nb::module_& module) {
   nb::class_<IoOptions>(module, "IoOptions")
       .def("__init__",
@@ -91,6 +99,7 @@ void bind_options(nb::module_& module) {
              new (self) IoOptions{*chosen,   block_size,  queue_depth,  threads,
                                   direct_io, lock_memory, batch_submit, overlap};
            })
+      .def("show_progress", [](IoOptions& self) { self.on_progress = show_progress; })
       .def_rw("shared_reads", &IoOptions::shared_reads);
 }
 
@@ -155,6 +164,7 @@ nb::dict to_python(const SaveResult& result) {
   out["content_bytes"] = result.content_bytes;
   out["stored_bytes"] = result.stored_bytes;
   out["reused_bytes"] = result.reused_bytes;
+  out["seconds"] = result.seconds;
   out["statistics"] = to_python(result.statistics);
   return out;
 }
@@ -187,6 +197,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false); // a forked child lets go of its parent's savers on purpose
   nanobind::register_exception_translator(python::translate);
   python::bind_options(module);
+  python::bind_contents(module);
   python::bind_saving(module);
   python::bind_reading(module);
   python::bind_state_meter(module);

@@ -1,7 +1,9 @@
 // The Reader, verify, repair and the listing of a run.
 #include "python/native/binding.hpp"
 
+#include "audit/tensor_set.hpp"
 #include "checkpoint/read/pattern_set.hpp"
+#include "store/registry.hpp"
 
 namespace dscheckpoint::python {
 namespace {
@@ -9,7 +11,7 @@ namespace {
 using Path = std::filesystem::path;
 
 // (dtype, shape, the name that holds its bytes), or None if there is no such tensor.
-nb::object find_tensor(const Reader& reader, std::string_view name) {
+template <class Any> nb::object find_tensor(const Any& reader, std::string_view name) {
   const TensorInfo* tensor = reader.find(name);
   if (tensor == nullptr) return nb::none();
   const TensorInfo& holder =
@@ -18,14 +20,14 @@ nb::object find_tensor(const Reader& reader, std::string_view name) {
                         to_python(holder.name));
 }
 
-nb::list tensor_names(const Reader& reader) {
+template <class Any> nb::list tensor_names(const Any& reader) {
   nb::list names;
   for (const TensorInfo& tensor : reader.manifest().tensors) names.append(to_python(tensor.name));
   return names;
 }
 
 // Each request is (name, memory, size in bytes, None or (start, shape)).
-void read_tensors(const Reader& reader, const nb::list& requests) {
+template <class Any> void read_tensors(const Any& reader, const nb::list& requests) {
   aio::FreshMemory fresh;
   std::vector<TensorRead> reads;
   reads.reserve(requests.size());
@@ -39,8 +41,45 @@ void read_tensors(const Reader& reader, const nb::list& requests) {
   without_gil([&] { reader.read(reads); });
 }
 
-nb::dict verify_checkpoint(const Path& path, const IoOptions& options) {
-  const VerifyReport report = without_gil([&] { return verify(path, interruptible(options)); });
+// Each is (path, size, whether it is sealed, the names of its tensors, its metadata).
+nb::list list_files(const Reader& reader) {
+  nb::list files;
+  for (const FileInfo& file : reader.manifest().files) {
+    nb::list names;
+    for (const std::size_t index : file.tensors)
+      names.append(to_python(reader.manifest().tensors[index].name));
+    files.append(
+        nb::make_tuple(to_python(file.path), file.size_bytes, file.sealed, names, file.metadata));
+  }
+  return files;
+}
+
+void read_file(const Reader& reader, std::string path, nb::handle address,
+               std::uint64_t size_bytes) {
+  aio::FreshMemory fresh;
+  const FileRead request{std::move(path), target_from(address, size_bytes, fresh)};
+  without_gil([&] { reader.read({}, {&request, 1}); });
+}
+
+// Null if the path is to be taken for one of our checkpoints.
+interop::ForeignReader* open_foreign(const Path& path, const IoOptions& options) {
+  aio::Context context(options);
+  const auto place = auditing::find_foreign(context, store::locate(context, path));
+  return place ? new interop::ForeignReader(*place, interruptible(options)) : nullptr;
+}
+
+template <class Any> nb::class_<Any> bind_reader(nb::module_& module, const char* name) {
+  return nb::class_<Any>(module, name)
+      .def("id", [](const Any& self) { return self.manifest().id; })
+      .def("names", tensor_names<Any>)
+      .def("find", find_tensor<Any>)
+      .def("state", [](const Any& self) { return to_python(self.manifest().state); })
+      .def("metadata", [](const Any& self) { return self.manifest().metadata; })
+      .def("read", read_tensors<Any>)
+      .def("statistics", [](const Any& self) { return to_python(self.statistics()); });
+}
+
+nb::dict report_to_python(const VerifyReport& report) {
   nb::dict out;
   out["faults"] = to_python(report.faults);
   out["tensor_count"] = report.tensor_count;
@@ -50,6 +89,27 @@ nb::dict verify_checkpoint(const Path& path, const IoOptions& options) {
   out["repairable"] = report.repairable;
   out["statistics"] = to_python(report.statistics);
   return out;
+}
+
+nb::dict verify_checkpoint(const Path& path, const IoOptions& options) {
+  return report_to_python(without_gil([&] { return verify(path, interruptible(options)); }));
+}
+
+// A report for the file, or for each file of a known format in the folder.
+nb::list verify_files(const Path& path, const IoOptions& options) {
+  std::vector<Verdict> verdicts;
+  without_gil([&] {
+    verify_paths({path}, {interruptible(options)},
+                 [&](const Verdict& each) { verdicts.push_back(each); });
+  });
+  nb::list reports;
+  for (const Verdict& verdict : verdicts) {
+    nb::dict report = report_to_python(verdict.report);
+    report["format"] = verdict.format;
+    report["checksummed"] = verdict.checksummed;
+    reports.append(report);
+  }
+  return reports;
 }
 
 nb::dict repair_checkpoint(const Path& path, const std::vector<Path>& copies,
@@ -83,23 +143,22 @@ nb::list list_steps(const Path& root) {
 } // namespace
 
 void bind_reading(nb::module_& module) {
-  nb::class_<Reader>(module, "Reader")
+  bind_reader<Reader>(module, "Reader")
       .def("__init__",
            [](Reader* self, const Path& path, const IoOptions& options) {
              new (self) Reader(without_gil([&] { return Reader(path, interruptible(options)); }));
            })
-      .def("id", [](const Reader& self) { return self.manifest().id; })
-      .def("names", tensor_names)
-      .def("find", find_tensor)
-      .def("state", [](const Reader& self) { return to_python(self.manifest().state); })
-      .def("metadata", [](const Reader& self) { return self.manifest().metadata; })
-      .def("read", read_tensors)
-      .def("statistics", [](const Reader& self) { return to_python(self.statistics()); });
+      .def("files", list_files)
+      .def("read_file", read_file);
+  bind_reader<interop::ForeignReader>(module, "ForeignReader")
+      .def("check", &interop::ForeignReader::check, Released());
+  module.def("open_foreign", open_foreign, Released());
   nb::class_<checkpoint::PatternSet>(module, "PatternSet")
       .def(nb::init<std::vector<std::string>>())
       .def("match", &checkpoint::PatternSet::match)
       .def("first_unmatched", &checkpoint::PatternSet::first_unmatched);
   module.def("verify", verify_checkpoint);
+  module.def("verify_files", verify_files);
   module.def("repair", repair_checkpoint);
   module.def("list_run", list_steps);
 }

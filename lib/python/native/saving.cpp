@@ -18,33 +18,6 @@ struct SharedGroup {
   std::shared_ptr<Group> group;
 };
 
-// Each tensor is (name, dtype, shape, memory, None or (start, shape), None or (index, holders)),
-// and each alias is (name, target).
-void make_contents(Contents* self, const nb::list& tensors, const nb::list& aliases,
-                   std::string state, Metadata metadata) {
-  Contents contents{.metadata = std::move(metadata), .state = std::move(state)};
-  contents.tensors.reserve(tensors.size());
-  for (const nb::handle entry : tensors) {
-    TensorData& tensor = contents.tensors.emplace_back();
-    tensor.name = nb::cast<std::string>(entry[0]);
-    tensor.dtype = parse_dtype(nb::cast<std::string_view>(entry[1])).value();
-    tensor.shape = nb::cast<Shape>(entry[2]);
-    if (const nb::object box = entry[4]; !box.is_none()) {
-      tensor.box = Box{nb::cast<Shape>(box[0]), nb::cast<Shape>(box[1])};
-    }
-    if (const nb::object replica = entry[5]; !replica.is_none()) {
-      tensor.replica =
-          Replica{nb::cast<std::uint32_t>(replica[0]), nb::cast<std::uint32_t>(replica[1])};
-    }
-    tensor.data =
-        data_from(entry[3], byte_size(tensor.dtype, tensor.box ? tensor.box->shape : tensor.shape));
-  }
-  for (const nb::handle entry : aliases) {
-    contents.aliases.push_back({nb::cast<std::string>(entry[0]), nb::cast<std::string>(entry[1])});
-  }
-  new (self) Contents(std::move(contents));
-}
-
 void make_options(SaveOptions* self, const IoOptions& io, bool overwrite, std::string_view compress,
                   bool verify, std::uint64_t shard_size, const std::optional<Path>& base,
                   double parity, const SharedGroup* group) {
@@ -90,7 +63,6 @@ std::optional<std::uint64_t> restore_latest(Manager& manager, nb::handle load) {
 } // namespace
 
 void bind_saving(nb::module_& module) {
-  nb::class_<Contents>(module, "Contents").def("__init__", make_contents);
   nb::class_<SaveOptions>(module, "SaveOptions")
       .def("__init__", make_options, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg().none(), nb::arg(), nb::arg().none());
@@ -120,6 +92,10 @@ void bind_saving(nb::module_& module) {
       .def("done", &PendingSave::done)
       .def("fence", &PendingSave::fence, Released())
       .def("cancel", &PendingSave::cancel, Released())
+      .def("watch",
+           [](const PendingSave& self) {
+             return to_python(without_gil([&] { return self.watch(); }));
+           })
       .def("wait", [](const PendingSave& self) {
         return to_python(without_gil([&] { return self.wait(); }));
       });

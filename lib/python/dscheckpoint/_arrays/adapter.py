@@ -39,6 +39,10 @@ class ArrayAdapter(abc.ABC):
     def stored_dtype(self, dtype: Any) -> str:
         """That of a tensor in pieces. It refuses a dtype that the format lacks."""
 
+    def composite(self, array: Any) -> Any:
+        """For an array made of others: an object of a registered class to save instead."""
+        return None
+
     def pieces(self, array: Any) -> Sharded | None:
         """This rank's part of an array that is spread over ranks; None for any other."""
         return None
@@ -74,6 +78,10 @@ class ArrayAdapter(abc.ABC):
     def target_dtype(self, dtype: Any, stored: str) -> str:
         """What a target in pieces expects, even on a rank that has no piece."""
         return stored
+
+    @abc.abstractmethod
+    def assign(self, array: Any, values: Any) -> None:
+        """Copies into an array that the caller gave, converting the dtype."""
 
     def note_filled(self, array: Any) -> None:
         """After its pieces() have been filled."""

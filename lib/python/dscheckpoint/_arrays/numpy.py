@@ -145,6 +145,9 @@ class NumpyAdapter(ArrayAdapter):
         check_metadata(array.dtype)
         return None
 
+    def assign(self, array: Any, values: Any) -> None:
+        array[...] = values
+
     def allocate(self, stored: str, shape: Shape, node: Node, recorded: Any) -> Allocation:
         if recorded is None:
             array = np.empty(shape, numpy_dtype(stored))

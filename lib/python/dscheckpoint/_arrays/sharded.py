@@ -82,7 +82,7 @@ class Held(NamedTuple):
     """Any value that only some ranks give, with `replica` as in Sharded. It loads as the value."""
 
     value: Any
-    replica: tuple[int, int]
+    replica: tuple[int, int] | None
 
 
 class PerRank:

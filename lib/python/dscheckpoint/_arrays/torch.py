@@ -7,11 +7,14 @@ import torch
 
 from .._errors import UsageError, full_name
 from .adapter import Allocation, ArrayAdapter, Node
+from .composite import Sparse, composite_codec, sparse_from_parts, sparse_parts
 from .device import DeviceSink, DeviceSource, StreamMarks, span_bytes
 from .dtensor import as_sharded
 from .placeholders import Placeholders
 from .sharded import Sharded, is_dtensor
 from .tensors import Shape, View, repeated
+
+__all__ = ["composite_codec"]
 
 _NAMES = {
     "BOOL": "bool",
@@ -65,7 +68,7 @@ def _describe(tensor: Any) -> tuple[str, Shape]:
         raise UsageError(f"it is a {full_name(type(tensor))}; {advice}")
     dtype = _STORED.get(tensor.dtype) or stored_dtype(tensor.dtype)
     if tensor.layout is not torch.strided or tensor.is_nested:
-        raise UsageError("sparse and nested tensors are not supported; save their parts")
+        raise UsageError("it is sparse or nested, and only a dense tensor will do here")
     shape = tensor.shape
     if dtype != "F4":
         return dtype, shape
@@ -150,6 +153,8 @@ def count_change(tensor: Any) -> None:
 def choose_device(saved: str, map_location: Any) -> Any:
     if isinstance(map_location, Mapping):
         map_location = {str(key): value for key, value in map_location.items()}.get(saved)
+    elif callable(map_location):  # as torch.load takes; only the device of its answer counts
+        map_location = getattr(map_location(torch.UntypedStorage(0), saved), "device", None)
     try:
         device = torch.device(saved if map_location is None else map_location)
         torch.empty(0, device=device)
@@ -176,6 +181,9 @@ class TorchAdapter(ArrayAdapter):
 
     def stored_dtype(self, dtype: Any) -> str:
         return stored_dtype(dtype)
+
+    def composite(self, array: Any) -> Any:
+        return None if array.layout is torch.strided else Sparse.of(array)
 
     def pieces(self, array: Any) -> Sharded | None:
         return as_sharded(array) if type(array) is not Tensor and is_dtensor(array) else None
@@ -238,6 +246,10 @@ class TorchAdapter(ArrayAdapter):
     def target_dtype(self, dtype: Any, stored: str) -> str:
         return stored_dtype(dtype)
 
+    def assign(self, array: Any, values: Any) -> None:
+        with torch.no_grad():
+            array.copy_(values)
+
     def note_filled(self, array: Any) -> None:
         count_change(array)
 
@@ -258,5 +270,6 @@ CLASSES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "torch.device": (torch.device, str, torch.device),
     "torch.Size": (torch.Size, list, torch.Size),
     "torch.Generator": (torch.Generator, _generator_parts, _generator),
+    "torch.sparse": (Sparse, sparse_parts, sparse_from_parts),
     "torch.version": (torch.torch_version.TorchVersion, str, torch.torch_version.TorchVersion),
 }

@@ -5,6 +5,7 @@ classes, and the tuples around them) is built after the read.
 """
 
 import base64
+import dataclasses
 import importlib.util
 import json
 import operator
@@ -14,16 +15,21 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .. import _native
 from .._arrays import numpy as _numpy
+from .._arrays.libraries import Adapters
 from .._arrays.sharded import PerRank
-from .._errors import DamagedError, UsageError
+from .._arrays.tensors import is_torch_tensor
+from .._errors import DamagedError, UsageError, warn
 from .._group import Group, checked_group
-from . import registry as _registry
-from .encode import PlacedError, child_name
+from .._opening import Source
+from .._results import LoadResult
+from .classes import Classes
+from .encode import PlacedError
 from .fill import Filler, Slices, children, holds_tensor, is_tensor
+from .matching import Matcher, Rename, wrapper_hint
 from .records import NOT_RECORDED, Attributes
 from .selection import KeyIndex, Leads, Selection, patterns_of
+from .text import child_name
 
 __all__ = ["Tree", "patterns_of", "read_state"]
 
@@ -70,7 +76,7 @@ class Tree:
     """A checkpoint's parsed tree, or a flat one if Python did not write it. Loads may share it:
     they never change its nodes, and never hand one out."""
 
-    def __init__(self, reader: _native.Reader) -> None:
+    def __init__(self, reader: Source) -> None:
         state = reader.state()
         root = json.loads(state) if state else None
         self.from_python = isinstance(root, dict) and "python" in root
@@ -104,6 +110,29 @@ def _with_attributes(value: Any, attributes: Attributes) -> Any:
     return value
 
 
+def _assigned(target: Any, value: _Later, parts: Any) -> _Later:
+    """A tensor that is made of others is built anew, and then copied into its target."""
+    if not is_torch_tensor(target):
+        raise UsageError(f"it is a tensor, but into has a {type(target).__name__} there")
+    items = _items(parts["dict"])
+    shape = items[items.index("shape") + 1]
+    if list(target.shape) != shape:
+        raise UsageError(f"it is {shape}, but its target is {list(target.shape)}")
+
+    def assign() -> Any:
+        built = _now(value)
+        kinds = [
+            f"{type(each.detach()).__name__} of {each.dtype} and {each.layout}"
+            for each in (built, target)
+        ]
+        if kinds[0] != kinds[1]:
+            raise UsageError(f"a {kinds[0]} cannot fill a {kinds[1]}")
+        Adapters().of_array(target).assign(target, built)
+        return target
+
+    return _Later(assign)
+
+
 class _Decoder:
     def __init__(
         self,
@@ -112,7 +141,11 @@ class _Decoder:
         only: Selection | None,
         group: Group | None,
         outline: bool,
+        classes: Classes,
+        matcher: Matcher | None,
     ) -> None:
+        self._classes = classes
+        self._matcher = matcher  # with one, the walk carries no `into`
         self._tree = tree
         self._filler = filler
         self._group = group
@@ -127,8 +160,9 @@ class _Decoder:
         return None if value is _LEFT_OUT else value
 
     def _at(self, key: object, node: Any, name: str, into: Any, chosen: bool) -> Any:
-        if self._only is not None:
+        if self._only is not None or self._matcher is not None:
             name = child_name(name, key)
+        if self._only is not None:
             chosen = self._only.match(name) or chosen
         try:
             try:
@@ -162,12 +196,19 @@ class _Decoder:
             )
         if not chosen:
             return _LEFT_OUT
+        is_composite = tag == "object" and (
+            node.get("kind") == "tensor" or node["class"] == "torch.sparse"
+        )
+        if self._matcher is not None and (tag in _TENSOR_TAGS or is_composite):
+            into = self._matcher.take(name)
         if tag in _TENSOR_TAGS:
             return self._tensor(node, tag, name, into)
         if tag == "object":
-            registration = _registry.for_name(node["class"])
+            registration = self._classes.registration(node)
             plain, attributes = self._whole(node[tag], name), self._attributes(node, name)
             value = _Later(lambda: registration.rebuild(_now(plain), _now(attributes)))
+            if is_composite and into is not None:
+                return _assigned(into, value, node[tag])
         else:
             value = self._leaf(node, tag) if tag else node
         if into is not None and holds_tensor(into):
@@ -177,8 +218,14 @@ class _Decoder:
     def _whole(self, node: Any, name: str) -> Any:
         """A part of another value. It is read even for an outline, and never filled in place."""
         outline, self._outline = self._outline, False
-        value = self._value(node, name, None, True)
+        value = self._unmatched(node, name, True)
         self._outline = outline
+        return value
+
+    def _unmatched(self, node: Any, name: str, chosen: bool) -> Any:
+        matcher, self._matcher = self._matcher, None
+        value = self._value(node, name, None, chosen)
+        self._matcher = matcher
         return value
 
     def _attributes(self, owner: dict[str, Any], name: str) -> Any:
@@ -209,7 +256,9 @@ class _Decoder:
             nodes = {group.rank: union[str(own)]} if str(own) in union else {}
         target = into.value if type(into) is PerRank and into.has_value else None
         values = {
-            rank: self._value(each, name, target if rank == own else None, chosen)
+            rank: self._value(each, name, target, chosen)
+            if rank == own
+            else self._unmatched(each, name, chosen)
             for rank, each in nodes.items()
         }
         ranks = [rank for rank, value in values.items() if value is not _LEFT_OUT]
@@ -277,7 +326,8 @@ class _Decoder:
         stored = set(keys)
         for key, target in targets.items():
             if key not in stored and holds_tensor(target) and self._wanted(name, key, chosen):
-                raise UsageError(f"into has {key!r}, which the checkpoint lacks")
+                hint = wrapper_hint([key], keys)
+                raise UsageError(f"into has {key!r}, which the checkpoint lacks{hint}")
         # A container that gives some of its tensors must give all, as in a strict load_state_dict.
         lacking = [
             key
@@ -355,7 +405,7 @@ class _Decoder:
 
 
 def read_state(
-    reader: _native.Reader,
+    reader: Source,
     into: Any,
     only: str | Iterable[str] | None,
     map_location: Any,
@@ -364,6 +414,10 @@ def read_state(
     group: Group | None = None,
     outline: bool = False,
     tree: Tree | None = None,
+    *,
+    strict: bool = True,
+    cast: bool = False,
+    rename: Rename | None = None,
 ) -> Any:
     if framework not in (None, "torch", "numpy"):
         raise UsageError(f"framework is {framework!r}, and must be 'torch' or 'numpy'")
@@ -371,22 +425,33 @@ def read_state(
         into is not None
         and not isinstance(into, Mapping | list | tuple | PerRank)
         and not is_tensor(into)
+        and not dataclasses.is_dataclass(into)
     ):
         raise UsageError(f"into is a {type(into).__name__}; give tensors, as from state_dict()")
+    if into is None and (cast or rename is not None or not strict):
+        raise UsageError("strict, cast and rename say how to fill `into`, and need it")
     tree = tree or Tree(reader)
     if framework is None and not tree.from_python:
         has_torch = sys.modules.get("torch") or importlib.util.find_spec("torch")
         framework = "torch" if has_torch else "numpy"
-    filler = Filler(reader, slices, map_location, framework)
+    filler = Filler(reader, slices, map_location, framework, cast)
     patterns = patterns_of(only)
     selection = None if patterns is None else Selection(patterns)
+    matcher = None if strict and rename is None else Matcher(into, rename)
+    decoder = _Decoder(
+        tree, filler, selection, checked_group(group), outline, Classes(into), matcher
+    )
     try:
-        state = _Decoder(tree, filler, selection, checked_group(group), outline).root(into)
+        state = decoder.root(None if matcher else into)
     except PlacedError as error:
         raise error.usage_error("load") from None
     except _MALFORMED as error:
         raise DamagedError(f"the checkpoint's state tree is malformed: {error!r}") from error
     if selection is not None:
         selection.check_all_matched()
+    if matcher and (mismatch := matcher.conclude(selection.covers if selection else bool, strict)):
+        warn(mismatch)
     filler.read()
-    return _now(state)
+    if matcher is None or strict:
+        return _now(state)
+    return LoadResult(_now(state), matcher.missing, matcher.unexpected)

@@ -3,11 +3,10 @@
 import base64
 import json
 import math
-import re
 import reprlib
 import struct
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,11 +21,12 @@ from .._arrays.tensors import View
 from .._errors import UsageError, full_name, warn
 from .._group import ALONE, Ranks
 from . import registry as _registry
+from .files import File, describe
 from .limits import MAX_DEPTH, MOST_INLINE_BYTES, Meter
+from .text import child_name, is_text
 
 _LARGEST_EXACT = 2**53  # above it, other JSON readers round
 _SCALARS = frozenset((type(None), bool, int, float, str))
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
 _COLLECTION_TAGS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset"}
 
@@ -39,8 +39,11 @@ class PlacedError(Exception):
         self.keys: list[object] = []
 
     def usage_error(self, verb: str) -> UsageError:
-        place = "".join(f"[{_brief(key)}]" for key in reversed(self.keys))
-        return UsageError(f"cannot {verb} state{place}: {self.cause}")
+        return UsageError(f"cannot {verb} {place_text(self.keys[::-1])}: {self.cause}")
+
+
+def place_text(keys: Iterable[object]) -> str:
+    return "state" + "".join(f"[{_brief(key)}]" for key in keys)
 
 
 def _brief(key: object) -> str:
@@ -53,27 +56,17 @@ def _brief(key: object) -> str:
         return "..."
 
 
-def is_text(value: object) -> bool:
-    """Whether it is a string that UTF-8 can hold."""
-    return isinstance(value, str) and (value.isascii() or not _SURROGATE.search(value))
-
-
-def child_name(name: str, key: object) -> str:
-    """The dotted name of a value, which is also the name of a tensor there."""
-    try:
-        part = key if type(key) is str else str(key)
-    except ValueError:  # an integer with more digits than Python prints
-        part = type(key).__name__
-    if not part.isascii():
-        part = part.encode("utf-8", "backslashreplace").decode()
-    return f"{name}.{part}" if name else part
-
-
 class Encoded:
     """A state, ready for the library. It must outlive the use of `contents`."""
 
+    _meter_class = Meter
+
     def __init__(
-        self, state: object, metadata: Mapping[str, str] | None, ranks: Ranks = ALONE
+        self,
+        state: object,
+        metadata: Mapping[str, str] | None,
+        ranks: Ranks = ALONE,
+        files: Iterable[File] = (),
     ) -> None:
         self.torch_tensors: list[tuple[str, Any]] = []  # those that hold bytes, by name
         self._tensors: list[Any] = []
@@ -91,14 +84,16 @@ class Encoded:
         self._allows_placeholders = False
         self._open: set[int] = set()  # the ids of the objects that the walk is inside
         self._in_attribute = False
+        self._takes_records = True
         self._left_out_count = 0
         self._instances: dict[int, tuple[Any, str]] = {}  # tensors with attributes, by id
         self._warnings: dict[object, str] = {}
         labels = dict(metadata or {})
-        self._meter = Meter(labels)
+        self._meter = self._meter_class(labels)
         if not all(is_text(each) for pair in labels.items() for each in pair):
             raise UsageError("metadata must map strings to strings")
         try:
+            described = [self._file(each) for each in files]
             self._measure(state, 0)
             tree = self._child(state, "", 0)
         except PlacedError as error:
@@ -108,7 +103,37 @@ class Encoded:
         for message in self._warnings.values():
             warn(message)
         text = json.dumps({"python": tree}, separators=(",", ":"), check_circular=False)
-        self.contents = _native.Contents(self._tensors, self._aliases, text, labels)
+        self.contents = _native.Contents(self._tensors, self._aliases, text, labels, described)
+
+    def _file(self, file: File) -> tuple[Any, ...]:
+        try:
+            return describe(file, self._owners, self._tensors_of_file)
+        except UsageError as error:
+            raise UsageError(f"cannot save the file {file.path!r}: {error}") from None
+
+    def _tensors_of_file(self, path: str, tensors: Mapping[Any, Any]) -> int:
+        first = len(self._tensors)
+        for key, array in tensors.items():
+            if not is_text(key) or not can_save(array):
+                raise UsageError(f"{_brief(key)} is not a string with a tensor for its value")
+            name, adapter = f"{path}:{key}", self._adapters.of_array(array)
+            if adapter.pieces(array) is not None:
+                raise UsageError(f"{key!r} is spread over ranks; gather it first")
+            view = adapter.source(array)
+            if len(view.shape) != array.ndim:
+                raise UsageError(f"safetensors has no dtype for {key!r}, of {array.dtype}")
+            if not view.size_bytes:
+                self._check_empty(adapter, array, name)
+            self._meter.add_repeats(view)
+            self._names[name] = None
+            self._tensors.append((name, view.dtype, view.shape, view.memory, None, None))
+            self._owners.append(view.owner)
+            if adapter.can_overlap:
+                self.torch_tensors.append((name, array))
+            # The state can then refer to it. In a group the other ranks would not.
+            if self._size == 1 and view.identity is not None:
+                self._holders.setdefault(view.identity, name)
+        return first
 
     def _measure(self, value: Any, depth: int) -> None:
         keys: list[object] = []
@@ -164,7 +189,7 @@ class Encoded:
     def _other(self, value: Any, name: str, depth: int) -> Any:
         is_numpy_array = type(value) is np.ndarray or type(value) is np.memmap
         registration = None if is_numpy_array else _registry.for_class(type(value))
-        if registration is not None:
+        if registration is not None and (self._takes_records or not registration.is_implied):
             return self._object(registration, value, name, depth)
         if type(value) is Held:
             outside, self._replica = self._replica, self._replica and value.replica
@@ -202,8 +227,13 @@ class Encoded:
         left_out_count = self._left_out_count
         plain = self._value(self._meter.encoded(registration, value), name, depth + 1)
         node = {"object": plain, "class": registration.name}
+        if registration.kind:
+            node["kind"] = registration.kind
+        if registration.kind == "enum":
+            node["member"] = _scalar(value.name)
         if registration.attributes is not None:
-            attributes = self._attributes(value, registration.attributes(value), name, depth)
+            values = registration.attributes(value)
+            attributes = self._attributes(value, values, name, depth, registration.is_implied)
             # Its constructor may be what sets the attributes of the objects inside it, too.
             if self._left_out_count > left_out_count:
                 attributes["partial"] = True
@@ -211,10 +241,14 @@ class Encoded:
         self._open.remove(id(value))
         return node
 
-    def _attributes(self, owner: object, values: dict[str, Any], name: str, depth: int) -> Any:
+    def _attributes(
+        self, owner: object, values: dict[str, Any], name: str, depth: int, of_record: bool = False
+    ) -> Any:
         """The node of those that can be saved. The others, such as a logger, get a warning."""
         items: list[Any] = []
-        outside = self._replica, self._in_per_rank, self._in_attribute
+        outside = self._replica, self._in_per_rank, self._in_attribute, self._takes_records
+        # Where the owner comes back as its class, its constructor does better than a plain record.
+        self._takes_records = self._takes_records and of_record
         name = child_name(name, "__dict__")
         if self._replica:  # ranks need not agree on attributes, so each saves its own
             name = child_name(name, f"rank{self._rank}")
@@ -232,7 +266,7 @@ class Encoded:
                     raise
                 undo()
                 self._leave_out(owner, key, error.cause)
-        self._replica, self._in_per_rank, self._in_attribute = outside
+        self._replica, self._in_per_rank, self._in_attribute, self._takes_records = outside
         return {"dict": items}
 
     def _leave_out(self, owner: object, attribute: str, cause: str) -> None:
@@ -247,6 +281,7 @@ class Encoded:
         dictionaries: list[Any] = [self._names, self._holders, self._instances]
         lengths = [len(each) for each in (*lists, *dictionaries)]
         place = self._key_depth, self._replica, self._in_per_rank, set(self._open)
+        takes_records = self._takes_records
         totals = self._meter.totals
 
         def undo() -> None:
@@ -255,7 +290,7 @@ class Encoded:
                 while len(each) > length:
                     remove_last()
             self._key_depth, self._replica, self._in_per_rank, self._open = place
-            self._meter.totals = totals
+            self._meter.totals, self._takes_records = totals, takes_records
 
         return undo
 
@@ -301,6 +336,8 @@ class Encoded:
         return self._value(_numpy.describe_dtype(dtype), "", 0)
 
     def _array(self, adapter: ArrayAdapter, array: Any, name: str, depth: int) -> Any:
+        if (composite := adapter.composite(array)) is not None:
+            return self._other(composite, name, depth)
         shared = self._replica is not None
         if (pieces := adapter.pieces(array)) is not None:
             return self._spread(array, pieces, name) | adapter.traits(array, shared)

@@ -2,17 +2,23 @@
 tensor has been placed and checked."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _native
-from .._arrays.adapter import Node
+from .._arrays.adapter import ArrayAdapter, Node
 from .._arrays.libraries import Adapters, is_array
 from .._arrays.sharded import Box, PerRank, Sharded, box_of, stored_shape
 from .._arrays.tensors import Shape, View
 from .._errors import Error, UsageError
+from .._opening import Source
+from .._progress import showing
 from .._results import StoredTensor
 
 Slices = Mapping[str, slice | tuple[slice, ...]]
+
+_FLOATS = {"F16", "BF16", "F32", "F64", "F8_E5M2", "F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2FNUZ"}
+_FIT_I64 = {"U8", "I8", "U16", "I16", "U32", "I32"}
+_CAST_BATCH_BYTES = 128 << 20
 
 
 def is_tensor(value: object) -> bool:
@@ -48,21 +54,31 @@ def _box(index: slice | tuple[slice, ...], shape: Shape) -> Box:
     return tuple(each.start for each in ranges), tuple(len(each) for each in ranges)
 
 
-def _check_match(dtype: str, shape: Shape, given_dtype: str, given_shape: Shape) -> None:
-    if (given_dtype, given_shape) != (dtype, shape):
-        raise UsageError(
-            f"it is {dtype} {list(shape)}, but its target is {given_dtype} {list(given_shape)}"
-        )
+def _can_cast(dtype: str, given_dtype: str) -> bool:
+    return {dtype, given_dtype} <= _FLOATS or (dtype in _FIT_I64 and given_dtype == "I64")
+
+
+class _Wanted(NamedTuple):
+    """A stored tensor, or a box of it, and the array that it is for."""
+
+    name: str
+    dtype: str
+    box: Box | None
+    adapter: ArrayAdapter
+    target: Any
 
 
 class Filler:
     def __init__(
         self,
-        reader: _native.Reader,
+        reader: Source,
         slices: Slices | None,
         map_location: Any,
         framework: str | None,
+        cast: bool = False,
     ) -> None:
+        self._may_cast = cast
+        self._casts: list[_Wanted] = []
         self._reader = reader
         self._slices = dict(slices or {})
         self._adapters = Adapters(map_location)
@@ -112,6 +128,14 @@ class Filler:
     def describe(self, name: str, is_numpy: bool) -> StoredTensor:
         return StoredTensor(name, *self._stored(name)[:2], is_numpy)
 
+    def _check_match(self, dtype: str, shape: Shape, given_dtype: str, given_shape: Shape) -> None:
+        could_cast = given_shape == shape and _can_cast(dtype, given_dtype)
+        if (given_dtype, given_shape) != (dtype, shape) and not (could_cast and self._may_cast):
+            raise UsageError(
+                f"it is {dtype} {list(shape)}, but its target is {given_dtype} {list(given_shape)}"
+                + ("; cast=True converts it" if could_cast else "")
+            )
+
     def fill(self, name: str, target: Any, recorded_dtype: Any = None) -> Any:
         dtype, shape, holder, box = self._locate(name)
         if type(target) is Sharded:
@@ -121,36 +145,64 @@ class Filler:
             pieces = adapter.pieces(target)
             if pieces is None:
                 view = adapter.target(target, dtype, recorded_dtype)
-                _check_match(dtype, shape, view.dtype, tuple(view.shape))
-                self._fill_box(name, holder, view, box)
+                self._check_match(dtype, shape, view.dtype, tuple(view.shape))
+                self._fill_box(_Wanted(name, dtype, box, adapter, target), holder, view)
                 return target
             sharded = pieces
         if box is not None:
             raise UsageError("slices cannot name a tensor whose target is in pieces")
         whole = stored_shape(dtype, sharded.shape)
         # A rank with no piece must refuse what the others do.
-        _check_match(dtype, shape, adapter.target_dtype(sharded.dtype, dtype), whole)
+        self._check_match(dtype, shape, adapter.target_dtype(sharded.dtype, dtype), whole)
         for offsets, local in sharded.pieces:
             view = adapter.target(local, dtype, None)
-            _check_match(dtype, shape, view.dtype, whole)
-            self._fill_box(name, holder, view, box_of(offsets, view))
+            self._check_match(dtype, shape, view.dtype, whole)
+            self._fill_box(
+                _Wanted(name, dtype, box_of(offsets, view), adapter, local), holder, view
+            )
         if sharded is not target:
             self._finishers.append(lambda: adapter.note_filled(target))
         return target
 
-    def _fill_box(self, name: str, holder: str, view: View, box: Box | None) -> None:
+    def _fill_box(self, wanted: _Wanted, holder: str, view: View) -> None:
+        box = wanted.box
         earlier = self._filled.get(view.identity)
         if earlier is None or view.identity is None:
             self._filled[view.identity] = (holder, box)
-            self._request(name, view, box)
+            if view.dtype == wanted.dtype:
+                self._request(wanted.name, view, box)
+            else:
+                self._casts.append(wanted)
         elif earlier != (holder, box):
             raise UsageError(f"its target is tied to that of {earlier[0]!r}, but it was not")
+
+    def _read_casts(self) -> None:
+        """Through temporary arrays, a few at a time."""
+        hosts = Adapters()
+        batch: list[tuple[_Wanted, Any]] = []
+        requests: list[Any] = []
+        batch_bytes = 0
+        for each in self._casts:
+            host, shape = hosts.of_tag(each.adapter.tag), tuple(each.target.shape)
+            array, memory, size, _ = host.allocate(each.dtype, shape, {}, None)
+            batch.append((each, array))
+            requests.append((each.name, memory, size, each.box))
+            batch_bytes += size
+            if batch_bytes >= _CAST_BATCH_BYTES or each is self._casts[-1]:
+                self._reader.read(requests)
+                for wanted, values in batch:
+                    wanted.adapter.assign(wanted.target, values)
+                batch, requests, batch_bytes = [], [], 0
 
     def read(self) -> None:
         if self._slices:
             raise UsageError(f"slices names {next(iter(self._slices))!r}, which is not loaded")
+        if self._filled and isinstance(self._reader, _native.ForeignReader):
+            self._reader.check()
         try:
-            self._reader.read(self._requests)
+            with showing():
+                self._reader.read(self._requests)
+                self._read_casts()
         except UsageError:
             self._finishers.clear()  # it was refused before any target was touched
             raise

@@ -4,16 +4,11 @@ A checkpoint names a class only by its registered name. Loading never imports or
 that the file picks.
 """
 
-import argparse
-import collections
 import dataclasses
 import enum
 import functools
-import io
-import pathlib
-import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,6 +20,7 @@ from .records import Attributes
 
 _Class = TypeVar("_Class", bound=type)
 _Convert = Callable[[Any], Any]
+OMEGACONF_NAMES = ("omegaconf.DictConfig", "omegaconf.ListConfig")
 
 
 class Registration(NamedTuple):
@@ -33,6 +29,10 @@ class Registration(NamedTuple):
     decode: Callable[[Any, Attributes], Any]
     # What an instance holds besides what `encode` gives, by name. It is saved where it can be.
     attributes: Callable[[Any], dict[str, Any]] | None = None
+    # "dataclass", "namedtuple" or "enum" if a process that lacks the class can make a record of it,
+    # and "tensor" for a subclass of torch's.
+    kind: str | None = None
+    is_implied: bool = False  # nobody has registered the class
 
     def rebuild(self, plain: Any, attributes: Attributes) -> Any:
         try:
@@ -55,16 +55,16 @@ def register(
     """Lets instances of exactly `cls` be saved and loaded. It also works as a decorator.
 
     `encode` turns one into anything that can be saved, and `decode` turns that back. A dataclass,
-    a named tuple or an enum needs neither. `name` goes into the checkpoint, so give one if the
-    class may move or be renamed.
+    a named tuple, an enum or a tensor subclass that torch can flatten needs neither. `name` goes
+    into the checkpoint, so give one if the class may move or be renamed.
     """
     name = name or full_name(cls)
     if encode is None and decode is None:
-        _add(cls, _default_registration(cls, name))
+        add(cls, default_registration(cls, name))
     elif encode is None or decode is None:
         raise UsageError("register() needs both encode and decode, or neither")
     else:
-        _add(cls, Registration(name, encode, _without_attributes(decode)))
+        add(cls, Registration(name, encode, _without_attributes(decode)))
     return cls
 
 
@@ -72,7 +72,7 @@ def _without_attributes(decode: _Convert) -> Callable[[Any, Attributes], Any]:
     return lambda plain, _: decode(plain)
 
 
-def _add(cls: type, registration: Registration) -> None:
+def add(cls: type, registration: Registration) -> None:
     holder, _ = _by_name.get(registration.name, (cls, None))
     # A notebook cell that is run again defines its class again.
     if full_name(holder) != full_name(cls):
@@ -81,32 +81,90 @@ def _add(cls: type, registration: Registration) -> None:
     _by_name[registration.name] = (cls, registration)
 
 
-def _default_registration(cls: Any, name: str) -> Registration:
+def _is_composite_tensor(cls: type) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is None or not issubclass(cls, torch.Tensor):
+        return False
+    spread = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    return hasattr(cls, "__tensor_unflatten__") and not issubclass(cls, spread)
+
+
+def default_registration(cls: Any, name: str) -> Registration:
     if issubclass(cls, enum.Enum):
         decode = _without_attributes(functools.partial(_records.enum_member, cls))
-        return Registration(name, lambda member: member.value, decode)
+        return Registration(name, lambda member: member.value, decode, kind="enum")
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         named = _records.TupleWithFields(cls)
         attributes = named.attributes if named.has_attributes else None
-        return Registration(name, named.encode, named.decode, attributes)
+        return Registration(name, named.encode, named.decode, attributes, "namedtuple")
+    if _is_composite_tensor(cls):
+        encode, decode = torch_support().composite_codec(cls)
+        return Registration(name, encode, _without_attributes(decode), kind="tensor")
     if not dataclasses.is_dataclass(cls):
         raise UsageError(f"register() needs encode and decode for {full_name(cls)}")
     record = _records.Dataclass(cls)
-    return Registration(name, record.encode, record.decode, record.attributes)
+    return Registration(name, record.encode, record.decode, record.attributes, "dataclass")
 
 
-@functools.cache
-def _add_torch_classes() -> None:
-    for name, (cls, encode, decode) in torch_support().CLASSES.items():
+def _add_unless_taken(classes: Mapping[str, tuple[type, _Convert, _Convert]]) -> None:
+    for name, (cls, encode, decode) in classes.items():
         registration = Registration(name, encode, _without_attributes(decode))
         _by_class.setdefault(cls, registration)
         _by_name.setdefault(name, (cls, registration))
 
 
-def for_class(cls: type) -> Registration | None:
-    if cls not in _by_class and sys.modules.get("torch") is not None:
+@functools.cache
+def _add_torch_classes() -> None:
+    _add_unless_taken(torch_support().CLASSES)
+
+
+@functools.cache
+def _add_omegaconf_classes() -> None:
+    library = sys.modules["omegaconf"]
+
+    def encode(config: Any) -> Any:
+        # A part of a configuration may refer to the rest, which is not saved with it.
+        return library.OmegaConf.to_container(config, resolve=config._get_parent() is not None)
+
+    def decode(plain: Any) -> Any:
+        return library.OmegaConf.create(plain, flags={"allow_objects": True})
+
+    _add_unless_taken(
+        {
+            name: (getattr(library, name.partition(".")[2]), encode, decode)
+            for name in OMEGACONF_NAMES
+        }
+    )
+
+
+def _add_library_classes() -> None:
+    if sys.modules.get("torch") is not None:
         _add_torch_classes()
-    return _by_class.get(cls)
+    if hasattr(sys.modules.get("omegaconf"), "OmegaConf"):
+        _add_omegaconf_classes()
+
+
+def describes_itself(cls: type) -> bool:
+    """Whether it needs no `encode`. Our own markers, such as a StoredTensor, are no values."""
+    if cls.__module__.startswith("dscheckpoint.") or issubclass(cls, np.ndarray):
+        return False
+    if (torch := sys.modules.get("torch")) and issubclass(cls, torch.Tensor):
+        return _is_composite_tensor(cls)
+    is_named_tuple = issubclass(cls, tuple) and hasattr(cls, "_fields")
+    return is_named_tuple or issubclass(cls, enum.Enum) or dataclasses.is_dataclass(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def implied_registration(cls: type) -> Registration | None:
+    if not describes_itself(cls):
+        return None
+    return default_registration(cls, full_name(cls))._replace(is_implied=True)
+
+
+def for_class(cls: type) -> Registration | None:
+    if cls not in _by_class:
+        _add_library_classes()
+    return _by_class.get(cls) or getattr(cls, "_saved_as", None) or implied_registration(cls)
 
 
 def unknown_class(value: object) -> UsageError:
@@ -117,130 +175,7 @@ def unknown_class(value: object) -> UsageError:
     )
 
 
-def for_name(name: str) -> Registration:
-    if name not in _by_name and name.startswith("torch."):
-        _add_torch_classes()
+def for_name(name: str) -> Registration | None:
     if name not in _by_name:
-        raise UsageError(f"it is a {name}: call dscheckpoint.register() for that class first")
-    return _by_name[name][1]
-
-
-def _namespace(values: Any) -> argparse.Namespace:
-    namespace = argparse.Namespace()
-    vars(namespace).update(values)
-    return namespace
-
-
-def _stream_bytes(stream: io.BytesIO) -> bytes:
-    if stream.closed:
-        raise UsageError("it is a closed io.BytesIO")
-    return stream.getvalue()
-
-
-def _stream_attributes(stream: io.BytesIO) -> dict[str, Any]:
-    # No attribute of the user's can be meant by the name of a method.
-    return vars(stream) | ({"tell": stream.tell()} if stream.tell() else {})
-
-
-def _stream(content: bytes, attributes: Attributes) -> io.BytesIO:
-    stream = io.BytesIO(content)
-    vars(stream).update(attributes.values)
-    stream.seek(vars(stream).pop("tell", 0))
-    return stream
-
-
-def _python_generator_attributes(generator: random.Random) -> dict[str, Any]:
-    return {name: value for name, value in vars(generator).items() if name != "gauss_next"}
-
-
-def _python_generator(state: Any, attributes: Attributes) -> random.Random:
-    generator = random.Random()
-    generator.setstate(state)
-    vars(generator).update(attributes.values)
-    return generator
-
-
-_BIT_GENERATORS = {
-    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
-}
-
-
-def _bit_generator_state(state: Any) -> Any:
-    if state["bit_generator"] not in _BIT_GENERATORS:
-        raise UsageError(f"the bit generator {state['bit_generator']} is not one of NumPy's")
-    return state
-
-
-def _seed_sequence(generator: Any) -> dict[str, Any]:
-    """spawn() draws on this, and not on the state. NumPy before 1.25 has neither."""
-    sequence = getattr(generator.bit_generator, "seed_seq", None)
-    if type(sequence) is np.random.SeedSequence:
-        return {"seed_seq": sequence.state}
-    return {} if sequence is None else {"seed_seq": sequence}  # left out, unless it is registered
-
-
-def _numpy_generator(state: Any, attributes: Attributes) -> np.random.Generator:
-    sequence = attributes.values.get("seed_seq")
-    if type(sequence) is dict:
-        sequence = np.random.SeedSequence(**sequence)
-    bits = _BIT_GENERATORS[state["bit_generator"]](sequence)
-    bits.state = state
-    return np.random.Generator(bits)
-
-
-def _legacy_generator(state: Any) -> np.random.RandomState:
-    generator = np.random.RandomState(_BIT_GENERATORS[state["bit_generator"]]())
-    generator.set_state(state)
-    return generator
-
-
-_FACTORIES = {str(each): each for each in (None, bool, dict, float, int, list, set, str, tuple)}
-
-
-def _defaultdict_parts(value: Any) -> Any:
-    if str(value.default_factory) not in _FACTORIES:
-        raise UsageError("a defaultdict's factory must be a built-in type, such as list or int")
-    return str(value.default_factory), dict(value)
-
-
-def _register_standard_classes() -> None:
-    def by_arguments(cls: type, arguments: _Convert, name: str | None = None) -> None:
-        register(cls, name, encode=arguments, decode=lambda values: cls(*values))
-
-    by_arguments(complex, lambda value: (value.real, value.imag))
-    by_arguments(bytearray, lambda value: (bytes(value),))
-    by_arguments(range, lambda value: (value.start, value.stop, value.step))
-    by_arguments(slice, lambda value: (value.start, value.stop, value.step))
-    by_arguments(collections.deque, lambda value: (list(value), value.maxlen))
-    register(type(pathlib.Path()), "pathlib.Path", encode=str, decode=pathlib.Path)
-    register(
-        collections.defaultdict,
-        encode=_defaultdict_parts,
-        decode=lambda parts: collections.defaultdict(_FACTORIES[parts[0]], parts[1]),
-    )
-    register(argparse.Namespace, encode=vars, decode=_namespace)
-    _add(io.BytesIO, Registration("io.BytesIO", _stream_bytes, _stream, _stream_attributes))
-    _add(
-        random.Random,
-        Registration(
-            "random.Random", random.Random.getstate, _python_generator, _python_generator_attributes
-        ),
-    )
-    _add(
-        np.random.Generator,
-        Registration(
-            "numpy.random.Generator",
-            lambda value: _bit_generator_state(value.bit_generator.state),
-            _numpy_generator,
-            _seed_sequence,
-        ),
-    )
-    register(
-        np.random.RandomState,
-        "numpy.random.RandomState",
-        encode=lambda value: _bit_generator_state(value.get_state(legacy=False)),
-        decode=_legacy_generator,
-    )
-
-
-_register_standard_classes()
+        _add_torch_classes() if name.startswith("torch.") else _add_library_classes()
+    return _by_name[name][1] if name in _by_name else None

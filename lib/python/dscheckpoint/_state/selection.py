@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .. import _native
 from .._errors import UsageError
-from .encode import is_text
+from .text import is_text
 
 _WILDCARD = re.compile(r"[*?[]")
 _PLAIN_SET = re.compile(r"\[(\w+)\]")
@@ -108,6 +108,11 @@ class Selection:
                 keys.add(rest[:dot])
                 dot = rest.find(".", dot + 1)
         return Leads(keys, starts)
+
+    def covers(self, name: str) -> bool:
+        """Whether it chooses that name, or a container around it."""
+        ends = [*(dot.start() for dot in re.finditer(r"\.", name)), len(name)]
+        return any(self.match(name[:end]) for end in ends)
 
     def check_all_matched(self) -> None:
         if (pattern := self._patterns.first_unmatched()) is not None:

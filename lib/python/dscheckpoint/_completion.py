@@ -1,0 +1,130 @@
+"""What follows a save: its times, its line in the log, and the caller's callback."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import _native, _progress
+from ._errors import Error, warn
+from ._options import PathLike
+from ._results import SaveResult, Statistics
+
+OnDone = Callable[[SaveResult], object]
+
+logger = logging.getLogger("dscheckpoint")
+logger.addHandler(logging.NullHandler())
+
+
+class Stopwatch:
+    """Times one save, from the call on."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = path
+        self._start = time.perf_counter()
+        self._lead_seconds = 0.0  # before the library had the save
+        self._stall_seconds = 0.0
+
+    def hand_over(self) -> None:
+        self._lead_seconds = time.perf_counter() - self._start
+
+    def release_caller(self) -> None:
+        self._stall_seconds += time.perf_counter() - self._start
+
+    @contextlib.contextmanager
+    def stalling(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._stall_seconds += time.perf_counter() - start
+
+    def result(self, fields: dict[str, Any]) -> SaveResult:
+        fields["statistics"] = Statistics(**fields["statistics"])
+        fields["seconds"] += self._lead_seconds
+        return SaveResult(**fields, stall_seconds=self._stall_seconds)
+
+    def log(self, result: SaveResult) -> None:
+        logger.info("saved %s: %s", self.path, result)
+
+    def run(self, save: Callable[[], dict[str, Any]]) -> SaveResult:
+        """A blocking save."""
+        self.hand_over()
+        with _progress.showing():
+            fields = save()
+        self.release_caller()
+        result = self.result(fields)
+        self.log(result)
+        return with_warnings_shown(result)
+
+
+def with_warnings_shown(result: SaveResult) -> SaveResult:
+    for message in result.statistics.warnings:
+        warn(message)
+    return result
+
+
+_of_thread = threading.local()
+
+
+def in_callback() -> bool:
+    return getattr(_of_thread, "in_callback", False)
+
+
+class Watcher:
+    """A thread that logs a background save when it ends, and runs its callback."""
+
+    def __init__(
+        self,
+        native: _native.PendingSave,
+        stopwatch: Stopwatch,
+        on_done: OnDone | None,
+        earlier: "Watcher | None",
+    ) -> None:
+        self.ended = False
+        self._native, self._stopwatch, self._on_done = native, stopwatch, on_done
+        self._earlier = earlier
+        self._failures: list[BaseException] = []
+        self._unstarted = [self._run]
+        # Once the interpreter is exiting there may be no new threads, and join() does the work.
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=self._run, name="dscheckpoint-done", daemon=True).start()
+            self._unstarted.clear()
+
+    def _run(self) -> None:
+        try:
+            result = self._outcome()
+            if self._earlier:
+                self._earlier.join()
+            if result is not None:
+                self._stopwatch.log(result)
+                _of_thread.in_callback = True
+                if self._on_done:
+                    self._on_done(result)
+        except BaseException as error:
+            logger.error("the callback for %s raised %r", self._stopwatch.path, error)
+            self._failures.append(error)
+        finally:
+            _of_thread.in_callback = False
+            self._earlier = self._on_done = None
+            self.ended = True
+
+    def _outcome(self) -> SaveResult | None:
+        try:
+            return self._stopwatch.result(self._native.watch())
+        except Error as error:  # a wait, or the next call, raises it
+            logger.error("%s was not saved: %s", self._stopwatch.path, error)
+            return None
+
+    def join(self) -> None:
+        if self._unstarted:
+            self._unstarted.pop()()
+        while not self.ended:  # with no lock, as a signal handler may join too
+            time.sleep(0.001)
+
+    def raise_failure(self) -> None:
+        """Raises what the callback raised, once."""
+        if self._failures:
+            raise self._failures.pop()

@@ -1,0 +1,73 @@
+"""Stand-ins for torch.save and torch.load, with their arguments and their habits."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from . import _api, _publish
+from ._errors import UsageError
+from ._options import PathLike
+from ._paths import locate
+from ._results import SaveResult
+
+__all__ = ["load", "save"]
+
+_TAKEN_BY_PICKLE = ("encoding", "errors", "fix_imports")
+
+
+def _target(f: object) -> Path:
+    if hasattr(f, "write") or hasattr(f, "read"):
+        raise UsageError(
+            f"f is a {type(f).__name__}, but a checkpoint is a folder and cannot go through a file "
+            "object; give a path"
+        )
+    return Path(os.path.realpath(locate(f)))  # torch writes through a link
+
+
+def save(
+    obj: object,
+    f: PathLike,
+    pickle_module: Any = None,
+    pickle_protocol: int | None = None,
+    _use_new_zipfile_serialization: bool = True,
+    _disable_byteorder_record: bool = False,
+    **options: Any,
+) -> SaveResult:
+    """Saves a checkpoint at `f`, and replaces what is there: an earlier one, or a file.
+
+    Whenever `f` exists, it is the whole old or the whole new state. torch's other arguments concern
+    pickles and have no effect. `options` are those of dscheckpoint.save().
+    """
+    path = _target(f)
+    if options.get("group") is not None:
+        raise UsageError("ranks save together with dscheckpoint.save(), which takes a group")
+    _api.wait()  # a background save to this path must not end after this one
+    _publish.recover(path)
+    options["overwrite"] = True
+    if path.exists() and not path.is_file() and not path.is_dir():
+        raise UsageError(f"{path} is neither a file nor a folder, and is not replaced")
+    with _publish.draft_name(path) as draft:  # which also clears what a killed save swapped out
+        if path.is_dir():
+            return _api.save(obj, path, **options)
+        result = _api.save(obj, draft, **options)
+        _publish.publish(draft, path)
+    return result
+
+
+def load(
+    f: PathLike,
+    map_location: Any = None,
+    pickle_module: Any = None,
+    *,
+    weights_only: bool | None = None,
+    mmap: bool | None = None,
+    **options: Any,
+) -> Any:
+    """Loads a checkpoint, or a file that torch.save wrote.
+
+    No pickle is ever run, whatever `weights_only` and `pickle_module` say. Every tensor is read and
+    checked, also with `mmap`. `options` are those of dscheckpoint.load().
+    """
+    for name in _TAKEN_BY_PICKLE:
+        options.pop(name, None)
+    return _api.load(_publish.surviving(_target(f)), map_location=map_location, **options)
