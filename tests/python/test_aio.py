@@ -32,7 +32,8 @@ def test_it_has_every_function_and_argument_in_deepspeeds_binding():
     package = Path(importlib.util.find_spec("deepspeed").origin).parent
     source = (package / "ops/csrc/aio/py_lib/py_ds_aio.cpp").read_text()
     spelt = {"async": "async_", "example_tenosr": "example_tensor"}
-    definitions = re.split(r"\.def\(\s*", source)[1:]
+    # What comes before these is no I/O, but helpers for DeepSpeed's own zip writer.
+    definitions = re.split(r"\.def\(\s*", source[source.index('m.def("aio_read"') :])[1:]
     assert len(definitions) > 18
     for definition in definitions:
         name = definition.split('"')[1] if definition[0] == '"' else "__init__"

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import resource
 import secrets
 import shutil
@@ -253,7 +254,7 @@ def test_a_killed_rank_fails_the_others_and_its_leftovers_never_count(victim, si
     assert outcomes.pop(victim).exit_code == -signal.SIGKILL
     for outcome in outcomes:
         assert outcome.value or isinstance(outcome.error, dscheckpoint.IncompleteError), outcome
-        assert outcome.value or f"rank {victim} stopped" in str(outcome.error)
+        assert outcome.value or re.search(f"rank {victim} (stopped|did not)", str(outcome.error))
     # Only a rank whose part was durable can be done without.
     succeeded = any(outcome.value for outcome in outcomes)
     assert victim != 0 or not succeeded
