@@ -4,12 +4,12 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from . import adapters, auditing, foreign, loaders, parity, ranks, storage, suites
+from . import adapters, auditing, foreign, loaders, parity, ranks, storage, suites, trainer
 from .suites import OURS
 
 SUITES = {
     name: suite
-    for module in (suites, loaders, storage, parity, auditing, foreign, ranks, adapters)
+    for module in (suites, loaders, storage, parity, auditing, foreign, ranks, adapters, trainer)
     for name, suite in module.SUITES.items()
 }
 

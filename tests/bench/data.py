@@ -30,14 +30,17 @@ def weights():
     }
 
 
+def batches(tokenizer, length):
+    text = (Path(__file__).parents[2] / "docs" / "format.md").read_text()
+    return tokenizer(text, return_tensors="pt").input_ids.split(length, dim=1)
+
+
 def _train(name):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    text = (Path(__file__).parents[2] / "docs" / "format.md").read_text()
-    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    for batch in tokens.split(128, dim=1)[:ADAM_STEPS]:
+    for batch in batches(AutoTokenizer.from_pretrained(name), 128)[:ADAM_STEPS]:
         model(batch, labels=batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()

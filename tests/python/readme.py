@@ -1,4 +1,4 @@
-"""Turns the code blocks of README.md into one shell session."""
+"""The code in the manual, and the blocks of README.md as one shell session."""
 
 import re
 import shlex
@@ -6,12 +6,19 @@ import shlex
 from .support import ROOT
 
 
-def code_blocks():
+def code_blocks(page="README.md"):
     """The language and the text of each block, in order."""
-    text = (ROOT / "README.md").read_text()
+    text = (ROOT / page).read_text()
     blocks = re.findall(r"^```(\w*)\n(.*?)^```$", text, re.DOTALL | re.MULTILINE)
     assert 2 * len(blocks) == text.count("```"), "a code block was not understood"
     return blocks
+
+
+def migrations():
+    """The old code, if it is code, and the new code of each row of the migration table."""
+    table = (ROOT / "docs" / "migration.md").read_text().split("\n\n")[2]
+    rows = [line.split(" | ")[:2] for line in table.splitlines()[2:]]
+    return [(old[3:-1] if old.startswith("| `") else "", new[1:-1]) for old, new in rows]
 
 
 def session(stand_ins, run_python):

@@ -37,12 +37,26 @@ assert dscheckpoint.__file__.startswith(sys.prefix)
 assert dscheckpoint.__version__ == importlib.metadata.version("dscheckpoint")
 """
 
-# Runs a Python block of the README with GPT-2 as its `state`, and checks what the block stored.
+# Runs a Python block of the README with GPT-2 as its `state` or in its `trainer`, and checks what
+# the block stored.
 RUN_SNIPPET = """
 import sys
 import dscheckpoint, safetensors.torch, torch
 
 assert dscheckpoint.__file__.startswith(sys.prefix)
+if "trainer" in sys.argv[1]:
+    from transformers import GPT2LMHeadModel, Trainer, TrainingArguments
+
+    model = GPT2LMHeadModel.from_pretrained("models/gpt2", n_layer=1)
+    arguments = TrainingArguments("trained", max_steps=1, use_cpu=True, report_to=[])
+    samples = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}]
+    trainer = Trainer(model, arguments, train_dataset=samples)
+    exec(sys.argv[1])
+    assert dscheckpoint.verify("trained/checkpoint-1").format == "dscheckpoint"
+    opened = GPT2LMHeadModel.from_pretrained("trained/checkpoint-1")
+    assert all(map(torch.equal, opened.parameters(), model.parameters()))
+    sys.exit()
+
 names = {"state": safetensors.torch.load_file("models/gpt2/model.safetensors")}
 exec(sys.argv[1], names)
 

@@ -1,0 +1,206 @@
+"""Accelerate's save_state and load_state: atomic, checksummed and in the background."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import accelerate
+from accelerate import Accelerator
+
+from . import _api
+from ._completion import OnDone
+from ._errors import ExistsError, NotFoundError, Preempted, UsageError
+from ._hugging_face import folders
+from ._hugging_face.interception import serving
+from ._hugging_face.saver import Saver, require_methods
+from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
+from ._paths import locate
+from ._schedule import Preemption, Schedule
+
+__all__ = ["Installation", "install"]
+
+_PREFIX = "checkpoint_"
+_RELIED_ON = {
+    "save_state": ("output_dir", "safe_serialization", "save_model_func_kwargs"),
+    "load_state": ("input_dir", "load_kwargs", "load_model_func_kwargs"),
+    "end_training": (),
+}
+
+
+class Installation:
+    """What install() returns. A script that only saves and loads has no need of it."""
+
+    def __init__(
+        self,
+        accelerator: Any,
+        saver: Saver,
+        writer: Saver,
+        background: bool,
+        overlap: bool,
+        preemption: Preemption,
+        on_done: OnDone | None,
+    ) -> None:
+        self._accelerator, self._saver = accelerator, saver
+        self._writer = writer  # the same, unless only the main process saves
+        self._background, self._overlap, self._on_done = background, overlap, on_done
+        self._passed_over: set[Path] = set()
+        if preemption and saver.group and accelerator.project_dir is None:
+            raise UsageError("preemption needs a project_dir, where the ranks agree on a step")
+        self._schedule = Schedule(
+            locate(accelerator.project_dir or "."), saver.group, preemption=preemption
+        )
+        self._originals = {name: getattr(accelerator, name) for name in _RELIED_ON}
+        for name, original in self._originals.items():
+            ours = functools.partial(getattr(self, f"_{name}"))
+            setattr(accelerator, name, functools.update_wrapper(ours, original))
+
+    def wait(self) -> None:
+        """Returns when the last save is durable, or raises why it is not. Every rank calls it."""
+        self._saver.gather(self._writer.wait_here)
+
+    def save_if_preempted(self, step: int, output_dir: PathLike | None = None) -> None:
+        """Call it after every step, on every rank. After a pre-emption signal, all ranks save the
+        same step as save_state(output_dir) does, wait for that, and raise Preempted."""
+        if self._schedule.is_empty:
+            raise UsageError("give install() preemption=True")
+        if due := self._schedule.due(step):
+            if self._writer is self._saver or self._accelerator.is_main_process:
+                self._accelerator.save_state(output_dir)
+            self.wait()
+            raise Preempted(step, due.signal)
+
+    def _automatic_folder(self) -> Path | None:
+        is_automatic = self._accelerator.project_configuration.automatic_checkpoint_naming
+        return locate(self._accelerator.project_dir) / "checkpoints" if is_automatic else None
+
+    def _refuse_taken(self, target: Path) -> None:
+        if (
+            target.exists()
+            and target not in self._passed_over
+            and not folders.is_uncommitted(target)
+        ):
+            raise ExistsError(
+                f"{target} already exists. Call load_state() first, or set the iteration of the "
+                "project_configuration"
+            )
+
+    def _save_state(
+        self, output_dir: PathLike | None = None, *positional: Any, **named: Any
+    ) -> Path:
+        accelerator, run = self._accelerator, self._automatic_folder()
+        settings = accelerator.project_configuration
+        if self._writer is not self._saver and not accelerator.is_main_process:
+            raise UsageError("with main_process_only, no other rank may call save_state()")
+        self._writer.wait()
+        if run is None:
+            target = locate(output_dir)
+        else:
+            target = run / f"{_PREFIX}{accelerator.save_iteration}"
+            self._writer.decide(lambda: self._refuse_taken(target))
+
+        def write(scratch: Path) -> Path:
+            settings.automatic_checkpoint_naming = False  # it would delete before it has saved
+            try:
+                self._originals["save_state"](os.fspath(scratch), *positional, **named)
+            finally:
+                settings.automatic_checkpoint_naming = run is not None
+            return scratch
+
+        def rotate() -> None:
+            self._passed_over.discard(target)
+            if run is not None:
+                found = [
+                    each for each in folders.numbered(run, _PREFIX) if each not in self._passed_over
+                ]
+                limit = settings.total_limit
+                folders.rotate(found, None if limit is None else max(limit, 1), {target})
+
+        # Scripts put files of their own into the folder when this returns, so it is there at once.
+        self._writer.save(
+            target,
+            write,
+            hidden=False,
+            copying=bool(accelerator._save_model_state_pre_hook),
+            overlap=accelerator._optimizers if self._overlap else None,
+            after=rotate,
+            on_done=self._on_done,
+        )
+        if not self._background:
+            self._writer.wait()
+        return target
+
+    def _lacks(self, folder: Path) -> str | None:
+        """Accelerate writes these last, and goes on without a random state that it cannot read."""
+        count = len(self._accelerator._custom_objects)
+        last = [f"custom_checkpoint_{count - 1}.pkl"] if count else []
+        for name in ("random_states_0.pkl", *last):
+            if not (folder / name).is_file() or not _api.verify(folder / name):
+                return f"a whole {name}"
+        return None
+
+    def _choose(self, input_dir: PathLike | None) -> Path:
+        io, run = self._saver.options.io, self._automatic_folder()
+        if input_dir is not None:
+            folder = locate(input_dir)
+            if folder.is_dir():  # else Accelerate says so
+                self._saver.decide(lambda: folders.vet(folder, self._lacks, io))
+            return folder
+        if run is None:
+            raise UsageError("load_state() needs a folder, as automatic checkpoint naming is off")
+        chosen, passed_over = self._saver.decide(
+            lambda: folders.newest_whole(folders.numbered(run, _PREFIX), self._lacks, io)
+        )
+        self._passed_over.update(passed_over)
+        if chosen is None:
+            raise NotFoundError(f"there is no checkpoint in {run}")
+        settings = self._accelerator.project_configuration
+        settings.iteration = max(settings.iteration, int(chosen.name.removeprefix(_PREFIX)) + 1)
+        return chosen
+
+    def _load_state(
+        self, input_dir: PathLike | None = None, *positional: Any, **named: Any
+    ) -> None:
+        self.wait()
+        folder = self._choose(input_dir)
+        with serving(folder, self._saver.options.io):
+            self._originals["load_state"](os.fspath(folder), *positional, **named)
+
+    def _end_training(self) -> None:
+        self.wait()
+        self._schedule.close()
+        self._originals["end_training"]()
+
+
+def install(
+    accelerator: Any,
+    *,
+    main_process_only: bool = False,
+    background: bool = True,
+    overlap: bool = False,
+    preemption: Preemption = False,
+    on_done: OnDone | None = None,
+    compress: Compress = "auto",
+    verify: bool = False,
+    shard_size: Size = "4G",
+    parity: Share = 0,
+    io: IoOptions | None = None,
+    timeout: float = 600.0,
+) -> Installation:
+    """Makes `save_state` and `load_state` of an Accelerator use dscheckpoint.
+
+    Every rank calls it, and then those two. With `main_process_only`, only the main process calls
+    `save_state`. The other arguments are those of dscheckpoint.transformers.install().
+    """
+    if not isinstance(accelerator, Accelerator):
+        raise UsageError(f"install() needs an Accelerator, not a {type(accelerator).__name__}")
+    if "save_state" in vars(accelerator):
+        raise UsageError("the save_state of this Accelerator has been replaced already")
+    require_methods(Accelerator, accelerate, _RELIED_ON)
+    if accelerator.project_configuration.save_on_each_node and accelerator.num_processes > 1:
+        raise UsageError("save_on_each_node is not served: all ranks must share one folder")
+    options = SaveOptions(True, compress, verify, shard_size, parity, io=io)
+    advice = "; if only the main process calls save_state(), give install() main_process_only=True"
+    saver = Saver(accelerator, options, timeout, advice=advice)
+    writer = Saver(accelerator, options, timeout, alone=True) if main_process_only else saver
+    return Installation(accelerator, saver, writer, background, overlap, preemption, on_done)
