@@ -51,9 +51,20 @@ AtomicOutput::AtomicOutput(aio::Context& context, Layout layout, bool overwrite)
   if (layout_.owns_folder && !new_folder_)
     clear_abandoned_workspaces(context, aio::parent_directory(home));
   if (!new_folder_) check_destination();
-  workspace_.emplace(context, home);
-  for (const std::string& directory : directories_)
-    aio::make_directory(context, path_for(directory));
+  make_workspace();
+}
+
+void AtomicOutput::make_workspace() {
+  workspace_ = std::make_unique<Workspace>(
+      context_, new_folder_ ? aio::parent_directory(layout_.folder) : layout_.folder);
+  for (const std::string& directory : directories_) {
+    aio::make_directory(context_, path_for(directory));
+  }
+}
+
+void AtomicOutput::start_over() {
+  given_up_ = std::move(workspace_);
+  make_workspace();
 }
 
 void AtomicOutput::check_destination() const {
@@ -95,6 +106,7 @@ void AtomicOutput::publish() {
   new_folder_ ? publish_folder() : publish_files();
   parents_->keep();
   workspace_.reset();
+  given_up_.reset();
 }
 
 void AtomicOutput::publish_folder() {

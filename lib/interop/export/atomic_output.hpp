@@ -26,6 +26,9 @@ public:
 
   // Where the caller is to create, sync and close one of the layout's files.
   [[nodiscard]] aio::Path path_for(const std::string& file) const;
+  // Once: goes on in a new hidden folder. A FUSE mount may end a failed write after the file's
+  // close, and would then put it back over a new file of the same name.
+  void start_over();
   void publish();
 
 private:
@@ -36,6 +39,7 @@ private:
   };
 
   void check_destination() const;
+  void make_workspace();
   void publish_folder();
   void publish_files();
   void move_into_place(std::size_t index);
@@ -48,7 +52,8 @@ private:
   std::set<std::string> directories_; // all that the output needs; a parent sorts before its child
   bool new_folder_ = false;
   std::optional<aio::NewDirectories> parents_;
-  std::optional<Workspace> workspace_;
+  std::unique_ptr<Workspace> given_up_;
+  std::unique_ptr<Workspace> workspace_;
   std::vector<aio::Path> made_directories_; // in the destination
   std::vector<Move> moves_;
 };

@@ -83,11 +83,20 @@ ExportResult export_opened(const Opener& open, const aio::Path& destination,
   return context.with_statistics([&] {
     AtomicOutput staged(context, std::move(layout), options.overwrite);
     const aio::VolumeStatus volume = aio::volume_status(context, staged.path_for("."));
-    for (std::span rest(plan.files); !rest.empty();) {
+    bool at_any_offset = true;
+    for (std::span rest(plan.files); at_any_offset && !rest.empty();) {
       const std::span batch = rest.first(std::min(rest.size(), most_open_outputs));
-      write_outputs(context, stored, staged, batch, volume);
+      at_any_offset = write_outputs(context, stored, staged, batch, volume);
       for (const OutputFile& file : batch) finished_bytes += file.size_bytes;
       rest = rest.subspan(batch.size());
+    }
+    if (!at_any_offset) {
+      staged.start_over();
+      finished_bytes = 0;
+      for (const OutputFile& file : plan.files) {
+        write_output_in_order(context, stored, staged, file);
+        finished_bytes += file.size_bytes;
+      }
     }
     context.report({"load", 0, 0});
     staged.publish();

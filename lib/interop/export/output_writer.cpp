@@ -3,8 +3,8 @@
 #include "aio/file.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/read/load.hpp"
+#include "format/crc32.hpp"
 #include "interop/numpy/npy.hpp"
-#include "interop/zip/crc32.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -47,7 +47,7 @@ public:
     const auto entry =
         std::ranges::upper_bound(output_.entries, offset, {}, &zip::Entry::end_offset);
     crcs_[static_cast<std::size_t>(entry - output_.entries.begin())] ^=
-        zip::crc_share(bytes, entry->end_offset - offset - bytes.size());
+        format::crc_share(bytes, entry->end_offset - offset - bytes.size());
   }
 
   // By offset, all but the header. Call it once, when all loaded bytes are in the CRCs.
@@ -166,17 +166,16 @@ void write_in_order(aio::Context& context, const store::Stored& stored, const ai
 
 } // namespace
 
-void write_outputs(aio::Context& context, const store::Stored& stored, const AtomicOutput& staged,
+bool write_outputs(aio::Context& context, const store::Stored& stored, const AtomicOutput& staged,
                    std::span<const OutputFile> outputs, const aio::VolumeStatus& volume) {
   const auto refusal = write_as_read(context, stored, staged, outputs, !volume.in_memory);
-  if (!refusal) return;
-  context.note_fallback(aio::in_order_fallback(*refusal));
-  for (const OutputFile& output : outputs) {
-    const aio::Path path = staged.path_for(output.path);
-    const aio::Status removed = context.retrying([&] { return context.os().remove(path); });
-    if (removed.cause != aio::Cause::not_found) aio::check(removed, path);
-    write_in_order(context, stored, path, output);
-  }
+  if (refusal) context.note_fallback(aio::in_order_fallback(*refusal));
+  return !refusal;
+}
+
+void write_output_in_order(aio::Context& context, const store::Stored& stored,
+                           const AtomicOutput& staged, const OutputFile& output) {
+  write_in_order(context, stored, staged.path_for(output.path), output);
 }
 
 } // namespace dscheckpoint::interop

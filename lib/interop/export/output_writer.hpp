@@ -7,9 +7,12 @@
 
 namespace dscheckpoint::interop {
 
-// Creates, fills, syncs and closes them. Blocks are written as they are read, at any offset. If the
-// file system refuses that, the files are written again from front to back.
-void write_outputs(aio::Context& context, const store::Stored& stored, const AtomicOutput& staged,
+// Creates, fills, syncs and closes them. Blocks are written as they are read, at any offset.
+// Returns false, with a fallback noted, if the file system refuses that.
+bool write_outputs(aio::Context& context, const store::Stored& stored, const AtomicOutput& staged,
                    std::span<const OutputFile> outputs, const aio::VolumeStatus& volume);
+// The same for one, from front to back.
+void write_output_in_order(aio::Context& context, const store::Stored& stored,
+                           const AtomicOutput& staged, const OutputFile& output);
 
 } // namespace dscheckpoint::interop
