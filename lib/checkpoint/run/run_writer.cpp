@@ -19,10 +19,10 @@ std::vector<const Step*> by_metric(std::vector<const Step*> steps, const Retenti
   return steps;
 }
 
-std::uint64_t clock_ms() {
+std::uint64_t clock_us() {
   namespace chrono = std::chrono;
   const auto since = chrono::system_clock::now().time_since_epoch();
-  return std::max<std::int64_t>(0, chrono::duration_cast<chrono::milliseconds>(since).count());
+  return std::max<std::int64_t>(0, chrono::duration_cast<chrono::microseconds>(since).count());
 }
 
 } // namespace
@@ -113,8 +113,8 @@ RunRecord RunWriter::prepare(aio::Context& context, const std::shared_ptr<Save>&
     if (step->of_this_run) record.sequence = std::max(record.sequence, step->sequence + 1);
     if (is_sound(*step)) base = step;
   }
-  // Some sequence numbers could not be read. The time in milliseconds is above any count of saves.
-  if (!cache_.knows_order()) record.sequence = std::max(record.sequence, clock_ms());
+  // Some sequence numbers could not be read. The time in microseconds is above any count of saves.
+  if (!cache_.knows_order()) record.sequence = std::max(record.sequence, clock_us());
   last_sequence_ = record.sequence;
   if (options_.incremental && base != nullptr) settings.base = base->path;
 
