@@ -22,9 +22,16 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
+if(SKBUILD AND NOT WIN32)
+  # Where a wheel's shared libraries are: for the module; for the program; and for the program after
+  # pip's --target, which drops lib/.
+  set(CMAKE_INSTALL_RPATH $ORIGIN $ORIGIN/../lib/dscheckpoint $ORIGIN/../dscheckpoint)
+endif()
+
 include(GNUInstallDirs)
 include(lib/cmake/dependencies.cmake)
 include(lib/cmake/isal.cmake)
+include(lib/cmake/s3.cmake)
 include(lib/cmake/zip.cmake)
 include(lib/cmake/settings.cmake)
 

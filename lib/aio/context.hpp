@@ -4,6 +4,7 @@
 #include "aio/os.hpp"
 #include "dscheckpoint/aio.hpp"
 
+#include <map>
 #include <mutex>
 
 namespace dscheckpoint::aio {
@@ -94,6 +95,15 @@ public:
   void also_obey(const CancellationToken* token) { second_token_ = token; }
   void pace(std::uint64_t size_bytes); // before a transfer; waits if there is a rate limit
 
+  // What a store keeps for the length of the operation. The first call for a name makes it.
+  template <class Kept, class... Arguments>
+  Kept& kept(const std::string& name, Arguments&&... arguments) {
+    const std::lock_guard lock(kept_mutex_);
+    std::shared_ptr<void>& entry = kept_[name];
+    if (!entry) entry = std::make_shared<Kept>(std::forward<Arguments>(arguments)...);
+    return *static_cast<Kept*>(entry.get());
+  }
+
 private:
   friend Path locate(Context& context, const Path& typed);
 
@@ -106,6 +116,8 @@ private:
   Statistics statistics_;
   bool any_buffered_ = false;
   bool any_unlocked_ = false;
+  std::mutex kept_mutex_;
+  std::map<std::string, std::shared_ptr<void>> kept_;
 };
 
 } // namespace dscheckpoint::aio

@@ -65,7 +65,10 @@ Verdict judge(const Find& find, const IoOptions& io, bool nonfinite) {
 
 bool has_vanished(aio::Context& context, const aio::Path& path) {
   bool gone = false;
-  faults_of([&] { gone = !aio::status_if_present(context, path, aio::Links::keep); });
+  faults_of([&] {
+    gone = store::open(context, path)->presence() == store::Presence::absent &&
+           !store::object_status(context, path);
+  });
   return gone;
 }
 

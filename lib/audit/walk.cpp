@@ -32,7 +32,7 @@ public:
     const bool readable = trying(root, [&] {
       root = store::locate(context_, given);
       if (!store::is_file_path(root)) {
-        is_checkpoint = true;
+        is_checkpoint = !recursive_;
       } else if (aio::path_status(context_, root).type != aio::FileType::directory) {
         kind = named_file_kind(context_, root);
       } else {
@@ -63,7 +63,36 @@ private:
     return faults.empty();
   }
 
+  // Other programs' files cannot be read there, so they are reported as not checked.
+  void search_bucket(const aio::Path& url) {
+    std::vector<std::string> names;
+    std::vector<std::string> places;
+    bool is_checkpoint = false;
+    trying(url, [&] {
+      const std::unique_ptr<store::Store> place = store::open(context_, url);
+      names = place->list();
+      if (names.empty() && url == root_) place->check_present();
+      places = place->list_places();
+      is_checkpoint = !place->saves().empty() || starts_like_manifest(context_, url);
+    });
+    if (is_checkpoint) found({url});
+    for (const std::string& name : names) {
+      context_.report({"verify", 0, 0});
+      const aio::Path child = url / from_utf8(name);
+      if (format::parse_own_name(name)) continue;
+      if (std::ranges::binary_search(places, name)) {
+        search_bucket(child);
+      } else if (!is_checkpoint && interop::has_foreign_name(name)) {
+        found({.path = child,
+               .fault = Fault{.cause = "another program's file cannot be checked in a bucket",
+                              .path = to_utf8(child),
+                              .advice = "Download it, and verify the copy"}});
+      }
+    }
+  }
+
   void search(const aio::Path& folder) {
+    if (!store::is_file_path(folder)) return search_bucket(folder);
     std::vector<std::string> names;
     bool is_checkpoint = false;
     trying(folder, [&] {

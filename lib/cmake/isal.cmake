@@ -45,6 +45,4 @@ if(SKBUILD AND isal_LIBRARY MATCHES "\\.so[.0-9]*$")
   foreach(folder dscheckpoint ${SKBUILD_DATA_DIR}/lib/dscheckpoint)
     install(FILES ${isal_file} DESTINATION ${folder} RENAME ${isal_soname})
   endforeach()
-  # For the module; for the program; and for the program after pip's --target, which drops lib/.
-  set(CMAKE_INSTALL_RPATH $ORIGIN $ORIGIN/../lib/dscheckpoint $ORIGIN/../dscheckpoint)
 endif()

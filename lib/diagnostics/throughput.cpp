@@ -7,38 +7,18 @@
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
-#include "format/endian.hpp"
+#include "diagnostics/bucket.hpp"
+#include "diagnostics/timing.hpp"
 #include "interop/export/workspace.hpp"
 
 #include <algorithm>
 #include <cstring>
-#include <random>
 #include <set>
 
 namespace dscheckpoint::diagnostics {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using Check = std::function<void(std::uint64_t offset, std::span<const std::byte>)>;
-
-// Bytes that no storage can compress or deduplicate: noise, with each page's offset at its start.
-class Pattern {
-public:
-  explicit Pattern(std::size_t block_bytes) : noise_(block_bytes) {
-    std::mt19937_64 generator(std::random_device{}());
-    for (std::size_t at = 0; at < block_bytes; at += 8) format::store(&noise_[at], generator());
-  }
-
-  void fill(std::uint64_t offset, std::span<std::byte> block) const {
-    std::memcpy(block.data(), noise_.data(), block.size());
-    for (std::size_t at = 0; at < block.size(); at += limits::page_bytes) {
-      format::store(&block[at], offset + at);
-    }
-  }
-
-private:
-  std::vector<std::byte> noise_;
-};
 
 // Moves the whole pages of a file, each worker taking the next block.
 void sweep_file(aio::Context& context, const std::shared_ptr<aio::File>& file,
@@ -62,10 +42,6 @@ void sweep_file(aio::Context& context, const std::shared_ptr<aio::File>& file,
     }
     channel.drain();
   });
-}
-
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
 double time_write(aio::Context& context, const aio::Path& path, std::uint64_t size_bytes,
@@ -106,13 +82,6 @@ void validate(aio::Context& context, const aio::Path& path, std::uint64_t size_b
   });
 }
 
-double median_of(unsigned loops, const std::function<double()>& run) {
-  std::vector<double> seconds(loops);
-  std::ranges::generate(seconds, run);
-  std::ranges::sort(seconds);
-  return (seconds[(loops - 1) / 2] + seconds[loops / 2]) / 2;
-}
-
 void measure_reading(aio::Context& context, const aio::Path& path, unsigned loops,
                      Throughput& out) {
   const aio::FileStatus status = aio::path_status(context, path);
@@ -139,7 +108,8 @@ void measure_writing(aio::Context& context, const Workload& workload, Throughput
   const interop::Workspace workspace(context, home);
   const aio::Path path = workspace.path() / "data";
   const Pattern pattern(context.options().block_size_bytes);
-  out.written_bytes = round_up(workload.write_bytes != 0 ? workload.write_bytes : 1U << 30U);
+  out.written_bytes =
+      round_up(workload.write_bytes != 0 ? workload.write_bytes : usual_write_bytes);
   out.write_seconds = median_of(workload.loops, [&] {
     aio::discard_file(context, path);
     return time_write(context, path, out.written_bytes, pattern);
@@ -159,7 +129,8 @@ Throughput measure(Workload workload, const IoOptions& options) {
   if (workload.loops == 0) refuse("the number of loops must be at least 1");
   check_limit("the number of loops", workload.loops, 1'000'000);
   aio::Context context(options);
-  for (aio::Path* path : {&workload.folder, &workload.read_file, &workload.write_file}) {
+  if (!workload.folder.empty()) workload.folder = store::locate(context, workload.folder);
+  for (aio::Path* path : {&workload.read_file, &workload.write_file}) {
     if (!path->empty()) *path = aio::locate(context, *path);
   }
   return context.with_statistics([&] {
@@ -167,6 +138,10 @@ Throughput measure(Workload workload, const IoOptions& options) {
     const auto staffing = context.staffing(UINT32_MAX, options.block_size_bytes);
     out.settings.threads = staffing.workers;
     out.settings.queue_depth = staffing.workers * staffing.depth;
+    if (!store::is_file_path(workload.folder)) {
+      measure_bucket(context, workload, out);
+      return out;
+    }
     const aio::Path& source = workload.read_file;
     if (source.empty() || !workload.write_file.empty() || workload.write_bytes != 0) {
       measure_writing(context, workload, out);

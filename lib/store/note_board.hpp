@@ -41,6 +41,7 @@ public:
 
   virtual ~NoteBoard() = default;
   [[nodiscard]] virtual const Path& path() const = 0;
+  [[nodiscard]] virtual std::chrono::milliseconds least_poll_interval() const { return {}; }
 
   // Starts this rank's heartbeat. Returns false if another process has entered as this rank.
   [[nodiscard]] virtual bool enter() = 0;

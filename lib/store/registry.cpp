@@ -5,6 +5,10 @@
 #include "base/text.hpp"
 #include "store/file/file_store.hpp"
 
+#ifdef DSCHECKPOINT_HAS_S3
+#include "store/s3/s3_store.hpp"
+#endif
+
 #include <map>
 
 namespace dscheckpoint::store {
@@ -12,7 +16,11 @@ namespace {
 
 // Never destroyed, as a background save may run while the process exits.
 std::map<Path::string_type, Opener>& openers() {
-  static auto* const by_prefix = new std::map<Path::string_type, Opener>;
+  static auto* const by_prefix = new std::map<Path::string_type, Opener>{
+#ifdef DSCHECKPOINT_HAS_S3
+      {"s3://", open_s3_store}
+#endif
+  };
   return *by_prefix;
 }
 
@@ -23,7 +31,12 @@ const Opener* opener_for(const Path& path) {
   return nullptr;
 }
 
-Path without_final_slash(const Path& url) { return url.has_filename() ? url : url.parent_path(); }
+Path locate_url(const Path& typed) {
+#ifdef DSCHECKPOINT_HAS_S3
+  if (typed.native().starts_with("s3://")) check_s3_url(typed);
+#endif
+  return typed.has_filename() ? typed : typed.parent_path();
+}
 
 } // namespace
 
@@ -31,14 +44,19 @@ void serve(std::string_view scheme, Opener opener) {
   openers()[from_utf8(text("{}://", scheme)).native()] = std::move(opener);
 }
 
+std::string& last_credential_process() {
+  static auto* const command = new std::string;
+  return *command;
+}
+
 bool is_file_path(const Path& path) { return opener_for(path) == nullptr; }
 
 Path locate(const Path& typed) {
-  return is_file_path(typed) ? aio::locate(typed) : without_final_slash(typed);
+  return is_file_path(typed) ? aio::locate(typed) : locate_url(typed);
 }
 
 Path locate(aio::Context& context, const Path& typed) {
-  return is_file_path(typed) ? aio::locate(context, typed) : without_final_slash(typed);
+  return is_file_path(typed) ? aio::locate(context, typed) : locate_url(typed);
 }
 
 Path key_of(const Path& typed) {

@@ -11,6 +11,10 @@ using Opener = std::function<std::unique_ptr<Store>(aio::Context&, const Path&)>
 void serve(std::string_view scheme, Opener opener);
 bool is_file_path(const Path& path);
 
+// A credential_process for when neither the variables nor the AWS profile give credentials. Set it
+// before any operation starts.
+std::string& last_credential_process();
+
 // As aio::locate(), but a URL that is served stays one.
 Path locate(const Path& typed);
 Path locate(aio::Context& context, const Path& typed);

@@ -48,10 +48,14 @@ public:
   virtual void check_present() = 0; // throws what is wrong, if the place cannot hold a checkpoint
   // The sorted names of the objects and of the places inside it.
   [[nodiscard]] virtual std::vector<std::string> list() = 0;
+  // Those of the places inside it, and perhaps of objects.
+  [[nodiscard]] virtual std::vector<std::string> list_places() { return list(); }
   [[nodiscard]] virtual std::optional<ObjectStatus> status(std::string_view name) = 0;
   [[nodiscard]] virtual std::shared_ptr<Object> open(std::string_view name,
                                                      ReadHints hints) = 0; // null if it is missing
   virtual std::unique_ptr<Channel> make_channel(unsigned depth, std::size_t buffer_bytes) = 0;
+  // Where each read has a price, neighbouring blocks are read together up to this size.
+  [[nodiscard]] virtual std::size_t joined_read_bytes() const { return 0; }
 
   // Begins a save, and clears away abandoned ones. It refuses, before any data is written, a place
   // that is taken or where a commit could not work.

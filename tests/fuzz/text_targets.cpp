@@ -4,6 +4,7 @@
 #include "format/json.hpp"
 #include "fuzz/target.hpp"
 #include "interop/safetensors/safetensors.hpp"
+#include "store/s3/xml.hpp"
 
 #include <algorithm>
 #include <fnmatch.h>
@@ -81,6 +82,13 @@ void fuzz_glob(std::string_view input) {
          "a glob matches what fnmatch matches");
 }
 
+void fuzz_s3_xml(std::string_view input) {
+  const std::optional<store::s3::Element> root = store::s3::parse_xml(input);
+  if (!root || root->content.find('\r') != std::string::npos) return; // which XML reads as \n
+  const auto again = store::s3::parse_xml("<a>" + store::s3::escape_xml(root->content) + "</a>");
+  ensure(again && again->content == root->content, "text survives a round trip");
+}
+
 } // namespace
 
 std::vector<FuzzTarget> text_targets() {
@@ -94,6 +102,7 @@ std::vector<FuzzTarget> text_targets() {
            fuzz_shard_index,
            {R"({"metadata":{"total_size":8},"weight_map":{"a":"./one.safetensors","b":"c/.d"}})"}},
           {"json", fuzz_json, {R"({"a":[1,-2,3.5e-7,true,null,{}],"\u00e9\ud83d\ude00\n":"é"})"}},
+          {"s3_xml", fuzz_s3_xml, {" <?xml version=\"1.0\"?><Error>&lt;<Code>A</Code></Error>"}},
           {"size", fuzz_size, {"4096", "1.5GiB", "5 GB"}},
           {"glob", fuzz_glob, {"h.*.w?ight\nh.10.weight", "[!a-cé]*[]x]\ndé]"}}};
 }

@@ -85,7 +85,7 @@ TEST_CASE("an archive's CRC holds for reads that overlap, skip and race", "[fore
   zip::Entry entry{.name = "entry",
                    .stored_bytes = stored.size(),
                    .size_bytes = content.size(),
-                   .crc = zip::crc_share(bytes_of(content), 0),
+                   .crc = format::crc_share(bytes_of(content), 0),
                    .method = static_cast<std::uint16_t>(deflate ? 8 : 0)};
   std::string file = zip::encode_local_header(entry) + stored;
   file[8] = static_cast<char>(entry.method);
@@ -115,7 +115,8 @@ TEST_CASE("an archive's CRC holds for reads that overlap, skip and race", "[fore
 }
 
 TEST_CASE("the shares of the standard check string make its published CRC", "[foreign]") {
-  CHECK((zip::crc_share(bytes_of("1234"), 5) ^ zip::crc_share(bytes_of("56789"), 0)) == 0xCBF43926);
+  CHECK((format::crc_share(bytes_of("1234"), 5) ^ format::crc_share(bytes_of("56789"), 0)) ==
+        0xCBF43926);
 }
 
 } // namespace

@@ -229,6 +229,8 @@ public:
     return std::make_unique<MemoryChannel>(buffer_bytes);
   }
 
+  [[nodiscard]] std::size_t joined_read_bytes() const override { return 12 << 10; }
+
   std::unique_ptr<store::Transaction> begin(const store::Call&, bool overwrite) override {
     if (!overwrite && status(format::manifest_name)) fail(ErrorKind::exists, "the place is taken");
     store::Collection abandoned;

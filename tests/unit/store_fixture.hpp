@@ -2,18 +2,29 @@
 #pragma once
 
 #include "base/text.hpp"
+#include "store/saves.hpp"
 #include "unit/common.hpp"
 #include "unit/memory_store.hpp"
 
 namespace dscheckpoint::testing {
 
-// A new store joins the tests by its name here, and its place below.
-#define EACH_STORE() GENERATE(as<std::string>{}, "files", "memory")
+// A bucket of a real server, from the stage `buckets`. With one, only that store is tested.
+inline const char* test_bucket() { return std::getenv("DSCHECKPOINT_TEST_BUCKET"); }
+
+inline std::vector<std::string> store_kinds() {
+  if (test_bucket() != nullptr) return {"bucket"};
+  return {"files", "memory"};
+}
+
+// A new store joins the tests by its name above, and its place below.
+#define EACH_STORE() GENERATE(from_range(store_kinds()))
 
 struct StoreFixture {
   explicit StoreFixture(const std::string& kind)
-      : root(kind == "files" ? scratch.path() : new_memory_place()), path(root / "checkpoint"),
-        place(store::open(context, path)) {}
+      : root(kind == "files"    ? scratch.path()
+             : kind == "memory" ? new_memory_place()
+                                : fs::path(test_bucket()) / store::new_id()),
+        path(root / "checkpoint"), place(store::open(context, path)) {}
 
   [[nodiscard]] std::string get(std::string_view name) const {
     const auto object = place->open(name, {});

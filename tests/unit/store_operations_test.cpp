@@ -37,9 +37,9 @@ struct Operations : StoreFixture {
 
 TEST_CASE("Any store saves, overwrites, reuses a base and loads", "[store][concurrent]") {
   Operations at(EACH_STORE());
-  CHECK(error_of([&] { Reader(at.root, at.options.io); }).kind() == ErrorKind::incomplete);
   at.options.verify = true;
   save(at.model.contents, at.path, at.options);
+  CHECK(error_of([&] { Reader(at.root, at.options.io); }).kind() == ErrorKind::incomplete);
   CHECK(error_of([&] { save({}, at.path, at.options); }).kind() == ErrorKind::exists);
   at.options.overwrite = true;
   const SaveResult second = save(at.model.contents, at.path, at.options);

@@ -186,7 +186,8 @@ void Rendezvous::check() {
 
 // However large the group, it asks the storage at most 2,000 times a second.
 Clock::duration Rendezvous::poll_interval() const {
-  return milliseconds(2) + microseconds(500) * call_.size;
+  return std::max<Clock::duration>(milliseconds(2) + microseconds(500) * call_.size,
+                                   board_->least_poll_interval());
 }
 
 bool Rendezvous::wait(const std::function<bool()>& done, std::optional<Clock::duration> longest) {

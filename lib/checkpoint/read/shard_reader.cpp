@@ -11,6 +11,7 @@
 #include "store/sealed.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 namespace dscheckpoint::checkpoint {
 namespace {
@@ -71,6 +72,13 @@ std::shared_ptr<store::Object> as_recorded(aio::Context& context, const store::S
   return file;
 }
 
+// One transfer, of the blocks from `begin` to before `end` in the order of reading.
+struct Read {
+  std::size_t begin;
+  std::size_t end;
+  std::size_t size_bytes;
+};
+
 // A shard being read. It lasts, with its file, until the last of its blocks has been handled.
 struct ShardInput {
   std::size_t index;
@@ -80,13 +88,45 @@ struct ShardInput {
   std::shared_ptr<store::Object> tail; // a sealed file again, for an end that is no whole page
   format::BlockTable table;
   std::vector<std::size_t> chosen;
-  std::size_t largest_bytes = 0;
-  std::size_t next_position = 0;
+  std::vector<std::size_t> order; // the positions in `chosen`, as they are read
+  std::vector<Read> reads;
+  std::size_t largest_bytes = 0; // of a read
+  std::size_t next_read = 0;
+
+  [[nodiscard]] const format::BlockEntry& block_at(std::size_t place) const {
+    return table.blocks[chosen[order[place]]];
+  }
+  [[nodiscard]] bool is_tail(const format::BlockEntry& block) const {
+    return tail && block.stored_bytes % limits::page_bytes != 0;
+  }
 
   [[nodiscard]] std::uint64_t offset_of(const format::BlockEntry& block) const {
     return sealed != nullptr ? sealed->offset + block.stream_offset : block.file_offset;
   }
 };
+
+void plan_reads(ShardInput& shard, std::size_t joined_bytes) {
+  shard.order.resize(shard.chosen.size());
+  std::iota(shard.order.begin(), shard.order.end(), 0);
+  if (joined_bytes > 0) {
+    std::ranges::sort(shard.order, {}, [&](std::size_t position) {
+      return shard.table.blocks[shard.chosen[position]].file_offset;
+    });
+  }
+  for (std::size_t place = 0; place < shard.order.size(); ++place) {
+    const format::BlockEntry& block = shard.block_at(place);
+    const std::size_t size = round_up(block.stored_bytes);
+    const auto can_join = [&](const Read& last) {
+      return last.size_bytes + size <= joined_bytes && !shard.is_tail(block) &&
+             shard.block_at(last.begin).file_offset + last.size_bytes == block.file_offset;
+    };
+    if (place == 0 || !can_join(shard.reads.back())) shard.reads.push_back({place, place, 0});
+    Read& read = shard.reads.back();
+    ++read.end;
+    read.size_bytes += size;
+    shard.largest_bytes = std::max(shard.largest_bytes, read.size_bytes);
+  }
+}
 
 class ShardReader {
 public:
@@ -101,9 +141,8 @@ public:
     std::size_t buffer_bytes = 0;
     if (open_next()) {
       block_count = current_->chosen.size();
-      buffer_bytes = current_->largest_bytes;
       for (const format::BlockEntry& block : current_->table.blocks) {
-        buffer_bytes = std::max<std::size_t>(buffer_bytes, block.decoded_bytes);
+        buffer_bytes = std::max<std::size_t>(buffer_bytes, round_up(block.decoded_bytes));
       }
     }
     for (std::size_t i = next_job_; i < plan_.jobs.size(); ++i) {
@@ -120,35 +159,44 @@ public:
 private:
   struct Claim {
     std::shared_ptr<ShardInput> shard;
-    std::size_t position;
+    Read read;
   };
+
+  [[nodiscard]] unsigned depth_for(std::uint64_t block_count, std::size_t buffer_bytes,
+                                   unsigned workers) const {
+    // A request waits long for its first byte, so a bucket needs this many for its full speed.
+    constexpr unsigned least_requests = 24;
+    const auto staffing = context_.staffing(block_count, buffer_bytes);
+    const unsigned depth = staffing.read_depth * std::min(staffing.workers, workers) / workers;
+    if (buffer_bytes > store_->joined_read_bytes() || context_.options().queue_depth != 0) {
+      return std::max(depth, 1U);
+    }
+    return std::max(least_requests / workers, 4U);
+  }
 
   void work(std::uint64_t block_count, unsigned workers) {
     format::BlockOpener opener;
     std::unique_ptr<store::Channel> channel;
     std::size_t buffer_bytes = 0;
     std::size_t last_shard = SIZE_MAX;
-    while (const std::optional<Claim> claim = next_block()) {
+    while (const std::optional<Claim> claim = next_read()) {
       const ShardInput& shard = *claim->shard;
       if (shard.largest_bytes > buffer_bytes) {
         if (channel) channel->drain();
         buffer_bytes = shard.largest_bytes;
-        const auto staffing = context_.staffing(block_count, buffer_bytes);
-        const unsigned depth = staffing.read_depth * std::min(staffing.workers, workers) / workers;
-        channel = store_->make_channel(std::max(depth, 1U), buffer_bytes);
+        channel = store_->make_channel(depth_for(block_count, buffer_bytes, workers), buffer_bytes);
       }
       if (std::exchange(last_shard, shard.index) != shard.index) channel->limit_open_objects();
-      const format::BlockEntry& block = shard.table.blocks[shard.chosen[claim->position]];
-      const std::span buffer = channel->acquire().first(round_up(block.stored_bytes));
-      if (shard.tail && block.stored_bytes < buffer.size()) {
-        block_read(opener, *claim, block, read_tail(shard, block, buffer));
+      const format::BlockEntry& first = shard.block_at(claim->read.begin);
+      const std::span buffer = channel->acquire().first(claim->read.size_bytes);
+      if (shard.is_tail(first)) {
+        take_blocks(opener, *claim, read_tail(shard, first, buffer));
         continue;
       }
-      channel->read(
-          shard.file, shard.offset_of(block), buffer,
-          [this, &opener, &block, claim = *claim](const store::Channel::Outcome& outcome) {
-            block_read(opener, claim, block, outcome);
-          });
+      channel->read(shard.file, shard.offset_of(first), buffer,
+                    [this, &opener, claim = *claim](const store::Channel::Outcome& outcome) {
+                      take_blocks(opener, claim, outcome);
+                    });
       channel->acquire(); // wait here, so that no claimed block lies idle meanwhile
     }
     if (channel) channel->drain();
@@ -166,9 +214,19 @@ private:
     }
   }
 
-  void block_read(format::BlockOpener& opener, const Claim& claim, const format::BlockEntry& block,
+  void take_blocks(format::BlockOpener& opener, const Claim& claim,
+                   store::Channel::Outcome outcome) {
+    std::span rest = outcome.bytes;
+    for (std::size_t place = claim.read.begin; place < claim.read.end; ++place) {
+      outcome.bytes = rest.first(round_up(claim.shard->block_at(place).stored_bytes));
+      rest = rest.subspan(outcome.bytes.size());
+      take_block(opener, *claim.shard, place, outcome);
+    }
+  }
+
+  void take_block(format::BlockOpener& opener, const ShardInput& shard, std::size_t place,
                   const store::Channel::Outcome& outcome) {
-    const ShardInput& shard = *claim.shard;
+    const format::BlockEntry& block = shard.block_at(place);
     std::span<const std::byte> content;
     try {
       if (outcome.fault && outcome.unreadable) throw store::Unreadable(*outcome.fault);
@@ -179,14 +237,14 @@ private:
     } catch (const Error& error) {
       return report(error, {shard.index, block.stream_offset, block.decoded_bytes});
     }
-    if (!group_.stopping()) group_.advance(shard.job->take(claim.position, block, content));
+    if (!group_.stopping()) group_.advance(shard.job->take(shard.order[place], block, content));
   }
 
-  std::optional<Claim> next_block() {
+  std::optional<Claim> next_read() {
     const std::lock_guard lock(shard_mutex_);
     if (group_.stopping() || (!current_ && !open_next())) return std::nullopt;
-    Claim claim{current_, current_->next_position++};
-    if (current_->next_position == current_->chosen.size()) current_.reset();
+    Claim claim{current_, current_->reads[current_->next_read++]};
+    if (current_->next_read == current_->reads.size()) current_.reset();
     return claim;
   }
 
@@ -223,10 +281,7 @@ private:
     shard.chosen =
         parsing(shard.file->path(), store::damage_advice, [&] { return job.choose(shard.table); });
     if (shard.sealed != nullptr) open_sealed_file(shard, hints);
-    for (const std::size_t block : shard.chosen) {
-      shard.largest_bytes =
-          std::max(shard.largest_bytes, round_up(shard.table.blocks[block].stored_bytes));
-    }
+    plan_reads(shard, store_->joined_read_bytes());
     return shard.chosen.empty() ? nullptr : std::make_shared<ShardInput>(std::move(shard));
   }
 
@@ -242,12 +297,14 @@ private:
     shard.file = shard.tail && shard.table.blocks.size() == 1 ? shard.tail : open(true);
   }
 
-  // Network mounts fail the reads of a file that another machine has removed, with any code. And a
-  // later save puts its sealed files at the same paths.
+  // Network mounts fail the reads of a file that another machine has removed, with any code, or end
+  // them early. And a later save puts its sealed files at the same paths.
   [[nodiscard]] Fault unless_replaced(Fault fault, std::size_t shard) const {
     try {
-      if (fault.kind == ErrorKind::io || stored_.manifest.shards[shard].sealed)
+      if (fault.kind == ErrorKind::io || fault.bytes_done ||
+          stored_.manifest.shards[shard].sealed) {
         check_not_replaced(context_, stored_);
+      }
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::incomplete) return error.fault();
     }

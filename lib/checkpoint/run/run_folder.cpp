@@ -145,9 +145,13 @@ std::optional<Step> RunFolder::look(aio::Context& context, const Names& names,
     describe_committed(context, names, info);
     info.owned = info.of_this_run && presence != Presence::linked;
   } catch (const Error& error) {
+    if (error.kind() == ErrorKind::interrupted) throw;
     info.status = error.kind() == ErrorKind::damaged ? StepStatus::damaged : StepStatus::unreadable;
     info.fault = error.fault();
-    info.version += error.what();
+    // The words of a failed request differ every time, with its ID.
+    info.version += error.kind() == ErrorKind::io ? text("{} {} {}", info.fault->operation,
+                                                         info.fault->path, info.fault->os_code)
+                                                  : error.what();
   }
   return info;
 }

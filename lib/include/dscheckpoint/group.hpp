@@ -15,7 +15,7 @@ struct CallId;
 }
 
 // One rank's membership of a job. The ranks talk only through the checkpoint's folder, so every
-// rank must see the same file system. Threads may share it.
+// rank must see the same file system or bucket. Threads may share it.
 //
 // Give it to a save in SaveOptions::group. Every rank then makes the same calls for a path, in the
 // same order: its n-th call meets the others' n-th. A return on any rank means that the whole

@@ -2,8 +2,8 @@
 
 #include "base/failure.hpp"
 #include "dscheckpoint/limits.hpp"
+#include "format/crc32.hpp"
 #include "interop/import/source_tree.hpp"
-#include "interop/zip/crc32.hpp"
 
 #include <algorithm>
 
@@ -76,7 +76,8 @@ void Archive::count(std::size_t index, Range range, std::span<const std::byte> b
   lock.unlock();
   std::uint32_t share = 0;
   for (const auto& [from, to] : gaps) {
-    share ^= zip::crc_share(bytes.subspan(from - range.first, to - from), starts_[index + 1] - to);
+    share ^=
+        format::crc_share(bytes.subspan(from - range.first, to - from), starts_[index + 1] - to);
   }
   lock.lock();
   crcs_[index] ^= share;

@@ -1,10 +1,10 @@
 // check_zip(): every CRC of a torch or .npz file in one pass, and what its entries mean.
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "format/crc32.hpp"
 #include "interop/check/file_check.hpp"
 #include "interop/numpy/npy.hpp"
 #include "interop/torch/torch_file.hpp"
-#include "interop/zip/crc32.hpp"
 #include "interop/zip/inflater.hpp"
 
 #include <algorithm>
@@ -159,7 +159,8 @@ private:
       const std::uint64_t from = std::max(offset, entry.data_offset);
       const std::uint64_t to = std::min(end, entry_end);
       if (from < to) {
-        states_[i].crc ^= zip::crc_share(bytes.subspan(from - offset, to - from), entry_end - to);
+        states_[i].crc ^=
+            format::crc_share(bytes.subspan(from - offset, to - from), entry_end - to);
       }
     }
   }
@@ -193,7 +194,7 @@ private:
           std::span(buffer).first(std::min(buffer.size(), content.size_bytes - done));
       content.read(done, part);
       done += part.size();
-      crc ^= zip::crc_share(part, content.size_bytes - done);
+      crc ^= format::crc_share(part, content.size_bytes - done);
     }
     return crc;
   }

@@ -4,7 +4,7 @@ that returns holds no wrong byte."""
 import importlib
 from types import ModuleType
 
-from . import _native, _shutdown
+from . import _credentials, _native, _shutdown
 from ._api import load, metadata, repair, save, save_async, set_staging_limit, verify, wait
 from ._arrays.sharded import PerRank, Sharded
 from ._background import PendingSave
@@ -42,6 +42,7 @@ from ._state.registry import register
 
 __version__ = _native.version()
 _shutdown.install()
+_native.set_last_credential_process(_credentials.command())
 _standard.register_all()
 
 

@@ -24,7 +24,7 @@ from ._options import (
     io_options,
     size_bytes,
 )
-from ._paths import checked_path, locate
+from ._paths import checked_path, locate_place
 from ._progress import showing
 from ._results import RepairReport, SaveResult, VerifyReport, repair_report
 from ._state.decode import read_state
@@ -34,6 +34,12 @@ from ._state.fill import Slices
 from ._state.matching import Rename
 
 
+def _identity(path: PathLike) -> Path:
+    """Only for comparing places."""
+    place = locate_place(path)
+    return Path(place if isinstance(place, str) else os.path.realpath(place))
+
+
 class _Saver:
     """The saver behind save_async(). A forked child gets one of its own."""
 
@@ -41,7 +47,7 @@ class _Saver:
         self.staging_bytes = staging_bytes
         self.native = _native.BackgroundSaver(staging_bytes)
         self.queue = Queue(self.native)
-        self.paths: deque[str] = deque(maxlen=2)  # at most two saves are unfinished
+        self.paths: deque[Path] = deque(maxlen=2)  # at most two saves are unfinished
 
     def wait(self) -> None:
         self.queue.check_caller()
@@ -54,9 +60,7 @@ class _Saver:
         """Before a read: waits for a save to that path, and raises any unseen failure."""
         if in_callback():  # the save that it is for has ended, and others cannot be waited for
             return
-        if self.paths and any(
-            map(Path(os.path.realpath(locate(path))).is_relative_to, list(self.paths))
-        ):
+        if self.paths and any(map(_identity(path).is_relative_to, list(self.paths))):
             self.wait()
         else:
             self.queue.check()
@@ -138,7 +142,7 @@ def save_async(
     next step waits for that. A failure is raised by wait() or by the next call, or printed at exit.
     `on_done` gets the result as soon as the checkpoint is durable, on another thread.
     """
-    path = locate(path)
+    path = locate_place(path)
     stopwatch = Stopwatch(path)
     ranks = ranks_of(group)
     with ranks._calling(path):
@@ -146,7 +150,7 @@ def save_async(
         native = options.native(ranks._native)
         encoded = Encoded(state, metadata, ranks, list_files(files, sealed, ranks.rank))
         saver = _saver
-        destination = os.path.realpath(path)
+        destination = _identity(path)
 
         def submit(late: list[str]) -> _native.PendingSave:
             pending = saver.native.save(encoded.contents, path, native, late)
@@ -172,7 +176,7 @@ def open_reader(path: PathLike, io: IoOptions | None, group: Group | None = None
     _saver.settle(checked_path(path))
     options = io_options(io)
     options.shared_reads = ranks_of(group).size > 1
-    return open_source(locate(path), options)
+    return open_source(locate_place(path), options)
 
 
 def load(
@@ -234,7 +238,7 @@ def verify(path: PathLike, *, io: IoOptions | None = None) -> VerifyReport:
     """
     _saver.settle(checked_path(path))
     with contextlib.suppress(Error):  # a bad path is reported too
-        path = locate(path)
+        path = locate_place(path)
     return verify_source(path, io_options(io))
 
 

@@ -12,7 +12,7 @@ from ._completion import OnDone, Stopwatch, logger
 from ._errors import DamagedError, Error, IncompleteError, Preempted, UsageError
 from ._group import Group, fault_of, ranks_of
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, size_bytes, whole
-from ._paths import locate
+from ._paths import locate_place
 from ._results import SaveResult, StepInfo
 from ._schedule import Preemption, Schedule
 from ._state.decode import patterns_of, read_state
@@ -62,7 +62,7 @@ class Manager:
         if best not in ("min", "max"):
             raise UsageError(f"best is {best!r}, and must be 'min' or 'max'")
         self._group, self._ranks = group, ranks_of(group)
-        self.root = locate(root)
+        self.root: Any = locate_place(root)
         native = _native.Manager(
             self.root,
             SaveOptions(False, compress, verify, shard_size, parity, io=io).native(
@@ -228,11 +228,12 @@ class Manager:
 
     def steps(self) -> list[StepInfo]:
         """What the folder holds now, from the oldest save to the latest."""
-        if not self.root.exists():
+        if isinstance(self.root, Path) and not self.root.exists():
             return []
         return [StepInfo(**fields) for fields in _native.list_run(self.root)]
 
-    def path_of(self, step: SupportsIndex) -> Path:
+    def path_of(self, step: SupportsIndex) -> Any:
+        """A Path, or in a bucket the URL as text."""
         return self._parts()[0].path_of(whole("step", step))
 
     def wait(self) -> None:

@@ -63,7 +63,9 @@ def _find_seal(path: Path, options: _native.IoOptions) -> tuple[Path, _native.Re
     return None
 
 
-def open_source(path: Path, options: _native.IoOptions) -> Source:
+def open_source(path: Path | str, options: _native.IoOptions) -> Source:
+    if isinstance(path, str):  # a URL
+        return _native.Reader(path, options)
     if seal := _find_seal(path, options):
         _, reader, (name, _, _, tensors, labels) = seal
         if tensors:
@@ -81,6 +83,8 @@ def open_source(path: Path, options: _native.IoOptions) -> Source:
 
 def verify_source(path: PathLike, options: _native.IoOptions) -> VerifyReport:
     with showing():
+        if isinstance(path, str):  # a URL, or what could not be located
+            return verify_report(_native.verify(path, options))
         try:
             seal = _find_seal(Path(path), options)
         except Error as error:

@@ -16,4 +16,9 @@ def checked_path(path: object) -> PathLike:
 
 def locate(path: object) -> Path:
     """The absolute path, by the library's rules: `~` is the home folder, and a URL is refused."""
+    return _native.locate_file(checked_path(path))
+
+
+def locate_place(path: object) -> Path | str:
+    """The same for a checkpoint or a run. A URL that is served stays text."""
     return _native.locate(checked_path(path))

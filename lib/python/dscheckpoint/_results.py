@@ -1,7 +1,6 @@
 """What the calls return."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ._arrays.libraries import torch_support
@@ -144,7 +143,7 @@ class StoredTensor:
 @dataclass(frozen=True)
 class StepInfo:
     step: int
-    path: Path
+    path: Any  # a Path, or in a bucket the URL as text
     status: str  # "complete", "in_progress", "abandoned", "damaged" or "unreadable"
     owned: bool
     metric: float | None

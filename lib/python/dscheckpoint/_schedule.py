@@ -42,7 +42,7 @@ class Schedule:
 
     def __init__(
         self,
-        root: Path,
+        root: Path | str,
         group: Group | None,
         every_steps: int | None = None,
         every_seconds: float | None = None,
@@ -65,12 +65,15 @@ class Schedule:
         self._failure: Exception | None = None
         self._votes: Votes | None = None
         self._is_voting = True
+        voters = group if group and group.size > 1 and (signals or every_seconds) else None
+        if voters and isinstance(root, str):
+            raise UsageError("in a bucket, a group can save by every_steps only")
         try:
             self._handlers = {each: signal.signal(each, self._on_signal) for each in signals}
         except (ValueError, OSError) as error:
             raise UsageError(f"cannot guard against pre-emption: {error}") from None
-        if group is not None and group.size > 1 and (signals or every_seconds is not None):
-            self._votes = Votes(root, group)
+        if voters:
+            self._votes = Votes(Path(root), voters)
             threading.Thread(target=self._answer, name="dscheckpoint-votes", daemon=True).start()
             atexit.register(self.close)
 

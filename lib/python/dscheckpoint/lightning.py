@@ -19,8 +19,9 @@ from typing import Any
 import torch
 
 from . import _api, _native
+from ._errors import NotFoundError, warn
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
-from ._paths import locate
+from ._paths import locate_place
 from ._publish import draft_name, is_folder, publish, recover, remove, surviving
 from ._state import registry as _registry
 
@@ -50,8 +51,17 @@ def _namespace(values: dict[str, Any]) -> argparse.Namespace:
     return argparse.Namespace(**values)
 
 
-def _local(path: PathLike) -> Path:
-    return locate(os.fspath(path).removeprefix("file://"))
+def _place(path: PathLike) -> Path | str:
+    """Text for a URL."""
+    return locate_place(os.fspath(path).removeprefix("file://"))
+
+
+def _remove(place: Path | str) -> None:
+    if isinstance(place, Path):
+        return remove(place)
+    with contextlib.suppress(NotFoundError):
+        for message in _native.remove_checkpoint(place):
+            warn(message)
 
 
 def _must_block(path: Path) -> bool:
@@ -64,7 +74,7 @@ def _must_block(path: Path) -> bool:
 
 @dataclasses.dataclass(eq=False)
 class _FollowUp:
-    path: Path
+    path: Path | str
     done: bool = False
     error: BaseException | None = None
 
@@ -80,7 +90,7 @@ class _FollowUps:
         self._steps: list[_FollowUp] = []
         self._failed = False
 
-    def add(self, path: Path, work: Callable[[], None], is_save: bool) -> None:
+    def add(self, path: Path | str, work: Callable[[], object], is_save: bool) -> None:
         step, before = _FollowUp(path), self._steps[:]
 
         def run() -> None:
@@ -102,7 +112,7 @@ class _FollowUps:
             run()
         self._steps.append(step)
 
-    def wait(self, only: Path | None = None) -> None:
+    def wait(self, only: Path | str | None = None) -> None:
         """Waits for all steps, or for those on one path. Each failure is raised once."""
         while steps := self._steps[:]:
             oldest = steps[0]
@@ -168,8 +178,15 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
     ) -> None:
         """`storage_options` holds arguments of save() for this call, such as `metadata`."""
         options = {**self._options.arguments(), **(storage_options or {}), "overwrite": True}
-        target = _local(path)
+        target = _place(path)
         _register_classes()
+        if isinstance(target, str):
+            _follow_ups.wait(only=target if self._background else None)
+            if self._background:
+                _follow_ups.add(target, _api.save_async(checkpoint, target, **options).wait, True)
+            else:
+                _api.save(checkpoint, target, **options)
+            return
         blocking = not self._background or _must_block(target)
         _follow_ups.wait(only=None if blocking else target)
         recover(target)
@@ -198,25 +215,29 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
     ) -> Any:
         """Tensors come to the CPU, unless `map_location` is a device or a mapping of devices.
         A plain file is left to torch.load, and only there does `weights_only` matter."""
-        source = _local(path)
+        source = _place(path)
         _register_classes()
         _follow_ups.wait()
-        source = surviving(source)
-        if not source.exists():
-            raise FileNotFoundError(errno.ENOENT, "there is no such checkpoint", os.fspath(path))
-        if source.is_file():
-            return torch.load(source, map_location or "cpu", weights_only=weights_only is not False)
+        if isinstance(source, Path):
+            source = surviving(source)
+            if not source.exists():
+                raise FileNotFoundError(
+                    errno.ENOENT, "there is no such checkpoint", os.fspath(path)
+                )
+            if source.is_file():
+                only_weights = weights_only is not False
+                return torch.load(source, map_location or "cpu", weights_only=only_weights)
         if map_location is None or callable(map_location):
             map_location = "cpu"
         return _api.load(source, map_location=map_location, io=self._options.io)
 
     def remove_checkpoint(self, path: PathLike) -> None:
         """Removes a link and not its target. Other files in a checkpoint's folder stay."""
-        target = _local(path)
-        if self._background and target.name != _HANDOVER_NAME:
-            _follow_ups.add(target, lambda: remove(target), is_save=False)
+        target = _place(path)
+        if self._background and Path(target).name != _HANDOVER_NAME:
+            _follow_ups.add(target, lambda: _remove(target), is_save=False)
         else:
-            remove(target)
+            _remove(target)
 
     def teardown(self) -> None:
         """Waits for background saves, and raises their failure."""

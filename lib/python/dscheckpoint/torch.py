@@ -7,7 +7,7 @@ from typing import Any
 from . import _api, _publish
 from ._errors import UsageError
 from ._options import PathLike
-from ._paths import locate
+from ._paths import locate_place
 from ._results import SaveResult
 
 __all__ = ["load", "save"]
@@ -15,13 +15,15 @@ __all__ = ["load", "save"]
 _TAKEN_BY_PICKLE = ("encoding", "errors", "fix_imports")
 
 
-def _target(f: object) -> Path:
+def _target(f: object) -> Path | str:
     if hasattr(f, "write") or hasattr(f, "read"):
         raise UsageError(
             f"f is a {type(f).__name__}, but a checkpoint is a folder and cannot go through a file "
             "object; give a path"
         )
-    return Path(os.path.realpath(locate(f)))  # torch writes through a link
+    place = locate_place(f)
+    # torch writes through a link.
+    return place if isinstance(place, str) else Path(os.path.realpath(place))
 
 
 def save(
@@ -42,8 +44,10 @@ def save(
     if options.get("group") is not None:
         raise UsageError("ranks save together with dscheckpoint.save(), which takes a group")
     _api.wait()  # a background save to this path must not end after this one
-    _publish.recover(path)
     options["overwrite"] = True
+    if isinstance(path, str):
+        return _api.save(obj, path, **options)
+    _publish.recover(path)
     if path.exists() and not path.is_file() and not path.is_dir():
         raise UsageError(f"{path} is neither a file nor a folder, and is not replaced")
     with _publish.draft_name(path) as draft:  # which also clears what a killed save swapped out
@@ -70,4 +74,6 @@ def load(
     """
     for name in _TAKEN_BY_PICKLE:
         options.pop(name, None)
-    return _api.load(_publish.surviving(_target(f)), map_location=map_location, **options)
+    path = _target(f)
+    source = path if isinstance(path, str) else _publish.surviving(path)
+    return _api.load(source, map_location=map_location, **options)

@@ -40,6 +40,9 @@ void bind_saving(nb::module_& module);
 void bind_reading(nb::module_& module);
 void bind_state_meter(nb::module_& module);
 void bind_transfers(nb::module_& module);
+// A Path, or text for a URL, which pathlib would spoil.
+nb::object place_to_python(const std::filesystem::path& place);
+
 void bind_paths(nb::module_& module);
 
 } // namespace dscheckpoint::python

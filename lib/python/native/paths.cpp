@@ -48,14 +48,23 @@ bool exchange_durably(const aio::Path& one, const aio::Path& other) {
 // Returns the warnings.
 std::vector<std::string> remove_checkpoint(const aio::Path& path) {
   aio::Context context({});
-  store::open(context, aio::tidy_path(path))->delete_checkpoint();
+  store::open(context, store::locate(context, path))->delete_checkpoint();
   return context.statistics().warnings;
 }
 
 } // namespace
 
+nb::object place_to_python(const std::filesystem::path& place) {
+  return store::is_file_path(place) ? nb::cast(place) : nb::cast(to_utf8(place));
+}
+
 void bind_paths(nb::module_& module) {
-  module.def("locate", [](const aio::Path& typed) { return store::locate(typed); });
+  module.def("locate",
+             [](const aio::Path& typed) { return place_to_python(store::locate(typed)); });
+  module.def("locate_file", [](const aio::Path& typed) { return aio::locate(typed); });
+  module.def("set_last_credential_process", [](const nb::bytes& command) {
+    store::last_credential_process().assign(command.c_str(), command.size());
+  });
   module.def("write_new_file", write_new_file, Released());
   module.def("sync_path", sync_path, Released());
   module.def("rename_durably", rename_durably, Released());

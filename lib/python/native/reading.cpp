@@ -131,7 +131,7 @@ nb::list list_steps(const Path& root) {
   for (const StepInfo& info : without_gil([&] { return list_run(root); })) {
     nb::dict out;
     out["step"] = info.step;
-    out["path"] = info.path;
+    out["path"] = place_to_python(info.path);
     out["status"] = to_string(info.status);
     out["owned"] = info.owned;
     out["metric"] = info.metric;

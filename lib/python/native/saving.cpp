@@ -132,7 +132,8 @@ void bind_saving(nb::module_& module) {
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), Released())
       .def("restore_latest", restore_latest)
-      .def("path_of", &Manager::path_of)
+      .def("path_of", [](const Manager& self,
+                         std::uint64_t step) { return place_to_python(self.path_of(step)); })
       .def("check", &Manager::check, Released())
       .def("wait", &Manager::wait, Released());
 }

@@ -19,7 +19,7 @@ from .._options import IoOptions, PathLike
 from .._reader import Reader
 from .._results import StoredTensor
 from .._state.fill import children
-from ._save import Value, is_local, located
+from ._save import Value, is_served, located
 
 # Tensors that cannot be filled in place pass through copies of about this much in all.
 _STAGING_BYTES = 256 << 20
@@ -86,7 +86,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
-        return is_local(checkpoint_id)
+        return is_served(checkpoint_id)
 
     def reset(self, checkpoint_id: PathLike | None = None) -> None:
         if checkpoint_id is not None:

@@ -18,7 +18,7 @@ from .._arrays.sharded import Held, Sharded
 from .._errors import UsageError
 from .._group import Group
 from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
-from .._paths import locate
+from .._paths import locate_place
 from .._results import SaveResult
 
 Replica = tuple[int, int]  # index, count
@@ -150,24 +150,24 @@ def _nested(leaves: dict[str, Any], planner: Any) -> Any:
     return state
 
 
-def is_local(checkpoint_id: PathLike) -> bool:
+def is_served(checkpoint_id: PathLike) -> bool:
     try:
-        locate(checkpoint_id)
+        locate_place(checkpoint_id)
     except UsageError:
         return False
     return True
 
 
-def located(path: PathLike | None) -> Path:
+def located(path: PathLike | None) -> Path | str:
     if path is None:
         raise UsageError("there is no path; give one here, or as checkpoint_id")
-    return locate(path)
+    return locate_place(path)
 
 
 def pinned(path: PathLike | None) -> PathLike | None:
     """A background save must not follow a later change of the working directory. A bad path is
     left for the save or load to refuse, where all ranks hear of it."""
-    return locate(path) if path is not None and is_local(path) else path
+    return locate_place(path) if path is not None and is_served(path) else path
 
 
 class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
@@ -211,7 +211,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
-        return is_local(checkpoint_id)
+        return is_served(checkpoint_id)
 
     def reset(self, checkpoint_id: PathLike | None = None) -> None:
         if checkpoint_id is not None:

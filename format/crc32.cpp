@@ -1,4 +1,4 @@
-#include "interop/zip/crc32.hpp"
+#include "format/crc32.hpp"
 
 #include <algorithm>
 #include <zlib.h>
@@ -7,7 +7,7 @@
 #include <isa-l/crc.h>
 #endif
 
-namespace dscheckpoint::zip {
+namespace dscheckpoint::format {
 
 std::uint32_t crc_share(std::span<const std::byte> piece, std::uint64_t bytes_after) {
   if (piece.empty()) return 0;
@@ -27,4 +27,4 @@ std::uint32_t crc_share(std::span<const std::byte> piece, std::uint64_t bytes_af
   return static_cast<std::uint32_t>(crc);
 }
 
-} // namespace dscheckpoint::zip
+} // namespace dscheckpoint::format

@@ -1,0 +1,43 @@
+# The store for s3:// needs Expat, and libcurl's headers. libcurl itself is loaded on first use.
+option(DSCHECKPOINT_S3 "Serve s3:// URLs" ON)
+if(WIN32 OR NOT DSCHECKPOINT_S3)
+  return()
+endif()
+
+find_path(curl_INCLUDE_DIR curl/curl.h)
+find_path(expat_INCLUDE_DIR expat.h)
+find_library(expat_LIBRARY expat)
+find_library(curl_LIBRARY libcurl.so.4)
+if(NOT curl_INCLUDE_DIR OR NOT curl_LIBRARY OR NOT expat_INCLUDE_DIR OR NOT expat_LIBRARY)
+  set(severity WARNING)
+  if(SKBUILD OR DSCHECKPOINT_TESTS) # as for ISA-L
+    set(severity FATAL_ERROR)
+  endif()
+  message(${severity}
+    "libcurl or Expat was not found, and without them s3:// is refused. Install "
+    "libcurl4-openssl-dev and libexpat1-dev (Debian, Ubuntu). To build without it:\n"
+    "  pip install . --config-settings=cmake.define.DSCHECKPOINT_S3=OFF\n"
+    "  cmake -S . -B build -DDSCHECKPOINT_S3=OFF\n")
+  return()
+endif()
+
+set(DSCHECKPOINT_HAS_S3 ON)
+add_compile_definitions(DSCHECKPOINT_HAS_S3)
+list(APPEND DSCHECKPOINT_HEADER_DIRS ${curl_INCLUDE_DIR} ${expat_INCLUDE_DIR})
+list(APPEND DSCHECKPOINT_LIBRARIES ${expat_LIBRARY} ${CMAKE_DL_LIBS})
+
+# A wheel carries libcurl and all that it needs, TLS included, in the two places that isal.cmake
+# explains. An RPATH, unlike a RUNPATH, also serves the libraries that are found through it.
+if(SKBUILD)
+  add_link_options(-Wl,--disable-new-dtags)
+  install(CODE "
+    file(GET_RUNTIME_DEPENDENCIES LIBRARIES [[${curl_LIBRARY}]] RESOLVED_DEPENDENCIES_VAR needed
+         PRE_EXCLUDE_REGEXES [[^(lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc[+][+])[.]so|ld-linux)]])
+    foreach(library [[${curl_LIBRARY}]] \${needed})
+      cmake_path(GET library FILENAME soname)
+      file(REAL_PATH \${library} library)
+      foreach(folder \${CMAKE_INSTALL_PREFIX}/dscheckpoint [[${SKBUILD_DATA_DIR}/lib/dscheckpoint]])
+        file(INSTALL \${library} DESTINATION \${folder} RENAME \${soname})
+      endforeach()
+    endforeach()")
+endif()

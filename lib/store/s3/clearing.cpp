@@ -1,0 +1,128 @@
+#include "store/s3/clearing.hpp"
+
+#include "base/failure.hpp"
+#include "dscheckpoint/limits.hpp"
+#include "format/manifest.hpp"
+#include "format/names.hpp"
+#include "store/manifest.hpp"
+#include "store/s3/board.hpp"
+#include "store/s3/upload.hpp"
+#include "store/saves.hpp"
+
+namespace dscheckpoint::store::s3 {
+namespace {
+
+std::string_view without_note_suffix(std::string_view name) {
+  return name.ends_with(upload_suffix) ? name.substr(0, name.size() - upload_suffix.size()) : name;
+}
+
+std::string manifest_etag(const Folder& folder) {
+  return folder.head(format::manifest_name).value_or(Head{}).etag;
+}
+
+// After this the save can never commit, unless it has already.
+bool fence(const Folder& folder, const std::string& id, const Marker& marker, bool dry_run) {
+  if (marker.state == Marker::State::dead) return true;
+  if (marker.is_alive()) return false;
+  // Its commit may be on its way, and only another commit can make that fail.
+  if (marker.state == Marker::State::committing && manifest_etag(folder) == marker.replaces) {
+    return false;
+  }
+  return dry_run || folder.put_if(marker_of(id), Marker().encode(), marker.etag);
+}
+
+void clear_if_abandoned(const Folder& folder, const std::string& id, Collection& collection) {
+  const std::optional<Marker> marker = read_marker(folder, id);
+  if (!marker || !fence(folder, id, *marker, collection.dry_run)) return;
+  const bool committed = committed_id(folder) == id;
+  Remains remains = sort_by_save(folder.list())[id]; // it may have added some until it was fenced
+  if (committed) remains.data.clear();
+  if (!collection.dry_run) {
+    remove_data(folder, remains);
+    folder.remove(marker_of(id));
+  }
+  if (remains.marker) remains.data.push_back(*remains.marker);
+  for (const Entry& entry : remains.data) {
+    collection.garbage.files.push_back(folder.path_of(entry.name));
+    collection.garbage.size_bytes += entry.size_bytes;
+  }
+}
+
+} // namespace
+
+std::map<std::string, Remains> sort_by_save(const std::vector<Entry>& entries) {
+  std::map<std::string, Remains> saves;
+  for (const Entry& entry : entries) {
+    const auto own = format::parse_own_name(without_note_suffix(entry.name));
+    if (!own || entry.is_folder) continue;
+    const std::string id(own->id);
+    if (own->role == format::Role::shard) saves[id].data.push_back(entry);
+    if (entry.name == marker_of(id)) saves[id].marker = entry;
+  }
+  return saves;
+}
+
+void remove_data(const Folder& folder, const Remains& remains) {
+  std::vector<std::string> names;
+  for (const Entry& entry : remains.data) {
+    names.push_back(entry.name);
+    if (!entry.name.ends_with(upload_suffix)) continue;
+    const std::string upload = folder.head(entry.name, 4096).value_or(Head{}).start;
+    if (!upload.empty()) folder.abort_upload(without_note_suffix(entry.name), upload);
+  }
+  folder.remove_all(names);
+}
+
+std::string committed_id(const Folder& folder) {
+  const std::optional<Head> head = folder.head(format::manifest_name, limits::max_manifest_bytes);
+  if (!head) return {};
+  return parsing(folder.path_of(format::manifest_name), damage_advice,
+                 [&] { return format::decode_manifest(head->start).id; });
+}
+
+void clear_abandoned(const Folder& folder, const std::vector<Entry>& entries,
+                     Collection& collection) {
+  for (const auto& save : sort_by_save(entries)) {
+    if (!save.second.marker) continue;
+    tidying(folder.context(), [&] { clear_if_abandoned(folder, save.first, collection); });
+  }
+  for (const Entry& entry : entries) {
+    if (entry.is_folder) collect_board(folder, entry.name, collection);
+  }
+}
+
+// A save that has data and no marker has committed already, or never will. So if the manifest is
+// another's after we have seen that, nothing needs its data.
+void clear_replaced(const Folder& folder, const std::vector<Entry>& entries, const Commit& own,
+                    const std::string& vouched) {
+  tidying(folder.context(), [&] {
+    std::map<std::string, Remains> saves = sort_by_save(entries);
+    std::erase_if(saves, [&](const auto& save) {
+      const std::string& id = save.first;
+      return !(has_check_digits(id) || id == vouched) ||
+             (id != own.id && folder.head(marker_of(id))); // a listing is no snapshot
+    });
+    const std::string current = manifest_etag(folder) == own.etag ? own.id : committed_id(folder);
+    if (current.empty()) return;
+    for (const auto& [id, remains] : saves) {
+      if (id != current) remove_data(folder, remains);
+    }
+  });
+}
+
+void delete_checkpoint(const Folder& folder) {
+  const Stored stored = open_stored(folder.context(), folder.path());
+  const std::string& id = stored.manifest.id;
+  const std::vector<Entry> entries = folder.list();
+  // The data of a replaced save, left by a kill, would later look like a lost checkpoint.
+  clear_replaced(folder, entries, {id, "none"}, {});
+  const Marker marker{Marker::State::running, folder.client().settings().lease};
+  folder.put(marker_of(id), bytes_of(marker.encode()));
+  folder.remove(format::manifest_name);
+  remove_data(folder, sort_by_save(entries)[id]);
+  folder.remove(marker_of(id));
+  Collection abandoned;
+  clear_abandoned(folder, entries, abandoned);
+}
+
+} // namespace dscheckpoint::store::s3

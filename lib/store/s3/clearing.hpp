@@ -1,0 +1,34 @@
+// Removing the objects of saves that are abandoned, replaced or deleted.
+#pragma once
+
+#include "store/s3/marker.hpp"
+#include "store/store.hpp"
+
+namespace dscheckpoint::store::s3 {
+
+// The objects that have the names of one save.
+struct Remains {
+  std::vector<Entry> data; // with the notes of open uploads
+  std::optional<Entry> marker;
+};
+
+std::map<std::string, Remains> sort_by_save(const std::vector<Entry>& entries);
+void remove_data(const Folder& folder, const Remains& remains); // and abort its uploads
+
+// These take a listing of the folder, and turn their failures into warnings.
+void clear_abandoned(const Folder& folder, const std::vector<Entry>& entries,
+                     Collection& collection);
+// `own` is a commit that has just been made, and `vouched` the ID of the one that it replaced.
+struct Commit {
+  std::string id;
+  std::string etag;
+};
+void clear_replaced(const Folder& folder, const std::vector<Entry>& entries, const Commit& own,
+                    const std::string& vouched);
+
+void delete_checkpoint(const Folder& folder);
+
+// Of the committed manifest; empty if there is none. It throws if that is damaged.
+std::string committed_id(const Folder& folder);
+
+} // namespace dscheckpoint::store::s3

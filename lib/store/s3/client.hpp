@@ -1,0 +1,71 @@
+// Requests to one bucket: signing, retries, and errors that say what to do.
+#pragma once
+
+#include "aio/context.hpp"
+#include "store/s3/credentials.hpp"
+#include "store/s3/http.hpp"
+#include "store/s3/xml.hpp"
+
+#include <atomic>
+#include <set>
+
+namespace dscheckpoint::store::s3 {
+
+struct Request {
+  const char* operation; // S3's name for it
+  const char* method;
+  std::string key;
+  std::map<std::string, std::string> query = {};
+  std::vector<std::string> headers = {};
+  std::span<const std::byte> body = {};
+  std::span<std::byte> into = {}; // to be filled exactly
+  std::uint64_t most_bytes = 0;   // of a reply that may be larger than any XML
+  const char* result = nullptr;   // the root element of a success; a reply without it has failed
+  std::set<long> answers = {};    // the statuses that are returned like a success
+};
+
+struct Reply : HttpReply {
+  Element xml;
+  std::string code; // S3's, if it is an error
+};
+
+// When a request is given up.
+struct Patience {
+  enum class Kind {
+    usual,    // when the operation is cancelled
+    steady,   // only when its attempts are used up, as for a commit
+    clearing, // soon, and at once if the server has stopped answering: the work has failed already
+  };
+  Kind kind = Kind::usual;
+  const std::atomic<bool>* stop = nullptr; // for a thread of ours; nothing else then stops it
+};
+
+// It lasts as long as its context. Threads may share it.
+class Client {
+public:
+  Client(aio::Context& context, std::string bucket);
+
+  Reply send(const Request& request, Patience patience);
+  [[noreturn]] void reject(const Request& request, const Reply& reply, unsigned attempts = 1) const;
+
+  [[nodiscard]] aio::Context& context() const { return context_; }
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  [[nodiscard]] const std::string& bucket() const { return bucket_; }
+  [[nodiscard]] std::string place() const { return settings_.endpoint + " " + bucket_; }
+  [[nodiscard]] std::string url_of(std::string_view key) const; // s3://bucket/key
+
+private:
+  enum class Health { sound, doubtful, down };
+
+  Reply attempt(const Request& request, const Credentials& credentials, Patience patience);
+  void heed(Patience patience, Clock::duration silence);
+  bool follow_region(const Reply& reply);
+
+  aio::Context& context_;
+  std::string bucket_;
+  Settings settings_;
+  CredentialSource credentials_;
+  std::atomic<Health> health_{Health::sound};
+};
+
+} // namespace dscheckpoint::store::s3

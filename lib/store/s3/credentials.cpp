@@ -1,0 +1,130 @@
+#include "store/s3/credentials.hpp"
+
+#include "base/failure.hpp"
+#include "format/json.hpp"
+#include "store/registry.hpp"
+#include "store/s3/http.hpp"
+#include "store/s3/per_process.hpp"
+
+#include <cstdio>
+#include <limits>
+
+namespace dscheckpoint::store::s3 {
+namespace {
+
+struct Issued {
+  Credentials credentials;
+  std::time_t refresh_at = 0;
+  std::time_t expires_at = 0;
+};
+
+struct IssuedByCommand {
+  std::mutex mutex;
+  std::map<std::pair<std::string, std::string>, Issued> all; // by profile and command
+};
+
+[[noreturn]] void lack_credentials(ErrorKind kind, std::string cause) {
+  throw Error(Fault{.kind = kind,
+                    .cause = std::move(cause),
+                    .advice = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give the AWS "
+                              "profile keys or a working credential_process"});
+}
+
+Credentials checked(Credentials found) {
+  for (const std::string* part : {&found.key_id, &found.secret, &found.token}) {
+    if (printable(*part) == *part) continue;
+    lack_credentials(ErrorKind::usage, "the AWS credentials hold a line break or the like");
+  }
+  if (found.key_id.empty() || found.secret.empty()) {
+    lack_credentials(ErrorKind::usage, "the AWS credentials lack their key ID or their secret");
+  }
+  return found;
+}
+
+// Neither the command nor its output is ever shown, as both may hold a secret.
+std::string output_of(const std::string& command) {
+  std::FILE* pipe = ::popen(command.c_str(), "re"); // NOLINT(cert-env33-c): the user's own setting
+  if (pipe == nullptr) lack_credentials(ErrorKind::io, "the credential process cannot be started");
+  std::string out(std::size_t{64} << 10, '\0');
+  std::size_t size = 0;
+  do {
+    std::clearerr(pipe);
+    size += std::fread(out.data() + size, 1, out.size() - size, pipe);
+  } while (std::ferror(pipe) != 0 && errno == EINTR);
+  // A program that ignores SIGCHLD gets no status, and the output alone then decides.
+  if (::pclose(pipe) > 0) lack_credentials(ErrorKind::io, "the credential process has failed");
+  return out.substr(0, size);
+}
+
+Issued run_process(const std::string& command) {
+  constexpr std::time_t never = std::numeric_limits<std::time_t>::max();
+  constexpr std::time_t longest_margin = 600;
+  const std::string output = output_of(command);
+  Issued issued{{}, never, never};
+  try {
+    const json::Document document(output);
+    const auto member = [&](std::string_view name) {
+      const std::optional<json::Value> found = document.root().find(name);
+      return std::string(found && found->type() != json::Type::null ? found->string() : "");
+    };
+    if (document.root().at("Version").whole() != 1) malformed("its version is unknown");
+    issued.credentials = {member("AccessKeyId"), member("SecretAccessKey"), member("SessionToken")};
+    if (const std::string expiry = member("Expiration"); !expiry.empty()) {
+      const std::optional<std::time_t> end = parse_iso_date(expiry);
+      if (!end) malformed("its expiration is no date");
+      issued.expires_at = *end;
+      issued.refresh_at = *end - std::min(longest_margin, (*end - std::time(nullptr)) / 2);
+    }
+  } catch (const Error&) {
+    lack_credentials(ErrorKind::io,
+                     "the credential process did not print the JSON that AWS defines");
+  }
+  checked(issued.credentials);
+  return issued;
+}
+
+} // namespace
+
+CredentialSource::CredentialSource(const Settings& settings)
+    : fixed_{variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"),
+             variable("AWS_SESSION_TOKEN")},
+      profile_name_(settings.profile_name) {
+  // A role comes before the profile's keys, which may only be there to assume it.
+  const bool has_role =
+      !settings.of_profile("role_arn").empty() || !variable("AWS_WEB_IDENTITY_TOKEN_FILE").empty();
+  if (fixed_.key_id.empty() && !has_role) {
+    fixed_ = {settings.of_profile("aws_access_key_id"),
+              settings.of_profile("aws_secret_access_key"),
+              settings.of_profile("aws_session_token")};
+    command_ = settings.of_profile("credential_process");
+  }
+  if (!fixed_.key_id.empty()) {
+    checked(fixed_);
+    command_.clear();
+    return;
+  }
+  if (command_.empty()) command_ = last_credential_process();
+  if (!command_.empty()) return;
+  lack_credentials(ErrorKind::usage, has_role
+                                         ? "a role is configured, and only botocore assumes one"
+                                         : "no AWS credentials were found");
+}
+
+Credentials CredentialSource::get(const std::optional<Credentials>& rejected) const {
+  if (command_.empty()) return fixed_;
+  auto& cache = per_process<IssuedByCommand>();
+  const std::lock_guard lock(cache.mutex);
+  Issued& issued = cache.all[{profile_name_, command_}];
+  const std::time_t now = std::time(nullptr);
+  const bool is_rejected = issued.credentials == rejected;
+  if (now < issued.refresh_at && !is_rejected) return issued.credentials;
+  try {
+    issued = run_process(command_);
+  } catch (const Error&) {
+    if (is_rejected || now >= issued.expires_at) throw;
+    issued.refresh_at = now + (issued.expires_at - now) / 4; // the old ones still work
+  }
+  return issued.credentials;
+}
+
+} // namespace dscheckpoint::store::s3

@@ -1,0 +1,149 @@
+#include "store/s3/download.hpp"
+
+#include "base/failure.hpp"
+#include "base/numbers.hpp"
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstring>
+#include <future>
+
+namespace dscheckpoint::store::s3 {
+namespace {
+
+constexpr std::uint64_t start_bytes = 64 << 10; // with which most manifests come in one request
+
+class Download final : public Object {
+public:
+  Download(Folder folder, std::string_view name, Head head)
+      : folder_(std::move(folder)), name_(name), path_(folder_.path_of(name)),
+        status_(status_of(head)), start_(std::move(head.start)) {}
+
+  [[nodiscard]] const Path& path() const override { return path_; }
+  [[nodiscard]] const ObjectStatus& status() const override { return status_; }
+  void read(std::uint64_t offset, std::span<std::byte> out) override { read({}, offset, out); }
+
+  void read(Patience patience, std::uint64_t offset, std::span<std::byte> out) const {
+    if (!fits(offset, out.size(), status_.size_bytes)) {
+      throw Error(Fault{.kind = ErrorKind::damaged,
+                        .cause = "the object ends early",
+                        .operation = "GetObject",
+                        .path = to_utf8(path_),
+                        .offset = offset,
+                        .bytes_expected = out.size()});
+    }
+    if (out.empty()) return;
+    if (offset + out.size() <= start_.size()) {
+      std::memcpy(out.data(), start_.data() + offset, out.size());
+      return;
+    }
+    amending([&] { folder_.with(patience).read(name_, status_.version, offset, out); },
+             [&](Fault& fault) {
+               fault.offset = offset;
+               fault.bytes_expected = out.size();
+             });
+  }
+
+private:
+  Folder folder_;
+  std::string name_;
+  Path path_;
+  ObjectStatus status_;
+  std::string start_;
+};
+
+// Each read has a thread and a connection.
+class DownloadChannel final : public Channel {
+public:
+  DownloadChannel(aio::Context& context, unsigned depth, std::size_t buffer_bytes)
+      : context_(context), buffers_(depth * round_up(buffer_bytes)), slots_(depth) {
+    for (std::size_t index = 0; index < depth; ++index) {
+      slots_[index].buffer = buffers_.bytes().subspan(index * round_up(buffer_bytes), buffer_bytes);
+      free_.push_back(&slots_[index]);
+    }
+  }
+  DownloadChannel(const DownloadChannel&) = delete;
+  DownloadChannel& operator=(const DownloadChannel&) = delete;
+  ~DownloadChannel() override { stop_ = true; }
+
+  std::span<std::byte> acquire() override {
+    while (free_.empty()) finish_one();
+    return free_.back()->buffer;
+  }
+
+  void read(const std::shared_ptr<Object>& object, std::uint64_t offset, std::span<std::byte> bytes,
+            Callback callback) override {
+    acquire();
+    context_.pace(bytes.size());
+    Slot* slot = free_.back();
+    slot->callback = std::move(callback);
+    slot->outcome = {bytes};
+    slot->transfer = std::async(std::launch::async, [this, slot, object, offset, bytes] {
+      const auto announce = [this](Slot* ended) {
+        const std::lock_guard lock(mutex_);
+        ended_.push_back(ended);
+        one_ended_.notify_one();
+      };
+      const std::unique_ptr<Slot, decltype(announce)> at_the_end(slot, announce);
+      dynamic_cast<const Download&>(*object).read({.stop = &stop_}, offset, bytes);
+    });
+    free_.pop_back();
+  }
+
+  void drain() override {
+    while (free_.size() < slots_.size()) finish_one();
+  }
+
+private:
+  struct Slot {
+    std::span<std::byte> buffer;
+    Callback callback;
+    Outcome outcome;
+    std::future<void> transfer;
+  };
+
+  void finish_one() {
+    std::unique_lock lock(mutex_);
+    while (!one_ended_.wait_for(lock, aio::report_interval, [&] { return !ended_.empty(); })) {
+      lock.unlock();
+      context_.poll();
+      lock.lock();
+    }
+    Slot* slot = ended_.front();
+    ended_.erase(ended_.begin());
+    lock.unlock();
+    free_.push_back(slot);
+    try {
+      slot->transfer.get();
+    } catch (const Error& error) {
+      slot->outcome.fault = error.fault();
+    }
+    std::exchange(slot->callback, {})(slot->outcome);
+  }
+
+  aio::Context& context_;
+  aio::Buffer buffers_;
+  std::atomic<bool> stop_{false};
+  std::mutex mutex_;
+  std::condition_variable one_ended_;
+  std::vector<Slot*> ended_;
+  std::vector<Slot*> free_;
+  std::vector<Slot> slots_; // last, as their ends wait for threads that use the rest
+};
+
+} // namespace
+
+ObjectStatus status_of(const Head& head) { return {true, head.size_bytes, head.etag}; }
+
+std::shared_ptr<Object> open_download(const Folder& folder, std::string_view name,
+                                      ReadHints hints) {
+  std::optional<Head> head = folder.head(name, hints.bulk ? 1 : start_bytes);
+  return head ? std::make_shared<Download>(folder, name, std::move(*head)) : nullptr;
+}
+
+std::unique_ptr<Channel> make_download_channel(aio::Context& context, unsigned depth,
+                                               std::size_t buffer_bytes) {
+  return std::make_unique<DownloadChannel>(context, depth, buffer_bytes);
+}
+
+} // namespace dscheckpoint::store::s3

@@ -1,0 +1,296 @@
+#include "store/s3/http.hpp"
+
+#include "aio/context.hpp"
+#include "base/failure.hpp"
+#include "store/s3/per_process.hpp"
+
+#include <curl/curl.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace dscheckpoint::store::s3 {
+namespace {
+
+constexpr unsigned oldest_curl = 0x075800; // 7.88 lets the caller say that a body is not signed
+constexpr long buffer_bytes = 256 << 10;
+constexpr std::size_t most_idle_connections = 128;
+
+[[noreturn]] void lack_curl(std::string cause) {
+  throw Error(Fault{.cause = std::move(cause), .advice = "Install libcurl 7.88 or later"});
+}
+
+void* load_curl() {
+  void* library = ::dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) lack_curl(text("s3:// needs libcurl: {}", ::dlerror()));
+  return library;
+}
+
+// It brings some thirty libraries, so only a process that uses a bucket loads it.
+struct Curl {
+  void* library = load_curl();
+
+  void* find(const char* name) const {
+    void* found = ::dlsym(library, name);
+    if (found == nullptr) lack_curl(text("this libcurl lacks {}", name));
+    return found;
+  }
+
+  // NOLINTNEXTLINE(*-macro-parentheses)
+#define CURL_CALL(name)                                                                            \
+  decltype(&curl_##name) name = reinterpret_cast<decltype(&curl_##name)>(find("curl_" #name))
+  CURL_CALL(version_info);
+  CURL_CALL(global_init);
+  CURL_CALL(easy_init);
+  CURL_CALL(easy_reset);
+  CURL_CALL(easy_setopt);
+  CURL_CALL(easy_getinfo);
+  CURL_CALL(easy_strerror);
+  CURL_CALL(easy_cleanup);
+  CURL_CALL(multi_init);
+  CURL_CALL(multi_add_handle);
+  CURL_CALL(multi_perform);
+  CURL_CALL(multi_poll);
+  CURL_CALL(multi_info_read);
+  CURL_CALL(multi_remove_handle);
+  CURL_CALL(multi_strerror);
+  CURL_CALL(multi_cleanup);
+  CURL_CALL(slist_append);
+  CURL_CALL(slist_free_all);
+  CURL_CALL(easy_escape);
+  CURL_CALL(easy_unescape);
+  CURL_CALL(free);
+  CURL_CALL(getdate);
+#undef CURL_CALL
+
+  Curl() {
+    const curl_version_info_data* found = version_info(CURLVERSION_FIRST);
+    if (found->version_num < oldest_curl) lack_curl(text("libcurl {} is too old", found->version));
+    if (global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK) lack_curl("libcurl cannot start");
+  }
+};
+
+const Curl& curl() { return per_process<Curl>(); }
+
+void check_multi(CURLMcode code) {
+  if (code != CURLM_OK) fail(ErrorKind::io, text("libcurl: {}", curl().multi_strerror(code)));
+}
+
+// curl_easy_perform() could be left only once a second, so each handle has a multi handle.
+class Connection {
+public:
+  Connection() {
+    if (!multi_ || !easy_) throw std::bad_alloc();
+  }
+
+  HttpReply exchange(const HttpRequest& request,
+                     const std::function<void(Clock::duration)>& watch) {
+    request_ = &request;
+    reply_ = {};
+    configure(request);
+    check_multi(curl().multi_add_handle(multi_.get(), easy_.get()));
+    const auto remove = [&](CURL* easy) { curl().multi_remove_handle(multi_.get(), easy); };
+    const std::unique_ptr<CURL, decltype(remove)> added(easy_.get(), remove);
+    const CURLcode code = run(watch);
+    reply_.status = info<long>(CURLINFO_RESPONSE_CODE);
+    if (code != CURLE_OK && reply_.failure.empty()) {
+      reply_.failure = message_[0] != '\0' ? message_.data() : curl().easy_strerror(code);
+      reply_.hopeless = code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_URL_MALFORMAT ||
+                        code == CURLE_SSL_CACERT_BADFILE || code == CURLE_UNSUPPORTED_PROTOCOL;
+    }
+    return std::move(reply_);
+  }
+
+private:
+  template <class Value> void set(CURLoption option, Value value) {
+    const CURLcode code = curl().easy_setopt(easy_.get(), option, value);
+    if (code != CURLE_OK) fail(ErrorKind::io, text("libcurl: {}", curl().easy_strerror(code)));
+  }
+
+  template <class Value> Value info(CURLINFO which) {
+    Value value = 0;
+    return curl().easy_getinfo(easy_.get(), which, &value) == CURLE_OK ? value : 0;
+  }
+
+  void configure(const HttpRequest& request) {
+    curl().easy_reset(easy_.get());
+    headers_.reset();
+    for (const std::string& header : request.headers) {
+      curl_slist* longer = curl().slist_append(headers_.get(), header.c_str());
+      if (longer == nullptr) throw std::bad_alloc();
+      if (!headers_) headers_.reset(longer);
+    }
+    message_[0] = '\0';
+    set(CURLOPT_ERRORBUFFER, message_.data());
+    set(CURLOPT_NOSIGNAL, 1L);
+    set(CURLOPT_QUICK_EXIT, 1L); // so that leaving does not wait for a name to resolve
+    set(CURLOPT_URL, request.url.c_str());
+    set(CURLOPT_PATH_AS_IS, 1L);
+    set(CURLOPT_PROTOCOLS_STR, "http,https");
+    set(CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
+    set(CURLOPT_USERAGENT, text("dscheckpoint/{}", version()).c_str());
+    set(CURLOPT_CUSTOMREQUEST, request.method.c_str());
+    set(CURLOPT_HTTPHEADER, headers_.get());
+    set(CURLOPT_AWS_SIGV4, text("aws:amz:{}:s3", request.region).c_str());
+    set(CURLOPT_USERNAME, request.key_id.c_str());
+    set(CURLOPT_PASSWORD, request.secret.c_str());
+    if (!request.ca_bundle.empty()) set(CURLOPT_CAINFO, request.ca_bundle.c_str());
+    if (request.method == "PUT" || request.method == "POST") {
+      const auto* body = reinterpret_cast<const char*>(request.body.data());
+      set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
+      set(CURLOPT_POSTFIELDS, request.body.empty() ? "" : body);
+    }
+    set(CURLOPT_BUFFERSIZE, buffer_bytes);
+    set(CURLOPT_UPLOAD_BUFFERSIZE, buffer_bytes);
+    set(CURLOPT_HEADERFUNCTION, &receive<&Connection::take_header>);
+    set(CURLOPT_HEADERDATA, this);
+    set(CURLOPT_WRITEFUNCTION, &receive<&Connection::take_body>);
+    set(CURLOPT_WRITEDATA, this);
+  }
+
+  CURLcode run(const std::function<void(Clock::duration)>& watch) {
+    Clock::time_point moved = Clock::now();
+    Clock::time_point watched = moved;
+    curl_off_t moved_bytes = 0;
+    for (int count = 0;;) {
+      check_multi(curl().multi_perform(multi_.get(), &count));
+      if (const CURLMsg* ended = curl().multi_info_read(multi_.get(), &count)) {
+        return ended->data.result;
+      }
+      const Clock::time_point now = Clock::now();
+      const curl_off_t bytes =
+          info<curl_off_t>(CURLINFO_SIZE_DOWNLOAD_T) + info<curl_off_t>(CURLINFO_SIZE_UPLOAD_T);
+      if (std::exchange(moved_bytes, bytes) != bytes) moved = now;
+      if (now - moved > request_->stall_timeout) {
+        reply_.failure = text("the server has been silent for {:g} s",
+                              std::chrono::duration<double>(request_->stall_timeout).count());
+        return CURLE_OPERATION_TIMEDOUT;
+      }
+      if (now - watched >= aio::report_interval) {
+        watched = now;
+        watch(now - moved);
+      }
+      const int wait_ms = static_cast<int>(aio::report_interval.count());
+      check_multi(curl().multi_poll(multi_.get(), nullptr, 0, wait_ms, nullptr));
+    }
+  }
+
+  template <bool (Connection::*take)(std::string_view)>
+  static std::size_t receive(char* data, std::size_t /*one*/, std::size_t size, void* self) {
+    try {
+      return (static_cast<Connection*>(self)->*take)({data, size}) ? size : 0;
+    } catch (const std::bad_alloc&) {
+      return 0;
+    }
+  }
+
+  bool take_header(std::string_view line) {
+    const std::size_t colon = line.find(':');
+    const std::size_t start = line.find_first_not_of(" \t", colon + 1);
+    const std::size_t end = line.find_last_not_of(" \t\r\n");
+    if (colon == line.npos || end < start) return true;
+    std::string name(line.substr(0, colon));
+    for (char& letter : name) letter = static_cast<char>(letter | 0x20);
+    reply_.headers[name] = line.substr(start, end + 1 - start);
+    return true;
+  }
+
+  bool take_body(std::string_view bytes) {
+    const std::span into = request_->into;
+    if (!into.empty() && info<long>(CURLINFO_RESPONSE_CODE) / 100 == 2) {
+      if (bytes.size() > into.size() - reply_.filled_bytes) return refuse_excess();
+      std::memcpy(into.data() + reply_.filled_bytes, bytes.data(), bytes.size());
+      reply_.filled_bytes += bytes.size();
+      return true;
+    }
+    if (reply_.body.size() + bytes.size() > request_->most_bytes) return refuse_excess();
+    reply_.body += bytes;
+    return true;
+  }
+
+  bool refuse_excess() {
+    reply_.failure = "the server sends more than was asked for";
+    reply_.hopeless = true;
+    return false;
+  }
+
+  template <class Handle, class Free> using Owner = std::unique_ptr<Handle, Free>;
+  Owner<CURLM, decltype(Curl::multi_cleanup)> multi_{curl().multi_init(), curl().multi_cleanup};
+  Owner<curl_slist, decltype(Curl::slist_free_all)> headers_{nullptr, curl().slist_free_all};
+  std::array<char, CURL_ERROR_SIZE> message_{};
+  Owner<CURL, decltype(Curl::easy_cleanup)> easy_{curl().easy_init(), curl().easy_cleanup};
+  const HttpRequest* request_ = nullptr;
+  HttpReply reply_;
+};
+
+struct IdleConnections {
+  std::mutex mutex;
+  std::vector<std::unique_ptr<Connection>> all;
+};
+
+std::string take_text(char* made, std::size_t size) {
+  const std::unique_ptr<char, decltype(Curl::free)> owner(made, curl().free);
+  if (!owner) throw std::bad_alloc();
+  return size == SIZE_MAX ? std::string(made) : std::string(made, size);
+}
+
+} // namespace
+
+std::string HttpReply::header(const std::string& name) const {
+  const auto found = headers.find(name);
+  return found == headers.end() ? "" : found->second;
+}
+
+HttpReply perform(const HttpRequest& request, const std::function<void(Clock::duration)>& watch) {
+  auto& idle = per_process<IdleConnections>();
+  std::unique_ptr<Connection> connection;
+  std::unique_lock lock(idle.mutex);
+  if (!idle.all.empty()) {
+    connection = std::move(idle.all.back());
+    idle.all.pop_back();
+  }
+  lock.unlock();
+  if (!connection) connection = std::make_unique<Connection>();
+  HttpReply reply = connection->exchange(request, watch);
+  lock.lock();
+  if (idle.all.size() < most_idle_connections) idle.all.push_back(std::move(connection));
+  return reply;
+}
+
+std::string percent_encode(std::string_view bytes, bool keep_slashes) {
+  std::string out;
+  while (true) {
+    const std::string part(bytes.substr(0, keep_slashes ? bytes.find('/') : bytes.npos));
+    out += take_text(curl().easy_escape(nullptr, part.c_str(), static_cast<int>(part.size())),
+                     SIZE_MAX);
+    if (part.size() == bytes.size()) return out;
+    out += '/';
+    bytes.remove_prefix(part.size() + 1);
+  }
+}
+
+std::string percent_decode(std::string_view encoded) {
+  std::string spaced(encoded);
+  std::ranges::replace(spaced, '+', ' ');
+  int size = 0;
+  char* made = curl().easy_unescape(nullptr, spaced.c_str(), 0, &size);
+  return take_text(made, size);
+}
+
+std::optional<std::time_t> parse_http_date(const std::string& spelling) {
+  const std::time_t moment = curl().getdate(spelling.c_str(), nullptr);
+  return moment < 0 ? std::nullopt : std::optional(moment);
+}
+
+std::optional<std::time_t> parse_iso_date(const std::string& spelling) {
+  std::tm parts{};
+  const char* rest = ::strptime(spelling.c_str(), "%Y-%m-%dT%H:%M:%S", &parts);
+  if (rest == nullptr) return std::nullopt;
+  rest += std::strspn(rest, ".0123456789");
+  if (*rest != '\0' && ::strptime(rest, "%z", &parts) == nullptr) return std::nullopt;
+  const long offset = parts.tm_gmtoff;
+  return ::timegm(&parts) - offset;
+}
+
+} // namespace dscheckpoint::store::s3

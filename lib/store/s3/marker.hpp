@@ -1,0 +1,29 @@
+// The object ID.pending, which shows a save that has not ended. Its save and whoever would clear
+// that away both change it only by a conditional write, so that only one of them has its way.
+#pragma once
+
+#include "store/s3/folder.hpp"
+
+namespace dscheckpoint::store::s3 {
+
+struct Marker {
+  enum class State { running, committing, dead };
+
+  State state = State::dead;
+  std::chrono::milliseconds lease{};
+  std::string replaces; // when committing: the ETag that the commit expects, or empty for none
+
+  std::string etag = {};
+  std::chrono::seconds age{};
+
+  // The clock decides only when to try the fence. It has no part in what that guarantees.
+  [[nodiscard]] bool is_alive() const { return state != State::dead && age <= lease; }
+  [[nodiscard]] std::string encode() const; // never the same twice, so that the ETag changes
+};
+
+std::string marker_of(std::string_view id);
+std::optional<Marker> read_marker(const Folder& folder, const std::string& id); // if it is ours
+// Returns false if the marker is dead or gone.
+bool update_marker(const Folder& folder, const std::string& id, const Marker& marker);
+
+} // namespace dscheckpoint::store::s3

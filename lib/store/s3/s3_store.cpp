@@ -1,0 +1,167 @@
+#include "store/s3/s3_store.hpp"
+
+#include "base/failure.hpp"
+#include "dscheckpoint/limits.hpp"
+#include "store/s3/board.hpp"
+#include "store/s3/clearing.hpp"
+#include "store/s3/download.hpp"
+#include "store/s3/s3_transaction.hpp"
+#include "store/s3/upload.hpp"
+#include "store/saves.hpp"
+
+#include <algorithm>
+#include <cerrno>
+
+namespace dscheckpoint::store {
+namespace s3 {
+namespace {
+
+class S3Store final : public Store {
+public:
+  S3Store(aio::Context& context, const Path& url) : folder_(context, url) {}
+
+  Presence presence() override { return folder_.is_empty() ? Presence::absent : Presence::present; }
+
+  void check_present() override {
+    if (!folder_.is_empty()) return;
+    throw Error(Fault{.kind = ErrorKind::io,
+                      .cause = "no key starts with this path and a slash",
+                      .operation = "open",
+                      .path = to_utf8(folder_.path()),
+                      .os_code = ENOENT,
+                      .advice = "Check the path. In a bucket only dscheckpoint's own checkpoints "
+                                "can be read, so download another program's file first"});
+  }
+
+  std::vector<std::string> list() override {
+    std::vector<std::string> names;
+    for (Entry& entry : folder_.list()) names.push_back(std::move(entry.name));
+    names.erase(std::unique(names.begin(), names.end()), names.end()); // a key may be a prefix too
+    return names;
+  }
+
+  std::vector<std::string> list_places() override {
+    std::vector<std::string> names;
+    for (Entry& entry : folder_.list()) {
+      if (entry.is_folder) names.push_back(std::move(entry.name));
+    }
+    return names;
+  }
+
+  std::optional<ObjectStatus> status(std::string_view name) override {
+    const std::optional<Head> head = folder_.head(name);
+    return head ? std::optional(status_of(*head)) : std::nullopt;
+  }
+
+  std::shared_ptr<Object> open(std::string_view name, ReadHints hints) override {
+    return open_download(folder_, name, hints);
+  }
+
+  std::unique_ptr<Channel> make_channel(unsigned depth, std::size_t buffer_bytes) override {
+    return make_download_channel(folder_.context(), depth, buffer_bytes);
+  }
+
+  [[nodiscard]] std::size_t joined_read_bytes() const override { return std::size_t{4} << 20; }
+
+  std::unique_ptr<Transaction> begin(const Call& call, bool overwrite) override {
+    return begin_transaction(folder_, call, overwrite);
+  }
+
+  std::unique_ptr<Transaction> join(const Call& /*call*/, std::string id) override {
+    return join_transaction(folder_, std::move(id));
+  }
+
+  std::unique_ptr<NoteBoard> make_board(const Call& call) override {
+    return make_bucket_board(folder_, call);
+  }
+
+  std::vector<SaveTrace> saves() override {
+    std::vector<SaveTrace> traces;
+    for (const auto& [id, remains] : sort_by_save(folder_.list())) {
+      const std::optional<Marker> marker = read_marker(folder_, id);
+      if (!marker && remains.data.empty()) continue;
+      const bool running = marker && marker->is_alive();
+      traces.push_back({id, running, !marker, text("{} {}", running, marker.has_value())});
+    }
+    return traces;
+  }
+
+  void delete_checkpoint() override { s3::delete_checkpoint(folder_); }
+
+  void collect_saves(Collection& collection) override {
+    tidying(folder_.context(), [&] { clear_abandoned(folder_, folder_.list(), collection); });
+  }
+
+  void collect_leftover(std::string_view name, Collection& collection) override {
+    collect_board(folder_, name, collection);
+  }
+
+  std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) override {
+    return begin_upload(folder_, name, std::move(hints));
+  }
+
+  void promote(std::string_view draft, std::string_view name, bool replace) override {
+    // A copy takes no condition, so a manifest that must not replace another goes through here.
+    const std::optional<Head> head = folder_.head(draft, replace ? 1 : limits::max_manifest_bytes);
+    if (head) {
+      check_limit("the size of an object that the server copies", head->size_bytes,
+                  replace ? most_copied_bytes : limits::max_manifest_bytes);
+    }
+    if (!head || (replace && !folder_.copy(folder_, draft, name))) {
+      reject(ErrorKind::io, draft, "it has just been removed");
+    }
+    if (!replace && !folder_.put_if(name, head->start, "")) {
+      reject(ErrorKind::exists, name, "it has just been written");
+    }
+    remove(draft);
+  }
+
+  void remove(std::string_view name) override {
+    tidying(folder_.context(), [&] { folder_.with(Patience::Kind::clearing).remove(name); });
+  }
+
+  void persist() override {}
+  void with_place(const std::function<void()>& work) override { work(); }
+
+private:
+  [[noreturn]] void reject(ErrorKind kind, std::string_view name, std::string cause) const {
+    throw Error(Fault{.kind = kind,
+                      .cause = std::move(cause),
+                      .operation = "replace",
+                      .path = to_utf8(folder_.path_of(name)),
+                      .advice = "Try again when nothing else writes there"});
+  }
+
+  Folder folder_;
+};
+
+} // namespace
+} // namespace s3
+
+void check_s3_url(const Path& url) {
+  const std::string rest = to_utf8(url).substr(std::string_view("s3://").size());
+  const std::string bucket = rest.substr(0, rest.find('/'));
+  const auto is_allowed = [](unsigned char each) {
+    return std::isalnum(each) != 0 || each == '-' || each == '.' || each == '_';
+  };
+  // The URL is not shown, as what stands in the bucket's place may be a password.
+  if (bucket.empty() || !std::ranges::all_of(bucket, is_allowed)) {
+    refuse("the path is a URL, which must be s3://BUCKET/KEY, with only letters, digits, dots, "
+           "hyphens and "
+           "underscores in BUCKET, and no credentials");
+  }
+  if (!is_utf8(rest) || rest.find('\0') != rest.npos) {
+    refuse("the key {} is not UTF-8, or holds a NUL", quote(rest));
+  }
+  // Servers and proxies disagree on what these mean.
+  for (const char* part : {"//", "/./", "/../"}) {
+    if ((rest.ends_with('/') ? rest : rest + "/").find(part) == rest.npos) continue;
+    refuse("the key in {} has an empty, . or .. part", quote(to_utf8(url)));
+  }
+}
+
+std::unique_ptr<Store> open_s3_store(aio::Context& context, const Path& url) {
+  return std::make_unique<s3::S3Store>(context, url);
+}
+
+} // namespace dscheckpoint::store

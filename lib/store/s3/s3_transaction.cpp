@@ -1,0 +1,281 @@
+#include "store/s3/s3_transaction.hpp"
+
+#include "base/failure.hpp"
+#include "format/manifest.hpp"
+#include "format/names.hpp"
+#include "format/parity.hpp"
+#include "format/sealed.hpp"
+#include "store/s3/clearing.hpp"
+#include "store/s3/heartbeat.hpp"
+#include "store/s3/per_process.hpp"
+#include "store/s3/upload.hpp"
+#include "store/saves.hpp"
+
+namespace dscheckpoint::store::s3 {
+namespace {
+
+struct Probed {
+  std::mutex mutex;
+  std::set<std::string> places; // whose servers honour conditions
+};
+
+std::map<std::string, std::uint64_t> objects_of(const Manifest& manifest) {
+  std::map<std::string, std::uint64_t> sizes;
+  for (const ShardInfo& shard : manifest.shards) {
+    sizes[shard.name] = format::shard_file_bytes(shard);
+    if (shard.sealed) sizes[shard.sealed->name] = shard.sealed->file_bytes;
+    if (!shard.parity) continue;
+    sizes[format::parity_name(shard.name)] = format::ParityShape::of(shard).file_bytes();
+  }
+  return sizes;
+}
+
+// What every rank does.
+class Contribution : public Transaction {
+public:
+  Contribution(Folder folder, std::string id) : folder_(std::move(folder)), id_(std::move(id)) {}
+  Contribution(const Contribution&) = delete;
+  Contribution& operator=(const Contribution&) = delete;
+  ~Contribution() override {
+    if (keep_) return;
+    tidying(folder_.context(), [&] { folder_.with(Patience::Kind::clearing).remove_all(made_); });
+  }
+
+  [[nodiscard]] const std::string& id() const override { return id_; }
+  [[nodiscard]] Traits traits() const override { return {}; }
+
+  std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) override {
+    claim(name);
+    return begin_upload(folder_, name, std::move(hints));
+  }
+
+  bool clone(const Path& original, std::string_view name) override {
+    if (to_utf8(original).starts_with("s3://")) {
+      const Folder from(folder_.context(), original.parent_path());
+      const std::string own_name = to_utf8(original.filename());
+      const std::optional<Head> head = from.head(own_name);
+      claim(name);
+      if (head && head->size_bytes <= most_copied_bytes && folder_.copy(from, own_name, name)) {
+        return true;
+      }
+    }
+    folder_.context().note_fallback("the server cannot copy a shard that is in no bucket, or over "
+                                    "5 GiB; writing the blocks afresh");
+    return false;
+  }
+
+  void discard(std::string_view name) override { folder_.remove(name); }
+  void persist() override {}
+  void hand_over() noexcept override { keep_ = true; }
+  void stage(std::string_view /*manifest*/, bool /*read_back*/) override { refuse_leading(); }
+  void commit(bool /*replace*/) override { refuse_leading(); }
+
+protected:
+  [[nodiscard]] const Folder& folder() const { return folder_; }
+
+private:
+  [[noreturn]] static void refuse_leading() { refuse("only rank 0 commits"); }
+
+  void claim(std::string_view name) {
+    const std::lock_guard lock(mutex_);
+    made_.emplace_back(name);
+  }
+
+  Folder folder_;
+  std::string id_;
+  bool keep_ = false;
+  std::mutex mutex_;
+  std::vector<std::string> made_;
+};
+
+class Lead final : public Contribution {
+public:
+  Lead(const Folder& folder, Call call) : Contribution(folder, new_id()), call_(std::move(call)) {
+    hand_over(); // it removes its objects by their ID, with those of the other ranks
+  }
+  Lead(const Lead&) = delete;
+  Lead& operator=(const Lead&) = delete;
+  ~Lead() override {
+    heartbeat_.reset();
+    if (is_marked_ && !may_be_committed_) tidying(folder().context(), [&] { undo(); });
+  }
+
+  void start(bool overwrite) {
+    const std::vector<Entry> entries = folder().list();
+    const bool taken = std::ranges::count(entries, format::manifest_name, &Entry::name) > 0;
+    if (taken && !overwrite) refuse_taken("there is a checkpoint already");
+    if (taken) note_replaced();
+    const Marker running{Marker::State::running, folder().client().settings().lease};
+    is_marked_ = true;
+    folder().put(marker_of(id()), bytes_of(running.encode()));
+    check_conditions(running);
+    heartbeat_.emplace(folder(), running.lease / heartbeats_per_lease,
+                       [this, running](const Folder& own) { update_marker(own, id(), running); });
+    Collection abandoned{.spared = {call_.job_id}};
+    clear_abandoned(folder(), entries, abandoned);
+  }
+
+  void stage(std::string_view manifest, bool read_back) override {
+    manifest_ = manifest;
+    read_back_ = read_back;
+    objects_ = objects_of(format::decode_manifest(manifest));
+  }
+
+  void commit(bool replace) override {
+    heartbeat_.reset();
+    std::optional<std::string> etag;
+    for (unsigned tries = 1; !(etag = try_to_commit(replace)); ++tries) {
+      if (!replace || tries == most_tries)
+        refuse_taken("another save has just put a checkpoint there");
+    }
+    // The marker is still there, so not even a later commit has taken these objects away.
+    const Folder steady = folder().with(Patience::Kind::steady);
+    std::optional<std::vector<Entry>> entries;
+    tidying(folder().context(), [&] { entries = steady.list(); });
+    if (entries) check_objects(*entries);
+    if (read_back_) check_manifest(steady, *etag);
+    tidying(folder().context(), [&] {
+      steady.remove(marker_of(id()));
+      if (!entries) return;
+      std::erase_if(*entries, [&](const Entry& entry) { return entry.name == marker_of(id()); });
+      Collection abandoned{.spared = {call_.job_id, call_.serial}};
+      clear_abandoned(steady, *entries, abandoned);
+      if (replace) clear_replaced(steady, *entries, {id(), *etag}, replaced_id_);
+    });
+  }
+
+private:
+  static constexpr unsigned most_tries = 100;
+
+  [[noreturn]] void refuse_taken(std::string cause) const {
+    throw Error(Fault{.kind = ErrorKind::exists,
+                      .cause = std::move(cause),
+                      .operation = "save",
+                      .path = to_utf8(folder().path()),
+                      .advice = "Choose another path, or ask to overwrite it"});
+  }
+
+  [[noreturn]] void fail_fenced(std::string_view sign) const {
+    throw Error(Fault{.kind = ErrorKind::io,
+                      .cause = text("{}: this save was taken for abandoned, or its objects were "
+                                    "removed by something else",
+                                    sign),
+                      .operation = "commit",
+                      .path = to_utf8(folder().path()),
+                      .advice = "Save again. If this process is paused or cut off for minutes at a "
+                                "time, raise DSCHECKPOINT_S3_LEASE"});
+  }
+
+  void note_replaced() {
+    const std::string start = folder().head(format::manifest_name, 64).value_or(Head{}).start;
+    if (!start.empty() && !start.starts_with(format::manifest_opening) &&
+        sort_by_save(folder().list()).empty()) {
+      throw Error(Fault{.kind = ErrorKind::exists,
+                        .cause = "it is another program's file",
+                        .operation = "save",
+                        .path = to_utf8(folder().path_of(format::manifest_name)),
+                        .advice = "Choose another path"});
+    }
+    try {
+      replaced_id_ = committed_id(folder());
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::usage) throw;
+    }
+  }
+
+  void check_conditions(const Marker& running) const {
+    const Client& client = folder().client();
+    if (client.settings().single_writer) {
+      return folder().context().note_fallback(
+          "DSCHECKPOINT_S3_SINGLE_WRITER is set; if two saves race, one may be lost or damaged");
+    }
+    auto& probed = per_process<Probed>();
+    std::unique_lock lock(probed.mutex);
+    if (probed.places.contains(client.place())) return;
+    lock.unlock();
+    if (!folder().honours_conditions(marker_of(id()), running.encode())) {
+      throw Error(Fault{.cause =
+                            "the server does not honour conditional writes, so two saves could "
+                            "both report success and destroy each other",
+                        .operation = "PutObject",
+                        .path = to_utf8(folder().path()),
+                        .advice = "If only one job at a time writes there, set "
+                                  "DSCHECKPOINT_S3_SINGLE_WRITER=1"});
+    }
+    lock.lock();
+    probed.places.insert(client.place());
+  }
+
+  void check_objects(const std::vector<Entry>& entries) const {
+    for (const auto& [name, size_bytes] : objects_) {
+      const auto found = std::ranges::lower_bound(entries, name, {}, &Entry::name);
+      if (found == entries.end() || found->name != name || found->size_bytes != size_bytes) {
+        fail_fenced(text("{} is missing or has the wrong size", name));
+      }
+    }
+  }
+
+  // Only now can it be read back. The old data stays if it is wrong.
+  void check_manifest(const Folder& steady, const std::string& etag) const {
+    const std::optional<Head> found = steady.head(format::manifest_name, manifest_.size() + 1);
+    if (!found || found->etag != etag || found->start == manifest_) return;
+    throw Error(Fault{.kind = ErrorKind::damaged,
+                      .cause = "the server has stored other bytes than it was sent",
+                      .operation = "verify",
+                      .path = to_utf8(folder().path_of(format::manifest_name)),
+                      .advice = "Save again, to an endpoint with TLS"});
+  }
+
+  // Returns the manifest's ETag, or none if another commit was first.
+  std::optional<std::string> try_to_commit(bool replace) {
+    const std::string expected =
+        replace ? folder().head(format::manifest_name).value_or(Head{}).etag : "";
+    const Marker committing{Marker::State::committing, folder().client().settings().lease,
+                            expected};
+    if (!update_marker(folder(), id(), committing)) fail_fenced("its marker is dead or gone");
+    // Some servers take If-Match on a missing key, and so let a heartbeat bring a marker back.
+    check_objects(folder().list());
+    may_be_committed_ = true;
+    const Folder steady = folder().with(Patience::Kind::steady);
+    std::optional<std::string> etag =
+        amending([&] { return steady.put_if(format::manifest_name, manifest_, expected); },
+                 [](Fault& fault) {
+                   fault.advice += ". The commit may have happened: the path holds the old "
+                                   "checkpoint or the new one, whole";
+                 });
+    may_be_committed_ = etag.has_value();
+    return etag;
+  }
+
+  // Other ranks may still be writing, and data without a marker would pass for a lost checkpoint.
+  void undo() const {
+    const Folder clearing = folder().with(Patience::Kind::clearing);
+    clearing.put(marker_of(id()), bytes_of(Marker().encode()));
+    remove_data(clearing, sort_by_save(clearing.list())[id()]);
+    if (call_.size == 1) clearing.remove(marker_of(id()));
+  }
+
+  Call call_;
+  bool is_marked_ = false;
+  bool read_back_ = false;
+  bool may_be_committed_ = false;
+  std::string replaced_id_;
+  std::string manifest_;
+  std::map<std::string, std::uint64_t> objects_; // their sizes by name
+  std::optional<Heartbeat> heartbeat_;
+};
+
+} // namespace
+
+std::unique_ptr<Transaction> begin_transaction(const Folder& folder, const Call& call,
+                                               bool overwrite) {
+  auto lead = std::make_unique<Lead>(folder, call);
+  lead->start(overwrite);
+  return lead;
+}
+
+std::unique_ptr<Transaction> join_transaction(const Folder& folder, std::string id) {
+  return std::make_unique<Contribution>(folder, std::move(id));
+}
+
+} // namespace dscheckpoint::store::s3

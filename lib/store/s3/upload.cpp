@@ -1,0 +1,194 @@
+#include "store/s3/upload.hpp"
+
+#include "base/failure.hpp"
+#include "base/numbers.hpp"
+#include "store/store.hpp"
+
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <future>
+
+namespace dscheckpoint::store::s3 {
+namespace {
+
+constexpr std::uint64_t usual_part_bytes = 8 << 20;
+constexpr std::uint64_t most_parts = 10'000;
+constexpr std::uint64_t most_flying_bytes = 128 << 20;
+
+// The parts in flight of all uploads of one operation, and their buffers.
+class Flight {
+public:
+  [[nodiscard]] bool is_full() {
+    const std::lock_guard lock(mutex_);
+    return flying_bytes_ >= most_flying_bytes;
+  }
+
+  bool try_to_enter(std::uint64_t size_bytes) {
+    std::unique_lock lock(mutex_);
+    const auto has_room = [&] { return flying_bytes_ < most_flying_bytes; };
+    if (!one_landed_.wait_for(lock, aio::report_interval, has_room)) return false;
+    flying_bytes_ += size_bytes;
+    return true;
+  }
+
+  void leave(aio::Buffer buffer) {
+    const std::lock_guard lock(mutex_);
+    flying_bytes_ -= buffer.size();
+    one_landed_.notify_all();
+    if (spare_.size() < 2) spare_.push_back(std::move(buffer));
+  }
+
+  aio::Buffer take_buffer(std::uint64_t size_bytes) {
+    const std::lock_guard lock(mutex_);
+    if (spare_.empty() || spare_.back().size() != size_bytes) return aio::Buffer(size_bytes);
+    aio::Buffer buffer = std::move(spare_.back());
+    spare_.pop_back();
+    return buffer;
+  }
+
+private:
+  std::mutex mutex_;
+  std::condition_variable one_landed_;
+  std::uint64_t flying_bytes_ = 0;
+  std::vector<aio::Buffer> spare_;
+};
+
+class Upload final : public ObjectWriter {
+public:
+  Upload(const Folder& folder, std::string_view name, WriteHints hints)
+      : folder_(folder), name_(name), note_(name_ + std::string(upload_suffix)),
+        hints_(std::move(hints)), flight_(folder.context().kept<Flight>("s3 parts")),
+        part_bytes_(
+            std::max(usual_part_bytes, round_up(divide_up(hints_.most_bytes, most_parts)))) {}
+  Upload(const Upload&) = delete;
+  Upload& operator=(const Upload&) = delete;
+
+  ~Upload() override {
+    stop_ = true;
+    flying_.clear();
+    if (id_.empty()) return;
+    tidying(folder_.context(), [&] {
+      const Folder folder = folder_.with(Patience::Kind::clearing);
+      folder.abort_upload(name_, id_);
+      folder.remove(note_);
+    });
+  }
+
+  std::uint64_t append(std::span<const std::byte> bytes, const OnPlaced& on_placed) override {
+    const std::lock_guard lock(mutex_);
+    const std::uint64_t offset = end_;
+    on_placed(offset);
+    keeping_failure([&] {
+      folder_.context().pace(bytes.size());
+      while (!bytes.empty()) {
+        if (filled_bytes_ == part_bytes_) send_part();
+        if (part_.size() == 0) part_ = flight_.take_buffer(part_bytes_);
+        const std::size_t size = std::min(bytes.size(), part_bytes_ - filled_bytes_);
+        std::memcpy(part_.data() + filled_bytes_, bytes.data(), size);
+        filled_bytes_ += size;
+        end_ += size;
+        bytes = bytes.subspan(size);
+      }
+    });
+    return offset;
+  }
+
+  void finish() override {
+    keeping_failure([&] {
+      if (id_.empty()) return folder_.put(name_, part_.bytes().first(filled_bytes_));
+      send_part();
+      while (!flying_.empty()) collect(aio::report_interval);
+      folder_.complete_upload(name_, id_, parts_, end_);
+      id_.clear();
+      tidying(folder_.context(), [&] { folder_.with(Patience::Kind::steady).remove(note_); });
+    });
+    part_ = {};
+  }
+
+  [[nodiscard]] bool has_backlog() const override { return flight_.is_full(); }
+
+private:
+  // An object with a gap must never be finished.
+  void keeping_failure(const std::function<void()>& work) {
+    if (failure_) std::rethrow_exception(failure_);
+    try {
+      work();
+    } catch (...) {
+      failure_ = std::current_exception();
+      throw;
+    }
+  }
+
+  // Takes the parts that have landed, in order, and throws the failure of one.
+  void collect(Clock::duration longest) {
+    while (!flying_.empty() && flying_.front().wait_for(longest) == std::future_status::ready) {
+      parts_ += flying_.front().get();
+      flying_.pop_front();
+    }
+    folder_.context().poll();
+  }
+
+  void send_part() {
+    check_limit("the number of an upload's parts", ++part_count_, most_parts);
+    if (id_.empty()) {
+      id_ = folder_.begin_upload(name_);
+      folder_.put(note_, bytes_of(id_));
+    }
+    do {
+      collect({});
+    } while (!flight_.try_to_enter(part_.size()));
+    const auto land = [&flight = flight_](aio::Buffer* buffer) {
+      flight.leave(std::move(*std::unique_ptr<aio::Buffer>(buffer)));
+    };
+    std::unique_ptr<aio::Buffer, decltype(land)> part(new aio::Buffer(std::move(part_)), land);
+    const std::size_t size = std::exchange(filled_bytes_, 0);
+    part_ = {};
+    flying_.push_back(std::async(
+        std::launch::async,
+        [this, number = part_count_, offset = end_ - size, size](auto held) {
+          const auto landing = std::move(held);
+          return put_part(number, offset, landing->bytes().first(size));
+        },
+        std::move(part)));
+  }
+
+  std::string put_part(std::size_t number, std::uint64_t offset, std::span<const std::byte> bytes) {
+    try {
+      return folder_.with(Patience{.stop = &stop_}).put_part(name_, id_, number, bytes);
+    } catch (const Error& error) {
+      Fault fault = error.fault();
+      fault.offset = offset;
+      fault.bytes_expected = bytes.size();
+      if (hints_.on_failure && !stop_) hints_.on_failure(fault);
+      throw Error(std::move(fault));
+    }
+  }
+
+  Folder folder_;
+  std::string name_;
+  std::string note_;
+  WriteHints hints_;
+  Flight& flight_;
+  std::uint64_t part_bytes_;
+  std::atomic<bool> stop_{false};
+
+  std::mutex mutex_; // for the rest, during appends
+  std::string id_;   // of the multipart upload, while it is open
+  aio::Buffer part_;
+  std::uint64_t filled_bytes_ = 0;
+  std::uint64_t end_ = 0;
+  std::size_t part_count_ = 0;
+  std::deque<std::future<std::string>> flying_;
+  std::string parts_;
+  std::exception_ptr failure_;
+};
+
+} // namespace
+
+std::shared_ptr<ObjectWriter> begin_upload(const Folder& folder, std::string_view name,
+                                           WriteHints hints) {
+  return std::make_shared<Upload>(folder, name, std::move(hints));
+}
+
+} // namespace dscheckpoint::store::s3
