@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 
-collect_ignore = ["filesystems"]  # it needs the namespaces of its own stage in run.sh
+collect_ignore = ["buckets", "filesystems"]  # they need the namespaces of their stages in run.sh
 
 
 def pytest_configure(config):

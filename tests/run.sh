@@ -2,8 +2,8 @@
 # Installs what is missing, builds, and runs the tests.
 #
 #   tests/run.sh            the release and Python suites
-#   tests/run.sh STAGE...   only those: release pytest dev filesystems asan fuzz tsan windows
-#                           arm slow windows_slow
+#   tests/run.sh STAGE...   only those: release pytest dev filesystems buckets asan fuzz tsan
+#                           windows arm slow windows_slow
 #
 # docs/testing.md describes the stages and the settings.
 set -euo pipefail
@@ -67,8 +67,19 @@ stage_filesystems() {
   install_packages btrfs-progs e2fsprogs exfat-fuse exfatprogs fuse3 iproute2 mount ntfs-3g \
     openssh-sftp-server rclone socat sshfs util-linux xfsprogs
   build_release
-  with_release timeout --foreground -s KILL 1800 tests/filesystems/isolated.sh \
+  with_release timeout --foreground -s KILL 1800 tests/scripts/isolated.sh \
     python -m pytest -q -rs -n "$jobs" tests/filesystems
+}
+
+stage_buckets() {
+  install_packages iproute2 openssl util-linux
+  use_servers || return 0
+  build_release
+  # There is no network inside.
+  with_release env -C tests python -c \
+    'from cli.test_models import download; download("openai-community/gpt2")' || echo 'No GPT-2'
+  HF_HUB_OFFLINE=1 with_release timeout --foreground -s KILL 1800 tests/scripts/isolated.sh \
+    python -m pytest -q -rs -n "$jobs" tests/buckets
 }
 
 stage_asan() {

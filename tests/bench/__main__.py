@@ -4,12 +4,23 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from . import adapters, auditing, foreign, loaders, parity, ranks, storage, suites, trainer
+from . import adapters, auditing, buckets, foreign, loaders, parity, ranks, storage, suites, trainer
 from .suites import OURS
 
 SUITES = {
     name: suite
-    for module in (suites, loaders, storage, parity, auditing, foreign, ranks, adapters, trainer)
+    for module in (
+        suites,
+        loaders,
+        storage,
+        parity,
+        auditing,
+        foreign,
+        ranks,
+        adapters,
+        trainer,
+        buckets,
+    )
     for name, suite in module.SUITES.items()
 }
 
@@ -41,7 +52,7 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {min(unknown)}")
-    for name in arguments.suites or SUITES:
+    for name in arguments.suites or [name for name in SUITES if name != "buckets"]:
         with tempfile.TemporaryDirectory(dir=arguments.dir) as folder:
             rates = SUITES[name](Path(folder), arguments.rounds)
         if rates and arguments.chart:

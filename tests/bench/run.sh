@@ -15,4 +15,12 @@ configure_release
 build release dscheckpoint_cli _native
 export AWS_EC2_METADATA_DISABLED=true # some peers import cloud SDKs, though all files are local
 export DSCHECKPOINT_CLI=$builds/release/dscheckpoint
-PYTHONPATH=$builds/release/python:tests python -m bench "$@"
+export PYTHONPATH=$builds/release/python:tests
+launcher=()
+if [[ " $* " == *" buckets "* ]]; then # its server and its clients get no network but loopback
+  install_packages iproute2 util-linux
+  use_servers
+  python -c 'from bench import data; data.published(data.WEIGHT_MODELS[0])'
+  launcher=(env HF_HUB_OFFLINE=1 tests/scripts/isolated.sh)
+fi
+"${launcher[@]}" python -m bench "$@"

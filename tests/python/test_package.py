@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -121,6 +122,9 @@ def install_and_use(python, pip_install, *arguments, **variables):
     run(*pip_install, *arguments, **variables)
     run(python, "-c", USE)
     run(python, CHECK_WHEEL, PATH=str(python.parent))
+    assert_carries_curl(
+        [python, "-c", "import dscheckpoint; dscheckpoint.load('s3://a/b')"], "venv"
+    )
     assert_self_contained(Path("venv"))
 
 
@@ -133,6 +137,25 @@ def assert_self_contained(installation):
         for name, *found in map(str.split, lines):
             if not SYSTEM_LIBRARY.match(Path(name).name):
                 assert Path(found[1]).resolve().is_relative_to(installation.resolve()), lines
+
+
+def assert_carries_curl(command, installation):
+    """The command loads libcurl and its TLS from the installation, and then meets a closed port."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        settings = {
+            "ENDPOINT_URL_S3": f"https://127.0.0.1:{closed.getsockname()[1]}",
+            "ACCESS_KEY_ID": "none",
+            "SECRET_ACCESS_KEY": "none",
+            "MAX_ATTEMPTS": "1",
+        }
+        variables = {f"AWS_{name}": value for name, value in settings.items()}
+        result = attempt(*command, LD_DEBUG="libs", no_proxy="*", **variables)
+    assert "Failed to connect" in result.stdout + result.stderr
+    loaded = re.findall(r"calling init: (\S*/lib(?:curl|gnutls|nghttp2)\.so\S*)", result.stderr)
+    own = Path(installation).resolve()
+    assert any("libcurl" in each for each in loaded)
+    assert all(Path(each).resolve().is_relative_to(own) for each in loaded), loaded
 
 
 def test_the_wheel_installs_without_a_compiler_and_works_without_torch(wheel):
@@ -153,6 +176,7 @@ def test_the_wheel_finds_its_libraries_in_pips_other_layouts(wheel, layout):
     (program,) = installation.glob("**/bin/dscheckpoint")
     (package,) = installation.glob("**/dscheckpoint/py.typed")
     assert_self_contained(program.parents[1])
+    assert_carries_curl([program, "verify", "s3://a/b"], installation)
     run(sys.executable, CHECK_WHEEL, program, PYTHONPATH=str(package.parents[1]))
 
 

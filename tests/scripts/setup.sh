@@ -51,6 +51,18 @@ use_python() {
   [[ $PATH == "$venv/bin:"* ]] || export PATH=$venv/bin:$PATH
 }
 
+# Puts S3 servers from conda-forge on PATH. Fails only if there is no micromamba to install them.
+use_servers() {
+  local servers=${venv%/*}/servers
+  export PATH=$PATH:$servers/bin
+  ! hash minio weed garage 2>/dev/null || return 0
+  if ! command -v micromamba >/dev/null; then
+    echo "Skipped: this needs minio, weed and garage, or micromamba to install them" >&2
+    return 1
+  fi
+  micromamba create -q -y -p "$servers" -c conda-forge minio-server seaweedfs garage || exit
+}
+
 # Runs the function stage_NAME for each NAME, and says how long it took.
 run_stages() {
   local name started

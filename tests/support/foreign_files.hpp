@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/text.hpp"
+#include "format/crc32.hpp"
 #include "interop/numpy/npy.hpp"
-#include "interop/zip/crc32.hpp"
 #include "interop/zip/zip.hpp"
 
 namespace dscheckpoint::testing {
@@ -17,7 +17,7 @@ inline std::string zip_file(const NamedBytes& contents) {
     entries.push_back({.name = name,
                        .header_offset = file.size(),
                        .size_bytes = bytes.size(),
-                       .crc = zip::crc_share(bytes_of(bytes), 0)});
+                       .crc = format::crc_share(bytes_of(bytes), 0)});
     file += zip::encode_local_header(entries.back()) + bytes;
   }
   return file + zip::encode_directory(entries, file.size());

@@ -6,10 +6,10 @@ set -euo pipefail
 isolate=(unshare --mount --net --pid --mount-proc --fork --kill-child)
 
 if ((EUID != 0)); then
-  echo "Skipped every test on real file systems: mounting them needs root"
+  echo "Skipped this stage: its namespaces need root"
 elif ! refusal=$("${isolate[@]}" true 2>&1); then
   command -v unshare >/dev/null # a missing program is an error, not a reason to skip
-  echo "Skipped every test on real file systems: namespaces are not allowed here ($refusal)"
+  echo "Skipped this stage: namespaces are not allowed here ($refusal)"
 else
   exec "${isolate[@]}" sh -c 'ip link set lo up && exec "$@"' sh "$@"
 fi

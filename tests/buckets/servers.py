@@ -1,0 +1,151 @@
+"""Real S3 servers on loopback. The network namespace is the stage's own, so any port is free."""
+
+import os
+import socket
+import subprocess
+import uuid
+
+import boto3
+import botocore.config
+import botocore.exceptions
+
+from python.support import wait_until
+
+KEY_ID, SECRET = "GK" + 24 * "1", 32 * "5e"
+GARAGE = """
+metadata_dir = "{folder}/meta"
+data_dir = "{folder}/data"
+db_engine = "sqlite"
+replication_factor = 1
+rpc_bind_addr = "127.0.0.1:{rpc_port}"
+rpc_public_addr = "127.0.0.1:{rpc_port}"
+rpc_secret = "{secret}"
+[s3_api]
+s3_region = "us-east-1"
+api_bind_addr = "127.0.0.1:{port}"
+"""
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Server:
+    _started = 0
+
+    def __init__(self, kind, folder):
+        assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))] == []
+        Server._started += 1
+        worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+        self.kind, self.folder, self.port = kind, folder, 2000 + 200 * worker + 10 * Server._started
+        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.client = self.client_of("s3")
+        self.start()
+        if kind == "garage":
+            node = self._garage("node", "id", "-q").partition("@")[0]
+            self._garage("layout", "assign", "-z", "here", "-c", "1G", node)
+            self._garage("layout", "apply", "--version", "1")
+            self._garage("key", "import", "--yes", KEY_ID, SECRET)
+            self._garage("key", "allow", "--create-bucket", KEY_ID)
+        self.bucket = "checkpoints"
+        wait_until(self._is_ready)
+
+    def client_of(self, service):
+        settings = botocore.config.Config(
+            retries={"total_max_attempts": 1}, request_checksum_calculation="when_required"
+        )
+        session = boto3.Session(KEY_ID, SECRET, region_name="us-east-1")
+        return session.client(service, endpoint_url=self.endpoint, config=settings)
+
+    def _garage(self, *arguments):
+        command = ["garage", "-c", self.folder / "garage.toml", *arguments]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+    def _command(self):
+        folder, port = self.folder, self.port
+        if self.kind == "minio":
+            return ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", folder / "data"]
+        if self.kind == "garage":
+            settings = GARAGE.format(folder=folder, port=port, rpc_port=port + 1, secret=SECRET)
+            (folder / "garage.toml").write_text(settings)
+            return ["garage", "-c", folder / "garage.toml", "server"]
+        parts = enumerate(("s3", "master", "volume", "filer"))
+        flags = "-ip=127.0.0.1 -s3 -s3.port.iceberg=0 -master.telemetry=false -volume.max=100"
+        ports = [f"-{name}.port={port + index}" for index, name in parts]
+        return ["weed", "server", f"-dir={folder}", "-master.raftHashicorp", *flags.split(), *ports]
+
+    def start(self):
+        settings = {
+            "HOME": str(self.folder),
+            "PATH": os.environ["PATH"],
+            "MINIO_ROOT_USER": KEY_ID,
+            "MINIO_ROOT_PASSWORD": SECRET,
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+            "MINIO_DOMAIN": "localhost",
+            "AWS_ACCESS_KEY_ID": KEY_ID,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        with open(self.folder / "log", "ab") as log:
+            self._process = subprocess.Popen(self._command(), env=settings, stdout=log, stderr=log)
+        wait_until(lambda: is_listening(self.port) or self._process.poll() is not None)
+        assert self._process.poll() is None, (self.folder / "log").read_text()[-3000:]
+
+    def _is_ready(self):
+        try:
+            if not self.client.list_buckets()["Buckets"]:
+                self.client.create_bucket(Bucket=self.bucket)
+            self.put("ready", bytes(100_000))
+            self.get("ready")  # SeaweedFS takes a while to find its first volume
+        except botocore.exceptions.ClientError:
+            return False
+        return True
+
+    def restart(self):
+        self.start()
+        wait_until(self._is_ready)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def new_url(self):
+        return f"s3://{self.bucket}/{uuid.uuid4().hex[:8]}"
+
+    def variables(self):
+        return {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ACCESS_KEY_ID": KEY_ID,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+        }
+
+    def _at(self, url):
+        return {"Bucket": self.bucket, "Key": url.removeprefix(f"s3://{self.bucket}/")}
+
+    def put(self, url, content):
+        self.client.put_object(**self._at(url), Body=content)
+
+    def get(self, url):
+        return self.client.get_object(**self._at(url))["Body"].read()
+
+    def names(self, url):
+        """Of all objects below it."""
+        prefix = self._at(url)["Key"] + "/"
+        pages = self.client.get_paginator("list_objects_v2").paginate(
+            Bucket=self.bucket, Prefix=prefix
+        )
+        return sorted(each["Key"][len(prefix) :] for each in pages.search("Contents") if each)
+
+    def uploads(self, url):
+        """The open ones of one key."""
+        found = self.client.list_multipart_uploads(Bucket=self.bucket, Prefix=self._at(url)["Key"])
+        return found.get("Uploads", [])
+
+    def flip(self, url):
+        """A bit in the middle of the checkpoint's first shard."""
+        shard = next(f"{url}/{name}" for name in self.names(url) if name.endswith(".shard"))
+        content = bytearray(self.get(shard))
+        content[len(content) // 2] ^= 1
+        self.put(shard, bytes(content))

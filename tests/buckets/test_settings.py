@@ -1,0 +1,144 @@
+"""Endpoints, profiles and credentials."""
+
+import datetime
+import json
+import ssl
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import dscheckpoint
+from dscheckpoint import StorageError, UsageError
+
+from .proxy import Proxy
+from .servers import KEY_ID, SECRET
+from .support import TWO_PARTS, generation, number_at
+
+
+@pytest.fixture
+def no_keys(server, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+
+
+def test_a_profile_gives_the_keys_the_endpoint_and_the_style(url, proxy, no_keys, monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    host = f"localhost:{proxy.server_port}"
+    config = f"""
+[default]
+region = elsewhere
+; ours
+[profile lab]
+s3 =
+  addressing_style = virtual
+services=own
+[services own]
+s3 =
+\tendpoint_url = http://{host}/
+"""
+    Path("config").write_text(config, newline="\r\n")
+    keys = f"[lab]\nAWS_ACCESS_KEY_ID={KEY_ID}\naws_secret_access_key = {SECRET} "
+    Path("credentials").write_text(keys, encoding="utf-8-sig")
+    dscheckpoint.save(generation(1), url)
+    assert number_at(url) == 1
+    assert {each.headers["Host"] for each in proxy.seen} == {f"checkpoints.{host}"}
+    monkeypatch.setenv("AWS_PROFILE", "absent")
+    with pytest.raises(UsageError, match="no AWS profile 'absent'"):
+        dscheckpoint.load(url)
+
+
+def issue_credentials(server, seconds):
+    """Returns their token. Each run of the process adds a line to `runs`."""
+    role = {"RoleArn": "arn:aws:iam::1:role/any", "RoleSessionName": "test"}
+    issued = server.client_of("sts").assume_role(**role)["Credentials"]
+    zone = datetime.timezone(datetime.timedelta(hours=-7))
+    end = datetime.datetime.now(zone) + datetime.timedelta(seconds=seconds)
+    Path("issued").write_text(json.dumps(issued | {"Version": 1, "Expiration": end.isoformat()}))
+    Path("config").write_text(
+        f"[default]\ncredential_process = echo >>runs; cat {Path('issued').absolute()}"
+    )
+    return issued["SessionToken"]
+
+
+def test_a_credential_process_is_run_again_before_expiry_and_after_a_refusal(
+    server, url, proxy, no_keys
+):
+    issue_credentials(server, 3)
+    dscheckpoint.save(generation(1), url)
+    token = issue_credentials(server, 3600)
+    time.sleep(2.1)
+    assert number_at(url) == 1 and proxy.seen[-1].headers["x-amz-security-token"] == token
+    runs = Path("runs").read_text()
+    newer = issue_credentials(server, 3600)
+    assert number_at(url) == 1 and Path("runs").read_text() == runs
+
+    proxy.expect(lambda seen: seen.headers["x-amz-security-token"] == token and "expired token")
+    assert number_at(url) == 1 and Path("runs").read_text() == runs + "\n"
+    proxy.expect(lambda _: "expired token")
+    with pytest.raises(StorageError, match="Renew the credentials") as caught:
+        dscheckpoint.load(url)
+    assert newer not in str(caught.value)
+
+
+@pytest.mark.parametrize("command", [f"echo {SECRET}", f"false {SECRET}"])
+def test_a_broken_credential_process_is_named_and_not_shown(url, no_keys, command):
+    Path("config").write_text(f"[default]\ncredential_process = {command}")
+    with pytest.raises(StorageError, match="the credential process") as caught:
+        dscheckpoint.load(url)
+    assert SECRET not in str(caught.value)
+
+
+def test_python_takes_botocores_chain_where_the_program_finds_nothing(
+    url, no_keys, cli, monkeypatch
+):
+    Path("boto").write_text(
+        f"[Credentials]\naws_access_key_id={KEY_ID}\naws_secret_access_key={SECRET}"
+    )
+    monkeypatch.setenv("BOTO_CONFIG", str(Path("boto").absolute()))
+    dscheckpoint.save(generation(1), url)
+    assert number_at(url) == 1
+    assert "no AWS credentials" in cli("inspect", url, exit_code=2)["error"]["cause"]
+
+
+def test_wrong_settings_are_named_without_a_secret(server, url, monkeypatch):
+    with pytest.raises(FileNotFoundError, match="HTTP 404 NoSuchBucket"):
+        dscheckpoint.Manager("s3://absent/run").restore_latest()
+    for name, value, words in [
+        ("AWS_SECRET_ACCESS_KEY", "a secret", r"403 SignatureDoesNotMatch.*request ID \w+"),
+        ("AWS_SESSION_TOKEN", "a secret\r\nRange: x", "line break"),
+        ("AWS_ENDPOINT_URL", "http://a:a secret@127.0.0.1", "no user"),
+        ("DSCHECKPOINT_S3_LEASE", "soon", "must be a number"),
+    ]:
+        monkeypatch.setenv(name, value)
+        with pytest.raises(dscheckpoint.Error, match=words) as caught:
+            dscheckpoint.save(1, url)
+        assert "a secret" not in str(caught.value)
+
+
+def test_the_buckets_region_is_learnt(url, proxy):
+    proxy.expect(lambda seen: "/far-1/" not in seen.headers["Authorization"] and "moved")
+    dscheckpoint.save(generation(1), url)
+    assert ["/far-1/" in each.headers["Authorization"] for each in proxy.seen].count(False) == 1
+
+
+def tls_for_loopback():
+    """Its certificate is in `certificate`."""
+    request = "req -x509 -newkey rsa:2048 -nodes -keyout key -out certificate -subj /CN=test"
+    command = ["openssl", *request.split(), "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(command, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("certificate", "key")
+    return tls
+
+
+def test_tls_checks_the_certificate(server, url, monkeypatch):
+    with Proxy(server.port, tls_for_loopback()) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        with pytest.raises(StorageError, match="certificate.*set AWS_CA_BUNDLE"):
+            dscheckpoint.save(1, url)
+        monkeypatch.setenv("AWS_CA_BUNDLE", "certificate")
+        dscheckpoint.save(generation(1, TWO_PARTS), url)
+        assert number_at(url) == 1
