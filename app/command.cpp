@@ -10,6 +10,7 @@ std::span<const CommandEntry> all_commands() {
       {"save", "Save model files or folders as a checkpoint", save_command},
       {"load", "Write a checkpoint back to a folder or to one file of tensors", load_command},
       {"verify", "Check every byte of checkpoints, ours or other programs'", verify_command},
+      {"copy", "Copy a checkpoint or a run between folders and buckets, checking it", copy_command},
       {"repair", "Rebuild a damaged checkpoint from its parity or another copy", repair_command},
       {"inspect", "List a checkpoint's tensors, files and shards", inspect_command},
       {"diff", "Compare the tensors of two checkpoints", diff_command},

@@ -33,6 +33,7 @@ std::span<const CommandEntry> all_commands();
 std::unique_ptr<Command> save_command();
 std::unique_ptr<Command> load_command();
 std::unique_ptr<Command> verify_command();
+std::unique_ptr<Command> copy_command();
 std::unique_ptr<Command> repair_command();
 std::unique_ptr<Command> inspect_command();
 std::unique_ptr<Command> diff_command();

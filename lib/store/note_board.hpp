@@ -13,6 +13,8 @@ struct Call {
   std::chrono::milliseconds timeout{};
   std::string job_id;
   std::uint64_t serial = 0;
+  bool resumes =
+      false; // it may clone what abandoned saves have left, so they stay until the commit
 };
 
 inline constexpr unsigned heartbeats_per_timeout = 8;

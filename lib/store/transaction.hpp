@@ -31,7 +31,8 @@ public:
   virtual void discard(std::string_view name) = 0; // one that the manifest will not name after all
 
   // A transaction that has joined another ends with these two. After the second, only rank 0 can
-  // tell whether the objects are needed, so they are left to it.
+  // tell whether the objects are needed, so they are left to it. In one that has begun alone, the
+  // second leaves them as an abandoned save, for another to resume.
   virtual void persist() = 0;
   virtual void hand_over() noexcept = 0;
 

@@ -119,6 +119,29 @@ def test_any_failed_request_of_a_rotation(
         assert len(server.names(place)) == 3, server.names(place)
 
 
+def test_a_copy_that_fails_at_any_request_resumes(server, url, proxy, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    dscheckpoint.save(generation(1, 3 * MIB), "original", shard_size="1M")
+    reused = set()
+    for place, outcome in sweep(
+        proxy, "500", True, lambda n: f"{url}/{n}", lambda to: dscheckpoint.copy("original", to)
+    ):
+        if isinstance(outcome, Exception):
+            reused.add(dscheckpoint.copy("original", place).reused_bytes // MIB)
+        assert number_at(place) == 1
+    assert reused == {0, 1, 2, 3}
+
+
+def test_a_run_whose_folder_is_lost_resumes_from_its_copy(url):
+    with dscheckpoint.Manager("run") as run:
+        for step in (1, 2):
+            run.save(step, step, sealed={"step.txt": str(step)})
+            assert dscheckpoint.copy("run", url).present_count == step - 1
+    dscheckpoint.copy(url, "elsewhere")
+    assert dscheckpoint.Manager("elsewhere").restore_latest() == (2, 2)
+    assert Path("elsewhere/step-00000002/step.txt").read_text() == "2"
+
+
 def test_any_failed_request_of_a_repair(server, url, proxy, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
 

@@ -1,6 +1,8 @@
 """Every operation, on real servers."""
 
+import itertools
 import os
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -36,6 +38,11 @@ def test_gpt2_goes_to_a_bucket_and_back(url, cli):
         cli("save", gpt2, url)["stored_bytes"] < 0.9 * (gpt2 / "model.safetensors").stat().st_size
     )
     cli("load", url, "back")
+    assert tree("back") == tree(gpt2)
+    shutil.rmtree("back")
+    for source, destination in itertools.pairwise([url, "a", f"{url}-again", "b"]):
+        cli("copy", source, destination)
+    cli("load", "b", "back")
     assert tree("back") == tree(gpt2)
 
 

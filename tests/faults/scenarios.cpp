@@ -1,6 +1,7 @@
 #include "faults/scenarios.hpp"
 
 #include "aio/forwarding_os.hpp"
+#include "dscheckpoint/copy.hpp"
 #include "faults/simulated_disk.hpp"
 #include "format/galois.hpp"
 #include "interop/foreign.hpp"
@@ -131,6 +132,19 @@ Scenario saving_incrementally() {
     return destination(place);
   };
   return scenario;
+}
+
+// Over the old generation, whose objects have the same sizes and so are looked at for reuse.
+Scenario copying() {
+  const auto disk = std::make_shared<SimulatedDisk>();
+  save(model(old_generation).contents(), "checkpoint", small_save(small_io(disk), false));
+  save(model(new_generation).contents(), "original", small_save(small_io(disk), false));
+  return saving("copy", read_tree(*disk, "."), "checkpoint",
+                [](const Path& root, const Path& path, const SaveOptions& options) {
+                  const CopyOptions how{options.io, options.overwrite};
+                  return SaveResult{.statistics =
+                                        copy_checkpoints(root / "original", path, how).statistics};
+                });
 }
 
 SaveResult save_sealed(const Path&, const Path& path, const SaveOptions& options) {
@@ -381,6 +395,7 @@ std::vector<Scenario> make_scenarios() {
       saving("plane-coded save", {}, "checkpoint", save_planes<Compression::zstd>),
       saving("default save of bf16", {}, "checkpoint", save_planes<Compression::automatic>),
       saving_incrementally(),
+      copying(),
       sealing_over_sealed(),
       rotating("Manager save with rotation", model(old_generation).contents()),
       rotating("rotation of sealed files", model(old_generation).sealed_contents()),

@@ -13,7 +13,7 @@ LAYERS = [
     {"interop"},
     {"checkpoint/run"},
     {"checkpoint/background"},
-    {"checkpoint/distributed", "checkpoint/repair"},
+    {"checkpoint/copy", "checkpoint/distributed", "checkpoint/repair"},
     {"checkpoint/write"},
     {"checkpoint/read"},
     {"store"},

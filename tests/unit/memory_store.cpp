@@ -188,7 +188,7 @@ public:
     keep_ = true;
     bucket().erase(marker_of(place_, id_));
     for (const auto& [id, files] : store::list_saves(context_, place_)) {
-      if (id != id_ && !files.has_marker()) remove_save(place_, id);
+      if (id != id_ && !(files.has_marker() && bucket().is_running(id))) remove_save(place_, id);
     }
   }
 
@@ -231,10 +231,10 @@ public:
 
   [[nodiscard]] std::size_t joined_read_bytes() const override { return 12 << 10; }
 
-  std::unique_ptr<store::Transaction> begin(const store::Call&, bool overwrite) override {
+  std::unique_ptr<store::Transaction> begin(const store::Call& call, bool overwrite) override {
     if (!overwrite && status(format::manifest_name)) fail(ErrorKind::exists, "the place is taken");
     store::Collection abandoned;
-    collect_saves(abandoned);
+    if (!call.resumes) collect_saves(abandoned);
     return std::make_unique<MemoryTransaction>(context_, place_, store::new_id(), true);
   }
   std::unique_ptr<store::Transaction> join(const store::Call&, std::string id) override {

@@ -124,6 +124,32 @@ TEST_CASE("Any store serves a run, for one rank and for three", "[store][concurr
   at.check_file_calls();
 }
 
+TEST_CASE("Any store takes a copy and gives one, and a cancelled copy resumes",
+          "[store][concurrent]") {
+  Operations at(EACH_STORE());
+  at.options.parity = format::galois::available() ? 0.1 : 0;
+  const std::string config = random_bytes(9 * page + 1, 3);
+  at.model.contents.files.push_back(
+      {.path = "a/config", .data = at.model.keep(config), .sealed = true});
+  save(at.model.contents, at.scratch / "original", at.options);
+
+  CopyOptions stopping;
+  stopping.io.on_progress = [](const Progress& progress) {
+    if (progress.bytes_done > progress.bytes_total / 2) throw std::domain_error("stop");
+  };
+  CHECK_THROWS_AS(copy_checkpoints(at.scratch / "original", at.path, stopping), std::domain_error);
+  CHECK(!at.place->status("manifest.json"));
+  const CopyResult resumed = copy_checkpoints(at.scratch / "original", at.path, {.verify = true});
+  CHECK((resumed.reused_bytes > 0 && resumed.reused_bytes < resumed.stored_bytes));
+  CHECK(at.place->saves().size() == 1);
+  CHECK(error_of([&] { copy_checkpoints(at.scratch / "original", at.path); }).kind() ==
+        ErrorKind::exists);
+
+  CHECK(copy_checkpoints(at.path, at.scratch / "back").stored_bytes == resumed.stored_bytes);
+  check_holds(at.scratch / "back", at.model);
+  CHECK(same(read_file(at.scratch / "back" / "a" / "config"), config));
+}
+
 TEST_CASE("A cancelled operation stops, and commits nothing", "[store][concurrent]") {
   Operations at(EACH_STORE());
   const auto token = std::make_shared<CancellationToken>();

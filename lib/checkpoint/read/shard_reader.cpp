@@ -289,9 +289,7 @@ private:
     const SealedPart& part = *shard.sealed;
     const auto open = [&](bool bulk) {
       hints.bulk = bulk;
-      return as_recorded(
-          context_, stored_, store::open_sealed(context_, stored_.directory, part, hints),
-          store::sealed_path(stored_.directory, part), "sealed file", part.file_bytes);
+      return open_recorded_sealed(context_, stored_, part, hints);
     };
     if (part.size_bytes % limits::page_bytes != 0) shard.tail = open(false);
     shard.file = shard.tail && shard.table.blocks.size() == 1 ? shard.tail : open(true);
@@ -373,6 +371,14 @@ std::shared_ptr<store::Object> open_recorded(aio::Context& context, const store:
 std::vector<ShardFault> read_shards(aio::Context& context, const store::Stored& stored,
                                     const ReadPlan& plan) {
   return ShardReader(context, stored, plan).run();
+}
+
+std::shared_ptr<store::Object> open_recorded_sealed(aio::Context& context,
+                                                    const store::Stored& stored,
+                                                    const SealedPart& part,
+                                                    store::ReadHints hints) {
+  return as_recorded(context, stored, store::open_sealed(context, stored.directory, part, hints),
+                     store::sealed_path(stored.directory, part), "sealed file", part.file_bytes);
 }
 
 format::BlockTable read_table(aio::Context& context, const store::Stored& stored,

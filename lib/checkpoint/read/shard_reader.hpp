@@ -53,6 +53,9 @@ void check_not_replaced(aio::Context& context, const store::Stored& stored);
 std::shared_ptr<store::Object> open_recorded(aio::Context& context, const store::Stored& stored,
                                              const std::string& name, std::uint64_t size_bytes,
                                              store::ReadHints hints);
+std::shared_ptr<store::Object> open_recorded_sealed(aio::Context& context,
+                                                    const store::Stored& stored,
+                                                    const SealedPart& part, store::ReadHints hints);
 
 // Opens one shard and returns its checked table.
 format::BlockTable read_table(aio::Context& context, const store::Stored& stored,

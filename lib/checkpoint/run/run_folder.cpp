@@ -73,16 +73,27 @@ RunFolder::Names RunFolder::read_names(aio::Context& context) const {
   return names;
 }
 
-std::string RunFolder::claim(aio::Context& context, Names& names) const {
+std::set<std::string> RunFolder::marks(aio::Context& context, const Names& names) const {
   const std::unique_ptr<store::Store> root = store::open(context, root_);
+  std::set<std::string> ids = names.run_ids;
   // Other programs name their runs so too, and the user may remove such a folder.
-  for (const std::string& id : names.run_ids) {
+  std::erase_if(ids, [&](const std::string& id) {
     const auto status = root->status(text("{}{}", run_prefix, id));
-    if (status && status->regular && status->size_bytes == 0) return id;
-  }
-  std::string id = store::new_id();
+    return !status || !status->regular || status->size_bytes != 0;
+  });
+  return ids;
+}
+
+void RunFolder::mark(aio::Context& context, const std::string& id) const {
+  const std::unique_ptr<store::Store> root = store::open(context, root_);
   root->create(text("{}{}", run_prefix, id), {})->finish();
   root->persist();
+}
+
+std::string RunFolder::claim(aio::Context& context, Names& names) const {
+  if (const std::set<std::string> ids = marks(context, names); !ids.empty()) return *ids.begin();
+  std::string id = store::new_id();
+  mark(context, id);
   names.run_ids.insert(id);
   return id;
 }

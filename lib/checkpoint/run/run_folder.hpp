@@ -35,6 +35,8 @@ public:
   [[nodiscard]] aio::Path path_of(std::uint64_t step) const;
 
   [[nodiscard]] Names read_names(aio::Context& context) const;
+  [[nodiscard]] std::set<std::string> marks(aio::Context& context, const Names& names) const; // IDs
+  void mark(aio::Context& context, const std::string& id) const;
   // The run's id. A new one is made durable, and added to `names`.
   std::string claim(aio::Context& context, Names& names) const;
   void collect_leftovers(aio::Context& context, const Names& names,

@@ -26,7 +26,7 @@ std::string_view to_string(Backend backend);
 std::optional<Backend> parse_backend(std::string_view name);
 
 struct Progress {
-  // "save", "load", "verify"
+  // "save", "load", "verify", "copy"
   // "compare"        hashing blocks, to find those that a base or another rank has too
   // "parity"         checking a parity file
   // "survey"         finding the sound pages of a damaged shard

@@ -5,7 +5,7 @@ import importlib
 from types import ModuleType
 
 from . import _credentials, _native, _shutdown
-from ._api import load, metadata, repair, save, save_async, set_staging_limit, verify, wait
+from ._api import copy, load, metadata, repair, save, save_async, set_staging_limit, verify, wait
 from ._arrays.sharded import PerRank, Sharded
 from ._background import PendingSave
 from ._errors import (
@@ -26,6 +26,7 @@ from ._options import IoOptions
 from ._progress import set_progress
 from ._reader import Reader
 from ._results import (
+    CopyResult,
     LoadResult,
     RepairReport,
     SaveResult,
@@ -55,6 +56,7 @@ def __getattr__(name: str) -> ModuleType:
 
 __all__ = [
     "CheckpointWarning",
+    "CopyResult",
     "DamagedError",
     "Error",
     "ExistsError",
@@ -81,6 +83,7 @@ __all__ = [
     "UsageError",
     "VerifyReport",
     "check",
+    "copy",
     "load",
     "metadata",
     "register",

@@ -1,4 +1,4 @@
-"""save, load, verify, repair and save_async."""
+"""save, load, verify, repair, copy and save_async."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from typing import Any, Literal
 from . import _native
 from ._background import PendingSave, Queue, fence_all
 from ._completion import OnDone, Stopwatch, in_callback, logger
-from ._errors import Error
+from ._errors import Error, warn
 from ._group import Group, ranks_of
 from ._opening import Source, open_source, verify_source
 from ._options import (
@@ -26,7 +26,7 @@ from ._options import (
 )
 from ._paths import checked_path, locate_place
 from ._progress import showing
-from ._results import RepairReport, SaveResult, VerifyReport, repair_report
+from ._results import CopyResult, RepairReport, SaveResult, Statistics, VerifyReport, repair_report
 from ._state.decode import read_state
 from ._state.encode import Encoded
 from ._state.files import Files, list_files
@@ -253,3 +253,26 @@ def repair(
     others = [copies] if isinstance(copies, str | os.PathLike) else list(map(checked_path, copies))
     with showing():
         return repair_report(_native.repair(path, others, io_options(io)))
+
+
+def copy(
+    source: PathLike,
+    destination: PathLike,
+    overwrite: bool = False,
+    *,
+    verify: bool = False,
+    io: IoOptions | None = None,
+) -> CopyResult:
+    """Copies a checkpoint, or a run's missing steps, between folders and buckets.
+
+    Every block is checked on the way, and each checkpoint is committed as by save(). After an
+    interruption, the same call goes on from the shards that were finished.
+    """
+    for path in (source, destination):
+        _saver.settle(checked_path(path))
+    with showing():
+        fields = _native.copy(source, destination, io_options(io), bool(overwrite), bool(verify))
+    result = CopyResult(statistics=Statistics(**fields.pop("statistics")), **fields)
+    for message in result.statistics.warnings:
+        warn(message)
+    return result

@@ -57,6 +57,15 @@ class SaveResult:
         return f"<SaveResult: {self}>"
 
 
+@dataclass(frozen=True)
+class CopyResult:
+    copied_count: int  # checkpoints
+    present_count: int  # a run's steps that were there already
+    stored_bytes: int
+    reused_bytes: int  # the part that was found there, as after an interrupted copy
+    statistics: Statistics = field(repr=False)
+
+
 class LoadResult(NamedTuple):
     """What a load with strict=False gives. The names are dotted."""
 

@@ -3,6 +3,7 @@
 
 #include "audit/tensor_set.hpp"
 #include "checkpoint/read/pattern_set.hpp"
+#include "dscheckpoint/copy.hpp"
 #include "store/registry.hpp"
 
 namespace dscheckpoint::python {
@@ -126,6 +127,20 @@ nb::dict repair_checkpoint(const Path& path, const std::vector<Path>& copies,
   return out;
 }
 
+nb::dict copy_between(const Path& source, const Path& destination, const IoOptions& options,
+                      bool overwrite, bool verify) {
+  const CopyResult result = without_gil([&] {
+    return copy_checkpoints(source, destination, {interruptible(options), overwrite, verify});
+  });
+  nb::dict out;
+  out["copied_count"] = result.copied_count;
+  out["present_count"] = result.present_count;
+  out["stored_bytes"] = result.stored_bytes;
+  out["reused_bytes"] = result.reused_bytes;
+  out["statistics"] = to_python(result.statistics);
+  return out;
+}
+
 nb::list list_steps(const Path& root) {
   nb::list steps;
   for (const StepInfo& info : without_gil([&] { return list_run(root); })) {
@@ -159,6 +174,7 @@ void bind_reading(nb::module_& module) {
       .def("first_unmatched", &checkpoint::PatternSet::first_unmatched);
   module.def("verify", verify_checkpoint);
   module.def("verify_files", verify_files);
+  module.def("copy", copy_between);
   module.def("repair", repair_checkpoint);
   module.def("list_run", list_steps);
 }

@@ -37,7 +37,7 @@ FileTransaction::FileTransaction(aio::Context& context, Path directory, Call cal
   try {
     place_marker(overwrite);
     id_ = lease_.id();
-    clear_abandoned(context_, directory_, id_, {call_.job_id});
+    if (!call_.resumes) clear_abandoned(context_, directory_, id_, {call_.job_id});
   } catch (...) {
     remove_files();
     throw;

@@ -91,7 +91,7 @@ private:
 class Lead final : public Contribution {
 public:
   Lead(const Folder& folder, Call call) : Contribution(folder, new_id()), call_(std::move(call)) {
-    hand_over(); // it removes its objects by their ID, with those of the other ranks
+    Contribution::hand_over(); // it removes its objects by their ID, with those of the other ranks
   }
   Lead(const Lead&) = delete;
   Lead& operator=(const Lead&) = delete;
@@ -112,8 +112,10 @@ public:
     heartbeat_.emplace(folder(), running.lease / heartbeats_per_lease,
                        [this, running](const Folder& own) { update_marker(own, id(), running); });
     Collection abandoned{.spared = {call_.job_id}};
-    clear_abandoned(folder(), entries, abandoned);
+    if (!call_.resumes) clear_abandoned(folder(), entries, abandoned);
   }
+
+  void hand_over() noexcept override { keeps_data_ = true; }
 
   void stage(std::string_view manifest, bool read_back) override {
     manifest_ = manifest;
@@ -251,6 +253,7 @@ private:
   void undo() const {
     const Folder clearing = folder().with(Patience::Kind::clearing);
     clearing.put(marker_of(id()), bytes_of(Marker().encode()));
+    if (keeps_data_) return;
     remove_data(clearing, sort_by_save(clearing.list())[id()]);
     if (call_.size == 1) clearing.remove(marker_of(id()));
   }
@@ -258,6 +261,7 @@ private:
   Call call_;
   bool is_marked_ = false;
   bool read_back_ = false;
+  bool keeps_data_ = false;
   bool may_be_committed_ = false;
   std::string replaced_id_;
   std::string manifest_;
