@@ -344,3 +344,30 @@ def test_a_silent_server_ends_in_a_timeout_or_at_ctrl_c(
     result = subprocess.run(command, capture_output=True, text=True)
     released.set()
     assert result.returncode == 4 and "silent for 1 s" in result.stderr
+
+
+def test_a_signal_handler_may_save_during_any_request_of_a_save(server, url, proxy):
+    def interrupted(place):
+        with dscheckpoint.Manager(place, keep_last=2) as run:
+            signal.signal(signal.SIGUSR1, lambda *_: run.save(2, 2))
+            Path("process").write_text(str(os.getpid()))
+            run.save(1, 1)
+
+    for number in itertools.count():
+
+        def signal_during(seen, number=number):
+            if seen.number == number:
+                os.kill(int(Path("process").read_text()), signal.SIGUSR1)
+                time.sleep(0.15)
+
+        proxy.expect(signal_during)
+        assert exit_code(started(interrupted, f"{url}/{number}")) == 0
+        if len(proxy.seen) <= number:
+            break
+        proxy.expect(lambda _: None)
+        steps = dscheckpoint.Manager(f"{url}/{number}").steps()
+        assert sorted((each.step, each.status) for each in steps) == [
+            (1, "complete"),
+            (2, "complete"),
+        ]
+    assert number > 10

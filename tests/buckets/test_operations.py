@@ -59,6 +59,15 @@ def test_a_key_may_hold_any_character(server, url, key):
     assert len(server.names(url)) == 3 and names_in(".") == []
 
 
+def test_a_whole_bucket_may_be_a_run(server, cli):
+    server.client.create_bucket(Bucket="whole")
+    with dscheckpoint.Manager("s3://whole/", keep_last=1) as run:
+        for step in (1, 2):
+            run.save(step, step)
+    (found,) = cli("verify", "--recursive", "s3://whole")["checkpoints"]
+    assert found["path"] == "s3://whole/step-00000002"
+
+
 def test_a_part_of_a_checkpoint_is_read_by_ranges(url):
     state = {"a": noise(8 * MIB).reshape(8, -1), "b": noise(8 * MIB, 1)}
     dscheckpoint.save_async(state, url, sealed={"config.json": "{}"})

@@ -1,5 +1,6 @@
 #include "checkpoint/run/run_writer.hpp"
 
+#include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "store/manifest.hpp"
 
@@ -25,6 +26,14 @@ std::uint64_t clock_us() {
   return std::max<std::int64_t>(0, chrono::duration_cast<chrono::microseconds>(since).count());
 }
 
+// A request to a bucket looks for signals, and a signal handler may save. On the thread that holds
+// the writer's mutex, that save would wait for ever.
+void away_from_signals(aio::Context& context, const aio::Path& root,
+                       const std::function<void()>& work) {
+  if (store::is_file_path(root)) return work();
+  aio::WorkerGroup(context, "list", 0).run(1, [&](unsigned /*worker*/) { work(); });
+}
+
 } // namespace
 
 Duties RunWriter::begin_save(std::uint64_t step, std::optional<double> metric) {
@@ -41,14 +50,20 @@ Duties RunWriter::begin_save(std::uint64_t step, std::optional<double> metric) {
   return {
       .before =
           [self, save](aio::Context& context, SaveOptions& settings, const store::Spared& spared) {
-            return self->prepare(context, save, settings, spared);
+            RunRecord record;
+            away_from_signals(context, self->folder_.root(),
+                              [&] { record = self->prepare(context, save, settings, spared); });
+            return record;
           },
       .may_replace =
           [self, save] {
             const std::lock_guard held(self->mutex_);
             return save->overlapped;
           },
-      .after = [self, save](aio::Context& context) { self->rotate(context, *save); }};
+      .after =
+          [self, save](aio::Context& context) {
+            away_from_signals(context, self->folder_.root(), [&] { self->rotate(context, *save); });
+          }};
 }
 
 void RunWriter::note_damaged(std::uint64_t step) {

@@ -31,6 +31,7 @@ struct Progress {
   // "parity"         checking a parity file
   // "survey"         finding the sound pages of a damaged shard
   // "repair"         writing that shard anew
+  // "list"           looking through, or rotating, the steps of a run in a bucket
   // "resume"         waiting for the other ranks to agree on a step
   // "diff", "digest", "scan"  reading values to compare them, to hash them, or to find NaNs
   // "write", "read"  the raw transfers of the command `bench`
