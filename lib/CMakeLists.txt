@@ -33,6 +33,10 @@ target_include_directories(dscheckpoint PUBLIC
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(dscheckpoint PRIVATE ${DSCHECKPOINT_LIBRARIES} Threads::Threads)
 
+if(TARGET dscheckpoint_curl)
+  target_compile_definitions(dscheckpoint PRIVATE DSCHECKPOINT_CARRIES_CURL)
+endif()
+
 if(DSCHECKPOINT_FETCHED_SOURCES)
   set_source_files_properties(${DSCHECKPOINT_FETCHED_SOURCES} PROPERTIES
     COMPILE_DEFINITIONS "ZSTD_DISABLE_ASM;LIBURING_INTERNAL;_GNU_SOURCE" COMPILE_OPTIONS -w

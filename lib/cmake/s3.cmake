@@ -7,7 +7,11 @@ endif()
 find_path(curl_INCLUDE_DIR curl/curl.h)
 find_path(expat_INCLUDE_DIR expat.h)
 find_library(expat_LIBRARY expat)
-find_library(curl_LIBRARY libcurl.so.4)
+function(dscheckpoint_find_curl) # the shared one, also for a wheel
+  set(CMAKE_FIND_LIBRARY_SUFFIXES .so.4)
+  find_library(curl_LIBRARY curl)
+endfunction()
+dscheckpoint_find_curl()
 if(NOT curl_INCLUDE_DIR OR NOT curl_LIBRARY OR NOT expat_INCLUDE_DIR OR NOT expat_LIBRARY)
   set(severity WARNING)
   if(SKBUILD OR DSCHECKPOINT_TESTS) # as for ISA-L
@@ -27,9 +31,15 @@ list(APPEND DSCHECKPOINT_HEADER_DIRS ${curl_INCLUDE_DIR} ${expat_INCLUDE_DIR})
 list(APPEND DSCHECKPOINT_LIBRARIES ${expat_LIBRARY} ${CMAKE_DL_LIBS})
 
 # A wheel carries libcurl and all that it needs, TLS included, in the two places that isal.cmake
-# explains. An RPATH, unlike a RUNPATH, also serves the libraries that are found through it.
+# explains. It loads them through an empty library, whose RPATH, unlike a RUNPATH, also serves the
+# libraries that are found through it.
 if(SKBUILD)
-  add_link_options(-Wl,--disable-new-dtags)
+  file(CONFIGURE OUTPUT curl_loader.c CONTENT "int dscheckpoint_curl;\n")
+  add_library(dscheckpoint_curl SHARED ${PROJECT_BINARY_DIR}/curl_loader.c)
+  target_link_options(dscheckpoint_curl PRIVATE -Wl,--no-as-needed,--disable-new-dtags)
+  target_link_libraries(dscheckpoint_curl PRIVATE ${curl_LIBRARY})
+  install(TARGETS dscheckpoint_curl LIBRARY DESTINATION dscheckpoint)
+  install(TARGETS dscheckpoint_curl LIBRARY DESTINATION ${SKBUILD_DATA_DIR}/lib/dscheckpoint)
   install(CODE "
     file(GET_RUNTIME_DEPENDENCIES LIBRARIES [[${curl_LIBRARY}]] RESOLVED_DEPENDENCIES_VAR needed
          PRE_EXCLUDE_REGEXES [[^(lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc[+][+])[.]so|ld-linux)]])

@@ -13,6 +13,11 @@
 namespace dscheckpoint::store::s3 {
 namespace {
 
+#ifdef DSCHECKPOINT_CARRIES_CURL
+constexpr const char* curl_name = "libdscheckpoint_curl.so";
+#else
+constexpr const char* curl_name = "libcurl.so.4";
+#endif
 constexpr unsigned oldest_curl = 0x075800; // 7.88 lets the caller say that a body is not signed
 constexpr long buffer_bytes = 256 << 10;
 constexpr std::size_t most_idle_connections = 128;
@@ -22,7 +27,7 @@ constexpr std::size_t most_idle_connections = 128;
 }
 
 void* load_curl() {
-  void* library = ::dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL);
+  void* library = ::dlopen(curl_name, RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) lack_curl(text("s3:// needs libcurl: {}", ::dlerror()));
   return library;
 }
