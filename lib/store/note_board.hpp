@@ -33,6 +33,7 @@ public:
     bool has_verdict = false;
     std::vector<std::uint32_t> reported; // given to rank 0 only
     std::vector<std::uint32_t> left;     // rank 0 learns of the others, and they of rank 0
+    std::vector<std::uint32_t> entered;  // only rank 0, and only where it clears up after them
   };
 
   struct Departure {

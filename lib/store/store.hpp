@@ -70,6 +70,11 @@ public:
   virtual void delete_checkpoint() = 0;
   // What abandoned saves and deletions have left. A save that is cleared away can never commit.
   virtual void collect_saves(Collection& collection) = 0;
+  // Only what a group's failed save has left, once none of its ranks writes any more.
+  virtual void clear_undone() {
+    Collection collection;
+    collect_saves(collection);
+  }
   // A note board, if it is abandoned, or the tombstone of a step.
   virtual void collect_leftover(std::string_view name, Collection& collection) = 0;
 

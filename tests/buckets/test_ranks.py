@@ -68,6 +68,20 @@ def test_ranks_rotate_and_resume_a_run(server, url):
     assert len(server.names(url)) == 5
 
 
+def test_a_signal_to_one_of_torchs_ranks_saves_all_to_the_bucket(server, url):
+    def train(rank):
+        with dscheckpoint.Manager(url, preemption=True, group=dscheckpoint.Group()) as run:
+            for step in range(1, 100_000):
+                if (rank, step) == (1, 5):
+                    signal.raise_signal(signal.SIGTERM)
+                torch.distributed.barrier()
+                run.maybe_save(step, {"step": step})
+
+    first, second = (each.error for each in run_ranks(train, 2))
+    assert isinstance(first, dscheckpoint.Preempted) and first.step == second.step
+    assert dscheckpoint.Manager(url).restore_latest() == (first.step, {"step": first.step})
+
+
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_killed_rank_fails_the_others_and_is_cleared_away(server, url, monkeypatch, victim):
     monkeypatch.setenv("DSCHECKPOINT_S3_LEASE", "1")

@@ -1,6 +1,7 @@
 #include "faults/scenarios.hpp"
 
 #include "aio/forwarding_os.hpp"
+#include "checkpoint/run/mirror.hpp"
 #include "dscheckpoint/copy.hpp"
 #include "faults/simulated_disk.hpp"
 #include "format/galois.hpp"
@@ -211,6 +212,30 @@ Scenario rotating(std::string name, const Contents& old) {
           .spare_folder = "step-00000001"};
 }
 
+// The run has the new step, and its mirror the old one.
+Scenario mirroring() {
+  const auto disk = std::make_shared<SimulatedDisk>();
+  const Place start{"/local", small_io(disk)};
+  save_step(start, old_generation);
+  copy_checkpoints("/local/run", "/run", {start.io});
+  save_step(start, new_generation);
+  const auto run = [](const Place& place) {
+    checkpoint::Mirror mirror(place.root / "local/run",
+                              {.retention = {.keep_last = 1}, .mirror = place.root / "run"});
+    mirror.note_saved(new_generation);
+    aio::Context context(place.io);
+    return context
+        .with_statistics([&] { return mirror.upload(context, new_generation), CopyResult{}; })
+        .statistics;
+  };
+  return {.name = "upload to a mirror",
+          .start = read_tree(*disk, "/"),
+          .run = run,
+          .observe = examine_run,
+          .run_again = run,
+          .spare_folder = "step-00000001"};
+}
+
 Scenario exporting(std::string name, const Tree& present, const Path& destination,
                    const std::function<Holds(const Tree&)>& examine) {
   const auto run = [=](const Place& place, bool overwrite) {
@@ -399,6 +424,7 @@ std::vector<Scenario> make_scenarios() {
       sealing_over_sealed(),
       rotating("Manager save with rotation", model(old_generation).contents()),
       rotating("rotation of sealed files", model(old_generation).sealed_contents()),
+      mirroring(),
       {"read", saved(new_generation), read_checkpoint},
       {"verify", saved(new_generation), verify_checkpoint},
       {"check of a torch file", torch_source(), check_torch_file},

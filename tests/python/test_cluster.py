@@ -17,7 +17,7 @@ import dscheckpoint
 from dscheckpoint import Manager, Preempted, UsageError, _progress
 
 from .launch import results_of, run_ranks
-from .support import CRAWL, MIB, names_in, noise, run_script, steps_in, wait_until
+from .support import CRAWL, MIB, noise, run_script, steps_in, wait_until
 
 
 def test_maybe_save_goes_by_steps_and_builds_the_state_only_then():
@@ -62,8 +62,17 @@ def test_the_guard_is_opt_in_and_ends_with_its_manager():
     assert signal.getsignal(signal.SIGTERM) is before
 
 
-def train_until_stopped(rank, signalled, lockstep):
-    with Manager("run", preemption=True, group=dscheckpoint.Group()) as run:
+each_meeting = pytest.mark.parametrize("meeting", ["store", "folder"])
+
+
+def group_of(rank, size, meeting):
+    if meeting == "store":
+        return dscheckpoint.Group()
+    return dscheckpoint.Group(rank=rank, size=size, job="job")
+
+
+def train_until_stopped(rank, signalled, lockstep, meeting):
+    with Manager("run", preemption=True, group=group_of(rank, 3, meeting)) as run:
         for step in range(1, 100_000):
             if rank in signalled and step == 20:
                 signal.raise_signal(signal.SIGTERM)
@@ -73,17 +82,19 @@ def train_until_stopped(rank, signalled, lockstep):
 
 @pytest.mark.parametrize("lockstep", [True, False])
 @pytest.mark.parametrize("signalled", [[0], [2], [0, 1, 2]])
-def test_all_ranks_save_the_step_at_which_they_stop(signalled, lockstep):
-    errors = [each.error for each in run_ranks(train_until_stopped, 3, signalled, lockstep)]
+@each_meeting
+def test_all_ranks_save_the_step_at_which_they_stop(signalled, lockstep, meeting):
+    outcomes = run_ranks(train_until_stopped, 3, signalled, lockstep, meeting)
+    errors = [each.error for each in outcomes]
     assert all(isinstance(error, Preempted) and error.code == 143 for error in errors), errors
     assert [error.step for error in errors] == 3 * steps_in("run")
     assert errors[0].step >= 20 and dscheckpoint.verify(Manager("run").path_of(errors[0].step))
     assert not list(Path("run").glob(".*"))
 
 
-def save_by_time(rank):
+def save_by_time(rank, meeting):
     saved = []
-    with Manager("run", every_seconds=0.05, group=dscheckpoint.Group()) as run:
+    with Manager("run", every_seconds=0.05, group=group_of(rank, 2, meeting)) as run:
         step = 0
         while len(saved) < 4:
             step += 1
@@ -92,22 +103,26 @@ def save_by_time(rank):
     return saved
 
 
-def test_ranks_agree_on_the_steps_that_a_clock_picks():
-    first, second = results_of(save_by_time, 2)
+@each_meeting
+def test_ranks_agree_on_the_steps_that_a_clock_picks(meeting):
+    first, second = results_of(save_by_time, 2, meeting)
     assert first == second == steps_in("run")
 
 
-def end_before_the_other(rank):
-    with Manager("run", preemption=True, group=dscheckpoint.Group()) as run:
+def end_before_the_other(rank, meeting):
+    with Manager("run", preemption=True, group=group_of(rank, 2, meeting)) as run:
         if rank == 1:
-            wait_until(lambda: any(Path("run").glob(".*/0.left")))
+            wait_until(Path("ended").exists)
             signal.raise_signal(signal.SIGTERM)
-        return run.maybe_save(1, {})
+        pending = run.maybe_save(1, {})
+    Path("ended").touch()
+    return pending
 
 
-def test_a_signal_after_another_rank_has_finished_holds_nobody_up():
-    assert results_of(end_before_the_other, 2) == [None, None]
-    assert names_in("run") == []
+@each_meeting
+def test_a_signal_after_another_rank_has_finished_holds_nobody_up(meeting):
+    assert results_of(end_before_the_other, 2, meeting) == [None, None]
+    assert not list(Path().glob("run/*"))
 
 
 def test_results_give_the_stall_the_duration_and_the_rate():

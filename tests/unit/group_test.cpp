@@ -162,6 +162,91 @@ TEST_CASE("A withdrawal waits for nobody, and is heard by a rank that comes late
   CHECK(names_in(scratch.path()).empty());
 }
 
+// Request number `fails_at` throws, and so does each one after it if the failure is `lasting`.
+class MemoryKeys final : public KeyValueStore {
+public:
+  explicit MemoryKeys(std::uint64_t fails_at = 0, bool lasting = false)
+      : fails_at_(fails_at), lasting_(lasting) {}
+
+  void set(const std::string& key, const std::string& value) override {
+    const auto lock = admit();
+    values_[key] = value;
+  }
+  void append(const std::string& key, const std::string& value) override {
+    const auto lock = admit();
+    values_[key] += value;
+  }
+  std::optional<std::string> get(const std::string& key) override {
+    const auto lock = admit();
+    return values_.contains(key) ? std::optional(values_[key]) : std::nullopt;
+  }
+  void remove(const std::string& key) override {
+    const auto lock = admit();
+    values_.erase(key);
+  }
+
+  [[nodiscard]] bool has_failed() const { return count_ >= fails_at_; }
+  [[nodiscard]] std::size_t size() {
+    const std::lock_guard lock(mutex_);
+    return values_.size();
+  }
+
+private:
+  std::unique_lock<std::mutex> admit() {
+    const std::uint64_t number = ++count_;
+    if (number == fails_at_ || (lasting_ && number > fails_at_)) throw std::runtime_error("reset");
+    return std::unique_lock(mutex_);
+  }
+
+  std::uint64_t fails_at_;
+  bool lasting_;
+  std::atomic<std::uint64_t> count_ = 0;
+  std::mutex mutex_;
+  std::map<std::string, std::string> values_;
+};
+
+Failures save_through(const std::shared_ptr<KeyValueStore>& keys, const Path& path,
+                      std::chrono::milliseconds timeout = std::chrono::seconds(60),
+                      std::string_view second_name = "1") {
+  return on_ranks(2, [&](std::uint32_t rank) {
+    SaveOptions options = small_blocks();
+    options.overwrite = true;
+    options.group = std::make_shared<Group>(rank, 2, "job", timeout);
+    options.group->set_store(keys);
+    Model model;
+    model.add_bytes(rank == 0 ? "0" : std::string(second_name), 3 * page, rank);
+    save(model.contents, path, options);
+  });
+}
+
+TEST_CASE("Ranks meet in a key-value store, and leave nothing behind", "[group][concurrent]") {
+  const Scratch scratch;
+  const auto keys = std::make_shared<MemoryKeys>();
+  check_all_say(save_through(keys, scratch / "whole"), "success");
+  CHECK(Reader(scratch / "whole").manifest().tensors.size() == 2);
+  CHECK(keys->size() == 0);
+
+  check_all_say(save_through(keys, scratch / "new" / "clash", std::chrono::seconds(60), "0"),
+                "rank");
+  CHECK(names_in(scratch.path()).size() == 1);
+}
+
+TEST_CASE("No failed request to the key-value store gives a false success", "[group][concurrent]") {
+  for (const bool lasting : {false, true}) {
+    for (std::uint64_t number = 1;; ++number) {
+      CAPTURE(lasting, number);
+      const Scratch scratch;
+      save({}, scratch / "c");
+      const auto keys = std::make_shared<MemoryKeys>(number, lasting);
+      const Failures failures = save_through(keys, scratch / "c", std::chrono::milliseconds(200));
+      const std::size_t count = Reader(scratch / "c").manifest().tensors.size();
+      CHECK((count == 2 || (count == 0 && failures[0] && failures[1])));
+      CHECK(verify(scratch / "c").ok());
+      if (!keys->has_failed() || number == 100) break;
+    }
+  }
+}
+
 TEST_CASE("A rank's cancelled wait fails the others", "[group][concurrent]") {
   const Scratch scratch;
   const auto failures = on_ranks(2, [&](std::uint32_t rank) {

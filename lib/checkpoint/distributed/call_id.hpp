@@ -13,6 +13,8 @@ struct CallId : store::Call {
   [[nodiscard]] bool is_alone() const { return size == 1; }
 
   aio::Path directory;
+  std::shared_ptr<KeyValueStore> key_value_store; // null if the ranks meet in `directory`
+  std::string key_prefix;
 };
 
 } // namespace dscheckpoint::checkpoint

@@ -1,6 +1,7 @@
 #include "checkpoint/distributed/coordinator.hpp"
 
 #include "base/failure.hpp"
+#include "checkpoint/distributed/key_value_board.hpp"
 #include "checkpoint/distributed/rendezvous.hpp"
 #include "store/registry.hpp"
 
@@ -18,6 +19,7 @@ public:
   void gather(const std::function<void(const format::Note&)>& /*take*/) override {}
   void prepare_outcome(std::string /*body*/) override {}
   void conclude() override {}
+  bool await_departures() noexcept override { return true; }
 
   std::string await_broadcast() override { refuse_following(); }
   void report(std::string /*body*/, std::vector<Fault> /*findings*/) override {
@@ -35,7 +37,22 @@ std::unique_ptr<Coordinator> make_coordinator(aio::Context& context, const CallI
                                               std::string_view phase) {
   if (call.is_alone()) return std::make_unique<OneProcess>();
   return std::make_unique<Rendezvous>(context, call, phase,
-                                      store::open(context, call.directory)->make_board(call));
+                                      call.key_value_store
+                                          ? make_key_value_board(context, call)
+                                          : store::open(context, call.directory)->make_board(call));
+}
+
+void pass_barrier(Coordinator& coordinator, const CallId& call) {
+  if (call.rank != 0) {
+    if (!coordinator.await_broadcast().empty()) refuse("rank 0 is not waiting, as this rank is");
+    coordinator.report({}, {});
+    coordinator.await_outcome();
+    return;
+  }
+  coordinator.broadcast({});
+  coordinator.gather([](const format::Note& /*note*/) {});
+  coordinator.prepare_outcome({});
+  coordinator.conclude();
 }
 
 void withdraw(const CallId& call, const std::exception_ptr& why,

@@ -26,6 +26,8 @@ public:
   virtual void gather(const std::function<void(const format::Note&)>& take) = 0; // by rank
   virtual void prepare_outcome(std::string body) = 0;
   virtual void conclude() = 0;
+  // Rank 0, after abort(): whether the ranks that may be writing have stopped within a few seconds.
+  virtual bool await_departures() noexcept = 0;
 
   // The other ranks, in this order.
   virtual std::string await_broadcast() = 0;
@@ -36,6 +38,9 @@ public:
 // `phase` names the call in progress reports and errors.
 std::unique_ptr<Coordinator> make_coordinator(aio::Context& context, const CallId& call,
                                               std::string_view phase);
+
+// Inside attend(), in place of its other calls. It returns when every rank has come this far.
+void pass_barrier(Coordinator& coordinator, const CallId& call);
 
 // Stands in for a call that this rank cannot make, so that the others fail at once with `why`.
 void withdraw(const CallId& call, const std::exception_ptr& why, const IoOptions& options) noexcept;

@@ -27,6 +27,11 @@ std::uint64_t Group::call_count(const std::filesystem::path& path) const {
   return found == call_counts_.end() ? 0 : found->second;
 }
 
+void Group::set_store(std::shared_ptr<KeyValueStore> store) {
+  const std::lock_guard lock(mutex_);
+  store_.swap(store);
+}
+
 void Group::withdraw(const std::filesystem::path& path, const Fault& why,
                      const IoOptions& options) {
   checkpoint::withdraw({this, path}, std::make_exception_ptr(Error(why)), options);
@@ -39,6 +44,12 @@ checkpoint::CallId::CallId(Group* group, aio::Path path) : directory(std::move(p
   const aio::Path key = store::key_of(directory);
   const std::lock_guard lock(group->mutex_);
   serial = group->call_counts_[key]++;
+  if (is_alone() || !group->store_) return;
+  // The ranks may have mounted one file system at different paths.
+  const aio::Path name = key.filename();
+  key_value_store = group->store_;
+  key_prefix = text("{}/{}-{}/", job_id, format::to_hex(format::checksum(bytes_of(to_utf8(name)))),
+                    group->counts_by_name_[name]++);
 }
 
 } // namespace dscheckpoint

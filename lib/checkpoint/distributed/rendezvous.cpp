@@ -4,6 +4,7 @@
 #include "store/saves.hpp"
 
 #include <algorithm>
+#include <set>
 #include <thread>
 
 namespace dscheckpoint::checkpoint {
@@ -78,9 +79,8 @@ void Rendezvous::leave() noexcept {
   if (!entered_) return;
   try {
     // After a success the others are about to go, and rank 0 returns to a place that is clean.
-    const auto longest = std::min<Clock::duration>(call_.timeout / 2, std::chrono::seconds(5));
-    const bool last =
-        call_.rank == 0 && outcome_ && wait([&] { return board_->others_have_left(); }, longest);
+    const bool last = call_.rank == 0 && outcome_ &&
+                      wait([&] { return board_->others_have_left(); }, parting_wait());
     board_->leave({outcome_.has_value(), last, given_up_on_});
   } catch (const std::exception& error) {
     context_.warn(text("could not clear away {}: {}", to_utf8(board_->path()), error.what()));
@@ -160,12 +160,12 @@ void Rendezvous::check_heartbeats() {
   if (!absent.empty()) cause += text(" {} did not come", rank_list(absent));
   if (!absent.empty() && !dead.empty()) cause += ", and";
   if (!dead.empty()) cause += text(" {} stopped giving signs of life", rank_list(dead));
-  fail_here(ErrorKind::incomplete, std::move(cause),
-            text("{}. {}",
-                 absent.empty() ? "See whether that process was killed"
-                                : "Every rank must make this call, with the same path on a shared "
-                                  "file system",
-                 caching_advice));
+  std::string advice = absent.empty()
+                           ? "See whether that process was killed"
+                           : "Every rank must make this call, with the same path on a shared "
+                             "file system or in a bucket";
+  if (!call_.key_value_store) advice += text(". {}", caching_advice);
+  fail_here(ErrorKind::incomplete, std::move(cause), std::move(advice));
 }
 
 void Rendezvous::check() {
@@ -188,6 +188,10 @@ void Rendezvous::check() {
 Clock::duration Rendezvous::poll_interval() const {
   return std::max<Clock::duration>(milliseconds(2) + microseconds(500) * call_.size,
                                    board_->least_poll_interval());
+}
+
+Clock::duration Rendezvous::parting_wait() const {
+  return std::min<Clock::duration>(call_.timeout / 2, std::chrono::seconds(5));
 }
 
 bool Rendezvous::wait(const std::function<bool()>& done, std::optional<Clock::duration> longest) {
@@ -241,6 +245,23 @@ void Rendezvous::conclude() {
   }
   told_ = true;
   outcome_.emplace();
+}
+
+// A rank that enters later finds the verdict before it writes.
+bool Rendezvous::await_departures() noexcept {
+  if (session_.empty()) return true; // nothing was broadcast
+  try {
+    for (const Clock::time_point end = Clock::now() + parting_wait(); Clock::now() < end;
+         std::this_thread::sleep_for(poll_interval())) {
+      const store::NoteBoard::Listing listing = board_->list().value();
+      std::set<std::uint32_t> present(listing.entered.begin(), listing.entered.end());
+      for (const std::uint32_t rank : listing.left) present.erase(rank);
+      if (present.empty()) return listing.has_verdict;
+      if (!given_up_on_.empty()) break; // such a rank may only be paused
+    }
+  } catch (const std::exception&) { // NOLINT(*-empty-catch)
+  }
+  return false;
 }
 
 std::string Rendezvous::await_broadcast() {

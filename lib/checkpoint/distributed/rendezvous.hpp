@@ -24,6 +24,7 @@ public:
   void gather(const std::function<void(const format::Note&)>& take) override;
   void prepare_outcome(std::string body) override { draft(std::move(body), {}); }
   void conclude() override;
+  bool await_departures() noexcept override;
 
   std::string await_broadcast() override;
   void report(std::string body, std::vector<Fault> findings) override;
@@ -42,6 +43,7 @@ private:
   void check_heartbeats();
   [[noreturn]] void fail_here(ErrorKind kind, std::string cause, std::string advice) const;
   [[nodiscard]] Clock::duration poll_interval() const;
+  [[nodiscard]] Clock::duration parting_wait() const;
 
   aio::Context& context_;
   CallId call_;

@@ -62,6 +62,31 @@ void await_shards(Coordinator& coordinator, const CallId& call, store::Store& pl
             .advice = text("Check that nothing else removes files there. {}", caching_advice)});
 }
 
+// Ranks that meet in a key-value store have not yet shown that they share the place.
+void await_marker(aio::Context& context, Coordinator& coordinator, const CallId& call,
+                  store::Store& place, const std::string& id) {
+  const auto is_there = [&] {
+    if (place.status(format::marker_name(id, format::Role::pending))) return true;
+    if (!store::is_file_path(call.directory)) return false;
+    // A listing makes an NFS client look again, also for a folder that it has missed.
+    for (aio::Path path = call.directory; path.has_relative_path(); path = path.parent_path()) {
+      const std::unique_ptr<store::Store> outer = store::open(context, path);
+      if (outer->presence() == store::Presence::absent) continue;
+      static_cast<void>(outer->list());
+      break;
+    }
+    return false;
+  };
+  if (coordinator.wait_for(is_there)) return;
+  throw Error(Fault{.kind = ErrorKind::incomplete,
+                    .cause = "rank 0 has begun its save, but this rank does not find it there",
+                    .operation = "save",
+                    .path = to_utf8(call.directory),
+                    .advice = text("All ranks must name one folder on a shared file system, or "
+                                   "one place in a bucket. {}",
+                                   caching_advice)});
+}
+
 // The others stop before this rank's transaction is undone, so that they add nothing to it later.
 template <class Work> SaveResult telling_first(Coordinator& coordinator, Work&& work) {
   try {
@@ -129,8 +154,24 @@ SaveResult Save::lead(Coordinator& coordinator, const Contents& contents) {
   if (duties_.before) run = duties_.before(context(), options_, {call_.job_id});
   has_base_ = !options_.base.empty();
   const std::unique_ptr<store::Store> place = store::open(context(), directory());
-  const std::unique_ptr<store::Transaction> transaction = place->begin(call_, options_.overwrite);
-  const Destination destination{directory(), *place, *transaction, call_};
+  if (!call_.key_value_store) return transact(coordinator, *place, contents, builder, run);
+  // Where the ranks meet in the place itself, the last one to leave clears it.
+  SaveResult result;
+  place->with_place([&] {
+    try {
+      result = transact(coordinator, *place, contents, builder, run);
+    } catch (...) {
+      if (coordinator.await_departures()) store::tidying(context(), [&] { place->clear_undone(); });
+      throw;
+    }
+  });
+  return result;
+}
+
+SaveResult Save::transact(Coordinator& coordinator, store::Store& place, const Contents& contents,
+                          ManifestBuilder& builder, const std::optional<RunRecord>& run) {
+  const std::unique_ptr<store::Transaction> transaction = place.begin(call_, options_.overwrite);
+  const Destination destination{directory(), place, *transaction, call_};
   return telling_first(coordinator, [&] {
     for (const SealedItems& file : builder.sealed) {
       transaction->check_sealed_path(*file.path, options_.overwrite);
@@ -139,7 +180,7 @@ SaveResult Save::lead(Coordinator& coordinator, const Contents& contents) {
                           (duties_.before ? to_utf8(options_.base.filename()) : ""));
     Written written = write_data(context(), destination, contents, builder, options_);
     written.manifest.run = run;
-    merge_parts(coordinator, *place, written);
+    merge_parts(coordinator, place, written);
 
     const SaveResult result = stage(context(), destination, written, options_);
     coordinator.prepare_outcome(encode_outcome(result));
@@ -178,6 +219,7 @@ SaveResult Save::follow(Coordinator& coordinator, const Contents& contents) {
   }
   has_base_ = !options_.base.empty();
   const std::unique_ptr<store::Store> place = store::open(context(), directory());
+  if (call_.key_value_store) await_marker(context(), coordinator, call_, *place, id);
   const std::unique_ptr<store::Transaction> transaction = place->join(call_, id);
   const Destination destination{directory(), *place, *transaction, call_};
   return telling_first(coordinator, [&] {

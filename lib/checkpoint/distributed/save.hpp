@@ -38,6 +38,8 @@ public:
 
 private:
   SaveResult lead(Coordinator& coordinator, const Contents& contents);
+  SaveResult transact(Coordinator& coordinator, store::Store& place, const Contents& contents,
+                      ManifestBuilder& builder, const std::optional<RunRecord>& run);
   SaveResult follow(Coordinator& coordinator, const Contents& contents);
   void merge_parts(Coordinator& coordinator, store::Store& place, Written& written);
 

@@ -11,12 +11,14 @@ namespace {
 struct Proposal {
   std::optional<std::uint64_t> step; // none: the run has no checkpoint
   std::string id;
+  bool in_mirror = false;
 };
 
 std::string encode_proposal(const Proposal& proposal) {
   json::Writer out;
   out.begin_object().key("restore").string(proposal.id);
   if (proposal.step) out.key("step").whole(*proposal.step);
+  if (proposal.in_mirror) out.key("mirror").whole(1);
   return out.end_object().take();
 }
 
@@ -24,7 +26,8 @@ Proposal decode_proposal(const std::string& body) {
   const json::Document document(body);
   const auto step = document.root().find("step");
   return {step ? std::optional(step->whole()) : std::nullopt,
-          std::string(document.root().at("restore").string())};
+          std::string(document.root().at("restore").string()),
+          document.root().find("mirror").has_value()};
 }
 
 // Each candidate has a call of its own, whose outcome is empty if every rank has loaded it.
@@ -32,7 +35,7 @@ class Restoration {
 public:
   Restoration(const RunFolder& folder, const ManagerOptions& options, const RestoreWork& work)
       : folder_(folder), options_(options), work_(work), context_(options.save.io),
-        candidates_(context_, folder.root(), options.on_warning) {}
+        candidates_(context_, folder.root(), options.on_warning, options.mirror) {}
 
   std::optional<std::uint64_t> run() {
     for (bool first = true, settled = false; !settled; first = false) {
@@ -50,15 +53,23 @@ private:
   [[nodiscard]] Reader open() const {
     IoOptions io = options_.save.io;
     io.shared_reads = io.shared_reads || (options_.save.group && options_.save.group->size() > 1);
-    return open_step(folder_.path_of(proposal_.step.value()), io);
+    if (proposal_.in_mirror && options_.mirror.empty()) {
+      refuse("rank 0 resumes from its mirror, and this rank's Manager has none");
+    }
+    const RunFolder place(proposal_.in_mirror ? options_.mirror : folder_.root());
+    return open_step(place.path_of(proposal_.step.value()), io);
   }
 
   // The latest step whose manifest can be read.
   std::optional<Reader> propose() {
     proposal_ = {};
-    if (store::open(context_, folder_.root())->presence() == store::Presence::absent) return {};
+    if (options_.mirror.empty() &&
+        store::open(context_, folder_.root())->presence() == store::Presence::absent) {
+      return {};
+    }
     while (const Step* step = candidates_.next()) {
-      proposal_.step = step->step;
+      candidate_ = *step;
+      proposal_ = {step->step, {}, step->in_mirror};
       try {
         Reader reader = open();
         proposal_.id = reader.manifest().id;
@@ -90,7 +101,10 @@ private:
     coordinator.gather([&](const format::Note& note) {
       if (!note.faults.empty()) note_failure(note.rank, Error(note.faults));
     });
-    if (reader && !found) candidates_.accept();
+    if (reader && !found) {
+      candidates_.accept();
+      work_.on_resumed(candidate_, candidates_.highest_sequence());
+    }
     coordinator.prepare_outcome(found ? found->describe() : "");
     coordinator.conclude();
     return !found;
@@ -98,7 +112,7 @@ private:
 
   // Throws the error unless it is damage, or a writer has replaced the step.
   void pass_over(const Error& error) {
-    if (candidates_.reject(error)) work_.on_damage(proposal_.step.value());
+    if (candidates_.reject(error)) work_.on_damage(candidate_);
   }
 
   bool follow(Coordinator& coordinator) {
@@ -127,6 +141,7 @@ private:
   const RestoreWork& work_;
   aio::Context context_;
   Candidates candidates_; // only rank 0 asks it
+  Step candidate_;
   Proposal proposal_;
 };
 

@@ -8,7 +8,9 @@ namespace dscheckpoint::checkpoint {
 struct RestoreWork {
   std::function<void()> prepare; // runs first, where the other ranks would hear of its failure
   std::function<void(std::uint64_t step, const Reader&)> load;
-  std::function<void(std::uint64_t step)> on_damage; // only on rank 0
+  // These two only on rank 0.
+  std::function<void(const Step&)> on_damage;
+  std::function<void(const Step&, std::uint64_t highest_sequence)> on_resumed;
 };
 
 // As find_latest(), but a step counts only if `load` works on every rank. Rank 0 gives the

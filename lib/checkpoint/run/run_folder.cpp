@@ -20,12 +20,6 @@ void mark_damaged(StepInfo& info, const aio::Path& path, std::string cause) {
   info.fault = {.kind = ErrorKind::damaged, .cause = std::move(cause), .path = to_utf8(path)};
 }
 
-void check_size(StepInfo& info, std::string_view what, const aio::Path& path,
-                std::uint64_t size_bytes, const std::optional<store::ObjectStatus>& found) {
-  if (found && found->size_bytes == size_bytes) return;
-  mark_damaged(info, path, text("the {} {}", what, found ? "has the wrong size" : "is missing"));
-}
-
 // Returns whether any save has left files there.
 bool describe_uncommitted(store::Store& place, Step& info) {
   std::string version;
@@ -48,6 +42,26 @@ bool describe_uncommitted(store::Store& place, Step& info) {
 std::string version_of(const std::optional<Step>& step) { return step ? step->version : ""; }
 
 } // namespace
+
+std::optional<Fault> find_wrong_size(aio::Context& context, const aio::Path& directory,
+                                     const std::vector<ShardInfo>& shards) {
+  std::optional<Fault> fault;
+  const auto check = [&](std::string_view what, const aio::Path& path, std::uint64_t size_bytes,
+                         const std::optional<store::ObjectStatus>& found) {
+    if (found && found->size_bytes == size_bytes) return;
+    fault = {.kind = ErrorKind::damaged,
+             .cause = text("the {} {}", what, found ? "has the wrong size" : "is missing"),
+             .path = to_utf8(path)};
+  };
+  for (const ShardInfo& shard : shards) {
+    check("shard", directory / shard.name, format::shard_file_bytes(shard),
+          store::object_status(context, directory / shard.name));
+    if (!shard.sealed || shard.sealed->offset > 0) continue;
+    check("sealed file", store::sealed_path(directory, *shard.sealed), shard.sealed->file_bytes,
+          store::sealed_status(context, directory, *shard.sealed));
+  }
+  return fault;
+}
 
 bool saved_before(const Step& one, const Step& other) {
   const auto place = [](const Step& step) {
@@ -73,14 +87,15 @@ RunFolder::Names RunFolder::read_names(aio::Context& context) const {
   return names;
 }
 
+// Other programs name their runs so too, and the user may remove such a folder.
+bool RunFolder::is_marked(aio::Context& context, const std::string& id) const {
+  const auto status = store::open(context, root_)->status(text("{}{}", run_prefix, id));
+  return status && status->regular && status->size_bytes == 0;
+}
+
 std::set<std::string> RunFolder::marks(aio::Context& context, const Names& names) const {
-  const std::unique_ptr<store::Store> root = store::open(context, root_);
   std::set<std::string> ids = names.run_ids;
-  // Other programs name their runs so too, and the user may remove such a folder.
-  std::erase_if(ids, [&](const std::string& id) {
-    const auto status = root->status(text("{}{}", run_prefix, id));
-    return !status || !status->regular || status->size_bytes != 0;
-  });
+  std::erase_if(ids, [&](const std::string& id) { return !is_marked(context, id); });
   return ids;
 }
 
@@ -124,17 +139,13 @@ void RunFolder::describe_committed(aio::Context& context, const Names& names, St
   info.stored_bytes = summary.manifest_bytes;
   if (summary.run) {
     info.of_this_run = names.run_ids.contains(summary.run->id) && summary.run->step == info.step;
+    info.run_id = summary.run->id;
     info.sequence = summary.run->sequence;
     info.metric = summary.run->metric;
   }
-  for (const ShardInfo& shard : summary.shards) {
-    info.stored_bytes += format::stored_bytes(shard);
-    check_size(info, "shard", info.path / shard.name, format::shard_file_bytes(shard),
-               store::object_status(context, info.path / shard.name));
-    if (!shard.sealed || shard.sealed->offset > 0) continue;
-    check_size(info, "sealed file", store::sealed_path(info.path, *shard.sealed),
-               shard.sealed->file_bytes, store::sealed_status(context, info.path, *shard.sealed));
-  }
+  for (const ShardInfo& shard : summary.shards) info.stored_bytes += format::stored_bytes(shard);
+  info.fault = find_wrong_size(context, info.path, summary.shards);
+  if (info.fault) info.status = StepStatus::damaged;
 }
 
 std::optional<Step> RunFolder::look(aio::Context& context, const Names& names,

@@ -11,9 +11,15 @@ namespace dscheckpoint::checkpoint {
 struct Step : StepInfo {
   bool of_this_run = false; // as `owned`, but also if it was moved elsewhere and linked back
   std::string version;      // it differs after any commit, deletion or new save in the folder
+  std::string run_id;
+  bool in_mirror = false;
 
   [[nodiscard]] bool has_manifest() const { return !created.empty(); }
 };
+
+// A file of these shards that is missing or has the wrong size, if there is one.
+std::optional<Fault> find_wrong_size(aio::Context& context, const aio::Path& directory,
+                                     const std::vector<ShardInfo>& shards);
 
 // Whether `one` was saved before `other`. Checkpoints that were copied in come first, and a step
 // with no manifest to give its place comes last, where it will be noticed.
@@ -36,6 +42,7 @@ public:
 
   [[nodiscard]] Names read_names(aio::Context& context) const;
   [[nodiscard]] std::set<std::string> marks(aio::Context& context, const Names& names) const; // IDs
+  [[nodiscard]] bool is_marked(aio::Context& context, const std::string& id) const;
   void mark(aio::Context& context, const std::string& id) const;
   // The run's id. A new one is made durable, and added to `names`.
   std::string claim(aio::Context& context, Names& names) const;

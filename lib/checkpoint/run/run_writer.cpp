@@ -6,19 +6,9 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
 
 namespace dscheckpoint::checkpoint {
 namespace {
-
-// The best first, and of equal ones the oldest.
-std::vector<const Step*> by_metric(std::vector<const Step*> steps, const Retention& rules) {
-  std::erase_if(steps, [](const Step* step) { return !step->metric || std::isnan(*step->metric); });
-  std::ranges::stable_sort(steps, {}, [&](const Step* step) {
-    return rules.higher_is_better ? -*step->metric : *step->metric;
-  });
-  return steps;
-}
 
 std::uint64_t clock_us() {
   namespace chrono = std::chrono;
@@ -36,7 +26,17 @@ void away_from_signals(aio::Context& context, const aio::Path& root,
 
 } // namespace
 
+RunWriter::RunWriter(const aio::Path& root, ManagerOptions options)
+    : folder_(root), options_(std::move(options)), cache_(root) {
+  const std::shared_ptr<Group>& group = options_.save.group;
+  if (options_.mirror.empty() || (group && group->rank() != 0)) return;
+  mirror_ = std::make_shared<Mirror>(root, options_);
+  uploader_ = Uploader::make(options_.mirror, options_.save.io, options_.retention.keep_last,
+                             std::bind_front(&Mirror::upload, mirror_));
+}
+
 Duties RunWriter::begin_save(std::uint64_t step, std::optional<double> metric) {
+  tell_of_mirror();
   std::unique_lock lock(mutex_);
   const auto save = std::make_shared<Save>(Save{++call_count_, step, metric});
   const bool may_go_back = !last_step_ || step < *last_step_;
@@ -66,9 +66,48 @@ Duties RunWriter::begin_save(std::uint64_t step, std::optional<double> metric) {
           }};
 }
 
-void RunWriter::note_damaged(std::uint64_t step) {
+void RunWriter::note_damaged(const Step& step) {
+  if (step.in_mirror) return mirror_->note_damaged(step.step);
   const std::lock_guard lock(mutex_);
-  found_damaged_.insert(step);
+  found_damaged_.insert(step.step);
+}
+
+void RunWriter::note_resumed(const Step& step, std::uint64_t highest_sequence) {
+  if (!uploader_ || !step.of_this_run) return;
+  const std::lock_guard lock(mutex_);
+  last_sequence_ = std::max(last_sequence_, highest_sequence);
+  mirrored_id_ = step.run_id;
+  if (!step.in_mirror) uploader_->add({step.step}); // the last launch may have ended before that
+}
+
+void RunWriter::tell_of_mirror() const {
+  if (!uploader_) return;
+  for (const std::string& warning : uploader_->take_warnings()) options_.on_warning(warning);
+}
+
+void RunWriter::wait_for_mirror() {
+  uploader_->wait(options_.background.on_wait);
+  aio::Context context(options_.save.io);
+  away_from_signals(context, folder_.root(), [&] { // for the step that its upload has held back
+    const std::lock_guard lock(mutex_);
+    std::erase_if(unfinished_, [](const auto& save) { return save.expired(); });
+    cache_.expire();
+    if (last_save_ && unfinished_.empty()) delete_surplus(context, *last_save_);
+  });
+  for (const std::string& warning : context.statistics().warnings) options_.on_warning(warning);
+  tell_of_mirror();
+}
+
+void RunWriter::send_to_mirror(std::uint64_t step) {
+  mirror_->note_saved(step);
+  std::vector<std::uint64_t> steps;
+  if (!last_save_) { // those of earlier launches may not have arrived
+    steps =
+        divide_steps(cache_, mirror_->rules(), std::bind_front(&RunWriter::is_sound, this)).kept;
+    std::erase(steps, step);
+  }
+  steps.push_back(step);
+  uploader_->add(steps);
 }
 
 // Only sound steps count for retention. A damaged one is kept, for its owner to examine.
@@ -121,15 +160,20 @@ RunRecord RunWriter::prepare(aio::Context& context, const std::shared_ptr<Save>&
   const std::lock_guard lock(mutex_);
   RunRecord record{{}, save->step, last_sequence_ + 1, save->metric};
   store::open(context, folder_.root())->with_place([&] {
+    if (!mirrored_id_.empty() && !folder_.is_marked(context, mirrored_id_)) {
+      folder_.mark(context, mirrored_id_);
+    }
     record.id = cache_.update(context, save->step, spared);
   });
+  if (mirror_) mirrored_id_ = record.id;
   const Step* base = nullptr;
   for (const Step* step : cache_.steps()) {
     if (step->of_this_run) record.sequence = std::max(record.sequence, step->sequence + 1);
     if (is_sound(*step)) base = step;
   }
-  // Some sequence numbers could not be read. The time in microseconds is above any count of saves.
-  if (!cache_.knows_order()) record.sequence = std::max(record.sequence, clock_us());
+  // Some sequence numbers could not be read, or may be in the mirror alone. The time in
+  // microseconds is above any count of saves.
+  if (!cache_.knows_order() || mirror_) record.sequence = std::max(record.sequence, clock_us());
   last_sequence_ = record.sequence;
   if (options_.incremental && base != nullptr) settings.base = base->path;
 
@@ -148,37 +192,6 @@ RunRecord RunWriter::prepare(aio::Context& context, const std::shared_ptr<Save>&
   return record;
 }
 
-// The steps that no rule keeps. The cache may be out of date, so those steps are read again, and so
-// are the latest and the best few: nothing is deleted in favour of a step that is gone or damaged.
-std::vector<std::uint64_t> RunWriter::find_surplus(aio::Context& context) {
-  constexpr std::size_t most_checked = 8;
-  const Retention& rules = options_.retention;
-  while (true) {
-    std::vector<const Step*> steps = cache_.steps();
-    std::erase_if(steps, [&](const Step* step) { return !is_sound(*step); });
-    std::vector<std::uint64_t> checked;
-    std::set<std::uint64_t> best;
-    for (const Step* step : by_metric(rules.keep_best == 0 ? decltype(steps)() : steps, rules)) {
-      if (best.size() == rules.keep_best) break;
-      if (best.size() < most_checked) checked.push_back(step->step);
-      best.insert(step->step);
-    }
-    std::vector<std::uint64_t> surplus;
-    for (std::size_t i = 0; i < steps.size(); ++i) {
-      const std::uint64_t step = steps[i]->step;
-      const std::size_t age = steps.size() - i;
-      const bool milestone = rules.keep_every != 0 && step % rules.keep_every == 0;
-      if (age > rules.keep_last && !milestone && !best.contains(step)) surplus.push_back(step);
-      if (age <= std::min(rules.keep_last, most_checked)) checked.push_back(step);
-    }
-    if (surplus.empty()) return surplus;
-    checked.insert(checked.end(), surplus.begin(), surplus.end());
-    bool looked = false;
-    for (const std::uint64_t step : checked) looked = cache_.refresh(context, step) || looked;
-    if (!looked) return surplus;
-  }
-}
-
 // The save has succeeded whatever happens here, and the next one tries again.
 void RunWriter::rotate(aio::Context& context, const Save& save) {
   const std::lock_guard lock(mutex_);
@@ -188,9 +201,16 @@ void RunWriter::rotate(aio::Context& context, const Save& save) {
   saved_here_.insert(save.step);
   cache_.expire();
   cache_.refresh(context, save.step);
+  if (mirror_) send_to_mirror(save.step);
+  last_save_ = save;
+  delete_surplus(context, save);
+}
+
+void RunWriter::delete_surplus(aio::Context& context, const Save& save) {
   if (options_.retention.keep_last == 0) return;
   std::vector<std::uint64_t> unannounced;
-  for (const std::uint64_t step : find_surplus(context)) {
+  for (const std::uint64_t step : find_surplus(context, cache_, options_.retention,
+                                               std::bind_front(&RunWriter::is_sound, this))) {
     if (step == save.step) continue;
     if (step > save.step) {
       // A higher step of an earlier launch is kept for one save after the warning, so that the user
@@ -199,6 +219,7 @@ void RunWriter::rotate(aio::Context& context, const Save& save) {
       if (is_new) unannounced.push_back(step);
       if (is_new || (warning->second >= save.call && !saved_here_.contains(step))) continue;
     }
+    if (uploader_ && !uploader_->release(step)) continue;
     store::tidying(context,
                    [&] { store::open(context, folder_.path_of(step))->delete_checkpoint(); });
     cache_.forget(step);

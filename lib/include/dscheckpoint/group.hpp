@@ -6,7 +6,9 @@
 #include <chrono>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <optional>
 
 namespace dscheckpoint {
 
@@ -14,8 +16,19 @@ namespace checkpoint {
 struct CallId;
 }
 
-// One rank's membership of a job. The ranks talk only through the checkpoint's folder, so every
-// rank must see the same file system or bucket. Threads may share it.
+// A table of keys that all ranks reach, such as torch.distributed's store. Each call is atomic, and
+// throws if it fails. Several threads call it at once, and one that hangs is left behind.
+class KeyValueStore {
+public:
+  virtual ~KeyValueStore() = default;
+  virtual void set(const std::string& key, const std::string& value) = 0;
+  virtual void append(const std::string& key, const std::string& value) = 0; // it may be missing
+  virtual std::optional<std::string> get(const std::string& key) = 0;        // it does not wait
+  virtual void remove(const std::string& key) = 0;                           // it may be missing
+};
+
+// One rank's membership of a job. Every rank must see the same file system or bucket. The ranks
+// talk through the checkpoint's folder, or through a key-value store. Threads may share it.
 //
 // Give it to a save in SaveOptions::group. Every rank then makes the same calls for a path, in the
 // same order: its n-th call meets the others' n-th. A return on any rank means that the whole
@@ -34,6 +47,11 @@ public:
   // How many calls this rank has made for `path`, failed ones too.
   [[nodiscard]] std::uint64_t call_count(const std::filesystem::path& path) const;
 
+  // Calls from now on talk through `store`; if it is null, through the checkpoint's folder. All
+  // ranks must set it between the same two calls. In a store, calls are matched by the last part of
+  // their path.
+  void set_store(std::shared_ptr<KeyValueStore> store);
+
   // Stands in for a call that this rank cannot make, so that the others throw `why` at once and
   // not after the timeout. It waits for nobody.
   void withdraw(const std::filesystem::path& path, const Fault& why, const IoOptions& options = {});
@@ -47,6 +65,8 @@ private:
   std::chrono::milliseconds timeout_;
   mutable std::mutex mutex_;
   std::map<std::filesystem::path, std::uint64_t> call_counts_;
+  std::shared_ptr<KeyValueStore> store_;
+  std::map<std::filesystem::path, std::uint64_t> counts_by_name_;
 };
 
 } // namespace dscheckpoint

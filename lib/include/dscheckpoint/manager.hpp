@@ -64,9 +64,14 @@ struct ManagerOptions {
   SaveOptions save; // the Manager sets `overwrite` and `base` itself
   BackgroundOptions background;
   bool incremental = false; // each save takes the latest checkpoint as its base
-  // Told, on the caller's thread, of each step that restore_latest() passes over, and of higher
-  // steps that a save puts at risk. The default prints to stderr.
+  // Told, on the caller's thread, of each step that restore_latest() passes over, of higher
+  // steps that a save puts at risk, and of a mirror that fails or is behind. The default prints to
+  // stderr.
   std::function<void(const std::string&)> on_warning;
+  // A folder or a URL that gets a copy of each step in the background, the latest first. It has the
+  // same retention, and restore_latest() takes the latest step of either place.
+  std::filesystem::path mirror;
+  std::uint64_t mirror_keep_last = 0; // in place of `retention.keep_last`, unless it is 0
 };
 
 // Saves step N as ROOT/step-0000000N. It deletes a checkpoint only after a later commit, and only
@@ -90,7 +95,16 @@ public:
 
   [[nodiscard]] std::filesystem::path path_of(std::uint64_t step) const;
   void check();
-  void wait();
+  void wait(); // for the saves, and not for the mirror
+
+  // Gives the mirror's warnings, as each save does. Returns the latest step that this Manager has
+  // brought there; none on any rank but 0.
+  std::optional<std::uint64_t> mirrored_step();
+  // Does wait(), and returns when the mirror has every step that it is to keep. It throws when an
+  // upload fails, and the uploads go on. Every rank calls it, unless `with_group` is false: then
+  // only rank 0 waits. The destructor does the same alone, and prints a failure.
+  void wait_for_mirror(bool with_group = true);
+  void stop_mirror(); // cancels the uploads, until the next save or wait_for_mirror()
 
 private:
   struct State;

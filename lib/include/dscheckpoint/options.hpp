@@ -33,6 +33,7 @@ struct Progress {
   // "repair"         writing that shard anew
   // "list"           looking through, or rotating, the steps of a run in a bucket
   // "resume"         waiting for the other ranks to agree on a step
+  // "mirror"         waiting for rank 0's uploads
   // "diff", "digest", "scan"  reading values to compare them, to hash them, or to find NaNs
   // "write", "read"  the raw transfers of the command `bench`
   // A later release may add more.

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _native
@@ -115,6 +115,12 @@ class Queue:
         if in_callback():  # another thread may hold the lock, and be waiting for it
             raise UsageError("an on_done callback can neither save nor wait for saves")
 
+    def uploading(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def wait_for_mirror(self, with_group: bool) -> None:
+        self.wait()
+
     def is_busy(self) -> bool:
         return bool(self._pending)
 
@@ -171,6 +177,13 @@ class Queue:
     def wait(self) -> None:
         self._settle(wait=True)
 
+    def finish(self, with_group: bool = False) -> None:
+        """At the owner's end, or the process's."""
+        self.wait()
+
+    def _has_work(self) -> bool:
+        return self.is_busy()
+
     def _settle(self, wait: bool) -> None:
         self.check_caller()
         with self.lock:
@@ -193,7 +206,7 @@ class Queue:
         finished = [pending for pending in finished if self._pending.pop(pending, False) is None]
         if idle:
             _active.discard(self)
-            if self._pending:
+            if self._has_work():
                 _active.add(self)
         for pending in finished:
             with contextlib.suppress(Error):  # it has been raised already
@@ -201,6 +214,45 @@ class Queue:
         with contextlib.ExitStack() as callbacks:  # each failure is raised, or is another's context
             for pending in finished:
                 callbacks.callback(pending._end_callback)
+
+
+class MirroredQueue(Queue):
+    """That of a manager with a mirror, whose uploads outlast its saves."""
+
+    def __init__(self, native: _native.Manager) -> None:
+        super().__init__(native)
+        self._manager = native
+        self._may_upload = False
+
+    @contextlib.contextmanager
+    def uploading(self) -> Iterator[None]:
+        """Around a call that may start an upload."""
+        self._may_upload = True
+        _watch(self)
+        yield
+        if _exiting:
+            _finish_interpreter()
+
+    def _has_work(self) -> bool:
+        return self._may_upload or super()._has_work()
+
+    def wait_for_mirror(self, with_group: bool) -> None:
+        with self.lock:
+            try:
+                self.wait()
+            except Error:
+                self._manager.wait_for_mirror(with_group)  # for the steps that were saved
+                raise
+            self._manager.wait_for_mirror(with_group)
+
+    def finish(self, with_group: bool = False) -> None:
+        try:
+            self.wait_for_mirror(with_group)
+        finally:
+            self._manager.stop_mirror()
+            self._may_upload = False
+            if not self._pending:
+                _active.discard(self)
 
 
 _active: set[Queue] = set()
@@ -230,7 +282,7 @@ def _finish_all() -> bool:
     while queues := _active - waited:  # a signal handler may add one
         waited.add(queue := queues.pop())
         try:
-            queue.wait()
+            queue.finish()
         except BaseException as error:  # Ctrl-C too: the save is then not known to be durable
             succeeded = False
             with contextlib.suppress(Exception):

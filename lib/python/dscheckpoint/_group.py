@@ -3,14 +3,14 @@
 import contextlib
 import datetime
 import math
-import secrets
-import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, SupportsIndex, TypeVar
 
 from . import _native
-from ._errors import Error, IncompleteError, UsageError
+from ._errors import Error, UsageError
 from ._options import PathLike, whole
+from ._torch_store import TorchStore, find_process_group, is_destroyed
 
 _Result = TypeVar("_Result")
 
@@ -21,6 +21,10 @@ class Ranks:
     rank = 0
     size = 1
     _native: Any = None
+
+    def _current_store(self) -> TorchStore | None:
+        """Where the next call meets; None for the checkpoint's folder. Ask before each call."""
+        return None
 
     @contextlib.contextmanager
     def _calling(self, path: PathLike) -> Iterator[None]:
@@ -46,10 +50,10 @@ class Group(Ranks):
     """This process's place among the ranks that save one checkpoint together.
 
     `Group()` stands for torch.distributed's default process group, or for the one given. Every rank
-    must make it. The ranks meet once in the group's store, and never run a collective.
+    must make it. The ranks talk through that group's key-value store, and never run a collective.
 
     Without torch, give `rank`, `size` and `job`: a text that is the same on all ranks and that no
-    other group or earlier launch has used. Nothing is then exchanged.
+    other group or earlier launch has used. They then talk through the checkpoint's folder.
 
     A rank that has not come, or has given no sign of life, for `timeout` seconds is named in an
     IncompleteError. One that is only slow gives signs of life.
@@ -65,8 +69,12 @@ class Group(Ranks):
         job: str | None = None,
     ) -> None:
         self.timeout = _seconds(timeout)
+        self._store: TorchStore | None = None
         if rank is None and size is None and job is None:
-            rank, size, job = _from_torch(process_group, self.timeout)
+            process_group = find_process_group(process_group)
+            rank, size = process_group.rank(), process_group.size()
+            self._store = TorchStore(process_group)
+            job = self._store.agree_on_job(rank, size, self.timeout)
         elif rank is None or size is None or not isinstance(job, str) or process_group is not None:
             raise UsageError("give a Group either a process group, or all of rank, size and job")
         self.rank = whole("rank", rank, bits=32)
@@ -76,6 +84,25 @@ class Group(Ranks):
         self._native = _native.Group(
             self.rank, self.size, ascii(job)[1:-1], math.ceil(self.timeout * 1e3)
         )
+        if self._store:
+            self._native.set_store(self._store)
+            # Holding the store would keep its server's port from the next process group.
+            own = weakref.ref(self)
+
+            def on_destroyed(_: object) -> None:
+                if group := own():
+                    group._drop_store()
+
+            self._process_group = weakref.ref(process_group, on_destroyed)
+
+    def _drop_store(self) -> None:
+        self._store = None
+        self._native.set_store(None)
+
+    def _current_store(self) -> TorchStore | None:
+        if self._store and is_destroyed(self._process_group()):
+            self._drop_store()
+        return self._store
 
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, size={self.size})"
@@ -85,10 +112,12 @@ class Group(Ranks):
 
     def withdraw(self, path: PathLike, error: BaseException) -> None:
         """Stands in for a save that this rank cannot make, so that the others raise at once."""
+        self._current_store()
         self._native.withdraw(path, *fault_of(error))
 
     @contextlib.contextmanager
     def _calling(self, path: PathLike) -> Iterator[None]:
+        self._current_store()
         count = self._native.call_count(path)
         try:
             yield
@@ -119,77 +148,3 @@ def _seconds(timeout: float | datetime.timedelta) -> float:
     if not isinstance(seconds, int | float) or not 0 < seconds <= 365 * 24 * 3600:
         raise UsageError(f"timeout is {timeout!r}, and must be seconds, up to a year's")
     return float(seconds)
-
-
-def _from_torch(process_group: Any, timeout: float) -> tuple[int, int, str]:
-    try:
-        import torch.distributed as distributed
-    except ModuleNotFoundError:
-        raise UsageError("torch is not installed; give the Group its rank, size and job") from None
-    if not distributed.is_available() or not distributed.is_initialized():
-        raise UsageError("call init_process_group() first, or give the Group rank, size and job")
-    chosen = distributed.group.WORLD if process_group is None else process_group
-    if not isinstance(chosen, distributed.ProcessGroup):
-        raise UsageError(f"{process_group!r} is not a process group that this rank belongs to")
-    rank, size = distributed.get_rank(chosen), distributed.get_world_size(chosen)
-    store = distributed.distributed_c10d._get_process_group_store(chosen)
-    handshake = _Handshake(distributed.PrefixStore("dscheckpoint", store), size, timeout)
-    try:
-        return rank, size, handshake.lead() if rank == 0 else handshake.follow(rank)
-    except RuntimeError as error:
-        raise IncompleteError(f"the ranks could not meet in torch's store: {error}") from error
-
-
-class _Handshake:
-    """Agrees on a new job name. A store may outlive a restart of the job, so each side accepts
-    only an answer that repeats a random number of its own."""
-
-    def __init__(self, store: Any, size: int, timeout: float) -> None:
-        self._store = store
-        self._size = size
-        self._timeout = timeout
-
-    def lead(self) -> str:
-        job = secrets.token_hex(16)
-        self._store.set("job", job)
-        keys = [f"{job}/{rank}" for rank in range(1, self._size)]
-        self._wait(lambda: self._store.check(keys) if keys else True, lambda: self._absent(job))
-        self._store.set("job", "none")
-        for key in keys:
-            self._store.set(self._store.get(key).decode(), job)
-            self._store.delete_key(key)
-        return job
-
-    def follow(self, rank: int) -> str:
-        own = secrets.token_hex(16)
-        answered = "none"
-
-        def is_answered() -> bool:
-            nonlocal answered
-            job = self._store.get("job").decode() if self._store.check(["job"]) else "none"
-            if job not in (answered, "none"):
-                self._store.set(f"{job}/{rank}", own)
-                answered = job
-            return bool(self._store.check([own]))
-
-        self._wait(is_answered, lambda: [0] if answered == "none" else self._absent(answered))
-        job: str = self._store.get(own).decode()
-        self._store.delete_key(own)
-        return job
-
-    def _absent(self, job: str) -> list[int]:
-        others = range(1, self._size)
-        return [rank for rank in others if not self._store.check([f"{job}/{rank}"])] or [0]
-
-    def _wait(self, done: Callable[[], bool], absent: Callable[[], list[int]]) -> None:
-        start = time.monotonic()
-        while not done():
-            waited = time.monotonic() - start
-            if waited > self._timeout:
-                ranks = absent()
-                names = ", ".join(map(str, ranks[:16])) + (" and more" if ranks[16:] else "")
-                raise IncompleteError(
-                    f"timed out after {self._timeout:g} s: rank{'s' if ranks[1:] else ''} {names} "
-                    "did not come. Every rank must make the Group"
-                )
-            time.sleep(min(0.001 + waited / 8, 0.5))

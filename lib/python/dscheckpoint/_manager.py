@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Literal, SupportsFloat, SupportsIndex
 
 from . import _native
-from ._background import PendingSave, Queue, fence_all
+from ._background import MirroredQueue, PendingSave, Queue, fence_all
 from ._completion import OnDone, Stopwatch, logger
 from ._errors import DamagedError, Error, IncompleteError, Preempted, UsageError
 from ._group import Group, fault_of, ranks_of
@@ -35,6 +35,9 @@ class Manager:
     passed since the last save. With `preemption`, it also saves and exits after SIGTERM or SIGUSR1,
     or after the signals given.
 
+    With `mirror`, a URL or a folder, each step is also copied there in the background. The mirror
+    has the same retention, or `mirror_keep_last` in place of `keep_last`.
+
     With `group`, every rank has a Manager for the same folder and makes the same calls. Rank 0's
     retention and metric count.
     """
@@ -58,11 +61,16 @@ class Manager:
         parity: Share = 0,
         group: Group | None = None,
         io: IoOptions | None = None,
+        mirror: PathLike | None = None,
+        mirror_keep_last: int | None = None,
     ) -> None:
         if best not in ("min", "max"):
             raise UsageError(f"best is {best!r}, and must be 'min' or 'max'")
         self._group, self._ranks = group, ranks_of(group)
         self.root: Any = locate_place(root)
+        if mirror == "":
+            raise UsageError("mirror is empty; give a URL, a folder or None")
+        self.mirror: Any = None if mirror is None else locate_place(mirror)
         native = _native.Manager(
             self.root,
             SaveOptions(False, compress, verify, shard_size, parity, io=io).native(
@@ -74,9 +82,12 @@ class Manager:
             best == "max",
             bool(incremental),
             0 if staging_limit is None else size_bytes("staging_limit", staging_limit),
+            self.mirror,
+            0 if mirror_keep_last is None else whole("mirror_keep_last", mirror_keep_last, least=1),
         )
+        queue = Queue(native) if mirror is None else MirroredQueue(native)
         self._process = os.getpid()
-        self._open: tuple[_native.Manager, Queue] | None = (native, Queue(native))
+        self._open: tuple[_native.Manager, Queue] | None = (native, queue)
         self._schedule = Schedule(self.root, group, every_steps, every_seconds, preemption)
 
     def __repr__(self) -> str:
@@ -116,7 +127,7 @@ class Manager:
         queue.check_caller()
         number = whole("step", step)
         stopwatch = Stopwatch(native.path_of(number))
-        with self._ranks._calling(stopwatch.path), queue.lock:
+        with self._ranks._calling(stopwatch.path), queue.lock, queue.uploading():
             score, encoded = _metric(metric), self._encode(state, metadata, files, sealed)
             return self._ranks._after(
                 queue.wait,
@@ -140,7 +151,7 @@ class Manager:
         queue.check_caller()
         number = whole("step", step)
         stopwatch = Stopwatch(native.path_of(number))
-        with self._ranks._calling(stopwatch.path):
+        with self._ranks._calling(stopwatch.path), queue.uploading():
             score, encoded = _metric(metric), self._encode(state, metadata, files, sealed)
             return queue.start(
                 encoded,
@@ -157,9 +168,9 @@ class Manager:
         """Call it after every step, on every rank. It does save_async() if a save is due.
 
         `state` may be a function, which is then called only for a save. After a pre-emption signal
-        all ranks save the same step, wait until it is durable, and raise Preempted.
+        all ranks save the same step, wait until it is durable and mirrored, and raise Preempted.
         """
-        self._parts()
+        self.mirrored_step()  # for its warnings
         if self._schedule.is_empty:
             raise UsageError("give the Manager every_steps, every_seconds or preemption")
         number = whole("step", step)
@@ -173,7 +184,7 @@ class Manager:
                 **arguments,
             )
         if due.signal:
-            self.wait()
+            self.wait_for_mirror()
             raise Preempted(number, due.signal)
         return pending
 
@@ -189,6 +200,7 @@ class Manager:
 
         It warns of each incomplete, damaged or higher step that it passes over, and raises
         DamagedError if no committed one is left. The arguments are those of dscheckpoint.load().
+        With a mirror it takes the latest save of either place, and the local copy if that loads.
         In a group all ranks return the same step, even if only one of them meets damage.
         """
         native, queue = self._parts()
@@ -209,7 +221,7 @@ class Manager:
                 return fault_of(error)
             return None
 
-        with self._ranks._calling(self.root), queue.lock:
+        with self._ranks._calling(self.root), queue.lock, queue.uploading():
             patterns = patterns_of(only)
             if into is not None:
                 fence_all()
@@ -240,12 +252,27 @@ class Manager:
         """Waits for every background save, and raises the failures not raised yet."""
         self._parts()[1].wait()
 
+    def mirrored_step(self) -> int | None:
+        """The latest step that this Manager has brought to the mirror. Only rank 0 knows it."""
+        return self._parts()[0].mirrored_step()
+
+    def wait_for_mirror(self) -> None:
+        """Does wait(), and returns when the mirror has caught up, or raises why it cannot. In a
+        group every rank calls it."""
+        self._ranks._current_store()
+        self._parts()[1].wait_for_mirror(True)
+
     def close(self) -> None:
-        """Does wait(), and frees the staging memory. In a forked child it does nothing."""
+        """Does wait_for_mirror(), and frees the staging memory. In a forked child it does
+        nothing."""
+        self._close(with_group=True)
+
+    def _close(self, with_group: bool) -> None:
         parts, self._open = self._open, None
         if parts is not None and self._process == os.getpid():
             try:
-                parts[1].wait()
+                self._ranks._current_store()
+                parts[1].finish(with_group)
             finally:
                 self._schedule.close()  # only now may a second signal end the process
 
@@ -258,4 +285,5 @@ class Manager:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.close()
+        # After a failure the other ranks may never come.
+        self.close() if error is None or self.mirror is None else self._close(with_group=False)

@@ -15,11 +15,10 @@ from ._completion import logger
 from ._errors import UsageError
 from ._group import Group
 from ._options import whole
-from ._votes import Votes
+from ._votes import votes_of
 
 Preemption = bool | Iterable[int]  # True stands for SIGTERM, and Slurm's usual SIGUSR1
 
-_POLL_SECONDS = 0.1
 _TIME = 0  # as a reason to save; any other is a signal's number
 
 
@@ -63,18 +62,17 @@ class Schedule:
         self._count = 0
         self._agreed: dict[int, int] = {}  # the reason, by count
         self._failure: Exception | None = None
-        self._votes: Votes | None = None
         self._is_voting = True
         voters = group if group and group.size > 1 and (signals or every_seconds) else None
-        if voters and isinstance(root, str):
-            raise UsageError("in a bucket, a group can save by every_steps only")
+        self._votes = votes_of(voters, root) if voters else None
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._answer, name="dscheckpoint-votes", daemon=True)
         try:
             self._handlers = {each: signal.signal(each, self._on_signal) for each in signals}
         except (ValueError, OSError) as error:
             raise UsageError(f"cannot guard against pre-emption: {error}") from None
         if voters:
-            self._votes = Votes(Path(root), voters)
-            threading.Thread(target=self._answer, name="dscheckpoint-votes", daemon=True).start()
+            self._thread.start()
             atexit.register(self.close)
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
@@ -101,7 +99,8 @@ class Schedule:
     def _answer(self) -> None:
         try:
             while self._is_voting and (votes := self._votes):
-                time.sleep(_POLL_SECONDS)
+                if self._closed.wait(votes.poll_seconds):
+                    return
                 if self._wish() is None and not votes.are_asked():
                     continue
                 with self._lock:  # the main thread may have voted meanwhile
@@ -137,6 +136,8 @@ class Schedule:
         with self._lock:
             self._is_voting, votes, self._votes = False, self._votes, None
         if votes:
+            self._closed.set()
+            self._thread.join(2)  # torch aborts the process if Python ends during a call of its own
             votes.leave()
         if threading.current_thread() is threading.main_thread():
             while self._handlers:

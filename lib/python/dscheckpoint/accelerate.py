@@ -149,7 +149,9 @@ class Installation:
         if run is None:
             raise UsageError("load_state() needs a folder, as automatic checkpoint naming is off")
         chosen, passed_over = self._saver.decide(
-            lambda: folders.newest_whole(folders.numbered(run, _PREFIX), self._lacks, io)
+            lambda: folders.newest_whole(
+                folders.numbered(run, _PREFIX), lambda each: folders.vet(each, self._lacks, io)
+            )
         )
         self._passed_over.update(passed_over)
         if chosen is None:

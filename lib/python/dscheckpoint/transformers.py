@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,13 @@ from transformers import Trainer, TrainerCallback
 
 from . import _native
 from ._completion import OnDone
-from ._errors import Preempted, UsageError, full_name, warn
+from ._errors import Error, Preempted, UsageError, full_name, warn
 from ._hugging_face import folders
 from ._hugging_face.interception import serving
+from ._hugging_face.mirror import Mirror
 from ._hugging_face.saver import Saver, require_methods
-from ._options import Compress, IoOptions, SaveOptions, Share, Size
+from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
+from ._paths import locate_place
 from ._schedule import Preemption, Schedule
 
 __all__ = ["install"]
@@ -104,6 +106,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         overlap: bool,
         preemption: Preemption,
         on_done: OnDone | None,
+        mirror: Path | str | None,
     ) -> None:
         self.saver = saver
         self.scratch: Path | None = None  # while Trainer's own code writes a checkpoint
@@ -114,8 +117,13 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         self._schedule: Schedule | None = None
         self._passed_over: set[Path] = set()
         self._told_why = False
+        self._mirror_place = mirror
+        self._mirror: Mirror | None = None  # on rank 0, during train()
+        self._rotate: Callable[[], None] = lambda: None  # as after the last save
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._mirror:
+            self._mirror.tell()
         if self._schedule and (due := self._schedule.due(state.global_step)):
             self.signal, control.should_save = due.signal, True
 
@@ -140,16 +148,36 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
                 return what
         return None
 
+    def _vet(self, folder: Path, lacks: folders.Lacks) -> None:
+        if self._mirror:
+            self._mirror.vet(Path(os.path.abspath(folder)), lacks)
+        else:
+            folders.vet(folder, lacks, self.saver.options.io)
+
+    def _newest_whole(self, run: Path) -> tuple[Path | None, list[Path]]:
+        found = folders.numbered(run, _PREFIX)
+        if self._mirror is None:
+            return folders.newest_whole(found, lambda each: self._vet(each, self._lacks))
+        chosen, passed_over = self._mirror.newest_whole(found, self._lacks)
+        if chosen:
+            best = json.loads((chosen / _STATE_NAME).read_bytes()).get("best_global_step")
+            if best and not (run / f"{_PREFIX}{best}").exists():
+                try:
+                    self._vet(run / f"{_PREFIX}{best}", self._lacks)
+                except Error as error:
+                    warn(f"the best checkpoint could not be fetched from the mirror: {error}")
+            self._mirror.send(chosen, None, is_new=False)
+        return chosen, passed_over
+
     def choose(self, wanted: Any) -> str:
         """The checkpoint to resume from, which has been read whole."""
-        io, run = self.saver.options.io, Path(os.path.abspath(self._trainer.args.output_dir))
+        run = Path(os.path.abspath(self._trainer.args.output_dir))
         if wanted is not True:
-            if os.path.isdir(wanted):  # else Trainer says so
-                self.saver.decide(lambda: folders.vet(Path(wanted), self._warn_of_lack, io))
+            # Without a mirror, Trainer says that it is missing.
+            if self._mirror_place or os.path.isdir(wanted):
+                self.saver.decide(lambda: self._vet(Path(wanted), self._warn_of_lack))
             return os.fsdecode(wanted)
-        chosen, passed_over = self.saver.decide(
-            lambda: folders.newest_whole(folders.numbered(run, _PREFIX), self._lacks, io)
-        )
+        chosen, passed_over = self.saver.decide(lambda: self._newest_whole(run))
         self._passed_over.update(passed_over)
         if chosen is None:  # in Trainer's own words, which scripts look for
             raise UsageError(f"No valid checkpoint found in output directory ({run})")
@@ -164,14 +192,30 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
     def training(self) -> Iterator[None]:
         run = Path(os.path.abspath(self._trainer.args.output_dir))
         self._schedule = Schedule(run, self.saver.group, preemption=self._preemption)
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._end_schedule)
+            if self._mirror_place and self.saver.rank == 0:
+                limit = self._trainer.args.save_total_limit
+                self._mirror = Mirror(run, self._mirror_place, _PREFIX, limit, self.saver.options)
+                stack.callback(self._finish_mirror)
+            stack.callback(self.saver.wait_here)  # after a failure the other ranks may never come
             yield
-        finally:
-            try:
-                self.saver.wait_here()  # after a failure the other ranks may never come
-            finally:
-                self._schedule.close()
-                self._schedule, self.signal = None, 0
+
+    def _end_schedule(self) -> None:
+        if self._schedule:
+            self._schedule.close()
+        self._schedule, self.signal = None, 0
+
+    def _finish_mirror(self) -> None:
+        mirror, self._mirror = self._mirror, None
+        if mirror:
+            mirror.finish()
+            self._rotate()  # for the folder that its upload has held back
+
+    def await_mirror(self) -> None:
+        """On every rank, so that none exits and has its launcher end rank 0."""
+        if self._mirror_place:
+            self.saver.decide(self._finish_mirror)
 
     def _reason_to_wait(self) -> str | None:
         """Something that may use the folder as soon as the save returns."""
@@ -204,6 +248,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         self.saver.wait()
         is_taken = self.saver.decide(lambda: os.path.lexists(target))
         protected = {target}
+        mirror = self._mirror
 
         def write(scratch: Path) -> Path:
             self.scratch = scratch
@@ -231,7 +276,14 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
                 if each not in self._passed_over
             ]
             found.sort(key=os.path.getmtime)  # as Trainer does, for a new run among old folders
-            folders.rotate(found, trainer.args.save_total_limit, protected)
+            limit = trainer.args.save_total_limit
+            folders.rotate(found, limit, protected, lambda each: not mirror or mirror.release(each))
+
+        def after() -> None:
+            if mirror:
+                mirror.send(target, min(protected - {target}, default=target), is_new=True)
+                self._rotate = rotate
+            rotate()
 
         self.saver.save(
             target,
@@ -239,7 +291,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
             hidden=not is_taken,
             copying=any(_overriders(self._own_class, method) for method in _WRITERS),
             overlap=trainer.optimizer if self._overlap else None,
-            after=rotate,
+            after=after,
             on_done=self._on_done,
         )
         if self._must_wait() or is_taken or self.signal:
@@ -249,7 +301,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
 
     def vet_best(self) -> None:
         best = Path(self._trainer.state.best_model_checkpoint)
-        self.saver.decide(lambda: folders.vet(best, lambda _: None, self.saver.options.io))
+        self.saver.decide(lambda: self._vet(best, lambda _: None))
 
 
 class _Below(Trainer):  # type: ignore[misc]
@@ -261,7 +313,9 @@ class _Below(Trainer):  # type: ignore[misc]
         adapter = self._dscheckpoint
         with adapter.training():
             chosen = adapter.choose(resume_from_checkpoint) if resume_from_checkpoint else None
-            return super().train(chosen, *positional, **named)
+            result = super().train(chosen, *positional, **named)
+            adapter.await_mirror()
+            return result
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self._dscheckpoint.save(lambda: Trainer._save_checkpoint(self, model, trial), trial)
@@ -269,6 +323,7 @@ class _Below(Trainer):  # type: ignore[misc]
     def _maybe_log_save_evaluate(self, *positional: Any, **named: Any) -> None:
         super()._maybe_log_save_evaluate(*positional, **named)
         if self._dscheckpoint.signal:
+            self._dscheckpoint.await_mirror()
             raise Preempted(self.state.global_step, self._dscheckpoint.signal)
 
     def _finalize_training(self, *positional: Any, **named: Any) -> Any:
@@ -343,13 +398,15 @@ def install(
     parity: Share = 0,
     io: IoOptions | None = None,
     timeout: float = 600.0,
+    mirror: PathLike | None = None,
 ) -> None:
     """Makes a Trainer save and resume through dscheckpoint. Every rank calls it, before train().
 
     By default a save is in the background unless a callback or a subclass may use its folder at
     once. `overlap` copies the state during the next step. With `preemption`, SIGTERM or SIGUSR1
-    makes all ranks save the same step and exit. `timeout` is that of a Group, and the rest are as
-    for save_async().
+    makes all ranks save the same step and exit. `mirror` is a URL or a folder that gets a copy of
+    each checkpoint in the background, and serves a resume. `timeout` is that of a Group, and the
+    rest are as for save_async().
     """
     if not isinstance(trainer, Trainer):
         raise UsageError(f"install() needs a Trainer, not a {type(trainer).__name__}")
@@ -358,8 +415,9 @@ def install(
     require_methods(Trainer, transformers, _RELIED_ON)
     _refuse_unserved(trainer)
     options = SaveOptions(True, compress, verify, shard_size, parity, io=io)
+    place = None if mirror is None else locate_place(mirror)
     saver = Saver(trainer.accelerator, options, timeout)
-    adapter = _Adapter(trainer, saver, background, overlap, preemption, on_done)
+    adapter = _Adapter(trainer, saver, background, overlap, preemption, on_done, place)
     cls = type(trainer)
     bases = (_Above, _Below) if cls is Trainer else (_Above, cls, _Below)
     trainer._dscheckpoint = adapter

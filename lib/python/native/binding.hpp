@@ -35,8 +35,15 @@ nb::dict to_python(const Statistics& statistics);
 nb::dict to_python(const SaveResult& result);
 nb::list to_python(const std::vector<Fault>& faults);
 
+// Python does not own the group, so a background thread can let go of it without the GIL.
+struct SharedGroup {
+  std::shared_ptr<Group> group;
+};
+
+void bind_groups(nb::module_& module);
 void bind_contents(nb::module_& module);
 void bind_saving(nb::module_& module);
+void bind_mirroring(nb::module_& module);
 void bind_reading(nb::module_& module);
 void bind_state_meter(nb::module_& module);
 void bind_transfers(nb::module_& module);

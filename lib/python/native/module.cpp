@@ -198,7 +198,9 @@ NB_MODULE(_native, module) {
   nanobind::register_exception_translator(python::translate);
   python::bind_options(module);
   python::bind_contents(module);
+  python::bind_groups(module);
   python::bind_saving(module);
+  python::bind_mirroring(module);
   python::bind_reading(module);
   python::bind_state_meter(module);
   python::bind_transfers(module);

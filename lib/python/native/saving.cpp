@@ -2,7 +2,6 @@
 #include "python/native/binding.hpp"
 
 #include "base/failure.hpp"
-#include "format/notes.hpp"
 
 namespace dscheckpoint::python {
 namespace {
@@ -12,11 +11,6 @@ using Path = std::filesystem::path;
 Deferred deferred_from(const std::vector<std::string>& names) {
   return {names.begin(), names.end()};
 }
-
-// Python does not own the group, so a background thread can let go of it without the GIL.
-struct SharedGroup {
-  std::shared_ptr<Group> group;
-};
 
 void make_options(SaveOptions* self, const IoOptions& io, bool overwrite, std::string_view compress,
                   bool verify, std::uint64_t shard_size, const std::optional<Path>& base,
@@ -35,7 +29,8 @@ void make_options(SaveOptions* self, const IoOptions& io, bool overwrite, std::s
 
 void make_manager(Manager* self, const Path& root, const SaveOptions& save, std::uint64_t keep_last,
                   std::uint64_t keep_every, std::uint64_t keep_best, bool higher_is_better,
-                  bool incremental, std::uint64_t staging_bytes) {
+                  bool incremental, std::uint64_t staging_bytes, const std::optional<Path>& mirror,
+                  std::uint64_t mirror_keep_last) {
   const auto warn = [](const std::string& message) {
     const HeldGil held;
     call_python(nb::module_::import_("dscheckpoint._errors").attr("warn"), to_python(message));
@@ -44,7 +39,9 @@ void make_manager(Manager* self, const Path& root, const SaveOptions& save, std:
                             .save = save,
                             .background = {staging_bytes, check_signals},
                             .incremental = incremental,
-                            .on_warning = warn});
+                            .on_warning = warn,
+                            .mirror = mirror.value_or(Path()),
+                            .mirror_keep_last = mirror_keep_last});
 }
 
 // `load` takes a Reader that lasts only for the call, and returns None, or the kind and the words
@@ -66,22 +63,6 @@ void bind_saving(nb::module_& module) {
   nb::class_<SaveOptions>(module, "SaveOptions")
       .def("__init__", make_options, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg().none(), nb::arg(), nb::arg().none());
-  nb::class_<SharedGroup>(module, "Group")
-      .def("__init__",
-           [](SharedGroup* self, std::uint32_t rank, std::uint32_t size, std::string_view job,
-              std::int64_t timeout_ms) {
-             new (self) SharedGroup{
-                 std::make_shared<Group>(rank, size, job, std::chrono::milliseconds(timeout_ms))};
-           })
-      .def("call_count",
-           [](const SharedGroup& self, const Path& path) { return self.group->call_count(path); })
-      .def(
-          "withdraw",
-          [](const SharedGroup& self, const Path& path, const std::string& kind,
-             const std::string& cause) {
-            self.group->withdraw(path, {.kind = format::error_kind_named(kind), .cause = cause});
-          },
-          Released());
 
   module.def("save", [](const Contents& contents, const Path& path, const SaveOptions& options) {
     return to_python(without_gil([&] { return save(contents, path, options); }));
@@ -116,7 +97,8 @@ void bind_saving(nb::module_& module) {
       .def("wait", &BackgroundSaver::wait, Released());
 
   nb::class_<Manager>(module, "Manager")
-      .def("__init__", make_manager)
+      .def("__init__", make_manager, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def(
           "save",
           [](Manager& self, std::uint64_t step, const Contents& contents,
@@ -135,7 +117,10 @@ void bind_saving(nb::module_& module) {
       .def("path_of", [](const Manager& self,
                          std::uint64_t step) { return place_to_python(self.path_of(step)); })
       .def("check", &Manager::check, Released())
-      .def("wait", &Manager::wait, Released());
+      .def("wait", &Manager::wait, Released())
+      .def("mirrored_step", &Manager::mirrored_step)
+      .def("wait_for_mirror", &Manager::wait_for_mirror, Released())
+      .def("stop_mirror", &Manager::stop_mirror, Released());
 }
 
 } // namespace dscheckpoint::python

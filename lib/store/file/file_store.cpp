@@ -87,6 +87,8 @@ public:
     collect_folder(context_, directory_, collection);
   }
 
+  void clear_undone() override { clear_dead(context_, directory_); }
+
   void collect_leftover(std::string_view name, Collection& collection) override {
     store::collect_leftover(context_, path_of(name), collection);
   }

@@ -2,9 +2,7 @@
 #pragma once
 
 #include "aio/file.hpp"
-
-#include <condition_variable>
-#include <thread>
+#include "aio/ticker.hpp"
 
 namespace dscheckpoint::store {
 
@@ -14,21 +12,12 @@ namespace dscheckpoint::store {
 class Heartbeat {
 public:
   Heartbeat(aio::Context& context, const aio::Path& path, std::chrono::milliseconds timeout);
-  Heartbeat(const Heartbeat&) = delete;
-  Heartbeat& operator=(const Heartbeat&) = delete;
-  ~Heartbeat();
 
 private:
-  using Clock = std::chrono::steady_clock;
-
-  void beat(Clock::duration interval);
-
-  aio::Context& context_;
   aio::File file_;
-  std::mutex mutex_;
-  std::condition_variable stopped_;
-  bool stopping_ = false;
-  std::thread thread_;
+  std::uint64_t count_ = 0;
+  bool warned_ = false;
+  std::optional<aio::Ticker> ticker_;
 };
 
 } // namespace dscheckpoint::store

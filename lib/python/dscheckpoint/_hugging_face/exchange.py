@@ -3,9 +3,11 @@
 A collective would pair up with whatever another rank is doing, if that one never makes the call.
 """
 
+import contextlib
 import pickle
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch.distributed as distributed
@@ -27,9 +29,14 @@ class Exchange:
             self._store = distributed.PrefixStore(f"dscheckpoint/{group._job}", store)
 
     def _wait(self, group: Group, absent: Callable[[], list[int]]) -> None:
-        start = time.monotonic()
+        start, beats = time.monotonic(), None
         while ranks := absent():
             waited = time.monotonic() - start
+            if waited > group.timeout / 2 and group.rank != 0:
+                earlier, beats = beats, self._store.add("beats", 0)
+                if earlier is not None and earlier != beats:
+                    start = time.monotonic()
+                    continue
             if waited > group.timeout:
                 raise IncompleteError(
                     f"timed out after {group.timeout:g} s: rank {ranks[0]} did not come. "
@@ -70,9 +77,33 @@ class Exchange:
                 raise failure
         return [result for result, _ in outcomes]
 
+    @contextlib.contextmanager
+    def _beating(self, group: Group) -> Iterator[None]:
+        """Signs of life, which start the other ranks' timeout anew."""
+        ended = threading.Event()
+
+        def beat() -> None:
+            while not ended.wait(min(group.timeout / 8, 5)):
+                self._store.add("beats", 1)
+
+        thread = threading.Thread(target=beat, name="dscheckpoint-beats", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
+
     def decide(self, work: Callable[[], _Result]) -> _Result:
-        """Rank 0 does it for all."""
-        leads = self._group is None or self._group.rank == 0
-        results: list[Any] = self.gather(lambda: work() if leads else None)
+        """Rank 0 does it for all, however long it takes."""
+        group = self._group
+        if group is None:
+            return work()
+
+        def lead() -> _Result:
+            with self._beating(group):
+                return work()
+
+        results: list[Any] = self.gather(lead if group.rank == 0 else lambda: None)
         decision: _Result = results[0]
         return decision

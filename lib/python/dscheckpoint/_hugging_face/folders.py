@@ -54,18 +54,18 @@ def vet(folder: Path, lacks: Lacks, io: IoOptions | None) -> None:
 
 
 def newest_whole(
-    folders: Collection[Path], lacks: Lacks, io: IoOptions | None
+    folders: Collection[Path], check: Callable[[Path], None]
 ) -> tuple[Path | None, list[Path]]:
     """That of the last `folders` which is whole, if any was ever saved, and those passed over."""
     passed_over: list[Path] = []
     faults: list[Fault] = []
     for folder in reversed(list(folders)):
         try:
-            vet(folder, lacks, io)
+            check(folder)
         except (DamagedError, IncompleteError) as error:
             warn(f"passing over {folder.name}: {error}")
             passed_over.append(folder)
-            faults += [] if is_uncommitted(folder) else error.faults
+            faults += [] if folder.exists() and is_uncommitted(folder) else error.faults
         else:
             return folder, passed_over
     if faults:
@@ -83,13 +83,18 @@ def clear(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
-def rotate(oldest_first: list[Path], limit: int | None, protected: Collection[Path]) -> None:
+def rotate(
+    oldest_first: list[Path],
+    limit: int | None,
+    protected: Collection[Path],
+    release: Callable[[Path], bool] = lambda _: True,
+) -> None:
     """As the frameworks do, it deletes whole folders, whoever wrote them, but follows no link."""
     if limit is None or limit <= 0:
         return
     surplus = [folder for folder in oldest_first if folder not in protected]
     for folder in surplus[: max(0, len(oldest_first) - limit)]:
-        if folder.is_symlink():
+        if folder.is_symlink() or not release(folder):
             continue
         try:
             clear(folder.with_name(_DELETED))

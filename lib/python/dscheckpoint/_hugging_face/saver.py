@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import os
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from .._arrays.placeholders import WithPlaceholders
 from .._arrays.sharded import Held, PerRank
 from .._background import PendingSave
 from .._completion import OnDone
-from .._errors import IncompleteError, UsageError
+from .._errors import UsageError
 from .._group import Group
 from .._options import SaveOptions
 from .._results import SaveResult
@@ -71,7 +70,6 @@ class Saver:
         self.rank = self.group.rank if self.group else 0
         exchange = Exchange(self.group, f"Every rank must make the same calls{advice}")
         self.gather, self.decide = exchange.gather, exchange.decide
-        self._timeout = timeout
         self._pending: PendingSave | None = None
 
     def wait_here(self) -> SaveResult | None:
@@ -110,7 +108,6 @@ class Saver:
         def finish(result: SaveResult) -> None:
             if self.rank == 0:
                 if hidden:
-                    self._await_departure(place)
                     _native.rename_durably(place, target)
                 after()
             if on_done:
@@ -152,11 +149,3 @@ class Saver:
             if name not in taken
         }
         return state, {name: PerRank(each) for name, each in files.items() if name not in taken}
-
-    def _await_departure(self, folder: Path) -> None:
-        """The other ranks read the outcome from inside the folder, and the last one tidies up."""
-        deadline = time.monotonic() + self._timeout
-        while any(name.endswith(".meeting") for name in os.listdir(folder)):
-            if time.monotonic() > deadline:
-                raise IncompleteError(f"a rank has not ended its save, which is whole in {folder}")
-            time.sleep(0.002)

@@ -1,0 +1,55 @@
+#include "checkpoint/run/retention.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace dscheckpoint::checkpoint {
+namespace {
+
+// The best first, and of equal ones the oldest.
+std::vector<const Step*> by_metric(std::vector<const Step*> steps, const Retention& rules) {
+  std::erase_if(steps, [](const Step* step) { return !step->metric || std::isnan(*step->metric); });
+  std::ranges::stable_sort(steps, {}, [&](const Step* step) {
+    return rules.higher_is_better ? -*step->metric : *step->metric;
+  });
+  return steps;
+}
+
+} // namespace
+
+Division divide_steps(const StepCache& cache, const Retention& rules, const IsSound& is_sound) {
+  constexpr std::size_t most_relied_on = 8;
+  std::vector<const Step*> steps = cache.steps();
+  std::erase_if(steps, [&](const Step* step) { return !is_sound(*step); });
+  Division division;
+  std::set<std::uint64_t> best;
+  for (const Step* step : by_metric(rules.keep_best == 0 ? decltype(steps)() : steps, rules)) {
+    if (best.size() == rules.keep_best) break;
+    if (best.size() < most_relied_on) division.relied_on.push_back(step->step);
+    best.insert(step->step);
+  }
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    const std::uint64_t step = steps[i]->step;
+    const std::size_t age = steps.size() - i;
+    const bool recent = rules.keep_last == 0 || age <= rules.keep_last;
+    const bool milestone = rules.keep_every != 0 && step % rules.keep_every == 0;
+    (recent || milestone || best.contains(step) ? division.kept : division.surplus).push_back(step);
+    if (recent && age <= most_relied_on) division.relied_on.push_back(step);
+  }
+  return division;
+}
+
+std::vector<std::uint64_t> find_surplus(aio::Context& context, StepCache& cache,
+                                        const Retention& rules, const IsSound& is_sound) {
+  while (true) {
+    const Division division = divide_steps(cache, rules, is_sound);
+    if (division.surplus.empty()) return {};
+    bool looked = false;
+    for (const auto* steps : {&division.relied_on, &division.surplus}) {
+      for (const std::uint64_t step : *steps) looked = cache.refresh(context, step) || looked;
+    }
+    if (!looked) return division.surplus;
+  }
+}
+
+} // namespace dscheckpoint::checkpoint

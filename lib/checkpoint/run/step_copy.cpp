@@ -1,0 +1,74 @@
+#include "checkpoint/run/step_copy.hpp"
+
+#include "base/failure.hpp"
+#include "checkpoint/copy/checkpoint_copy.hpp"
+
+#include <algorithm>
+
+namespace dscheckpoint::checkpoint {
+namespace {
+
+bool is_copy_of(const Manifest& one, const Manifest& other) {
+  const auto sequence = [](const Manifest& each) {
+    return each.run.value_or(RunRecord{}).sequence;
+  };
+  return one.created == other.created && sequence(one) == sequence(other) &&
+         one.state == other.state &&
+         std::ranges::equal(one.shards, other.shards, {}, &ShardInfo::table_checksum,
+                            &ShardInfo::table_checksum);
+}
+
+bool is_earlier_save(const Manifest& one, const Manifest& other) {
+  return one.run && other.run && one.run->id == other.run->id && one.run->step == other.run->step &&
+         one.run->sequence < other.run->sequence;
+}
+
+std::optional<store::Stored> open_if_sound(aio::Context& context, const aio::Path& path) {
+  if (!store::read_seal(context, path)) return std::nullopt;
+  try {
+    return store::open_stored(context, path);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::damaged) throw;
+    return std::nullopt;
+  }
+}
+
+} // namespace
+
+void copy_marks(aio::Context& context, const RunFolder& from, const RunFolder& to, bool mix,
+                std::string_view advice) {
+  const std::set<std::string> ours = from.marks(context, from.read_names(context));
+  store::open(context, to.root())->with_place([&] {
+    const std::set<std::string> there = to.marks(context, to.read_names(context));
+    if (!std::ranges::includes(ours, there) && !mix) {
+      throw Error(Fault{.kind = ErrorKind::exists,
+                        .cause = "it holds another run, whose steps would mix with these",
+                        .operation = "copy",
+                        .path = to_utf8(to.root()),
+                        .advice = std::string(advice)});
+    }
+    for (const std::string& id : ours) {
+      if (!there.contains(id)) to.mark(context, id);
+    }
+  });
+}
+
+void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to,
+               CopyOptions options, CopyResult& result) {
+  if (store::open(context, from)->presence() == store::Presence::absent) {
+    fail(ErrorKind::incomplete, text("{} has been deleted meanwhile", to_utf8(from)));
+  }
+  const store::Stored source = store::open_stored(context, from);
+  if (const std::optional<store::Stored> there = open_if_sound(context, to)) {
+    const bool same = is_copy_of(there->manifest, source.manifest);
+    if (same && !find_wrong_size(context, to, there->manifest.shards)) {
+      ++result.present_count;
+      return;
+    }
+    options.overwrite =
+        options.overwrite || same || is_earlier_save(there->manifest, source.manifest);
+  }
+  copy_checkpoint(context, source, to, options, result);
+}
+
+} // namespace dscheckpoint::checkpoint
