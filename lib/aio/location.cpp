@@ -52,13 +52,17 @@ std::string url_scheme(const Path& typed) {
 void refuse_url(const Path& typed) {
   const std::string scheme = typed.empty() ? "" : url_scheme(typed);
   if (scheme.empty()) return;
+  const bool needs_obstore = scheme == "gs" || scheme == "az";
   // The rest of a URL may hold a password, so it is not shown.
-  throw Error(Fault{
-      .cause = text("the path is a URL, and the scheme {} is not served{}", quote(scheme),
-                    scheme == "s3" ? " here, or not in this spelling (pathlib drops a slash)" : ""),
-      .advice = text("Give a path on a mounted file system. For a local folder of that name, "
-                     "write ./{}:/ or its whole path",
-                     scheme)});
+  throw Error(
+      Fault{.cause = text("the path is a URL, and the scheme {} is not served{}", quote(scheme),
+                          scheme == "s3" || needs_obstore
+                              ? " here, or not in this spelling (pathlib drops a slash)"
+                              : ""),
+            .advice = text("{}. For a local folder of that name, write ./{}:/ or its whole path",
+                           needs_obstore ? "Use the Python package, with obstore installed"
+                                         : "Give a path on a mounted file system",
+                           scheme)});
 }
 
 bool is_reachable(Os& os, const Path& path) {

@@ -33,7 +33,9 @@ const Opener* opener_for(const Path& path) {
 
 Path locate_url(const Path& typed) {
 #ifdef DSCHECKPOINT_HAS_S3
-  if (typed.native().starts_with("s3://")) check_s3_url(typed);
+  for (const char* prefix : {"s3://", "gs://", "az://"}) {
+    if (typed.native().starts_with(prefix)) check_s3_url(typed);
+  }
 #endif
   return typed.has_filename() ? typed : typed.parent_path();
 }
@@ -47,6 +49,18 @@ void serve(std::string_view scheme, Opener opener) {
 std::string& last_credential_process() {
   static auto* const command = new std::string;
   return *command;
+}
+
+std::string& gateway_command() {
+  static auto* const command = new std::string;
+  return *command;
+}
+
+void serve_through_gateway(std::string command) {
+  gateway_command() = std::move(command);
+#ifdef DSCHECKPOINT_HAS_S3
+  for (const char* scheme : {"gs", "az"}) serve(scheme, open_s3_store);
+#endif
 }
 
 bool is_file_path(const Path& path) { return opener_for(path) == nullptr; }

@@ -15,6 +15,11 @@ bool is_file_path(const Path& path);
 // before any operation starts.
 std::string& last_credential_process();
 
+// Serves gs:// and az://. The shell command gets a process ID as a last argument, starts a gateway
+// that lasts as long as that process, and prints the path of its socket.
+void serve_through_gateway(std::string command);
+std::string& gateway_command();
+
 // As aio::locate(), but a URL that is served stays one.
 Path locate(const Path& typed);
 Path locate(aio::Context& context, const Path& typed);

@@ -27,7 +27,9 @@ def servers(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_settings(monkeypatch, tmp_path):
     for name in list(os.environ):
-        if name.upper().startswith(("AWS_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")):
+        if name.upper().startswith(
+            ("AWS_", "GOOGLE_", "AZURE_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))

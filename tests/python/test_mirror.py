@@ -163,7 +163,7 @@ def test_all_ranks_wait_for_the_mirror_and_resume_from_it():
         assert_same(state.value, state_of(rank))
         run = Manager("run", mirror="/dev/null/mirror", group=group)
         run.save(2, {})
-        with pytest.raises(StorageError, match="the mirror /dev/null/mirror lacks"):
+        with pytest.raises(dscheckpoint.Error, match="the mirror /dev/null/mirror lacks"):
             run.close()
         return step
 

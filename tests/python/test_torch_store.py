@@ -1,5 +1,6 @@
 """Ranks that talk through torch.distributed's TCPStore, which rank 0 holds."""
 
+import glob
 import os
 import signal
 import socket
@@ -44,7 +45,7 @@ def test_saves_leave_no_key_and_no_meeting_folder(join):
             for step in range(5):
                 pending = run.save_async(step, PerRank(torch.full((9,), rank + step)))
                 while not pending.done():
-                    seen.update(path.suffix for path in Path().glob("run/*/*") if path.is_dir())
+                    seen.update(glob.glob("run/*/*.meeting"))
             step, state = run.restore_latest()
         dist.barrier()
         return step, int(state.value[0]), seen, rank or store().num_keys() - before <= 0

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/text.hpp"
+#include "store/registry.hpp"
 #include "store/saves.hpp"
 #include "unit/common.hpp"
 #include "unit/memory_store.hpp"
@@ -12,6 +13,9 @@ namespace dscheckpoint::testing {
 inline const char* test_bucket() { return std::getenv("DSCHECKPOINT_TEST_BUCKET"); }
 
 inline std::vector<std::string> store_kinds() {
+  if (const char* command = std::getenv("DSCHECKPOINT_TEST_GATEWAY")) {
+    store::serve_through_gateway(command);
+  }
   if (test_bucket() != nullptr) return {"bucket"};
   return {"files", "memory"};
 }

@@ -4,7 +4,7 @@ that returns holds no wrong byte."""
 import importlib
 from types import ModuleType
 
-from . import _credentials, _native, _shutdown
+from . import _credentials, _gateway, _native, _shutdown
 from ._api import copy, load, metadata, repair, save, save_async, set_staging_limit, verify, wait
 from ._arrays.sharded import PerRank, Sharded
 from ._background import PendingSave
@@ -44,6 +44,8 @@ from ._state.registry import register
 __version__ = _native.version()
 _shutdown.install()
 _native.set_last_credential_process(_credentials.command())
+if _gateway.is_available():
+    _native.serve_through_gateway(_gateway.command())
 _standard.register_all()
 
 

@@ -65,6 +65,9 @@ void bind_paths(nb::module_& module) {
   module.def("set_last_credential_process", [](const nb::bytes& command) {
     store::last_credential_process().assign(command.c_str(), command.size());
   });
+  module.def("serve_through_gateway", [](const nb::bytes& command) {
+    store::serve_through_gateway({command.c_str(), command.size()});
+  });
   module.def("write_new_file", write_new_file, Released());
   module.def("sync_path", sync_path, Released());
   module.def("rename_durably", rename_durably, Released());

@@ -3,6 +3,7 @@
 #include "aio/system.hpp"
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
+#include "store/s3/gateway.hpp"
 #include "store/s3/per_process.hpp"
 
 #include <algorithm>
@@ -44,12 +45,13 @@ const char* remedy_for(const Reply& reply) {
   if (!reply.failure.empty()) return "Check the network and the endpoint, then try again";
   if (is_expiry(reply)) return "Renew the credentials; a credential_process does so by itself";
   if (reply.code == "NoSuchBucket") return "Check the bucket's name, or create the bucket";
+  if (reply.code == "InvalidSettings") return "Check the GOOGLE_ or AZURE_ variables";
   if (reply.code == "RequestTimeTooSkewed") return "Set this machine's clock";
   if (reply.code == "InvalidObjectState") return "Restore the object from its archive first";
   if (is_among(reply.code, {"InvalidAccessKeyId", "SignatureDoesNotMatch"})) {
     return "Check the credentials, and that they are for this endpoint";
   }
-  if (reply.status == 403) {
+  if (reply.status == 401 || reply.status == 403) {
     return "Check that the credentials may list the bucket, and get, put and delete its objects";
   }
   if (reply.status / 100 == 3 || reply.code == "AuthorizationHeaderMalformed") {
@@ -71,10 +73,13 @@ Clock::duration pause_after(unsigned attempts) {
 
 } // namespace
 
-Client::Client(aio::Context& context, std::string bucket)
-    : context_(context), bucket_(std::move(bucket)), credentials_(settings_) {}
+Client::Client(aio::Context& context, std::string scheme, std::string bucket)
+    : context_(context), bucket_(std::move(bucket)), settings_(std::move(scheme)),
+      credentials_(settings_) {}
 
-std::string Client::url_of(std::string_view key) const { return text("s3://{}/{}", bucket_, key); }
+std::string Client::url_of(std::string_view key) const {
+  return text("{}://{}/{}", settings_.scheme, bucket_, key);
+}
 
 void Client::heed(Patience patience, Clock::duration silence) {
   try {
@@ -110,7 +115,8 @@ Reply Client::attempt(const Request& request, const Credentials& credentials, Pa
                    .key_id = credentials.key_id,
                    .secret = credentials.secret,
                    .ca_bundle = settings_.ca_bundle,
-                   .stall_timeout = settings_.stall_timeout};
+                   .stall_timeout = settings_.stall_timeout,
+                   .unix_socket = settings_.has_gateway() ? gateway_socket() : ""};
   char separator = '?';
   for (const auto& [name, value] : request.query) {
     http.url += text("{}{}={}", std::exchange(separator, '&'), name, percent_encode(value));
@@ -125,6 +131,7 @@ Reply Client::attempt(const Request& request, const Credentials& credentials, Pa
   }
 
   Reply reply{perform(http, [&](Clock::duration silence) { heed(patience, silence); })};
+  if (reply.unreachable && settings_.has_gateway()) gateway_socket(http.unix_socket);
   const bool accepted = reply.status / 100 == 2;
   // An error may hide in any 200. Only an object, which has an ETag, is no message to us.
   const bool is_object = accepted && request.result == nullptr && http.method == "GET" &&

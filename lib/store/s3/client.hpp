@@ -43,7 +43,7 @@ struct Patience {
 // It lasts as long as its context. Threads may share it.
 class Client {
 public:
-  Client(aio::Context& context, std::string bucket);
+  Client(aio::Context& context, std::string scheme, std::string bucket);
 
   Reply send(const Request& request, Patience patience);
   [[noreturn]] void reject(const Request& request, const Reply& reply, unsigned attempts = 1) const;

@@ -3,10 +3,10 @@
 #include "base/failure.hpp"
 #include "format/json.hpp"
 #include "store/registry.hpp"
+#include "store/s3/command.hpp"
 #include "store/s3/http.hpp"
 #include "store/s3/per_process.hpp"
 
-#include <cstdio>
 #include <limits>
 
 namespace dscheckpoint::store::s3 {
@@ -42,27 +42,14 @@ Credentials checked(Credentials found) {
 }
 
 // Neither the command nor its output is ever shown, as both may hold a secret.
-std::string output_of(const std::string& command) {
-  std::FILE* pipe = ::popen(command.c_str(), "re"); // NOLINT(cert-env33-c): the user's own setting
-  if (pipe == nullptr) lack_credentials(ErrorKind::io, "the credential process cannot be started");
-  std::string out(std::size_t{64} << 10, '\0');
-  std::size_t size = 0;
-  do {
-    std::clearerr(pipe);
-    size += std::fread(out.data() + size, 1, out.size() - size, pipe);
-  } while (std::ferror(pipe) != 0 && errno == EINTR);
-  // A program that ignores SIGCHLD gets no status, and the output alone then decides.
-  if (::pclose(pipe) > 0) lack_credentials(ErrorKind::io, "the credential process has failed");
-  return out.substr(0, size);
-}
-
 Issued run_process(const std::string& command) {
   constexpr std::time_t never = std::numeric_limits<std::time_t>::max();
   constexpr std::time_t longest_margin = 600;
-  const std::string output = output_of(command);
+  const std::optional<std::string> output = output_of(command);
+  if (!output) lack_credentials(ErrorKind::io, "the credential process has failed");
   Issued issued{{}, never, never};
   try {
-    const json::Document document(output);
+    const json::Document document(*output);
     const auto member = [&](std::string_view name) {
       const std::optional<json::Value> found = document.root().find(name);
       return std::string(found && found->type() != json::Type::null ? found->string() : "");
@@ -89,6 +76,10 @@ CredentialSource::CredentialSource(const Settings& settings)
     : fixed_{variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"),
              variable("AWS_SESSION_TOKEN")},
       profile_name_(settings.profile_name) {
+  if (settings.has_gateway()) { // which finds the credentials itself
+    fixed_ = {"none", "none", ""};
+    return;
+  }
   // A role comes before the profile's keys, which may only be there to assume it.
   const bool has_role =
       !settings.of_profile("role_arn").empty() || !variable("AWS_WEB_IDENTITY_TOKEN_FILE").empty();

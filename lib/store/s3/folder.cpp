@@ -40,11 +40,17 @@ std::string range_header(std::uint64_t offset, std::uint64_t size_bytes) {
 
 } // namespace
 
+UrlParts split_url(const Path& url) {
+  const std::string spelling = to_utf8(url);
+  const std::size_t end = spelling.find("://");
+  const std::string rest = spelling.substr(end + 3);
+  return {spelling.substr(0, end), rest.substr(0, rest.find('/')), rest};
+}
+
 Folder::Folder(aio::Context& context, const Path& url) : url_(url) {
-  const std::string rest = to_utf8(url).substr(std::string_view("s3://").size());
-  const std::string bucket = rest.substr(0, rest.find('/'));
+  const auto [scheme, bucket, rest] = split_url(url);
   if (rest.size() > bucket.size()) prefix_ = rest.substr(bucket.size() + 1) + "/";
-  client_ = &context.kept<Client>("s3://" + bucket, context, bucket);
+  client_ = &context.kept<Client>(scheme + "://" + bucket, context, scheme, bucket);
 }
 
 Folder Folder::inner(std::string_view name) const {

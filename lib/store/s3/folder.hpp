@@ -22,6 +22,14 @@ struct Entry {
   std::chrono::seconds age{};
 };
 
+struct UrlParts {
+  std::string scheme;
+  std::string bucket;
+  std::string rest; // the bucket and the key
+};
+
+UrlParts split_url(const Path& url);
+
 // It is cheap to copy, and does not outlive its context.
 class Folder {
 public:

@@ -28,7 +28,7 @@ constexpr std::size_t most_idle_connections = 128;
 
 void* load_curl() {
   void* library = ::dlopen(curl_name, RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) lack_curl(text("s3:// needs libcurl: {}", ::dlerror()));
+  if (library == nullptr) lack_curl(text("a bucket needs libcurl: {}", ::dlerror()));
   return library;
 }
 
@@ -101,6 +101,7 @@ public:
     reply_.status = info<long>(CURLINFO_RESPONSE_CODE);
     if (code != CURLE_OK && reply_.failure.empty()) {
       reply_.failure = message_[0] != '\0' ? message_.data() : curl().easy_strerror(code);
+      reply_.unreachable = code == CURLE_COULDNT_CONNECT;
       reply_.hopeless = code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_URL_MALFORMAT ||
                         code == CURLE_SSL_CACERT_BADFILE || code == CURLE_UNSUPPORTED_PROTOCOL;
     }
@@ -141,6 +142,7 @@ private:
     set(CURLOPT_USERNAME, request.key_id.c_str());
     set(CURLOPT_PASSWORD, request.secret.c_str());
     if (!request.ca_bundle.empty()) set(CURLOPT_CAINFO, request.ca_bundle.c_str());
+    if (!request.unix_socket.empty()) set(CURLOPT_UNIX_SOCKET_PATH, request.unix_socket.c_str());
     if (request.method == "PUT" || request.method == "POST") {
       const auto* body = reinterpret_cast<const char*>(request.body.data());
       set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
@@ -164,8 +166,9 @@ private:
         return ended->data.result;
       }
       const Clock::time_point now = Clock::now();
-      const curl_off_t bytes =
-          info<curl_off_t>(CURLINFO_SIZE_DOWNLOAD_T) + info<curl_off_t>(CURLINFO_SIZE_UPLOAD_T);
+      const curl_off_t bytes = info<curl_off_t>(CURLINFO_SIZE_DOWNLOAD_T) +
+                               info<curl_off_t>(CURLINFO_SIZE_UPLOAD_T) +
+                               info<long>(CURLINFO_HEADER_SIZE);
       if (std::exchange(moved_bytes, bytes) != bytes) moved = now;
       if (now - moved > request_->stall_timeout) {
         reply_.failure = text("the server has been silent for {:g} s",

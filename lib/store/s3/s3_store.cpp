@@ -139,16 +139,15 @@ private:
 } // namespace s3
 
 void check_s3_url(const Path& url) {
-  const std::string rest = to_utf8(url).substr(std::string_view("s3://").size());
-  const std::string bucket = rest.substr(0, rest.find('/'));
+  const auto [scheme, bucket, rest] = s3::split_url(url);
   const auto is_allowed = [](unsigned char each) {
     return std::isalnum(each) != 0 || each == '-' || each == '.' || each == '_';
   };
   // The URL is not shown, as what stands in the bucket's place may be a password.
   if (bucket.empty() || !std::ranges::all_of(bucket, is_allowed)) {
-    refuse("the path is a URL, which must be s3://BUCKET/KEY, with only letters, digits, dots, "
-           "hyphens and "
-           "underscores in BUCKET, and no credentials");
+    refuse("the path is a URL, which must be {}://BUCKET/KEY, with only letters, digits, dots, "
+           "hyphens and underscores in BUCKET, and no credentials",
+           scheme);
   }
   if (!is_utf8(rest) || rest.find('\0') != rest.npos) {
     refuse("the key {} is not UTF-8, or holds a NUL", quote(rest));

@@ -50,6 +50,10 @@ public:
   }
 
   bool clone(const Path& original, std::string_view name) override {
+    if (folder_.client().settings().has_gateway()) {
+      folder_.context().note_fallback("this service copies no shards; writing the blocks afresh");
+      return false;
+    }
     if (to_utf8(original).starts_with("s3://")) {
       const Folder from(folder_.context(), original.parent_path());
       const std::string own_name = to_utf8(original.filename());

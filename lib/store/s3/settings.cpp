@@ -92,11 +92,23 @@ bool is_region(std::string_view name) {
   });
 }
 
-Settings::Settings()
-    : profile_name(first_of({variable("AWS_PROFILE"), variable("AWS_DEFAULT_PROFILE"), "default"})),
+Settings::Settings(std::string url_scheme)
+    : scheme(std::move(url_scheme)),
+      profile_name(first_of({variable("AWS_PROFILE"), variable("AWS_DEFAULT_PROFILE"), "default"})),
       stall_timeout(seconds_in("DSCHECKPOINT_S3_TIMEOUT", 60)),
       lease(seconds_in("DSCHECKPOINT_S3_LEASE", 120)),
       single_writer(variable("DSCHECKPOINT_S3_SINGLE_WRITER") == "1") {
+  if (has_gateway()) {
+    endpoint = "http://gateway/" + scheme;
+    region = "none";
+  } else {
+    read_aws_settings();
+  }
+  const std::string attempts = first_of({variable("AWS_MAX_ATTEMPTS"), of_profile("max_attempts")});
+  most_attempts = std::max(1U, static_cast<unsigned>(positive("max_attempts", attempts, 10)));
+}
+
+void Settings::read_aws_settings() {
   const std::string config = read_if_present("AWS_CONFIG_FILE", ".aws/config");
   const std::string secrets = read_if_present("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials");
   if (profile_name == "default") read_section(config, profile_name, profile);
@@ -123,8 +135,6 @@ Settings::Settings()
            quote(addressing_style));
   }
   ca_bundle = first_of({variable("AWS_CA_BUNDLE"), of_profile("ca_bundle")});
-  const std::string attempts = first_of({variable("AWS_MAX_ATTEMPTS"), of_profile("max_attempts")});
-  most_attempts = std::max(1U, static_cast<unsigned>(positive("max_attempts", attempts, 10)));
 }
 
 std::string Settings::of_profile(const std::string& name) const {

@@ -11,8 +11,9 @@ namespace dscheckpoint::store::s3 {
 using Profile = std::map<std::string, std::string>;
 
 struct Settings {
-  Settings(); // reads them, and refuses what is wrong
+  explicit Settings(std::string url_scheme = "s3"); // reads them, and refuses what is wrong
 
+  std::string scheme;
   std::string profile_name;
   Profile profile;
   std::string endpoint; // empty for AWS itself
@@ -24,8 +25,12 @@ struct Settings {
   std::chrono::milliseconds lease; // a save that is silent for this long counts as abandoned
   bool single_writer;              // conditions are checked here, and not by the server
 
+  [[nodiscard]] bool has_gateway() const { return scheme != "s3"; }
   [[nodiscard]] std::string of_profile(const std::string& name) const;
   [[nodiscard]] std::string url_of(const std::string& bucket, const std::string& in_region) const;
+
+private:
+  void read_aws_settings();
 };
 
 std::string variable(const char* name); // empty if it is not set

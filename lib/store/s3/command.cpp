@@ -1,0 +1,22 @@
+#include "store/s3/command.hpp"
+
+#include <cerrno>
+#include <cstdio>
+
+namespace dscheckpoint::store::s3 {
+
+std::optional<std::string> output_of(const std::string& command) {
+  std::FILE* pipe = ::popen(command.c_str(), "re"); // NOLINT(cert-env33-c): the user's own setting
+  if (pipe == nullptr) return std::nullopt;
+  std::string out(std::size_t{64} << 10, '\0');
+  std::size_t size = 0;
+  do {
+    std::clearerr(pipe);
+    size += std::fread(out.data() + size, 1, out.size() - size, pipe);
+  } while (std::ferror(pipe) != 0 && errno == EINTR);
+  // A program that ignores SIGCHLD gets no status, and the output alone then decides.
+  if (::pclose(pipe) > 0) return std::nullopt;
+  return out.substr(0, size);
+}
+
+} // namespace dscheckpoint::store::s3
