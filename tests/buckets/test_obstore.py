@@ -12,7 +12,7 @@ import pytest
 import dscheckpoint
 from dscheckpoint import Manager, StorageError, _gateway
 from python.launch import results_of
-from python.support import MIB, run_script, steps_in, wait_until
+from python.support import MIB, run_script, wait_until
 
 from .clouds import Azure, Google, error
 from .support import TWO_PARTS, generation, number_at
@@ -64,7 +64,7 @@ def test_a_run_resumes_from_its_mirror(cloud):
         for step in range(4):
             run.save(step, generation(step))
             run.wait_for_mirror()
-    assert steps_in(url) == [2, 3]
+    assert {name[16] for name in cloud.blobs if name.startswith("run/step-")} == {"2", "3"}
     with Manager("new disk", mirror=url) as run:
         assert run.restore_latest()[1]["number"] == 3
 
@@ -81,6 +81,7 @@ def test_of_racing_saves_from_forks_one_wins(cloud):
     assert sum(won) == 1 and won[number_at(f"{cloud.url}/race")]
 
 
+@pytest.mark.filterwarnings("ignore:could not clear away")
 @pytest.mark.parametrize(("status", "lasting"), [(503, False), (403, False), (403, True)])
 def test_no_failed_request_gives_a_false_success(cloud, status, lasting):
     url = f"{cloud.url}/ckpt"

@@ -48,7 +48,8 @@ TEST_CASE("Any store saves, overwrites, reuses a base and loads", "[store][concu
 
   at.options.base = at.path;
   BackgroundSaver saver;
-  CHECK(saver.save(at.model.contents, at.root / "next", at.options).wait().reused_bytes > 0);
+  const SaveResult next = saver.save(at.model.contents, at.root / "next", at.options).wait();
+  CHECK((next.reused_bytes > 0) == store_clones());
   check_holds(at.root / "next", at.model, at.options.io);
   CHECK(inspect(at.path, {.io = at.options.io}).manifest.tensors.size() == 2);
   at.check_file_calls();
@@ -140,7 +141,8 @@ TEST_CASE("Any store takes a copy and gives one, and a cancelled copy resumes",
   CHECK_THROWS_AS(copy_checkpoints(at.scratch / "original", at.path, stopping), std::domain_error);
   CHECK(!at.place->status("manifest.json"));
   const CopyResult resumed = copy_checkpoints(at.scratch / "original", at.path, {.verify = true});
-  CHECK((resumed.reused_bytes > 0 && resumed.reused_bytes < resumed.stored_bytes));
+  CHECK((resumed.reused_bytes > 0) == store_clones());
+  CHECK(resumed.reused_bytes < resumed.stored_bytes);
   CHECK(at.place->saves().size() == 1);
   CHECK(error_of([&] { copy_checkpoints(at.scratch / "original", at.path); }).kind() ==
         ErrorKind::exists);

@@ -204,7 +204,7 @@ TEST_CASE("A clone outlasts its original", "[store]") {
   CHECK(!transaction->clone(at.root / "base" / "missing", unwanted));
   CHECK(!at.context.statistics().fallbacks.empty());
   const bool cloned = transaction->clone(at.root / "base" / original, name);
-  REQUIRE(cloned == store::gateway_command().empty()); // a gateway declines
+  REQUIRE(cloned == store_clones());
   if (!cloned) return;
   REQUIRE(transaction->clone(at.root / "base" / original, unwanted));
   transaction->discard(unwanted);

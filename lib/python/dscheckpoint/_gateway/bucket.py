@@ -39,6 +39,7 @@ class Bucket:
 
     def list(self, prefix: str, deep: bool, first_only: bool) -> list[tuple[str, Any]]:
         """Sorted keys with their facts, which are None for a folder."""
+        objects: Any
         folders: list[str] = []
         if deep:
             stream = obstore.list(self._store, prefix, chunk_size=1 if first_only else 1000)
