@@ -85,7 +85,8 @@ public:
   virtual void promote(std::string_view draft, std::string_view name, bool replace) = 0;
   virtual void remove(std::string_view name) = 0; // a failure is a warning
   virtual void persist() = 0;
-  // The same, after moving each sealed file that is still under its own name to its path.
+  // The same, also for the way to the place, after moving each sealed file that is still under its
+  // own name to its path.
   virtual void publish(const Manifest& /*committed*/) { persist(); }
   // Runs `work` with the place there. If it throws, a place that was made for it goes again.
   virtual void with_place(const std::function<void()>& work) = 0;

@@ -62,6 +62,7 @@ void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to
   if (const std::optional<store::Stored> there = open_if_sound(context, to)) {
     const bool same = is_copy_of(there->manifest, source.manifest);
     if (same && !find_wrong_size(context, to, there->manifest.shards)) {
+      store::open(context, to)->publish(there->manifest); // a killed copy may not have synced it
       ++result.present_count;
       return;
     }

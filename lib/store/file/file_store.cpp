@@ -108,6 +108,7 @@ public:
 
   void publish(const Manifest& committed) override {
     publish_files(context_, directory_, committed);
+    aio::NewDirectories(context_, directory_).sync_parents();
   }
 
   void with_place(const std::function<void()>& work) override {
