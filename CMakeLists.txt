@@ -32,6 +32,7 @@ include(GNUInstallDirs)
 include(lib/cmake/dependencies.cmake)
 include(lib/cmake/isal.cmake)
 include(lib/cmake/s3.cmake)
+include(lib/cmake/sha.cmake)
 include(lib/cmake/zip.cmake)
 include(lib/cmake/settings.cmake)
 

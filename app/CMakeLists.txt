@@ -20,3 +20,20 @@ set_source_files_properties(os/win32_console.cpp os/win32_main.cpp PROPERTIES
 if(NOT SKBUILD)
   install(TARGETS dscheckpoint_cli)
 endif()
+
+# The program writes its own manual page and completions, so they cannot fall behind its help.
+if(NOT CMAKE_CROSSCOMPILING AND NOT WIN32)
+  set(share ${CMAKE_INSTALL_DATADIR})
+  if(SKBUILD)
+    set(share ${SKBUILD_DATA_DIR}/share)
+  endif()
+  set(page ${CMAKE_CURRENT_BINARY_DIR}/dscheckpoint.1)
+  set(completions ${CMAKE_CURRENT_BINARY_DIR}/dscheckpoint.bash)
+  install(CODE "
+    execute_process(COMMAND \"$<TARGET_FILE:dscheckpoint_cli>\" man
+                    OUTPUT_FILE \"${page}\" COMMAND_ERROR_IS_FATAL ANY)
+    execute_process(COMMAND \"$<TARGET_FILE:dscheckpoint_cli>\" completion bash
+                    OUTPUT_FILE \"${completions}\" COMMAND_ERROR_IS_FATAL ANY)")
+  install(FILES ${page} DESTINATION ${share}/man/man1)
+  install(FILES ${completions} DESTINATION ${share}/bash-completion/completions RENAME dscheckpoint)
+endif()

@@ -11,14 +11,18 @@ std::span<const CommandEntry> all_commands() {
       {"load", "Write a checkpoint back to a folder or to one file of tensors", load_command},
       {"verify", "Check every byte of checkpoints, ours or other programs'", verify_command},
       {"copy", "Copy a checkpoint or a run between folders and buckets, checking it", copy_command},
+      {"convert", "Write another program's tensors as a checkpoint or one file", convert_command},
+      {"seal", "Give any folder or file checksums, and leave it as it is", seal_command},
       {"repair", "Rebuild a damaged checkpoint from its parity or another copy", repair_command},
-      {"inspect", "List a checkpoint's tensors, files and shards", inspect_command},
+      {"inspect", "Show a checkpoint's tensors, values and files", inspect_command},
       {"diff", "Compare the tensors of two checkpoints", diff_command},
       {"list", "List the steps of a training run", list_command},
       {"latest", "Print the checkpoint that a training run would resume from", latest_command},
       {"gc", "Remove what killed saves have left in a training run", gc_command},
       {"bench", "Measure the I/O engine in a folder, or find its best settings", bench_command},
       {"doctor", "Try what a save in a folder needs", doctor_command},
+      {"completion", "Print the completions for bash, zsh or fish", completion_command},
+      {"man", "Print the manual page", man_command},
   };
   return commands;
 }

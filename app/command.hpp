@@ -34,6 +34,8 @@ std::unique_ptr<Command> save_command();
 std::unique_ptr<Command> load_command();
 std::unique_ptr<Command> verify_command();
 std::unique_ptr<Command> copy_command();
+std::unique_ptr<Command> convert_command();
+std::unique_ptr<Command> seal_command();
 std::unique_ptr<Command> repair_command();
 std::unique_ptr<Command> inspect_command();
 std::unique_ptr<Command> diff_command();
@@ -42,6 +44,8 @@ std::unique_ptr<Command> latest_command();
 std::unique_ptr<Command> gc_command();
 std::unique_ptr<Command> bench_command();
 std::unique_ptr<Command> doctor_command();
+std::unique_ptr<Command> completion_command();
+std::unique_ptr<Command> man_command();
 
 // The operands as paths, with wildcards expanded where the shell leaves that to the program.
 std::vector<std::filesystem::path> expand_paths(std::span<const std::string> operands);

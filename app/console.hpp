@@ -25,5 +25,6 @@ int stop_signal(); // the signal that asked the process to stop, or 0
 int write(Output output, std::string_view value); // an OS code, or 0 once all of it is written
 bool is_broken_pipe(int code);            // whether write() failed because the reader has left
 unsigned terminal_columns(Output output); // 0 if it is not a terminal
+bool enable_colour(Output output);        // false if it is no terminal that shows colour
 
 } // namespace dscheckpoint::aio::console

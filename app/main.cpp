@@ -1,9 +1,8 @@
 // Picks the command, gives it the common options, and turns whatever happens into an exit code.
-#include "app/command.hpp"
+#include "app/common.hpp"
 #include "app/console.hpp"
 #include "app/parser.hpp"
 #include "base/failure.hpp"
-#include "dscheckpoint/limits.hpp"
 
 #include <algorithm>
 
@@ -11,52 +10,6 @@ namespace dscheckpoint::cli {
 namespace {
 
 using Arguments = std::vector<std::string>;
-
-constexpr std::string_view overview_footer = R"(
-Examples:
-  dscheckpoint save models/gpt2 gpt2.ckpt
-  dscheckpoint verify gpt2.ckpt
-  dscheckpoint load gpt2.ckpt restored/
-
-Exit codes:
-  0 done    1 damaged    2 wrong usage, or the destination exists
-  3 no committed checkpoint there    4 the OS failed    128+N stopped by signal N
-
-'dscheckpoint COMMAND --help' lists a command's options. --version prints the version.
-)";
-
-std::string overview() {
-  std::string out = "Checksummed, atomic checkpoints at the speed of the disk.\n\n"
-                    "Usage: dscheckpoint COMMAND [OPTIONS] ARGUMENTS\n\nCommands:\n";
-  for (const CommandEntry& entry : all_commands()) {
-    out += text("  {:<10}{}\n", entry.name, entry.summary);
-  }
-  return out + std::string(overview_footer);
-}
-
-void declare_common(Syntax& syntax, IoOptions& io, Report& report) {
-  syntax.flag("--json", "Print one JSON object, on failure too", report.json);
-  syntax.flag("--quiet", "Print no progress and no result; errors still show", report.quiet);
-  syntax.heading = "I/O engine";
-  syntax.value("--backend", "NAME", "auto (the default), uring, threads or iocp",
-               [&io](const std::string& name) {
-                 const std::optional<Backend> backend = parse_backend(name);
-                 if (!backend) refuse("{} is not one of auto, uring, threads, iocp", quote(name));
-                 io.backend = *backend;
-               });
-  syntax.value("--block-size", "SIZE", "Bytes in a block: 4K to 64M, in steps of 4K (1M)",
-               [&io](const std::string& spelling) {
-                 const std::uint64_t size_bytes = parse_size(spelling);
-                 check_limit("the block size", size_bytes, limits::max_block_bytes);
-                 io.block_size_bytes = static_cast<std::size_t>(size_bytes);
-               });
-  syntax.count("--queue-depth", "Transfers in flight (0 chooses)", io.queue_depth);
-  syntax.count("--threads", "Worker threads (0 chooses)", io.threads);
-  syntax.flag("--no-direct", "Go through the page cache", io.direct_io, false);
-  syntax.flag("--lock-memory", "Keep the buffers out of swap", io.lock_memory);
-  syntax.flag("--single-submit", "Submit each transfer by itself", io.batch_submit, false);
-  syntax.flag("--lock-step", "Let a full queue empty before refilling it", io.overlap, false);
-}
 
 // Looks for a flag without parsing, so that it also counts on a command line that is wrong.
 bool mentions(const Arguments& arguments, std::string_view flag) {
@@ -75,7 +28,11 @@ const CommandEntry* take_command(Arguments& arguments) {
       return &*entry;
     }
     const bool is_option = argument->starts_with('-');
-    if (!is_option && !may_be_value) refuse("there is no command {}", quote(*argument));
+    if (!is_option && !may_be_value) {
+      std::vector<std::string_view> names;
+      for (const CommandEntry& known : commands) names.push_back(known.name);
+      refuse("there is no command {}{}", quote(*argument), suggestion(*argument, names));
+    }
     may_be_value = is_option;
   }
   return nullptr;
@@ -107,8 +64,15 @@ void run_command(const CommandEntry& entry, const Arguments& arguments, Report& 
   // The library's advice serves every caller, so it cannot name our flag.
   amending([&] { command->run(*operands, io, report); },
            [](Fault& fault) {
-             const bool helps = fault.advice.find("ask to overwrite") != std::string::npos;
-             if (helps) fault.advice += " (--overwrite)";
+             if (fault.advice.find("ask to overwrite") != std::string::npos)
+               fault.advice += " (--overwrite)";
+             for (const auto& [words, flag] :
+                  {std::pair("skip unknown classes", " (--skip-unknown)"),
+                   std::pair("by force", " (--force)")}) {
+               const std::size_t at = fault.advice.find(words);
+               if (at != std::string::npos)
+                 fault.advice.insert(at + std::string_view(words).size(), flag);
+             }
            });
 }
 

@@ -35,7 +35,8 @@ void declare(CLI::App& app, const Syntax& syntax, bool for_help) {
 }
 
 // Operands are what CLI11 leaves over: as a positional, it would split a path like "[a,b]".
-std::vector<std::string> operands_among(const std::vector<std::string>& leftovers) {
+std::vector<std::string> operands_among(const Syntax& syntax,
+                                        const std::vector<std::string>& leftovers) {
   std::vector<std::string> operands;
   bool options_ended = false;
   for (const std::string& argument : leftovers) {
@@ -44,7 +45,10 @@ std::vector<std::string> operands_among(const std::vector<std::string>& leftover
     } else if (argument == "--") {
       options_ended = true;
     } else {
-      refuse("there is no option {}", quote(argument));
+      std::vector<std::string_view> names{"--help"};
+      for (const Option& option : syntax.options) names.emplace_back(option.name);
+      refuse("there is no option {}{}", quote(argument),
+             suggestion(argument.substr(0, argument.find('=')), names));
     }
   }
   return operands;
@@ -65,7 +69,7 @@ std::optional<std::vector<std::string>> parse(const Syntax& syntax,
     refuse("{}", error.what());
   }
 
-  std::vector<std::string> operands = operands_among(app.remaining());
+  std::vector<std::string> operands = operands_among(syntax, app.remaining());
   for (const Option& option : syntax.options) {
     for (const std::string& value : app.get_option(option.name)->results()) {
       amending([&] { option.take(value); },

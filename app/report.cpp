@@ -7,6 +7,7 @@
 #include "dscheckpoint/reader.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace dscheckpoint::cli {
 namespace {
@@ -26,6 +27,19 @@ int exit_code_for(ErrorKind kind) {
   return 4;
 }
 
+std::string coloured(console::Output output, std::string_view value, Tone tone) {
+  const char* refusal = std::getenv("NO_COLOR");
+  if (tone == Tone::plain || (refusal != nullptr && *refusal != '\0') ||
+      !console::enable_colour(output)) {
+    return printable(value);
+  }
+  return text("\x1b[{}m{}\x1b[0m",
+              tone == Tone::good  ? 32
+              : tone == Tone::bad ? 31
+                                  : 33,
+              printable(value));
+}
+
 // A property holds for the total if it holds for each part that moved blocks.
 void add_engine_facts(const Statistics& part, Statistics& total) {
   if (part.backend == Backend::automatic) return;
@@ -39,6 +53,13 @@ void add_engine_facts(const Statistics& part, Statistics& total) {
 
 void Report::line(std::string_view value) {
   if (!json && !quiet) print(printable(value) + "\n");
+}
+
+void Report::line(std::string_view before, std::string_view stressed, Tone tone,
+                  std::string_view after) {
+  if (json || quiet) return;
+  print(printable(before) + coloured(console::Output::results, stressed, tone) + printable(after) +
+        "\n");
 }
 
 void Report::print(std::string_view value) {
@@ -114,9 +135,14 @@ int Report::finish() {
 
 void Report::message(std::string_view label, std::string_view value) {
   bar_.clear();
+  const Tone tone = label == "error"     ? Tone::bad
+                    : label == "warning" ? Tone::doubtful
+                                         : Tone::plain;
   // If stderr fails there is nowhere left to say so, and the exit code still tells the outcome.
-  static_cast<void>(console::write(console::Output::messages,
-                                   text("dscheckpoint: {}: {}\n", label, printable(value))));
+  static_cast<void>(
+      console::write(console::Output::messages,
+                     text("dscheckpoint: {}: {}\n",
+                          coloured(console::Output::messages, label, tone), printable(value))));
 }
 
 void Report::add_messages(std::string_view label, const std::vector<std::string>& from,

@@ -7,6 +7,8 @@
 
 namespace dscheckpoint::cli {
 
+enum class Tone { plain, good, doubtful, bad }; // shown by colour on a terminal
+
 class Report {
 public:
   bool json = false;
@@ -14,6 +16,8 @@ public:
 
   // A line of the result, dropped under --json and --quiet. Control characters in it are escaped.
   void line(std::string_view value);
+  void line(std::string_view before, std::string_view stressed, Tone tone,
+            std::string_view after = {});
   // The program's own text, such as the help, which is printed as it is and in every mode.
   void print(std::string_view value);
   void progress(const Progress& progress);

@@ -35,7 +35,11 @@ struct Syntax {
   void flag(std::string name, std::string help, bool& target, bool value = true);
   void count(std::string name, std::string help, unsigned& target);
   void size(std::string name, std::string help, std::uint64_t& target);
+  void share(std::string name, std::string help, std::function<void(double)> take); // "2%"
   void value(std::string name, std::string value_name, std::string help, Take take);
 };
+
+// "; did you mean '--overwrite'?", or nothing if none of the choices is near.
+std::string suggestion(std::string_view typed, const std::vector<std::string_view>& choices);
 
 } // namespace dscheckpoint::cli

@@ -7,6 +7,7 @@
 #include "format/names.hpp"
 #include "format/sealed.hpp"
 #include "format/shard.hpp"
+#include "format/xor_parity.hpp"
 
 #include <unordered_set>
 
@@ -70,7 +71,7 @@ void check_paths(const Manifest& manifest) {
   };
   for (const FileInfo& file : manifest.files) {
     add(file.path);
-    if (file.sealed) format::check_sealed_path(file.path);
+    if (file.sealed && !format::is_in_place(manifest)) format::check_sealed_path(file.path);
   }
   const NameSet files = paths;
   for (const std::string& directory : manifest.directories) add(directory);
@@ -116,8 +117,10 @@ void check_extent_list(const Manifest& manifest, const std::vector<Extent>& exte
 
 std::uint64_t content_bytes(const Manifest& manifest) {
   std::uint64_t total = 0;
+  const bool in_files = format::is_in_place(manifest); // whose data then covers the tensors
   for (const TensorInfo& tensor : manifest.tensors) {
-    if (!tensor.alias_of) total = add_size(total, byte_size(tensor.dtype, tensor.shape));
+    if (!tensor.alias_of && !in_files)
+      total = add_size(total, byte_size(tensor.dtype, tensor.shape));
   }
   for (const FileInfo& file : manifest.files) total = add_size(total, total_size(file.data));
   return total;
@@ -169,6 +172,7 @@ void format::check_extents(const Manifest& manifest) {
     if (size != file.size_bytes) refuse("the parts of {} do not add up", quote(file.path));
   }
   check_sealed_parts(manifest);
+  check_xor_parity(manifest);
 }
 
 } // namespace dscheckpoint

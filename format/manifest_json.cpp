@@ -75,7 +75,13 @@ void write_shard(json::Writer& out, const ShardInfo& shard) {
   if (const std::optional<SealedPart>& part = shard.sealed) {
     out.key("sealed").begin_object().key("path").string(part->path).key("name").string(part->name);
     out.key("file_size").whole(part->file_bytes).key("offset").whole(part->offset);
-    out.key("size").whole(part->size_bytes).end_object();
+    out.key("size").whole(part->size_bytes);
+    if (part->in_place) out.key("in_place").boolean(true);
+    out.end_object();
+  }
+  if (shard.xor_parity) {
+    out.key("xor_parity").begin_object().key("id").string(shard.xor_parity->id);
+    out.key("covers").wholes(shard.xor_parity->covers).end_object();
   }
   out.end_object();
 }
@@ -190,6 +196,13 @@ ShardInfo read_shard(const json::Value& entry) {
     shard.sealed = {std::string(part->at("path").string()), std::string(part->at("name").string()),
                     part->at("file_size").whole(), part->at("offset").whole(),
                     part->at("size").whole()};
+    const auto in_place = part->find("in_place");
+    shard.sealed->in_place = in_place && in_place->boolean();
+  }
+  if (const auto sum = entry.find("xor_parity")) {
+    shard.xor_parity = {std::string(sum->at("id").string()),
+                        read_list(sum->at("covers"), "the shard count", limits::max_shards,
+                                  [](const json::Value& distance) { return distance.whole(); })};
   }
   return shard;
 }
@@ -263,7 +276,8 @@ void check_readable(const json::Value& root) {
            found, format_version);
   }
   for (const json::Value& feature : root.at("requires").elements()) {
-    if (feature.string() == tiered_feature || feature.string() == sealed_feature) continue;
+    constexpr std::array known{tiered_feature, sealed_feature, in_place_feature};
+    if (std::ranges::count(known, feature.string()) > 0) continue;
     refuse("it requires the feature {}, which this release lacks; upgrade dscheckpoint",
            quote(feature.string()));
   }
@@ -328,7 +342,9 @@ std::string encode_manifest(const Manifest& manifest) {
   out.new_line().key("format").string(format_name).key("version").whole(format_version);
   out.key("requires").begin_array();
   if (std::ranges::any_of(manifest.shards, &ShardInfo::tiered)) out.string(tiered_feature);
-  if (std::ranges::any_of(manifest.files, &FileInfo::sealed)) out.string(sealed_feature);
+  if (std::ranges::any_of(manifest.files, &FileInfo::sealed)) {
+    out.string(is_in_place(manifest) ? in_place_feature : sealed_feature);
+  }
   out.end_array();
   out.new_line().key("id").string(manifest.id).key("created").string(manifest.created);
   out.key("writer").string(manifest.writer);

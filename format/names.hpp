@@ -10,6 +10,8 @@
 namespace dscheckpoint::format {
 
 inline constexpr std::string_view manifest_name = "manifest.json";
+// The folder of a seal has this name inside a folder, or is named as a file with this ending.
+inline constexpr std::string_view seal_suffix = ".dscheckpoint-seal";
 inline constexpr std::size_t id_digits = 32;
 
 // What a file is to the save whose id its name starts with.

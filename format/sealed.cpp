@@ -11,6 +11,11 @@ std::uint64_t shard_file_bytes(const ShardInfo& shard) {
   return shard.size_bytes - (shard.sealed ? round_up(shard.sealed->size_bytes) : 0);
 }
 
+bool is_in_place(const Manifest& manifest) {
+  return !manifest.shards.empty() && manifest.shards.front().sealed &&
+         manifest.shards.front().sealed->in_place;
+}
+
 std::vector<SealedPart> sealed_files(const Manifest& manifest) {
   std::vector<SealedPart> files;
   for (const ShardInfo& shard : manifest.shards) {
@@ -39,8 +44,9 @@ void check_sealed_parts(const Manifest& manifest) {
                              ? part.offset == 0 && part.name == sealed_name(shard.name)
                              : part.offset == before->offset + before->size_bytes &&
                                    part.path == before->path && part.name == before->name;
-    if (!follows || file == sizes.end() || file->second != part.file_bytes ||
-        part.offset % limits::page_bytes != 0 ||
+    if (!part.in_place) check_sealed_path(part.path);
+    if (!follows || part.in_place != is_in_place(manifest) || file == sizes.end() ||
+        file->second != part.file_bytes || part.offset % limits::page_bytes != 0 ||
         !fits(part.offset, part.size_bytes, part.file_bytes) ||
         (part.size_bytes == 0 && part.file_bytes > 0) ||
         shard_file_bytes(shard) != shard_header_bytes + table_bytes(shard.block_count)) {

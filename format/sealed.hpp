@@ -8,6 +8,9 @@
 namespace dscheckpoint::format {
 
 inline constexpr std::string_view sealed_feature = "sealed-files";
+inline constexpr std::string_view in_place_feature = "sealed-in-place";
+
+bool is_in_place(const Manifest& manifest); // whether it is a seal's
 
 // The size of the file that has the shard's name.
 std::uint64_t shard_file_bytes(const ShardInfo& shard);

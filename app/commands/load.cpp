@@ -1,4 +1,5 @@
 #include "app/command.hpp"
+#include "app/export_options.hpp"
 #include "base/text.hpp"
 #include "dscheckpoint/audit.hpp"
 
@@ -45,13 +46,7 @@ public:
   void declare(Syntax& syntax) override {
     syntax.operand_list("CKPT DEST", 2, 2);
     syntax.details = load_details;
-    syntax.value("--only", "GLOB", "Only these tensors or files; may be repeated",
-                 [this](const std::string& glob) { options_.only.push_back(glob); });
-    syntax.flag("--overwrite", "Replace files at DEST; others there are kept", options_.overwrite);
-    syntax.value("--strip-prefix", "TEXT", "Remove TEXT from the start of tensor names",
-                 [this](const std::string& prefix) { options_.strip_prefix = prefix; });
-    syntax.size("--max-file-size", "Split the tensors over files, with an index",
-                options_.max_file_size_bytes);
+    declare_export_options(syntax, options_);
     syntax.flag("--salvage", "Write what is intact, list what is lost, and fail if any is",
                 salvage_);
   }
@@ -70,10 +65,7 @@ public:
       outcome.written = export_files(from_utf8(checkpoint), from_utf8(destination), options_);
     }
     const ExportResult& result = outcome.written;
-    report.add_statistics(result.statistics);
-    report.field("tensor_count", result.tensor_count);
-    report.field("file_count", result.file_count);
-    report.field("size_bytes", result.size_bytes);
+    add_export_fields(result, report);
     if (!outcome.faults.empty()) return report.line(salvage_text(outcome, checkpoint, destination));
     report.line(text("loaded {} to {}: {}, {}, {}, {}", checkpoint, destination,
                      counted(result.tensor_count, "tensor"), counted(result.file_count, "file"),

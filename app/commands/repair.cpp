@@ -7,9 +7,10 @@ namespace dscheckpoint::cli {
 namespace {
 
 constexpr const char* repair_details = R"(
-Gives each damaged file its original bytes back, from the parity of `save --parity` and
+Gives each damaged file its original bytes back, from the parity of --parity and
 from other copies, which may be damaged elsewhere. A file is replaced only after its new
 bytes have matched the recorded checksums, so stopping a repair makes nothing worse.
+CKPT may also be a sealed folder or file; its copies need no seal.
 
 Examples:
   dscheckpoint repair gpt2.ckpt

@@ -2,8 +2,6 @@
 #include "base/failure.hpp"
 #include "dscheckpoint/files.hpp"
 
-#include <charconv>
-
 namespace dscheckpoint::cli {
 namespace {
 
@@ -30,8 +28,10 @@ public:
                  [this](const std::string& name) { choose_compression(name); });
     syntax.value("--base", "CKPT", "Link the unchanged shards of this earlier checkpoint",
                  [this](const std::string& path) { options_.base = from_utf8(path); });
-    syntax.value("--parity", "PERCENT", "Add this much parity for repair, such as 2%",
-                 [this](const std::string& share) { choose_parity(share); });
+    syntax.share("--parity", "Add this much parity for repair, such as 2%",
+                 [this](double share) { options_.parity = share; });
+    syntax.flag("--skip-unknown", "Of a pickled class that is not known, keep only its tensors",
+                options_.skip_unknown);
     syntax.flag("--verify", "Read everything back before the commit", options_.verify);
     syntax.value("--meta", "KEY=VALUE", "Store a note; may be repeated",
                  [this](const std::string& pair) { add_metadata(pair); });
@@ -68,16 +68,6 @@ private:
     const std::optional<Compression> compression = parse_compression(name);
     if (!compression) refuse("{} is not one of auto, none, zstd", quote(name));
     options_.compression = *compression;
-  }
-
-  void choose_parity(const std::string& spelling) {
-    double percent = 0;
-    const char* end = spelling.data() + spelling.size();
-    const auto parsed = std::from_chars(spelling.data(), end, percent);
-    if (parsed.ec != std::errc() || std::string_view(parsed.ptr, end) != "%") {
-      refuse("{} is not a percentage such as 2%", quote(spelling));
-    }
-    options_.parity = percent / 100;
   }
 
   void add_metadata(const std::string& pair) {

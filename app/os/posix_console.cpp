@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <system_error>
 
 namespace dscheckpoint::aio::console {
@@ -74,6 +75,11 @@ unsigned terminal_columns(Output output) {
   winsize size{};
   const bool known = ::ioctl(descriptor(output), TIOCGWINSZ, &size) == 0 && size.ws_col > 0;
   return known ? size.ws_col : 80;
+}
+
+bool enable_colour(Output output) {
+  const char* kind = std::getenv("TERM");
+  return ::isatty(descriptor(output)) != 0 && kind != nullptr && std::string_view(kind) != "dumb";
 }
 
 } // namespace dscheckpoint::aio::console

@@ -137,4 +137,10 @@ unsigned terminal_columns(Output output) {
   return static_cast<unsigned>(screen.srWindow.Right - screen.srWindow.Left + 1);
 }
 
+bool enable_colour(Output output) {
+  DWORD mode = 0;
+  return ::GetConsoleMode(stream_of(output), &mode) != FALSE &&
+         ::SetConsoleMode(stream_of(output), mode | ENABLE_VIRTUAL_TERMINAL_PROCESSING) != FALSE;
+}
+
 } // namespace dscheckpoint::aio::console

@@ -51,6 +51,10 @@ void WorkerGroup::guarded(const std::function<void()>& work) {
 }
 
 void WorkerGroup::report() {
+  if (const WorkerGroup* outer = of_this_thread()) {
+    if (outer->stopping()) stopping_ = true;
+    return;
+  }
   if (!stopping_) guarded([&] { context_.report({phase_, bytes_done_, bytes_total_}); });
 }
 
@@ -84,6 +88,7 @@ void WorkerGroup::run(unsigned workers, const std::function<void(unsigned)>& wor
   report();
   if (foreign_) std::rethrow_exception(foreign_);
   if (!faults_.empty()) throw Error(std::move(faults_));
+  if (stopping_) throw WorkerStopped(); // with the group of this thread
 }
 
 void WorkerGroup::for_each(std::size_t count, std::size_t scratch_bytes, const Job& job) {

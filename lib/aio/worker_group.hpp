@@ -17,7 +17,8 @@ public:
 
   // Runs work(0) to work(workers - 1) side by side, reporting progress from the calling thread.
   // Returns when all have ended, and then throws every failure that was recorded or thrown.
-  // `wind_up` runs before that, and ends whatever else may record one.
+  // `wind_up` runs before that, and ends whatever else may record one. A worker may run a group of
+  // its own, which reports nothing, and stops when the worker's does.
   void run(unsigned workers, const std::function<void(unsigned)>& work,
            const std::function<void()>& wind_up = {});
 

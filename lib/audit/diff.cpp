@@ -1,4 +1,5 @@
 // diff(): pairs tensors by name, and compares their elements.
+#include "audit/plain_values.hpp"
 #include "audit/sweep.hpp"
 #include "audit/values.hpp"
 #include "base/failure.hpp"
@@ -23,13 +24,23 @@ using ByName = std::map<std::string_view, Namesakes>;
 // By the tensors that hold the bytes, so that tied weights are compared once.
 using Gaps = std::map<std::pair<std::size_t, std::size_t>, Gap>;
 
-void keep_matching(ByName& names, const std::vector<std::string>& patterns) {
-  if (patterns.empty()) return;
-  checkpoint::PatternSet wanted(patterns);
-  std::erase_if(names, [&](const auto& each) { return !wanted.match(each.first); });
-  if (const auto unused = wanted.first_unmatched()) {
-    refuse("the pattern {} matches no tensor on either side", quote(*unused));
+std::vector<ValueDifference> compare_values(const TensorSet& before, const TensorSet& after,
+                                            checkpoint::PatternSet& wanted) {
+  std::map<std::string, ValueDifference> by_name;
+  for (const auto& [set, side] :
+       {std::pair(&before, &ValueDifference::before), std::pair(&after, &ValueDifference::after)}) {
+    for (const auto& [name, value] : plain_values(set->manifest().state)) {
+      if (!wanted.empty() && !wanted.match(name)) continue;
+      std::optional<std::string>& own =
+          by_name.try_emplace(name, ValueDifference{name}).first->second.*side;
+      own ? own->append("; ").append(value) : own.emplace(value); // the keys 1 and "1" share a name
+    }
   }
+  std::vector<ValueDifference> differences;
+  for (auto& [name, entry] : by_name) {
+    if (entry.before != entry.after) differences.push_back(std::move(entry));
+  }
+  return differences;
 }
 
 Shape position_of(std::uint64_t element, const Shape& shape) {
@@ -48,7 +59,7 @@ std::optional<TensorType> type_in(const TensorSet& set, std::optional<std::size_
 
 class Comparison {
 public:
-  Comparison(TensorSet& before, TensorSet& after, const std::vector<std::string>& only)
+  Comparison(TensorSet& before, TensorSet& after, checkpoint::PatternSet& wanted)
       : before_(before), after_(after) {
     for (std::size_t i = 0; i < before.tensors().size(); ++i) {
       names_[before.tensors()[i].name].before = i;
@@ -56,7 +67,8 @@ public:
     for (std::size_t i = 0; i < after.tensors().size(); ++i) {
       names_[after.tensors()[i].name].after = i;
     }
-    keep_matching(names_, only);
+    std::erase_if(names_,
+                  [&](const auto& each) { return !wanted.empty() && !wanted.match(each.first); });
   }
 
   DiffResult run(Session& session) {
@@ -133,11 +145,22 @@ DiffResult diff(const std::filesystem::path& before, const std::filesystem::path
   const aio::Path second = store::locate(session.context, after);
   const auto one = auditing::open_tensors(session.context, first);
   const auto other = auditing::open_tensors(session.context, second);
-  if (one->tensors().empty() && other->tensors().empty()) {
+  const bool has_values =
+      options.values && !(one->manifest().state.empty() && other->manifest().state.empty());
+  if (one->tensors().empty() && other->tensors().empty() && !has_values) {
     auditing::refuse_no_tensors(before, "diff");
   }
-  return session.context.with_statistics(
-      [&] { return auditing::Comparison(*one, *other, options.only).run(session); });
+  checkpoint::PatternSet wanted(options.only);
+  auditing::Comparison comparison(*one, *other, wanted);
+  std::vector<ValueDifference> values;
+  if (options.values) values = auditing::compare_values(*one, *other, wanted);
+  if (const auto unused = wanted.first_unmatched()) {
+    refuse("the pattern {} matches no tensor {}on either side", quote(*unused),
+           options.values ? "or value " : "");
+  }
+  DiffResult result = session.context.with_statistics([&] { return comparison.run(session); });
+  result.value_differences = std::move(values);
+  return result;
 }
 
 } // namespace dscheckpoint

@@ -1,5 +1,6 @@
 // inspect(), and the digest. docs/auditing.md defines it, and that definition never changes.
 #include "aio/paths.hpp"
+#include "audit/plain_values.hpp"
 #include "audit/sweep.hpp"
 #include "base/numbers.hpp"
 #include "base/text.hpp"
@@ -75,6 +76,7 @@ Inspection inspect(const std::filesystem::path& path, const InspectOptions& opti
       result.tensor_digests = auditing::digest_tensors(session, *set);
       result.digest = auditing::digest_whole(set->tensors(), result.tensor_digests);
     }
+    if (options.values) result.values = auditing::plain_values(set->manifest().state);
     result.manifest = set->take_manifest();
     return result;
   });

@@ -11,73 +11,96 @@ namespace dscheckpoint::auditing {
 namespace {
 
 constexpr std::size_t most_window_chunks = std::size_t{1} << 16;
+constexpr unsigned lane_count = 2;
 
 // The chunks that are in memory together.
 class Window {
 public:
-  Window(Session& session, const std::vector<TensorSet*>& sets,
-         const std::function<void(const Chunk&)>& visit, std::uint64_t size_bytes)
-      : session_(session), sets_(sets), visit_(visit), memory_(size_bytes) {}
+  explicit Window(std::uint64_t size_bytes) : memory_(size_bytes) {}
 
-  void add(std::size_t index, const SweepItem& item) {
-    std::array<std::uint64_t, 2> sizes{};
-    for (std::size_t side = 0; side < sets_.size(); ++side) {
-      sizes[side] = sets_[side]->size_bytes(item[side].tensor);
-    }
-    const std::uint64_t count = divide_up(sizes[0], item[0].chunk_bytes);
-    for (std::uint64_t first = 0; first < count;) {
-      const auto bytes_of_next = [&](std::size_t side, std::uint64_t chunks) {
-        const std::uint64_t step = item[side].chunk_bytes;
-        return side < sets_.size() ? std::min(chunks * step, sizes[side] - first * step) : 0;
-      };
-      const auto needed = [&](std::uint64_t chunks) {
-        return bytes_of_next(0, chunks) + bytes_of_next(1, chunks);
-      };
-      if (needed(1) > room() || chunks_.size() >= most_window_chunks) flush();
-      const std::uint64_t taken =
-          needed(count - first) <= room() ? count - first : room() / needed(1);
-      const std::size_t start = chunks_.size();
-      for (std::uint64_t i = 0; i < taken; ++i) chunks_.push_back({index, first + i});
-      for (std::size_t side = 0; side < sets_.size(); ++side) {
-        place(side, item[side], bytes_of_next(side, taken), std::span(chunks_).subspan(start));
+  [[nodiscard]] std::uint64_t room() const {
+    return chunks_.size() < most_window_chunks ? memory_.size() - used_bytes_ : 0;
+  }
+  [[nodiscard]] bool empty() const { return chunks_.empty(); }
+
+  // `sizes` are the bytes of those chunks on each side.
+  void add(std::size_t index, const SweepItem& item, std::uint64_t first, std::uint64_t count,
+           std::array<std::uint64_t, 2> sizes) {
+    const std::size_t start = chunks_.size();
+    for (std::uint64_t i = 0; i < count; ++i) chunks_.push_back({index, first + i});
+    for (std::size_t side = 0; side < sizes.size() && sizes[side] > 0; ++side) {
+      std::span rest = memory_.bytes().subspan(used_bytes_, sizes[side]);
+      used_bytes_ += sizes[side];
+      ranges_[side].push_back({item[side].tensor, first * item[side].chunk_bytes, rest});
+      for (Chunk& chunk : std::span(chunks_).subspan(start)) {
+        chunk.bytes[side] = rest.first(std::min(rest.size(), item[side].chunk_bytes));
+        rest = rest.subspan(chunk.bytes[side].size());
       }
-      first += taken;
     }
   }
 
-  void flush() {
-    if (chunks_.empty()) return;
-    for (std::size_t side = 0; side < sets_.size(); ++side) {
-      sets_[side]->read(ranges_[side]);
-      ranges_[side].clear();
-    }
-    aio::WorkerGroup(session_.context, {}, 0).for_each(chunks_.size(), 0, [&](std::size_t i, auto) {
-      visit_(chunks_[i]);
+  void read(std::size_t side, TensorSet& set) { set.read(std::exchange(ranges_[side], {})); }
+
+  // Returns the bytes, and leaves the window empty.
+  std::uint64_t visit_all(aio::Context& context, const std::function<void(const Chunk&)>& visit) {
+    aio::WorkerGroup(context, {}, 0).for_each(chunks_.size(), 0, [&](std::size_t i, auto) {
+      visit(chunks_[i]);
     });
     chunks_.clear();
-    session_.overall->bytes_done += std::exchange(used_bytes_, 0);
+    return std::exchange(used_bytes_, 0);
   }
 
 private:
-  [[nodiscard]] std::uint64_t room() const { return memory_.size() - used_bytes_; }
-
-  void place(std::size_t side, const Cut& cut, std::size_t size, std::span<Chunk> chunks) {
-    std::span rest = memory_.bytes().subspan(used_bytes_, size);
-    used_bytes_ += size;
-    ranges_[side].push_back({cut.tensor, chunks.front().number * cut.chunk_bytes, rest});
-    for (Chunk& chunk : chunks) {
-      chunk.bytes[side] = rest.first(std::min(rest.size(), cut.chunk_bytes));
-      rest = rest.subspan(chunk.bytes[side].size());
-    }
-  }
-
-  Session& session_;
-  const std::vector<TensorSet*>& sets_;
-  const std::function<void(const Chunk&)>& visit_;
   aio::Buffer memory_;
   std::size_t used_bytes_ = 0;
   std::array<std::vector<TensorRange>, 2> ranges_;
   std::vector<Chunk> chunks_;
+};
+
+// Deals the chunks out to windows, in order. Threads may share it.
+class Dealer {
+public:
+  Dealer(const std::vector<TensorSet*>& sets, std::span<const SweepItem> items)
+      : sets_(sets), items_(items) {}
+
+  void fill(Window& window) {
+    const std::lock_guard lock(mutex_);
+    for (; next_item_ < items_.size(); ++next_item_, next_chunk_ = 0) {
+      const SweepItem& item = items_[next_item_];
+      const std::uint64_t count =
+          divide_up(sets_[0]->size_bytes(item[0].tensor), item[0].chunk_bytes);
+      while (next_chunk_ < count) {
+        if (needed(1) > window.room()) return;
+        const std::uint64_t left = count - next_chunk_;
+        const std::uint64_t taken =
+            needed(left) <= window.room() ? left : window.room() / needed(1);
+        window.add(next_item_, item, next_chunk_, taken, sizes_of(taken));
+        next_chunk_ += taken;
+      }
+    }
+  }
+
+private:
+  [[nodiscard]] std::array<std::uint64_t, 2> sizes_of(std::uint64_t chunks) const {
+    std::array<std::uint64_t, 2> sizes{};
+    for (std::size_t side = 0; side < sets_.size(); ++side) {
+      const Cut& cut = items_[next_item_][side];
+      sizes[side] = std::min(chunks * cut.chunk_bytes,
+                             sets_[side]->size_bytes(cut.tensor) - next_chunk_ * cut.chunk_bytes);
+    }
+    return sizes;
+  }
+
+  [[nodiscard]] std::uint64_t needed(std::uint64_t chunks) const {
+    const auto [one, other] = sizes_of(chunks);
+    return one + other;
+  }
+
+  const std::vector<TensorSet*>& sets_;
+  std::span<const SweepItem> items_;
+  std::mutex mutex_;
+  std::size_t next_item_ = 0;
+  std::uint64_t next_chunk_ = 0;
 };
 
 } // namespace
@@ -91,12 +114,19 @@ void sweep(Session& session, std::string_view phase, const std::vector<TensorSet
       total = std::min(total + sets[side]->size_bytes(item[side].tensor), limits::max_total_bytes);
     }
   }
-  session.overall = Progress{phase, 0, total};
-  {
-    Window window(session, sets, visit, std::min(window_bytes, total));
-    for (std::size_t i = 0; i < items.size(); ++i) window.add(i, items[i]);
-    window.flush();
-  }
+  // While one window is being visited, the others keep the storage busy.
+  const unsigned lanes =
+      total > window_bytes && window_bytes >= usual_window_bytes ? lane_count : 1;
+  Dealer dealer(sets, items);
+  aio::WorkerGroup group(session.context, phase, total);
+  group.run(total == 0 ? 0 : lanes, [&](unsigned /*lane*/) {
+    Window window(std::min(window_bytes / lanes, total));
+    for (dealer.fill(window); !window.empty(); dealer.fill(window)) {
+      for (std::size_t side = 0; side < sets.size(); ++side) window.read(side, *sets[side]);
+      group.advance(window.visit_all(session.context, visit));
+    }
+  });
+  session.overall = Progress{phase, total, total};
   for (const TensorSet* set : sets) set->confirm();
   session.context.report({});
   session.overall.reset();

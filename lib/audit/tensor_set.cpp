@@ -143,6 +143,9 @@ std::optional<interop::ForeignPath> find_foreign(aio::Context& context, const ai
   if (starts_like_manifest(context, path)) return std::nullopt;
   const std::vector<std::string> names = aio::list_directory(context, path);
   if (holds_checkpoint(context, path, names)) return std::nullopt;
+  const std::optional<interop::ForeignKind> kind = interop::recognise_folder(context, path, names);
+  if (kind == interop::ForeignKind::dcp || kind == interop::ForeignKind::orbax)
+    return ForeignPath{path, kind};
   if (std::ranges::any_of(names,
                           [](auto& name) { return name.ends_with(safetensors::extension); })) {
     return ForeignPath{path, std::nullopt};

@@ -2,9 +2,11 @@
 #include "aio/paths.hpp"
 #include "aio/rate_limit.hpp"
 #include "audit/nonfinite.hpp"
+#include "audit/seal.hpp"
 #include "audit/walk.hpp"
 #include "base/text.hpp"
 #include "checkpoint/repair/diagnosis.hpp"
+#include "format/parity.hpp"
 
 namespace dscheckpoint {
 namespace auditing {
@@ -15,21 +17,35 @@ void judge_ours(aio::Context& context, bool nonfinite, Verdict& verdict) {
   verdict.checksummed = true;
   std::optional<BlockScan> scan;
   verdict.report = checkpoint::diagnose(context, verdict.path, [&](const Manifest& manifest) {
+    for (const ShardInfo& shard : manifest.shards)
+      verdict.size_bytes += format::stored_bytes(shard);
     if (!nonfinite) return checkpoint::BlockWatch();
     return checkpoint::BlockWatch(std::bind_front(&BlockScan::see, &scan.emplace(manifest)));
   });
   if (scan) verdict.nonfinite = scan->result();
 }
 
+void judge_sealed(aio::Context& context, const aio::Path& sealed, Verdict& verdict) {
+  verdict.format = sealed_format;
+  verdict.checksummed = true;
+  verdict.sealed = sealed;
+  verdict.report = Seal(context, sealed).verify(verdict.path);
+  verdict.size_bytes = verdict.report.bytes_checked;
+}
+
 void judge_foreign(Session& session, interop::ForeignKind kind, bool nonfinite, Verdict& verdict) {
   verdict.format = to_string(kind);
   interop::ForeignReport found = check_foreign(session.context, verdict.path, kind);
   verdict.checksummed = found.checksummed;
+  verdict.size_bytes = found.size_bytes;
   verdict.report = {.faults = std::move(found.faults),
                     .tensor_count = found.tensor_count,
                     .shard_count = found.members.size(),
                     .bytes_checked = found.bytes_checked};
   if (!nonfinite || !verdict.report.ok()) return;
+  if (kind == interop::ForeignKind::orbax)
+    session.context.warn("the arrays of Orbax are not scanned for NaN and Inf");
+  if (!has_readable_tensors(kind)) return;
   verdict.nonfinite = scan_tensors(session, *open_tensors(session.context, verdict.path, kind));
 }
 
@@ -43,8 +59,20 @@ Fault nonfinite_fault(const Verdict& verdict) {
   return fault;
 }
 
+constexpr std::string_view strict_operation = "strict";
+
+Fault strict_fault(const Verdict& verdict) {
+  return {.kind = ErrorKind::flagged,
+          .cause = "no checksum covers it",
+          .operation = std::string(strict_operation),
+          .path = to_utf8(verdict.path),
+          .advice = "Give it checksums with `dscheckpoint seal`"};
+}
+
 Verdict judge(const Find& find, const IoOptions& io, bool nonfinite) {
-  Verdict verdict{.path = find.path};
+  Verdict verdict{
+      .path = find.path, .format = std::string(find.unchecked_format), .unchecked = find.unchecked};
+  if (!find.unchecked.empty()) return verdict;
   std::vector<Fault>& faults = verdict.report.faults;
   if (find.fault) {
     faults.push_back(*find.fault);
@@ -52,6 +80,7 @@ Verdict judge(const Find& find, const IoOptions& io, bool nonfinite) {
   }
   Session session(io);
   for (Fault& fault : faults_of([&] {
+         if (find.sealed) return judge_sealed(session.context, *find.sealed, verdict);
          find.kind ? judge_foreign(session, *find.kind, nonfinite, verdict)
                    : judge_ours(session.context, nonfinite, verdict);
        })) {
@@ -75,16 +104,30 @@ bool has_vanished(aio::Context& context, const aio::Path& path) {
 } // namespace
 } // namespace auditing
 
+std::string_view Verdict::status() const {
+  if (!report.ok() && report.faults.front().operation != auditing::strict_operation) {
+    return to_string(gravest_kind(report.faults));
+  }
+  return !unchecked.empty() ? "unchecked" : checksummed ? "ok" : "structure_only";
+}
+
 void verify_paths(const std::vector<std::filesystem::path>& paths, const VerifyOptions& options,
                   const std::function<void(const Verdict&)>& on_verdict) {
   const IoOptions io = aio::with_rate_limit(options.io, options.max_bytes_per_second);
   aio::Context context(io);
   for (const aio::Path& root : paths) {
-    auditing::walk(context, root, options.recursive, [&](const auditing::Find& find) {
-      const Verdict verdict = auditing::judge(find, context.options(), options.nonfinite);
+    // A seal does not know the tensors of every format, so a scan takes each file by itself.
+    const auditing::WalkOptions how{options.recursive, true, options.nonfinite};
+    auditing::walk(context, root, how, [&](const auditing::Find& find) {
+      Verdict verdict = auditing::judge(find, context.options(), options.nonfinite);
+      if (options.strict && !verdict.checksummed && verdict.report.ok() &&
+          !auditing::find_covering_seal(context, find.path)) {
+        verdict.report.faults.push_back(auditing::strict_fault(verdict));
+      }
       context.report({"verify", 0, 0});
       // A training run deletes its old steps while we search. What was named must be there, though.
-      if (!verdict.report.ok() && !find.named && auditing::has_vanished(context, find.path)) {
+      if (!verdict.report.ok() && !find.named && !find.sealed &&
+          auditing::has_vanished(context, find.path)) {
         return false;
       }
       on_verdict(verdict);

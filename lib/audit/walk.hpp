@@ -12,12 +12,21 @@ struct Find {
   aio::Path path;
   std::optional<interop::ForeignKind> kind; // none: one of ours, unless there is a fault
   std::optional<Fault> fault;
-  bool named = false; // it is the root itself
+  bool named = false;                // it is the root itself
+  std::string_view unchecked_format; // of something that is recognised and cannot be checked
+  std::string unchecked;             // why not
+  std::optional<aio::Path> sealed;   // `path`, or the folder above it, whose seal covers it
+};
+
+struct WalkOptions {
+  bool recursive = false;
+  bool with_seals = true;         // a seal is a find
+  bool with_sealed_files = false; // and so is each file that it covers
 };
 
 // Hands over each find in name order, and at least one. `take` says whether the find counts; what
 // it throws passes through. Links to files are followed, and links to folders below `root` are not.
-void walk(aio::Context& context, const aio::Path& root, bool recursive,
+void walk(aio::Context& context, const aio::Path& root, WalkOptions options,
           const std::function<bool(const Find&)>& take);
 
 // Other programs write a manifest.json too, so that name alone does not make a checkpoint.

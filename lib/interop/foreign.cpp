@@ -4,9 +4,10 @@
 #include "base/text.hpp"
 #include "interop/check/bad_download.hpp"
 #include "interop/check/file_scan.hpp"
+#include "interop/gguf/gguf.hpp"
 #include "interop/import/source_tree.hpp"
 #include "interop/numpy/npy.hpp"
-#include "interop/torch/torch_file.hpp"
+#include "interop/torch/container.hpp"
 
 #include <algorithm>
 
@@ -49,13 +50,29 @@ bool starts_as_plain_pickle(std::string_view start) {
   return starts_with_any(start, {"\x80\x02", "\x80\x03", "\x80\x04", "\x80\x05"});
 }
 
-// Sound files of other formats, to which people give the same names.
-bool starts_as_other_format(std::string_view start) {
+// Sound files of other formats, to which people give torch's names.
+std::string_view other_format(std::string_view start) {
   constexpr std::size_t tar_magic_offset = 257;
-  return starts_as_plain_pickle(start) ||
-         starts_with_any(start, {"\x1f\x8b", "\x28\xb5\x2f\xfd", "\x89HDF", "GGUF"}) ||
-         (start.size() > 9 && start.substr(8, 2) == "{\"") || // safetensors
-         (start.size() > tar_magic_offset && start.substr(tar_magic_offset).starts_with("ustar"));
+  if (starts_as_plain_pickle(start)) return "pickle";
+  if (start.starts_with("\x1f\x8b")) return "gzip";
+  if (start.starts_with("\x28\xb5\x2f\xfd")) return "zstd";
+  if (start.starts_with("\x89HDF")) return "hdf5";
+  if (starts_with_any(start, {"lmgg", "fmgg", "tjgg"})) return "ggml";
+  const bool is_tar =
+      start.size() > tar_magic_offset && start.substr(tar_magic_offset).starts_with("ustar");
+  return is_tar ? "tar" : "";
+}
+
+std::string_view format_by_name(std::string_view name) {
+  for (const std::string_view extension :
+       {".onnx", ".keras", ".tflite", ".msgpack", ".nemo", ".pdparams", ".joblib", ".mlmodel"}) {
+    if (name.ends_with(extension)) return extension.substr(1);
+  }
+  if (ends_with_any(name, {".h5", ".hdf5"})) return "hdf5";
+  if (ends_with_any(name, {".pkl", ".pickle"})) return "pickle";
+  if (ends_with_any(name, {".onnx_data", ".onnx.data"})) return "onnx";
+  const bool is_tensorflow = name == "saved_model.pb" || mentions(name, ".data-0");
+  return is_tensorflow ? "tensorflow" : "";
 }
 
 bool is_plain_text(std::string_view start) {
@@ -71,7 +88,7 @@ std::optional<ForeignKind> recognise_remains(const Region& file, std::string_vie
       mentions(start, "type_sizes")) {
     return ForeignKind::torch_legacy;
   }
-  if (starts_as_other_format(start)) return std::nullopt;
+  if (!other_format(start).empty()) return std::nullopt;
   constexpr std::uint64_t end_bytes = 16 << 10;
   const std::string end =
       file.read_text(file.size_bytes - std::min(file.size_bytes, end_bytes), end_bytes);
@@ -103,8 +120,26 @@ std::string_view to_string(ForeignKind kind) {
   case ForeignKind::npy: return "npy";
   case ForeignKind::safetensors: return "safetensors";
   case ForeignKind::sharded_set: return "sharded-set";
+  case ForeignKind::gguf: return "gguf";
+  case ForeignKind::hub_file: return "hub-file";
+  case ForeignKind::dcp: return "dcp";
+  case ForeignKind::orbax: return "orbax";
+  case ForeignKind::trainer: return "trainer";
+  case ForeignKind::deepspeed: return "deepspeed";
   }
   return {};
+}
+
+bool has_readable_tensors(ForeignKind kind) {
+  return kind != ForeignKind::hub_file && kind != ForeignKind::orbax &&
+         kind != ForeignKind::trainer && kind != ForeignKind::deepspeed;
+}
+
+// The length of a header that is under 4 GiB, and then its JSON. A first name may be long.
+bool starts_as_safetensors(std::string_view start) {
+  if (start.size() < 10 || start.substr(4, 5) != std::string_view("\0\0\0\0{", 5)) return false;
+  return start.substr(8, 2) == "{}" || mentions(start, "\"__metadata__\"") ||
+         mentions(start, "\"dtype\"") || mentions(start, "\"data_offsets\"");
 }
 
 bool is_torch_index_name(std::string_view file_name) {
@@ -115,26 +150,43 @@ bool has_foreign_name(std::string_view file_name) {
   if (is_companion_name(file_name)) return false;
   return has_torch_name(file_name) || safetensors::is_index_name(file_name) ||
          is_torch_index_name(file_name) ||
-         ends_with_any(file_name,
-                       {safetensors::extension, numpy::array_extension, numpy::archive_extension});
+         ends_with_any(file_name, {safetensors::extension, ".sft", ".gguf", numpy::array_extension,
+                                   numpy::archive_extension});
 }
 
 std::optional<ForeignKind> recognise_foreign(const Region& file, std::string_view name) {
   if (is_companion_name(name)) return std::nullopt;
-  if (name.ends_with(safetensors::extension)) return ForeignKind::safetensors;
   if (safetensors::is_index_name(name) || is_torch_index_name(name))
     return ForeignKind::sharded_set;
-  const std::string start = file.read_text(0, 512);
+  const std::string start = file.read_text(0, 2048);
+  if (starts_as_safetensors(start)) return ForeignKind::safetensors;
+  if (start.starts_with(gguf::magic) && !is_plain_text(start)) return ForeignKind::gguf;
+  if (torch::starts_as_legacy_tar(start)) return ForeignKind::torch_legacy;
   if (start.starts_with(numpy::magic)) return ForeignKind::npy;
   if (starts_as_torch(start)) return ForeignKind::torch;
   if (starts_as_plain_pickle(start) && mentions(start.substr(0, 32), torch::legacy_magic)) {
     return ForeignKind::torch_legacy;
   }
-  if (!has_foreign_name(name)) return std::nullopt;
   if (zip::first_name(start).ends_with(numpy::array_extension)) return ForeignKind::npz;
-  if (has_torch_name(name)) return recognise_remains(file, name, start);
+  if (!has_foreign_name(name)) return std::nullopt;
+  if (ends_with_any(name, {safetensors::extension, ".sft"})) return ForeignKind::safetensors;
+  if (name.ends_with(".gguf")) return ForeignKind::gguf;
+  if (has_torch_name(name))
+    return recognise_remains(file, name, std::string_view(start).substr(0, 512));
   if (starts_as_plain_pickle(start)) return std::nullopt; // as ndarray.dump() writes
   return name.ends_with(numpy::array_extension) ? ForeignKind::npy : ForeignKind::npz;
+}
+
+std::string_view recognise_unchecked(const Region& file, std::string_view name) {
+  if (is_companion_name(name)) return {};
+  if (const std::string_view format = format_by_name(name); !format.empty()) return format;
+  const std::string start = file.read_text(0, 512);
+  const std::string_view format = other_format(start);
+  if (format == "hdf5" || format == "ggml") return format;
+  if (!has_foreign_name(name)) return {};
+  if (!format.empty()) return format;
+  if (start.starts_with(zip::local_signature)) return "zip";
+  return name.ends_with(".ckpt") ? "unknown" : "";
 }
 
 std::optional<ForeignKind> recognise_foreign(aio::Context& context, const aio::Path& path) {

@@ -7,17 +7,27 @@ namespace dscheckpoint::interop {
 
 enum class ForeignKind {
   torch,
-  torch_legacy, // the format before torch 1.6, which is checked and not converted
+  torch_legacy, // the formats before torch 1.6
   npz,
   npy,
   safetensors,
   sharded_set, // an index of safetensors or torch files
+  gguf,        // with the other parts of a split file
+  hub_file,    // any other file whose hash a Hugging Face cache or download has recorded
+  // These are folders.
+  dcp,
+  orbax,
+  trainer,
+  deepspeed,
 };
 
-// "torch", "torch-legacy", "npz", "npy", "safetensors" or "sharded-set"
-std::string_view to_string(ForeignKind kind);
+std::string_view to_string(ForeignKind kind); // as docs/auditing.md has them
+bool has_readable_tensors(ForeignKind kind);
 
-// Whether a file of this name may be one. It spares a walk from opening every file.
+// What becomes of a pickled value that a state cannot hold.
+enum class Unknown { refused, opaque };
+
+// Whether the name says that a file is one, so that it counts even if its content is wrecked.
 bool has_foreign_name(std::string_view file_name);
 
 // What a regular file is, or was before it was damaged, by its name and its first and last bytes.
@@ -25,9 +35,18 @@ bool has_foreign_name(std::string_view file_name);
 // recognised under any name. Throws if the file cannot be read.
 std::optional<ForeignKind> recognise_foreign(aio::Context& context, const aio::Path& path);
 
+// The format of a file that is none of those, but probably a model's all the same. Empty if not.
+std::string_view recognise_unchecked(const Region& file, std::string_view name);
+
+// What a folder with these sorted entries is, and whether its check covers one of them.
+std::optional<ForeignKind> recognise_folder(aio::Context& context, const aio::Path& folder,
+                                            const std::vector<std::string>& names);
+bool covers_entry(ForeignKind folder_kind, std::string_view name);
+
 struct ForeignReport {
   ForeignKind kind = ForeignKind::torch;
-  bool checksummed = false;  // a CRC covers every tensor; else the check is of structure only
+  bool checksummed =
+      false; // a CRC or a hash covers every tensor; else the check is of structure only
   std::vector<Fault> faults; // every one found; `files` holds the names of zip entries
   std::uint64_t tensor_count = 0;
   std::uint64_t size_bytes = 0;    // of the file, or of the index and its members
@@ -35,9 +54,15 @@ struct ForeignReport {
   std::vector<aio::Path> members;  // the files that an index names, missing ones too
 };
 
-// Reads all of a file or set, past the page cache, and goes on after a fault. What is wrong with
-// it, or with reading it, is reported. Only a cancellation is thrown.
-ForeignReport check_foreign(aio::Context& context, const aio::Path& path, ForeignKind kind);
+enum class Reading {
+  everything, // which also finds what storage cannot deliver
+  checkable,  // only structure, and what has a checksum
+};
+
+// Reads a file, a set or a folder, past the page cache, and goes on after a fault. What is wrong
+// with it, or with reading it, is reported. Only a cancellation is thrown.
+ForeignReport check_foreign(aio::Context& context, const aio::Path& path, ForeignKind kind,
+                            Reading reading = Reading::everything);
 
 // The files that an index names, without checking them. Throws if the index is malformed.
 std::vector<aio::Path> set_members(aio::Context& context, const aio::Path& index);
@@ -45,7 +70,7 @@ std::vector<aio::Path> set_members(aio::Context& context, const aio::Path& index
 // The tensors, aliases and state of a file or set, named as a save would name them, row-major and
 // little-endian. `files` must outlive the result. Any Data may be read at any offset, from any
 // thread; rising offsets are the fastest. Throws ErrorKind::usage for what cannot be represented.
-Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind);
+Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind, Unknown unknown);
 
 // What a save of this folder would store.
 Contents open_folder(OpenFiles& files, const aio::Path& folder);

@@ -1,6 +1,8 @@
 #include "store/sealed.hpp"
 
 #include "aio/paths.hpp"
+#include "base/failure.hpp"
+#include "format/names.hpp"
 
 namespace dscheckpoint::store {
 namespace {
@@ -15,8 +17,33 @@ template <class Find> auto find_sealed(const Path& directory, const SealedPart& 
 
 } // namespace
 
+std::pair<Path, std::string> sealed_place(const Path& directory, const SealedPart& part) {
+  if (!part.in_place) return {directory, part.path};
+  const std::string name = to_utf8(directory.filename());
+  if (!name.ends_with(format::seal_suffix)) {
+    refuse("{} is a seal, so its name must end in {}", to_utf8(directory), format::seal_suffix);
+  }
+  // The seal of one file goes by its own name, so the two can be renamed together.
+  const std::string file = name.substr(0, name.size() - format::seal_suffix.size());
+  return {directory.parent_path(), file.empty() ? part.path : file};
+}
+
 Path sealed_path(const Path& directory, const SealedPart& part) {
-  return aio::path_below(directory, part.path);
+  const auto [folder, path] = sealed_place(directory, part);
+  return aio::path_below(folder, path);
+}
+
+Path seal_path(const Path& sealed, bool is_folder) {
+  return is_folder ? sealed / format::seal_suffix : Path(sealed).concat(format::seal_suffix);
+}
+
+std::optional<Path> find_seal(aio::Context& context, const Path& sealed) {
+  if (!is_file_path(sealed)) return std::nullopt;
+  const auto status = aio::status_if_present(context, sealed);
+  const Path seal = seal_path(sealed, status && status->type == aio::FileType::directory);
+  constexpr std::size_t longest_name = 255;
+  if (seal.filename().native().size() > longest_name) return std::nullopt;
+  return aio::status_if_present(context, seal) ? std::optional(seal) : std::nullopt;
 }
 
 std::shared_ptr<Object> open_sealed(aio::Context& context, const Path& directory,

@@ -3,7 +3,8 @@
 
 # shellcheck disable=SC2034 # used by the scripts that source this one
 build_packages=(g++ cmake ninja-build liburing-dev libzstd-dev libxxhash-dev libcli11-dev
-  libfmt-dev nlohmann-json3-dev libisal-dev zlib1g-dev libcurl4-openssl-dev libexpat1-dev)
+  libfmt-dev nlohmann-json3-dev libisal-dev zlib1g-dev libcurl4-openssl-dev libexpat1-dev
+  libssl-dev)
 # shellcheck disable=SC2034
 python_packages=(python3 python3-dev python3-venv ca-certificates)
 

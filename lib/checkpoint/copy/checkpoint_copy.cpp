@@ -150,6 +150,10 @@ private:
 
 void copy_checkpoint(aio::Context& context, const store::Stored& source, const aio::Path& directory,
                      const CopyOptions& options, CopyResult& result) {
+  if (format::is_in_place(source.manifest)) {
+    refuse("{} is a seal; copy it together with its files, as with cp -r",
+           to_utf8(source.directory));
+  }
   const SaveResult saved = CheckpointCopy(context, source, directory, options).run();
   ++result.copied_count;
   result.stored_bytes += saved.stored_bytes;

@@ -2,10 +2,12 @@
 
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
-#include "checkpoint/repair/sealed_shard.hpp"
+#include "checkpoint/read/sealed_shard.hpp"
+#include "checkpoint/read/xor_row.hpp"
 #include "format/checksum.hpp"
 #include "format/names.hpp"
 #include "format/shard.hpp"
+#include "format/xor_parity.hpp"
 
 #include <algorithm>
 
@@ -32,6 +34,14 @@ void Patchwork::add_shard(const ShardCopy& copy) {
   const JoinedShard joined = join_sealed_shard(context_, copy.directory, copy.shard);
   copies_.push_back({joined.object, copy.shard.size_bytes});
   present_bytes_ += joined.present_bytes;
+}
+
+void Patchwork::add_worked_out(const store::Stored& stored, std::size_t shard) {
+  const auto object = std::make_shared<WorkedOutShard>(
+      context_, stored, format::xor_shard_for(stored.manifest, shard).value(), shard);
+  worked_out_ = copies_.size();
+  copies_.push_back({object, object->status().size_bytes});
+  present_bytes_ += object->present_bytes();
 }
 
 void Patchwork::expect(std::uint64_t size_bytes) {
@@ -79,9 +89,14 @@ bool Patchwork::has(std::uint64_t offset, std::uint64_t size_bytes) const {
 }
 
 std::uint64_t Patchwork::borrowed_bytes() const {
-  return page_bytes * std::ranges::count_if(holders_, [](std::uint8_t holder) {
-           return holder != 0 && holder != no_holder;
+  return page_bytes * std::ranges::count_if(holders_, [&](std::uint8_t holder) {
+           return holder != 0 && holder != no_holder && holder != worked_out_;
          });
+}
+
+std::uint64_t Patchwork::worked_out_bytes() const {
+  return page_bytes * std::ranges::count_if(
+                          holders_, [&](std::uint8_t holder) { return holder == worked_out_; });
 }
 
 void Patchwork::read(std::uint64_t offset, std::span<std::byte> out) {
@@ -103,12 +118,13 @@ void Patchwork::read(std::uint64_t offset, std::span<std::byte> out) {
 }
 
 DamageScan::DamageScan(aio::Context& context, const ShardInfo& shard,
-                       const std::vector<ShardCopy>& copies)
+                       const std::vector<ShardCopy>& copies, const store::Stored* others)
     : content(context), parity(context), context_(context), shard_(shard) {
   for (const ShardCopy& copy : copies) {
     content.add_shard(copy);
     if (shard.parity) parity.add_file(copy.directory / format::parity_name(copy.shard.name));
   }
+  if (others != nullptr) content.add_worked_out(*others, &shard - others->manifest.shards.data());
   hopeless_ = content.present_bytes() + parity.present_bytes() < shard.size_bytes;
   if (hopeless_) return; // so that no memory is sized by the manifest alone
   content.expect(shard.size_bytes);

@@ -21,6 +21,7 @@ public:
   // Copies that are missing are passed over, but keep their number.
   void add_file(const aio::Path& path);
   void add_shard(const ShardCopy& copy);
+  void add_worked_out(const store::Stored& stored, std::size_t shard); // last; it has an XOR shard
 
   [[nodiscard]] std::uint64_t present_bytes() const { return present_bytes_; } // of all copies
   void expect(std::uint64_t size_bytes); // at first, all of it is lost
@@ -31,12 +32,13 @@ public:
               const Judge& is_sound);
 
   [[nodiscard]] bool has(std::uint64_t offset, std::uint64_t size_bytes) const;
-  [[nodiscard]] std::uint64_t borrowed_bytes() const;        // from other copies than the first
+  [[nodiscard]] std::uint64_t borrowed_bytes() const; // from other copies than the first
+  [[nodiscard]] std::uint64_t worked_out_bytes() const;
   void read(std::uint64_t offset, std::span<std::byte> out); // lost pages are zeros
   // One copy as it is. What it lacks, or cannot read, is zeros.
   void read_copy(std::size_t copy, std::uint64_t offset, std::span<std::byte> out);
 
-  [[nodiscard]] std::size_t copy_count() const { return copies_.size(); }
+  [[nodiscard]] std::size_t copy_count() const { return std::min(copies_.size(), worked_out_); }
   [[nodiscard]] const std::optional<Fault>& read_fault() const { return read_fault_; }
 
 private:
@@ -48,6 +50,7 @@ private:
   aio::Context& context_;
   std::vector<Copy> copies_;
   std::uint64_t present_bytes_ = 0;
+  std::size_t worked_out_ = SIZE_MAX; // its place among them
   std::vector<std::uint8_t> holders_;
   std::optional<Fault> read_fault_; // the first
 };
@@ -59,8 +62,10 @@ inline constexpr std::size_t scan_chunk_bytes = std::size_t{4} << 20;
 // block's.
 class DamageScan {
 public:
-  // The first of `copies` is the shard itself. Parity files lie beside them.
-  DamageScan(aio::Context& context, const ShardInfo& shard, const std::vector<ShardCopy>& copies);
+  // The first of `copies` is the shard itself. Parity files lie beside them. With
+  // `others`, whose manifest holds `shard`, the last resort is to work it out from them.
+  DamageScan(aio::Context& context, const ShardInfo& shard, const std::vector<ShardCopy>& copies,
+             const store::Stored* others = nullptr);
 
   // Whether what is lost can be worked out from the parity.
   [[nodiscard]] bool enough() const;

@@ -4,6 +4,7 @@
 #include "checkpoint/repair/damage_scan.hpp"
 #include "checkpoint/repair/manifest_backup.hpp"
 #include "format/sealed.hpp"
+#include "format/xor_parity.hpp"
 
 #include <algorithm>
 
@@ -15,9 +16,14 @@ bool is_repairable(aio::Context& context, const store::Stored& stored,
                    const std::set<std::size_t>& damaged_shards) {
   return std::ranges::all_of(damaged_shards, [&](std::size_t index) {
     const ShardInfo& shard = stored.manifest.shards[index];
-    return shard.parity && DamageScan(context, shard, {{stored.directory, shard}}).enough();
+    const std::vector<ShardCopy> own{{stored.directory, shard}};
+    if (shard.parity && DamageScan(context, shard, own).enough()) return true;
+    return format::xor_shard_for(stored.manifest, index) &&
+           DamageScan(context, shard, own, &stored).enough();
   });
 }
+
+} // namespace
 
 void warn_of_unpublished(aio::Context& context, const store::Stored& stored) {
   if (!store::is_file_path(stored.directory)) return;
@@ -30,14 +36,16 @@ void warn_of_unpublished(aio::Context& context, const store::Stored& stored) {
   }
 }
 
-} // namespace
-
 VerifyReport diagnose(aio::Context& context, const aio::Path& directory,
                       const std::function<BlockWatch(const Manifest&)>& make_watch) {
   const Recovered found = open_or_recover(context, directory);
   warn_of_unpublished(context, found.stored);
-  Verification verification = verify_stored(
-      context, found.stored, make_watch ? make_watch(found.stored.manifest) : BlockWatch());
+  return diagnose(context, found,
+                  verify_stored(context, found.stored,
+                                make_watch ? make_watch(found.stored.manifest) : BlockWatch()));
+}
+
+VerifyReport diagnose(aio::Context& context, const Recovered& found, Verification verification) {
   const std::set<std::size_t> damaged = verification.shards_with_faults(Finding::Part::shard);
   VerifyReport report = std::move(verification.report);
   if (found.fault) report.faults.insert(report.faults.begin(), *found.fault);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/read/verify.hpp"
+#include "checkpoint/repair/manifest_backup.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -9,5 +10,8 @@ namespace dscheckpoint::checkpoint {
 // manifest that `make_watch` is given lasts until it returns.
 VerifyReport diagnose(aio::Context& context, const aio::Path& directory,
                       const std::function<BlockWatch(const Manifest&)>& make_watch = {});
+// Its steps after opening, for a caller that verifies only some shards.
+void warn_of_unpublished(aio::Context& context, const store::Stored& stored);
+VerifyReport diagnose(aio::Context& context, const Recovered& found, Verification verification);
 
 } // namespace dscheckpoint::checkpoint

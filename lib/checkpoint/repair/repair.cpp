@@ -2,16 +2,18 @@
 
 #include "aio/system.hpp"
 #include "base/failure.hpp"
+#include "checkpoint/read/sealed_shard.hpp"
 #include "checkpoint/read/shard_reader.hpp"
 #include "checkpoint/read/verify.hpp"
 #include "checkpoint/repair/damage_scan.hpp"
 #include "checkpoint/repair/manifest_backup.hpp"
-#include "checkpoint/repair/sealed_shard.hpp"
 #include "checkpoint/repair/shard_rebuild.hpp"
 #include "checkpoint/write/writer.hpp"
 #include "format/galois.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
+#include "format/sealed.hpp"
+#include "format/xor_parity.hpp"
 #include "store/saves.hpp"
 #include "store/sealed.hpp"
 
@@ -68,16 +70,33 @@ private:
     }
     const std::set<std::size_t> shards = found.shards_with_faults(Part::shard);
     const std::set<std::size_t> parities = found.shards_with_faults(Part::parity);
-    for (std::size_t index = 0; index < stored_.manifest.shards.size(); ++index) {
-      const std::optional<SealedPart> part = stored_.manifest.shards[index].sealed;
-      if (part && part->offset == 0) mend_sealed_file(index, shards);
-      const Damaged damaged{!part && shards.contains(index), parities.contains(index)};
-      const bool given_up = part && shards.contains(index) && !is_repaired(part->path);
-      if ((damaged.shard || damaged.parity) && !given_up) mend_shard(index, damaged);
+    for (const format::Unit& unit : order_units(shards)) {
+      for (std::size_t index = unit.first_shard; index < unit.first_shard + unit.shard_count;
+           ++index) {
+        const std::optional<SealedPart> part = stored_.manifest.shards[index].sealed;
+        if (part && part->offset == 0) mend_sealed_file(unit, shards);
+        const Damaged damaged{!part && shards.contains(index), parities.contains(index)};
+        const bool given_up = part && shards.contains(index) && !is_repaired(part->path);
+        if ((damaged.shard || damaged.parity) && !given_up) mend_shard(index, damaged);
+      }
     }
     for (std::size_t i = 0; i < faults.size(); ++i) {
       if (!is_repaired(name_of(found.findings[i]))) report_.faults.push_back(faults[i]);
     }
+  }
+
+  // A shard is worked out from the others last, when those have been mended.
+  std::vector<format::Unit> order_units(const std::set<std::size_t>& damaged) {
+    for (const std::size_t index : damaged) {
+      if (format::xor_shard_for(stored_.manifest, index) && !scan_shard(index)->enough())
+        needs_others_.insert(index);
+    }
+    std::vector<format::Unit> units = format::units_of(stored_.manifest.shards);
+    std::ranges::stable_partition(units, [&](const format::Unit& unit) {
+      return needs_others_.lower_bound(unit.first_shard) ==
+             needs_others_.lower_bound(unit.first_shard + unit.shard_count);
+    });
+    return units;
   }
 
   [[nodiscard]] bool is_repaired(const std::string& name) const {
@@ -94,6 +113,7 @@ private:
 
   // A shard is known by its table's checksum, whatever a checkpoint that reuses it calls it.
   void add_copy(const aio::Path& copy) {
+    if (format::is_in_place(stored_.manifest)) return add_plain_copy(copy);
     std::multimap<std::uint64_t, ShardInfo> theirs;
     try {
       const Recovered other = open_or_recover(context_, copy);
@@ -117,6 +137,18 @@ private:
                       .path = to_utf8(copy),
                       .advice = "Name a copy of the directory; another save of the same tensors "
                                 "has other bytes"});
+  }
+
+  // `seal` is where the copy's seal would be. It needs none, as ours vouches for each block.
+  void add_plain_copy(const aio::Path& seal) {
+    bool related = false;
+    for (const ShardInfo& shard : stored_.manifest.shards) {
+      copies_[shard.name].push_back({seal, shard});
+      related = related || (shard.sealed && store::sealed_status(context_, seal, *shard.sealed));
+    }
+    if (!related)
+      refuse("the copy has no file of this seal, such as {}",
+             to_utf8(store::sealed_path(seal, stored_.manifest.shards.front().sealed.value())));
   }
 
   std::string new_draft_name() {
@@ -175,10 +207,16 @@ private:
     found_.unreadable.reset();
   }
 
-  std::unique_ptr<DamageScan> scan_shard(const ShardInfo& shard) {
+  std::unique_ptr<DamageScan> scan_shard(std::size_t index) {
+    constexpr unsigned most_failures = 16; // each try may read from every other shard
+    const ShardInfo& shard = stored_.manifest.shards[index];
     std::vector<ShardCopy> all{{stored_.directory, shard}};
     std::ranges::copy(copies_[shard.name], std::back_inserter(all));
-    return std::make_unique<DamageScan>(context_, shard, all);
+    const bool uses_others = needs_others_.contains(index) && failure_count_ < most_failures;
+    auto scan =
+        std::make_unique<DamageScan>(context_, shard, all, uses_others ? &stored_ : nullptr);
+    if (uses_others && !scan->enough()) ++failure_count_;
+    return scan;
   }
 
   // Returns false, with a fault, if the build cannot.
@@ -192,12 +230,12 @@ private:
     return false;
   }
 
-  // If any of the shards from `first` on that cover the file is damaged, all are written anew.
-  void mend_sealed_file(std::size_t first, const std::set<std::size_t>& damaged) {
+  // If any of the shards that cover the file is damaged, all are written anew.
+  void mend_sealed_file(const format::Unit& unit, const std::set<std::size_t>& damaged) {
+    const std::size_t first = unit.first_shard;
     const std::vector<ShardInfo>& shards = stored_.manifest.shards;
     const SealedPart file = shards[first].sealed.value();
-    std::size_t end = first + 1;
-    while (end < shards.size() && shards[end].sealed.value_or(file).offset > 0) ++end;
+    const std::size_t end = first + unit.shard_count;
     if (damaged.lower_bound(first) == damaged.lower_bound(end)) return;
     const aio::Path path = store::sealed_path(stored_.directory, file);
     const std::string draft = format::sealed_name(new_draft_name());
@@ -208,12 +246,13 @@ private:
     std::uint64_t from_copies = 0;
     for (std::size_t index = first; index < end; ++index) {
       const ShardInfo& shard = shards[index];
-      const std::unique_ptr<DamageScan> scan = scan_shard(shard);
+      const std::unique_ptr<DamageScan> scan = scan_shard(index);
       if (!scan->enough()) return give_up(*scan, path, shard);
       if (!scan->content.has(0, shard.size_bytes) && !check_can_code(path)) return;
       const auto frame = store_->create(frames.emplace_back(new_draft_name()), {});
       const auto both = split_sealed_shard(shard.sealed.value(), *frame, *out);
       from_parity += rebuild_shard(context_, *scan, shard, both.get(), nullptr);
+      from_parity += scan->content.worked_out_bytes();
       from_copies += scan->content.borrowed_bytes();
     }
     out->finish();
@@ -234,7 +273,7 @@ private:
   void mend_shard(std::size_t index, Damaged damaged) {
     const ShardInfo shard = stored_.manifest.shards[index];
     const aio::Path path = stored_.directory / shard.name;
-    std::unique_ptr<DamageScan> scan = scan_shard(shard);
+    std::unique_ptr<DamageScan> scan = scan_shard(index);
     if (!scan->enough()) return give_up(*scan, path, shard);
     const bool coding = damaged.parity || !scan->content.has(0, shard.size_bytes);
     if (coding && !check_can_code(path)) {
@@ -267,7 +306,9 @@ private:
     const auto parity =
         damaged.parity ? store_->create(format::parity_name(draft), {.bulk = true}) : nullptr;
     report_.bytes_from_parity += rebuild_shard(context_, scan, shard, content.get(), parity.get());
-    if (damaged.shard) report_.bytes_from_copies += scan.content.borrowed_bytes();
+    if (!damaged.shard) return;
+    report_.bytes_from_parity += scan.content.worked_out_bytes();
+    report_.bytes_from_copies += scan.content.borrowed_bytes();
   }
 
   // The ordinary verification, with the manifest pointing at the new file for the while.
@@ -295,9 +336,10 @@ private:
     const bool copied = scan.content.copy_count() > 1;
     report_.faults.push_back(
         {.kind = ErrorKind::damaged,
-         .cause = shard.parity ? "beyond repair: more is lost than the parity makes up for"
-                  : copied     ? "beyond repair: the same part is damaged in every copy"
-                               : "beyond repair: it was saved without parity",
+         .cause = shard.parity || shard.xor_parity
+                      ? "beyond repair: more is lost than the parity makes up for"
+                  : copied ? "beyond repair: the same part is damaged in every copy"
+                           : "beyond repair: it was saved without parity",
          .operation = "repair",
          .path = to_utf8(path),
          .advice = "Repair it from another copy, or salvage the intact tensors"});
@@ -308,6 +350,8 @@ private:
   store::Stored& stored_;
   std::unique_ptr<store::Store> store_;
   std::map<std::string, std::vector<ShardCopy>> copies_; // by the name of our shard
+  std::set<std::size_t> needs_others_;
+  unsigned failure_count_ = 0; // of working such a shard out
   RepairReport report_;
 };
 
@@ -317,10 +361,18 @@ private:
 RepairReport repair(const std::filesystem::path& path, const RepairOptions& options) {
   check_limit("the number of copies", options.copies.size(), checkpoint::most_copies);
   aio::Context context(options.io);
-  const aio::Path directory = store::locate(context, path);
+  aio::Path directory = store::locate(context, path);
   std::vector<aio::Path> copies;
   copies.reserve(options.copies.size());
   for (const aio::Path& copy : options.copies) copies.push_back(store::locate(context, copy));
+  const std::optional<aio::Path> seal = store::find_seal(context, directory);
+  const bool is_folder = seal && seal->filename() == format::seal_suffix;
+  if (seal &&
+      !(is_folder &&
+        store::read_seal(context, directory).value_or("").starts_with(format::manifest_opening))) {
+    directory = *seal;
+    for (aio::Path& copy : copies) copy = store::seal_path(copy, is_folder);
+  }
   return context.with_statistics(
       [&] { return checkpoint::Repair(context, directory, copies).run(); });
 }

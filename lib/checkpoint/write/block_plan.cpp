@@ -2,8 +2,10 @@
 
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "format/shard.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace dscheckpoint::checkpoint {
 namespace {
@@ -19,6 +21,12 @@ bool adjoin(const Segment& first, const Segment& second) {
 }
 
 } // namespace
+
+std::uint64_t PlannedShard::raw_bytes() const {
+  std::uint64_t total = format::shard_header_bytes + format::table_bytes(blocks.size());
+  for (const PlannedBlock* block : blocks) total += round_up(block->size_bytes);
+  return total;
+}
 
 BlockPlan::BlockPlan(const ManifestBuilder& builder, std::size_t block_bytes) {
   for (const SealedItems& file : builder.sealed) add_sealed(file, block_bytes);
@@ -81,16 +89,21 @@ void BlockPlan::place_sealed(const std::function<std::uint64_t(std::uint64_t)>& 
   for (const SealedFile& file : sealed_) {
     std::vector<PlannedBlock*> blocks;
     for (; next < file.end_block; ++next) blocks.push_back(&blocks_[next]);
-    const std::size_t first = shards.size();
-    place_in_shards(blocks, part_bytes(file.size_bytes), first_number, shards);
-    if (blocks.empty()) shards.push_back({first_number + first});
-    std::uint64_t offset = 0;
-    for (PlannedShard& shard : std::span(shards).subspan(first)) {
-      SealedPart part{.path = *file.path, .file_bytes = file.size_bytes, .offset = offset};
-      for (const PlannedBlock* block : shard.blocks) part.size_bytes += block->size_bytes;
-      offset += part.size_bytes;
-      shard.sealed = std::move(part);
-    }
+    place_file({.path = *file.path, .file_bytes = file.size_bytes}, blocks,
+               part_bytes(file.size_bytes), first_number, shards);
+  }
+}
+
+void place_file(SealedPart part, const std::vector<PlannedBlock*>& blocks,
+                std::uint64_t shard_bytes, std::uint64_t first_number,
+                std::vector<PlannedShard>& shards) {
+  const std::size_t first = shards.size();
+  place_in_shards(blocks, shard_bytes, first_number, shards);
+  if (blocks.empty()) shards.push_back({first_number + first});
+  for (PlannedShard& shard : std::span(shards).subspan(first)) {
+    part.offset += std::exchange(part.size_bytes, 0);
+    for (const PlannedBlock* block : shard.blocks) part.size_bytes += block->size_bytes;
+    shard.sealed = part;
   }
 }
 

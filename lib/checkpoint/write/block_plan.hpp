@@ -29,6 +29,8 @@ struct PlannedShard {
   std::uint64_t number = 0;
   std::vector<PlannedBlock*> blocks;
   std::optional<SealedPart> sealed = std::nullopt; // but for its name
+
+  [[nodiscard]] std::uint64_t raw_bytes() const; // its size if no block is compressed
 };
 
 // A large item has blocks of its own, so that it is cut in the same places from save to save and
@@ -67,5 +69,9 @@ private:
 // Deals `blocks` into new shards of at most `shard_bytes`. That at the front has `first_number`.
 void place_in_shards(const std::vector<PlannedBlock*>& blocks, std::uint64_t shard_bytes,
                      std::uint64_t first_number, std::vector<PlannedShard>& shards);
+// The same for the blocks of a sealed file, which `part` names.
+void place_file(SealedPart part, const std::vector<PlannedBlock*>& blocks,
+                std::uint64_t shard_bytes, std::uint64_t first_number,
+                std::vector<PlannedShard>& shards);
 
 } // namespace dscheckpoint::checkpoint

@@ -104,6 +104,7 @@ std::vector<ShardInfo> reuse_shards(aio::Context& context, const Destination& de
   std::vector<ShardInfo> cloned;
   for (std::size_t index = 0; index < stored.manifest.shards.size(); ++index) {
     if (stored.manifest.shards[index].sealed) continue; // its user may change it in place
+    if (stored.manifest.shards[index].xor_parity) continue;
     if (!destination.is_own_number(stored.manifest.shards[index].name)) continue;
     if (!with_parity) stored.manifest.shards[index].parity.reset();
     if (with_parity && !stored.manifest.shards[index].parity) {

@@ -13,13 +13,12 @@ ShardOutput::ShardOutput(const Destination& destination, const PlannedShard& pla
       part_(planned.sealed),
       sealed_(std::move(settings.sealed)), table_{std::vector<format::BlockEntry>(
                                                planned.blocks.size())} {
-  std::uint64_t raw_bytes = format::shard_header_bytes + format::table_bytes(planned.blocks.size());
-  for (const PlannedBlock* block : planned.blocks) raw_bytes += round_up(block->size_bytes);
+  const std::uint64_t raw_bytes = planned.raw_bytes();
   const auto on_failure = [this, tell = std::move(settings.on_failure)](const Fault& fault) {
     tell(fault, blocks_lost_by(fault));
   };
   const store::WriteHints hints{true, raw_bytes, settings.raw, settings.depth, on_failure};
-  writer_ = transaction_.create(name_, sealed_ ? store::WriteHints() : hints);
+  writer_ = transaction_.create(name_, part_ ? store::WriteHints() : hints);
 
   std::vector<std::byte> header(format::shard_header_bytes);
   format::encode_shard_header(transaction_.id(), header);
@@ -56,7 +55,8 @@ void ShardOutput::add(std::size_t index, format::BlockEntry entry,
   };
   if (part_) {
     note_place(format::shard_header_bytes + entry.stream_offset);
-    sealed_->add(part_->offset + entry.stream_offset, stored.first(entry.stored_bytes));
+    if (sealed_)
+      sealed_->add(part_->offset + entry.stream_offset, stored.first(entry.stored_bytes));
   } else {
     writer_->append(stored, note_place);
   }
@@ -72,7 +72,7 @@ ShardInfo ShardOutput::finish() {
   });
   if (part_) {
     offset += round_up(part_->size_bytes);
-    part_->name = sealed_->name();
+    if (sealed_) part_->name = sealed_->name();
   }
   ShardInfo info{name_, offset + table.size(), table_.blocks.size(),
                  format::checksum(table.bytes())};
@@ -84,7 +84,7 @@ ShardInfo ShardOutput::finish() {
     parity_->write(*transaction_.create(format::parity_name(name_), {.bulk = true}), info);
   }
   writer_->finish();
-  if (part_) sealed_->finish_part(part_->size_bytes);
+  if (sealed_) sealed_->finish_part(part_->size_bytes);
   return info;
 }
 

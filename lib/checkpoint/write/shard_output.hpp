@@ -18,7 +18,7 @@ public:
     unsigned depth = 1; // see store::WriteHints
     // Hears of a failed write, on any thread, with the indexes of the blocks that it has cost.
     std::function<void(Fault, const std::vector<std::size_t>&)> on_failure;
-    std::shared_ptr<SealedOutput> sealed; // where the blocks of a sealed file's shard go
+    std::shared_ptr<SealedOutput> sealed; // takes a sealed file's blocks, unless it is in place
   };
 
   // Creates the object, and appends its header.

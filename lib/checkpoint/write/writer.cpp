@@ -8,6 +8,7 @@
 #include "checkpoint/write/parity_writer.hpp"
 #include "checkpoint/write/shard_writer.hpp"
 #include "checkpoint/write/sources.hpp"
+#include "checkpoint/write/xor_writer.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "store/manifest.hpp"
@@ -62,6 +63,12 @@ void check_options(const SaveOptions& options) {
   check_parity_share(options.parity);
 }
 
+void sign(Manifest& manifest, const Destination& destination) {
+  manifest.id = destination.transaction.id();
+  manifest.created = time_now();
+  manifest.writer = text("dscheckpoint {}", version());
+}
+
 Written write_data(aio::Context& context, const Destination& destination, const Contents& contents,
                    ManifestBuilder& builder, const SaveOptions& options) {
   BlockPlan block_plan(builder, std::min<std::uint64_t>(context.options().block_size_bytes,
@@ -85,15 +92,18 @@ Written write_data(aio::Context& context, const Destination& destination, const 
   place_in_shards(blocks, shard_bytes, reused.size(), shards);
   block_plan.record_extents();
 
+  const format::ParityPlan parity = plan_parity(reused, shards, options.parity);
+  SaveOptions of_shards = options;
+  of_shards.parity = parity.own_share;
+
   store::Stored stored{destination.directory, std::move(builder.manifest)};
   Manifest& manifest = stored.manifest;
-  manifest.id = destination.transaction.id();
-  manifest.created = time_now();
-  manifest.writer = text("dscheckpoint {}", version());
+  sign(manifest, destination);
   manifest.shards = reused;
-  for (ShardInfo& shard : write_shards(context, destination, block_plan, shards, options)) {
+  for (ShardInfo& shard : write_shards(context, destination, block_plan, shards, of_shards)) {
     manifest.shards.push_back(std::move(shard));
   }
+  add_xor_shard(context, destination, parity, stored);
   check_sources_unchanged(contents);
   format::check_extents(manifest);
   if (options.verify) read_back(context, stored);

@@ -8,6 +8,8 @@ namespace dscheckpoint::checkpoint {
 
 void check_options(const SaveOptions& options);
 
+void sign(Manifest& manifest, const Destination& destination); // its ID, time and writer
+
 struct Written {
   Manifest manifest;
   std::uint64_t reused_bytes = 0;

@@ -38,6 +38,13 @@ struct SealedPart {
   std::uint64_t file_bytes = 0;
   std::uint64_t offset = 0;
   std::uint64_t size_bytes = 0;
+  bool in_place = false; // the checkpoint is a seal, and the file lies beside its folder
+};
+
+// A shard whose stream is the XOR of earlier shards, and brings back one that is lost whole.
+struct XorParity {
+  std::string id;                    // in its header
+  std::vector<std::uint64_t> covers; // how far before it in the manifest each of them is
 };
 
 struct ShardInfo {
@@ -48,6 +55,7 @@ struct ShardInfo {
   std::optional<ParityInfo> parity = std::nullopt;
   bool tiered = false; // it has blocks of the tiered codec, which release 0.1.0 cannot read
   std::optional<SealedPart> sealed = std::nullopt;
+  std::optional<XorParity> xor_parity = std::nullopt;
 };
 
 // A range of a shard's stream, which is its decoded blocks in table order.

@@ -124,6 +124,8 @@ struct SaveOptions {
   // Makes it one rank's part of a save that the whole group makes. Rank 0's `overwrite` counts, and
   // the result describes the whole on every rank, but for its statistics.
   std::shared_ptr<Group> group;
+  // For save_files(): of a pickled class that is not known, keeps only its name and its tensors.
+  bool skip_unknown = false;
 };
 
 struct SaveResult {

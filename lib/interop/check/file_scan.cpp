@@ -5,6 +5,7 @@
 #include "base/numbers.hpp"
 
 #include <algorithm>
+#include <future>
 
 namespace dscheckpoint::interop {
 namespace {
@@ -76,6 +77,28 @@ std::vector<Fault> FileScan::read_scattered(const std::vector<Range>& ranges, co
   }
   channel.drain();
   return faults;
+}
+
+void FileScan::read_in_order(const std::function<void(std::span<const std::byte>)>& take) {
+  const std::uint64_t size = status_.size_bytes;
+  const std::uint64_t step = std::min<std::uint64_t>(round_up(size), 8 << 20);
+  const aio::Buffer buffers(2 * step);
+  const auto read = [&](std::uint64_t offset) {
+    const std::span bytes =
+        buffers.bytes().subspan(offset % (2 * step), std::min(step, size - offset));
+    const std::size_t whole = round_down(bytes.size());
+    direct_->read(offset, bytes.first(whole));
+    buffered_->read(offset + whole, bytes.subspan(whole));
+    return bytes;
+  };
+  std::future<std::span<std::byte>> next = std::async(std::launch::deferred, read, 0);
+  for (std::uint64_t offset = 0; offset < size; offset += step) {
+    context_.report({"verify", offset, size});
+    context_.pace(std::min(step, size - offset));
+    const std::span bytes = next.get();
+    if (offset + step < size) next = std::async(std::launch::async, read, offset + step);
+    take(bytes);
+  }
 }
 
 FileScan::Outcome FileScan::read_all(const Plan& plan) {

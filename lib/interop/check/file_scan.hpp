@@ -41,6 +41,8 @@ public:
   };
   // Reads the file in blocks, from several threads, and goes on after a read that fails.
   Outcome read_all(const Plan& plan);
+  // From front to back, on this thread, while the next piece is being read. It throws at a failure.
+  void read_in_order(const std::function<void(std::span<const std::byte>)>& take);
 
 private:
   aio::Context& context_;

@@ -56,7 +56,8 @@ bool are_equal(const TensorData* one, const TensorData* other) {
 
 class SetCheck {
 public:
-  SetCheck(aio::Context& context, const aio::Path& index) : context_(context), index_(index) {}
+  SetCheck(aio::Context& context, const aio::Path& index, Reading reading)
+      : context_(context), index_(index), reading_(reading) {}
 
   ForeignReport run() {
     collecting_faults(report_, index_, [&] {
@@ -100,7 +101,7 @@ private:
     const bool checksummed_so_far = std::exchange(report_.checksummed, false);
     amending([&] { shard_status(context_, index_, shard); },
              [&](Fault& fault) { fault.tensors = listed; });
-    FileCheck member = check_file(context_, path, kind_of(shard));
+    FileCheck member = check_file(context_, path, kind_of(shard), reading_);
     report_.checksummed = checksummed_so_far && member.report.checksummed;
     report_.size_bytes += member.report.size_bytes;
     report_.bytes_checked += member.report.bytes_checked;
@@ -145,7 +146,7 @@ private:
   // A file that cannot be converted has no tensors to compare.
   Contents open_member(OpenFiles& files, const std::string& shard) const {
     try {
-      return open_foreign(files, path_of(shard), kind_of(shard));
+      return open_foreign(files, path_of(shard), kind_of(shard), Unknown::opaque);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::usage) throw;
       return {};
@@ -172,6 +173,7 @@ private:
 
   aio::Context& context_;
   const aio::Path& index_;
+  Reading reading_;
   ForeignReport report_{.kind = ForeignKind::sharded_set};
   safetensors::WeightMap weights_;
   ShardContents contents_; // of the sound shards
@@ -179,8 +181,8 @@ private:
 
 } // namespace
 
-ForeignReport check_set(aio::Context& context, const aio::Path& index) {
-  return SetCheck(context, index).run();
+ForeignReport check_set(aio::Context& context, const aio::Path& index, Reading reading) {
+  return SetCheck(context, index, reading).run();
 }
 
 std::vector<aio::Path> set_members(aio::Context& context, const aio::Path& index) {

@@ -40,9 +40,14 @@ void check_no_rival(aio::Context& context, const AtomicOutput::Layout& layout) {
   }
 }
 
-using Opener = std::function<store::Stored(aio::Context&)>;
+} // namespace
 
-ExportResult export_opened(const Opener& open, const aio::Path& destination,
+bool names_one_file(const aio::Path& destination) {
+  const std::string name = to_utf8(destination.filename());
+  return name.ends_with(safetensors::extension) || name.ends_with(numpy::archive_extension);
+}
+
+ExportResult export_opened(const SourceOpener& open, const aio::Path& destination,
                            const ExportOptions& options, std::string_view loose_name) {
   // Files are written a few at a time, and progress is reported for all of them together.
   ExportResult result;
@@ -55,11 +60,10 @@ ExportResult export_opened(const Opener& open, const aio::Path& destination,
   aio::Context context(io);
   const aio::Path target = aio::locate(context, destination);
   const std::string name = to_utf8(destination.filename());
-  const bool merged =
-      name.ends_with(safetensors::extension) || name.ends_with(numpy::archive_extension);
-  const store::Stored stored = open(context);
-  const ExportPlan plan = merged ? plan_merged(stored.manifest, name, options)
-                                 : plan_folder(stored.manifest, options, loose_name);
+  const bool merged = names_one_file(destination);
+  const std::unique_ptr<ExportSource> source = open(context);
+  const ExportPlan plan = merged ? plan_merged(source->manifest(), name, options)
+                                 : plan_folder(source->manifest(), options, loose_name);
   for (const std::string& warning : plan.warnings) context.warn(warning);
 
   AtomicOutput::Layout layout{.folder = merged ? aio::parent_directory(target) : target,
@@ -71,8 +75,8 @@ ExportResult export_opened(const Opener& open, const aio::Path& destination,
     result.tensor_count += file.saved != nullptr ? file.saved->tensors.size() : file.tensors.size();
   }
   result.file_count = plan.files.size();
-  if (store::is_file_path(stored.directory)) {
-    layout.source = aio::path_status(context, stored.directory);
+  if (store::is_file_path(source->path())) {
+    layout.source = aio::path_status(context, source->path());
   }
   check_no_rival(context, layout);
   const auto folder = aio::status_if_present(context, target);
@@ -86,7 +90,7 @@ ExportResult export_opened(const Opener& open, const aio::Path& destination,
     bool at_any_offset = true;
     for (std::span rest(plan.files); at_any_offset && !rest.empty();) {
       const std::span batch = rest.first(std::min(rest.size(), most_open_outputs));
-      at_any_offset = write_outputs(context, stored, staged, batch, volume);
+      at_any_offset = write_outputs(context, *source, staged, batch, volume);
       for (const OutputFile& file : batch) finished_bytes += file.size_bytes;
       rest = rest.subspan(batch.size());
     }
@@ -94,21 +98,21 @@ ExportResult export_opened(const Opener& open, const aio::Path& destination,
       staged.start_over();
       finished_bytes = 0;
       for (const OutputFile& file : plan.files) {
-        write_output_in_order(context, stored, staged, file);
+        write_output_in_order(context, *source, staged, file);
         finished_bytes += file.size_bytes;
       }
     }
+    source->confirm();
     context.report({"load", 0, 0});
     staged.publish();
     return result;
   });
 }
 
-} // namespace
-
 ExportResult export_stored(const store::Stored& stored, const aio::Path& destination,
                            const ExportOptions& options, std::string_view loose_name) {
-  return export_opened([&](aio::Context&) { return stored; }, destination, options, loose_name);
+  return export_opened([&](aio::Context&) { return stored_source(stored); }, destination, options,
+                       loose_name);
 }
 
 } // namespace interop
@@ -116,7 +120,7 @@ ExportResult export_stored(const store::Stored& stored, const aio::Path& destina
 ExportResult export_files(const std::filesystem::path& checkpoint,
                           const std::filesystem::path& destination, const ExportOptions& options) {
   const auto open = [&](aio::Context& context) {
-    return store::open_stored(context, store::locate(context, checkpoint));
+    return interop::stored_source(store::open_stored(context, store::locate(context, checkpoint)));
   };
   return interop::export_opened(open, destination, options, interop::default_loose_name);
 }

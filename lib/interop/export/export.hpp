@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dscheckpoint/files.hpp"
-#include "store/manifest.hpp"
+#include "interop/export/export_source.hpp"
 
 namespace dscheckpoint::interop {
 
@@ -12,5 +12,12 @@ inline constexpr std::string_view default_loose_name = "model.safetensors";
 ExportResult export_stored(const store::Stored& stored, const aio::Path& destination,
                            const ExportOptions& options,
                            std::string_view loose_name = default_loose_name);
+
+bool names_one_file(const aio::Path& destination); // of tensors, and not a folder
+
+// The same for any source, which is opened with the export's own context.
+using SourceOpener = std::function<std::unique_ptr<ExportSource>(aio::Context&)>;
+ExportResult export_opened(const SourceOpener& open, const aio::Path& destination,
+                           const ExportOptions& options, std::string_view loose_name);
 
 } // namespace dscheckpoint::interop

@@ -2,12 +2,12 @@
 
 #include "aio/file.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/read/load.hpp"
 #include "format/crc32.hpp"
 #include "interop/numpy/npy.hpp"
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 
 namespace dscheckpoint::interop {
 namespace {
@@ -31,11 +31,11 @@ public:
   explicit Parts(const OutputFile& output) : output_(output), crcs_(output.entries.size()) {}
 
   // `put` takes the loaded bytes, on any thread.
-  void add_to(checkpoint::Load& load, Put put) {
+  void add_to(std::vector<Wanted>& wanted, Put put) {
     target_ = Target(std::make_shared<PutSink>(std::move(put)), 0, output_.size_bytes);
-    if (output_.saved != nullptr) load.add_file(*output_.saved, target_);
+    if (output_.saved != nullptr) wanted.push_back({output_.saved, nullptr, &target_, 0});
     for (const auto& [tensor, offset] : output_.tensors) {
-      load.add_tensor(*tensor, std::nullopt, target_, offset);
+      wanted.push_back({nullptr, tensor, &target_, offset});
     }
   }
 
@@ -75,7 +75,7 @@ private:
 
 // Through the page cache, as tensors lie at any offset. Returns the refusal of a write, if that is
 // what stopped it.
-std::optional<aio::OsError> write_as_read(aio::Context& context, const store::Stored& stored,
+std::optional<aio::OsError> write_as_read(aio::Context& context, const ExportSource& source,
                                           const AtomicOutput& staged,
                                           std::span<const OutputFile> outputs, bool preallocate) {
   constexpr std::size_t large_bytes = std::size_t{256} << 10;
@@ -93,21 +93,21 @@ std::optional<aio::OsError> write_as_read(aio::Context& context, const store::St
   std::deque<aio::File> files;
   std::deque<Parts> parts;
   try {
-    checkpoint::Load load(stored);
+    std::vector<Wanted> wanted;
     for (const OutputFile& output : outputs) {
       aio::File& file =
           files.emplace_back(context, staged.path_for(output.path), aio::Access::create);
       if (output.size_bytes >= large_bytes && preallocate) file.reserve(output.size_bytes, true);
       write(file, 0, bytes_of(output.header));
       Parts& own = parts.emplace_back(output);
-      own.add_to(load, [&write, &file, &own](std::uint64_t offset, auto bytes) {
+      own.add_to(wanted, [&write, &file, &own](std::uint64_t offset, auto bytes) {
         own.add_to_crc(offset, bytes);
         write(file, offset, bytes);
         // Otherwise the disk would stand idle until the final sync.
         if (bytes.size() >= large_bytes) file.start_writeback(offset, bytes.size());
       });
     }
-    load.run(context);
+    source.load(context, wanted, std::nullopt);
     for (std::size_t i = 0; i < files.size(); ++i) {
       for (const auto& [offset, record] : parts[i].zip_records()) {
         write(files[i], offset, bytes_of(record));
@@ -130,13 +130,13 @@ std::optional<aio::OsError> write_as_read(aio::Context& context, const store::St
 
 // A window at a time is put together in memory. A zip entry's CRC comes before its bytes, so those
 // are read twice.
-void write_in_order(aio::Context& context, const store::Stored& stored, const aio::Path& path,
+void write_in_order(aio::Context& context, const ExportSource& source, const aio::Path& path,
                     const OutputFile& output) {
   Parts parts(output);
   if (parts.has_crcs()) {
-    checkpoint::Load load(stored);
-    parts.add_to(load, std::bind_front(&Parts::add_to_crc, &parts));
-    load.run(context);
+    std::vector<Wanted> wanted;
+    parts.add_to(wanted, std::bind_front(&Parts::add_to_crc, &parts));
+    source.load(context, wanted, std::nullopt);
   }
   std::map<std::uint64_t, std::string> records = parts.zip_records();
   if (!output.header.empty()) records[0] = output.header;
@@ -154,10 +154,9 @@ void write_in_order(aio::Context& context, const store::Stored& stored, const ai
     };
     std::memset(window.data(), 0, window.size());
     for (const auto& [offset, record] : records) put(offset, bytes_of(record));
-    checkpoint::Load load(stored);
-    load.clip(begin, end);
-    parts.add_to(load, put);
-    load.run(context);
+    std::vector<Wanted> wanted;
+    parts.add_to(wanted, put);
+    source.load(context, wanted, {{begin, end}});
     file.write(begin, window.bytes().first(end - begin));
   }
   file.sync();
@@ -166,16 +165,16 @@ void write_in_order(aio::Context& context, const store::Stored& stored, const ai
 
 } // namespace
 
-bool write_outputs(aio::Context& context, const store::Stored& stored, const AtomicOutput& staged,
+bool write_outputs(aio::Context& context, const ExportSource& source, const AtomicOutput& staged,
                    std::span<const OutputFile> outputs, const aio::VolumeStatus& volume) {
-  const auto refusal = write_as_read(context, stored, staged, outputs, !volume.in_memory);
+  const auto refusal = write_as_read(context, source, staged, outputs, !volume.in_memory);
   if (refusal) context.note_fallback(aio::in_order_fallback(*refusal));
   return !refusal;
 }
 
-void write_output_in_order(aio::Context& context, const store::Stored& stored,
+void write_output_in_order(aio::Context& context, const ExportSource& source,
                            const AtomicOutput& staged, const OutputFile& output) {
-  write_in_order(context, stored, staged.path_for(output.path), output);
+  write_in_order(context, source, staged.path_for(output.path), output);
 }
 
 } // namespace dscheckpoint::interop

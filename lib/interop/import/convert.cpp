@@ -23,16 +23,8 @@ void converting(const aio::Path& path, const std::function<void()>& work) {
            });
 }
 
-[[noreturn]] void refuse_legacy() {
-  throw Error(Fault{.kind = ErrorKind::usage,
-                    .cause = "it has the format of torch before 1.6, which is not converted",
-                    .advice = "Write it again with torch.save(torch.load(OLD, weights_only=True), "
-                              "NEW), or save the folder that holds it to store it as it is"});
-}
-
 void with_archive(aio::Context& context, const aio::Path& path, const Region& file,
                   ForeignKind kind, const std::function<void(Archive&)>& work) {
-  if (kind == ForeignKind::torch_legacy) refuse_legacy();
   std::vector<zip::Entry> entries = zip::read_directory(file);
   const bool has_crcs = kind != ForeignKind::torch || torch::has_crcs(entries);
   if (!has_crcs) {
@@ -41,6 +33,17 @@ void with_archive(aio::Context& context, const aio::Path& path, const Region& fi
   const auto archive = std::make_shared<Archive>(context, path, file, std::move(entries), has_crcs);
   work(*archive);
   archive->confirm_unused();
+}
+
+void with_torch_file(aio::Context& context, StateBuilder& out, const aio::Path& path,
+                     const Region& file, ForeignKind kind, const std::string& prefix,
+                     const std::function<void(torch::StateWriter&&)>& work) {
+  if (kind == ForeignKind::torch_legacy) {
+    return work({out, torch::open_legacy(file, pickle::max_bytes, out.poll), prefix});
+  }
+  with_archive(context, path, file, kind, [&](Archive& archive) {
+    work({out, torch::open_zipped(archive, out.poll), prefix});
+  });
 }
 
 std::string write_array(StateBuilder& out, const Region& file, const std::string& wanted) {
@@ -103,11 +106,9 @@ void write_set(aio::Context& context, StateBuilder& out, const Conversion& set,
     };
     const bool is_legacy = recognise_foreign(context, path) == ForeignKind::torch_legacy;
     converting(path, [&] {
-      with_archive(context, path, whole_file(shard.second),
-                   is_legacy ? ForeignKind::torch_legacy : ForeignKind::torch,
-                   [&](Archive& archive) {
-                     torch::StateWriter(out, archive, prefix).write_root_items(takes);
-                   });
+      with_torch_file(context, out, path, whole_file(shard.second),
+                      is_legacy ? ForeignKind::torch_legacy : ForeignKind::torch, prefix,
+                      [&](torch::StateWriter&& writer) { writer.write_root_items(takes); });
     });
   }
   out.tree.end_array().end_object();
@@ -145,31 +146,9 @@ std::string without_extension(const Conversion& conversion) {
   return dot != std::string::npos && dot > base ? name.substr(0, dot) : name;
 }
 
-} // namespace
-
-void convert_file(aio::Context& context, StateBuilder& out, const aio::Path& path,
-                  const Region& file, ForeignKind kind, const std::string& prefix) {
-  converting(path, [&] {
-    if (kind == ForeignKind::npy) return static_cast<void>(write_array(out, file, prefix));
-    with_archive(context, path, file, kind, [&](Archive& archive) {
-      if (kind == ForeignKind::npz) return write_npz(out, archive, prefix);
-      torch::StateWriter(out, archive, prefix).write_root();
-    });
-  });
-}
-
-void convert_sources(OpenFiles& files, const std::vector<Conversion>& conversions,
-                     Contents& contents, bool in_group) {
-  // A rank lists even plain tensors: another may convert a file, and a state has all or none.
-  if (conversions.empty() && (!in_group || contents.tensors.empty())) return;
-  aio::Context& context = files.context();
-  StateBuilder out(contents,
-                   {.most_slabs = context.staffing(UINT32_MAX, 0).workers + std::size_t{1},
-                    .poll = [&files] { files.poll(); }});
-  if (conversions.size() == 1 && contents.tensors.empty() && !in_group) {
-    write_conversion(context, out, conversions.front(), "");
-    return out.finish();
-  }
+void write_dictionary(aio::Context& context, StateBuilder& out,
+                      const std::vector<Conversion>& conversions, const Contents& contents,
+                      bool in_group) {
   const auto write_key = [&](std::string_view key) {
     in_group ? out.tree.key(key) : out.tree.string(key);
   };
@@ -198,7 +177,44 @@ void convert_sources(OpenFiles& files, const std::vector<Conversion>& conversion
   }
   in_group ? out.tree.end_object().end_object() : out.tree.end_array();
   out.tree.end_object();
+}
+
+} // namespace
+
+void convert_file(aio::Context& context, StateBuilder& out, const aio::Path& path,
+                  const Region& file, ForeignKind kind, const std::string& prefix) {
+  converting(path, [&] {
+    if (kind == ForeignKind::npy) return static_cast<void>(write_array(out, file, prefix));
+    if (kind == ForeignKind::npz) {
+      return with_archive(context, path, file, kind,
+                          [&](Archive& archive) { write_npz(out, archive, prefix); });
+    }
+    with_torch_file(context, out, path, file, kind, prefix,
+                    [](torch::StateWriter&& writer) { writer.write_root(); });
+  });
+}
+
+void convert_sources(OpenFiles& files, const std::vector<Conversion>& conversions,
+                     Contents& contents, Unknown unknown, bool in_group) {
+  // A rank lists even plain tensors: another may convert a file, and a state has all or none.
+  if (conversions.empty() && (!in_group || contents.tensors.empty())) return;
+  build_state(files, contents, unknown, [&](StateBuilder& out) {
+    conversions.size() == 1 && contents.tensors.empty() && !in_group
+        ? write_conversion(files.context(), out, conversions.front(), "")
+        : write_dictionary(files.context(), out, conversions, contents, in_group);
+  });
+}
+
+void build_state(OpenFiles& files, Contents& contents, Unknown unknown,
+                 const std::function<void(StateBuilder&)>& write) {
+  aio::Context& context = files.context();
+  StateBuilder out(contents,
+                   {.most_slabs = context.staffing(UINT32_MAX, 0).workers + std::size_t{1},
+                    .poll = [&files] { files.poll(); }});
+  out.unknown = unknown;
+  write(out);
   out.finish();
+  if (const std::string warning = out.opaque_warning(); !warning.empty()) context.warn(warning);
 }
 
 } // namespace dscheckpoint::interop

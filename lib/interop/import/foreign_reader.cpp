@@ -20,7 +20,8 @@ bool has_same_outline(const Manifest& one, const Manifest& other) {
 } // namespace
 
 Contents open_foreign(OpenFiles& files, const ForeignPath& place) {
-  return place.kind ? open_foreign(files, place.path, *place.kind) : open_folder(files, place.path);
+  return place.kind ? open_foreign(files, place.path, *place.kind, place.unknown)
+                    : open_folder(files, place.path);
 }
 
 Manifest outline_of(const Contents& contents) {

@@ -11,6 +11,7 @@ namespace dscheckpoint::interop {
 struct ForeignPath {
   aio::Path path;
   std::optional<ForeignKind> kind; // none: a folder of safetensors files
+  Unknown unknown = Unknown::opaque;
 };
 
 Contents open_foreign(OpenFiles& files, const ForeignPath& place);

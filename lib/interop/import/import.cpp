@@ -2,6 +2,9 @@
 
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
+#include "format/names.hpp"
+#include "interop/dcp/dcp.hpp"
+#include "interop/gguf/gguf.hpp"
 #include "interop/import/convert.hpp"
 #include "interop/safetensors/shard_set.hpp"
 
@@ -21,16 +24,26 @@ std::set<std::string> shards_of(const safetensors::WeightMap& weights) {
   return shards;
 }
 
-TensorFiles read_headers(const SourceTree& tree) {
+TensorFiles read_headers(aio::Context& context, const SourceTree& tree) {
   std::set<std::string> shards;
   for (const auto& [name, weights] : tree.indexes) shards.merge(shards_of(weights));
   TensorFiles files;
   for (const auto& [name, file] : tree.files) {
-    const bool companion = is_companion_name(to_utf8(file->path().filename()));
-    if (shards.contains(name) || (name.ends_with(safetensors::extension) && !companion)) {
-      const Region bytes = whole_file(file);
-      files.emplace(
-          name, parsing(file->path(), download_advice, [&] { return read_tensor_file(bytes); }));
+    const std::string file_name = to_utf8(file->path().filename());
+    const bool is_named = name.ends_with(safetensors::extension) && !is_companion_name(file_name);
+    const Region bytes = whole_file(file);
+    const auto add = [&, &path = name] { files.emplace(path, read_tensor_file(bytes)); };
+    if (is_named || shards.contains(name)) {
+      parsing(file->path(), download_advice, add);
+    } else if (!format::parse_own_name(file_name) &&
+               starts_as_safetensors(bytes.read_text(0, 512))) {
+      try {
+        add();
+      } catch (const Error& error) { // under another name it may be any file
+        if (error.kind() != ErrorKind::damaged || !error.fault().path.empty()) throw;
+        context.warn(text("{} starts as a safetensors file, and is stored as a plain one: {}",
+                          to_utf8(file->path()), error.fault().cause));
+      }
     }
   }
   return files;
@@ -117,8 +130,9 @@ std::set<std::string> files_to_qualify(const SourceTree& tree, const TensorFiles
 
 } // namespace
 
-Contents describe_sources(OpenFiles& files, const SourceTree& tree, bool in_group) {
-  TensorFiles tensor_files = read_headers(tree);
+Contents describe_sources(OpenFiles& files, const SourceTree& tree, Unknown unknown,
+                          bool in_group) {
+  TensorFiles tensor_files = read_headers(files.context(), tree);
   const SecondCopies copies = check_sets(files.context(), tree, tensor_files);
   const std::set<std::string> qualified = files_to_qualify(tree, tensor_files, copies);
   Contents contents{.directories = tree.empty_directories};
@@ -139,23 +153,33 @@ Contents describe_sources(OpenFiles& files, const SourceTree& tree, bool in_grou
     }
     contents.files.push_back(std::move(file));
   }
-  convert_sources(files, tree.conversions, contents, in_group);
+  convert_sources(files, tree.conversions, contents, unknown, in_group);
   return contents;
 }
 
-Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind) {
-  if (kind == ForeignKind::safetensors || kind == ForeignKind::sharded_set) {
-    return describe_sources(files, collect_sources(files, {path}, {}));
+Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind, Unknown unknown) {
+  switch (kind) {
+  case ForeignKind::safetensors:
+  case ForeignKind::sharded_set:
+    return describe_sources(files, collect_sources(files, {path}, {}), unknown);
+  case ForeignKind::gguf: return gguf::open(files, path);
+  case ForeignKind::dcp: return dcp::open(files, path, unknown);
+  default: break;
+  }
+  if (!has_readable_tensors(kind)) {
+    throw Error(Fault{
+        .cause = text("the format {} is checked, but its tensors are not read", to_string(kind)),
+        .path = to_utf8(path)});
   }
   const auto file =
       std::make_shared<SourceFile>(files, path, aio::path_status(files.context(), path));
   Contents contents;
-  convert_sources(files, {{to_utf8(path.filename()), kind, file}}, contents);
+  convert_sources(files, {{to_utf8(path.filename()), kind, file}}, contents, unknown);
   return contents;
 }
 
 Contents open_folder(OpenFiles& files, const aio::Path& folder) {
-  return describe_sources(files, collect_sources(files, {folder}, {}));
+  return describe_sources(files, collect_sources(files, {folder}, {}), Unknown::refused);
 }
 
 } // namespace dscheckpoint::interop

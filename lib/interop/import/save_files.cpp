@@ -22,7 +22,9 @@ SaveResult save_files(const std::vector<std::filesystem::path>& sources,
     for (const aio::Path& source : sources) paths.push_back(aio::locate(context, source));
     const interop::SourceTree tree = collect_sources(
         files, paths, store::is_file_path(save.directory()) ? save.directory() : aio::Path());
-    contents = describe_sources(files, tree, !save.is_alone());
+    contents = describe_sources(
+        files, tree, options.skip_unknown ? interop::Unknown::opaque : interop::Unknown::refused,
+        !save.is_alone());
     check_source_checkpoints(context, tree, paths, options.verify);
   });
   contents.metadata = metadata;

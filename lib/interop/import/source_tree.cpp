@@ -73,9 +73,9 @@ private:
     const std::string file_name = to_utf8(path.filename());
     const auto file = std::make_shared<SourceFile>(files_, path, status);
     const std::optional<ForeignKind> kind = recognise_foreign(whole_file(file), file_name);
-    if (!kind || kind == ForeignKind::safetensors || safetensors::is_index_name(file_name)) {
-      return false;
-    }
+    const bool stays_a_file = kind == ForeignKind::safetensors || kind == ForeignKind::gguf ||
+                              (kind == ForeignKind::npz && !has_foreign_name(file_name));
+    if (!kind || stays_a_file || safetensors::is_index_name(file_name)) return false;
     Conversion& conversion = tree_.conversions.emplace_back(Conversion{name, *kind, file});
     if (kind != ForeignKind::sharded_set) return true;
     conversion.weights = weights_of(file);

@@ -31,6 +31,7 @@ inline constexpr std::string_view index_advice = "Download the index and its sha
 // macOS leaves a "._" companion beside each file that it copies to another file system.
 inline bool is_companion_name(std::string_view file_name) { return file_name.starts_with("._"); }
 bool is_torch_index_name(std::string_view file_name); // pytorch_model.bin.index.json
+bool starts_as_safetensors(std::string_view start);
 std::optional<ForeignKind> recognise_foreign(const Region& file, std::string_view file_name);
 
 struct TensorFile {

@@ -63,6 +63,21 @@ void StateBuilder::write_array_node(const std::string& name, const numpy::Type& 
   tree.end_object();
 }
 
+void StateBuilder::note_opaque(const std::string& place, const std::string& type) {
+  constexpr std::uint64_t most_named = 8;
+  if (++opaque_count_ > most_named + 1) return;
+  if (opaque_count_ > 1) opaque_names_ += ", ";
+  opaque_names_ += opaque_count_ > most_named
+                       ? "..."
+                       : text("{} at {}", type, place.empty() ? "the top" : quote(place));
+}
+
+std::string StateBuilder::opaque_warning() const {
+  if (opaque_count_ == 0) return {};
+  return text("{} left opaque, but for any tensors inside: {}", counted(opaque_count_, "value"),
+              opaque_names_);
+}
+
 void StateBuilder::finish() { contents_.state = tree.end_object().take(); }
 
 } // namespace dscheckpoint::interop

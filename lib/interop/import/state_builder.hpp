@@ -2,6 +2,7 @@
 #pragma once
 
 #include "format/json.hpp"
+#include "interop/foreign.hpp"
 #include "interop/import/array_view.hpp"
 #include "interop/numpy/numpy_type.hpp"
 
@@ -14,11 +15,19 @@ std::string child_name(std::string_view parent, std::string_view key);
 
 std::string hex_text(std::string_view bytes);
 
+// An opaque node is an object of this class. Its content is a tuple: the name of what it stands
+// for, and a dictionary of the tensors that were inside that.
+inline constexpr std::string_view opaque_class = "dscheckpoint.Opaque";
+inline constexpr std::string_view unknown_advice =
+    "To keep its tensors and leave the rest of it out, ask to skip unknown classes. To store the "
+    "file as it is, save the folder that holds it";
+
 class StateBuilder {
 public:
   // The tensors that `contents` already has keep their names.
   explicit StateBuilder(Contents& contents, const SlabCache::Settings& settings = {});
 
+  Unknown unknown = Unknown::refused;
   json::Writer tree; // takes exactly one node
   const Poll poll;
   const std::shared_ptr<SlabCache> slabs;
@@ -30,13 +39,17 @@ public:
                         bool fortran_order, const Region& bytes);
 
   void write_array_node(const std::string& name, const numpy::Type& type);
-  void finish(); // sets the state of the contents
+  void note_opaque(const std::string& place, const std::string& type);
+  [[nodiscard]] std::string opaque_warning() const; // empty if there are none
+  void finish();                                    // sets the state of the contents
 
 private:
   std::string claim_name(const std::string& wanted);
 
   Contents& contents_;
   std::unordered_map<std::string, std::uint64_t> names_; // how often each was wanted
+  std::uint64_t opaque_count_ = 0;
+  std::string opaque_names_; // of the first few
 };
 
 } // namespace dscheckpoint::interop

@@ -49,6 +49,10 @@ struct Value {
   [[nodiscard]] const Value& at(std::size_t index) const;      // of a sequence
   [[nodiscard]] const Value* find(std::string_view key) const; // in a dict; null if absent
 
+  // A member of an object's __dict__, or of its slots. find_member() gives null if it is absent.
+  [[nodiscard]] const Value* find_member(std::string_view name) const;
+  [[nodiscard]] const Value& member(std::string_view name) const;
+
   // The global that an object calls; empty for anything else.
   [[nodiscard]] std::string_view callee() const;
   [[nodiscard]] const Value& part(Part which) const; // of an object; None if it was not given
@@ -79,7 +83,9 @@ struct Parsed {
 // Reads the pickle that `source` starts with. Throws ErrorKind::damaged, with bytes_expected set if
 // `source` ends too soon, or ErrorKind::usage for the text protocol and for what is over a limit.
 // It calls `poll` now and then, which may throw to cancel it.
-Parsed parse(std::string_view source, Graph& graph, const std::function<void()>& poll = {});
+// `resolve` may give the value that a persistent ID stands for.
+Parsed parse(std::string_view source, Graph& graph, const std::function<void()>& poll = {},
+             const std::function<Value*(const Value& id)>& resolve = {});
 
 // A dictionary's key as a part of a dotted name: what str() gives for the usual kinds.
 std::string key_text(const Value& key);

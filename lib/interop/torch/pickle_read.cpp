@@ -32,7 +32,10 @@ std::string modern_name(std::string name) {
 
 class Machine {
 public:
-  Machine(std::string_view source, Graph& graph) : source_(source), graph_(graph) {}
+  using Resolve = std::function<Value*(const Value&)>;
+
+  Machine(std::string_view source, Graph& graph, const Resolve& resolve)
+      : source_(source), graph_(graph), resolve_(resolve) {}
 
   Parsed run(const std::function<void()>& poll) {
     for (std::size_t count = 1;; ++count) {
@@ -136,6 +139,11 @@ private:
     push({Kind::integer, value});
   }
 
+  // Python 2's str, which torch.load decodes as UTF-8.
+  void push_old_string(std::string_view bytes) {
+    push({is_utf8(bytes) ? Kind::string : Kind::bytes, 0, bytes});
+  }
+
   bool run_atom(unsigned char opcode) {
     switch (opcode) {
     case 'N': push({}); break;
@@ -153,9 +161,9 @@ private:
       push_number(Kind::real, little_endian(std::string(bytes.rbegin(), bytes.rend())));
       break;
     }
-    case 'U': // Python 2's str, which torch.load decodes as UTF-8
+    case 'U': push_old_string(take_counted(1)); break;
+    case 'T': push_old_string(take_counted(4)); break;
     case 0x8c: push({Kind::string, 0, take_counted(1)}); break;
-    case 'T':
     case 'X': push({Kind::string, 0, take_counted(4)}); break;
     case 0x8d: push({Kind::string, 0, take_counted(8)}); break;
     case 'C': push({Kind::bytes, 0, take_counted(1)}); break;
@@ -225,6 +233,15 @@ private:
   void push_object(Value* callable, Value* arguments) {
     if (arguments->kind != Kind::tuple) fail_here("a call has no tuple of arguments");
     push({Kind::object, 0, {}, {callable, arguments, nullptr, nullptr, nullptr}});
+    const bool has_list = arguments->items.size() == 1 && arguments->items[0]->kind == Kind::list;
+    if (!has_list || top()->callee() != "collections.OrderedDict") return;
+    // Python 2 gives an OrderedDict its items as a list of pairs.
+    top()->items[Value::arguments] = tuple_of({});
+    for (const Value* pair : arguments->items[0]->items) {
+      check_limit("the count of pickled values", ++copied_count_, max_values);
+      if (pair->sequence().size() != 2) fail_here("a key has no value");
+      extend(Kind::dict, pair->items);
+    }
   }
 
   Value* tuple_of(std::vector<Value*> items) {
@@ -263,6 +280,10 @@ private:
       top()->items[Value::state] = items[0];
       break;
     case 'Q':
+      if (Value* meant = resolve_ ? resolve_(*top()) : nullptr) {
+        stack_.back() = meant;
+        break;
+      }
       persistent_ids_.push_back(top());
       push({Kind::persistent, 0, {}, pop_many(1)});
       break;
@@ -305,6 +326,8 @@ private:
   std::string_view source_;
   std::size_t position_ = 0;
   Graph& graph_;
+  const Resolve& resolve_;
+  std::size_t copied_count_ = 0; // of pairs
   std::vector<Value*> stack_;
   std::vector<std::size_t> marks_;
   std::vector<Value*> memo_;
@@ -314,8 +337,9 @@ private:
 
 } // namespace
 
-Parsed parse(std::string_view source, Graph& graph, const std::function<void()>& poll) {
-  return Machine(source, graph).run(poll);
+Parsed parse(std::string_view source, Graph& graph, const std::function<void()>& poll,
+             const std::function<Value*(const Value& id)>& resolve) {
+  return Machine(source, graph, resolve).run(poll);
 }
 
 } // namespace dscheckpoint::pickle

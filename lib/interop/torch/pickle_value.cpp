@@ -113,6 +113,22 @@ const Value* Value::find(std::string_view key) const {
   return nullptr;
 }
 
+const Value* Value::find_member(std::string_view name) const {
+  const Value& own = part(state);
+  if (own.kind == Kind::dict) return own.find(name);
+  for (const Value* item : own.items) {
+    const Value* found = item != nullptr && item->kind == Kind::dict ? item->find(name) : nullptr;
+    if (found != nullptr) return found;
+  }
+  return nullptr;
+}
+
+const Value& Value::member(std::string_view name) const {
+  const Value* found = find_member(name);
+  if (found == nullptr) malformed("a {} lacks its {}", printable(callee()), name);
+  return *found;
+}
+
 std::string_view Value::callee() const {
   return kind == Kind::object && items[callable]->kind == Kind::global ? items[callable]->bytes
                                                                        : std::string_view();
@@ -129,7 +145,10 @@ bool Value::is_binary() const {
 }
 
 std::string Value::binary() const {
-  if (kind == Kind::bytes || kind == Kind::bytearray) return std::string(bytes);
+  // Python 2 has only its str for them.
+  if (kind == Kind::bytes || kind == Kind::bytearray || kind == Kind::string) {
+    return std::string(bytes);
+  }
   if (!is_binary() && callee() != "builtins.bytearray") fail_kind("bytes");
   if (part(arguments).sequence().empty()) return {};
   if (part(arguments).items.size() == 1) {

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <unordered_set>
 
 namespace dscheckpoint::torch {
 namespace {
@@ -71,7 +70,8 @@ std::optional<Tensor> parse_plain_tensor(const Value& value) {
   }
   tensor.dtype = names_dtype ? *type->dtype : *tensor.storage.dtype;
   tensor.view = {names_dtype ? type->element_bytes : tensor.storage.element_bytes,
-                 value.argument(2).wholes(), value.argument(3).wholes(), value.argument(1).whole()};
+                 value.argument(2).wholes(), value.argument(3).wholes(),
+                 value.argument(1).whole() + tensor.storage.view_offset};
   const std::size_t count = value.part(Value::arguments).items.size();
   tensor.requires_grad = count > 4 && value.argument(4).flag();
   const std::size_t flags_index = names_dtype ? 7 : 6;
@@ -98,15 +98,30 @@ std::optional<Tensor> parse_typed_tensor(const Value& value) {
   return parse_plain_tensor({Kind::object, 0, {}, {parts[0], parts[2], nullptr, nullptr, nullptr}});
 }
 
+// Before torch 1.0: the arguments (data, requires_grad), or a state (data, grad, hooks, the same).
+std::optional<Tensor> parse_old_parameter(const Value& value) {
+  const bool has_state = value.part(Value::state).is_sequence();
+  const Value& parts = value.part(has_state ? Value::state : Value::arguments);
+  if (parts.items.empty()) return std::nullopt;
+  std::optional<Tensor> tensor = parse_plain_tensor(parts.at(0));
+  if (!tensor) return std::nullopt;
+  const std::size_t flag = has_state ? 3 : 1;
+  tensor->parameter = true;
+  tensor->requires_grad = parts.items.size() <= flag || parts.at(flag).flag();
+  return tensor;
+}
+
 class Survey {
 public:
+  explicit Survey(std::unordered_set<const Value*>& visited) : visited_(visited) {}
+
   std::vector<StorageUse> run(const Value& root) {
     visit(root, 0);
     return std::move(uses_);
   }
 
 private:
-  void add(std::string_view key, std::uint64_t reach_bytes) {
+  void add(const Value& value, std::string_view key, std::uint64_t reach_bytes) {
     constexpr std::size_t max_names_bytes = std::size_t{256} << 20;
     check_limit("the tensor count", uses_.size() + 1, limits::max_tensors);
     std::string name;
@@ -118,7 +133,7 @@ private:
       check_limit("the length of a tensor's name", name.size(), limits::max_name_bytes);
     }
     check_limit("the length of all tensor names", names_bytes_ += name.size(), max_names_bytes);
-    uses_.push_back({name.empty() ? "value" : std::move(name), key, reach_bytes});
+    uses_.push_back({std::move(name), key, reach_bytes, &value});
   }
 
   bool add_if_tensor(const Value& value) {
@@ -128,7 +143,7 @@ private:
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::usage) throw; // else its storages are found inside it
     }
-    if (tensor) add(tensor->storage.key, tensor->view.reach_bytes());
+    if (tensor) add(value, tensor->storage.key, tensor->view.reach_bytes());
     return tensor.has_value();
   }
 
@@ -148,9 +163,7 @@ private:
   void visit(const Value& value, unsigned depth) {
     if (value.items.empty() || depth > deepest) return;
     if (value.kind == Kind::persistent) {
-      const Value& id = *value.items.front();
-      if (!is_module_source(id)) add(parse_storage(id).key, 0);
-      return;
+      return add(value, parse_storage(*value.items.front()).key, 0);
     }
     if (visited_.contains(&value) || add_if_tensor(value)) return;
     visited_.insert(&value);
@@ -168,7 +181,7 @@ private:
 
   static constexpr unsigned deepest = 200;
   std::vector<const Value*> path_;
-  std::unordered_set<const Value*> visited_;
+  std::unordered_set<const Value*>& visited_;
   std::vector<StorageUse> uses_;
   std::size_t names_bytes_ = 0;
 };
@@ -223,6 +236,9 @@ Storage parse_storage(const Value& persistent_id) {
   if (count > limits::max_total_bytes / type->element_bytes)
     malformed("a storage's size overflows");
   storage.size_bytes = count * type->element_bytes;
+  if (persistent_id.items.size() > 5 && persistent_id.at(5).is_sequence()) {
+    storage.view_offset = persistent_id.at(5).at(1).whole(); // (key, offset, element count)
+  }
   return storage;
 }
 
@@ -234,11 +250,8 @@ void check_storage_size(std::string_view key, std::uint64_t needed_bytes,
   }
 }
 
-bool is_module_source(const Value& persistent_id) {
-  return persistent_id.is_sequence() && persistent_id.at(0).bytes == "module";
-}
-
 std::optional<Tensor> parse_tensor(const Value& value) {
+  if (value.callee() == "torch.nn.parameter.Parameter") return parse_old_parameter(value);
   if (!value.callee().starts_with("torch._utils._rebuild_parameter")) {
     return parse_typed_tensor(value);
   }
@@ -254,11 +267,36 @@ bool is_dtype_name(std::string_view global) {
   return std::ranges::find(torch_types, global, &TorchType::name) != torch_types.end();
 }
 
+std::optional<DType> dtype_named(std::string_view global) {
+  const auto type = std::ranges::find(torch_types, global, &TorchType::name);
+  return type == torch_types.end() ? std::nullopt : type->dtype;
+}
+
 const std::vector<Value*>* dictionary_items(const Value& value) {
   if (value.callee() == "collections.OrderedDict") return &value.part(Value::assigned).items;
   return value.kind == Kind::dict ? &value.items : nullptr;
 }
 
-std::vector<StorageUse> survey(const Value& root) { return Survey().run(root); }
+std::vector<StorageUse> survey(const Value& root, std::unordered_set<const Value*>& visited) {
+  return Survey(visited).run(root);
+}
+
+std::vector<StorageUse> survey(const Value& root) {
+  std::unordered_set<const Value*> visited;
+  std::vector<StorageUse> uses = survey(root, visited);
+  for (StorageUse& use : uses) {
+    if (use.name.empty()) use.name = "value";
+  }
+  return uses;
+}
+
+Tensor tensor_of(const StorageUse& use) {
+  if (use.value->kind != Kind::persistent) return parse_tensor(*use.value).value();
+  const Storage storage = parse_storage(*use.value->items.front());
+  const std::uint64_t element_bytes = storage.dtype ? storage.element_bytes : 1;
+  return {storage,
+          storage.dtype.value_or(DType::u8),
+          {element_bytes, {storage.size_bytes / element_bytes}, {1}}};
+}
 
 } // namespace dscheckpoint::torch

@@ -6,6 +6,7 @@
 #include "interop/zip/zip.hpp"
 
 #include <unordered_map>
+#include <unordered_set>
 
 namespace dscheckpoint::torch {
 
@@ -34,14 +35,13 @@ struct Storage {
   std::optional<DType> dtype; // none if it is quantised
   std::uint64_t element_bytes = 0;
   std::uint64_t size_bytes = 0;
+  std::uint64_t view_offset = 0; // in elements; before torch 0.4 a storage could view another
 };
 
 // Throws ErrorKind::usage for an ID that is not a storage's.
 Storage parse_storage(const pickle::Value& persistent_id);
 
 void check_storage_size(std::string_view key, std::uint64_t needed_bytes, std::uint64_t size_bytes);
-// The old format also puts the source code of a pickled module behind an ID.
-bool is_module_source(const pickle::Value& persistent_id);
 
 struct Tensor {
   Storage storage;
@@ -59,6 +59,7 @@ std::optional<Tensor> parse_tensor(const pickle::Value& value);
 
 // Whether it names a dtype, as "torch.float32" does.
 bool is_dtype_name(std::string_view global);
+std::optional<DType> dtype_named(std::string_view global); // none if the format lacks it
 
 // The keys and values of a dict or OrderedDict, in turn. Null for anything else.
 const std::vector<pickle::Value*>* dictionary_items(const pickle::Value& value);
@@ -67,9 +68,14 @@ struct StorageUse {
   std::string name; // dotted
   std::string_view key;
   std::uint64_t reach_bytes = 0;
+  const pickle::Value* value = nullptr; // a dense tensor, or else a bare storage
 };
 
 // The tensors anywhere in a pickle, inside classes that we cannot represent too.
 std::vector<StorageUse> survey(const pickle::Value& root);
+// The same, without what is in `visited`, to which it adds. A root that is a tensor has no name.
+std::vector<StorageUse> survey(const pickle::Value& root,
+                               std::unordered_set<const pickle::Value*>& visited);
+Tensor tensor_of(const StorageUse& use); // a bare storage is one of a single dimension
 
 } // namespace dscheckpoint::torch

@@ -13,10 +13,10 @@ std::string class_name(const pickle::Value& object) {
   const std::string_view callee = object.callee();
   const bool wraps =
       callee == "copyreg._reconstructor" || callee.starts_with("torch._tensor._rebuild_from_type");
-  if (wraps && !object.part(pickle::Value::arguments).items.empty()) {
-    return printable(object.argument(0).bytes);
-  }
-  if (callee.starts_with("torch._utils._rebuild_parameter")) {
+  const std::size_t count = object.part(pickle::Value::arguments).items.size();
+  const std::size_t place = callee == "copyreg._reconstructor" ? 0 : 1;
+  if (wraps && count > place) return printable(object.argument(place).bytes);
+  if (callee.starts_with("torch._utils._rebuild_parameter") && count > 0) {
     return "Parameter of " + printable(object.argument(0).callee());
   }
   return callee.empty() ? "value made by another object" : printable(callee);
@@ -91,6 +91,34 @@ void StateWriter::write_class(std::string_view registered_name,
   tree_.end_object();
 }
 
+std::string StateWriter::type_of(const Value& value) {
+  switch (value.kind) {
+  case pickle::Kind::object: return class_name(value);
+  case pickle::Kind::global: return printable(value.bytes) + " itself";
+  case pickle::Kind::persistent: return "torch.Storage";
+  default: return "value that is malformed or nested too deep";
+  }
+}
+
+void StateWriter::write_opaque(const Value& value, const std::string& type) {
+  const std::string place = key_depth_ > 0 ? "a key" : name();
+  spend(type.size() + 64);
+  out_.note_opaque(place, type);
+  write_class(interop::opaque_class, [&] {
+    tree_.begin_object().key("tuple").begin_array().string(type);
+    tree_.begin_object().key("dict").begin_array();
+    std::map<std::string, std::size_t> uses;
+    for (const StorageUse& use :
+         key_depth_ > 0 ? std::vector<StorageUse>() : survey(value, surveyed_)) {
+      spend(place.size() + 2 * use.name.size());
+      const std::size_t count = ++uses[use.name];
+      tree_.string(count == 1 ? use.name : text("{}#{}", use.name, count));
+      write_tensor(tensor_of(use), use.name.empty() ? place : interop::child_name(place, use.name));
+    }
+    tree_.end_array().end_object().end_array().end_object();
+  });
+}
+
 void StateWriter::write_object(const Value& object) {
   if (object.kind == pickle::Kind::global) {
     if (!is_dtype_name(object.bytes)) {
@@ -99,7 +127,8 @@ void StateWriter::write_object(const Value& object) {
     return write_class("torch.dtype", [&] { tree_.string(object.bytes); });
   }
   if (object.kind == pickle::Kind::object) spend(object.part(Value::arguments).items.size());
-  if (const std::optional<Tensor> tensor = parse_tensor(object)) return write_tensor(*tensor);
+  if (const std::optional<Tensor> tensor = parse_tensor(object))
+    return write_tensor(*tensor, name());
   if (!write_standard(object) && !write_collection(object) && !write_numpy(object) &&
       !write_generator(object)) {
     refuse("it is a {}, which cannot be represented", class_name(object));
@@ -123,8 +152,9 @@ bool StateWriter::write_collection(const Value& object) {
     write_set(callee.substr(callee.find('.') + 1),
               arguments.items.empty() ? Items() : arguments.at(0).sequence());
   } else if (callee == "collections.defaultdict") {
+    const std::string factory = factory_name(arguments);
     write_class(callee, [&] {
-      tree_.begin_object().key("tuple").begin_array().string(factory_name(arguments));
+      tree_.begin_object().key("tuple").begin_array().string(factory);
       write_mapping("dict", assigned);
       tree_.end_array().end_object();
     });
@@ -161,6 +191,14 @@ bool StateWriter::write_standard(const Value& object) {
     write_class(callee, [&] { write_tuple(object.part(Value::arguments).items); });
   } else if (callee == "pathlib.PosixPath" || callee == "pathlib.WindowsPath") {
     write_class("pathlib.Path", [&] { write_string(path_text(object.part(Value::arguments))); });
+  } else if (callee == "_io.BytesIO") {
+    const Value& state = object.part(Value::state); // (bytes, position, attributes)
+    if (!state.at(0).is_binary() || !state.at(2).items.empty()) return false;
+    const std::uint64_t position = state.at(1).whole();
+    const auto write_position = [&] { tree_.string("tell").whole(position); };
+    write_class(
+        "io.BytesIO", [&] { write_bytes(state.at(0)); },
+        position > 0 ? write_position : std::function<void()>());
   } else if (callee == "torch.Size") {
     write_class(callee, [&] { write_items(object.argument(0).sequence()); });
   } else if (callee == "torch.device") {
@@ -226,8 +264,10 @@ bool StateWriter::write_generator(const Value& object) {
   if (callee == "random.Random") {
     write_class(callee, [&] { write(object.part(Value::state)); });
   } else if (callee == "numpy.random._pickle.__randomstate_ctor") {
-    write_class("numpy.random.RandomState", [&] { write(bit_generator_state(object)); });
+    const Value& bits = bit_generator_state(object);
+    write_class("numpy.random.RandomState", [&] { write(bits); });
   } else if (callee == "numpy.random._pickle.__generator_ctor") {
+    const Value& bits = bit_generator_state(object);
     const Value* members = seed_sequence(object);
     const auto write_seeds = [&] {
       constexpr std::array<std::pair<std::string_view, std::size_t>, 4> places{
@@ -240,7 +280,7 @@ bool StateWriter::write_generator(const Value& object) {
       tree_.end_array().end_object();
     };
     write_class(
-        "numpy.random.Generator", [&] { write(bit_generator_state(object)); },
+        "numpy.random.Generator", [&] { write(bits); },
         members != nullptr ? write_seeds : std::function<void()>());
   } else if (callee == "torch._C.Generator") {
     const std::optional<Tensor> bits = parse_tensor(object.part(Value::state).at(2));
@@ -248,7 +288,7 @@ bool StateWriter::write_generator(const Value& object) {
     write_class("torch.Generator", [&] {
       tree_.begin_object().key("tuple").begin_array();
       write_string(device_text(object.argument(0)));
-      tree_.begin_object().key("blob").string(store(*bits)).end_object();
+      tree_.begin_object().key("blob").string(store(*bits, name())).end_object();
       tree_.end_array().end_object();
     });
   } else {

@@ -72,31 +72,18 @@ std::string view_identity(const Tensor& tensor) {
 
 } // namespace
 
-StateWriter::StateWriter(interop::StateBuilder& out, interop::Archive& archive, std::string prefix)
-    : out_(out), tree_(out.tree), archive_(archive), records_(archive.entries()),
-      prefix_(std::move(prefix)) {
-  const auto read_record = [&](std::size_t index, std::uint64_t most_bytes) {
-    std::string bytes = archive.region(index).read_text(0, most_bytes);
-    archive.confirm(index);
-    return bytes;
-  };
-  const std::optional<std::size_t> pickle = records_.find("data.pkl");
-  if (!pickle) refuse("it has no data.pkl, so torch.save did not write it");
-  if (const std::optional<std::size_t> index = records_.find("byteorder")) {
-    const std::string order = read_record(*index, 16);
-    big_endian_ = order == "big";
-    if (!big_endian_ && order != "little") malformed("the byte order {} is unknown", quote(order));
+StateWriter::StateWriter(interop::StateBuilder& out, Container file, std::string prefix)
+    : out_(out), tree_(out.tree), file_(std::move(file)), prefix_(std::move(prefix)) {
+  if (file_.is_script && out.unknown == interop::Unknown::refused) {
+    throw Error(Fault{.cause = "it is a TorchScript archive, whose code cannot be represented",
+                      .advice = std::string(interop::unknown_advice)});
   }
-  check_limit("the size of the pickle", archive.entries()[*pickle].size_bytes, pickle::max_bytes);
-  source_ = read_record(*pickle, pickle::max_bytes);
-  root_ = pickle::parse(source_, graph_, out_.poll).root;
-
   constexpr std::uint64_t allowance_bytes = 16 << 20;
   constexpr std::uint64_t growth = 64;
-  tree_budget_bytes_ = std::min<std::uint64_t>(allowance_bytes + growth * source_.size(),
+  tree_budget_bytes_ = std::min<std::uint64_t>(allowance_bytes + growth * file_.pickle_bytes,
                                                limits::max_manifest_bytes);
-  held_budget_bytes_ = allowance_bytes + source_.size();
-  tensor_budget_bytes_ = checkpoint::max_expanded_bytes(archive.size_bytes());
+  held_budget_bytes_ = allowance_bytes + file_.pickle_bytes;
+  tensor_budget_bytes_ = checkpoint::max_expanded_bytes(file_.content_bytes);
 }
 
 void StateWriter::placing_errors(const std::function<void()>& work) {
@@ -112,12 +99,12 @@ void StateWriter::placing_errors(const std::function<void()>& work) {
 }
 
 void StateWriter::write_root() {
-  placing_errors([&] { write(*root_); });
+  placing_errors([&] { write(*file_.root); });
 }
 
 void StateWriter::write_root_items(const std::function<bool(std::string_view)>& takes) {
-  if (dictionary_items(*root_) == nullptr) refuse("a shard must hold a dictionary");
-  const Items items = *dictionary_items(*root_);
+  if (dictionary_items(*file_.root) == nullptr) refuse("a shard must hold a dictionary");
+  const Items items = *dictionary_items(*file_.root);
   placing_errors([&] {
     ++depth_;
     for (std::size_t i = 0; i < items.size(); i += 2) {
@@ -130,6 +117,7 @@ void StateWriter::write_root_items(const std::function<bool(std::string_view)>& 
 
 void StateWriter::spend(std::uint64_t bytes) {
   if (bytes > tree_budget_bytes_) {
+    tree_budget_bytes_ = 0; // so that it cannot go on as opaque
     refuse("the state is too large once each reference to a shared value is spelled out");
   }
   tree_budget_bytes_ -= bytes;
@@ -146,7 +134,33 @@ std::string StateWriter::name() {
   return out;
 }
 
+// A value that cannot be represented is found out before any of it has been written.
 void StateWriter::write(const Value& value) {
+  const bool allows_opaque = out_.unknown == interop::Unknown::opaque;
+  if (allows_opaque && std::ranges::find(open_, &value) != open_.end()) {
+    return write_opaque({}, "reference to a value that holds it");
+  }
+  const std::size_t written_count = tree_.value_count();
+  const unsigned depth = depth_;
+  open_.push_back(&value);
+  try {
+    write_known(value);
+  } catch (const Error& error) {
+    const bool is_unknown =
+        error.kind() == ErrorKind::usage || (error.kind() == ErrorKind::damaged && allows_opaque);
+    if (!is_unknown || !error.fault().path.empty() || tree_.value_count() != written_count) throw;
+    if (!allows_opaque) {
+      Fault fault = error.fault();
+      if (tree_budget_bytes_ > 0) fault.advice = interop::unknown_advice;
+      throw Error(std::move(fault));
+    }
+    depth_ = depth;
+    write_opaque(value, (file_.is_script ? "TorchScript " : "") + type_of(value));
+  }
+  open_.pop_back();
+}
+
+void StateWriter::write_known(const Value& value) {
   using pickle::Kind;
   spend(node_cost_bytes);
   if (++value_count_ % 1024 == 0) out_.poll();
@@ -289,9 +303,8 @@ void StateWriter::write_mapping(std::string_view tag, Items items, const Value* 
   tree_.end_object();
 }
 
-std::string StateWriter::store(const Tensor& tensor) {
-  const std::size_t index = records_.storage(tensor.storage.key);
-  const interop::Region storage = archive_.region(index);
+std::string StateWriter::store(const Tensor& tensor, const std::string& wanted) {
+  const interop::Region storage = file_.storage(tensor.storage.key);
   const std::uint64_t reach = tensor.view.reach_bytes();
   check_storage_size(tensor.storage.key, std::max(reach, tensor.storage.size_bytes),
                      storage.size_bytes);
@@ -300,7 +313,7 @@ std::string StateWriter::store(const Tensor& tensor) {
   if (is_new || reach == 0) {
     const interop::Region bytes =
         recoded(row_major(storage, tensor.view, out_.slabs),
-                {tensor.dtype, big_endian_, tensor.conjugate, tensor.negate});
+                {tensor.dtype, file_.big_endian, tensor.conjugate, tensor.negate});
     if (bytes.size_bytes > tensor_budget_bytes_) {
       refuse("its views repeat the bytes of the file too often: this one alone takes {}",
              human_size(bytes.size_bytes));
@@ -311,17 +324,17 @@ std::string StateWriter::store(const Tensor& tensor) {
       if (shape.empty()) refuse("a scalar of float4 is not supported; give it a dimension");
       shape.back() *= 2;
     }
-    stored = holder->second = out_.add_tensor(name(), tensor.dtype, std::move(shape), bytes);
+    stored = holder->second = out_.add_tensor(wanted, tensor.dtype, std::move(shape), bytes);
   } else {
-    stored = out_.add_alias(name(), holder->second);
+    stored = out_.add_alias(wanted, holder->second);
   }
-  archive_.note_tensor(index, stored);
+  file_.note_tensor(tensor.storage.key, stored);
   return stored;
 }
 
-void StateWriter::write_tensor(const Tensor& tensor) {
+void StateWriter::write_tensor(const Tensor& tensor, const std::string& wanted) {
   spend(node_cost_bytes * (tensor.view.shape.size() + 4) + tensor.storage.device.size());
-  tree_.begin_object().key("tensor").string(store(tensor));
+  tree_.begin_object().key("tensor").string(store(tensor, wanted));
   if (tensor.storage.device != "cpu") tree_.key("device").string(tensor.storage.device);
   if (tensor.requires_grad) tree_.key("requires_grad").boolean(true);
   if (tensor.parameter) tree_.key("parameter").boolean(true);

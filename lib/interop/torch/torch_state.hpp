@@ -2,17 +2,17 @@
 #pragma once
 
 #include "interop/import/state_builder.hpp"
-#include "interop/torch/torch_file.hpp"
-#include "interop/zip/archive.hpp"
+#include "interop/torch/container.hpp"
 
 namespace dscheckpoint::torch {
 
 class StateWriter {
 public:
-  // Reads and checks the pickle. `prefix` starts the names of the tensors.
-  StateWriter(interop::StateBuilder& out, interop::Archive& archive, std::string prefix);
+  // `prefix` starts the names of the tensors.
+  StateWriter(interop::StateBuilder& out, Container file, std::string prefix);
 
-  // Both throw ErrorKind::usage, naming it and its place, for a value that the tree cannot hold.
+  // A value that the tree cannot hold becomes an opaque node if the builder allows that. Else both
+  // throw ErrorKind::usage, and name it and its place.
   void write_root();
   // For a shard of a set, whose root is a dictionary: the keys that `takes`, with their values.
   void write_root_items(const std::function<bool(std::string_view)>& takes);
@@ -26,6 +26,7 @@ private:
   void spend(std::uint64_t bytes);
   [[nodiscard]] std::string name();
   void write(const Value& value);
+  void write_known(const Value& value);
   void write_at(const Value& key, const Value& value);
   void write_key(const Value& key);
   void write_string(std::string_view value);
@@ -35,14 +36,16 @@ private:
   void write_tuple(Items items);
   void write_set(std::string_view tag, Items items);
   void write_mapping(std::string_view tag, Items items, const Value* metadata = nullptr);
-  void write_tensor(const Tensor& tensor);
-  std::string store(const Tensor& tensor);
+  void write_tensor(const Tensor& tensor, const std::string& wanted);
+  std::string store(const Tensor& tensor, const std::string& wanted);
   std::string store_once(const Value& identity, const std::function<std::string()>& add);
   interop::Region hold(std::string bytes);
   void refuse_as_key() const;
 
   // torch_objects.cpp
   void write_object(const Value& object);
+  void write_opaque(const Value& value, const std::string& type);
+  static std::string type_of(const Value& value);
   void write_class(std::string_view registered_name, const std::function<void()>& write_content,
                    const std::function<void()>& write_attributes = {});
   bool write_collection(const Value& object);
@@ -54,13 +57,10 @@ private:
 
   interop::StateBuilder& out_;
   json::Writer& tree_;
-  interop::Archive& archive_;
-  Records records_;
+  Container file_;
   std::string prefix_;
-  bool big_endian_ = false;
-  std::string source_;
-  pickle::Graph graph_;
-  const Value* root_ = nullptr;
+  std::vector<const Value*> open_; // the values that are being written
+  std::unordered_set<const Value*> surveyed_;
 
   // The keys that lead to the value being written. An exception leaves them as they are.
   std::vector<const Value*> path_;

@@ -41,6 +41,9 @@ void locate(Entry& entry, std::string_view local_header);
 // The name in the local header that `start` begins with, or nothing.
 std::string_view first_name(std::string_view start);
 
+// What the file's `bytes` at `offset` add to the CRC of an entry that is located and not deflated.
+std::uint32_t crc_share_of(const Entry& entry, std::uint64_t offset,
+                           std::span<const std::byte> bytes);
 Fault crc_fault(const Entry& entry, std::uint32_t actual);
 
 // Runs `work`, and starts the cause of its errors with the entry's name unless they have it.

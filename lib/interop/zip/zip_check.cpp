@@ -155,13 +155,7 @@ private:
          ++i) {
       const zip::Entry& entry = entries_[i];
       if (!states_[i].located || entry.deflated()) continue;
-      const std::uint64_t entry_end = entry.data_offset + entry.size_bytes;
-      const std::uint64_t from = std::max(offset, entry.data_offset);
-      const std::uint64_t to = std::min(end, entry_end);
-      if (from < to) {
-        states_[i].crc ^=
-            format::crc_share(bytes.subspan(from - offset, to - from), entry_end - to);
-      }
+      states_[i].crc ^= zip::crc_share_of(entry, offset, bytes);
     }
   }
 

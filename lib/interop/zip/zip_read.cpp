@@ -2,6 +2,7 @@
 // them out. Sizes and CRCs come from the directory alone, so data descriptors are never read.
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "format/crc32.hpp"
 #include "format/endian.hpp"
 #include "interop/check/bad_download.hpp"
 #include "interop/zip/zip.hpp"
@@ -233,6 +234,14 @@ void locate(Entry& entry, std::string_view local_header) {
   if (!plausible || !fits(entry.data_offset, entry.stored_bytes, entry.end_offset)) {
     malformed("the entry {} does not have the size that the zip directory gives", name);
   }
+}
+
+std::uint32_t crc_share_of(const Entry& entry, std::uint64_t offset,
+                           std::span<const std::byte> bytes) {
+  const std::uint64_t end = entry.data_offset + entry.size_bytes;
+  const std::uint64_t from = std::max(offset, entry.data_offset);
+  const std::uint64_t to = std::min(offset + bytes.size(), end);
+  return from < to ? format::crc_share(bytes.subspan(from - offset, to - from), end - to) : 0;
 }
 
 Fault crc_fault(const Entry& entry, std::uint32_t actual) {

@@ -5,8 +5,9 @@ import importlib
 from types import ModuleType
 
 from . import _credentials, _gateway, _native, _shutdown
-from ._api import copy, load, metadata, repair, save, save_async, set_staging_limit, verify, wait
+from ._api import copy, load, metadata, save, save_async, set_staging_limit, wait
 from ._arrays.sharded import PerRank, Sharded
+from ._audit import convert, diff, inspect, repair, seal, verify
 from ._background import PendingSave
 from ._errors import (
     CheckpointWarning,
@@ -26,14 +27,20 @@ from ._options import IoOptions
 from ._progress import set_progress
 from ._reader import Reader
 from ._results import (
+    ConvertResult,
     CopyResult,
+    DiffResult,
+    Inspection,
     LoadResult,
+    Opaque,
     RepairReport,
     SaveResult,
+    SealResult,
     Statistics,
     StepInfo,
     StoredFile,
     StoredTensor,
+    TensorDifference,
     VerifyReport,
 )
 from ._state import standard as _standard
@@ -58,17 +65,21 @@ def __getattr__(name: str) -> ModuleType:
 
 __all__ = [
     "CheckpointWarning",
+    "ConvertResult",
     "CopyResult",
     "DamagedError",
+    "DiffResult",
     "Error",
     "ExistsError",
     "Fault",
     "Group",
     "IncompleteError",
+    "Inspection",
     "IoOptions",
     "LoadResult",
     "Manager",
     "NotFoundError",
+    "Opaque",
     "PendingSave",
     "PerRank",
     "Preempted",
@@ -76,22 +87,28 @@ __all__ = [
     "Record",
     "RepairReport",
     "SaveResult",
+    "SealResult",
     "Sharded",
     "Statistics",
     "StepInfo",
     "StorageError",
     "StoredFile",
     "StoredTensor",
+    "TensorDifference",
     "UsageError",
     "VerifyReport",
     "check",
+    "convert",
     "copy",
+    "diff",
+    "inspect",
     "load",
     "metadata",
     "register",
     "repair",
     "save",
     "save_async",
+    "seal",
     "set_progress",
     "set_staging_limit",
     "verify",

@@ -1,6 +1,5 @@
 """save, load, verify, repair, copy and save_async."""
 
-import contextlib
 import os
 import time
 from collections import deque
@@ -11,9 +10,9 @@ from typing import Any, Literal
 from . import _native
 from ._background import PendingSave, Queue, fence_all
 from ._completion import OnDone, Stopwatch, in_callback, logger
-from ._errors import Error, warn
+from ._errors import warn
 from ._group import Group, ranks_of
-from ._opening import Source, open_source, verify_source
+from ._opening import Source, open_source
 from ._options import (
     Compress,
     IoOptions,
@@ -26,7 +25,7 @@ from ._options import (
 )
 from ._paths import checked_path, locate_place
 from ._progress import showing
-from ._results import CopyResult, RepairReport, SaveResult, Statistics, VerifyReport, repair_report
+from ._results import CopyResult, SaveResult, Statistics
 from ._state.decode import read_state
 from ._state.encode import Encoded
 from ._state.files import Files, list_files
@@ -172,11 +171,18 @@ def set_staging_limit(limit: Size | None) -> None:
     _replace_saver(staging_bytes)
 
 
-def open_reader(path: PathLike, io: IoOptions | None, group: Group | None = None) -> Source:
+def settle(path: PathLike) -> None:
+    """Waits for a background save to `path`."""
     _saver.settle(checked_path(path))
+
+
+def open_reader(
+    path: PathLike, io: IoOptions | None, group: Group | None = None, opaque: bool = True
+) -> Source:
+    settle(path)
     options = io_options(io)
     options.shared_reads = ranks_of(group).size > 1
-    return open_source(locate_place(path), options)
+    return open_source(locate_place(path), options, opaque)
 
 
 def load(
@@ -192,10 +198,12 @@ def load(
     framework: Literal["torch", "numpy"] | None = None,
     group: Group | None = None,
     io: IoOptions | None = None,
+    opaque: bool = True,
 ) -> Any:
     """Returns the state that was saved, having checked every block of it.
 
-    `path` may also be a torch, NumPy or safetensors file, or a model's folder. No pickle is run.
+    `path` may also be a torch, NumPy or safetensors file, or a model's folder. No pickle is run:
+    a class that is not known comes as an Opaque, with a warning, or with `opaque=False` is refused.
 
     `into` is a tree of existing tensors, which are filled and take their places in the result.
     `only` holds globs over dotted names, and `slices` maps a tensor's name to a part of it; both
@@ -207,7 +215,7 @@ def load(
     those of `into`. With `strict=False` names may lack a partner, and the result is a LoadResult.
     """
     start = time.perf_counter()
-    reader = open_reader(path, io, group)
+    reader = open_reader(path, io, group, bool(opaque))
     if into is not None:
         fence_all()
     state = read_state(
@@ -229,30 +237,6 @@ def load(
 def metadata(path: PathLike) -> dict[str, str]:
     """The strings that were saved as the checkpoint's metadata. It reads no tensor."""
     return open_reader(path, None).metadata()
-
-
-def verify(path: PathLike, *, io: IoOptions | None = None) -> VerifyReport:
-    """Checks every byte, past the page cache. Damage is reported, not raised.
-
-    It takes what load() takes. For a sealed file it checks the whole checkpoint.
-    """
-    _saver.settle(checked_path(path))
-    with contextlib.suppress(Error):  # a bad path is reported too
-        path = locate_place(path)
-    return verify_source(path, io_options(io))
-
-
-def repair(
-    path: PathLike, copies: PathLike | Iterable[PathLike] = (), *, io: IoOptions | None = None
-) -> RepairReport:
-    """Gives damaged files their bytes back, from the checkpoint's parity and from `copies` of it.
-
-    What is beyond repair is reported, not raised. Nobody may save to `path` meanwhile.
-    """
-    _saver.settle(checked_path(path))
-    others = [copies] if isinstance(copies, str | os.PathLike) else list(map(checked_path, copies))
-    with showing():
-        return repair_report(_native.repair(path, others, io_options(io)))
 
 
 def copy(

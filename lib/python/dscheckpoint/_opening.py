@@ -63,7 +63,7 @@ def _find_seal(path: Path, options: _native.IoOptions) -> tuple[Path, _native.Re
     return None
 
 
-def open_source(path: Path | str, options: _native.IoOptions) -> Source:
+def open_source(path: Path | str, options: _native.IoOptions, opaque: bool) -> Source:
     if isinstance(path, str):  # a URL
         return _native.Reader(path, options)
     if seal := _find_seal(path, options):
@@ -73,7 +73,7 @@ def open_source(path: Path | str, options: _native.IoOptions) -> Source:
     try:
         return _native.Reader(path, options)
     except (UsageError, IncompleteError, DamagedError):
-        foreign = _native.open_foreign(path, options)
+        foreign = _native.open_foreign(path, options, opaque)
         if foreign is None:
             raise
     for message in foreign.statistics()["warnings"]:
@@ -92,19 +92,33 @@ def verify_source(path: PathLike, options: _native.IoOptions) -> VerifyReport:
                 verify_report(_native.verify(path, options)), faults=error.faults
             )
         own = verify_report(_native.verify(seal[0] if seal else path, options))
-        if own.ok or own.shard_count or own.faults[0].kind == "io":
-            return own
-        reports = [verify_report(each) for each in _native.verify_files(path, options)]
-    if all(report.format in ("", own.format) for report in reports):
+    if own.ok or own.shard_count or (own.faults[0].kind == "io" and os.path.exists(path)):
         return own
+    found = verify_found(path, options, False, False, False)
+    is_nothing_more = found.format in ("", own.format) and found.path == os.fspath(path)
+    return own if is_nothing_more else found
+
+
+def verify_found(
+    path: PathLike, options: _native.IoOptions, recursive: bool, nonfinite: bool, strict: bool
+) -> VerifyReport:
+    """One report for all that a search of `path` finds."""
+    with showing():
+        found = _native.verify_files(path, options, recursive, nonfinite, strict)
+    reports = tuple(map(verify_report, found))
     if len(reports) == 1:
-        return reports[0]
+        return dataclasses.replace(reports[0], checkpoints=reports)
     counts = ("tensor_count", "shard_count", "blocks_checked", "bytes_checked")
     totals: dict[str, Any] = {name: sum(getattr(each, name) for each in reports) for name in counts}
+    faulty = [report for report in reports if report.faults]
     return dataclasses.replace(
         reports[0],
         faults=tuple(fault for report in reports for fault in report.faults),
         format="folder",
         checksummed=all(report.checksummed for report in reports),
+        repairable=bool(faulty) and all(report.repairable for report in faulty),
+        path=os.fspath(path),
+        unchecked="",
+        checkpoints=reports,
         **totals,
     )

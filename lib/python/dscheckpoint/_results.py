@@ -105,8 +105,17 @@ class VerifyReport(_Report):
     statistics: Statistics
     format: str = "dscheckpoint"  # or another program's, such as "torch"; "folder" for several
     checksummed: bool = True  # else `ok` vouches for the structure only
+    path: str = ""  # of what a search has found
+    unchecked: str = ""  # why it could not be checked at all
+    checkpoints: tuple["VerifyReport", ...] = ()  # each that a search has found
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults and not self.unchecked
 
     def __repr__(self) -> str:
+        if self.unchecked:
+            return f"<VerifyReport: {self.format}, not checked: {self.unchecked}>"
         depth = f"{size_text(self.bytes_checked)} checked" if self.checksummed else "no checksums"
         what = f"{self.format}, {self.tensor_count} tensors, {depth}"
         return f"<VerifyReport: {what}: {self._verdict()}>"
@@ -147,6 +156,80 @@ class StoredTensor:
     @property
     def torch_dtype(self) -> Any:
         return torch_support().torch_dtype(self.dtype)
+
+
+@dataclass(frozen=True)
+class SealResult:
+    renewed: bool  # false if such a seal was there, and matches
+    file_count: int
+    tensor_count: int
+    content_bytes: int
+    seal_bytes: int
+    statistics: Statistics = field(repr=False)
+
+
+@dataclass(frozen=True)
+class ConvertResult:
+    tensor_count: int
+    size_bytes: int
+    statistics: Statistics = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    format: str
+    content_bytes: int
+    tensors: dict[str, StoredTensor]
+    values: dict[str, str]  # the plain values of the state by their dotted names, as text
+    metadata: dict[str, str]
+    digest: str  # empty unless it was asked for
+    tensor_digests: dict[str, str]
+    statistics: Statistics
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.tensors)} tensors, {len(self.values)} values"
+        return f"<Inspection: {self.format}, {counts}, {size_text(self.content_bytes)}>"
+
+
+@dataclass(frozen=True)
+class TensorDifference:
+    name: str
+    before: tuple[str, tuple[int, ...]] | None  # the dtype and the shape; None if it was added
+    after: tuple[str, tuple[int, ...]] | None
+    # The rest is None unless both sides have the same shape.
+    changed_count: int | None = None
+    nonfinite_count: int | None = None
+    largest: float | None = None
+    largest_at: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class DiffResult:
+    """It is true if there is a difference, so `if diff(a, b):` means what it says."""
+
+    tensors: dict[str, TensorDifference]
+    values: dict[str, tuple[str | None, str | None]]  # before and after, as text
+    identical_count: int
+    statistics: Statistics
+
+    @property
+    def identical(self) -> bool:
+        return not self.tensors and not self.values
+
+    def __bool__(self) -> bool:
+        return not self.identical
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.tensors)} tensors and {len(self.values)} values differ"
+        return f"<DiffResult: {counts}, {self.identical_count} tensors are identical>"
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """Stands for a pickled value of a class that is not known. None of its code has run."""
+
+    name: str  # of the class
+    tensors: dict[str, Any] = field(repr=False)  # that were inside it, by their dotted names
 
 
 @dataclass(frozen=True)

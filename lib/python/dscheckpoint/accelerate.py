@@ -8,7 +8,7 @@ from typing import Any
 import accelerate
 from accelerate import Accelerator
 
-from . import _api
+from . import _audit
 from ._completion import OnDone
 from ._errors import ExistsError, NotFoundError, Preempted, UsageError
 from ._hugging_face import folders
@@ -135,7 +135,7 @@ class Installation:
         count = len(self._accelerator._custom_objects)
         last = [f"custom_checkpoint_{count - 1}.pkl"] if count else []
         for name in ("random_states_0.pkl", *last):
-            if not (folder / name).is_file() or not _api.verify(folder / name):
+            if not (folder / name).is_file() or not _audit.verify(folder / name):
                 return f"a whole {name}"
         return None
 

@@ -229,7 +229,7 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
                 return torch.load(source, map_location or "cpu", weights_only=only_weights)
         if map_location is None or callable(map_location):
             map_location = "cpu"
-        return _api.load(source, map_location=map_location, io=self._options.io)
+        return _api.load(source, map_location=map_location, io=self._options.io, opaque=False)
 
     def remove_checkpoint(self, path: PathLike) -> None:
         """Removes a link and not its target. Other files in a checkpoint's folder stay."""

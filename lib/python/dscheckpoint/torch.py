@@ -76,4 +76,4 @@ def load(
         options.pop(name, None)
     path = _target(f)
     source = path if isinstance(path, str) else _publish.surviving(path)
-    return _api.load(source, map_location=map_location, **options)
+    return _api.load(source, map_location=map_location, **{"opaque": False, **options})

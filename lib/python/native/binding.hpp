@@ -44,6 +44,7 @@ void bind_groups(nb::module_& module);
 void bind_contents(nb::module_& module);
 void bind_saving(nb::module_& module);
 void bind_mirroring(nb::module_& module);
+void bind_auditing(nb::module_& module);
 void bind_reading(nb::module_& module);
 void bind_state_meter(nb::module_& module);
 void bind_transfers(nb::module_& module);

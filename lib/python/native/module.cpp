@@ -202,6 +202,7 @@ NB_MODULE(_native, module) {
   python::bind_saving(module);
   python::bind_mirroring(module);
   python::bind_reading(module);
+  python::bind_auditing(module);
   python::bind_state_meter(module);
   python::bind_transfers(module);
   python::bind_paths(module);

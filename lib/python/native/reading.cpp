@@ -1,4 +1,4 @@
-// The Reader, verify, repair and the listing of a run.
+// The Reader, copy and the listing of a run.
 #include "python/native/binding.hpp"
 
 #include "audit/tensor_set.hpp"
@@ -63,9 +63,10 @@ void read_file(const Reader& reader, std::string path, nb::handle address,
 }
 
 // Null if the path is to be taken for one of our checkpoints.
-interop::ForeignReader* open_foreign(const Path& path, const IoOptions& options) {
+interop::ForeignReader* open_foreign(const Path& path, const IoOptions& options, bool opaque) {
   aio::Context context(options);
-  const auto place = auditing::find_foreign(context, store::locate(context, path));
+  auto place = auditing::find_foreign(context, store::locate(context, path));
+  if (place && !opaque) place->unknown = interop::Unknown::refused;
   return place ? new interop::ForeignReader(*place, interruptible(options)) : nullptr;
 }
 
@@ -78,53 +79,6 @@ template <class Any> nb::class_<Any> bind_reader(nb::module_& module, const char
       .def("metadata", [](const Any& self) { return self.manifest().metadata; })
       .def("read", read_tensors<Any>)
       .def("statistics", [](const Any& self) { return to_python(self.statistics()); });
-}
-
-nb::dict report_to_python(const VerifyReport& report) {
-  nb::dict out;
-  out["faults"] = to_python(report.faults);
-  out["tensor_count"] = report.tensor_count;
-  out["shard_count"] = report.shard_count;
-  out["blocks_checked"] = report.blocks_checked;
-  out["bytes_checked"] = report.bytes_checked;
-  out["repairable"] = report.repairable;
-  out["statistics"] = to_python(report.statistics);
-  return out;
-}
-
-nb::dict verify_checkpoint(const Path& path, const IoOptions& options) {
-  return report_to_python(without_gil([&] { return verify(path, interruptible(options)); }));
-}
-
-// A report for the file, or for each file of a known format in the folder.
-nb::list verify_files(const Path& path, const IoOptions& options) {
-  std::vector<Verdict> verdicts;
-  without_gil([&] {
-    verify_paths({path}, {interruptible(options)},
-                 [&](const Verdict& each) { verdicts.push_back(each); });
-  });
-  nb::list reports;
-  for (const Verdict& verdict : verdicts) {
-    nb::dict report = report_to_python(verdict.report);
-    report["format"] = verdict.format;
-    report["checksummed"] = verdict.checksummed;
-    reports.append(report);
-  }
-  return reports;
-}
-
-nb::dict repair_checkpoint(const Path& path, const std::vector<Path>& copies,
-                           const IoOptions& options) {
-  const RepairReport report = without_gil([&] {
-    return repair(path, {interruptible(options), copies});
-  });
-  nb::dict out;
-  out["faults"] = to_python(report.faults);
-  out["repaired"] = nb::tuple(nb::cast(report.repaired));
-  out["bytes_from_parity"] = report.bytes_from_parity;
-  out["bytes_from_copies"] = report.bytes_from_copies;
-  out["statistics"] = to_python(report.statistics);
-  return out;
 }
 
 nb::dict copy_between(const Path& source, const Path& destination, const IoOptions& options,
@@ -172,10 +126,7 @@ void bind_reading(nb::module_& module) {
       .def(nb::init<std::vector<std::string>>())
       .def("match", &checkpoint::PatternSet::match)
       .def("first_unmatched", &checkpoint::PatternSet::first_unmatched);
-  module.def("verify", verify_checkpoint);
-  module.def("verify_files", verify_files);
   module.def("copy", copy_between);
-  module.def("repair", repair_checkpoint);
   module.def("list_run", list_steps);
 }
 

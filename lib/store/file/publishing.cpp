@@ -3,6 +3,7 @@
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "format/sealed.hpp"
+#include "store/sealed.hpp"
 
 #include <set>
 
@@ -33,7 +34,15 @@ std::optional<aio::FileType> type_at(aio::Context& context, const Path& path) {
                     .advice = std::move(advice)});
 }
 
-bool is_nested(const SealedPart& file) { return file.path.find('/') != std::string::npos; }
+std::pair<Path, std::string> place_of(const Path& directory, const SealedPart& file) {
+  auto place = sealed_place(directory, file);
+  if (place.first.empty()) place.first = ".";
+  return place;
+}
+
+bool is_nested(const SealedPart& file) {
+  return file.in_place || file.path.find('/') != std::string::npos;
+}
 
 bool are_one_file(aio::Context& context, const Path& one, const Path& other) {
   const auto first = aio::status_if_present(context, one, aio::Links::keep);
@@ -53,16 +62,27 @@ bool add_name(aio::Context& context, const Path& file, const Path& name) {
          are_one_file(context, file, name);
 }
 
+// A file that is sealed in place is its user's, and may be private or executable.
+void keep_permissions(aio::Context& context, const Path& old_file, const Path& new_file) {
+  std::error_code error;
+  const std::filesystem::file_status old = std::filesystem::status(old_file, error);
+  if (error) return; // it is a link to nothing
+  std::filesystem::permissions(new_file, old.permissions(), error);
+  if (error) context.warn(text("{} loses its permissions: {}", to_utf8(old_file), error.message()));
+}
+
 void link_into_folder(aio::Context& context, const Path& directory, const SealedPart& file) {
   const Path own = directory / file.name;
-  const Path place = aio::path_below(directory, file.path);
+  const auto [root, path] = place_of(directory, file);
+  const Path place = aio::path_below(root, path);
   if (are_one_file(context, own, place)) return;
   if (type_at(context, place)) {
+    if (file.in_place) keep_permissions(context, place, own);
     aio::sync_directory(context, directory); // a repair has only just given it its own name
     remove_file(context, place);
   }
   if (add_name(context, own, place)) return;
-  for (const Path& folder : folders_above(directory, file.path)) {
+  for (const Path& folder : folders_above(root, path)) {
     aio::sync_directory(context, aio::parent_directory(folder));
   }
   aio::rename_checked(context, own, place, true);
@@ -113,15 +133,19 @@ void publish_files(aio::Context& context, const Path& directory, const Manifest&
   Folders folders{directory};
   std::vector<Path> linked;
   for (const SealedPart& file : format::sealed_files(manifest)) {
-    check_publishable(context, directory, file.path, true);
-    for (const Path& folder : folders_above(directory, file.path)) {
+    const Path own = directory / file.name;
+    const auto [root, path] = place_of(directory, file);
+    // A killed repair may have given it its path, but it keeps its own name until that is durable.
+    if (file.in_place && !type_at(context, own)) continue;
+    check_publishable(context, root, path, true);
+    folders.insert(root);
+    for (const Path& folder : folders_above(root, path)) {
       if (folders.insert(folder).second && !type_at(context, folder)) {
         aio::make_directory(context, folder);
       }
     }
-    const Path own = directory / file.name;
     if (!type_at(context, own)) continue;
-    const Path place = aio::path_below(directory, file.path);
+    const Path place = aio::path_below(root, path);
     if (is_nested(file)) link_into_folder(context, directory, file);
     if (is_nested(file) || are_one_file(context, own, place)) {
       linked.push_back(own);

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from .. import _api, _native
+from .. import _audit, _native
 from .._errors import DamagedError, Fault, IncompleteError, from_faults, warn
 from .._opening import has_sealed_files
 from .._options import IoOptions
@@ -36,7 +36,7 @@ def is_uncommitted(folder: Path) -> bool:
 
 def vet(folder: Path, lacks: Lacks, io: IoOptions | None) -> None:
     """Reads all of a checkpoint, ours or the framework's own, and raises unless it is whole."""
-    report = _api.verify(folder, io=io)
+    report = _audit.verify(folder, io=io)
     if report.format != "dscheckpoint":
         # A limit of ours says nothing against a file that the framework will read.
         if faults := [fault for fault in report.faults if fault.kind != "usage"]:
@@ -45,12 +45,12 @@ def vet(folder: Path, lacks: Lacks, io: IoOptions | None) -> None:
             message = f"{folder} lacks {lacking}, so its save did not end"
             raise IncompleteError(message, [Fault("incomplete", message, path=str(folder))])
         return
-    if report.repairable and (mended := _api.repair(folder, io=io)):
+    if report.repairable and (mended := _audit.repair(folder, io=io)):
         warn(f"{folder} was damaged, and its parity has repaired {', '.join(mended.repaired)}")
     elif not report:
         raise from_faults(report.faults)
     elif has_sealed_files(folder) and any(folder.glob("*.sealed")):  # a kill came after the commit
-        _api.repair(folder, io=io)
+        _audit.repair(folder, io=io)
 
 
 def newest_whole(

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import UsageError
+from .._results import Opaque
 from .records import Attributes
 from .registry import Registration, add, register
 
@@ -158,6 +159,12 @@ def register_all() -> None:
         collections.defaultdict,
         encode=_defaultdict_parts,
         decode=lambda parts: collections.defaultdict(_FACTORIES[parts[0]], parts[1]),
+    )
+    register(
+        Opaque,
+        "dscheckpoint.Opaque",
+        encode=lambda value: (value.name, value.tensors),
+        decode=lambda parts: Opaque(*parts),
     )
     register(argparse.Namespace, encode=vars, decode=_namespace)
     add(io.BytesIO, Registration("io.BytesIO", _stream_bytes, _stream, _stream_attributes))

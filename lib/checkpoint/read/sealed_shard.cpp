@@ -1,4 +1,4 @@
-#include "checkpoint/repair/sealed_shard.hpp"
+#include "checkpoint/read/sealed_shard.hpp"
 
 #include "base/numbers.hpp"
 #include "format/shard.hpp"

@@ -1,0 +1,18 @@
+// The hashes that other programs record, from the OS's or OpenSSL's code.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+
+namespace dscheckpoint::aio {
+
+enum class Sha { sha1, sha256 };
+
+using HashInput = std::function<void(std::span<const std::byte>)>;
+
+bool has_sha(); // false in a build without OpenSSL
+// The raw hash of all that `feed` gives to its argument.
+std::string sha_of(Sha kind, const std::function<void(const HashInput&)>& feed);
+
+} // namespace dscheckpoint::aio

@@ -1,0 +1,59 @@
+// convert(): from any format that can be read to any that can be written.
+#include "audit/tensor_set.hpp"
+#include "base/failure.hpp"
+#include "checkpoint/distributed/save.hpp"
+#include "dscheckpoint/audit.hpp"
+#include "interop/export/export.hpp"
+
+namespace dscheckpoint {
+namespace auditing {
+namespace {
+
+std::optional<interop::ForeignPath> find_source(aio::Context& context, const aio::Path& source,
+                                                const ConvertOptions& options) {
+  std::optional<interop::ForeignPath> place = find_foreign(context, store::locate(context, source));
+  if (place)
+    place->unknown = options.skip_unknown ? interop::Unknown::opaque : interop::Unknown::refused;
+  return place;
+}
+
+ExportResult convert_to_file(const aio::Path& source, const aio::Path& destination,
+                             const ConvertOptions& options) {
+  const auto open = [&](aio::Context& context) {
+    const std::optional<interop::ForeignPath> place = find_source(context, source, options);
+    if (!place)
+      return interop::stored_source(store::open_stored(context, store::locate(context, source)));
+    return interop::foreign_source(context, *place);
+  };
+  return interop::export_opened(open, destination, options.output, interop::default_loose_name);
+}
+
+ExportResult convert_to_checkpoint(const aio::Path& source, const aio::Path& destination,
+                                   const ConvertOptions& options) {
+  const ExportOptions& output = options.output;
+  if (!output.only.empty() || !output.strip_prefix.empty() || output.max_file_size_bytes > 0) {
+    refuse("a checkpoint takes the whole state; to choose, rename or split tensors, convert to "
+           ".safetensors");
+  }
+  checkpoint::Save save(destination, {.io = output.io, .overwrite = output.overwrite});
+  const std::optional<interop::ForeignPath> place = find_source(save.context(), source, options);
+  if (!place) {
+    store::open_stored(save.context(), store::locate(save.context(), source));
+    refuse("{} is a checkpoint already; copy it", to_utf8(source));
+  }
+  interop::OpenFiles files(save.context());
+  const SaveResult saved = save.run(open_foreign(files, *place));
+  return {saved.tensor_count, saved.file_count, saved.content_bytes, saved.statistics};
+}
+
+} // namespace
+} // namespace auditing
+
+ExportResult convert(const std::filesystem::path& source, const std::filesystem::path& destination,
+                     const ConvertOptions& options) {
+  return interop::names_one_file(destination)
+             ? auditing::convert_to_file(source, destination, options)
+             : auditing::convert_to_checkpoint(source, destination, options);
+}
+
+} // namespace dscheckpoint

@@ -1,0 +1,195 @@
+// seal(): block checksums for files that stay as they are.
+#include "audit/seal.hpp"
+
+#include "aio/location.hpp"
+#include "aio/paths.hpp"
+#include "audit/walk.hpp"
+#include "base/failure.hpp"
+#include "checkpoint/write/parity_writer.hpp"
+#include "checkpoint/write/seal_writer.hpp"
+#include "format/parity.hpp"
+#include "format/sealed.hpp"
+#include "interop/check/file_scan.hpp"
+#include "interop/gguf/gguf.hpp"
+#include "interop/import/source_tree.hpp"
+#include "store/sealed.hpp"
+
+#include <charconv>
+
+namespace dscheckpoint {
+namespace auditing {
+namespace {
+
+using checkpoint::FileToSeal;
+
+constexpr const char* share_key = "parity"; // in the metadata
+
+void refuse_blessing(std::vector<Fault> faults) {
+  if (faults.empty()) return;
+  for (Fault& fault : faults) {
+    if (fault.kind == ErrorKind::io) continue;
+    fault.advice = "Nothing was sealed. Repair it, or to take it as it is, seal it by force";
+  }
+  throw Error(std::move(faults));
+}
+
+// Where the tensors of a safetensors or GGUF file lie, so that a fault can name them.
+std::vector<FileToSeal::Tensor> tensors_in(aio::Context& context, const aio::Path& path) {
+  std::vector<FileToSeal::Tensor> tensors;
+  const interop::Region file = interop::open_region(context, path);
+  const std::optional<interop::ForeignKind> kind =
+      interop::recognise_foreign(file, to_utf8(path.filename()));
+  try {
+    if (kind == interop::ForeignKind::safetensors) {
+      const interop::TensorFile found = interop::read_tensor_file(file);
+      for (const safetensors::Entry& entry : found.header.tensors) {
+        tensors.push_back(
+            {{entry.name, entry.dtype, entry.shape}, found.data_offset + entry.offset});
+      }
+    } else if (kind == interop::ForeignKind::gguf) {
+      for (const auto& tensor : interop::gguf::read_header(file, [&] { context.poll(); }).tensors) {
+        tensors.push_back({{tensor.name, tensor.dtype, tensor.shape}, tensor.offset});
+      }
+    }
+  } catch (const Error& error) { // its own check has decided whether that matters
+    if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::usage) throw;
+  }
+  return tensors;
+}
+
+class Sealing {
+public:
+  Sealing(aio::Context& context, aio::Path path, const SealOptions& options)
+      : context_(context), path_(std::move(path)), force_(options.force),
+        is_folder_(aio::path_status(context, path_).type == aio::FileType::directory),
+        directory_(store::seal_path(path_, is_folder_)) {
+    if (is_folder_ && starts_like_manifest(context, path_)) {
+      refuse("{} has checksums already: it is a checkpoint or a seal", to_utf8(path_));
+    }
+    open_old_seal();
+    parity_ = options.parity.value_or(old_parity());
+    checkpoint::check_parity_share(parity_);
+  }
+
+  SealResult run() {
+    if (old_ && !force_ && parity_ == old_parity()) {
+      refuse_blessing(old_->verify(path_).faults);
+      store::open(context_, directory_)
+          ->publish(old_->manifest()); // a killed seal may not have synced
+      return summary(old_->manifest(), false);
+    }
+    const std::map<std::string, aio::FileStatus> files = list_sealable(context_, path_);
+    if (files.empty()) refuse("{} holds no file to seal", to_utf8(path_));
+    if (!force_ && !old_) check_own_formats();
+    const std::vector<FileToSeal> described = describe(files);
+
+    const store::Call call;
+    const std::unique_ptr<store::Store> place = store::open(context_, directory_);
+    const std::unique_ptr<store::Transaction> transaction = place->begin(call, force_ || old_);
+    const checkpoint::Destination destination{directory_, *place, *transaction, call};
+    checkpoint::Written written = checkpoint::write_seal(context_, destination, described, parity_);
+    written.manifest.metadata[share_key] = text("{}", parity_);
+    // Only now, so that no change can slip in between the two.
+    if (old_ && !force_) refuse_blessing(old_->verify(path_).faults);
+    check_unchanged(files);
+    checkpoint::stage(context_, destination, written, {.parity = parity_});
+    transaction->commit(force_ || old_);
+    return summary(written.manifest, true);
+  }
+
+private:
+  void open_old_seal() {
+    if (!store::find_seal(context_, path_)) return;
+    std::vector<Fault> faults = faults_of([&] { old_.emplace(context_, path_); });
+    const auto saves = store::open(context_, directory_)->saves();
+    const bool never_committed = !store::read_seal(context_, directory_) &&
+                                 std::ranges::none_of(saves, &store::SaveTrace::committed);
+    const bool is_unreadable = !faults.empty() && faults.front().kind == ErrorKind::io;
+    if (is_unreadable || (!force_ && !never_committed)) refuse_blessing(std::move(faults));
+    // A file that a repair has mended waits in the old seal, and would go with it.
+    if (old_) store::open(context_, directory_)->publish(old_->manifest());
+  }
+
+  [[nodiscard]] double old_parity() const {
+    double share = 0;
+    if (!old_ || !old_->manifest().metadata.contains(share_key)) return share;
+    const std::string& digits = old_->manifest().metadata.at(share_key);
+    std::from_chars(digits.data(), digits.data() + digits.size(), share);
+    return share;
+  }
+
+  // Afterwards the seal speaks for the files, so it must not hide what they show now.
+  void check_own_formats() {
+    std::vector<Fault> faults;
+    walk(context_, path_, {.recursive = true, .with_seals = false}, [&](const Find& find) {
+      if (!find.kind) return true;
+      for (Fault& fault :
+           check_foreign(context_, find.path, *find.kind, interop::Reading::checkable).faults) {
+        if (fault.kind != ErrorKind::usage) faults.push_back(std::move(fault));
+      }
+      return true;
+    });
+    refuse_blessing(std::move(faults));
+  }
+
+  std::vector<FileToSeal> describe(const std::map<std::string, aio::FileStatus>& files) {
+    std::vector<FileToSeal> described;
+    std::map<std::string, std::size_t> uses;
+    std::size_t tensor_count = 0;
+    for (const auto& [name, status] : files) {
+      context_.poll();
+      FileToSeal& file = described.emplace_back(
+          FileToSeal{is_folder_ ? name : to_utf8(path_.filename()), status.size_bytes});
+      format::check_stored_path(file.path);
+      file.tensors = tensors_in(context_, is_folder_ ? aio::path_below(path_, name) : path_);
+      // Their names only serve messages, and must not swamp the manifest.
+      if ((tensor_count += file.tensors.size()) > limits::max_tensors / 4) file.tensors.clear();
+      for (const FileToSeal::Tensor& tensor : file.tensors) ++uses[tensor.info.name];
+    }
+    for (FileToSeal& file : described) {
+      for (FileToSeal::Tensor& tensor : file.tensors) {
+        if (uses[tensor.info.name] > 1)
+          tensor.info.name = text("{}:{}", file.path, tensor.info.name);
+      }
+    }
+    return described;
+  }
+
+  void check_unchanged(const std::map<std::string, aio::FileStatus>& before) {
+    if (list_sealable(context_, path_) == before) return;
+    throw Error(Fault{.kind = ErrorKind::incomplete,
+                      .cause = "it changed while it was being sealed",
+                      .operation = "seal",
+                      .path = to_utf8(path_),
+                      .advice = "Wait until whatever writes it has finished, then seal it again"});
+  }
+
+  static SealResult summary(const Manifest& manifest, bool renewed) {
+    SealResult result{renewed, manifest.files.size(), manifest.tensors.size(),
+                      content_bytes(manifest)};
+    for (const ShardInfo& shard : manifest.shards) {
+      result.seal_bytes +=
+          format::stored_bytes(shard) - (shard.sealed ? shard.sealed->size_bytes : 0);
+    }
+    return result;
+  }
+
+  aio::Context& context_;
+  aio::Path path_;
+  bool force_;
+  bool is_folder_;
+  aio::Path directory_;
+  std::optional<Seal> old_;
+  double parity_ = 0;
+};
+
+} // namespace
+} // namespace auditing
+
+SealResult seal(const std::filesystem::path& path, const SealOptions& options) {
+  aio::Context context(options.io);
+  return context.with_statistics(
+      [&] { return auditing::Sealing(context, aio::locate(context, path), options).run(); });
+}
+
+} // namespace dscheckpoint

@@ -1,0 +1,39 @@
+// Finding and checking a seal. docs/format.md describes it.
+#pragma once
+
+#include "checkpoint/repair/manifest_backup.hpp"
+#include "dscheckpoint/audit.hpp"
+
+namespace dscheckpoint::auditing {
+
+// The regular files at or below `path`, by their paths from it, with '/'. It follows links to
+// files, leaves out seals, and warns of what else it passes over.
+std::map<std::string, aio::FileStatus> list_sealable(aio::Context& context, const aio::Path& path);
+
+// `path` if it has a seal, or else the nearest folder above it whose seal covers a file at or below
+// `path`.
+std::optional<aio::Path> find_covering_seal(aio::Context& context, const aio::Path& path);
+
+class Seal {
+public:
+  Seal(aio::Context& context, aio::Path sealed); // throws if it has no manifest to go by
+
+  [[nodiscard]] const Manifest& manifest() const { return found_.stored.manifest; }
+  [[nodiscard]] bool is_of_folder() const;
+  // `path` is the sealed folder or file, or something inside it. These start with `path`.
+  [[nodiscard]] std::vector<aio::Path> files_at(const aio::Path& path) const;
+  // Checks those, and looks for new ones.
+  [[nodiscard]] VerifyReport verify(const aio::Path& path) const;
+
+private:
+  // What follows `path` in the path of a sealed file; none if that does not lie at or below it.
+  [[nodiscard]] std::optional<std::string> below(const std::string& start,
+                                                 const std::string& file) const;
+  [[nodiscard]] std::string start_of(const aio::Path& path) const;
+
+  aio::Context& context_;
+  aio::Path sealed_;
+  checkpoint::Recovered found_;
+};
+
+} // namespace dscheckpoint::auditing

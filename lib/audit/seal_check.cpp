@@ -1,0 +1,137 @@
+#include "aio/paths.hpp"
+#include "audit/seal.hpp"
+#include "audit/walk.hpp"
+#include "base/failure.hpp"
+#include "checkpoint/repair/diagnosis.hpp"
+#include "format/names.hpp"
+#include "format/sealed.hpp"
+#include "store/sealed.hpp"
+
+namespace dscheckpoint::auditing {
+namespace {
+
+aio::Path whole_path(const aio::Path& path) {
+  return aio::tidy_path(aio::absolute_path(path).lexically_normal());
+}
+
+void add_sealable(aio::Context& context, const aio::Path& path, const std::string& name,
+                  std::map<std::string, aio::FileStatus>& files) {
+  context.poll();
+  const auto own = aio::status_if_present(context, path, aio::Links::keep);
+  const bool is_link = own && own->type == aio::FileType::link;
+  const auto status = is_link ? aio::status_if_present(context, path) : own;
+  if (status && status->type == aio::FileType::regular) {
+    files[name] = *status;
+    check_limit("the file count", files.size(), limits::max_files);
+  } else if (status && status->type == aio::FileType::directory && (!is_link || name.empty())) {
+    for (const std::string& entry : aio::list_directory(context, path)) {
+      if (entry.ends_with(format::seal_suffix)) continue;
+      add_sealable(context, path / from_utf8(entry),
+                   name.empty() ? entry : text("{}/{}", name, entry), files);
+    }
+  } else if (own) {
+    context.warn(
+        text("a seal does not cover {}, which is neither a folder, a file nor a link to a file",
+             to_utf8(path)));
+  }
+}
+
+} // namespace
+
+std::map<std::string, aio::FileStatus> list_sealable(aio::Context& context, const aio::Path& path) {
+  std::map<std::string, aio::FileStatus> files;
+  add_sealable(context, path, "", files);
+  return files;
+}
+
+std::optional<aio::Path> find_covering_seal(aio::Context& context, const aio::Path& path) {
+  std::optional<aio::Path> found;
+  faults_of([&] { // what is wrong with `path` itself shows when it is opened
+    if (store::find_seal(context, path)) found = path;
+    for (aio::Path above = whole_path(path); !found && !aio::is_root(above);) {
+      above = above.parent_path();
+      if (!store::find_seal(context, above)) continue;
+      bool covers = true; // a seal that cannot be opened may
+      faults_of([&] { covers = !Seal(context, above).files_at(path).empty(); });
+      if (covers) found = above;
+    }
+  });
+  return found;
+}
+
+Seal::Seal(aio::Context& context, aio::Path sealed)
+    : context_(context), sealed_(std::move(sealed)),
+      found_(checkpoint::open_or_recover(
+          context, store::find_seal(context, sealed_).value_or(store::seal_path(sealed_, false)))) {
+  if (!format::is_in_place(manifest()))
+    refuse("{} is a checkpoint, and no seal", to_utf8(found_.stored.directory));
+}
+
+bool Seal::is_of_folder() const {
+  return found_.stored.directory.filename() == format::seal_suffix;
+}
+
+std::string Seal::start_of(const aio::Path& path) const {
+  std::string start;
+  for (const aio::Path& part : whole_path(path).lexically_relative(whole_path(sealed_))) {
+    if (part != ".") start += (start.empty() ? "" : "/") + to_utf8(part);
+  }
+  return start;
+}
+
+std::optional<std::string> Seal::below(const std::string& start, const std::string& file) const {
+  if (!is_of_folder() || file == start) return "";
+  if (start.empty()) return file;
+  return file.starts_with(start + "/") ? std::optional(file.substr(start.size() + 1))
+                                       : std::nullopt;
+}
+
+std::vector<aio::Path> Seal::files_at(const aio::Path& path) const {
+  const std::string start = start_of(path);
+  std::vector<aio::Path> files;
+  for (const FileInfo& file : manifest().files) {
+    if (const auto rest = below(start, file.path))
+      files.push_back(rest->empty() ? path : aio::path_below(path, *rest));
+  }
+  return files;
+}
+
+VerifyReport Seal::verify(const aio::Path& path) const {
+  const std::string start = start_of(path);
+  std::map<std::string, aio::FileStatus> others = list_sealable(context_, path);
+  std::vector<std::size_t> chosen;
+  for (std::size_t index = 0; index < manifest().shards.size(); ++index) {
+    const std::optional<SealedPart>& part = manifest().shards[index].sealed;
+    const std::optional<std::string> rest = part ? below(start, part->path) : std::nullopt;
+    if (!rest) continue;
+    others.erase(*rest);
+    chosen.push_back(index);
+  }
+  checkpoint::warn_of_unpublished(context_, found_.stored);
+  VerifyReport report = checkpoint::diagnose(
+      context_, found_,
+      start.empty() ? checkpoint::verify_stored(context_, found_.stored)
+                    : checkpoint::verify_shards(context_, found_.stored, chosen));
+  report.tensor_count = std::ranges::count_if(manifest().tensors, [&](const TensorInfo& tensor) {
+    if (tensor.pieces.empty() || tensor.pieces.front().data.empty()) return start.empty();
+    return std::ranges::binary_search(chosen, tensor.pieces.front().data.front().shard);
+  });
+  report.shard_count = files_at(path).size();
+  for (Fault& fault : report.faults) {
+    if (fault.kind != ErrorKind::damaged) continue;
+    fault.advice =
+        text("Run `dscheckpoint repair` on {}{}. If the change is meant, seal it again by force",
+             to_utf8(sealed_), report.repairable ? "" : ", with a copy");
+  }
+  if (others.empty()) return report;
+  Fault fault{.kind = ErrorKind::flagged,
+              .cause = text("the seal does not cover {}", counted(others.size(), "new file")),
+              .operation = "check",
+              .path = to_utf8(path),
+              .advice = "If they are meant to be there, seal it again by force"};
+  for (const auto& other : others) fault.files.push_back(other.first);
+  report.faults.push_back(std::move(fault));
+  return report;
+}
+
+} // namespace dscheckpoint::auditing
