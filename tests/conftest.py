@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 
-collect_ignore = ["buckets", "filesystems"]  # they need the namespaces of their stages in run.sh
+collect_ignore = ["browser", "buckets", "filesystems"]  # they need their own stages in run.sh
 
 
 def pytest_configure(config):

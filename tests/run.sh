@@ -2,8 +2,8 @@
 # Installs what is missing, builds, and runs the tests.
 #
 #   tests/run.sh            the release and Python suites
-#   tests/run.sh STAGE...   only those: release pytest dev filesystems buckets asan fuzz tsan
-#                           windows arm slow windows_slow
+#   tests/run.sh STAGE...   only those: release pytest dev filesystems buckets browser asan fuzz
+#                           tsan windows arm slow windows_slow
 #
 # docs/testing.md describes the stages and the settings.
 set -euo pipefail
@@ -32,6 +32,7 @@ with_release() {
 run_pytest() {
   install_packages e2fsprogs mount util-linux # the real faults happen on small mounts
   install_packages git                        # the wheel is built from a git URL
+  install_packages groff-base rsync
   with_release python -m pytest -q -rs "$@"
 }
 
@@ -80,6 +81,13 @@ stage_buckets() {
     'from cli.test_models import download; download("openai-community/gpt2")' || echo 'No GPT-2'
   HF_HUB_OFFLINE=1 with_release timeout --foreground -s KILL 1800 tests/scripts/isolated.sh \
     python -m pytest -q -rs -n "$jobs" tests/buckets
+}
+
+stage_browser() {
+  install_packages chromium iproute2 util-linux
+  build_release
+  with_release timeout --foreground -s KILL 600 tests/scripts/isolated.sh \
+    python -m pytest -q -rs tests/browser
 }
 
 stage_asan() {

@@ -6,8 +6,8 @@ namespace {
 
 constexpr const char* completion_details = R"(
 Examples:
-  source <(dscheckpoint completion bash)    # in ~/.bashrc; the same for zsh, after compinit
   dscheckpoint completion fish > ~/.config/fish/completions/dscheckpoint.fish
+  source <(dscheckpoint completion bash)    # in ~/.bashrc; the same for zsh, after compinit
 )";
 
 // Where no word is offered, the shell offers paths.

@@ -6,7 +6,7 @@ endif()
 
 find_path(curl_INCLUDE_DIR curl/curl.h)
 find_path(expat_INCLUDE_DIR expat.h)
-find_library(expat_LIBRARY expat)
+find_library(expat_LIBRARY NAMES expat libexpat.so)
 function(dscheckpoint_find_curl) # the shared one, also for a wheel
   set(CMAKE_FIND_LIBRARY_SUFFIXES .so.4)
   find_library(curl_LIBRARY curl)

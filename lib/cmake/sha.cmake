@@ -1,16 +1,28 @@
 # SHA-256 and SHA-1, to check the hashes that Hugging Face's cache records.
+option(DSCHECKPOINT_OPENSSL "Use OpenSSL, which computes SHA-256" ON)
 if(WIN32)
   list(APPEND DSCHECKPOINT_LIBRARIES bcrypt)
+endif()
+if(WIN32 OR NOT DSCHECKPOINT_OPENSSL)
   return()
 endif()
 
 find_path(crypto_INCLUDE_DIR openssl/sha.h)
-find_library(crypto_LIBRARY NAMES libcrypto.a crypto) # the few functions need no shared library
-if(crypto_INCLUDE_DIR AND crypto_LIBRARY)
-  list(APPEND DSCHECKPOINT_HEADER_DIRS ${crypto_INCLUDE_DIR})
-  list(APPEND DSCHECKPOINT_LIBRARIES ${crypto_LIBRARY})
-  add_compile_definitions(DSCHECKPOINT_HAS_OPENSSL)
-else()
-  message(WARNING "OpenSSL was not found, so verify will warn of each hash that it cannot check. "
-                  "Install libssl-dev (Debian, Ubuntu).")
+# The static one comes first: these few functions need no shared library.
+find_library(crypto_LIBRARY NAMES libcrypto.a crypto libcrypto.so)
+if(NOT crypto_INCLUDE_DIR OR NOT crypto_LIBRARY)
+  set(severity WARNING)
+  if(SKBUILD OR DSCHECKPOINT_TESTS) # as for ISA-L
+    set(severity FATAL_ERROR)
+  endif()
+  message(${severity}
+    "OpenSSL was not found, and without it verify cannot check a recorded SHA-256. Install "
+    "libssl-dev (Debian, Ubuntu). To build without it:\n"
+    "  pip install . --config-settings=cmake.define.DSCHECKPOINT_OPENSSL=OFF\n"
+    "  cmake -S . -B build -DDSCHECKPOINT_OPENSSL=OFF\n")
+  return()
 endif()
+
+list(APPEND DSCHECKPOINT_HEADER_DIRS ${crypto_INCLUDE_DIR})
+list(APPEND DSCHECKPOINT_LIBRARIES ${crypto_LIBRARY})
+add_compile_definitions(DSCHECKPOINT_HAS_OPENSSL)

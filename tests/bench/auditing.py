@@ -62,7 +62,7 @@ def _fio_rate(tree):
 def _measure(folder, expected, size_bytes, rounds):
     program = Program(os.environ["DSCHECKPOINT_CLI"])
     tree = folder / "tree"
-    good = tree / "good"
+    good, sealed = tree / "good", folder / "sealed"
     _fio_rate(tree)  # a first read may cost a virtual disk more
 
     def read(*arguments, exit_code=0):
@@ -70,16 +70,27 @@ def _measure(folder, expected, size_bytes, rounds):
         evict(folder)
         seconds, report = timed(lambda: program.report(*arguments))
         found = {os.path.basename(e["path"]): e["status"] for e in report.get("checkpoints", [])}
+        found.pop(sealed.name, None)
         if report["exit_code"] != exit_code or not found.items() <= expected.items():
             raise RuntimeError(f"{arguments} gave {found} and {report['error']}")
         if tree in arguments and found != expected:
             raise RuntimeError(f"the audit found only {found}")
         return {"read": seconds * size_bytes / report["statistics"]["bytes_read"]}
 
+    def seal(*options):
+        shutil.rmtree(sealed / ".dscheckpoint-seal", ignore_errors=True)
+        return read("seal", sealed, *options)
+
+    sealed.mkdir()
+    os.link(tree / "model.safetensors", sealed / "model.safetensors")
+    program.report("seal", sealed)
     commands = {
         "verify --recursive": lambda: read("verify", "--recursive", tree, exit_code=1),
         "verify a .pt": lambda: read("verify", tree / "model.pt"),
         "verify --nonfinite": lambda: read("verify", "--nonfinite", good),
+        "seal": seal,
+        "seal --parity 2%": lambda: seal("--parity", "2%"),
+        "verify, sealed": lambda: read("verify", sealed),
         "inspect --digest": lambda: read("inspect", "--digest", good),
         "diff, all changed": lambda: read("diff", good, folder / "changed", exit_code=1),
         "diff with a .pt": lambda: read("diff", good, tree / "model.pt"),
@@ -92,12 +103,16 @@ def _measure(folder, expected, size_bytes, rounds):
     total = sum(path.stat().st_size for path in files_of(tree))
     show_rates(f"A mixed tree of {total / 1e9:.1f} GB: time for each checkpoint", times, size_bytes)
     for name in commands:
-        target = 0.9 if name == "verify --recursive" else None
+        target = None if "parity" in name or "nonfinite" in name else 0.9
         show(f"{name} / fio", ratios(times, (name, "read"), ("fio", "read")), target)
     sound = [tree / name for name, status in expected.items() if status in ("ok", "structure_only")]
     for arguments in (
         ("verify", *sound),
         ("verify", "--nonfinite", *sound),
+        ("seal", "--force", "--parity=0%", sealed),
+        ("seal", "--force", "--parity=2%", sealed),
+        ("verify", sealed),
+        ("inspect", "--digest", good),
         ("diff", good, tree / "model.pt"),
     ):
         label = " ".join(each for each in arguments if isinstance(each, str))

@@ -7,6 +7,7 @@ import os
 import pty
 import re
 import struct
+import subprocess
 import termios
 from pathlib import Path
 
@@ -202,3 +203,45 @@ def test_names_cannot_inject_escapes_or_break_the_json(cli):
     assert [result.returncode for result in results] == [0, 0, 0, 0, DAMAGED, DAMAGED, USAGE]
     for result in results:
         assert (result.stdout + result.stderr).decode().replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "meant"),
+    [(["verfy"], "verify"), (["verify", "--recusrive"], "--recursive"), (["xyzzy"], None)],
+)
+def test_a_slip_gets_a_suggestion(cli, arguments, meant):
+    said = cli.run(*arguments).stderr.decode()
+    assert f"did you mean '{meant}'?" in said if meant else "did you mean" not in said
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize(
+    ("variables", "has_colour"), [({}, True), ({"NO_COLOR": "1"}, False), ({"TERM": "dumb"}, False)]
+)
+def test_only_a_terminal_that_wants_colour_gets_it(cli, checkpoint, variables, has_colour):
+    variables = {"TERM": "xterm"} | variables
+    screen, terminal = pty.openpty()
+    cli.run("verify", checkpoint, stdout=terminal, env=variables)
+    assert (b"\x1b[32mok\x1b[0m" in os.read(screen, 4096)) == has_colour
+    assert b"\x1b" not in cli.run("verify", checkpoint, env=variables).stdout
+    os.close(screen)
+    os.close(terminal)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize(("typed", "offered"), [("se", "seal"), ("verify a --st", "--strict")])
+def test_bash_completes_commands_and_their_options(cli, typed, offered):
+    script = cli.run("completion", "bash").stdout.decode()
+    script += f"COMP_WORDS=(dscheckpoint {typed}) COMP_CWORD={len(typed.split())}\n"
+    script += '_dscheckpoint; echo "${COMPREPLY[@]}"'
+    assert subprocess.check_output(["bash", "-c", script], text=True).strip() == offered
+
+
+@pytest.mark.linux
+def test_the_manual_page_has_every_commands_help(cli):
+    groff = ["groff", "-man", "-ww", "-Tascii", "-P-cbou"]
+    page = subprocess.run(groff, input=cli.run("man").stdout, capture_output=True, check=True)
+    assert page.stderr == b""
+    for command in commands(cli):
+        for word in re.findall(rb"--[a-z-]{5,}", cli.run(command, "--help").stdout):
+            assert word in page.stdout

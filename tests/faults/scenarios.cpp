@@ -407,6 +407,19 @@ Statistics engine_read(const Place& place) {
   return engine.statistics();
 }
 
+Scenario converting_to_a_file() {
+  Scenario scenario =
+      exporting("conversion to a file", torch_source(), "out/model.safetensors", examine_new_file);
+  const auto run = [](const Place& place, bool overwrite) {
+    return convert(place.root / "model.pt", place.root / "out/model.safetensors",
+                   {{place.io, overwrite}})
+        .statistics;
+  };
+  scenario.run = [=](const Place& place) { return run(place, false); };
+  scenario.run_again = [=](const Place& place) { run(place, true); };
+  return scenario;
+}
+
 std::vector<Scenario> make_scenarios() {
   const Tree old_checkpoint = saved(old_generation);
   const Tree source = model(new_generation).folder("source");
@@ -425,6 +438,8 @@ std::vector<Scenario> make_scenarios() {
       rotating("Manager save with rotation", model(old_generation).contents()),
       rotating("rotation of sealed files", model(old_generation).sealed_contents()),
       mirroring(),
+      seal_scenario(),
+      converting_to_a_file(),
       {"read", saved(new_generation), read_checkpoint},
       {"verify", saved(new_generation), verify_checkpoint},
       {"check of a torch file", torch_source(), check_torch_file},
@@ -442,6 +457,7 @@ std::vector<Scenario> make_scenarios() {
     all.push_back(saving("save with parity", {}, "checkpoint", save_with_parity));
     all.push_back(repair_scenario());
     all.push_back(sealed_repair_scenario());
+    all.push_back(lost_file_scenario());
   }
   return all;
 }

@@ -1,6 +1,7 @@
 """Writes and damages other programs' files, without the code under test."""
 
 import json
+import os
 import struct
 import zipfile
 from pathlib import Path
@@ -13,6 +14,16 @@ import dscheckpoint
 def converted(cli, *sources):
     cli.ok("save", *sources, "ckpt", "--overwrite", "--block-size", "4K")
     return dscheckpoint.load("ckpt")
+
+
+def found_in(cli, *arguments):
+    """The format and the status of each path that verify reports."""
+    checkpoints = cli.report("verify", *arguments)["checkpoints"]
+    return {each["path"]: (each["format"], each["status"]) for each in checkpoints}
+
+
+def cut(path, size_bytes):
+    os.truncate(path, Path(path).stat().st_size - size_bytes)
 
 
 def flip(path, offset, mask=1):

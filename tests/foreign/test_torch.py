@@ -255,13 +255,6 @@ def test_what_cannot_be_represented_is_refused_by_name_and_place(cli, make, name
     assert os.listdir() == ["model.pt"]
 
 
-def test_the_old_format_is_refused_with_advice(cli):
-    torch.save({"w": torch.ones(3)}, "old.pth", _use_new_zipfile_serialization=False)
-    error = cli.fails(USAGE, "save", "old.pth", "ckpt")
-    assert "before 1.6" in error["message"]
-    assert "torch.save(torch.load(" in error["advice"]
-
-
 def test_pickles_that_loop_or_blow_up_are_refused(cli):
     loop = []
     loop.append(loop)

@@ -53,7 +53,7 @@ def read_manifest(path):
     manifest = json.loads(text.decode())
     require((manifest["format"], manifest["version"]) == ("dscheckpoint", 1), "format and version")
     require(
-        set(manifest["requires"]) <= {"tiered-codec", "sealed-files"},
+        set(manifest["requires"]) <= {"tiered-codec", "sealed-files", "sealed-in-place"},
         f"unknown in {manifest['requires']}",
     )
     return manifest
@@ -146,12 +146,19 @@ def read_block(shard, entry):
     return block
 
 
+def sealed_path(folder, part):
+    if not part.get("in_place"):
+        return folder / part["path"]
+    require(folder.name.endswith(".dscheckpoint-seal"), "a seal's name")
+    return folder.parent / (folder.name.removesuffix(".dscheckpoint-seal") or part["path"])
+
+
 def shard_bytes(path, listed):
     shard = path.read_bytes()
     if (part := listed.get("sealed")) is None:
         return shard
     own = path.with_name(part["name"])
-    file = (own if own.exists() else path.parent / part["path"]).read_bytes()
+    file = (own if own.exists() else sealed_path(path.parent, part)).read_bytes()
     require(len(file) == part["file_size"], "sealed file's size")
     blocks = file[part["offset"] :][: part["size"]].ljust(whole_pages(part["size"]), b"\0")
     return shard[:PAGE] + blocks + shard[PAGE:]
@@ -215,6 +222,15 @@ def check_parity(path, listed):
     require(xxhash.xxh3_128_hexdigest(table) == listed["parity"]["table_checksum"], "parity table")
 
 
+def check_xor(folder, shards, index, row):
+    covered = [shards[index - distance] for distance in shards[index]["xor_parity"]["covers"]]
+    joined = b"".join(shard_bytes(Path(folder, each["name"]), each) for each in covered)
+    total = 0
+    for at in range(0, len(joined), len(row)):
+        total ^= int.from_bytes(joined[at : at + len(row)], "little")
+    require(total.to_bytes(len(row), "little") == row, "XOR parity")
+
+
 class Checkpoint:
     """Reads and checks everything, into `tensors` and `files`, which map names to bytes."""
 
@@ -222,7 +238,7 @@ class Checkpoint:
         self.manifest = read_manifest(Path(folder, "manifest.json"))
         self.streams = []
         self.codecs = []
-        for listed in self.manifest["shards"]:
+        for index, listed in enumerate(self.manifest["shards"]):
             require(listed["name"].startswith(self.manifest["id"]), "shard name")
             stream, codecs = read_shard(Path(folder, listed["name"]), listed)
             self.streams.append(stream)
@@ -230,7 +246,11 @@ class Checkpoint:
             require((3 in codecs) == listed.get("tiered", False), "the shard's tiered member")
             features = self.manifest["requires"]
             require(3 not in codecs or "tiered-codec" in features, "the tiered codec's feature")
-            require("sealed" not in listed or "sealed-files" in features, "sealed files' feature")
+            if part := listed.get("sealed"):
+                needed = "sealed-in-place" if part.get("in_place") else "sealed-files"
+                require(needed in features, "sealed files' feature")
+            if "xor_parity" in listed:
+                check_xor(folder, self.manifest["shards"], index, stream)
             if "parity" in listed:
                 check_parity(Path(folder, listed["name"]), listed)
         if self.manifest.get("spare"):

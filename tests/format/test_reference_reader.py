@@ -54,7 +54,9 @@ def test_the_program_writes_the_parity_of_the_document(tmp_path, parity):
     run("save", tmp_path / "data", tmp_path / "saved", *options)
     checkpoint = Checkpoint(tmp_path / "saved")
     assert checkpoint.files == {"data": content}
-    assert ["parity" in shard for shard in checkpoint.manifest["shards"]] == [True, True]
+    shards = checkpoint.manifest["shards"]
+    assert ["parity" in shard for shard in shards[:2]] == [True, True]
+    assert ["xor_parity" in shard for shard in shards[2:]] == [True] * (parity == "50%")
 
 
 def test_the_fixture_holds_its_known_values():
@@ -127,6 +129,18 @@ def test_the_fixture_with_sealed_files_holds_its_known_values():
     }
     assert checkpoint.manifest["requires"] == ["tiered-codec", "sealed-files"]
     assert not (folder / "config.json").exists()
+
+
+def test_the_fixture_of_a_seal_holds_its_known_values():
+    checkpoint = Checkpoint(FIXTURE.with_name("format-1-seal") / ".dscheckpoint-seal")
+    assert checkpoint.tensors == {"w": noise(20_000, 1)}
+    assert checkpoint.files == {
+        "model.safetensors": safetensors_file({"w": ("U8", [20_000], noise(20_000, 1))}),
+        "sub/noise": noise(9000, 2),
+        "empty": b"",
+    }
+    assert checkpoint.manifest["requires"] == ["sealed-in-place"]
+    assert checkpoint.manifest["shards"][-1]["xor_parity"]["covers"] == [3, 2, 1]
 
 
 def test_the_program_loads_the_same_from_the_fixture(tmp_path):

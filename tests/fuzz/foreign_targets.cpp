@@ -1,10 +1,17 @@
-// The parsers of torch and NumPy files, and the conversion behind them.
+// The parsers of other programs' files, and the conversion behind them.
+#include "audit/plain_values.hpp"
+#include "base/numbers.hpp"
 #include "checkpoint/write/manifest_builder.hpp"
 #include "checkpoint/write/sources.hpp"
+#include "format/box.hpp"
 #include "fuzz/foreign_seeds.hpp"
 #include "fuzz/target.hpp"
 #include "interop/check/file_check.hpp"
+#include "interop/dcp/dcp.hpp"
+#include "interop/gguf/gguf.hpp"
 #include "interop/import/convert.hpp"
+#include "interop/orbax/ocdbt.hpp"
+#include "interop/orbax/zarr.hpp"
 #include "interop/torch/torch_file.hpp"
 #include "support/foreign_files.hpp"
 
@@ -28,9 +35,10 @@ void convert_and_read(std::string file, ForeignKind kind) {
   aio::Context context({});
   Contents contents;
   interop::StateBuilder out(contents);
+  out.unknown = file.size() % 4 == 3 ? interop::Unknown::refused : interop::Unknown::opaque;
   interop::convert_file(context, out, "input", Region::holding(std::move(file)), kind, "");
   out.finish();
-  surely([&] { json::Document document(contents.state); });
+  surely([&] { return auditing::plain_values(contents.state); });
   const checkpoint::ManifestBuilder catalog(contents);
   std::size_t budget = 8;
   for (const TensorData& tensor : contents.tensors) {
@@ -69,9 +77,83 @@ void fuzz_torch_file(std::string_view input) {
 
 void fuzz_legacy_torch(std::string_view input) {
   for (const interop::TensorSpan& span :
-       interop::legacy_layout(Region::holding(std::string(input)), input)) {
+       interop::legacy_layout(Region::holding(std::string(input)), [] {})) {
     ensure(span.range.offset + span.range.size_bytes <= input.size(), "a tensor lies in the file");
   }
+  convert_and_read(std::string(input), ForeignKind::torch_legacy);
+}
+
+// The input is the three members, each after its size.
+void fuzz_legacy_tar(std::string_view input) {
+  std::string archive;
+  for (const std::string name : {"sys_info", "storages", "tensors", "pickle"}) {
+    const std::size_t size = name == "sys_info" ? 0 : take_number(input, 2);
+    const std::string_view content = input.substr(0, size);
+    input.remove_prefix(content.size());
+    archive += text("{:*<124}{:011o}{:*<122}{:*<255}", name + '\0', content.size(), "", "ustar");
+    archive += content;
+    archive.resize(round_up(archive.size(), 512));
+  }
+  fuzz_legacy_torch(archive);
+}
+
+void fuzz_gguf(std::string_view input) {
+  std::uint64_t end = 0;
+  for (const auto& tensor :
+       interop::gguf::read_header(Region::holding(std::string(input)), [] {}).tensors) {
+    ensure(tensor.offset >= end && tensor.size_bytes == byte_size(tensor.dtype, tensor.shape),
+           "a tensor has a place of its own");
+    end = tensor.offset + tensor.size_bytes;
+  }
+  ensure(end <= input.size(), "a tensor lies in the file");
+}
+
+void fuzz_dcp_metadata(std::string_view input) {
+  std::vector<interop::dcp::Entry> entries;
+  interop::dcp::parse_metadata(
+      input, [] {}, entries);
+  for (const interop::dcp::Entry& entry : entries) {
+    ensure(!entry.path.empty() && (entry.is_tensor || entry.items.size() == 1),
+           "a value has a place");
+    for (const interop::dcp::Item& item : entry.items) {
+      surely([&] { format::check_box(item.box, entry.shape); });
+      ensure(!item.file.starts_with('/') && !item.file.starts_with("../"),
+             "a file lies in the folder");
+    }
+  }
+}
+
+// The input is the bodies of a manifest and of nodes, each after its size. They get right CRCs, and
+// an offset picks a node.
+void fuzz_ocdbt(std::string_view input) {
+  std::vector<Region> parts;
+  do {
+    const std::size_t size = take_number(input, 2);
+    const std::string_view body = input.substr(0, size);
+    input.remove_prefix(body.size());
+    std::string node = parts.empty() ? "\x0c\xdb\x3a\x2a" : "\x0c\xdb\x20\xde";
+    const auto add = [&](auto number) {
+      node.append(reinterpret_cast<const char*>(&number), sizeof number);
+    };
+    add(std::uint64_t{body.size() + 16});
+    node += body;
+    add(interop::orbax::crc32c(node));
+    parts.push_back(Region::holding(node));
+  } while (!input.empty());
+  interop::orbax::walk_ocdbt(
+      parts.front(),
+      [&](auto&, std::uint64_t offset, auto) { return parts[(offset + 1) % parts.size()]; },
+      [](const std::string& /*key*/, const auto& value) {
+        static_cast<void>(value().read_text(0, 64));
+      });
+}
+
+// The input is a line of JSON, and a chunk.
+void fuzz_zarr(std::string_view input) {
+  const std::string_view description = input.substr(0, input.find('\n'));
+  interop::read_python_json(Region::holding(std::string(description)));
+  input.remove_prefix(std::min(input.size(), description.size() + 1));
+  check_chunk(interop::orbax::parse_zarr(description), Region::holding(std::string(input)));
 }
 
 void fuzz_zip(std::string_view input) {
@@ -89,6 +171,9 @@ void fuzz_npy(std::string_view input) {
 
 std::vector<FuzzTarget> foreign_targets() {
   const std::vector pickles{unhexed(tensors_pickle), unhexed(arrays_pickle)};
+  const std::string zarr_array =
+      R"({"zarr_format":2,"shape":[4],"chunks":[2],"compressor":{"id":"zstd"}})"
+      "\n";
   std::string turned = numpy::encode_header("'>c8'", {2, 3}) + std::string(48, 'x');
   turned.replace(turned.find("False"), 5, "True ");
   const std::string records =
@@ -97,6 +182,14 @@ std::vector<FuzzTarget> foreign_targets() {
   return {{"pickle", fuzz_pickle, pickles},
           {"torch_file", fuzz_torch_file, pickles},
           {"legacy_torch", fuzz_legacy_torch, {unhexed(legacy_torch_file)}},
+          {"legacy_tar", fuzz_legacy_tar, {unhexed(legacy_tar_members)}},
+          {"gguf", fuzz_gguf, {unhexed(gguf_file)}},
+          {"dcp_metadata", fuzz_dcp_metadata, {unhexed(dcp_metadata)}},
+          {"ocdbt", fuzz_ocdbt, {unhexed(ocdbt_leaf)}},
+          {"zarr",
+           fuzz_zarr,
+           {zarr_array + unhexed("28b52ffd2001090000"
+                                 "61")}},
           {"zip",
            fuzz_zip,
            {unhexed(deflated_npz), testing::zip_file({{"a.npy", turned}, {"b", "c"}})}},

@@ -359,3 +359,8 @@ def steps_found(folders):
         found.append(engine.global_steps)
         engine.save_checkpoint(folder, "last")
     return found
+
+
+def save_stock_tags():
+    for stage in range(4):
+        start(stage, install=False).save_checkpoint("stock", f"stage{stage}")

@@ -2,6 +2,7 @@
 
 import importlib
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -74,3 +75,19 @@ def test_a_killed_rank_fails_the_other_and_leaves_one_whole_step(victim):
             assert f"rank {victim}" in str(outcomes[1 - victim].error)
     found = succeed("steps_found", [f"{phase}-{victim}" for phase in PHASES])
     assert found == list(PHASES.values())
+
+
+def test_an_audit_knows_whether_a_stock_tag_is_complete():
+    def incomplete():
+        faults = dscheckpoint.verify("stock", recursive=True).faults
+        return [fault.cause for fault in faults if fault.kind == "incomplete"]
+
+    succeed("save_stock_tags")
+    assert dscheckpoint.verify("stock", recursive=True)
+    files = list(Path("stock").glob("stage[123]/*"))
+    assert len(files) == 10
+    for path in files:
+        path.rename("away")
+        (cause,) = incomplete()
+        assert path.name.removeprefix("bf16_") in cause or "model_states" in path.name
+        Path("away").rename(path)

@@ -417,3 +417,31 @@ def test_both_sides_of_the_migration_table_run(jobs):
 def test_the_snippets_of_the_adapters_page_run(jobs):
     snippets = [code for _, code in readme.code_blocks("docs/hugging-face.md")]
     assert alone(lambda: checkpoints_after(jobs, snippets)) == ["state", "t/checkpoint-2"]
+
+
+@pytest.mark.parametrize("only_model", [False, True])
+def test_an_audit_knows_whether_a_stock_checkpoint_is_complete(jobs, only_model):
+    def train():
+        trainer = jobs.make_trainer("run", 2, save_only_model=only_model)
+        trainer.train()
+        trainer.save_model()
+        trainer.save_state()
+
+    def status():
+        found = dscheckpoint.verify("run", recursive=True).checkpoints
+        (folder,) = (each for each in found if each.format == "trainer")
+        return folder.faults[0].kind if folder.faults else "complete"
+
+    alone(train)
+    folder, state = Path("run/checkpoint-2"), Path("run/checkpoint-2/trainer_state.json")
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"best_metric": float("nan")}))
+    assert status() == "complete"
+    for path in [*folder.glob("*.pt*"), folder / "model.safetensors", state]:
+        path.rename("away")
+        assert status() == "incomplete", path
+        Path("away").rename(path)
+    for path in folder.glob("*.pt*"):
+        path.unlink()
+    assert status() == ("complete" if only_model else "incomplete")
+    state.write_text("")
+    assert status() == "incomplete"

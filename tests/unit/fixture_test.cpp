@@ -109,4 +109,20 @@ TEST_CASE("the checkpoint with sealed files and zstd planes still opens", "[fixt
   CHECK(std::ranges::count(reader.manifest().files, true, &FileInfo::sealed) == 3);
 }
 
+TEST_CASE("the seal with an XOR shard still verifies, and brings back a lost file", "[fixture]") {
+  const Scratch scratch;
+  const fs::path path = scratch / "sealed";
+  fs::copy(fixtures_folder() / "format-1-seal", path, fs::copy_options::recursive);
+  const auto statuses = [&] {
+    std::string found;
+    verify_paths({path}, {}, [&](const Verdict& verdict) { found += verdict.status(); });
+    return found;
+  };
+  CHECK(statuses() == "ok");
+  fs::remove(path / "sub" / "noise");
+  CHECK(statuses() == "damaged");
+  CHECK(repair(path).ok());
+  CHECK(read_file(path / "sub" / "noise") == fixture_noise(9000, 2));
+}
+
 } // namespace dscheckpoint::testing

@@ -91,12 +91,13 @@ void FileScan::read_in_order(const std::function<void(std::span<const std::byte>
     buffered_->read(offset + whole, bytes.subspan(whole));
     return bytes;
   };
+  // A read that waits for a rate limit looks for signals, which only this thread may do.
+  const std::launch ahead = context_.options().rate_limit ? std::launch::deferred : std::launch::async;
   std::future<std::span<std::byte>> next = std::async(std::launch::deferred, read, 0);
   for (std::uint64_t offset = 0; offset < size; offset += step) {
     context_.report({"verify", offset, size});
-    context_.pace(std::min(step, size - offset));
     const std::span bytes = next.get();
-    if (offset + step < size) next = std::async(std::launch::async, read, offset + step);
+    if (offset + step < size) next = std::async(ahead, read, offset + step);
     take(bytes);
   }
 }

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Builds a static ISA-L in a manylinux container, so that the Linux wheels can write parity.
+# Gives a manylinux container the libraries that the Linux wheels need. ISA-L has no package there.
 set -euo pipefail
 
-dnf install -y nasm
+dnf install -y nasm expat-devel libcurl-devel openssl-devel
 folder=$(mktemp -d)
 git clone --depth 1 --branch v2.31.0 https://github.com/intel/isa-l.git "$folder"
 cd "$folder"

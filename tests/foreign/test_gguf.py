@@ -1,0 +1,86 @@
+"""Files that the gguf package has written."""
+
+import os
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import dscheckpoint
+from cli.program import DAMAGED
+
+from .support import cut, flip, flip_inside, found_in
+
+WEIGHT = np.random.default_rng(0).standard_normal((300, 1024), np.float32)
+
+
+def write_gguf(path, every_type=False, **settings):
+    writer = gguf.GGUFWriter(path, "llama", **settings)
+    writer.add_block_count(2)
+    writer.add_token_list(["a", "bb", "é"])
+    writer.add_array("nested", [[1, 2], [3]])
+    writer.add_tensor("blk.0.weight", WEIGHT.copy())
+    writer.add_tensor("blk.1.weight", WEIGHT[:7, :5].astype(np.float16))
+    for kind, (elements, size_bytes) in gguf.GGML_QUANT_SIZES.items():
+        if elements > 1 and (every_type or kind.name == "Q8_0"):
+            raw = np.full((3, 2 * size_bytes), kind.value, np.uint8)
+            writer.add_tensor(kind.name, raw, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def test_every_type_has_the_bytes_that_the_package_reads(cli):
+    write_gguf("any name", every_type=True)
+    assert found_in(cli, ".") == {"./any name": ("gguf", "structure_only")}
+    assert cli.ok("inspect", "any name")["metadata"]["llama.block_count"] == "2"
+    assert cli.ok("convert", "any name", "m.safetensors")["statistics"]["warnings"] == []
+    found, tensors = (
+        safetensors.numpy.load_file("m.safetensors"),
+        gguf.GGUFReader("any name").tensors,
+    )
+    assert len(found) == len(tensors) > 20
+    for tensor in tensors:
+        assert np.array_equal(found[tensor.name], tensor.data), tensor.name
+
+
+def test_the_byte_order_makes_no_difference():
+    write_gguf("little.gguf")
+    write_gguf("big.gguf", endianess=gguf.GGUFEndian.BIG)
+    assert not dscheckpoint.diff("little.gguf", "big.gguf", "blk.*")
+
+
+def test_every_cut_is_damage():
+    write_gguf("m.gguf")
+    last = gguf.GGUFReader("m.gguf").tensors[-1]
+    for size in [last.data_offset + last.n_bytes - 1, 500_000, *range(500, -1, -1)]:
+        os.truncate("m.gguf", size)
+        (fault,) = dscheckpoint.verify(".", recursive=True).faults
+        assert fault.kind == "damaged" and (size < 501 or "Q8_0" in fault.tensors), size
+
+
+def test_a_seal_finds_the_flip_that_the_format_cannot(cli):
+    write_gguf("m.gguf")
+    cli.ok("seal", "m.gguf", "--block-size", "4K")
+    flip_inside("m.gguf", WEIGHT)
+    assert cli.fails(DAMAGED, "verify", ".")["tensors"] == ["blk.0.weight"]
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_a_split_file_is_one_checkpoint_that_needs_each_part(cli, number):
+    write_gguf("whole.bin")
+    Path("split").mkdir()
+    write_gguf("split/m.gguf", split_max_tensors=1)
+    part = f"split/m-0000{number}-of-00003.gguf"
+    assert list(found_in(cli, "split").values()) == [("gguf", "structure_only")]
+    assert not dscheckpoint.diff("whole.bin", part)
+    flip(part, Path(part).read_bytes().index(b"split.no") + 12)
+    assert "split.no" in cli.fails(DAMAGED, "verify", "split")["cause"]
+    cut(part, 40)
+    assert cli.fails(DAMAGED, "verify", "split")["path"] == part
+    os.remove(part)
+    (fault,) = cli.report("verify", "split")["faults"]
+    assert (fault["path"], fault["kind"]) == (part, "damaged")
