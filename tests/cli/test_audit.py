@@ -108,7 +108,7 @@ def test_a_mixed_tree_is_classified_exactly(cli, volume, backend):
     assert list(classes(report, volume).items()) == list(VOLUME.items())
     assert report["exit_code"] == DAMAGED
     counts = Counter(status for _, status in VOLUME.values())
-    zeros = dict.fromkeys(["flagged", "io", "usage", "repairable"], 0)
+    zeros = dict.fromkeys(["flagged", "io", "usage", "repairable", "unchecked"], 0)
     assert report["summary"] == {"total": len(VOLUME), **zeros, **counts}
     manual = (Path(__file__).resolve().parents[2] / "docs" / "auditing.md").read_text()
     for entry in report["checkpoints"]:
