@@ -195,7 +195,8 @@ Progress Context::latest_progress() const {
 }
 
 void Context::poll() {
-  if (const WorkerGroup* group = WorkerGroup::of_this_thread()) return group->leave_if_stopping();
+  if (const WorkerGroup* group = WorkerGroup::of_this_thread(*this))
+    return group->leave_if_stopping();
   std::unique_lock lock(mutex_);
   if (std::chrono::steady_clock::now() - reported_ < report_interval) return;
   const Progress latest = progress_;

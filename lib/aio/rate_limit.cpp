@@ -9,7 +9,7 @@ namespace dscheckpoint::aio {
 
 void RateLimit::wait_for(std::uint64_t size_bytes, Context& context) {
   const auto elapsed = [&] { return Seconds(Clock::now() - started_); };
-  const WorkerGroup* group = WorkerGroup::of_this_thread();
+  const WorkerGroup* group = WorkerGroup::of_this_thread(context);
   std::unique_lock lock(mutex_);
   // A little idle time may be made up for, or the rate would fall short of the limit.
   paid_until_ = std::max<Seconds>(paid_until_, elapsed() - report_interval) +

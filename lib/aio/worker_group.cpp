@@ -18,7 +18,10 @@ const WorkerGroup*& this_threads_group() {
 
 } // namespace
 
-const WorkerGroup* WorkerGroup::of_this_thread() { return this_threads_group(); }
+const WorkerGroup* WorkerGroup::of_this_thread(const Context& context) {
+  const WorkerGroup* group = this_threads_group();
+  return group != nullptr && &group->context_ == &context ? group : nullptr;
+}
 
 std::optional<std::uint64_t> WorkerGroup::Tickets::take() {
   if (group_.stopping()) return std::nullopt;
@@ -51,7 +54,7 @@ void WorkerGroup::guarded(const std::function<void()>& work) {
 }
 
 void WorkerGroup::report() {
-  if (const WorkerGroup* outer = of_this_thread()) {
+  if (const WorkerGroup* outer = of_this_thread(context_)) {
     if (outer->stopping()) stopping_ = true;
     return;
   }

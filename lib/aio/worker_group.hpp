@@ -18,7 +18,7 @@ public:
   // Runs work(0) to work(workers - 1) side by side, reporting progress from the calling thread.
   // Returns when all have ended, and then throws every failure that was recorded or thrown.
   // `wind_up` runs before that, and ends whatever else may record one. A worker may run a group of
-  // its own, which reports nothing, and stops when the worker's does.
+  // its own in the same context, which reports nothing, and stops when the worker's does.
   void run(unsigned workers, const std::function<void(unsigned)>& work,
            const std::function<void()>& wind_up = {});
 
@@ -47,7 +47,8 @@ public:
 
   void guarded(const std::function<void()>& work); // records what `work` throws
 
-  static const WorkerGroup* of_this_thread(); // null unless it is a worker
+  // Null unless it is a worker of that operation. A Source or a Sink may start another.
+  static const WorkerGroup* of_this_thread(const Context& context);
 
 private:
   void report();

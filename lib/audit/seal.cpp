@@ -86,6 +86,8 @@ public:
     const store::Call call;
     const std::unique_ptr<store::Store> place = store::open(context_, directory_);
     const std::unique_ptr<store::Transaction> transaction = place->begin(call, force_ || old_);
+    // Shards that outlived their marker would look like a seal that has lost its manifest.
+    if (!old_) transaction->persist();
     const checkpoint::Destination destination{directory_, *place, *transaction, call};
     checkpoint::Written written = checkpoint::write_seal(context_, destination, described, parity_);
     written.manifest.metadata[share_key] = text("{}", parity_);

@@ -166,6 +166,7 @@ def test_links_to_files_are_followed_and_odd_entries_passed_over(cli, volume):
     os.symlink(volume, "cache/elsewhere.ckpt")
     os.mkfifo("cache/pipe.pt")
     assert classes(cli.report("verify", "--recursive", "cache"), "cache") == {
+        "0a1b": ("torch", "damaged"),
         "dangling.safetensors": (None, "io"),
         "model.bin": ("torch", "damaged"),
     }
@@ -200,7 +201,8 @@ def test_diff_and_digest_agree_across_formats(cli, volume):
 
 def test_a_file_that_cannot_be_scanned_is_not_called_finite(cli, volume):
     assert cli.ok("verify", "--nonfinite", volume / "foreign/good.pt")["summary"]["ok"] == 1
-    (entry,) = cli.report("verify", "--nonfinite", volume / "foreign/legacy.pth")["checkpoints"]
+    np.savez("objects.npz", w=np.array([np.nan], object))
+    (entry,) = cli.report("verify", "--nonfinite", "objects.npz")["checkpoints"]
     assert (entry["status"], entry["nonfinite"]) == ("usage", None)
 
 

@@ -105,6 +105,7 @@ TEST_CASE("a file system that lacks an optional call gives the same result and s
       if (scenario.writes()) CHECK(holds(scenario, workspace) == Holds::after);
       CHECK(names_in(workspace.tree()) == usual_names);
       if (!run.refused || file_system.fallback.empty()) continue;
+      if (file_system.fallback == "direct I/O" && !scenario.uses_queue) continue;
       if (file_system.fallback == "direct I/O") CHECK_FALSE(run.ending.statistics.direct_io);
       CHECK(mentions(run.ending.statistics.fallbacks, file_system.fallback));
     }
@@ -146,6 +147,7 @@ TEST_CASE("a link that happens but reports a taken name does not lose the output
 TEST_CASE("a refused native queue gives way to the thread pool, and says so", "[refusal]") {
   const Workspace workspace;
   for (const Scenario& scenario : scenarios()) {
+    if (!scenario.uses_queue) continue;
     INFO(scenario.name);
     // With one worker, each request for the native queue is followed by one for the pool.
     std::atomic<unsigned> request_count = 0;

@@ -417,6 +417,7 @@ Scenario converting_to_a_file() {
   };
   scenario.run = [=](const Place& place) { return run(place, false); };
   scenario.run_again = [=](const Place& place) { run(place, true); };
+  scenario.uses_queue = false;
   return scenario;
 }
 

@@ -32,6 +32,7 @@ struct Scenario {
   // A folder in which a failure costs only space or time, and so may end in a warning.
   std::string spare_folder = {};
   bool survives_reads = false;  // what it cannot read it may rebuild, with a warning
+  bool uses_queue = true;       // false: plain calls, without direct I/O
   bool moves_old_files = false; // and cannot move them back while a fault lasts
 
   [[nodiscard]] bool writes() const { return static_cast<bool>(observe); }

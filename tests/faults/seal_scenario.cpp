@@ -6,7 +6,9 @@ namespace dscheckpoint::testing {
 namespace {
 
 const Tree& users_files() {
-  static const Tree files{{"data/config.json", model(1).config},
+  static const Tree files{{"data/", ""},
+                          {"data/deep/", ""},
+                          {"data/config.json", model(1).config},
                           {"data/deep/other", model(2).config},
                           {"data/weight", model(1).tensors.at("weight")}};
   return files;
@@ -49,6 +51,9 @@ Scenario lost_file_scenario() {
   seal("/data", {small_io(disk), 0.5});
   Tree damaged = read_tree(*disk, "/");
   damaged.erase("data/deep/other");
+  const auto parity = std::ranges::find_if(
+      damaged, [](const auto& file) { return file.first.ends_with(".parity"); });
+  parity->second.at(0) ^= 1;
   Scenario scenario = repair_scenario();
   scenario.name = "repair of a seal's lost file";
   scenario.start = damaged;

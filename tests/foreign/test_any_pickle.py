@@ -122,7 +122,7 @@ def test_a_pickled_module_has_the_tensors_of_its_state_dict(zipped):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_torchscript_is_called_so(cli):
-    torch.jit.script(network()).save("script.pt")
+    torch.jit._script.script(network()).save("script.pt")  # its public name has been removed
     torch.save(network().state_dict(), "weights.pt")
     assert "TorchScript" in cli.fails(USAGE, "save", "script.pt", "ckpt")["cause"]
     assert b"<opaque TorchScript" in cli.run("inspect", "script.pt").stdout

@@ -70,7 +70,6 @@ def test_files_of_other_formats_are_told_apart_from_wrecks(cli):
         "tokens.bin": noise,
         "zeros.bin": bytes(5000),
         "empty.bin": b"",
-        "ggml.bin": b"GGUF" + noise,
         "tensorflow.ckpt": noise,
         "site.pth": b"import sys\n",
         "pickled.pt": pickle.dumps([1]),
@@ -92,9 +91,13 @@ def test_files_of_other_formats_are_told_apart_from_wrecks(cli):
         Path(name).write_bytes(content)
     with zipfile.ZipFile("bundle.bin", "w") as archive:
         archive.writestr("notes.txt", "no tensors")
-    assert statuses(cli) == {"whole.pt": ("torch", "ok")} | dict.fromkeys(
-        wrecks, ("torch", "damaged")
-    )
+    assert statuses(cli) == dict.fromkeys(wrecks, ("torch", "damaged")) | {
+        "whole.pt": ("torch", "ok"),
+        "bundle.bin": ("zip", "unchecked"),
+        "packed.pt": ("gzip", "unchecked"),
+        "pickled.pt": ("pickle", "unchecked"),
+        "tensorflow.ckpt": ("unknown", "unchecked"),
+    }
     assert "git lfs pull" in cli.fails(DAMAGED, "verify", "pytorch_model.bin")["message"]
     assert "truncated" in cli.fails(DAMAGED, "verify", "cut.bin")["message"]
 

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import tempfile
 import time
 import traceback
@@ -31,15 +32,15 @@ def _portable(error):
         return RuntimeError(repr(error))
 
 
-def _serve(function, arguments, rank, size, folder, gloo):
+def _serve(function, arguments, rank, size, folder, address):
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size)
     )
     # torch remakes its thread pool after a fork, and aborts if two threads come to that at once.
     torch.set_num_threads(1)
     try:
-        if gloo:
-            dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+        if address:
+            dist.init_process_group("gloo", address, rank=rank, world_size=size)
         outcome = pickle.dumps(Outcome(function(rank, *arguments)))
     except BaseException as error:
         outcome = pickle.dumps(Outcome(error=_portable(error), trace=traceback.format_exc()))
@@ -47,18 +48,25 @@ def _serve(function, arguments, rank, size, folder, gloo):
     os._exit(0)
 
 
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+
+
 def run_ranks(function, size, *arguments, preload=(), gloo=True, timeout=TIMEOUT_SECONDS):
     """Calls function(rank, *arguments) on each rank, and returns their Outcomes. A hang fails.
 
-    The modules in `preload` are imported first, once and not on each rank.
+    The modules in `preload` are imported first, once and not on each rank. With
+    gloo="tcp", rank 0 holds the store, which is otherwise a file.
     """
     for module in preload:
         importlib.import_module(module)
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        address = gloo and (free_address() if gloo == "tcp" else f"file://{folder}/store")
         processes = [
-            context.Process(target=_serve, args=(function, arguments, rank, size, folder, gloo))
+            context.Process(target=_serve, args=(function, arguments, rank, size, folder, address))
             for rank in range(size)
         ]
         deadline = time.monotonic() + timeout

@@ -11,7 +11,7 @@ from format.reference_reader import Checkpoint
 
 from .support import ROOT, damage, kill_during_save, names_in, noise, steps_in
 
-FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("format-*"))
+FIXTURES = sorted(each.parent for each in ROOT.glob("tests/fixtures/format-*/manifest.json"))
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)

@@ -46,7 +46,8 @@ def test_the_example_resumes_to_the_weights_of_an_unbroken_run(cli):
 
 
 def test_a_failure_on_one_rank_raises_on_both_and_latest_stays_whole():
-    succeed("fail_in_each_phase")
+    # A rank whose disk is full could not tell the other through a store that is a file.
+    results_of(job, 2, "fail_in_each_phase", preload=PRELOAD, gloo="tcp")
 
 
 def test_damage_that_one_rank_meets_raises_on_both_before_the_model_changes():

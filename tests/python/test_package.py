@@ -194,6 +194,7 @@ def test_the_readme_runs_on_gpt2(wheel):
     # Without the wheel's program on the PATH, no other copy may pass for it.
     run_python = f'[ "$(command -v dscheckpoint)" -ef .venv/bin/dscheckpoint ]; {run_python}'
     run("bash", "-c", readme.session(stand_ins, run_python))
+    shutil.rmtree("restored/.dscheckpoint-seal")
     assert tree("restored") == tree(gpt2)
 
     program = Path(".venv", "bin", "dscheckpoint").absolute()

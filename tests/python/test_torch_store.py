@@ -3,7 +3,6 @@
 import glob
 import os
 import signal
-import socket
 import threading
 import time
 from pathlib import Path
@@ -15,14 +14,13 @@ import torch.distributed as dist
 import dscheckpoint
 from dscheckpoint import Group, IncompleteError, PerRank
 
-from .launch import results_of, run_ranks
+from .launch import free_address, results_of, run_ranks
 from .support import names_in, wait_until
 
 
 @pytest.fixture
 def join():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    address = free_address()
 
     def join(**settings):
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

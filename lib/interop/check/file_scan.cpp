@@ -92,7 +92,8 @@ void FileScan::read_in_order(const std::function<void(std::span<const std::byte>
     return bytes;
   };
   // A read that waits for a rate limit looks for signals, which only this thread may do.
-  const std::launch ahead = context_.options().rate_limit ? std::launch::deferred : std::launch::async;
+  const std::launch ahead =
+      context_.options().rate_limit ? std::launch::deferred : std::launch::async;
   std::future<std::span<std::byte>> next = std::async(std::launch::deferred, read, 0);
   for (std::uint64_t offset = 0; offset < size; offset += step) {
     context_.report({"verify", offset, size});

@@ -6,6 +6,8 @@
 #include "interop/import/source_tree.hpp"
 #include "interop/torch/torch_file.hpp"
 
+#include <set>
+
 namespace dscheckpoint::interop::dcp {
 namespace {
 
@@ -39,8 +41,10 @@ public:
     std::map<std::string, std::size_t, std::less<>> indexes;
     for (const Entry& entry : entries) indexes.emplace(entry.name, indexes.size());
     const std::span pairs = pairs_in(root_.member("state_dict_metadata"));
+    std::set<std::string_view> names;
     for (std::size_t i = 0; i < pairs.size(); i += 2) {
       const std::string_view name = name_in(*pairs[i]);
+      if (!names.insert(name).second) malformed("the metadata lists {} twice", quote(name));
       Entry entry = about_tensor(name, [&] { return read_entry(name, *pairs[i + 1]); });
       const auto [index, is_new] = indexes.emplace(name, entries.size());
       check_limit("the tensor count", indexes.size(), limits::max_tensors);
@@ -54,6 +58,10 @@ public:
         malformed("the ranks disagree on {}", quote(name));
       }
       known.items.insert(known.items.end(), entry.items.begin(), entry.items.end());
+    }
+    for (const auto& [key, place] : places_) {
+      if (names.contains(key.first)) continue;
+      malformed("the metadata has a place for {}, but does not list it", quote(key.first));
     }
   }
 

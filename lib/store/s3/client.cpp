@@ -87,7 +87,8 @@ void Client::heed(Patience patience, Clock::duration silence) {
       if (*patience.stop) fail(ErrorKind::interrupted, "the request is no longer needed");
     } else if (patience.kind == Patience::Kind::usual) {
       // Context::poll() would look for other ranks' failures, with requests of its own.
-      if (const auto* group = aio::WorkerGroup::of_this_thread()) return group->leave_if_stopping();
+      if (const auto* group = aio::WorkerGroup::of_this_thread(context_))
+        return group->leave_if_stopping();
       if (const auto& token = context_.options().cancellation) token->check();
     }
   } catch (...) {
