@@ -213,14 +213,13 @@ TEST_CASE("a power cut after a failed sync loses nothing", "[power]") {
   }
 }
 
-// Whether a cut can leave something that the next run does not clear away.
+// Whether a cut can leave something that the next run does not clear away, or fails on.
 bool can_litter(const Scenario& scenario, const Recording& recording) {
   SimulatedDisk finished(recording.images.back());
   Examiner examiner(scenario, 0);
   examiner.run_again = static_cast<bool>(scenario.run_again);
   examiner.finished_names = names_in(read_tree(finished, "/"));
-  examiner.cut_everywhere(recording);
-  return !examiner.litter.empty();
+  return !examiner.cut_everywhere(recording).empty() || !examiner.litter.empty();
 }
 
 // Leaves out each sync in turn, and returns how many omissions the cuts exposed. One that has
