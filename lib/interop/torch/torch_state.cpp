@@ -2,7 +2,7 @@
 #include "interop/torch/torch_state.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/read/expansion.hpp"
+#include "base/expansion.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -83,7 +83,7 @@ StateWriter::StateWriter(interop::StateBuilder& out, Container file, std::string
   tree_budget_bytes_ = std::min<std::uint64_t>(allowance_bytes + growth * file_.pickle_bytes,
                                                limits::max_manifest_bytes);
   held_budget_bytes_ = allowance_bytes + file_.pickle_bytes;
-  tensor_budget_bytes_ = checkpoint::max_expanded_bytes(file_.content_bytes);
+  tensor_budget_bytes_ = max_expanded_bytes(file_.content_bytes);
 }
 
 void StateWriter::placing_errors(const std::function<void()>& work) {

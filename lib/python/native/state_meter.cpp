@@ -4,7 +4,7 @@
 #include "python/native/binding.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/read/expansion.hpp"
+#include "base/expansion.hpp"
 
 #include <algorithm>
 #include <array>
@@ -247,7 +247,7 @@ void bind_state_meter(nb::module_& module) {
       .def("add", &StateMeter::add, nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def_rw("tree_bytes", &StateMeter::tree_bytes)
       .def_rw("tensor_count", &StateMeter::tensor_count);
-  module.def("check_expansion", checkpoint::check_expansion);
+  module.def("check_expansion", check_expansion);
   module.attr("MAX_NAME_BYTES") = limits::max_name_bytes;
   module.attr("MAX_TOTAL_BYTES") = limits::max_total_bytes;
 }

@@ -3,7 +3,7 @@
 #include "base/numbers.hpp"
 #include "base/stream_copy.hpp"
 #include "base/text.hpp"
-#include "checkpoint/read/expansion.hpp"
+#include "base/expansion.hpp"
 #include "dscheckpoint/reader.hpp"
 #include "dscheckpoint/save.hpp"
 
@@ -124,7 +124,7 @@ void check_range(std::uint64_t offset, std::uint64_t size, std::uint64_t limit) 
 
 } // namespace
 
-void checkpoint::check_expansion(std::uint64_t size_bytes, std::uint64_t held_bytes) {
+void check_expansion(std::uint64_t size_bytes, std::uint64_t held_bytes) {
   if (size_bytes <= max_expanded_bytes(held_bytes)) return;
   refuse("broadcast or overlapping views repeat {} of memory to make {}, over the limit of {}; "
          "save what they view instead",
@@ -135,7 +135,7 @@ void checkpoint::check_expansion(std::uint64_t size_bytes, std::uint64_t held_by
 Data Data::strided(const void* first, std::size_t element_bytes, const Shape& shape,
                    const std::vector<std::int64_t>& strides_bytes) {
   const auto view = std::make_shared<StridedView>(first, element_bytes, shape, strides_bytes);
-  checkpoint::check_expansion(view->size_bytes(), view->held_bytes());
+  check_expansion(view->size_bytes(), view->held_bytes());
   return view->contiguous() ? Data(first, view->size_bytes()) : Data(view, 0, view->size_bytes());
 }
 

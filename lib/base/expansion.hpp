@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 
-namespace dscheckpoint::checkpoint {
+namespace dscheckpoint {
 
 // The most that views of `held_bytes` of memory may take once their repeats are written out.
 constexpr std::uint64_t max_expanded_bytes(std::uint64_t held_bytes) {
@@ -18,4 +18,4 @@ constexpr std::uint64_t max_expanded_bytes(std::uint64_t held_bytes) {
 // Refuses views that take more than that.
 void check_expansion(std::uint64_t size_bytes, std::uint64_t held_bytes);
 
-} // namespace dscheckpoint::checkpoint
+} // namespace dscheckpoint
