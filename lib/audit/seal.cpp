@@ -116,21 +116,26 @@ private:
     double share = 0;
     if (!old_ || !old_->manifest().metadata.contains(share_key)) return share;
     const std::string& digits = old_->manifest().metadata.at(share_key);
-    std::from_chars(digits.data(), digits.data() + digits.size(), share);
+    parse_real(digits, share);
     return share;
   }
 
   // Afterwards the seal speaks for the files, so it must not hide what they show now.
   void check_own_formats() {
     std::vector<Fault> faults;
-    walk(context_, path_, {.recursive = true, .with_seals = false}, [&](const Find& find) {
-      if (!find.kind) return true;
-      for (Fault& fault :
-           check_foreign(context_, find.path, *find.kind, interop::Reading::checkable).faults) {
-        if (fault.kind != ErrorKind::usage) faults.push_back(std::move(fault));
-      }
-      return true;
-    });
+    walk(
+        context_, path_, {.recursive = true, .with_seals = false, .needs_every_file = true},
+        [&](const Find& find) {
+          const bool found_nothing =
+              find.named && find.fault && find.fault->kind == ErrorKind::incomplete;
+          if (find.fault && !found_nothing) faults.push_back(*find.fault);
+          if (!find.kind) return true;
+          for (Fault& fault :
+               check_foreign(context_, find.path, *find.kind, interop::Reading::checkable).faults) {
+            if (fault.kind != ErrorKind::usage) faults.push_back(std::move(fault));
+          }
+          return true;
+        });
     refuse_blessing(std::move(faults));
   }
 

@@ -211,8 +211,8 @@ private:
       if (status && !is_folder) identify(find, name, has_records);
     });
     // Most files are nobody's checkpoint, so one that cannot be opened is not a failure.
-    if (!faults.empty() &&
-        (interop::has_foreign_name(name) || has_records || faults.front().os_code == EIO)) {
+    if (!faults.empty() && (options_.needs_every_file || interop::has_foreign_name(name) ||
+                            has_records || faults.front().os_code == EIO)) {
       find.fault = faults.front();
     } else if (!faults.empty()) {
       find.unchecked = "it cannot be read: " + faults.front().cause;

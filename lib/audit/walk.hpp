@@ -22,6 +22,7 @@ struct WalkOptions {
   bool recursive = false;
   bool with_seals = true;         // a seal is a find
   bool with_sealed_files = false; // and so is each file that it covers
+  bool needs_every_file = false;  // one that cannot be read is a fault, whatever its name
 };
 
 // Hands over each find in name order, and at least one. `take` says whether the find counts; what

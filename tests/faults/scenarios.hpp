@@ -31,7 +31,8 @@ struct Scenario {
   bool atomic = true; // false: a failure may leave the work part way, as with a plain file
   // A folder in which a failure costs only space or time, and so may end in a warning.
   std::string spare_folder = {};
-  bool survives_reads = false;  // what it cannot read it may rebuild, with a warning
+  bool survives_reads = false; // what it cannot read it may rebuild, with a warning
+  bool has_tensors = true;
   bool uses_queue = true;       // false: plain calls, without direct I/O
   bool moves_old_files = false; // and cannot move them back while a fault lasts
 

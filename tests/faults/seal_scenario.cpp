@@ -42,7 +42,12 @@ Scenario seal_scenario() {
     if (status != "ok" && status != "incomplete") throw Wrong("the seal is " + std::string(status));
     return status == "ok" ? Holds::after : Holds::before;
   };
-  return {.name = "seal", .start = users_files(), .run = run, .observe = examine, .run_again = run};
+  return {.name = "seal",
+          .start = users_files(),
+          .run = run,
+          .observe = examine,
+          .run_again = run,
+          .has_tensors = false};
 }
 
 Scenario lost_file_scenario() {
@@ -56,6 +61,7 @@ Scenario lost_file_scenario() {
   parity->second.at(0) ^= 1;
   Scenario scenario = repair_scenario();
   scenario.name = "repair of a seal's lost file";
+  scenario.has_tensors = false;
   scenario.start = damaged;
   scenario.run = [](const Place& place) {
     const RepairReport report = repair(place.root / "data", {.io = place.io});

@@ -157,7 +157,8 @@ private:
       Injector counter;
       const Ending ending = run_under(counter);
       findings_.expect(ending.succeeded(), ending.describe());
-      findings_.expect(ending.statistics.backend == backend_, "another backend ran");
+      findings_.expect(!scenario_.uses_queue || ending.statistics.backend == backend_,
+                       "another backend ran");
       findings_.expect(!scenario_.writes() ||
                            observe(scenario_, healthy(), findings_) == Holds::after,
                        "success, without the new state");
@@ -257,7 +258,8 @@ void sweep_all(Backend backend) {
     Sweep sweep(scenarios()[index], backend, findings);
     const unsigned point_count = sweep.run(true) + sweep.run(false);
     findings.begin("all runs");
-    findings.expect(sweep.named_tensors || !sweep.touched_shards || !Stride().is_full(),
+    findings.expect(sweep.named_tensors || !sweep.touched_shards ||
+                        !scenarios()[index].has_tensors || !Stride().is_full(),
                     "no error named the tensors that it affects");
     results[index] = {point_count, sweep.fault_count, sweep.overtakings, findings.report()};
   });
@@ -269,7 +271,7 @@ void sweep_all(Backend backend) {
     INFO(name);
     CHECK(result.report == "");
     CHECK(result.fault_count > result.point_count);
-    CHECK(result.overtakings > 0);
+    CHECK((result.overtakings > 0) == scenarios()[index].uses_queue);
   }
 }
 
