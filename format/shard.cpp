@@ -12,7 +12,6 @@ namespace {
 
 constexpr std::size_t entry_bytes = 64;
 constexpr std::size_t trailer_bytes = 32;
-constexpr std::size_t cache_line_bytes = 64;
 
 void store_checksum(std::byte* place, const Checksum& value) {
   store(place, value.low);
@@ -134,15 +133,12 @@ Checksum pad_and_checksum(std::span<std::byte> buffer, std::size_t size_bytes) {
 }
 
 std::span<const std::byte> BlockOpener::open(const BlockEntry& block,
-                                             std::span<const std::byte> stored) {
+                                             std::span<const std::byte> stored,
+                                             std::span<std::byte> room) {
   if (checksum(stored) != block.stored_checksum) malformed("checksum mismatch");
   if (block.codec == Codec::raw) return stored.first(block.decoded_bytes);
   if (!decoder_) decoder_.emplace();
-  const std::size_t padded = round_up(block.decoded_bytes);
-  decoded_.resize(std::max(decoded_.size(), padded + cache_line_bytes));
-  // Vectors that straddle cache lines take twice as long.
-  const auto lead = (0 - reinterpret_cast<std::uintptr_t>(decoded_.data())) % cache_line_bytes;
-  const std::span buffer = std::span(decoded_).subspan(lead, padded);
+  const std::span buffer = room.first(round_up(block.decoded_bytes));
   const std::span out = buffer.first(block.decoded_bytes);
   decoder_->decode(block.codec, stored.first(block.stored_bytes), out);
   if (pad_and_checksum(buffer, out.size()) != block.decoded_checksum) {

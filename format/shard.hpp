@@ -45,13 +45,13 @@ Checksum pad_and_checksum(std::span<std::byte> buffer, std::size_t size_bytes);
 // Turns stored blocks into checked content. It belongs to one thread.
 class BlockOpener {
 public:
-  // `stored` includes the padding. The result lasts as long as it does, or until the next call.
-  // Throws ErrorKind::damaged.
-  std::span<const std::byte> open(const BlockEntry& block, std::span<const std::byte> stored);
+  // `stored` includes the padding. The result lies in it, or for an encoded block in `room`, which
+  // must hold the content in whole pages. Throws ErrorKind::damaged.
+  std::span<const std::byte> open(const BlockEntry& block, std::span<const std::byte> stored,
+                                  std::span<std::byte> room);
 
 private:
   std::optional<Decoder> decoder_;
-  std::vector<std::byte> decoded_;
 };
 
 } // namespace dscheckpoint::format

@@ -60,6 +60,8 @@ public:
     syntax.flag("--validate", "Check the bytes afterwards, untimed", workload_.validate);
     syntax.count("--io-parallel", "Multiply the worker threads by this", io_parallel_);
     syntax.flag("--overlap-events", "Refill the queue as it drains (the default)", overlap_);
+    syntax.flag("--gpu", "Write from and read to the memory of the first GPU", workload_.gpu);
+    syntax.flag("--use-accelerator-pin-memory", "Pin the buffers (--gpu always does)", pin_);
   }
 
   void run(const std::vector<std::string>& operands, const IoOptions& io, Report& report) override {
@@ -98,6 +100,7 @@ private:
   unsigned io_parallel_ = 0;
   bool tune_ = false;
   bool overlap_ = false;
+  bool pin_ = false;
 };
 
 } // namespace

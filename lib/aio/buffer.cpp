@@ -1,9 +1,68 @@
+#include "aio/buffer_pins.hpp"
 #include "aio/system.hpp"
 #include "base/failure.hpp"
 #include "dscheckpoint/aio.hpp"
 #include "dscheckpoint/limits.hpp"
 
+#include <atomic>
+#include <map>
+#include <mutex>
+
 namespace dscheckpoint::aio {
+namespace {
+
+// The Buffers of one process.
+class BufferTable {
+public:
+  struct Entry {
+    std::span<std::byte> bytes;
+    std::mutex mutex;
+    Unpin unpin;
+  };
+
+  // It outlasts every static Buffer. A forked child makes its own, as the mutex may be held.
+  static BufferTable& of(std::uint64_t process) {
+    static std::atomic<BufferTable*> current{nullptr};
+    BufferTable* found = current;
+    if (found != nullptr && found->process_ == process) return *found;
+    auto made = std::make_unique<BufferTable>();
+    made->process_ = process;
+    return current.compare_exchange_strong(found, made.get()) ? *made.release() : *found;
+  }
+
+  void add(std::span<std::byte> bytes) {
+    const std::lock_guard lock(mutex_);
+    entries_[bytes.data()].bytes = bytes;
+  }
+
+  Entry* find(const std::byte* address) {
+    const std::lock_guard lock(mutex_);
+    auto after = entries_.upper_bound(address);
+    if (after == entries_.begin()) return nullptr;
+    Entry& entry = (--after)->second;
+    return std::less()(address, std::to_address(entry.bytes.end())) ? &entry : nullptr;
+  }
+
+  Unpin remove(const std::byte* data) {
+    const std::lock_guard lock(mutex_);
+    return std::move(entries_.extract(data).mapped().unpin);
+  }
+
+private:
+  std::uint64_t process_ = 0;
+  std::mutex mutex_;
+  std::map<const std::byte*, Entry> entries_;
+};
+
+} // namespace
+
+std::span<std::byte> pin_buffer(const std::byte* address, const Pin& pin) {
+  BufferTable::Entry* entry = BufferTable::of(process_id()).find(address);
+  if (entry == nullptr) return {};
+  const std::lock_guard lock(entry->mutex);
+  if (!entry->unpin) pin(entry->bytes, entry->unpin);
+  return entry->bytes;
+}
 
 Buffer::Buffer(std::size_t size_bytes) : size_(size_bytes), process_(process_id()) {
   if (size_bytes == 0) return;
@@ -15,6 +74,7 @@ Buffer::Buffer(std::size_t size_bytes) : size_(size_bytes), process_(process_id(
                       .operation = "allocate",
                       .advice = "Free some memory, or lower the queue depth or the block size"});
   }
+  BufferTable::of(process_).add(bytes());
 }
 
 Buffer::Buffer(Buffer&& other) noexcept { *this = std::move(other); }
@@ -27,7 +87,9 @@ Buffer& Buffer::operator=(Buffer&& other) noexcept {
 }
 
 Buffer::~Buffer() {
-  if (data_ != nullptr && process_ == process_id()) unmap_pages(data_, size_);
+  if (data_ == nullptr || process_ != process_id()) return;
+  const Unpin unpin = BufferTable::of(process_).remove(data_);
+  if (!unpin || unpin()) unmap_pages(data_, size_);
 }
 
 int Buffer::lock() { return size_ == 0 ? 0 : lock_pages(data_, size_); }

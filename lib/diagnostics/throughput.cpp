@@ -7,8 +7,10 @@
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "device/allocation.hpp"
 #include "diagnostics/bucket.hpp"
 #include "diagnostics/timing.hpp"
+#include "dscheckpoint/cuda.hpp"
 #include "interop/export/workspace.hpp"
 
 #include <algorithm>
@@ -19,10 +21,24 @@ namespace dscheckpoint::diagnostics {
 namespace {
 
 using Check = std::function<void(std::uint64_t offset, std::span<const std::byte>)>;
+using Fill = std::function<void(std::uint64_t offset, std::span<std::byte>)>;
+
+// A file's worth of GPU memory.
+struct GpuMemory {
+  explicit GpuMemory(std::uint64_t size_bytes) : allocation(0, size_bytes) {
+    const cuda::Transfers transfers(0, nullptr);
+    read = std::bind_front(&Data::read, transfers.data(allocation.data(), size_bytes));
+    write = std::bind_front(&Target::write, transfers.target(allocation.data(), size_bytes));
+  }
+
+  device::Allocation allocation;
+  Fill read;
+  Check write;
+};
 
 // Moves the whole pages of a file, each worker taking the next block.
 void sweep_file(aio::Context& context, const std::shared_ptr<aio::File>& file,
-                std::uint64_t size_bytes, const Pattern* to_write, const Check& check) {
+                std::uint64_t size_bytes, const Fill& to_write, const Check& check) {
   const std::size_t block_bytes = context.options().block_size_bytes;
   const auto staffing = context.staffing(divide_up(size_bytes, block_bytes), block_bytes);
   const auto direction = to_write != nullptr ? aio::Direction::write : aio::Direction::read;
@@ -32,8 +48,9 @@ void sweep_file(aio::Context& context, const std::shared_ptr<aio::File>& file,
     aio::Channel channel(context, staffing.depth, block_bytes);
     while (const std::optional<std::uint64_t> number = blocks.take()) {
       const std::uint64_t at = *number * block_bytes;
-      const std::span block = channel.acquire().first(std::min(block_bytes, size_bytes - at));
-      if (to_write != nullptr) to_write->fill(at, block);
+      const std::span block =
+          channel.acquire().first(std::min<std::uint64_t>(block_bytes, size_bytes - at));
+      if (to_write != nullptr) to_write(at, block);
       channel.start(file, direction, at, block, [&, at](const aio::Transfer& done) {
         if (done.fault()) return group.fail(*done.fault());
         if (check) check(at, done.bytes());
@@ -45,12 +62,12 @@ void sweep_file(aio::Context& context, const std::shared_ptr<aio::File>& file,
 }
 
 double time_write(aio::Context& context, const aio::Path& path, std::uint64_t size_bytes,
-                  const Pattern& pattern) {
+                  const Fill& fill) {
   const Clock::time_point start = Clock::now();
   const auto file =
       std::make_shared<aio::File>(context, path, aio::Access::create, aio::Caching::direct);
   file->reserve(size_bytes, true);
-  sweep_file(context, file, size_bytes, &pattern, {});
+  sweep_file(context, file, size_bytes, fill, {});
   file->sync();
   file->close();
   return seconds_since(start);
@@ -68,7 +85,7 @@ double time_read(aio::Context& context, const aio::Path& path, std::uint64_t siz
 
 // Reads the file again, untimed, and compares it with what `expect` says is there.
 void validate(aio::Context& context, const aio::Path& path, std::uint64_t size_bytes,
-              const std::function<void(std::uint64_t, std::span<std::byte>)>& expect) {
+              const Fill& expect) {
   time_read(context, path, size_bytes, [&](std::uint64_t offset, std::span<const std::byte> found) {
     std::vector<std::byte> expected(found.size());
     expect(offset, expected);
@@ -82,14 +99,37 @@ void validate(aio::Context& context, const aio::Path& path, std::uint64_t size_b
   });
 }
 
-void measure_reading(aio::Context& context, const aio::Path& path, unsigned loops,
+void measure_reading(aio::Context& context, const aio::Path& path, const Workload& workload,
                      Throughput& out) {
   const aio::FileStatus status = aio::path_status(context, path);
   out.read_bytes = round_down(status.size_bytes);
   if (status.type != aio::FileType::regular || out.read_bytes == 0) {
     refuse("{} is not a regular file of at least 4096 bytes", to_utf8(path));
   }
-  out.read_seconds = median_of(loops, [&] { return time_read(context, path, out.read_bytes); });
+  std::optional<GpuMemory> gpu;
+  const Check keep = workload.gpu ? gpu.emplace(out.read_bytes).write : Check();
+  out.read_seconds =
+      median_of(workload.loops, [&] { return time_read(context, path, out.read_bytes, keep); });
+  if (gpu && workload.validate) validate(context, path, out.read_bytes, gpu->read);
+}
+
+double time_writes(aio::Context& context, const aio::Path& path, const Workload& workload,
+                   std::uint64_t size_bytes, const Fill& pattern) {
+  std::optional<GpuMemory> gpu;
+  if (workload.gpu) {
+    gpu.emplace(size_bytes);
+    const aio::Buffer block(context.options().block_size_bytes);
+    for (std::uint64_t at = 0; at < size_bytes; at += block.size()) {
+      const std::span part =
+          block.bytes().first(std::min<std::size_t>(block.size(), size_bytes - at));
+      pattern(at, part);
+      gpu->write(at, part);
+    }
+  }
+  return median_of(workload.loops, [&] {
+    aio::discard_file(context, path);
+    return time_write(context, path, size_bytes, gpu ? gpu->read : pattern);
+  });
 }
 
 // The file is written in a workspace, so a failure or a kill harms no file of that name.
@@ -107,17 +147,12 @@ void measure_writing(aio::Context& context, const Workload& workload, Throughput
   interop::clear_abandoned_workspaces(context, home);
   const interop::Workspace workspace(context, home);
   const aio::Path path = workspace.path() / "data";
-  const Pattern pattern(context.options().block_size_bytes);
+  const Fill pattern = std::bind_front(&Pattern::fill, Pattern(context.options().block_size_bytes));
   out.written_bytes =
       round_up(workload.write_bytes != 0 ? workload.write_bytes : usual_write_bytes);
-  out.write_seconds = median_of(workload.loops, [&] {
-    aio::discard_file(context, path);
-    return time_write(context, path, out.written_bytes, pattern);
-  });
-  if (workload.read_file.empty()) measure_reading(context, path, workload.loops, out);
-  if (workload.validate) {
-    validate(context, path, out.written_bytes, std::bind_front(&Pattern::fill, &pattern));
-  }
+  out.write_seconds = time_writes(context, path, workload, out.written_bytes, pattern);
+  if (workload.read_file.empty()) measure_reading(context, path, workload, out);
+  if (workload.validate) validate(context, path, out.written_bytes, pattern);
   if (kept.empty()) return;
   aio::rename_checked(context, path, kept, workload.overwrite);
   aio::sync_directory(context, home);
@@ -139,6 +174,7 @@ Throughput measure(Workload workload, const IoOptions& options) {
     out.settings.threads = staffing.workers;
     out.settings.queue_depth = staffing.workers * staffing.depth;
     if (!store::is_file_path(workload.folder)) {
+      if (workload.gpu) refuse("a GPU is measured with a folder, not with a bucket");
       measure_bucket(context, workload, out);
       return out;
     }
@@ -146,7 +182,7 @@ Throughput measure(Workload workload, const IoOptions& options) {
     if (source.empty() || !workload.write_file.empty() || workload.write_bytes != 0) {
       measure_writing(context, workload, out);
     }
-    if (!source.empty()) measure_reading(context, source, workload.loops, out);
+    if (!source.empty()) measure_reading(context, source, workload, out);
     if (!source.empty() && workload.validate) {
       aio::File plain(context, source, aio::Access::read);
       validate(context, source, out.read_bytes, std::bind_front(&aio::File::read, &plain));

@@ -15,6 +15,7 @@ struct Workload {
   unsigned loops = 1;
   bool validate = false;
   bool overwrite = false;
+  bool gpu = false; // the bytes come from, and go to, the memory of the first GPU
 };
 
 struct Throughput {

@@ -132,7 +132,8 @@ void fuzz_decoder(std::string_view input) {
                                  .stored_checksum = format::checksum(stored),
                                  .decoded_checksum = format::checksum(decoded)};
   format::BlockOpener opener;
-  ensure(surely([&] { return opener.open(block, stored).size(); }) == size,
+  std::vector<std::byte> room(decoded.size());
+  ensure(surely([&] { return opener.open(block, stored, room).size(); }) == size,
          "a fresh decoder gives the same bytes");
 }
 

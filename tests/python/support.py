@@ -26,6 +26,19 @@ TIMEOUT_SECONDS = 120
 CRAWL = dscheckpoint.IoOptions(block_size="4K", queue_depth=1, threads=1)
 
 
+# Views of a complex matrix.
+LAYOUTS = {
+    "whole": lambda base: base,
+    "offset": lambda base: base[3:],
+    "transposed": lambda base: base[3:].T,
+    "stepped": lambda base: base[1::2, 5::3],
+    "conjugate": lambda base: base.conj(),
+    "negated": lambda base: base.conj().imag,
+    "scalar": lambda base: base[2, 2],
+    "empty": lambda base: base[:0],
+}
+
+
 def noise(size_bytes, seed=0):
     return np.frombuffer(bytearray(np.random.default_rng(seed).bytes(size_bytes)), np.uint8)
 

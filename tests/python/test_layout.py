@@ -16,7 +16,7 @@ LAYERS = [
     {"checkpoint/copy", "checkpoint/distributed", "checkpoint/repair"},
     {"checkpoint/write"},
     {"checkpoint/read"},
-    {"store"},
+    {"store", "device"},
     {"aio", "format"},
     {"base"},
 ]

@@ -145,11 +145,10 @@ def test_any_of_several_optimizers_is_a_fence_and_sparse_state_is_no_obstacle():
     assert [weight.tolist() for weight in dscheckpoint.load("ckpt")] == [[1] * 4] * 2
 
 
-def test_a_finished_save_leaves_no_hook_and_keeps_nothing_alive():
+def test_a_finished_save_keeps_nothing_alive():
     training = Training()
     pending = training.save()
     pending.wait()
-    assert not training.optimizer._optimizer_step_pre_hooks
     weight = weakref.ref(training.model[0].weight)
     del training
     gc.collect()
@@ -186,8 +185,8 @@ def test_accelerates_optimizer_waits_for_the_capture():
     training.optimizer = Accelerator(cpu=True).prepare(training.optimizer)
     expected = copy.deepcopy(training.state())
     pending = training.save(io=CRAWL)
-    assert training.optimizer.optimizer._optimizer_step_pre_hooks
     training.step()
+    assert pending._overlap is None  # the step was its fence
     pending.wait()
     assert_same(dscheckpoint.load("ckpt"), expected)
 
@@ -201,3 +200,33 @@ def test_an_optimizer_that_runs_no_hooks_starts_no_save():
         dscheckpoint.save_async(1, "ckpt", overlap=Hookless())
     dscheckpoint.wait()
     assert not Path("ckpt").exists()
+
+
+def test_a_fused_step_of_an_optimizer_that_was_not_named_waits_too():
+    dscheckpoint.set_staging_limit("64K")
+    weight = torch.nn.Parameter(torch.ones(2 * MIB))
+    weight.grad = torch.ones_like(weight)
+    named, other = torch.optim.SGD([weight]), torch.optim.AdamW([weight], lr=1, fused=True)
+    unrelated = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+    pending = dscheckpoint.save_async(weight.detach(), "ckpt", overlap=named, io=CRAWL)
+    unrelated.step()
+    assert pending._overlap is not None
+    other.step()
+    assert_same(dscheckpoint.load("ckpt"), torch.ones(2 * MIB))
+
+
+def test_saves_do_not_recompile_a_compiled_step():
+    training, graphs = Training(), []
+    step = torch.compile(
+        training.optimizer.step, backend=lambda graph, _: graphs.append(1) or graph
+    )
+    counts = []
+    for number in range(4):
+        expected = copy.deepcopy(training.state())
+        pending = training.save(str(number))
+        step()
+        assert pending._overlap is None
+        assert_same(dscheckpoint.load(str(number)), expected)
+        step()
+        counts.append((len(graphs), torch._dynamo.utils.counters["frames"]["total"]))
+    assert counts[0][0] > 0 and counts[1:] == counts[:1] * 3

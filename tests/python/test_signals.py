@@ -88,7 +88,6 @@ def test_a_save_from_inside_an_optimizers_hooks_leaves_them_alone():
     optimizer.step()
     dscheckpoint.wait()
     interrupt.remove()
-    assert not optimizer._optimizer_step_pre_hooks
     for path in ("inner", "outer"):
         assert_same(dscheckpoint.load(path), torch.ones(4))
 

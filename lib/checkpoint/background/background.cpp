@@ -26,7 +26,9 @@ PendingSave save_in_background(SaveQueue& queue, const aio::Path& path, const Sa
   std::optional<PendingSave> pending;
   save->prepare([&] {
     if (plan) save->set_duties(plan());
-    save->divide(contents); // first, so that what other ranks write is not captured
+    // First, so that what other ranks write is not captured.
+    save->divide(contents,
+                 options.verify ? Comparison::every_byte : Comparison::samples_of_gpu_memory);
     // Only the writer asks `rereads`, and a PendingSave that holds it must not keep the save alive.
     pending = queue.add(std::move(contents), deferred,
                         {.write = [save](const Contents& all) { return save->write(all); },

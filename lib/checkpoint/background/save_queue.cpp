@@ -75,7 +75,8 @@ SaveQueue::SaveQueue(const BackgroundOptions& options)
   if (cap < limits::page_bytes)
     refuse("the staging memory must be at least 4096 bytes, not {}", cap);
   // A power of two, so that a buffer is a whole number of huge pages or less than one.
-  buffer_bytes_ = std::bit_floor(std::clamp(cap / 16, limits::page_bytes, std::size_t{64} << 20));
+  buffer_bytes_ = std::bit_floor(
+      std::clamp<std::uint64_t>(cap / 16, limits::page_bytes, std::size_t{64} << 20));
   most_buffers_ = cap / buffer_bytes_;
 }
 
@@ -128,7 +129,7 @@ void SaveQueue::throw_unnoticed() {
   for (; !unchecked_.empty(); unchecked_.pop_front()) {
     if (unchecked_.front()->noticed.exchange(true)) continue;
     try {
-      unchecked_.front()->result.get();
+      static_cast<void>(unchecked_.front()->result.get());
     } catch (const Error& error) {
       faults.insert(faults.end(), error.faults().begin(), error.faults().end());
     } catch (const std::exception& error) {
@@ -200,7 +201,7 @@ PendingSave SaveQueue::add(Contents contents, const Deferred& deferred, SaveTask
   save->snapshot = Snapshot::take_over(contents, deferred);
   Snapshot& snapshot = *save->snapshot;
   const std::size_t count =
-      std::min(divide_up(snapshot.size_bytes(), buffer_bytes_), most_buffers_);
+      std::min<std::uint64_t>(divide_up(snapshot.size_bytes(), buffer_bytes_), most_buffers_);
   snapshot.adopt(take_buffers(count, !task.in_group), task.rereads);
   snapshot.copy_eager(task.threads);
   start(std::move(contents), std::move(task), count, save);

@@ -4,6 +4,7 @@
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/write/sources.hpp"
+#include "device/copies.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -41,18 +42,21 @@ std::span<std::byte> Snapshot::staged(std::uint64_t offset, std::uint64_t most) 
   const std::uint64_t place = offset - in_place_bytes_;
   const std::size_t buffer_bytes = buffers_.front().size();
   const std::span rest = buffers_[place / buffer_bytes].bytes().subspan(place % buffer_bytes);
-  return rest.first(std::min(rest.size(), most));
+  return rest.first(std::min<std::uint64_t>(rest.size(), most));
 }
 
 void Snapshot::read_originals(std::uint64_t offset, std::span<std::byte> out) const {
   auto part = std::ranges::upper_bound(parts_, offset, {}, &Part::offset) - 1;
+  device::Copies copies;
   for (; !out.empty(); ++part) {
     const std::uint64_t skipped = offset - part->offset;
-    const std::size_t size = std::min(out.size(), part->original.size_bytes() - skipped);
-    part->original.read(skipped, out.first(size));
+    const std::size_t size =
+        std::min<std::uint64_t>(out.size(), part->original.size_bytes() - skipped);
+    copies.read(part->original, skipped, out.first(size));
     offset += size;
     out = out.subspan(size);
   }
+  copies.wait();
 }
 
 void Snapshot::copy(std::uint64_t begin, std::uint64_t end, unsigned threads) {
@@ -139,7 +143,7 @@ void Snapshot::read(std::uint64_t offset, std::span<std::byte> out) const {
     if (rejection_) std::rethrow_exception(rejection_);
   }
   if (offset < in_place_bytes_) {
-    const std::size_t size = std::min(out.size(), in_place_bytes_ - offset);
+    const std::size_t size = std::min<std::uint64_t>(out.size(), in_place_bytes_ - offset);
     read_originals(offset, out.first(size));
     offset += size;
     out = out.subspan(size);

@@ -120,8 +120,8 @@ void Save::prepare(const std::function<void()>& work) {
   }
 }
 
-void Save::divide(Contents& contents) {
-  if (!is_alone()) holdings_ = assign_replicas(context(), contents, call_.size);
+void Save::divide(Contents& contents, Comparison comparison) {
+  if (!is_alone()) holdings_ = assign_replicas(context(), contents, call_.size, comparison);
 }
 
 SaveResult Save::run(const Contents& contents) {

@@ -33,7 +33,7 @@ public:
 
   SaveResult run(const Contents& contents);
   // Its two steps. The first, inside prepare(), removes what other ranks write.
-  void divide(Contents& contents);
+  void divide(Contents& contents, Comparison comparison = Comparison::every_byte);
   SaveResult write(const Contents& contents);
 
 private:

@@ -2,6 +2,7 @@
 
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "device/copies.hpp"
 
 namespace dscheckpoint::checkpoint {
 namespace {
@@ -114,15 +115,17 @@ std::vector<std::size_t> Load::Job::choose(const format::BlockTable& table) {
 std::uint64_t Load::Job::take(std::size_t position, const format::BlockEntry& block,
                               std::span<const std::byte> content) {
   std::uint64_t delivered = 0;
+  device::Copies copies;
   for (const Want* want : served_[position]) {
     const auto [begin, end] = shared_range(want->extent, block);
     const std::span bytes = content.subspan(begin - block.stream_offset, end - begin);
     const std::uint64_t from = want->piece_offset + (begin - want->extent.offset);
     want->for_each(from, from + bytes.size(), [&](auto source, auto target, auto size) {
-      want->target->write(target, bytes.subspan(source - from, size));
+      copies.write(*want->target, target, bytes.subspan(source - from, size));
       delivered += size;
     });
   }
+  copies.wait();
   return delivered;
 }
 

@@ -50,7 +50,8 @@ public:
     for_each_stretch(part_, offset, out, [&](bool in_file, std::uint64_t at, auto bytes) {
       const std::shared_ptr<store::Object>& object = in_file ? file_ : frame_;
       const std::uint64_t size = size_present(object);
-      if (at < size) object->read(at, bytes.first(std::min(bytes.size(), size - at)));
+      if (at < size)
+        object->read(at, bytes.first(std::min<std::uint64_t>(bytes.size(), size - at)));
     });
   }
 

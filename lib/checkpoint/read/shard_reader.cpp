@@ -11,6 +11,7 @@
 #include "store/sealed.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 namespace dscheckpoint::checkpoint {
@@ -128,6 +129,22 @@ void plan_reads(ShardInput& shard, std::size_t joined_bytes) {
   }
 }
 
+// A worker's, with a buffer that a GPU can copy from.
+class BufferedOpener {
+public:
+  std::span<const std::byte> open(const format::BlockEntry& block,
+                                  std::span<const std::byte> stored) {
+    if (block.codec != format::Codec::raw && room_.size() < block.decoded_bytes) {
+      room_ = aio::Buffer(std::bit_ceil(round_up(block.decoded_bytes)));
+    }
+    return opener_.open(block, stored, room_.bytes());
+  }
+
+private:
+  format::BlockOpener opener_;
+  aio::Buffer room_;
+};
+
 class ShardReader {
 public:
   ShardReader(aio::Context& context, const store::Stored& stored, const ReadPlan& plan)
@@ -175,7 +192,7 @@ private:
   }
 
   void work(std::uint64_t block_count, unsigned workers) {
-    format::BlockOpener opener;
+    BufferedOpener opener;
     std::unique_ptr<store::Channel> channel;
     std::size_t buffer_bytes = 0;
     std::size_t last_shard = SIZE_MAX;
@@ -214,8 +231,7 @@ private:
     }
   }
 
-  void take_blocks(format::BlockOpener& opener, const Claim& claim,
-                   store::Channel::Outcome outcome) {
+  void take_blocks(BufferedOpener& opener, const Claim& claim, store::Channel::Outcome outcome) {
     std::span rest = outcome.bytes;
     for (std::size_t place = claim.read.begin; place < claim.read.end; ++place) {
       outcome.bytes = rest.first(round_up(claim.shard->block_at(place).stored_bytes));
@@ -224,7 +240,7 @@ private:
     }
   }
 
-  void take_block(format::BlockOpener& opener, const ShardInput& shard, std::size_t place,
+  void take_block(BufferedOpener& opener, const ShardInput& shard, std::size_t place,
                   const store::Channel::Outcome& outcome) {
     const format::BlockEntry& block = shard.block_at(place);
     std::span<const std::byte> content;

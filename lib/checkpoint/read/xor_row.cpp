@@ -60,7 +60,7 @@ void WorkedOutShard::add_shard(std::size_t shard, std::uint64_t offset, std::spa
   const std::uint64_t end = other.object ? round_down(other.object->status().size_bytes) : 0;
   if (offset >= end) return;
   if (scratch_.size() < sum.size()) scratch_ = aio::Buffer(sum.size());
-  const std::span bytes = scratch_.bytes().first(std::min(sum.size(), end - offset));
+  const std::span bytes = scratch_.bytes().first(std::min<std::uint64_t>(sum.size(), end - offset));
   other.object->read(offset, bytes);
   for (std::size_t at = 0; at < bytes.size(); at += sizeof(std::uint64_t)) {
     format::store(&sum[at],
@@ -112,7 +112,7 @@ void WorkedOutShard::read(std::uint64_t offset, std::span<std::byte> out) {
     std::span part = out;
     if (wanted_ != xor_shard_) {
       const std::uint64_t column = (own_start_ + offset) % row_bytes_;
-      part = out.first(std::min(out.size(), row_bytes_ - column));
+      part = out.first(std::min<std::uint64_t>(out.size(), row_bytes_ - column));
       std::ranges::fill(part, std::byte{0});
       add_shard(xor_shard_, header_.size() + column, part);
       add_columns(column, part);
@@ -120,7 +120,7 @@ void WorkedOutShard::read(std::uint64_t offset, std::span<std::byte> out) {
       part = out.first(header_.size());
       std::ranges::copy(header_, part.begin());
     } else if (const std::uint64_t column = offset - header_.size(); column < row_bytes_) {
-      part = out.first(std::min(out.size(), row_bytes_ - column));
+      part = out.first(std::min<std::uint64_t>(out.size(), row_bytes_ - column));
       read_row(column, part);
     } else {
       read_table(column - row_bytes_, part);

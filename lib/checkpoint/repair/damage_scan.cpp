@@ -137,11 +137,13 @@ void DamageScan::search_pages() {
   const format::ParityShape shape = format::ParityShape::of(shard_);
   parity.expect(shape.parity_bytes());
   const aio::Buffer table(shape.table_bytes());
-  const aio::Buffer chunk(std::min(scan_chunk_bytes, shape.shard_bytes + shape.parity_bytes()));
+  const aio::Buffer chunk(
+      std::min<std::uint64_t>(scan_chunk_bytes, shape.shard_bytes + shape.parity_bytes()));
   const auto search = [&](Patchwork& file, std::uint64_t size_bytes, std::uint64_t table_offset) {
     for (std::uint64_t offset = 0; offset < size_bytes; offset += chunk.size()) {
       context_.report({"survey", table_offset + offset, shape.shard_bytes + shape.parity_bytes()});
-      file.search(offset, chunk.bytes().first(std::min(chunk.size(), size_bytes - offset)),
+      file.search(offset,
+                  chunk.bytes().first(std::min<std::uint64_t>(chunk.size(), size_bytes - offset)),
                   page_bytes, [&](std::uint64_t at, std::span<const std::byte> page) {
                     return format::page_matches(table.bytes(), shard_,
                                                 (table_offset + at) / page_bytes, page);

@@ -65,11 +65,12 @@ std::uint64_t rebuild_shard(aio::Context& context, DamageScan& scan, ShardInfo s
   const SolvedPages solved = whole ? SolvedPages() : solve_lost_pages(context, scan, shard);
   std::optional<ParityWriter> sums;
   if (parity != nullptr) sums.emplace(format::ParityShape::of(shard));
-  const aio::Buffer chunk(std::min(scan_chunk_bytes, shard.size_bytes));
+  const aio::Buffer chunk(std::min<std::uint64_t>(scan_chunk_bytes, shard.size_bytes));
   auto page = solved.begin();
   for (std::uint64_t offset = 0; offset < shard.size_bytes; offset += chunk.size()) {
     context.report({"repair", offset, shard.size_bytes});
-    const std::span bytes = chunk.bytes().first(std::min(chunk.size(), shard.size_bytes - offset));
+    const std::span bytes =
+        chunk.bytes().first(std::min<std::uint64_t>(chunk.size(), shard.size_bytes - offset));
     scan.content.read(offset, bytes);
     for (; page != solved.end() && page->first < offset + bytes.size(); ++page) {
       std::ranges::copy(page->second, bytes.subspan(page->first - offset).begin());

@@ -2,6 +2,7 @@
 
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "device/copies.hpp"
 #include "format/shard.hpp"
 
 #include <algorithm>
@@ -36,7 +37,8 @@ BlockPlan::BlockPlan(const ManifestBuilder& builder, std::size_t block_bytes) {
     const std::uint64_t size = item.data->size_bytes();
     const bool small = size < block_bytes / 4;
     for (std::uint64_t done = 0; done < size;) {
-      const auto part = static_cast<std::uint32_t>(std::min(size - done, block_bytes));
+      const auto part =
+          static_cast<std::uint32_t>(std::min<std::uint64_t>(size - done, block_bytes));
       std::uint64_t start = 0;
       if (small && shared_block_open) {
         start = round_up(blocks_.back().size_bytes, divide_up(element_bits(item.dtype), 8));
@@ -64,7 +66,7 @@ void BlockPlan::add_sealed(const SealedItems& file, std::size_t block_bytes) {
       if (total % block_bytes == 0) blocks_.push_back({.first_segment = segments_.size()});
       PlannedBlock& block = blocks_.back();
       const auto part = static_cast<std::uint32_t>(
-          std::min(item.data->size_bytes() - done, block_bytes - block.size_bytes));
+          std::min<std::uint64_t>(item.data->size_bytes() - done, block_bytes - block.size_bytes));
       segments_.push_back({&item, done, block.size_bytes, part});
       ++block.segment_count;
       block.size_bytes += part;
@@ -110,6 +112,7 @@ void place_file(SealedPart part, const std::vector<PlannedBlock*>& blocks,
 void BlockPlan::gather(const PlannedBlock& block, std::span<std::byte> out) const {
   const std::span parts = segments(block);
   std::size_t filled = 0;
+  device::Copies copies;
   for (std::size_t first = 0, last = 0; first < parts.size(); first = ++last) {
     while (last + 1 < parts.size() && adjoin(parts[last], parts[last + 1])) ++last;
     const Segment& start = parts[first];
@@ -118,11 +121,12 @@ void BlockPlan::gather(const PlannedBlock& block, std::span<std::byte> out) cons
     const std::span range = out.subspan(start.block_offset, filled - start.block_offset);
     const Data& data = *start.item->data;
     if (first == last) {
-      data.read(start.item_offset, range);
+      copies.read(data, start.item_offset, range);
     } else {
-      data.source()->read(data.source_offset() + start.item_offset, range);
+      copies.read(*data.source(), data.source_offset() + start.item_offset, range);
     }
   }
+  copies.wait();
 }
 
 void BlockPlan::name_contents(const PlannedBlock& block, Fault& fault) const {

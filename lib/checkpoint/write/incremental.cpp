@@ -39,7 +39,7 @@ std::multimap<BlockKey, PlannedBlock*> hash_blocks(aio::Context& context,
   std::size_t buffer_bytes = 0;
   for (const PlannedBlock* block : blocks) {
     total_bytes += block->size_bytes;
-    buffer_bytes = std::max(buffer_bytes, round_up(block->size_bytes));
+    buffer_bytes = std::max<std::uint64_t>(buffer_bytes, round_up(block->size_bytes));
   }
   std::vector<Checksum> checksums(blocks.size());
   aio::WorkerGroup group(context, "compare", total_bytes);

@@ -6,6 +6,7 @@
 #include "dscheckpoint/background.hpp"
 #include "dscheckpoint/cancellation.hpp"
 #include "dscheckpoint/copy.hpp"
+#include "dscheckpoint/cuda.hpp"
 #include "dscheckpoint/files.hpp"
 #include "dscheckpoint/group.hpp"
 #include "dscheckpoint/limits.hpp"

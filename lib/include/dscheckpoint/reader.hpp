@@ -32,6 +32,8 @@ public:
                         const std::vector<std::int64_t>& strides_bytes);
 
   [[nodiscard]] std::uint64_t size_bytes() const { return size_bytes_; }
+  [[nodiscard]] Sink* sink() const { return sink_.get(); } // null for plain memory
+  [[nodiscard]] std::uint64_t sink_offset() const { return offset_; }
   void write(std::uint64_t offset, std::span<const std::byte> bytes) const;
 
 private:

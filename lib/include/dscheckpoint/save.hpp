@@ -40,6 +40,7 @@ public:
   [[nodiscard]] const std::byte* memory() const { return memory_; } // null with a source
   [[nodiscard]] const Source* source() const { return source_.get(); }
   [[nodiscard]] std::uint64_t source_offset() const { return offset_; }
+  [[nodiscard]] Data slice(std::uint64_t offset, std::uint64_t size_bytes) const;
   void read(std::uint64_t offset, std::span<std::byte> out) const;
 
 private:
@@ -50,7 +51,8 @@ private:
 };
 
 // Says that `holders` ranks of a group give the same bytes, and which of them this rank is. They
-// share the writing, and the save fails if their bytes differ.
+// share the writing, and the save fails if their bytes differ. Unless it has `verify`, a background
+// save compares only samples of a large piece in GPU memory, and takes that piece from one rank.
 struct Replica {
   std::uint32_t index = 0;
   std::uint32_t holders = 1;

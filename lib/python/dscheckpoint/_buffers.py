@@ -32,8 +32,8 @@ class HostBytes(NamedTuple):
 
 
 def _of_tensor(tensor: Any, writable: bool) -> HostBytes:
-    torch = torch_support()
-    view = torch.target(tensor, {}) if writable else torch.source(tensor, {})
+    adapter = torch_support().TorchAdapter()
+    view = adapter.target(tensor, "", None) if writable else adapter.source(tensor)
     if isinstance(view.memory, int):
         return HostBytes(view.memory, view.size_bytes, view.owner, view.finish)
     plain = tensor.detach()

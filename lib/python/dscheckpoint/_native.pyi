@@ -41,6 +41,10 @@ class SaveOptions:
         /,
     ) -> None: ...
 
+class CudaTransfers:
+    def __init__(self, device: int, stream: int, /) -> None: ...
+    def follow(self, stream: int, /) -> None: ...
+
 class Contents:
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """Overlapped capture: which tensors may be copied late, and the check that they held still."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -48,8 +49,7 @@ def _unwrapped(optimizer: Any) -> Any:
 
 
 def _inside_step() -> bool:
-    """Whether this call has interrupted an optimizer's step, as a signal handler can. torch may
-    then be iterating over the hooks, which must not change."""
+    """Whether this call has interrupted an optimizer's step, as a signal handler can."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _STEP_WRAPPER:
@@ -58,16 +58,33 @@ def _inside_step() -> bool:
     return False
 
 
+_guarding: dict["Overlap", Callable[[], None]] = {}  # each with its fence
+
+
+def _before_step(optimizer: Any, *_: object) -> None:
+    for overlap, fence in list(_guarding.items()):
+        if overlap.is_changed_by(optimizer):
+            fence()
+
+
+@functools.cache
+def _add_hook() -> None:
+    """One hook for all optimizers, which stays: each change of the hooks recompiles a compiled
+    step. It also sees an optimizer that was not named, whose fused kernel counts no change."""
+    register = sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook
+    register(sys.modules["torch"].compiler.disable(_before_step))
+
+
 class Overlap:
     def __init__(self, encoded: Encoded, optimizers: Any) -> None:
         given = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
         unwrapped = [_unwrapped(each) for each in given]
-        # In the middle of a step no hook can be added, so everything is copied at once.
+        # In the middle of a step the hook may have run already, so everything is copied at once.
         self._optimizers = [] if _inside_step() else unwrapped
         stepped = _stepped_tensors(self._optimizers)
         self.names: list[str] = []
         self._watched: list[tuple[str, Any, int]] = []
-        self._hooks: list[Any] = []
+        self._addresses: set[int] = set()
         for name, tensor in encoded.torch_tensors:
             live, outer = stepped.get(tensor.data_ptr(), (None, None))
             # A larger tensor that starts there may also hold what the forward pass changes.
@@ -80,18 +97,20 @@ class Overlap:
             except RuntimeError:
                 continue  # an inference tensor does not count its changes
             self.names.append(name)
+            self._addresses.add(tensor.data_ptr())
 
     def guard(self, fence: Callable[[], None]) -> None:
-        for optimizer in self._optimizers:
-            self._hooks.append(optimizer.register_step_pre_hook(lambda *_: fence()))
+        if self._optimizers:
+            _add_hook()
+            _guarding[self] = fence
+
+    def is_changed_by(self, optimizer: Any) -> bool:
+        return any(optimizer is each for each in self._optimizers) or not (
+            self._addresses.isdisjoint(_stepped_tensors([optimizer]))
+        )
 
     def changed(self) -> str | None:
         return next((name for name, t, version in self._watched if t._version != version), None)
 
-    def release(self) -> bool:
-        """Removes the hooks, unless that must wait. Returns whether it did."""
-        if _inside_step():
-            return False
-        for hook in self._hooks:
-            hook.remove()
-        return True
+    def release(self) -> None:
+        _guarding.pop(self, None)

@@ -213,7 +213,7 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
     ) -> Any:
-        """Tensors come to the CPU, unless `map_location` is a device or a mapping of devices.
+        """Tensors come to the CPU, unless `map_location` says otherwise.
         A plain file is left to torch.load, and only there does `weights_only` matter."""
         source = _place(path)
         _register_classes()
@@ -227,9 +227,9 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
             if source.is_file():
                 only_weights = weights_only is not False
                 return torch.load(source, map_location or "cpu", weights_only=only_weights)
-        if map_location is None or callable(map_location):
-            map_location = "cpu"
-        return _api.load(source, map_location=map_location, io=self._options.io, opaque=False)
+        return _api.load(
+            source, map_location=map_location or "cpu", io=self._options.io, opaque=False
+        )
 
     def remove_checkpoint(self, path: PathLike) -> None:
         """Removes a link and not its target. Other files in a checkpoint's folder stay."""
@@ -244,12 +244,18 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         _follow_ups.wait()
 
 
+def _saved_device_or_cpu(storage: Any, device: str) -> Any:
+    """Lightning's own default, as a `map_location`."""
+    backend = getattr(torch, device.partition(":")[0], None)
+    return None if backend is not None and backend.is_available() else storage
+
+
 def load_from_checkpoint(cls: Any, path: PathLike, map_location: Any = None, **kwargs: Any) -> Any:
     """`cls.load_from_checkpoint(path, ...)`, which would bypass the plugin and call torch.load.
 
     `cls` is a LightningModule or a LightningDataModule. The weights are copied twice in memory.
     """
-    checkpoint = CheckpointIO().load_checkpoint(path)
+    checkpoint = CheckpointIO().load_checkpoint(path, map_location or _saved_device_or_cpu)
     checkpoint.pop("optimizer_states", None)
     stream = io.BytesIO()
     torch.save(checkpoint, stream)
@@ -258,4 +264,4 @@ def load_from_checkpoint(cls: Any, path: PathLike, map_location: Any = None, **k
     # The stream was made here from checked values, so no file chooses what it runs.
     if "weights_only" in inspect.signature(cls.load_from_checkpoint).parameters:
         kwargs["weights_only"] = False
-    return cls.load_from_checkpoint(stream, map_location=map_location, **kwargs)
+    return cls.load_from_checkpoint(stream, **kwargs)

@@ -20,6 +20,7 @@ namespace nb = nanobind;
 
 // `memory` is an address, an (address, element size, shape, strides in bytes) tuple, or a function
 // of (offset, address, size) that moves those bytes itself. Such a function is only borrowed.
+// On a GPU it is the pair of a cuda::Transfers and either of the first two.
 Data data_from(nb::handle memory, std::uint64_t size_bytes);
 // For a target it may also be [address], for memory that has never been touched; that joins
 // `fresh`.

@@ -14,7 +14,7 @@ void* address_in(nb::handle number) {
   return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(number)); // NOLINT(*-int-to-ptr)
 }
 
-// Memory that only Python code can reach, such as a GPU's.
+// Memory that only Python code can reach, such as that of a device other than CUDA's.
 class CallbackMemory final : public Source, public Sink {
 public:
   explicit CallbackMemory(nb::handle move) : move_(move) {}
@@ -53,13 +53,46 @@ private:
   std::byte* data_;
 };
 
-template <class View> View view_from(nb::handle memory, std::uint64_t size_bytes) {
-  if (nb::isinstance<nb::int_>(memory)) return View(address_in(memory), size_bytes);
+CUstream_st* stream_in(nb::handle number) { return static_cast<CUstream_st*>(address_in(number)); }
+
+template <class View, class... Layout>
+View make_view(const cuda::Transfers* gpu, void* address, const Layout&... layout) {
+  if (gpu != nullptr) {
+    if constexpr (std::is_same_v<View, Data>) {
+      return gpu->data(address, layout...);
+    } else {
+      return gpu->target(address, layout...);
+    }
+  }
+  if constexpr (sizeof...(layout) == 1) {
+    return View(address, layout...);
+  } else {
+    return View::strided(address, layout...);
+  }
+}
+
+template <class View>
+View view_from(nb::handle memory, std::uint64_t size_bytes, const cuda::Transfers* gpu = nullptr) {
+  if (nb::isinstance<nb::int_>(memory)) return make_view<View>(gpu, address_in(memory), size_bytes);
   if (!nb::isinstance<nb::tuple>(memory)) {
     return View(std::make_shared<CallbackMemory>(memory), 0, size_bytes);
   }
-  return View::strided(address_in(memory[0]), nb::cast<std::size_t>(memory[1]),
-                       nb::cast<Shape>(memory[2]), nb::cast<std::vector<std::int64_t>>(memory[3]));
+  if (nb::len(memory) == 2) {
+    return view_from<View>(memory[1], size_bytes, nb::cast<const cuda::Transfers*>(memory[0]));
+  }
+  return make_view<View>(gpu, address_in(memory[0]), nb::cast<std::size_t>(memory[1]),
+                         nb::cast<Shape>(memory[2]),
+                         nb::cast<std::vector<std::int64_t>>(memory[3]));
+}
+
+void bind_cuda(nb::module_& module) {
+  nb::class_<cuda::Transfers>(module, "CudaTransfers")
+      .def("__init__",
+           [](cuda::Transfers* self, int device, nb::handle stream) {
+             new (self) cuda::Transfers(device, stream_in(stream));
+           })
+      .def("follow",
+           [](const cuda::Transfers& self, nb::handle stream) { self.follow(stream_in(stream)); });
 }
 
 nb::tuple to_tuple(const std::vector<std::string>& values) {
@@ -197,6 +230,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false); // a forked child lets go of its parent's savers on purpose
   nanobind::register_exception_translator(python::translate);
   python::bind_options(module);
+  python::bind_cuda(module);
   python::bind_contents(module);
   python::bind_groups(module);
   python::bind_saving(module);

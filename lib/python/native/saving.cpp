@@ -2,6 +2,7 @@
 #include "python/native/binding.hpp"
 
 #include "base/failure.hpp"
+#include "format/notes.hpp"
 
 namespace dscheckpoint::python {
 namespace {

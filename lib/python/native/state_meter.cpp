@@ -3,8 +3,8 @@
 // sizes are lower bounds on the tree that _encode.py writes: it never refuses what would fit.
 #include "python/native/binding.hpp"
 
-#include "base/failure.hpp"
 #include "base/expansion.hpp"
+#include "base/failure.hpp"
 
 #include <algorithm>
 #include <array>
@@ -43,12 +43,10 @@ std::uint64_t character_count(nb::handle string) {
 
 // What json.dumps adds to a string's length by escaping characters.
 std::uint64_t escape_bytes(nb::handle string) {
-  const auto kind = PyUnicode_KIND(string.ptr());
-  const void* data = PyUnicode_DATA(string.ptr());
   const Py_ssize_t length = PyUnicode_GetLength(string.ptr());
   std::uint64_t added = 0;
   for (Py_ssize_t i = 0; i < length; ++i) {
-    const Py_UCS4 character = PyUnicode_READ(kind, data, i);
+    const Py_UCS4 character = PyUnicode_ReadChar(string.ptr(), i);
     if (character >= 0xD800 && character <= 0xDFFF) {
       return static_cast<std::uint64_t>(length); // the whole string is written in hexadecimal
     }
@@ -142,7 +140,7 @@ private:
   void walk(nb::handle value, const Place& place) {
     PyObject* object = value.ptr();
     if (PyLong_CheckExact(object)) return spend(integer_bytes(value));
-    if (PyFloat_CheckExact(object)) return spend(float_bytes(PyFloat_AS_DOUBLE(object)));
+    if (PyFloat_CheckExact(object)) return spend(float_bytes(PyFloat_AsDouble(object)));
     if (value.is_none() || PyBool_Check(object)) return spend(object == Py_False ? 5 : 4);
     if (PyUnicode_CheckExact(object)) {
       spend(character_count(value) + 2); // first, so that a huge string is not scanned
@@ -180,10 +178,12 @@ private:
   // walked, and the length is read again.
   void walk_sequence(nb::handle items, const Place& place, std::string_view frame) {
     const auto length = [&] { return static_cast<std::size_t>(Py_SIZE(items.ptr())); };
+    const auto item_at = PyList_CheckExact(items.ptr()) ? PyList_GetItem : PyTuple_GetItem;
     open(place, frame, length());
     for (std::size_t i = 0; i < length(); ++i) {
       path_[place.depth].index = i;
-      walk(nb::borrow(PySequence_Fast_ITEMS(items.ptr())[i]), place.child(digit_count(i)));
+      walk(nb::borrow(item_at(items.ptr(), static_cast<Py_ssize_t>(i))),
+           place.child(digit_count(i)));
     }
     path_[place.depth].index.reset();
   }

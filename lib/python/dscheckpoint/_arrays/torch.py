@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from .._errors import UsageError, full_name
-from .adapter import Allocation, ArrayAdapter, Node
+from . import cuda
+from .adapter import Allocation, ArrayAdapter, Node, Replica
 from .composite import Sparse, composite_codec, sparse_from_parts, sparse_parts
-from .device import DeviceSink, DeviceSource, StreamMarks, span_bytes
+from .device import DeviceSink, DeviceSource, span_bytes, synchronize
 from .dtensor import as_sharded
 from .placeholders import Placeholders
 from .sharded import Sharded, is_dtensor
@@ -91,7 +92,7 @@ def _checked_storage(tensor: Any, address: int, reach_bytes: int) -> Any:
     return storage
 
 
-def _host_view(tensor: Any, dtype: str, shape: Shape) -> View:
+def _addressed_view(tensor: Any, dtype: str, shape: Shape) -> View:
     address = tensor.data_ptr()
     size = tensor.nbytes
     if not size:
@@ -120,28 +121,71 @@ def _device_view(tensor: Any, dtype: str, shape: Shape, memory: Any) -> View:
     return View(dtype, shape, tensor.nbytes, memory, memory, identity, None, repeats)
 
 
-def source(tensor: Any, marks: StreamMarks) -> View:
-    dtype, shape = _describe(tensor)
-    if not tensor.is_cpu:
-        return _device_view(tensor, dtype, shape, DeviceSource(tensor, marks))
-    if tensor.is_conj() or tensor.is_neg():
-        _host_view(tensor, dtype, shape)  # torch would read freed storage, or copy terabytes
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-    return _host_view(tensor, dtype, shape)
+def _is_lazy(tensor: Any) -> bool:
+    """Whether its values are not those in its memory."""
+    return bool(tensor.is_conj() or tensor.is_neg())
 
 
-def target(tensor: Any, marks: StreamMarks) -> View:
-    """For a tensor that the caller gave."""
-    dtype, shape = _describe(tensor)
-    if tensor.numel() and any(
-        step == 0 and n > 1 for step, n in zip(tensor.stride(), tensor.shape, strict=True)
-    ):
-        raise UsageError("the target is broadcast, so its elements share memory")
-    if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
-        view = _host_view(tensor, dtype, shape)
-    else:
-        view = _device_view(tensor, dtype, shape, DeviceSink(tensor, marks))
-    return view._replace(finish=lambda: count_change(tensor))
+class _Devices:
+    """Makes the views of one save or load, and orders their copies after the caller's work."""
+
+    def __init__(self) -> None:
+        self._gpus = cuda.Gpus()
+        self._others: set[Any] = set()
+
+    def _on_gpu(self, gpu: int, tensor: Any, dtype: str, shape: Shape) -> View:
+        view = _addressed_view(tensor, dtype, shape)
+        return view._replace(memory=(self._gpus.transfers(gpu), view.memory))
+
+    def _by_callback(self, tensor: Any, dtype: str, shape: Shape, memory: Any) -> View:
+        view = _device_view(tensor, dtype, shape, memory)
+        self._others.add(tensor.device)
+        return view
+
+    def source(self, tensor: Any) -> View:
+        dtype, shape = _describe(tensor)
+        gpu = cuda.gpu_of(tensor)
+        if gpu is None and not tensor.is_cpu:
+            return self._by_callback(tensor, dtype, shape, DeviceSource(tensor))
+        if _is_lazy(tensor):
+            _addressed_view(tensor, dtype, shape)  # torch would read freed storage, or terabytes
+            tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+        elif gpu is not None:
+            return self._on_gpu(gpu, tensor, dtype, shape)
+        return _addressed_view(tensor, dtype, shape)
+
+    def target(self, tensor: Any) -> View:
+        dtype, shape = _describe(tensor)
+        if tensor.numel() and any(
+            step == 0 and n > 1 for step, n in zip(tensor.stride(), tensor.shape, strict=True)
+        ):
+            raise UsageError("the target is broadcast, so its elements share memory")
+        gpu = cuda.gpu_of(tensor)
+        if gpu is not None and _is_lazy(tensor):
+            return _through_host(tensor, _device_view(tensor, dtype, shape, None))
+        if gpu is not None:
+            view = self._on_gpu(gpu, tensor, dtype, shape)
+        elif tensor.is_cpu and not _is_lazy(tensor):
+            view = _addressed_view(tensor, dtype, shape)
+        else:
+            view = self._by_callback(tensor, dtype, shape, DeviceSink(tensor))
+        return view._replace(finish=lambda: count_change(tensor))
+
+    def follow_caller(self) -> None:
+        self._gpus.follow_caller()
+        for device in self._others:
+            synchronize(device)
+
+
+def _through_host(tensor: Any, view: View) -> View:
+    """The copy starts with the tensor's values, as a load that fails fills only a part of it."""
+    host = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return view._replace(memory=host.data_ptr(), owner=host, finish=lambda: _assign(tensor, host))
+
+
+def _assign(tensor: Any, values: Any) -> None:
+    with torch.no_grad():
+        tensor.copy_(values)
 
 
 def count_change(tensor: Any) -> None:
@@ -171,13 +215,13 @@ class TorchAdapter(ArrayAdapter):
 
     def __init__(self, map_location: Any = None) -> None:
         self._map_location = map_location
-        self._marks: StreamMarks = {}
+        self._views = _Devices()
         self._placeholders = Placeholders()
         self._devices: dict[str, Any] = {}
         self._variants: dict[object, Any] = {}
 
     def source(self, array: Any) -> View:
-        return source(array, self._marks)
+        return self._views.source(array)
 
     def stored_dtype(self, dtype: Any) -> str:
         return stored_dtype(dtype)
@@ -187,6 +231,18 @@ class TorchAdapter(ArrayAdapter):
 
     def pieces(self, array: Any) -> Sharded | None:
         return as_sharded(array) if type(array) is not Tensor and is_dtensor(array) else None
+
+    def holders(self, array: Any, pieces: Sharded, replica: Replica, size: int) -> Replica:
+        if replica is not None:
+            # Ranks outside a smaller mesh may hold the same pieces.
+            is_alone = pieces.replica == (0, 1) and array.device_mesh.size() >= size
+            return None if is_alone else pieces.replica
+        if sum(local.numel() for _, local in pieces.pieces) != array.numel():
+            raise UsageError(
+                "this rank holds only a part of that DTensor; save on every rank with "
+                "group=dscheckpoint.Group(), and outside any PerRank"
+            )
+        return None
 
     def attributes(self, array: Any) -> dict[str, Any]:
         own = array.__dict__
@@ -220,9 +276,8 @@ class TorchAdapter(ArrayAdapter):
         tensor = torch.empty(shape, dtype=dtype, device=self._devices[saved_on])
         size = tensor.nbytes
         if not tensor.is_cpu:
-            self._marks.pop(tensor.device, None)  # the allocator may hand out memory still in use
-            sink = None if tensor.is_meta else DeviceSink(tensor, self._marks)
-            return Allocation(tensor, sink, size)
+            memory = None if tensor.is_meta else self._views.target(tensor).memory
+            return Allocation(tensor, memory, size)
         address = tensor.data_ptr()
         return Allocation(tensor, [address] if size >= _LARGE_BYTES else address, size)
 
@@ -238,7 +293,7 @@ class TorchAdapter(ArrayAdapter):
         return self._variants.setdefault(key, array)
 
     def target(self, array: Any, stored: str, recorded: Any) -> View:
-        view = target(array, self._marks)
+        view = self._views.target(array)
         if not view.size_bytes:
             self._placeholders.check(array)
         return view
@@ -247,8 +302,10 @@ class TorchAdapter(ArrayAdapter):
         return stored_dtype(dtype)
 
     def assign(self, array: Any, values: Any) -> None:
-        with torch.no_grad():
-            array.copy_(values)
+        _assign(array, values)
+
+    def follow_caller(self) -> None:
+        self._views.follow_caller()
 
     def note_filled(self, array: Any) -> None:
         count_change(array)

@@ -1,0 +1,44 @@
+// Saving from and loading to the memory of an NVIDIA GPU. The driver is loaded on first use, so a
+// program needs neither CUDA's headers nor its libraries.
+#pragma once
+
+#include "dscheckpoint/reader.hpp"
+#include "dscheckpoint/save.hpp"
+
+struct CUstream_st; // what cudaStream_t and CUstream point to
+
+namespace dscheckpoint {
+namespace device {
+class Stream;
+} // namespace device
+
+namespace cuda {
+
+// Makes the Data and Targets of one save or load, for memory on one device. Their bytes move on a
+// stream of their own, in the device's primary context, which is the one that the CUDA runtime
+// uses. The memory is borrowed as host memory is, and a load has filled it when it returns.
+// A failure of the driver is an ErrorKind::io. It cannot be used in a forked child.
+class Transfers {
+public:
+  // The copies wait for the work that has been queued on `stream`; null is the default stream.
+  Transfers(int device, CUstream_st* stream);
+
+  // They also wait for what this stream holds now. Call it before the save or load begins.
+  void follow(CUstream_st* stream) const;
+
+  [[nodiscard]] Data data(const void* memory, std::uint64_t size_bytes) const;
+  [[nodiscard]] Target target(void* memory, std::uint64_t size_bytes) const;
+
+  // As Data::strided and Target::strided, but no stride may be negative. A view that is not
+  // contiguous takes host memory of its size while it is being moved.
+  [[nodiscard]] Data data(const void* first, std::size_t element_bytes, const Shape& shape,
+                          const std::vector<std::int64_t>& strides_bytes) const;
+  [[nodiscard]] Target target(void* first, std::size_t element_bytes, const Shape& shape,
+                              const std::vector<std::int64_t>& strides_bytes) const;
+
+private:
+  std::shared_ptr<device::Stream> stream_;
+};
+
+} // namespace cuda
+} // namespace dscheckpoint
