@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 
-collect_ignore = ["browser", "buckets", "filesystems"]  # they need their own stages in run.sh
+collect_ignore = ["browser", "buckets", "filesystems", "jax_arrays"]  # see their stages in run.sh
 
 
 def pytest_configure(config):

@@ -4,7 +4,19 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from . import adapters, auditing, buckets, foreign, loaders, parity, ranks, storage, suites, trainer
+from . import (
+    adapters,
+    auditing,
+    buckets,
+    foreign,
+    loaders,
+    orbax,
+    parity,
+    ranks,
+    storage,
+    suites,
+    trainer,
+)
 from .suites import OURS
 
 SUITES = {
@@ -20,6 +32,7 @@ SUITES = {
         adapters,
         trainer,
         buckets,
+        orbax,  # last, since JAX's threads would not survive the forks of the others
     )
     for name, suite in module.SUITES.items()
 }

@@ -5,9 +5,10 @@ import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from . import _native
+from ._arrays.libraries import Framework
 from ._background import PendingSave, Queue, fence_all
 from ._completion import OnDone, Stopwatch, in_callback, logger
 from ._errors import warn
@@ -195,7 +196,7 @@ def load(
     cast: bool = False,
     rename: Rename | None = None,
     slices: Slices | None = None,
-    framework: Literal["torch", "numpy"] | None = None,
+    framework: Framework | None = None,
     group: Group | None = None,
     io: IoOptions | None = None,
     opaque: bool = True,
@@ -206,6 +207,7 @@ def load(
     a class that is not known comes as an Opaque, with a warning, or with `opaque=False` is refused.
 
     `into` is a tree of existing tensors, which are filled and take their places in the result.
+    A JAX pytree there stays as it is, and the result has its classes and shardings.
     `only` holds globs over dotted names, and `slices` maps a tensor's name to a part of it; both
     read just the blocks they need. `map_location` is a device, or maps saved devices to others.
     `group` says which of a PerRank's values is this rank's, and lets the ranks on one machine share

@@ -5,6 +5,7 @@ A signal handler may call in between any two lines here, and during any call tha
 
 import atexit
 import contextlib
+import functools
 import logging
 import multiprocessing
 import multiprocessing.util
@@ -19,6 +20,7 @@ from . import _native
 from ._completion import OnDone, Stopwatch, Watcher, in_callback, logger, with_warnings_shown
 from ._errors import Error, UsageError
 from ._group import Ranks
+from ._jax_store import jax_client
 from ._overlap import Overlap
 from ._results import SaveResult
 from ._state.encode import Encoded
@@ -53,7 +55,7 @@ class PendingSave:
         """Returns when the tensors may change. Only an overlapped save needs it, and the
         optimizer's next step calls it. A tensor that has changed already fails the save."""
         overlap = self._overlap
-        if overlap is None or self._encoded is None or self._process != os.getpid():
+        if overlap is None or self._process != os.getpid():
             return
         changed = overlap.changed()
         if changed is None:
@@ -64,7 +66,8 @@ class PendingSave:
                 f"tensor {changed!r} was changed before the overlapped capture's fence; call "
                 "fence() before such a change, or save without overlap"
             )
-        self._encoded = None
+        overlap.release()
+        self._encoded = self._overlap = None
 
     def done(self) -> bool:
         """Whether wait() would return or raise at once."""
@@ -80,7 +83,7 @@ class PendingSave:
 
     def _outcome(self) -> SaveResult:
         if self._result is None:
-            self._release()
+            self.fence()
             self._result = with_warnings_shown(self._stopwatch.result(self._native.wait()))
         return self._result
 
@@ -88,12 +91,6 @@ class PendingSave:
         if self._watcher and not in_callback():
             self._watcher.join()
             self._watcher.raise_failure()
-
-    def _release(self) -> None:
-        self.fence()
-        overlap = self._overlap
-        if overlap and overlap.release():
-            self._overlap = None
 
 
 class Queue:
@@ -189,7 +186,7 @@ class Queue:
         with self.lock:
             known = list(self._pending)
             for pending in known:
-                pending._release()
+                pending.fence()
             # A save that ends after the check may have a failure that it has not reported.
             finished = [pending for pending in known if wait or pending.done()]
             try:
@@ -266,9 +263,17 @@ def fence_all() -> None:
             pending.fence()
 
 
+@functools.cache
+def _finish_before_jax() -> None:
+    """JAX closes its store at exit, and the handler that was registered last runs first."""
+    atexit.register(_finish_interpreter)
+
+
 def _watch(queue: Queue) -> None:
     global _exit_hooked
     _active.add(queue)
+    if jax_client():
+        _finish_before_jax()
     if not _exit_hooked and multiprocessing.parent_process() is not None:
         # A multiprocessing worker may end without running atexit handlers. This goes after its
         # own finalizers, which flush its queues.

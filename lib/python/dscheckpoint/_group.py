@@ -3,14 +3,16 @@
 import contextlib
 import datetime
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, SupportsIndex, TypeVar
 
 from . import _native
 from ._errors import Error, UsageError
+from ._jax_store import JaxStore, jax_client
 from ._options import PathLike, whole
-from ._torch_store import TorchStore, find_process_group, is_destroyed
+from ._torch_store import TorchStore, find_process_group, has_process_group, is_destroyed
 
 _Result = TypeVar("_Result")
 
@@ -22,7 +24,7 @@ class Ranks:
     size = 1
     _native: Any = None
 
-    def _current_store(self) -> TorchStore | None:
+    def _current_store(self) -> TorchStore | JaxStore | None:
         """Where the next call meets; None for the checkpoint's folder. Ask before each call."""
         return None
 
@@ -51,8 +53,9 @@ class Group(Ranks):
 
     `Group()` stands for torch.distributed's default process group, or for the one given. Every rank
     must make it. The ranks talk through that group's key-value store, and never run a collective.
+    Without a process group it stands for the processes of jax.distributed, in the same way.
 
-    Without torch, give `rank`, `size` and `job`: a text that is the same on all ranks and that no
+    With neither, give `rank`, `size` and `job`: a text that is the same on all ranks and that no
     other group or earlier launch has used. They then talk through the checkpoint's folder.
 
     A rank that has not come, or has given no sign of life, for `timeout` seconds is named in an
@@ -69,8 +72,13 @@ class Group(Ranks):
         job: str | None = None,
     ) -> None:
         self.timeout = _seconds(timeout)
-        self._store: TorchStore | None = None
-        if rank is None and size is None and job is None:
+        self._store: TorchStore | JaxStore | None = None
+        is_found = rank is None and size is None and job is None
+        if is_found and process_group is None and jax_client() and not has_process_group():
+            rank, size = sys.modules["jax"].process_index(), sys.modules["jax"].process_count()
+            self._store = JaxStore()
+            job = self._store.agree_on_job(rank, self.timeout)
+        elif is_found:
             process_group = find_process_group(process_group)
             rank, size = process_group.rank(), process_group.size()
             self._store = TorchStore(process_group)
@@ -86,6 +94,7 @@ class Group(Ranks):
         )
         if self._store:
             self._native.set_store(self._store)
+        if isinstance(self._store, TorchStore):
             # Holding the store would keep its server's port from the next process group.
             own = weakref.ref(self)
 
@@ -99,8 +108,11 @@ class Group(Ranks):
         self._store = None
         self._native.set_store(None)
 
-    def _current_store(self) -> TorchStore | None:
-        if self._store and is_destroyed(self._process_group()):
+    def _current_store(self) -> TorchStore | JaxStore | None:
+        store = self._store
+        if store and (
+            store.is_gone() if isinstance(store, JaxStore) else is_destroyed(self._process_group())
+        ):
             self._drop_store()
         return self._store
 

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any, Literal, SupportsFloat, SupportsIndex
 
 from . import _native
+from ._arrays.libraries import Framework
 from ._background import MirroredQueue, PendingSave, Queue, fence_all
 from ._completion import OnDone, Stopwatch, logger
 from ._errors import DamagedError, Error, IncompleteError, Preempted, UsageError
@@ -194,7 +195,7 @@ class Manager:
         only: str | Iterable[str] | None = None,
         map_location: Any = None,
         *,
-        framework: Literal["torch", "numpy"] | None = None,
+        framework: Framework | None = None,
     ) -> tuple[int, Any] | None:
         """Returns (step, state) of the latest save that loads, or None if there never was one.
 

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from . import _native
 from ._api import open_reader
+from ._arrays.libraries import Framework
 from ._background import fence_all
 from ._errors import UsageError
 from ._group import Group
@@ -99,7 +100,7 @@ class Reader:
         cast: bool = False,
         rename: Rename | None = None,
         slices: Slices | None = None,
-        framework: Literal["torch", "numpy"] | None = None,
+        framework: Framework | None = None,
         group: Group | None = None,
     ) -> Any:
         """As dscheckpoint.load()."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +13,23 @@ _MISSING = b"\xff no such key"
 _CHUNK_BYTES = 4 << 20  # TCPStore takes no more than 8 MiB at a time
 
 
+def has_process_group() -> bool:
+    module = sys.modules.get("torch.distributed")
+    return bool(module and module.is_available() and module.is_initialized())
+
+
 def find_process_group(given: Any) -> Any:
     try:
         import torch.distributed as distributed
     except ModuleNotFoundError:
-        raise UsageError("torch is not installed; give the Group its rank, size and job") from None
+        raise UsageError(
+            "call jax.distributed.initialize() first, or give the Group its rank, size and job"
+        ) from None
     if not distributed.is_available() or not distributed.is_initialized():
-        raise UsageError("call init_process_group() first, or give the Group rank, size and job")
+        raise UsageError(
+            "call init_process_group() first, or jax.distributed.initialize(), or give the Group "
+            "rank, size and job"
+        )
     chosen = distributed.group.WORLD if given is None else given
     if not isinstance(chosen, distributed.ProcessGroup):
         raise UsageError(f"{given!r} is not a process group that this rank belongs to")

@@ -127,7 +127,7 @@ class _FolderVotes(Votes):
 class _StoreVotes(Votes):
     """Each round is a key, and an entry a line in it. A store that has gone ended with the job."""
 
-    place = "torch's store"
+    place = "the group's store"
 
     def _ask(self, method: str, round_: int, *value: bytes) -> bytes | None:
         with contextlib.suppress(RuntimeError):
@@ -155,6 +155,6 @@ def votes_of(group: Group, root: Path | str) -> Votes:
         return _StoreVotes(group)
     if isinstance(root, str):
         raise UsageError(
-            "in a bucket, a group that is not torch.distributed's can save by every_steps only"
+            "in a bucket, a group that is not torch's or JAX's can save by every_steps only"
         )
     return _FolderVotes(group, root)

@@ -8,6 +8,14 @@ from .sharded import Sharded
 from .tensors import Shape, View
 
 Node = Mapping[str, Any]
+Replica = tuple[int, int] | None  # as in Sharded
+
+
+class Later:
+    """A value that can be built only when its tensors have been read."""
+
+    def __init__(self, build: Callable[[], Any]) -> None:
+        self.build = build
 
 
 class Allocation(NamedTuple):
@@ -29,6 +37,11 @@ class ArrayAdapter(abc.ABC):
     tag: str  # of its nodes in the state tree
     can_overlap = False  # whether an optimizer may own its arrays; see _overlap.py
 
+    def follow_caller(self) -> None:
+        """Just before the copies begin: makes them wait for the work queued on devices so far.
+        That includes work on memory that an allocator has since handed out again."""
+        return None
+
     # To save.
 
     @abc.abstractmethod
@@ -46,6 +59,10 @@ class ArrayAdapter(abc.ABC):
     def pieces(self, array: Any) -> Sharded | None:
         """This rank's part of an array that is spread over ranks; None for any other."""
         return None
+
+    def holders(self, array: Any, pieces: Sharded, replica: Replica, size: int) -> Replica:
+        """Which of the `size` ranks give those pieces. `replica` is that of a plain value there."""
+        return replica
 
     def recorded_dtype(self, array: Any) -> Any:
         return None
@@ -68,7 +85,7 @@ class ArrayAdapter(abc.ABC):
     def allocate(self, stored: str, shape: Shape, node: Node, recorded: Any) -> Allocation: ...
 
     def finish(self, array: Any, node: Node) -> Any:
-        """The value of a node. Tied nodes come with the same allocated array."""
+        """The value of a node, or a Later. Tied nodes come with the same allocated array."""
         return array
 
     @abc.abstractmethod

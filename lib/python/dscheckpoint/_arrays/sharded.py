@@ -39,7 +39,7 @@ class Sharded:
     ) -> None:
         self.shape = _wholes("the shape", shape)
         self.pieces = [(_wholes("offsets", offsets), local) for offsets, local in pieces]
-        self.replica = None if replica is None else _wholes("replica", replica)
+        self.replica: Any = None if replica is None else _wholes("replica", replica)
         if self.replica is not None and not (
             len(self.replica) == 2 and self.replica[0] < self.replica[1] < 2**32
         ):

@@ -40,3 +40,13 @@ def repeated(size_bytes: int, span_bytes: int) -> int | None:
 def is_torch_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_jax_array(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+
+
+def is_jax_template(value: object) -> bool:
+    """JAX's arrays cannot change, so in `into` they only say what to make."""
+    abstract = getattr(sys.modules.get("jax"), "ShapeDtypeStruct", ())
+    return is_jax_array(value) or isinstance(value, abstract)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .._errors import UsageError, full_name, warn
-from . import registry
+from . import pytrees, registry
 from .records import Attributes
 from .registry import Registration
 
@@ -51,13 +51,15 @@ def _record_registration(node: Mapping[str, Any]) -> Registration:
     return Registration(name, vars, decode)
 
 
-def _classes_in(value: Any, seen: set[int]) -> Iterator[type]:
+def _classes_in(value: Any, seen: dict[int, object]) -> Iterator[type]:
     if id(value) in seen:
         return
-    seen.add(id(value))
+    seen[id(value)] = value  # a pytree may make its children anew, and their ids would recur
     yield value if isinstance(value, type) else type(value)
     parts: Any = ()
-    if isinstance(value, Mapping):
+    if (pytree := pytrees.opened(value)) is not None:
+        parts = pytree.children.values()
+    elif isinstance(value, Mapping):
         parts = (*value, *value.values())
     elif isinstance(value, list | tuple | set | frozenset):
         parts = value
@@ -78,7 +80,7 @@ class Classes:
     def _offered(self) -> dict[str, type]:
         """By full name. Those of `into` also go by their last names, as a script's module is
         __main__ only while it is the one that runs."""
-        given = [cls for cls in _classes_in(self._into, set()) if registry.describes_itself(cls)]
+        given = [cls for cls in _classes_in(self._into, {}) if registry.describes_itself(cls)]
         safe = []
         if (torch := sys.modules.get("torch")) is not None:
             safe = [

@@ -16,13 +16,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .._arrays import numpy as _numpy
-from .._arrays.libraries import Adapters
+from .._arrays.adapter import Later
+from .._arrays.libraries import Adapters, jax_support
 from .._arrays.sharded import PerRank
-from .._arrays.tensors import is_torch_tensor
+from .._arrays.tensors import is_jax_template, is_torch_tensor
 from .._errors import DamagedError, UsageError, warn
 from .._group import Group, checked_group
 from .._opening import Source
 from .._results import LoadResult
+from . import pytrees
 from .classes import Classes
 from .encode import PlacedError
 from .fill import Filler, Slices, children, holds_tensor, is_tensor
@@ -53,18 +55,13 @@ _ATOMS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-class _Later:
-    def __init__(self, build: Callable[[], Any]) -> None:
-        self.build = build
-
-
 def _now(value: Any) -> Any:
-    return value.build() if type(value) is _Later else value
+    return value.build() if type(value) is Later else value
 
 
 def _assemble(make: Callable[[list[Any]], Any], parts: list[Any]) -> Any:
-    if any(type(part) is _Later for part in parts):
-        return _Later(lambda: make([_now(part) for part in parts]))
+    if any(type(part) is Later for part in parts):
+        return Later(lambda: make([_now(part) for part in parts]))
     return make(parts)
 
 
@@ -105,12 +102,25 @@ def _has(into: Any, key: Any) -> bool:
     return isinstance(into, Mapping) and key in into
 
 
+def _is_plain_named_tuple(node: Any, tag: str) -> bool:
+    return tag == "object" and node.get("kind") == "namedtuple" and "attributes" not in node
+
+
+def _template_of(node: Any, tag: str, into: Any) -> pytrees.Opened | None:
+    """`into`, if it is a container of its own class that the node's children are to go into."""
+    if tag not in _MAPPINGS and not _is_plain_named_tuple(node, tag):
+        return None
+    if pytrees.is_named_tuple(into) and holds_tensor(into):
+        return pytrees.opened_tuple(into)
+    return pytrees.opened(into)
+
+
 def _with_attributes(value: Any, attributes: Attributes) -> Any:
     vars(value).update(attributes.values)
     return value
 
 
-def _assigned(target: Any, value: _Later, parts: Any) -> _Later:
+def _assigned(target: Any, value: Later, parts: Any) -> Later:
     """A tensor that is made of others is built anew, and then copied into its target."""
     if not is_torch_tensor(target):
         raise UsageError(f"it is a tensor, but into has a {type(target).__name__} there")
@@ -130,7 +140,7 @@ def _assigned(target: Any, value: _Later, parts: Any) -> _Later:
         Adapters().of_array(target).assign(target, built)
         return target
 
-    return _Later(assign)
+    return Later(assign)
 
 
 class _Decoder:
@@ -188,6 +198,8 @@ class _Decoder:
             return self._per_rank(node, name, into, chosen)
         if type(into) is PerRank and chosen:
             raise UsageError("into has a PerRank there, but it was not saved as one")
+        if into is not None and (pytree := _template_of(node, tag, into)) is not None:
+            return self._pytree(node[tag] if tag == "object" else node, name, pytree, chosen)
         if tag in _MAPPINGS:
             return self._mapping(node, tag, name, into, chosen)
         if type(node) is list or tag == "tuple":
@@ -202,18 +214,36 @@ class _Decoder:
         if self._matcher is not None and (tag in _TENSOR_TAGS or is_composite):
             into = self._matcher.take(name)
         if tag in _TENSOR_TAGS:
-            return self._tensor(node, tag, name, into)
+            value = self._tensor(node, tag, name, into)
+            if self._matcher is not None:
+                self._matcher.values[name] = value
+            return value
+        if self._matcher and self._matcher.has_templates and _is_plain_named_tuple(node, tag):
+            return self._value(node[tag], name, None, True)
         if tag == "object":
             registration = self._classes.registration(node)
             plain, attributes = self._whole(node[tag], name), self._attributes(node, name)
-            value = _Later(lambda: registration.rebuild(_now(plain), _now(attributes)))
+            value = Later(lambda: registration.rebuild(_now(plain), _now(attributes)))
             if is_composite and into is not None:
                 return _assigned(into, value, node[tag])
         else:
             value = self._leaf(node, tag) if tag else node
+        if is_jax_template(into):
+            template = jax_support().Template(into, {})
+            template.set_scalar(value)
+            return Later(template.place)
         if into is not None and holds_tensor(into):
             raise UsageError("into has a tensor there, and the checkpoint has none to fill it with")
         return value
+
+    def _pytree(self, node: Any, name: str, pytree: pytrees.Opened, chosen: bool) -> Any:
+        for key in self._keys(_items(node[_tag(node)])[::2]):
+            if key not in pytree.children and self._wanted(name, key, chosen):
+                raise UsageError(f"into lacks {key!r}; leave it out with only=")
+        values = self._value(node, name, pytree.children, chosen)
+        if values is _LEFT_OUT:
+            return values
+        return _assemble(lambda parts: pytree.rebuilt(parts[0]), [values])
 
     def _whole(self, node: Any, name: str) -> Any:
         """A part of another value. It is read even for an outline, and never filled in place."""
@@ -273,12 +303,15 @@ class _Decoder:
         if self._outline:
             return self._filler.describe(node[tag], tag == "array")
         dtype = _numpy.restore_dtype(self._plain(node["dtype"])) if "dtype" in node else None
-        if into is None:
+        if is_jax_template(into):
+            return self._filler.make_like(node[tag], into, node)
+        # A template's step count is a Python number until a compiled step makes it an array.
+        if into is None or ("jax" in node and type(into) in (bool, int, float)):
             tensor = self._filler.new(tag, node, dtype)
-            if "attributes" not in node or not hasattr(tensor, "__dict__"):
+            if "attributes" not in node or not is_torch_tensor(tensor):
                 return tensor
             attributes = self._attributes(node, name)
-            return _Later(lambda: _with_attributes(tensor, _now(attributes)))
+            return Later(lambda: _with_attributes(tensor, _now(attributes)))
         if not is_tensor(into):
             raise UsageError(f"it is a tensor, but into has a {type(into).__name__} there")
         return self._filler.fill(node[tag], into, dtype)
@@ -290,7 +323,7 @@ class _Decoder:
         if tag in ("set", "frozenset"):
             return (set if tag == "set" else frozenset)(self._plain(item) for item in content)
         if tag == "blob":
-            return _Later(self._filler.new(tag, node).tobytes)
+            return Later(self._filler.new(tag, node).tobytes)
         if tag == "numpy_dtype":
             return _numpy.restore_dtype(self._plain(content))
         if tag == "numpy_scalar":
@@ -419,13 +452,14 @@ def read_state(
     cast: bool = False,
     rename: Rename | None = None,
 ) -> Any:
-    if framework not in (None, "torch", "numpy"):
-        raise UsageError(f"framework is {framework!r}, and must be 'torch' or 'numpy'")
+    if framework not in (None, "torch", "jax", "numpy"):
+        raise UsageError(f"framework is {framework!r}, and must be 'torch', 'jax' or 'numpy'")
     if (
         into is not None
         and not isinstance(into, Mapping | list | tuple | PerRank)
         and not is_tensor(into)
         and not dataclasses.is_dataclass(into)
+        and pytrees.opened(into) is None
     ):
         raise UsageError(f"into is a {type(into).__name__}; give tensors, as from state_dict()")
     if into is None and (cast or rename is not None or not strict):
@@ -452,6 +486,7 @@ def read_state(
     if matcher and (mismatch := matcher.conclude(selection.covers if selection else bool, strict)):
         warn(mismatch)
     filler.read()
+    state = matcher.filled(into) if matcher and matcher.has_templates else _now(state)
     if matcher is None or strict:
-        return _now(state)
-    return LoadResult(_now(state), matcher.missing, matcher.unexpected)
+        return state
+    return LoadResult(state, matcher.missing, matcher.unexpected)

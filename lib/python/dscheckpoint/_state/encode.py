@@ -20,6 +20,7 @@ from .._arrays.sharded import Held, PerRank, Sharded, box_of, stored_shape
 from .._arrays.tensors import View
 from .._errors import UsageError, full_name, warn
 from .._group import ALONE, Ranks
+from . import pytrees as _pytrees
 from . import registry as _registry
 from .files import File, describe
 from .limits import MAX_DEPTH, MOST_INLINE_BYTES, Meter
@@ -102,6 +103,7 @@ class Encoded:
             del self._meter, self._instances  # a background save must not keep the state alive
         for message in self._warnings.values():
             warn(message)
+        self._adapters.follow_caller()
         text = json.dumps({"python": tree}, separators=(",", ":"), check_circular=False)
         self.contents = _native.Contents(self._tensors, self._aliases, text, labels, described)
 
@@ -187,6 +189,8 @@ class Encoded:
         return self._other(value, name, depth)
 
     def _other(self, value: Any, name: str, depth: int) -> Any:
+        if (pytree := _pytrees.opened(value)) is not None:
+            return self._mapping(pytree.children, name, depth)
         is_numpy_array = type(value) is np.ndarray or type(value) is np.memmap
         registration = None if is_numpy_array else _registry.for_class(type(value))
         if registration is not None and (self._takes_records or not registration.is_implied):
@@ -340,7 +344,8 @@ class Encoded:
             return self._other(composite, name, depth)
         shared = self._replica is not None
         if (pieces := adapter.pieces(array)) is not None:
-            return self._spread(array, pieces, name) | adapter.traits(array, shared)
+            pieces.replica = adapter.holders(array, pieces, self._replica, self._size)
+            return self._sharded(pieces, name) | adapter.traits(array, shared)
         recorded = adapter.recorded_dtype(array)
         dtype = None if recorded is None else self._dtype(recorded)
         count = len(self._tensors)
@@ -384,19 +389,6 @@ class Encoded:
         node = self._value(value.value, child_name(name, f"rank{self._rank}"), depth + 1)
         self._replica, self._in_per_rank = outside, False
         return {"per_rank": {"union": {str(self._rank): node}}, "size": self._size}
-
-    def _spread(self, tensor: Any, sharded: Sharded, name: str) -> Any:
-        """An array that its library has spread over ranks, such as a DTensor."""
-        if self._replica is None:
-            if sum(local.numel() for _, local in sharded.pieces) != tensor.numel():
-                raise UsageError(
-                    "this rank holds only a part of that DTensor; save on every rank with "
-                    "group=dscheckpoint.Group(), and outside any PerRank"
-                )
-            sharded.replica = None
-        elif sharded.replica == (0, 1) and tensor.device_mesh.size() >= self._size:
-            sharded.replica = None  # ranks outside a smaller mesh may hold the same pieces
-        return self._sharded(sharded, name)
 
     def _sharded(self, sharded: Sharded, wanted: str) -> Any:
         if sharded.dtype is None:

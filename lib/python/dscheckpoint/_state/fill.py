@@ -1,18 +1,20 @@
 """Where each loaded tensor goes: a new tensor, or one of the caller's. Nothing is read until every
 tensor has been placed and checked."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .. import _native
-from .._arrays.adapter import ArrayAdapter, Node
-from .._arrays.libraries import Adapters, is_array
+from .._arrays.adapter import ArrayAdapter, Later, Node
+from .._arrays.libraries import Adapters, is_array, jax_support
 from .._arrays.sharded import Box, PerRank, Sharded, box_of, stored_shape
-from .._arrays.tensors import Shape, View
+from .._arrays.tensors import Shape, View, is_jax_template
 from .._errors import Error, UsageError
 from .._opening import Source
 from .._progress import showing
 from .._results import StoredTensor
+from . import pytrees
 
 Slices = Mapping[str, slice | tuple[slice, ...]]
 
@@ -26,7 +28,9 @@ def is_tensor(value: object) -> bool:
 
 
 def children(container: object) -> Iterator[tuple[Any, Any]]:
-    if isinstance(container, Mapping):
+    if (pytree := pytrees.opened(container)) is not None:
+        yield from pytree.children.items()
+    elif isinstance(container, Mapping):
         yield from container.items()
     elif isinstance(container, list | tuple):
         yield from enumerate(container)
@@ -88,6 +92,7 @@ class Filler:
         self._made: dict[object, Any] = {}
         self._filled: dict[object, tuple[str, Box | None]] = {}
         self._owners: list[object] = []
+        self._changes_targets = False  # of the caller's
 
     def _stored(self, name: str) -> tuple[str, Shape, str]:
         found = self._reader.find(name)
@@ -111,10 +116,9 @@ class Filler:
     def new(self, tag: str, node: Node, recorded_dtype: Any = None) -> Any:
         """A new array for a node, which holds the tensor's name under `tag`."""
         name = node[tag]
-        wants_numpy = self._framework == "numpy"
-        adapter = self._adapters.of_library("numpy") if wants_numpy else self._adapters.of_tag(tag)
+        adapter = self._adapters.of_node(tag, node, self._framework)
         dtype, shape, holder, box = self._locate(name)
-        key = (holder, box, adapter.tag, recorded_dtype)
+        key = (holder, box, adapter, recorded_dtype)
         array = self._made.get(key)
         if array is None:
             array, memory, size, finish = adapter.allocate(dtype, shape, node, recorded_dtype)
@@ -136,7 +140,19 @@ class Filler:
                 + ("; cast=True converts it" if could_cast else "")
             )
 
+    def make_like(self, name: str, template: Any, node: Node) -> Later:
+        """A new JAX array with the template's dtype and sharding."""
+        staged = jax_support().Template(template, node)
+        self._fill(name, staged.host, None)
+        return Later(functools.cache(staged.place))
+
     def fill(self, name: str, target: Any, recorded_dtype: Any = None) -> Any:
+        if is_jax_template(target):
+            self._adapters.of_array(target).target(target, "", None)  # which refuses
+        self._changes_targets = True
+        return self._fill(name, target, recorded_dtype)
+
+    def _fill(self, name: str, target: Any, recorded_dtype: Any) -> Any:
         dtype, shape, holder, box = self._locate(name)
         if type(target) is Sharded:
             adapter, sharded = self._adapters.of_dtype(target.dtype), target
@@ -197,8 +213,9 @@ class Filler:
     def read(self) -> None:
         if self._slices:
             raise UsageError(f"slices names {next(iter(self._slices))!r}, which is not loaded")
-        if self._filled and isinstance(self._reader, _native.ForeignReader):
+        if self._changes_targets and isinstance(self._reader, _native.ForeignReader):
             self._reader.check()
+        self._adapters.follow_caller()
         try:
             with showing():
                 self._reader.read(self._requests)
@@ -207,7 +224,7 @@ class Filler:
             self._finishers.clear()  # it was refused before any target was touched
             raise
         except Error as error:
-            if not self._filled:
+            if not self._changes_targets:
                 raise
             raise type(error)(f"{error}. The target is partly filled", error.faults) from None
         finally:

@@ -11,6 +11,7 @@ from .._arrays.libraries import can_save
 from .._arrays.placeholders import WithPlaceholders
 from .._arrays.sharded import Held, PerRank, Sharded
 from .._arrays.tensors import View, check_expansion
+from . import pytrees as _pytrees
 from . import registry as _registry
 
 MAX_DEPTH = 64
@@ -61,6 +62,8 @@ class Meter:
         if kind is OrderedDict or kind is Counter:
             has_metadata = hasattr(value, "_metadata")
             return 0, {**value, "_metadata": value._metadata} if has_metadata else dict(value)
+        if (pytree := _pytrees.opened(value)) is not None:
+            return 0, pytree.children
         if (registration := _registry.for_class(kind)) is not None:
             own_bytes = len('{"object":,"class":""}') + len(registration.name)
             return own_bytes, self.encoded(registration, value)

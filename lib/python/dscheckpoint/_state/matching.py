@@ -4,9 +4,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from .._arrays.adapter import Later
 from .._arrays.sharded import PerRank
+from .._arrays.tensors import is_jax_template
 from .._errors import UsageError
-from .fill import children, is_tensor
+from . import pytrees
+from .fill import children, holds_tensor, is_tensor
 from .text import child_name
 
 # Replacements for parts of a saved name, or a function from that name to one of `into`.
@@ -52,14 +55,45 @@ def _brief(names: list[str]) -> str:
     return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
+def _holds_template(value: object) -> bool:
+    return is_jax_template(value) or any(_holds_template(child) for _, child in children(value))
+
+
 class Matcher:
     def __init__(self, into: Any, rename: Rename | None) -> None:
         self._rename = _renamer(rename)
+        # Then nothing is filled in place, so the result must have the form of `into`.
+        self.has_templates = _holds_template(into)
+        self.values: dict[str, Any] = {}  # of the saved tensors, by their saved names
         self._stems: set[str] = set()  # of the containers in `into` that have tensors
         self._targets = dict(self._flatten(into, "", ""))
         self._filled: dict[str, str] = {}  # the saved name for each target
         self.missing: list[str] = []
         self.unexpected: list[str] = []
+
+    def _children(self, value: Any) -> Iterable[tuple[Any, Any]]:
+        if self.has_templates and pytrees.is_named_tuple(value):
+            return pytrees.opened_tuple(value).children.items()
+        return children(value)
+
+    def filled(self, into: Any, name: str = "") -> Any:
+        """`into` with the loaded values in place of its tensors."""
+        if is_tensor(into):
+            value = self.values[self._filled[name]] if name in self._filled else into
+            return value.build() if type(value) is Later else value
+        if type(into) is PerRank:
+            return PerRank(self.filled(into.value, name)) if into.has_value else into
+        if not holds_tensor(into):
+            return into
+        parts = {
+            key: self.filled(each, child_name(name, key)) for key, each in self._children(into)
+        }
+        pytree = (
+            pytrees.opened_tuple(into) if pytrees.is_named_tuple(into) else pytrees.opened(into)
+        )
+        if pytree is not None:
+            return pytree.rebuilt(parts)
+        return parts if isinstance(into, Mapping) else type(into)(parts.values())
 
     def _flatten(self, value: Any, name: str, container: str) -> Iterator[tuple[str, Any]]:
         if is_tensor(value):
@@ -69,7 +103,7 @@ class Matcher:
             raise UsageError(
                 f"into has a {type(value).__name__} at {name!r}; give its state_dict()"
             )
-        for key, child in children(value):
+        for key, child in self._children(value):
             inner = (name, container) if type(value) is PerRank else (child_name(name, key), name)
             yield from self._flatten(child, *inner)
 

@@ -161,6 +161,10 @@ def implied_registration(cls: type) -> Registration | None:
     return default_registration(cls, full_name(cls))._replace(is_implied=True)
 
 
+def is_registered(cls: type) -> bool:
+    return cls in _by_class
+
+
 def for_class(cls: type) -> Registration | None:
     if cls not in _by_class:
         _add_library_classes()
