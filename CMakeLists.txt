@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
+set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "The oldest macOS to run on")
 project(dscheckpoint VERSION 0.1.0 LANGUAGES C CXX)
 
 option(DSCHECKPOINT_TESTS "Build the tests, the examples and the benchmark programs" OFF)
@@ -22,7 +23,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
-if(SKBUILD AND NOT WIN32)
+if(SKBUILD AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Where a wheel's shared libraries are: for the module; for the program; and for the program after
   # pip's --target, which drops lib/.
   set(CMAKE_INSTALL_RPATH $ORIGIN $ORIGIN/../lib/dscheckpoint $ORIGIN/../dscheckpoint)

@@ -70,7 +70,7 @@ void Syntax::share(std::string name, std::string help, std::function<void(double
         [take = std::move(take)](const std::string& spelling) {
           double percent = 0;
           const char* end = spelling.data() + spelling.size();
-          const auto parsed = std::from_chars(spelling.data(), end, percent);
+          const auto parsed = parse_real(spelling, percent);
           if (parsed.ec != std::errc() || std::string_view(parsed.ptr, end) != "%") {
             refuse("{} is not a percentage such as 2%", quote(spelling));
           }

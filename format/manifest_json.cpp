@@ -213,7 +213,7 @@ RunRecord read_run(const json::Value& entry) {
   if (const auto metric = entry.find("metric")) {
     const std::string_view digits = metric->string();
     const char* end = digits.data() + digits.size();
-    const auto parsed = std::from_chars(digits.data(), end, run.metric.emplace());
+    const auto parsed = parse_real(digits, run.metric.emplace());
     if (parsed.ec != std::errc() || parsed.ptr != end) malformed("the metric is not a number");
   }
   return run;

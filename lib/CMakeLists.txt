@@ -1,6 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-     base/*.cpp ../format/*.cpp aio/*.cpp store/*.cpp checkpoint/*.cpp interop/*.cpp audit/*.cpp
-     diagnostics/*.cpp)
+     base/*.cpp ../format/*.cpp aio/*.cpp device/*.cpp store/*.cpp checkpoint/*.cpp interop/*.cpp
+     audit/*.cpp diagnostics/*.cpp)
 dscheckpoint_keep_native(sources)
 if(NOT DSCHECKPOINT_HAS_S3)
   list(FILTER sources EXCLUDE REGEX "/store/s3/")
@@ -19,7 +19,7 @@ foreach(source ${sources})
   string(REGEX REPLACE "^lib/(aio/os/)?" "" layer ${layer})
   string(REGEX REPLACE "^store/s3/" "s3/" layer ${layer})
   string(REGEX MATCH "^[a-z0-9]+" layer ${layer})
-  string(REGEX REPLACE "^(posix|linux)$" "aio" layer ${layer})
+  string(REGEX REPLACE "^(posix|linux|macos)$" "aio" layer ${layer})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${layer})
 endforeach()
 if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU") # it takes each source for a header
@@ -31,7 +31,7 @@ target_compile_definitions(dscheckpoint PRIVATE
 target_include_directories(dscheckpoint PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(dscheckpoint PRIVATE ${DSCHECKPOINT_LIBRARIES} Threads::Threads)
+target_link_libraries(dscheckpoint PRIVATE ${DSCHECKPOINT_LIBRARIES} Threads::Threads ${CMAKE_DL_LIBS})
 
 if(TARGET dscheckpoint_curl)
   target_compile_definitions(dscheckpoint PRIVATE DSCHECKPOINT_CARRIES_CURL)

@@ -36,6 +36,11 @@ foreach(suite unit faults)
   set_tests_properties(${suite} PROPERTIES TIMEOUT 900)
 endforeach()
 
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_subdirectory(cuda)
+  target_link_libraries(unit_tests PRIVATE cuda_stand_in)
+endif()
+
 # The checkout's path is compiled into this one small file, so that ccache can share all the others.
 file(CONFIGURE OUTPUT fixtures_folder.cpp CONTENT [[
 #include <filesystem>
@@ -47,12 +52,19 @@ target_sources(unit_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/fixtures_folder.cp
 set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/fixtures_folder.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
+# The part of the unit suite that depends on the processor, for a build that runs under emulation.
+if(CMAKE_CROSSCOMPILING)
+  set(emulated_sources codec engine fixture page_size round_trip slice tiered)
+  list(TRANSFORM emulated_sources REPLACE ".+" "unit/\\0_test.cpp")
+  add_executable(emulated_tests EXCLUDE_FROM_ALL ${emulated_sources} unit/common.cpp
+                 ${CMAKE_CURRENT_BINARY_DIR}/fixtures_folder.cpp $<TARGET_OBJECTS:test_support>)
+  dscheckpoint_test_settings(emulated_tests)
+endif()
+
 # Compiled here for the warnings and clang-tidy. The install test builds it as a user would.
 add_library(cpp_example OBJECT ../examples/cpp/save_and_load.cpp)
 dscheckpoint_settings(cpp_example)
 target_link_libraries(cpp_example PRIVATE dscheckpoint)
-add_library(neon_check OBJECT scripts/check_neon.cpp) # likewise; the stage `arm` runs it
-dscheckpoint_settings(neon_check)
 add_executable(train_example ../examples/cpp/train.cpp)
 dscheckpoint_settings(train_example)
 target_link_libraries(train_example PRIVATE dscheckpoint)

@@ -2,13 +2,15 @@
 # Installs what is missing, builds, and runs the tests.
 #
 #   tests/run.sh            the release and Python suites
-#   tests/run.sh STAGE...   only those: release pytest dev filesystems buckets browser asan fuzz
-#                           tsan windows arm slow windows_slow
+#   tests/run.sh STAGE...   only those: release pytest dev filesystems buckets jax browser asan
+#                           fuzz tsan windows arm macos slow windows_slow
 #
 # docs/testing.md describes the stages and the settings.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 source tests/scripts/setup.sh
+source tests/scripts/arm.sh
+source tests/scripts/macos.sh
 source tests/scripts/windows.sh
 
 # The release build tries every case of a sweep. The far slower sanitizer builds try every nth.
@@ -83,6 +85,13 @@ stage_buckets() {
     python -m pytest -q -rs -n "$jobs" tests/buckets
 }
 
+stage_jax() {
+  install_packages iproute2 util-linux
+  build_release
+  with_release timeout --foreground -s KILL 600 tests/scripts/isolated.sh \
+    python -m pytest -q -rs -n "$jobs" tests/jax_arrays
+}
+
 stage_browser() {
   install_packages chromium iproute2 util-linux
   build_release
@@ -108,9 +117,17 @@ stage_tsan() {
   DSCHECKPOINT_SWEEP_STRIDE=$sanitizer_stride run_ctest tsan
 }
 
-stage_arm() {
-  install_packages clang lld libstdc++-12-dev-arm64-cross qemu-user
-  tests/scripts/check_arm.sh "$builds/arm"
+stage_arm() (
+  build_arm emulated_tests
+  export DSCHECKPOINT_SWEEP_STRIDE=$sanitizer_stride
+  run_on_arm 4096 "$builds/arm/emulated_tests" '[codec],[fixture]' &
+  run_on_arm 65536 "$builds/arm/emulated_tests" '~[codec]~[.]'
+  wait $!
+)
+
+stage_macos() {
+  fetch_macos_libraries || return 0
+  build_macos dscheckpoint_cli
 }
 
 stage_windows() (

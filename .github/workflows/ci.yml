@@ -30,6 +30,34 @@ jobs:
           restore-keys: linux-
       - run: .ci/run
 
+  arm:
+    runs-on: ubuntu-24.04-arm
+    timeout-minutes: 45
+    container:
+      image: debian:12
+      options: --privileged
+    steps:
+      - uses: actions/checkout@v4
+      - run: tests/run.sh
+
+  macos:
+    runs-on: macos-15
+    timeout-minutes: 45
+    env:
+      DSCHECKPOINT_SWEEP_STRIDE: 13
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: brew install isa-l openssl@3 zstd && python -m pip install nanobind numpy
+      - run: >-
+          cmake -S . -B build -DDSCHECKPOINT_TESTS=ON -DDSCHECKPOINT_PYTHON=ON
+          -DPython_ROOT_DIR="$Python_ROOT_DIR"
+      - run: cmake --build build --parallel 3
+      - run: ctest --test-dir build -R '^(unit|faults)$' --output-on-failure --no-tests=error
+      - run: PYTHONPATH=build/python python tests/scripts/check_wheel.py build/dscheckpoint
+
   msvc:
     runs-on: windows-2022
     timeout-minutes: 45

@@ -26,11 +26,14 @@ void prefault(void* data, std::size_t size_bytes);
 // This process's share of the machine's memory, or of the tightest limit on it. The ranks of a job
 // that run on one machine get equal shares.
 std::uint64_t usable_memory_bytes();
-std::size_t os_page_bytes(); // 64 KiB on some ARM and POWER systems
+std::size_t os_page_bytes(); // 16 or 64 KiB on some Arm systems, whatever the format's page is
 
 std::uint64_t process_id();
 unsigned usable_cores(); // those it may run on, or fewer under a CPU quota
 void fill_random(std::span<std::byte> out);
+// A function of a shared library of the system, which stays loaded. Null, with `problem` set, if
+// either is missing.
+void* find_in_library(const char* library, const char* name, std::string& problem);
 
 // Why this OS cannot hold a file or folder called `name`; empty if it can.
 std::string name_problem(std::string_view name);

@@ -70,8 +70,7 @@ private:
       const std::string_view digits = node.number();
       double value = 0;
       const bool is_real =
-          digits.find_first_of(".eE") != digits.npos &&
-          std::from_chars(digits.data(), digits.data() + digits.size(), value).ec == std::errc();
+          digits.find_first_of(".eE") != digits.npos && parse_real(digits, value).ec == std::errc();
       return is_real ? text("{}", value) : std::string(digits);
     }
     case Type::string: return text("'{}'", node.string());

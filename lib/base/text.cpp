@@ -4,7 +4,27 @@
 
 #include <array>
 
+#ifdef __APPLE__
+#include <cstdlib>
+#include <xlocale.h>
+#endif
+
 namespace dscheckpoint {
+
+std::from_chars_result parse_real(std::string_view digits, double& value) {
+#ifdef __APPLE__
+  // strtod() would also take spaces, a plus sign and hexadecimal digits.
+  const std::string own(
+      digits.substr(0, digits.starts_with('+') ? 0 : digits.find_first_of("xX \t\n\v\f\r")));
+  char* end = nullptr;
+  const double found = ::strtod_l(own.c_str(), &end, nullptr); // in the C locale
+  if (end == own.c_str()) return {digits.data(), std::errc::invalid_argument};
+  value = found;
+  return {digits.data() + (end - own.c_str()), {}};
+#else
+  return std::from_chars(digits.data(), digits.data() + digits.size(), value);
+#endif
+}
 
 std::string format_text(fmt::string_view pattern, fmt::format_args arguments) {
   return fmt::vformat(pattern, arguments);

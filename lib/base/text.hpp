@@ -3,6 +3,7 @@
 
 #include <fmt/core.h>
 
+#include <charconv>
 #include <cstdint>
 #include <filesystem>
 #include <span>
@@ -29,6 +30,9 @@ bool is_control(char32_t character);
 std::string printable(std::string_view value);
 // `value` in single quotes, shortened if it would swamp a message.
 std::string quote(std::string_view value);
+
+// std::from_chars, which Apple's library lacks for a double.
+std::from_chars_result parse_real(std::string_view digits, double& value);
 
 std::string to_utf8(const std::filesystem::path& path);
 std::filesystem::path from_utf8(std::string_view value);

@@ -1,9 +1,9 @@
 // Data and Target, and their strided forms.
+#include "base/expansion.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "base/stream_copy.hpp"
 #include "base/text.hpp"
-#include "base/expansion.hpp"
 #include "dscheckpoint/reader.hpp"
 #include "dscheckpoint/save.hpp"
 
@@ -85,7 +85,7 @@ private:
       const std::uint64_t skipped = (offset + done) % run_bytes_;
       std::byte* address = address_of(run);
       if (skipped > 0 || size - done < run_bytes_) {
-        const std::size_t part = std::min(run_bytes_ - skipped, size - done);
+        const std::size_t part = std::min<std::uint64_t>(run_bytes_ - skipped, size - done);
         copy(address + skipped, done, part);
         done += part;
         continue;
@@ -137,6 +137,12 @@ Data Data::strided(const void* first, std::size_t element_bytes, const Shape& sh
   const auto view = std::make_shared<StridedView>(first, element_bytes, shape, strides_bytes);
   check_expansion(view->size_bytes(), view->held_bytes());
   return view->contiguous() ? Data(first, view->size_bytes()) : Data(view, 0, view->size_bytes());
+}
+
+Data Data::slice(std::uint64_t offset, std::uint64_t size_bytes) const {
+  check_range(offset, size_bytes, size_bytes_);
+  if (source_) return {source_, offset_ + offset, size_bytes};
+  return {memory_ == nullptr ? nullptr : memory_ + offset, size_bytes};
 }
 
 void Data::read(std::uint64_t offset, std::span<std::byte> out) const {

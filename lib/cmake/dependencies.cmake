@@ -1,8 +1,8 @@
 # Each dependency comes from the system, or else from its pinned release.
 include(FetchContent)
 find_package(Threads REQUIRED)
-if(SKBUILD) # a wheel carries its libraries inside itself
-  set(CMAKE_FIND_LIBRARY_SUFFIXES ${CMAKE_STATIC_LIBRARY_SUFFIX})
+if(SKBUILD) # a wheel carries its libraries inside itself, so static ones come first
+  list(PREPEND CMAKE_FIND_LIBRARY_SUFFIXES ${CMAKE_STATIC_LIBRARY_SUFFIX})
   # With MSVC that includes the C++ runtime: Python may have loaded an older one already.
   set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded)
 endif()
@@ -41,7 +41,7 @@ else()
        ${zstd_SOURCE_DIR}/lib/compress/*.c ${zstd_SOURCE_DIR}/lib/decompress/*.c)
 endif()
 
-if(NOT WIN32)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   find_path(uring_INCLUDE_DIR liburing.h)
   if(uring_INCLUDE_DIR)
     find_library(uring_LIBRARY uring REQUIRED)

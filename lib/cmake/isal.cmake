@@ -7,13 +7,6 @@ endif()
 
 find_path(isal_INCLUDE_DIR isa-l/erasure_code.h)
 find_library(isal_LIBRARY NAMES isal isa-l)
-if(SKBUILD AND NOT WIN32 AND NOT isal_LIBRARY)
-  # A wheel looks for static libraries only, and Debian has no static ISA-L.
-  set(static_suffixes ${CMAKE_FIND_LIBRARY_SUFFIXES})
-  set(CMAKE_FIND_LIBRARY_SUFFIXES ${CMAKE_SHARED_LIBRARY_SUFFIX})
-  find_library(isal_LIBRARY isal)
-  set(CMAKE_FIND_LIBRARY_SUFFIXES ${static_suffixes})
-endif()
 
 if(NOT isal_INCLUDE_DIR OR NOT isal_LIBRARY)
   # pip hides the warnings of a build that succeeds, and a test run would leave out the tests of
@@ -24,7 +17,7 @@ if(NOT isal_INCLUDE_DIR OR NOT isal_LIBRARY)
   endif()
   message(${severity}
     "ISA-L was not found, and without it parity cannot be written or used. Install libisal-dev "
-    "(Debian, Ubuntu), isa-l-devel (Fedora) or isa-l (conda-forge). To build without parity:\n"
+    "(Debian, Ubuntu), isa-l-devel (Fedora) or isa-l (conda-forge, Homebrew). To build without parity:\n"
     "  pip install . --config-settings=cmake.define.DSCHECKPOINT_ISAL=OFF\n"
     "  cmake -S . -B build -DDSCHECKPOINT_ISAL=OFF\n")
   return()
@@ -34,8 +27,8 @@ list(APPEND DSCHECKPOINT_HEADER_DIRS ${isal_INCLUDE_DIR})
 list(APPEND DSCHECKPOINT_LIBRARIES ${isal_LIBRARY})
 add_compile_definitions(DSCHECKPOINT_HAS_ISAL)
 
-# A wheel carries a shared ISA-L inside itself. The module and the program each get a copy, because
-# the way from one to the other differs between installations.
+# Debian has no static ISA-L, so a wheel carries the shared one. The module and the program each get
+# a copy, because the way from one to the other differs between installations.
 if(SKBUILD AND isal_LIBRARY MATCHES "\\.so[.0-9]*$")
   file(REAL_PATH ${isal_LIBRARY} isal_file)
   if(NOT isal_file MATCHES "/(libisal\\.so\\.[0-9]+)[.0-9]*$")

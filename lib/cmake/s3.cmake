@@ -6,12 +6,16 @@ endif()
 
 find_path(curl_INCLUDE_DIR curl/curl.h)
 find_path(expat_INCLUDE_DIR expat.h)
-find_library(expat_LIBRARY NAMES expat libexpat.so)
+find_library(expat_LIBRARY expat)
 function(dscheckpoint_find_curl) # the shared one, also for a wheel
   set(CMAKE_FIND_LIBRARY_SUFFIXES .so.4)
   find_library(curl_LIBRARY curl)
 endfunction()
-dscheckpoint_find_curl()
+if(APPLE) # libcurl is a part of the system
+  set(curl_LIBRARY libcurl.4.dylib)
+else()
+  dscheckpoint_find_curl()
+endif()
 if(NOT curl_INCLUDE_DIR OR NOT curl_LIBRARY OR NOT expat_INCLUDE_DIR OR NOT expat_LIBRARY)
   set(severity WARNING)
   if(SKBUILD OR DSCHECKPOINT_TESTS) # as for ISA-L
@@ -28,12 +32,12 @@ endif()
 set(DSCHECKPOINT_HAS_S3 ON)
 add_compile_definitions(DSCHECKPOINT_HAS_S3)
 list(APPEND DSCHECKPOINT_HEADER_DIRS ${curl_INCLUDE_DIR} ${expat_INCLUDE_DIR})
-list(APPEND DSCHECKPOINT_LIBRARIES ${expat_LIBRARY} ${CMAKE_DL_LIBS})
+list(APPEND DSCHECKPOINT_LIBRARIES ${expat_LIBRARY})
 
 # A wheel carries libcurl and all that it needs, TLS included, in the two places that isal.cmake
 # explains. It loads them through an empty library, whose RPATH, unlike a RUNPATH, also serves the
 # libraries that are found through it.
-if(SKBUILD)
+if(SKBUILD AND NOT APPLE)
   file(CONFIGURE OUTPUT curl_loader.c CONTENT "int dscheckpoint_curl;\n")
   add_library(dscheckpoint_curl SHARED ${PROJECT_BINARY_DIR}/curl_loader.c)
   target_link_options(dscheckpoint_curl PRIVATE -Wl,--no-as-needed,--disable-new-dtags)

@@ -33,11 +33,14 @@ function(dscheckpoint_settings target)
   endif()
 endfunction()
 
-# Takes the files of the other operating system out of the list of sources named `variable`.
+# Takes the files of other operating systems out of the list of sources named `variable`.
 macro(dscheckpoint_keep_native variable)
   if(WIN32)
-    list(FILTER ${variable} EXCLUDE REGEX "/(posix_|os/linux/)[a-z0-9_]*[.]cpp$")
+    set(foreign "posix_|linux_|macos_|os/linux/|os/macos/")
+  elseif(APPLE)
+    set(foreign "win32_|linux_|os/linux/")
   else()
-    list(FILTER ${variable} EXCLUDE REGEX "/win32_[a-z0-9_]*[.]cpp$")
+    set(foreign "win32_|macos_|os/macos/")
   endif()
+  list(FILTER ${variable} EXCLUDE REGEX "/(${foreign})[a-z0-9_]*[.]cpp$")
 endmacro()

@@ -9,7 +9,7 @@ endif()
 
 find_path(crypto_INCLUDE_DIR openssl/sha.h)
 # The static one comes first: these few functions need no shared library.
-find_library(crypto_LIBRARY NAMES libcrypto.a crypto libcrypto.so)
+find_library(crypto_LIBRARY NAMES libcrypto.a crypto)
 if(NOT crypto_INCLUDE_DIR OR NOT crypto_LIBRARY)
   set(severity WARNING)
   if(SKBUILD OR DSCHECKPOINT_TESTS) # as for ISA-L

@@ -4,7 +4,8 @@
 source tests/scripts/packages.sh
 
 builds=${DSCHECKPOINT_BUILD_DIR:-$PWD/build-tests}
-venv=${XDG_CACHE_HOME:-$HOME/.cache}/dscheckpoint/venv
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/dscheckpoint
+venv=$cache/venv
 jobs=${DSCHECKPOINT_JOBS:-$(nproc)}
 
 # With these two, a clone in another folder finds this one's objects in the cache.
@@ -29,12 +30,19 @@ install_clang_runtime() {
     install_packages libclang-rt-dev
 }
 
+# link_headers FOLDER gives a cross build the libraries that are only headers.
+link_headers() {
+  local header
+  mkdir -p "$1"
+  for header in fmt nlohmann CLI catch2 xxhash.h; do ln -sfn "/usr/include/$header" "$1/$header"; done
+}
+
 # build NAME [TARGET]...
 build() { ninja -j "$jobs" -C "$builds/$1" "${@:2}"; }
 
 # Every checkout shares one environment, so only one process at a time may fill it.
 fill_venv() (
-  mkdir -p "${venv%/*}"
+  mkdir -p "$cache"
   exec 9>"$venv.lock"
   flock 9
   "$venv/bin/python" -m pip --version &>/dev/null || python3 -m venv --clear "$venv"
@@ -53,7 +61,7 @@ use_python() {
 
 # Puts S3 servers from conda-forge on PATH. Fails only if there is no micromamba to install them.
 use_servers() {
-  local servers=${venv%/*}/servers
+  local servers=$cache/servers
   export PATH=$PATH:$servers/bin
   ! hash minio weed garage 2>/dev/null || return 0
   if ! command -v micromamba >/dev/null; then

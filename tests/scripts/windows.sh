@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # The MinGW-w64 cross build, and Wine to run it. Sourced by tests/run.sh, after setup.sh.
-# shellcheck disable=SC2154 # which sets $builds, $jobs and $build_packages
+# shellcheck disable=SC2154 # which sets $builds, $cache, $jobs and $build_packages
 
-windows_cache=${XDG_CACHE_HOME:-$HOME/.cache}/dscheckpoint/windows
+windows_cache=$cache/windows
 
 # Unpacks the distribution's sources of the C libraries, which it does not build for Windows. The
 # lists of source packages go into a folder of ours, so the system's settings stay as they are.
@@ -29,11 +29,7 @@ fetch_windows_sources() (
 
 # Builds the program and the Catch2 suites in $builds/windows.
 build_windows() {
-  local header include=$windows_cache/root/include
-  mkdir -p "$include"
-  for header in fmt nlohmann CLI catch2 xxhash.h; do # these libraries are only headers
-    ln -sfn "/usr/include/$header" "$include/$header"
-  done
+  link_headers "$windows_cache/root/include"
   # GNU ld takes a minute over each unoptimised suite, and this GCC ignores -fuse-ld.
   local specs=$windows_cache/root/lld.specs
   printf '*linker:\nld.lld\n' >"$specs"

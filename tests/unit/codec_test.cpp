@@ -127,7 +127,8 @@ TEST_CASE("a coded block that is cut short, extended or of no known width is dam
 
 TEST_CASE("the vector and the portable code give the same planes and the same elements",
           "[codec]") {
-  if (!format::has_avx2()) WARN("skipped: this processor has only the portable path");
+  if (!format::has_avx2() && !format::has_neon())
+    WARN("skipped: this processor has only the portable path");
   const unsigned width = GENERATE(2U, 4U);
   for (std::size_t count = 0; count < 200; ++count) {
     std::string source = random_bytes(1 + count * width, count);

@@ -121,7 +121,7 @@ TEST_CASE("the umask decides who may read a checkpoint", "[commit]") {
   const Scratch scratch;
   Model model;
   model.add_bytes("weight", 3 * page, 4);
-  const mode_t mask = GENERATE(022, 002, 077);
+  const auto mask = static_cast<mode_t>(GENERATE(022, 002, 077));
   const mode_t before = umask(mask);
   CHECK_NOTHROW(save(model.contents, scratch / "checkpoint", small_blocks(page)));
   umask(before);

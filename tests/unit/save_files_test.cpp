@@ -75,7 +75,7 @@ TEST_CASE("no rank of save_files succeeds alone", "[save_files][concurrent]") {
   std::vector<Sources> sources{{scratch / "notes.txt"}, {scratch / other}};
   if (GENERATE(false, true)) std::swap(sources[0], sources[1]);
   for (auto& rank : save_files_on_ranks(sources, scratch / "ckpt")) {
-    const Error error = error_of([&] { rank.get(); });
+    const Error error = error_of([&] { static_cast<void>(rank.get()); });
     INFO(error.what());
     CHECK(mentions(error, other)); // a timeout would name only the rank
   }

@@ -1,4 +1,5 @@
 // The tiered codec. codec_test.cpp has every bit pattern, and when a save uses it.
+#include "format/checksum.hpp"
 #include "format/codec/codec.hpp"
 #include "format/codec/tier.hpp"
 #include "format/codec/tiered.hpp"
@@ -40,6 +41,26 @@ TEST_CASE("the tiered code is near the entropy, and drops constant signs and byt
   CHECK(tiered_share(negated(positive, 4), 4) < 0.81);
   CHECK(tiered_share(normal_weights(size, 4, 0xFFFF0000), 4) < 0.345);
   CHECK(tiered_share(random_bytes(size, 1), 2) < 1.0001);
+}
+
+// The checksums hold AVX2 and NEON to each other. A change to the encoder's choices may change
+// them.
+TEST_CASE("every processor stores the same tiered bytes", "[codec]") {
+  std::mt19937 generator(1);
+  std::string block;
+  while (block.size() < 300'000) {
+    const auto bits = static_cast<std::uint32_t>(generator());
+    const auto exponent =
+        static_cast<std::uint32_t>(122 - std::countr_zero(generator() | 1U << 20U));
+    append_element(block, (bits & 0x807F) | exponent << 7U, 2);
+  }
+  const auto sum = [&](unsigned width) {
+    const std::string stored = through_tiers(block, width);
+    CHECK(stored.size() < block.size() / 10 * 9);
+    return format::checksum(std::as_bytes(std::span(stored))).low;
+  };
+  CHECK(sum(2) == 0x5BBC0C2CCEAB2700U);
+  CHECK(sum(4) == 0xE921852E81796C26U);
 }
 
 TEST_CASE("exponents that are spread too wide for tiers are still near the entropy", "[codec]") {

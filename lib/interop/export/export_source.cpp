@@ -58,7 +58,7 @@ public:
           const std::uint64_t end = std::min(each.offset + data.size_bytes(), range.end);
           for (std::uint64_t at = std::max(each.offset, range.begin); at < end;
                at += buffer.size()) {
-            const std::span bytes = buffer.first(std::min(buffer.size(), end - at));
+            const std::span bytes = buffer.first(std::min<std::uint64_t>(buffer.size(), end - at));
             data.read(at - each.offset, bytes);
             each.target->write(at, bytes);
             group.advance(bytes.size());

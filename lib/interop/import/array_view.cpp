@@ -41,7 +41,7 @@ public:
     // Each step back inflates the storage again, so such a view is gathered whole if it may be.
     if (storage_.deflated && !runs_forwards()) {
       if (storage_.size_bytes > slab_bytes_) {
-        slab_bytes_ = std::min(storage_.size_bytes, cache_->large_slab_bytes());
+        slab_bytes_ = std::min<std::uint64_t>(storage_.size_bytes, cache_->large_slab_bytes());
       }
       reads_runs_ = reads_runs_ && run_bytes_ >= slab_bytes_;
     }
@@ -81,7 +81,7 @@ private:
   }
 
   [[nodiscard]] std::size_t read_run(std::uint64_t offset, std::span<std::byte> out) const {
-    const std::size_t size = std::min(out.size(), run_bytes_ - offset % run_bytes_);
+    const std::size_t size = std::min<std::uint64_t>(out.size(), run_bytes_ - offset % run_bytes_);
     storage_.read(source_offset(offset), out.first(size));
     return size;
   }
@@ -101,7 +101,7 @@ private:
       gather(axes, source_offset(start), out.data(), window);
       return size;
     }
-    const std::size_t part = std::min(out.size(), start + size - offset);
+    const std::size_t part = std::min<std::uint64_t>(out.size(), start + size - offset);
     cache_->read({token_, start, size}, offset - start, out.first(part),
                  [&](std::byte* slab) { gather(axes, source_offset(start), slab, window); });
     return part;
@@ -123,7 +123,7 @@ private:
     const ViewAxis whole = *widest;
     const std::uint64_t inner_bytes = span_bytes - (whole.length - 1) * whole.source_stride;
     if (span_bytes <= window_bytes && whole.source_stride <= inner_bytes + worth_a_read_bytes) {
-      window.resize(std::max(window.size(), span_bytes));
+      window.resize(std::max<std::uint64_t>(window.size(), span_bytes));
       storage_.read(from, std::span(window).first(span_bytes));
       return scatter(axes, window.data(), to);
     }

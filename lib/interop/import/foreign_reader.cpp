@@ -110,7 +110,8 @@ void ForeignReader::read(std::span<const TensorRead> tensors) const {
       const Job& job = jobs[index];
       const Data& data = contents.tensors[job.holder].data;
       for (std::uint64_t at = 0; at < data.size_bytes(); at += buffer.size()) {
-        const std::span bytes = buffer.first(std::min(buffer.size(), data.size_bytes() - at));
+        const std::span bytes =
+            buffer.first(std::min<std::uint64_t>(buffer.size(), data.size_bytes() - at));
         if (!job.overlap.value().touches(at, at + bytes.size())) continue;
         data.read(at, bytes);
         job.overlap->for_each(at, at + bytes.size(), [&](auto from, auto to, auto size) {

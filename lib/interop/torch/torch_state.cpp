@@ -1,8 +1,8 @@
 // StateWriter: the walk, plain values and tensors.
 #include "interop/torch/torch_state.hpp"
 
-#include "base/failure.hpp"
 #include "base/expansion.hpp"
+#include "base/failure.hpp"
 
 #include <algorithm>
 #include <bit>

@@ -31,7 +31,8 @@ void Archive::read(std::uint64_t offset, std::span<std::byte> out) const {
   while (!out.empty()) {
     const auto index =
         static_cast<std::size_t>(std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1);
-    const std::span part = out.first(std::min(out.size(), starts_.at(index + 1) - offset));
+    const std::span part =
+        out.first(std::min<std::uint64_t>(out.size(), starts_.at(index + 1) - offset));
     read_entry(index, offset - starts_[index], part);
     if (has_crcs_) count(index, {offset, offset + part.size()}, part, false);
     offset += part.size();

@@ -184,8 +184,8 @@ private:
     std::vector<std::byte> buffer(std::min<std::uint64_t>(content.size_bytes, 256 << 10));
     std::uint32_t crc = 0;
     for (std::uint64_t done = 0; done < content.size_bytes && !group.stopping();) {
-      const std::span part =
-          std::span(buffer).first(std::min(buffer.size(), content.size_bytes - done));
+      const std::span part = std::span(buffer).first(
+          std::min<std::uint64_t>(buffer.size(), content.size_bytes - done));
       content.read(done, part);
       done += part.size();
       crc ^= format::crc_share(part, content.size_bytes - done);

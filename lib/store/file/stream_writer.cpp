@@ -62,7 +62,8 @@ std::uint64_t StreamWriter::append(std::span<const std::byte> bytes, const OnPla
   on_placed(start);
   for (std::size_t done = 0; done < bytes.size();) {
     const std::uint64_t offset = start + done;
-    const std::size_t size = std::min(bytes.size() - done, chunk_bytes_ - offset % chunk_bytes_);
+    const std::size_t size =
+        std::min<std::uint64_t>(bytes.size() - done, chunk_bytes_ - offset % chunk_bytes_);
     put(offset, bytes.subspan(done, size));
     done += size;
   }

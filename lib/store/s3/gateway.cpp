@@ -11,6 +11,8 @@
 #include <mutex>
 #include <set>
 
+extern "C" char** environ; // no header of macOS declares it
+
 namespace dscheckpoint::store::s3 {
 namespace {
 

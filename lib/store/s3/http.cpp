@@ -15,6 +15,8 @@ namespace {
 
 #ifdef DSCHECKPOINT_CARRIES_CURL
 constexpr const char* curl_name = "libdscheckpoint_curl.so";
+#elif defined(__APPLE__)
+constexpr const char* curl_name = "/usr/lib/libcurl.4.dylib";
 #else
 constexpr const char* curl_name = "libcurl.so.4";
 #endif

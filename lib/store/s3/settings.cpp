@@ -69,7 +69,7 @@ double positive(std::string_view name, const std::string& spelling, double usual
   if (spelling.empty()) return usual;
   double value = 0;
   const char* end = spelling.data() + spelling.size();
-  if (std::from_chars(spelling.data(), end, value).ptr != end || !(value >= 0.01 && value <= 1e6)) {
+  if (parse_real(spelling, value).ptr != end || !(value >= 0.01 && value <= 1e6)) {
     refuse("{} is {}, and must be a number from 0.01 to 1000000", name, quote(spelling));
   }
   return value;

@@ -84,7 +84,7 @@ public:
       while (!bytes.empty()) {
         if (filled_bytes_ == part_bytes_) send_part();
         if (part_.size() == 0) part_ = flight_.take_buffer(part_bytes_);
-        const std::size_t size = std::min(bytes.size(), part_bytes_ - filled_bytes_);
+        const std::size_t size = std::min<std::uint64_t>(bytes.size(), part_bytes_ - filled_bytes_);
         std::memcpy(part_.data() + filled_bytes_, bytes.data(), size);
         filled_bytes_ += size;
         end_ += size;

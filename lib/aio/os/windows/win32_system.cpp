@@ -83,4 +83,15 @@ void fill_random(std::span<std::byte> out) {
   for (std::byte& value : out) value = static_cast<std::byte>(device());
 }
 
+void* find_in_library(const char* library, const char* name, std::string& problem) {
+  HMODULE loaded = ::LoadLibraryExA(library, nullptr, LOAD_LIBRARY_SEARCH_SYSTEM32);
+  void* found =
+      loaded == nullptr ? nullptr : reinterpret_cast<void*>(::GetProcAddress(loaded, name));
+  if (found == nullptr) {
+    const auto code = static_cast<int>(::GetLastError());
+    problem = std::string(library) + ": " + code_text(code);
+  }
+  return found;
+}
+
 } // namespace dscheckpoint::aio

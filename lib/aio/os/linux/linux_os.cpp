@@ -1,0 +1,123 @@
+// The seam on Linux.
+#include "aio/os/linux/uring_queue.hpp"
+#include "aio/os/posix/posix_os.hpp"
+#include "aio/system.hpp"
+#include "base/numbers.hpp"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+namespace dscheckpoint::aio {
+namespace {
+
+// Whether direct transfers in whole pages suit the file. Without an answer, assume that they do.
+bool takes_direct_pages([[maybe_unused]] int file) {
+#ifdef STATX_DIOALIGN
+  struct statx about {};
+  if (::statx(file, "", AT_EMPTY_PATH, STATX_DIOALIGN, &about) == 0 &&
+      (about.stx_mask & STATX_DIOALIGN) != 0) {
+    return about.stx_dio_offset_align != 0 && about.stx_dio_offset_align <= limits::page_bytes &&
+           about.stx_dio_mem_align <= limits::page_bytes;
+  }
+#endif
+  return true;
+}
+
+// Older C libraries lack renameat2() and the names of its flags.
+Status rename_with_flag(const Path& from, const Path& to, unsigned flag) {
+  return checked(::syscall(SYS_renameat2, AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), flag),
+                 "rename");
+}
+
+class LinuxOs final : public PosixOs {
+public:
+  [[nodiscard]] Backend preferred_backend() const override { return Backend::uring; }
+
+  Status make_queue(Backend backend, unsigned depth, std::unique_ptr<Queue>& out) override {
+    if (backend == Backend::uring) return make_uring_queue(depth, out);
+    if (backend != Backend::threads) return status_of(ENOSYS, "select a backend");
+    out = make_thread_queue(*this, depth);
+    return {};
+  }
+
+  Status enter_direct(Handle handle) override {
+    if (!takes_direct_pages(fd(handle))) return status_of(EINVAL, "statx");
+    return checked(::fcntl(fd(handle), F_SETFL, O_DIRECT), "fcntl");
+  }
+
+  Status leave_direct(Handle handle) override {
+    return checked(::fcntl(fd(handle), F_SETFL, 0), "fcntl");
+  }
+
+  Status allocate(Handle handle, std::uint64_t size_bytes) override {
+    return checked(::fallocate(fd(handle), 0, 0, static_cast<off_t>(size_bytes)), "fallocate");
+  }
+
+  Status advise(Handle handle, Advice advice, std::uint64_t offset,
+                std::uint64_t size_bytes) override {
+    const auto start = static_cast<off_t>(offset);
+    const auto size = static_cast<off_t>(size_bytes);
+    if (advice == Advice::drop_cache) {
+      return status_of(::posix_fadvise(fd(handle), start, size, POSIX_FADV_DONTNEED), "fadvise");
+    }
+    // Without a WAIT flag this leaves write errors for fsync to report.
+    return checked(::sync_file_range(fd(handle), start, size, SYNC_FILE_RANGE_WRITE),
+                   "sync_file_range");
+  }
+
+  // To a process that may not write to the file, mincore() says that every page is there, even one
+  // past the end. It is then taken for not cached.
+  bool is_cached(Handle handle, std::uint64_t size_bytes) override {
+    constexpr std::uint64_t samples = 32;
+    const std::uint64_t page_bytes = os_page_bytes();
+    const std::uint64_t pages = divide_up(size_bytes, page_bytes);
+    constexpr std::uint64_t margin_bytes = std::uint64_t{1} << 30; // more than any folio
+    const std::uint64_t mapped_bytes = pages * page_bytes + margin_bytes;
+    void* start = ::mmap(nullptr, mapped_bytes, PROT_READ, MAP_SHARED, fd(handle), 0);
+    if (start == MAP_FAILED) return false;
+    const auto has = [&](std::uint64_t page) {
+      unsigned char state = 0;
+      return ::mincore(static_cast<char*>(start) + page * page_bytes, 1, &state) == 0 &&
+             (state & 1U) != 0;
+    };
+    std::uint64_t found = 0;
+    for (std::uint64_t i = 0; i < samples; ++i) found += has(i * pages / samples) ? 1 : 0;
+    const bool cached = 4 * found >= 3 * samples && !has(mapped_bytes / page_bytes - 1);
+    ::munmap(start, mapped_bytes);
+    return cached;
+  }
+
+  Status sync(Handle handle) override { return checked(::fsync(fd(handle)), "fsync"); }
+
+  Status volume_status(const Path& path, VolumeStatus& out) override {
+    struct statfs native {};
+    if (::statfs(path.c_str(), &native) < 0) return status_of(errno, "statfs");
+    constexpr long fuse_magic = 0x65735546; // older headers lack it
+    const bool in_memory = native.f_type == TMPFS_MAGIC || native.f_type == RAMFS_MAGIC;
+    out = {native.f_bavail * static_cast<std::uint64_t>(native.f_frsize), in_memory, in_memory,
+           native.f_type == fuse_magic};
+    return {};
+  }
+
+  Status rename(const Path& from, const Path& to, bool replace) override {
+    if (replace) return checked(::rename(from.c_str(), to.c_str()), "rename");
+    constexpr unsigned no_replace = 1;
+    return rename_with_flag(from, to, no_replace);
+  }
+
+  Status exchange(const Path& one, const Path& other) override {
+    constexpr unsigned swap_names = 2;
+    return rename_with_flag(one, other, swap_names);
+  }
+};
+
+} // namespace
+
+std::shared_ptr<Os> native_os() { return std::make_shared<LinuxOs>(); }
+
+} // namespace dscheckpoint::aio
