@@ -117,13 +117,12 @@ stage_tsan() {
   DSCHECKPOINT_SWEEP_STRIDE=$sanitizer_stride run_ctest tsan
 }
 
-stage_arm() (
+stage_arm() {
   build_arm emulated_tests
-  export DSCHECKPOINT_SWEEP_STRIDE=$sanitizer_stride
   run_on_arm 4096 "$builds/arm/emulated_tests" '[codec],[fixture]' &
   run_on_arm 65536 "$builds/arm/emulated_tests" '~[codec]~[.]'
   wait $!
-)
+}
 
 stage_macos() {
   fetch_macos_libraries || return 0

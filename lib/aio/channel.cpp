@@ -16,15 +16,16 @@ constexpr std::size_t most_files_in_flight = 2;
 } // namespace
 
 Channel::Channel(Context& context, unsigned depth, std::size_t buffer_bytes)
-    : context_(context), buffer_bytes_(round_up(buffer_bytes)), pool_(buffer_bytes_ * depth),
-      slots_(depth), queue_(context.make_queue(depth)) {
+    : context_(context), buffer_bytes_(round_up(buffer_bytes)),
+      memory_(context.buffer_pool(), buffer_bytes_ * depth), slots_(depth),
+      queue_(context.make_queue(depth)) {
   for (unsigned tag = depth; tag > 0; --tag) free_.push_back(tag - 1);
-  context.lock_if_asked(pool_);
+  context.lock_if_asked(memory_.buffer);
 }
 
 std::span<std::byte> Channel::acquire() {
   if (free_.empty()) context_.options().overlap ? wait_one() : drain();
-  return pool_.bytes().subspan(free_.back() * buffer_bytes_, buffer_bytes_);
+  return memory_.buffer.bytes().subspan(free_.back() * buffer_bytes_, buffer_bytes_);
 }
 
 void Channel::start(std::shared_ptr<File> file, Direction direction, std::uint64_t offset,

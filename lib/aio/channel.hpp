@@ -45,7 +45,7 @@ private:
 
   Context& context_;
   std::size_t buffer_bytes_;
-  Buffer pool_;
+  BufferPool::Loan memory_;
   std::vector<Slot> slots_;
   std::vector<std::uint32_t> free_; // a stack, so the buffer that is warm in the cache goes first
   std::deque<std::uint32_t> over_;  // transfers whose callbacks have not run yet

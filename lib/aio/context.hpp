@@ -1,6 +1,7 @@
 // One operation's view of the OS: its settings, its statistics, and its errors.
 #pragma once
 
+#include "aio/buffer_pool.hpp"
 #include "aio/os.hpp"
 #include "dscheckpoint/aio.hpp"
 
@@ -54,6 +55,9 @@ public:
   [[nodiscard]] Staffing staffing(std::uint64_t job_count, std::size_t buffer_bytes) const;
 
   std::unique_ptr<Queue> make_queue(unsigned depth);
+  // Null unless reuse_buffers() has been called, before any worker ran.
+  [[nodiscard]] BufferPool* buffer_pool() const { return buffer_pool_.get(); }
+  void reuse_buffers() { buffer_pool_ = std::make_unique<BufferPool>(); }
 
   // Repeats `call` while it fails transiently. Never for a sync or a close.
   template <class Call> Status retrying(Call&& call) {
@@ -116,6 +120,7 @@ private:
   Statistics statistics_;
   bool any_buffered_ = false;
   bool any_unlocked_ = false;
+  std::unique_ptr<BufferPool> buffer_pool_;
   std::mutex kept_mutex_;
   std::map<std::string, std::shared_ptr<void>> kept_;
 };

@@ -1,6 +1,7 @@
 #include "audit/sweep.hpp"
 
 #include "aio/worker_group.hpp"
+#include "audit/chunk_sink.hpp"
 #include "base/numbers.hpp"
 #include "dscheckpoint/aio.hpp"
 
@@ -11,7 +12,7 @@ namespace dscheckpoint::auditing {
 namespace {
 
 constexpr std::size_t most_window_chunks = std::size_t{1} << 16;
-constexpr unsigned lane_count = 2;
+constexpr unsigned lane_count = 3;
 
 // The chunks that are in memory together.
 class Window {
@@ -57,6 +58,11 @@ private:
   std::vector<Chunk> chunks_;
 };
 
+// A set that is alone needs no windows to keep in step with another.
+bool is_streamed(const std::vector<TensorSet*>& sets, const SweepItem& item) {
+  return sets.size() == 1 && sets[0]->can_stream(item[0].tensor);
+}
+
 // Deals the chunks out to windows, in order. Threads may share it.
 class Dealer {
 public:
@@ -67,6 +73,7 @@ public:
     const std::lock_guard lock(mutex_);
     for (; next_item_ < items_.size(); ++next_item_, next_chunk_ = 0) {
       const SweepItem& item = items_[next_item_];
+      if (is_streamed(sets_, item)) continue;
       const std::uint64_t count =
           divide_up(sets_[0]->size_bytes(item[0].tensor), item[0].chunk_bytes);
       while (next_chunk_ < count) {
@@ -119,6 +126,19 @@ void sweep(Session& session, std::string_view phase, const std::vector<TensorSet
       total > window_bytes && window_bytes >= usual_window_bytes ? lane_count : 1;
   Dealer dealer(sets, items);
   aio::WorkerGroup group(session.context, phase, total);
+  std::vector<std::pair<std::size_t, Target>> streamed;
+  for (std::size_t index = 0; index < items.size(); ++index) {
+    if (!is_streamed(sets, items[index])) continue;
+    const auto take = [&, index](std::uint64_t number, std::span<const std::byte> bytes) {
+      visit({index, number, {bytes}});
+      group.advance(bytes.size());
+    };
+    const Cut& cut = items[index][0];
+    const std::uint64_t size = sets[0]->size_bytes(cut.tensor);
+    streamed.emplace_back(
+        cut.tensor, Target(std::make_shared<ChunkSink>(size, cut.chunk_bytes, take), 0, size));
+  }
+  if (!streamed.empty()) group.run(1, [&](unsigned /*lane*/) { sets[0]->stream(streamed); });
   group.run(total == 0 ? 0 : lanes, [&](unsigned /*lane*/) {
     Window window(std::min(window_bytes / lanes, total));
     for (dealer.fill(window); !window.empty(); dealer.fill(window)) {

@@ -85,6 +85,21 @@ public:
     load.run(context_);
   }
 
+  [[nodiscard]] bool can_stream(std::size_t tensor) const override {
+    constexpr std::uint64_t least_extent_bytes = std::uint64_t{64} << 20;
+    const std::vector<Piece>& pieces = tensors()[tensor].pieces;
+    return pieces.size() == 1 &&
+           pieces[0].data.size() <= 2 + size_bytes(tensor) / least_extent_bytes;
+  }
+
+  void stream(const std::vector<std::pair<std::size_t, Target>>& wanted) override {
+    checkpoint::Load load(stored_);
+    for (const auto& [tensor, target] : wanted) {
+      load.add_tensor(tensors()[tensor], std::nullopt, target, 0);
+    }
+    load.run(context_);
+  }
+
 private:
   aio::Context& context_;
   store::Stored stored_;
@@ -93,7 +108,8 @@ private:
 class ForeignTensors final : public TensorSet {
 public:
   ForeignTensors(aio::Context& context, const interop::ForeignPath& place)
-      : files_(context), format_(place.kind ? to_string(*place.kind) : "folder"),
+      : files_(context, aio::Caching::direct),
+        format_(place.kind ? to_string(*place.kind) : "folder"),
         contents_(open_foreign(files_, place)), manifest_(interop::outline_of(contents_)) {}
 
   [[nodiscard]] std::string_view format() const override { return format_; }
@@ -126,7 +142,9 @@ IoOptions reporting(IoOptions options, const std::optional<Progress>& overall) {
 
 } // namespace
 
-Session::Session(const IoOptions& options) : context(reporting(options, overall)) {}
+Session::Session(const IoOptions& options) : context(reporting(options, overall)) {
+  context.reuse_buffers();
+}
 
 std::unique_ptr<TensorSet> open_tensors(aio::Context& context, const aio::Path& file,
                                         interop::ForeignKind kind) {

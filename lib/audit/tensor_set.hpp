@@ -29,6 +29,9 @@ public:
   [[nodiscard]] virtual const Manifest& manifest() const = 0;
   [[nodiscard]] virtual Manifest take_manifest() = 0; // the last call
   virtual void read(std::span<const TensorRange> ranges) = 0;
+  // Whether one pass over the storage meets that tensor's bytes roughly in their order.
+  [[nodiscard]] virtual bool can_stream(std::size_t /*tensor*/) const { return false; }
+  virtual void stream(const std::vector<std::pair<std::size_t, Target>>& /*tensors*/) {}
   // Nothing that was read may be trusted until this has returned.
   virtual void confirm() const = 0;
 

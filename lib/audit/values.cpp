@@ -1,6 +1,8 @@
 #include "audit/values.hpp"
 
 #include "audit/batch.hpp"
+#include "audit/close_floats.hpp"
+#include "format/cpu.hpp"
 #include "format/endian.hpp"
 
 #include <algorithm>
@@ -108,12 +110,16 @@ Gap measure_batch(const Batch& one, const Batch& other, const Marks& changed, st
   return gap;
 }
 
+float float_at_most(double value) {
+  const auto nearest =
+      static_cast<float>(std::min<double>(value, std::numeric_limits<float>::max()));
+  return nearest > value ? std::nextafter(nearest, 0.0F) : nearest;
+}
+
 // The short way through a batch of common floats, which compilers vectorise: the count of changed
-// elements. None if one is not finite or may be further apart than `to_beat`, as few are.
+// elements. None if one is not finite or may be further apart than `bound`, as few are.
 std::optional<unsigned> count_close_changes(const FloatBatch& one, const FloatBatch& other,
-                                            bool by_bits, double to_beat) {
-  auto bound = static_cast<float>(std::min<double>(to_beat, std::numeric_limits<float>::max()));
-  if (bound > to_beat) bound = std::nextafter(bound, 0.0F);
+                                            bool by_bits, float bound) {
   unsigned bits_changed = 0;
   unsigned values_changed = 0;
   unsigned close = 0;
@@ -179,7 +185,10 @@ Gap compare_elements(const Elements& one, const Elements& other) {
   const unsigned left_bits = element_bits(one.dtype);
   const unsigned right_bits = element_bits(other.dtype);
   const std::uint64_t total = element_count(one.dtype, one.bytes.size());
+  const bool has_kernel =
+      alike && format::has_avx2() && (one.dtype == DType::bf16 || one.dtype == DType::f32);
   Gap gap;
+  float bound = 0;
   Batch left;
   Batch right;
   std::array<FloatBatch, 2> floats{};
@@ -188,10 +197,16 @@ Gap compare_elements(const Elements& one, const Elements& other) {
     const std::size_t count = std::min<std::size_t>(batch_elements, total - first);
     const std::byte* left_data = &one.bytes[first * left_bits / 8];
     const std::byte* right_data = &other.bytes[first * right_bits / 8];
+    if (has_kernel && count == batch_elements) {
+      const int close = count_close_changes_avx2(left_bits / 8, left_data, right_data,
+                                                 count * left_bits / 8, bound);
+      gap.changed_count += std::max(close, 0);
+      if (close >= 0) continue;
+    }
     if (alike && std::memcmp(left_data, right_data, count * left_bits / 8) == 0) continue;
     if (count == batch_elements && decode_floats(one.dtype, left_data, floats[0]) &&
         decode_floats(other.dtype, right_data, floats[1])) {
-      if (const auto close = count_close_changes(floats[0], floats[1], alike, gap.largest)) {
+      if (const auto close = count_close_changes(floats[0], floats[1], alike, bound)) {
         gap.changed_count += *close;
         continue;
       }
@@ -201,6 +216,7 @@ Gap compare_elements(const Elements& one, const Elements& other) {
     alike ? mark_changed_bits(left_bits, left_data, right_data, count, changed)
           : mark_changed_values(left, right, count, changed);
     gap.merge(measure_batch(left, right, changed, count, complex, gap.largest), first);
+    bound = float_at_most(gap.largest);
   }
   return gap;
 }

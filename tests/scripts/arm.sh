@@ -32,5 +32,5 @@ build_arm() {
 
 # run_on_arm PAGE_BYTES PROGRAM [ARGUMENT]...
 run_on_arm() {
-  timeout 900 qemu-aarch64 -L /usr/aarch64-linux-gnu -p "$@"
+  DSCHECKPOINT_SWEEP_STRIDE=$sanitizer_stride timeout 900 qemu-aarch64 -L /usr/aarch64-linux-gnu -p "$@"
 }

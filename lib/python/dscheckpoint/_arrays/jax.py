@@ -69,7 +69,7 @@ def _with_traits(array: Any, node: Node) -> Any:
 
 def _sharding_of(template: Any) -> Any:
     """None if it is bound to no device."""
-    sharding = template.sharding if getattr(template, "committed", True) else None
+    sharding: Any = template.sharding if getattr(template, "committed", True) else None
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):  # from eval_shape
         mesh = jax.sharding.get_mesh()
         if mesh.empty and any(sharding.spec):
