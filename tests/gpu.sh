@@ -15,7 +15,7 @@ trap 'rm -rf "$work"' EXIT
 PYTHONPATH=$work/site:$(realpath "$(dirname "${BASH_SOURCE[0]}")")
 export PYTHONPATH TMPDIR=$work
 "$python" -m gpu.device
-timeout 200 "$python" -m unittest -v gpu.checks
-timeout 200 "$python" -m gpu.benchmark
+timeout 190 "$python" -m unittest -v gpu.checks
+timeout 190 "$python" -m gpu.benchmark
 [[ ${DSCHECKPOINT_GPU_DEVICE:-} == cpu ]] ||
   timeout 60 "$work/site/bin/dscheckpoint" bench "$work" --gpu --validate --loops 3

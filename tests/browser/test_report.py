@@ -66,7 +66,7 @@ def test_a_click_sorts_by_the_value_and_not_by_its_text(page):
     assert column(page, 1)[:3] == [
         "data/model.onnx",
         "data/bare.safetensors",
-        "data/run/step-00000600",
+        "data/run/step-00000100",  # 400 KiB, which as text would follow 1.15 MiB
     ]
     page.get_by_role("button", name="Size").click()
     assert column(page, 1)[0] == f"data/{HOSTILE}"

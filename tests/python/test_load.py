@@ -171,7 +171,7 @@ def test_a_slice_is_what_indexing_gives(index):
         {"slices": {"w": np.s_[:, :]}},
         {"slices": {"w": 0}},
         {"into": torch.nn.ReLU()},
-        {"framework": "jax"},
+        {"framework": "tensorflow"},
         {"map_location": "nowhere"},
     ],
     ids=str,

@@ -134,6 +134,7 @@ class History:
         state, delay = state_of(step, self.serial), self.random.uniform(0.001, 0.03)
         code = exit_code(started(save_until_killed))
         assert code in (0, -signal.SIGALRM)
+        self.files.pop(folder_of(step), None)  # as in act(), even if the save was not committed
         there = (folder_of(step) / "manifest.json").exists()
         if there and dscheckpoint.load(folder_of(step))["serial"] == self.serial:
             self.note_commit(step, metric)
@@ -145,8 +146,9 @@ class History:
     def add_users_file(self):
         step = self.random.choice([*self.steps, self.random.randint(0, 99)])
         if not folder_of(step).exists():
-            folder_of(step).mkdir(parents=True)
-            self.files[folder_of(step)] = None
+            if not any(ROOT.glob(f"*-{step}.tombstone")):  # of a removal that was killed
+                folder_of(step).mkdir(parents=True)
+                self.files[folder_of(step)] = None
             return
         name = uuid.UUID(int=self.random.getrandbits(128), version=4).hex
         path = folder_of(step) / (name + self.random.choice(SUFFIXES))

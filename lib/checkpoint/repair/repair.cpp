@@ -92,7 +92,7 @@ private:
         needs_others_.insert(index);
     }
     std::vector<format::Unit> units = format::units_of(stored_.manifest.shards);
-    std::ranges::stable_partition(units, [&](const format::Unit& unit) {
+    std::stable_partition(units.begin(), units.end(), [&](const format::Unit& unit) {
       return needs_others_.lower_bound(unit.first_shard) ==
              needs_others_.lower_bound(unit.first_shard + unit.shard_count);
     });
