@@ -11,3 +11,6 @@ if(cuda_INCLUDE_DIR)
   target_include_directories(cuda_stand_in SYSTEM PRIVATE ${cuda_INCLUDE_DIR})
   target_compile_definitions(cuda_stand_in PRIVATE DSCHECKPOINT_HAS_CUDA_H)
 endif()
+if(DSCHECKPOINT_SANITIZE MATCHES "undefined") # cuda.h has other names for the same types
+  target_compile_options(cuda_stand_in PRIVATE -fno-sanitize=function)
+endif()
