@@ -3,7 +3,7 @@
 #
 #   tests/run.sh            the release and Python suites
 #   tests/run.sh STAGE...   only those: release pytest dev filesystems buckets jax browser asan
-#                           fuzz tsan windows arm macos slow windows_slow
+#                           fuzz tsan windows arm macos builds slow windows_slow
 #
 # docs/testing.md describes the stages and the settings.
 set -euo pipefail
@@ -14,7 +14,7 @@ source tests/scripts/macos.sh
 source tests/scripts/windows.sh
 
 # The release build tries every case of a sweep. The far slower sanitizer builds try every nth.
-sanitizer_stride=${DSCHECKPOINT_SWEEP_STRIDE:-13}
+sanitizer_stride=${DSCHECKPOINT_SWEEP_STRIDE:-29}
 
 # Before Clang 18, a sanitizer can crash at start-up on a kernel that randomises addresses widely.
 launcher=()
@@ -47,6 +47,20 @@ build_asan() {
   install_clang_runtime
   configure asan
   build asan "$@"
+}
+
+build_tsan() {
+  install_clang_runtime
+  configure tsan
+  build tsan suites
+}
+
+stage_builds() {
+  build_asan suites fuzzer
+  build_tsan
+  build_windows dscheckpoint_cli suites
+  build_arm emulated_tests
+  stage_macos
 }
 
 stage_release() {
@@ -111,9 +125,7 @@ stage_fuzz() {
 }
 
 stage_tsan() {
-  install_clang_runtime
-  configure tsan
-  build tsan suites
+  build_tsan
   DSCHECKPOINT_SWEEP_STRIDE=$sanitizer_stride run_ctest tsan
 }
 

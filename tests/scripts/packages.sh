@@ -34,7 +34,8 @@ install_packages() {
   done
   ((${#missing[@]} > 0)) || return 0
   echo "Installing ${missing[*]}"
-  as_root apt-get update -qq || echo "Some package lists could not be updated" >&2
-  as_root env DEBIAN_FRONTEND=noninteractive \
+  # CI's builds install side by side, and apt does not wait for its own lock.
+  as_root flock /var/lib/apt apt-get update -qq || echo "Some package lists could not be updated" >&2
+  as_root flock /var/lib/apt env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}"
 }

@@ -29,6 +29,8 @@ fetch_windows_sources() (
 
 # Builds the program and the Catch2 suites in $builds/windows.
 build_windows() {
+  install_packages "${build_packages[@]}" catch2 ccache dpkg-dev g++-mingw-w64-x86-64-posix lld
+  fetch_windows_sources
   link_headers "$windows_cache/root/include"
   # GNU ld takes a minute over each unoptimised suite, and this GCC ignores -fuse-ld.
   local specs=$windows_cache/root/lld.specs
@@ -58,15 +60,13 @@ stop_wine() {
 
 # Installs and builds all that the tests need. Call it in a subshell, whose end stops Wine.
 prepare_windows() {
-  install_packages "${build_packages[@]}" catch2 ccache dpkg-dev g++-mingw-w64-x86-64-posix \
-    lld e2fsprogs mount util-linux
+  install_packages e2fsprogs mount util-linux
   configure_release
   build release dscheckpoint_cli # the other side of the tests between the systems
   WINEPREFIX=$(mktemp -d)
   export WINEPREFIX WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml=' DSCHECKPOINT_WINE=wine
   export LC_ALL=C.UTF-8 DISPLAY= # Wine spells file names by the locale, and needs no window
   trap stop_wine EXIT
-  fetch_windows_sources
   (install_packages wine wine64 && start_wine) &
   local starting=$!
   build_windows dscheckpoint_cli suites

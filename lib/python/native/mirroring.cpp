@@ -71,7 +71,8 @@ private:
   // progress, and so are neither counted nor deleted.
   void rotate(aio::Context& context) {
     std::unique_lock lock(mutex_);
-    const auto [latest, best] = std::pair(latest_, best_);
+    const auto latest = latest_;
+    const auto best = best_;
     lock.unlock();
     if (!latest) return;
     std::vector<std::uint64_t> steps = numbers(context);
