@@ -58,8 +58,9 @@ build_tsan() {
 stage_builds() {
   build_asan suites fuzzer
   build_tsan
-  build_windows dscheckpoint_cli suites
   build_arm emulated_tests
+  use_python # as the last two stages do; its Ninja would not trust the other one's log
+  build_windows dscheckpoint_cli suites
   stage_macos
 }
 
