@@ -1,10 +1,10 @@
 #include "aio/buffer_pins.hpp"
+#include "aio/per_process.hpp"
 #include "aio/system.hpp"
 #include "base/failure.hpp"
 #include "dscheckpoint/aio.hpp"
 #include "dscheckpoint/limits.hpp"
 
-#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -19,16 +19,6 @@ public:
     std::mutex mutex;
     Unpin unpin;
   };
-
-  // It outlasts every static Buffer. A forked child makes its own, as the mutex may be held.
-  static BufferTable& of(std::uint64_t process) {
-    static std::atomic<BufferTable*> current{nullptr};
-    BufferTable* found = current;
-    if (found != nullptr && found->process_ == process) return *found;
-    auto made = std::make_unique<BufferTable>();
-    made->process_ = process;
-    return current.compare_exchange_strong(found, made.get()) ? *made.release() : *found;
-  }
 
   void add(std::span<std::byte> bytes) {
     const std::lock_guard lock(mutex_);
@@ -49,7 +39,6 @@ public:
   }
 
 private:
-  std::uint64_t process_ = 0;
   std::mutex mutex_;
   std::map<const std::byte*, Entry> entries_;
 };
@@ -57,7 +46,7 @@ private:
 } // namespace
 
 std::span<std::byte> pin_buffer(const std::byte* address, const Pin& pin) {
-  BufferTable::Entry* entry = BufferTable::of(process_id()).find(address);
+  BufferTable::Entry* entry = per_process<BufferTable>().find(address);
   if (entry == nullptr) return {};
   const std::lock_guard lock(entry->mutex);
   if (!entry->unpin) pin(entry->bytes, entry->unpin);
@@ -74,7 +63,7 @@ Buffer::Buffer(std::size_t size_bytes) : size_(size_bytes), process_(process_id(
                       .operation = "allocate",
                       .advice = "Free some memory, or lower the queue depth or the block size"});
   }
-  BufferTable::of(process_).add(bytes());
+  per_process<BufferTable>().add(bytes());
 }
 
 Buffer::Buffer(Buffer&& other) noexcept { *this = std::move(other); }
@@ -88,7 +77,7 @@ Buffer& Buffer::operator=(Buffer&& other) noexcept {
 
 Buffer::~Buffer() {
   if (data_ == nullptr || process_ != process_id()) return;
-  const Unpin unpin = BufferTable::of(process_).remove(data_);
+  const Unpin unpin = per_process<BufferTable>().remove(data_);
   if (!unpin || unpin()) unmap_pages(data_, size_);
 }
 

@@ -1,10 +1,10 @@
 #include "store/s3/client.hpp"
 
+#include "aio/per_process.hpp"
 #include "aio/system.hpp"
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "store/s3/gateway.hpp"
-#include "store/s3/per_process.hpp"
 
 #include <algorithm>
 #include <cerrno>
@@ -99,7 +99,7 @@ void Client::heed(Patience patience, Clock::duration silence) {
 }
 
 Reply Client::attempt(const Request& request, const Credentials& credentials, Patience patience) {
-  auto& regions = per_process<Regions>();
+  auto& regions = aio::per_process<Regions>();
   std::unique_lock lock(regions.mutex);
   const auto learnt = regions.learnt.find(place());
   const std::string region = learnt == regions.learnt.end() ? settings_.region : learnt->second;
@@ -153,7 +153,7 @@ bool Client::follow_region(const Reply& reply) {
       reply.xml.of("Region").empty() ? reply.header("x-amz-bucket-region") : reply.xml.of("Region");
   const bool misdirected = reply.status / 100 == 3 || reply.code == "AuthorizationHeaderMalformed";
   if (!misdirected || !is_region(region)) return false;
-  auto& regions = per_process<Regions>();
+  auto& regions = aio::per_process<Regions>();
   const std::lock_guard lock(regions.mutex);
   regions.learnt[place()] = region;
   return true;

@@ -1,11 +1,11 @@
 #include "store/s3/credentials.hpp"
 
+#include "aio/per_process.hpp"
 #include "base/failure.hpp"
 #include "format/json.hpp"
 #include "store/registry.hpp"
 #include "store/s3/command.hpp"
 #include "store/s3/http.hpp"
-#include "store/s3/per_process.hpp"
 
 #include <limits>
 
@@ -103,7 +103,7 @@ CredentialSource::CredentialSource(const Settings& settings)
 
 Credentials CredentialSource::get(const std::optional<Credentials>& rejected) const {
   if (command_.empty()) return fixed_;
-  auto& cache = per_process<IssuedByCommand>();
+  auto& cache = aio::per_process<IssuedByCommand>();
   const std::lock_guard lock(cache.mutex);
   Issued& issued = cache.all[{profile_name_, command_}];
   const std::time_t now = std::time(nullptr);

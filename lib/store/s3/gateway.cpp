@@ -1,9 +1,9 @@
 #include "store/s3/gateway.hpp"
 
+#include "aio/per_process.hpp"
 #include "base/failure.hpp"
 #include "store/registry.hpp"
 #include "store/s3/command.hpp"
-#include "store/s3/per_process.hpp"
 
 #include <unistd.h>
 
@@ -35,7 +35,7 @@ Variables service_variables() {
 } // namespace
 
 std::string gateway_socket(const std::string& unreachable) {
-  auto& gateways = per_process<Gateways>();
+  auto& gateways = aio::per_process<Gateways>();
   const std::lock_guard lock(gateways.mutex);
   std::string& socket = gateways.sockets[service_variables()];
   if (socket.empty() || socket == unreachable) {

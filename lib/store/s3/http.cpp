@@ -1,8 +1,8 @@
 #include "store/s3/http.hpp"
 
 #include "aio/context.hpp"
+#include "aio/per_process.hpp"
 #include "base/failure.hpp"
-#include "store/s3/per_process.hpp"
 
 #include <curl/curl.h>
 #include <dlfcn.h>
@@ -78,7 +78,7 @@ struct Curl {
   }
 };
 
-const Curl& curl() { return per_process<Curl>(); }
+const Curl& curl() { return aio::per_process<Curl>(); }
 
 void check_multi(CURLMcode code) {
   if (code != CURLM_OK) fail(ErrorKind::io, text("libcurl: {}", curl().multi_strerror(code)));
@@ -253,7 +253,7 @@ std::string HttpReply::header(const std::string& name) const {
 }
 
 HttpReply perform(const HttpRequest& request, const std::function<void(Clock::duration)>& watch) {
-  auto& idle = per_process<IdleConnections>();
+  auto& idle = aio::per_process<IdleConnections>();
   std::unique_ptr<Connection> connection;
   std::unique_lock lock(idle.mutex);
   if (!idle.all.empty()) {

@@ -1,5 +1,6 @@
 #include "store/s3/s3_transaction.hpp"
 
+#include "aio/per_process.hpp"
 #include "base/failure.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
@@ -7,7 +8,6 @@
 #include "format/sealed.hpp"
 #include "store/s3/clearing.hpp"
 #include "store/s3/heartbeat.hpp"
-#include "store/s3/per_process.hpp"
 #include "store/s3/upload.hpp"
 #include "store/saves.hpp"
 
@@ -195,7 +195,7 @@ private:
       return folder().context().note_fallback(
           "DSCHECKPOINT_S3_SINGLE_WRITER is set; if two saves race, one may be lost or damaged");
     }
-    auto& probed = per_process<Probed>();
+    auto& probed = aio::per_process<Probed>();
     std::unique_lock lock(probed.mutex);
     if (probed.places.contains(client.place())) return;
     lock.unlock();

@@ -12,10 +12,9 @@ from .._errors import UsageError, warn
 from . import numpy as _numpy
 from .adapter import Allocation, ArrayAdapter, Later, Node, Replica
 from .sharded import Box, Sharded
-from .tensors import Shape, View
+from .tensors import Shape, View, fresh_memory
 
 _ALIGNMENT_BYTES = 64  # from which JAX uses host memory as it is, on a CPU
-_LARGE_BYTES = 64 << 10
 
 
 def _is_key(array: Any) -> bool:
@@ -179,10 +178,7 @@ class JaxAdapter(ArrayAdapter):
 
     def allocate(self, stored: str, shape: Shape, node: Node, recorded: Any) -> Allocation:
         array = _empty(shape, _numpy.numpy_dtype(stored))
-        address = array.ctypes.data
-        return Allocation(
-            array, [address] if array.nbytes >= _LARGE_BYTES else address, array.nbytes
-        )
+        return Allocation(array, fresh_memory(array.ctypes.data, array.nbytes), array.nbytes)
 
     def finish(self, array: Any, node: Node) -> Any:
         if not _is_representable(array.dtype):

@@ -37,6 +37,11 @@ def repeated(size_bytes: int, span_bytes: int) -> int | None:
     return span_bytes
 
 
+def fresh_memory(address: int, size_bytes: int) -> Any:
+    """A View's `memory` for a new array. The library maps the pages of a large one ahead."""
+    return [address] if size_bytes >= 64 << 10 else address
+
+
 def is_torch_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)

@@ -13,7 +13,7 @@ from .device import DeviceSink, DeviceSource, span_bytes, synchronize
 from .dtensor import as_sharded
 from .placeholders import Placeholders
 from .sharded import Sharded, is_dtensor
-from .tensors import Shape, View, repeated
+from .tensors import Shape, View, fresh_memory, repeated
 
 __all__ = ["composite_codec"]
 
@@ -44,7 +44,6 @@ _NAMES = {
 _DTYPES = {stored: getattr(torch, name) for stored, name in _NAMES.items() if hasattr(torch, name)}
 _STORED = {dtype: stored for stored, dtype in _DTYPES.items()}
 _ALL_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
-_LARGE_BYTES = 64 << 10
 
 Tensor = torch.Tensor
 Parameter = torch.nn.Parameter
@@ -278,8 +277,7 @@ class TorchAdapter(ArrayAdapter):
         if not tensor.is_cpu:
             memory = None if tensor.is_meta else self._views.target(tensor).memory
             return Allocation(tensor, memory, size)
-        address = tensor.data_ptr()
-        return Allocation(tensor, [address] if size >= _LARGE_BYTES else address, size)
+        return Allocation(tensor, fresh_memory(tensor.data_ptr(), size), size)
 
     def finish(self, array: Any, node: Node) -> Any:
         if len(node) == 1:
