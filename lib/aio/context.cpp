@@ -1,5 +1,6 @@
 #include "aio/context.hpp"
 
+#include "aio/location.hpp"
 #include "aio/rate_limit.hpp"
 #include "aio/system.hpp"
 #include "aio/worker_group.hpp"
@@ -92,6 +93,7 @@ Context::Context(IoOptions options) : options_(std::move(options)) {
   check_limit("the queue depth", options_.queue_depth, limits::max_queue_depth);
   check_limit("the thread count", options_.threads, limits::max_threads);
   if (!options_.os) options_.os = native_os();
+  for (const Path& path : options_.private_as) privacy_.add_source(locate(path));
   const Backend backend = options_.backend;
   if (backend != Backend::automatic && backend != Backend::threads &&
       backend != os().preferred_backend()) {

@@ -3,6 +3,7 @@
 
 #include "aio/buffer_pool.hpp"
 #include "aio/os.hpp"
+#include "aio/privacy.hpp"
 #include "dscheckpoint/aio.hpp"
 
 #include <map>
@@ -45,6 +46,7 @@ public:
 
   [[nodiscard]] Os& os() const { return *options_.os; }
   [[nodiscard]] const IoOptions& options() const { return options_; }
+  [[nodiscard]] Privacy& privacy() { return privacy_; } // who may read what this context creates
 
   // How many workers to start for `job_count` transfers, and how many each keeps in flight.
   struct Staffing {
@@ -112,6 +114,7 @@ private:
   friend Path locate(Context& context, const Path& typed);
 
   IoOptions options_;
+  Privacy privacy_{*this};
   bool anchored_ = false; // relative paths no longer depend on the working directory
   mutable std::mutex mutex_;
   const CancellationToken* second_token_ = nullptr;

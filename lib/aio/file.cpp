@@ -31,6 +31,10 @@ File::File(Context& context, Path path, Access access, Caching caching)
   check(open(access, caching), path_);
 }
 
+File::File(Context& context, Path path, const Audience& limit) : File(context, std::move(path)) {
+  check(open(Access::create, Caching::buffered, &limit), path_);
+}
+
 std::unique_ptr<File> File::open_if_present(Context& context, const Path& path, Access access,
                                             Caching caching) {
   std::unique_ptr<File> file(new File(context, path));
@@ -45,12 +49,18 @@ File::~File() {
   if (handle_) static_cast<void>(context_.os().close(*handle_));
 }
 
-Status File::open(Access access, Caching caching) {
+Status File::open(Access access, Caching caching, const Audience* limit) {
   const bool direct = caching == Caching::direct && context_.options().direct_io;
   Handle handle = -1;
   Status direct_status;
-  const Status status = context_.retrying(
-      [&] { return context_.os().open(path_, access, direct, handle, direct_status); });
+  const auto open = [&] {
+    return context_.os().open(path_, access, direct, handle, direct_status);
+  };
+  const Status status =
+      access == Access::create
+          ? create_within(context_, limit != nullptr ? *limit : context_.privacy().limit(), path_,
+                          direct, handle, direct_status)
+          : context_.retrying(open);
   if (!status.ok()) return status;
   handle_ = handle;
   direct_ = direct && direct_status.ok();
@@ -150,6 +160,14 @@ Status File::try_lock() {
 
 Status File::test_lock() {
   return context_.retrying([&] { return context_.os().test_lock(handle_.value()); });
+}
+
+Status File::set_owner(std::uint32_t owner, std::uint32_t group) {
+  return context_.retrying([&] { return context_.os().set_owner(handle_.value(), owner, group); });
+}
+
+Status File::set_mode(const Permissions& permissions) {
+  return context_.retrying([&] { return context_.os().set_mode(handle_.value(), permissions); });
 }
 
 // Never repeated: a failed sync may drop the data, and a second one would then succeed.

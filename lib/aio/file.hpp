@@ -19,6 +19,8 @@ enum class Caching {
 class File {
 public:
   File(Context& context, Path path, Access access, Caching caching = Caching::buffered);
+  // Creates a buffered file within `limit`, where Access::create keeps to the context's limit.
+  File(Context& context, Path path, const Audience& limit);
   // Null if there is no such file.
   static std::unique_ptr<File> open_if_present(Context& context, const Path& path, Access access,
                                                Caching caching = Caching::buffered);
@@ -47,6 +49,8 @@ public:
   void start_writeback(std::uint64_t offset, std::uint64_t size_bytes);
   [[nodiscard]] Status try_lock();
   [[nodiscard]] Status test_lock();
+  [[nodiscard]] Status set_owner(std::uint32_t owner, std::uint32_t group);
+  [[nodiscard]] Status set_mode(const Permissions& permissions);
   void sync();
   void flush(); // in place of close(), for a file whose lock must be kept
   void close();
@@ -54,7 +58,7 @@ public:
 private:
   friend class Transfer;
   File(Context& context, Path path) : context_(context), path_(std::move(path)) {}
-  Status open(Access access, Caching caching);
+  Status open(Access access, Caching caching, const Audience* limit = nullptr);
   void note_buffered(const Status& why);
 
   Context& context_;

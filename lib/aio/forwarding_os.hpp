@@ -69,6 +69,26 @@ public:
     return inner_->sync_directory(forwarded(path));
   }
 
+  Status create_limited(const Path& path, Sharing sharing, bool direct, Handle& out,
+                        Status& direct_status) override {
+    return inner_->create_limited(forwarded(path), sharing, direct, out, direct_status);
+  }
+  Status make_limited_directory(const Path& path, Sharing sharing) override {
+    return inner_->make_limited_directory(forwarded(path), sharing);
+  }
+  Status permissions(const Path& path, Permissions& out) override {
+    return inner_->permissions(forwarded(path), out);
+  }
+  Status real_path(const Path& path, Path& out) override {
+    return inner_->real_path(forwarded(path), out);
+  }
+  Status set_owner(Handle handle, std::uint32_t owner, std::uint32_t group) override {
+    return inner_->set_owner(handle, owner, group);
+  }
+  Status set_mode(Handle handle, const Permissions& permissions) override {
+    return inner_->set_mode(handle, permissions);
+  }
+
   void pause(std::chrono::milliseconds duration) override { inner_->pause(duration); }
 
 protected:

@@ -63,8 +63,37 @@ struct FileStatus {
   std::int64_t changed_ns = 0; // also moves when the modification time is set back
   std::uint64_t device = 0;
   std::uint64_t inode = 0;
+  bool world_readable = true; // by the bits of its mode
 
   bool operator==(const FileStatus&) const = default;
+};
+
+// Whom a new file or folder may admit at most. The umask or a default ACL can narrow it further.
+enum class Sharing { owner, group };
+
+// One entry of a POSIX access control list, as Linux stores it.
+struct AclEntry {
+  static constexpr std::uint16_t owning_user = 0x01;
+  static constexpr std::uint16_t user = 0x02;
+  static constexpr std::uint16_t owning_group = 0x04;
+  static constexpr std::uint16_t group = 0x08;
+  static constexpr std::uint16_t others = 0x20;
+
+  std::uint16_t tag = 0;
+  std::uint16_t rights = 0;      // the bits rwx
+  std::uint32_t id = UINT32_MAX; // of a `user` or a `group`
+
+  bool operator==(const AclEntry&) const = default;
+};
+
+// The defaults are those of a system without modes, where anybody may read a file.
+struct Permissions {
+  std::uint32_t owner = 0;
+  std::uint32_t group = 0;
+  std::uint32_t mode = 0777;
+  std::vector<AclEntry> acl; // empty if the mode says it all
+
+  bool operator==(const Permissions&) const = default;
 };
 
 struct VolumeStatus {
@@ -150,6 +179,29 @@ public:
   virtual Status remove(const Path& path) = 0;
   virtual Status remove_directory(const Path& path) = 0; // only an empty one
   virtual Status sync_directory(const Path& path) = 0;
+
+  // Permissions. The defaults serve a system that has no POSIX modes.
+  virtual Status create_limited(const Path& path, Sharing /*sharing*/, bool direct, Handle& out,
+                                Status& direct_status) {
+    return open(path, Access::create, direct, out, direct_status);
+  }
+  virtual Status make_limited_directory(const Path& path, Sharing /*sharing*/) {
+    return make_directory(path);
+  }
+  virtual Status permissions(const Path& /*path*/, Permissions& out) { // follows links
+    out = {};
+    return {};
+  }
+  // The absolute path without links, where the folders on the way have permissions; else empty.
+  virtual Status real_path(const Path& /*path*/, Path& out) {
+    out.clear();
+    return {};
+  }
+  virtual Status set_owner(Handle /*handle*/, std::uint32_t /*owner*/, std::uint32_t /*group*/) {
+    return {};
+  }
+  // Sets the mode, and the ACL unless that is empty.
+  virtual Status set_mode(Handle /*handle*/, const Permissions& /*permissions*/) { return {}; }
 
   virtual void pause(std::chrono::milliseconds duration); // before a retry
 };

@@ -129,25 +129,24 @@ void rename_checked(Context& context, const Path& from, const Path& to, bool rep
 }
 
 void make_directory(Context& context, const Path& path) {
-  check(context.retrying([&] { return context.os().make_directory(path); }), path);
+  check(make_directory_within(context, context.privacy().limit(), path), path);
 }
 
-NewDirectories::NewDirectories(Context& context, const Path& path)
+NewDirectories::NewDirectories(Context& context, const Path& path, const Audience& limit)
     : context_(context), path_(path) {
   try {
-    create(path);
+    create(path, limit);
   } catch (...) {
     remove_created();
     throw;
   }
 }
 
-void NewDirectories::create(const Path& path) {
-  const auto make = [&] { return context_.os().make_directory(path); };
+void NewDirectories::create(const Path& path, const Audience& limit) {
   std::optional<FileStatus> found = status_if_present(context_, path);
   if (!found) {
-    if (path.has_parent_path() && !is_root(path)) create(path.parent_path());
-    const Status status = context_.retrying(make);
+    if (path.has_parent_path() && !is_root(path)) create(path.parent_path(), {});
+    const Status status = make_directory_within(context_, limit, path);
     if (status.ok()) return created_.push_back(path);
     if (status.cause != Cause::exists) check(status, path);
     found = path_status(context_, path); // somebody else was faster, or it is a dangling link

@@ -40,12 +40,15 @@ Status rename_path(Context& context, const Path& from, const Path& to, bool repl
 
 // The same, but it throws, unless the failure turns out to have moved `from` all the same.
 void rename_checked(Context& context, const Path& from, const Path& to, bool replace);
-void make_directory(Context& context, const Path& path);
+void make_directory(Context& context, const Path& path); // within the context's privacy limit
 
-// Creates a directory and its missing parents, and removes the empty ones again unless kept.
+// Creates a directory and its missing parents, and removes the empty ones again unless kept. The
+// parents get ordinary modes, and the directory itself keeps to the context's privacy limit.
 class NewDirectories {
 public:
-  NewDirectories(Context& context, const Path& path);
+  NewDirectories(Context& context, const Path& path)
+      : NewDirectories(context, path, context.privacy().limit()) {}
+  NewDirectories(Context& context, const Path& path, const Audience& limit);
   NewDirectories(const NewDirectories&) = delete;
   NewDirectories& operator=(const NewDirectories&) = delete;
   ~NewDirectories() { remove_created(); }
@@ -56,7 +59,7 @@ public:
   void keep() { created_.clear(); }
 
 private:
-  void create(const Path& path);
+  void create(const Path& path, const Audience& limit);
   void remove_created() noexcept;
 
   Context& context_;

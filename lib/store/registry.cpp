@@ -3,7 +3,9 @@
 #include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "base/text.hpp"
+#include "format/names.hpp"
 #include "store/file/file_store.hpp"
+#include "store/sealed.hpp"
 
 #ifdef DSCHECKPOINT_HAS_S3
 #include "store/s3/s3_store.hpp"
@@ -89,6 +91,22 @@ std::shared_ptr<Object> open_object(aio::Context& context, const Path& path, Rea
 
 std::optional<ObjectStatus> object_status(aio::Context& context, const Path& path) {
   return open(context, path.parent_path())->status(to_utf8(path.filename()));
+}
+
+void add_source(aio::Context& context, const Path& directory, const Manifest& manifest) {
+  if (!is_file_path(directory)) return;
+  // A damaged checkpoint may lack any of these.
+  const auto add = [&](const Path& path) {
+    if (aio::status_if_present(context, path)) context.privacy().add_source(path);
+  };
+  add(directory / format::manifest_name);
+  for (const ShardInfo& shard : manifest.shards) {
+    add(directory / shard.name);
+    if (!shard.sealed || shard.sealed->offset != 0) continue;
+    const auto [root, path] = sealed_place(directory, *shard.sealed);
+    add(directory / shard.sealed->name);
+    add(root / from_utf8(path));
+  }
 }
 
 } // namespace dscheckpoint::store

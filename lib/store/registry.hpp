@@ -30,4 +30,8 @@ std::unique_ptr<Store> open(aio::Context& context, const Path& place);
 std::shared_ptr<Object> open_object(aio::Context& context, const Path& path, ReadHints hints = {});
 std::optional<ObjectStatus> object_status(aio::Context& context, const Path& path);
 
+// Keeps what the context creates from now on as private as the checkpoint in `directory`: its
+// manifest, shards and sealed files. A bucket has no modes, and sets no limit.
+void add_source(aio::Context& context, const Path& directory, const Manifest& manifest);
+
 } // namespace dscheckpoint::store

@@ -21,6 +21,7 @@ public:
   [[nodiscard]] virtual Traits traits() const = 0;
 
   // Refuses, before any data is written, a path that the commit could not give to a sealed file.
+  // Objects that are created afterwards are as private as a file that is at that path now.
   virtual void check_sealed_path(std::string_view /*path*/, bool /*replace*/) {}
 
   // Threads may call this side by side.

@@ -20,7 +20,7 @@ const char* name_of(Call call) {
       "make_queue", "submit", "reap", "open", "create", "leave_direct", "read", "write", "allocate",
       "resize", "advise", "lock", "handle_status", "sync", "close", "path_status", "volume_status",
       "list", "make_directory", "rename", "rename_exclusive", "exchange", "link", "remove",
-      "remove_directory", "sync_directory"};
+      "remove_directory", "sync_directory", "permissions", "real_path", "set_owner", "set_mode"};
   // clang-format on
   return names.at(static_cast<std::size_t>(call));
 }
@@ -247,12 +247,23 @@ Status WatchedOs::make_queue(Backend backend, unsigned depth, std::unique_ptr<ai
 
 Status WatchedOs::open(const Path& path, aio::Access access, bool direct, Handle& out,
                        Status& direct_status) {
+  return open_as(path, access, std::nullopt, direct, out, direct_status);
+}
+
+Status WatchedOs::create_limited(const Path& path, aio::Sharing sharing, bool direct, Handle& out,
+                                 Status& direct_status) {
+  return open_as(path, aio::Access::create, sharing, direct, out, direct_status);
+}
+
+Status WatchedOs::open_as(const Path& path, aio::Access access, std::optional<aio::Sharing> sharing,
+                          bool direct, Handle& out, Status& direct_status) {
   const Call call = access == aio::Access::create ? Call::create : Call::open;
   const Fate fate = decide({call, path, direct});
   if (fate.report) return named(*fate.report, call);
   const bool granted = direct && !fate.refuse_direct;
-  const Status opened =
-      inner_->open(path, access, granted && !simulates_direct_io, out, direct_status);
+  const bool really = granted && !simulates_direct_io;
+  const Status opened = sharing ? inner_->create_limited(path, *sharing, really, out, direct_status)
+                                : inner_->open(path, access, really, out, direct_status);
   if (!opened.ok()) return opened;
   if (direct && fate.refuse_direct) direct_status = {aio::Cause::invalid, EINVAL, "open"};
   const std::lock_guard lock(mutex_);
@@ -355,6 +366,29 @@ Status WatchedOs::remove_directory(const Path& path) {
 
 Status WatchedOs::sync_directory(const Path& path) {
   return pass({Call::sync_directory, path}, [&] { return inner_->sync_directory(path); });
+}
+
+Status WatchedOs::make_limited_directory(const Path& path, aio::Sharing sharing) {
+  return pass({Call::make_directory, path},
+              [&] { return inner_->make_limited_directory(path, sharing); });
+}
+
+Status WatchedOs::permissions(const Path& path, aio::Permissions& out) {
+  return pass({Call::permissions, path}, [&] { return inner_->permissions(path, out); });
+}
+
+Status WatchedOs::real_path(const Path& path, Path& out) {
+  return pass({Call::real_path, path}, [&] { return inner_->real_path(path, out); });
+}
+
+Status WatchedOs::set_owner(Handle handle, std::uint32_t owner, std::uint32_t group) {
+  return pass(event_for(Call::set_owner, handle),
+              [&] { return inner_->set_owner(handle, owner, group); });
+}
+
+Status WatchedOs::set_mode(Handle handle, const aio::Permissions& permissions) {
+  return pass(event_for(Call::set_mode, handle),
+              [&] { return inner_->set_mode(handle, permissions); });
 }
 
 void WatchedOs::pause(std::chrono::milliseconds duration) {

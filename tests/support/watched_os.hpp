@@ -18,7 +18,8 @@ using aio::Path;
 enum class Call {
   make_queue, submit, reap, open, create, leave_direct, read, write, allocate, resize, advise, lock,
   handle_status, sync, close, path_status, volume_status, list, make_directory, rename,
-  rename_exclusive, exchange, link, remove, remove_directory, sync_directory,
+  rename_exclusive, exchange, link, remove, remove_directory, sync_directory, permissions,
+  real_path, set_owner, set_mode,
 };
 // clang-format on
 
@@ -118,6 +119,13 @@ public:
   Status remove(const Path& path) override;
   Status remove_directory(const Path& path) override;
   Status sync_directory(const Path& path) override;
+  Status create_limited(const Path& path, aio::Sharing sharing, bool direct, Handle& out,
+                        Status& direct_status) override;
+  Status make_limited_directory(const Path& path, aio::Sharing sharing) override;
+  Status permissions(const Path& path, aio::Permissions& out) override;
+  Status real_path(const Path& path, Path& out) override;
+  Status set_owner(Handle handle, std::uint32_t owner, std::uint32_t group) override;
+  Status set_mode(Handle handle, const aio::Permissions& permissions) override;
   void pause(std::chrono::milliseconds duration) override;
 
 private:
@@ -129,6 +137,8 @@ private:
     unsigned in_flight = 0;
   };
 
+  Status open_as(const Path& path, aio::Access access, std::optional<aio::Sharing> sharing,
+                 bool direct, Handle& out, Status& direct_status);
   Fate decide(const Event& event);
   template <class Real> Status pass(const Event& event, Real&& real);
   Event event_for(Call call, Handle handle);

@@ -87,6 +87,16 @@ void await_marker(aio::Context& context, Coordinator& coordinator, const CallId&
                                    caching_advice)});
 }
 
+// A linked shard may also hold blocks that the new state no longer has.
+void add_base_as_source(aio::Context& context, const aio::Path& base) {
+  const aio::Path manifest = base / format::manifest_name;
+  aio::FileStatus unused;
+  // A base that cannot be examined is not used either, and that is only a warning.
+  if (store::is_file_path(base) && context.os().status(manifest, true, unused).ok()) {
+    context.privacy().add_source(manifest);
+  }
+}
+
 // The others stop before this rank's transaction is undone, so that they add nothing to it later.
 template <class Work> SaveResult telling_first(Coordinator& coordinator, Work&& work) {
   try {
@@ -105,6 +115,7 @@ Save::Save(const aio::Path& path, SaveOptions options)
     aio::Context& context = context_.emplace(options_.io);
     call_.directory = store::locate(context, call_.directory);
     check_options(options_);
+    if (store::is_file_path(call_.directory)) context.privacy().set_destination(call_.directory);
     if (!options_.base.empty()) options_.base = store::locate(context, options_.base);
   });
 }
@@ -153,6 +164,7 @@ SaveResult Save::lead(Coordinator& coordinator, const Contents& contents) {
   std::optional<RunRecord> run;
   if (duties_.before) run = duties_.before(context(), options_, {call_.job_id});
   has_base_ = !options_.base.empty();
+  if (has_base_) add_base_as_source(context(), options_.base);
   const std::unique_ptr<store::Store> place = store::open(context(), directory());
   if (!call_.key_value_store) return transact(coordinator, *place, contents, builder, run);
   // Where the ranks meet in the place itself, the last one to leave clears it.
@@ -223,6 +235,7 @@ SaveResult Save::follow(Coordinator& coordinator, const Contents& contents) {
   const std::unique_ptr<store::Transaction> transaction = place->join(call_, id);
   const Destination destination{directory(), *place, *transaction, call_};
   return telling_first(coordinator, [&] {
+    for (const SealedItems& file : builder.sealed) transaction->check_sealed_path(*file.path, true);
     const Written own = write_data(context(), destination, contents, builder, options_);
     transaction->persist();
     std::string part = format::encode_part(own.manifest, holdings.claims, own.reused_bytes);

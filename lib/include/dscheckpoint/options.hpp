@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -67,6 +68,10 @@ struct IoOptions {
   bool shared_reads = false;
 
   std::shared_ptr<aio::RateLimit> rate_limit; // nor is this type part of the public API
+
+  // What the operation writes is readable by no more people than each of these files and folders.
+  // Its own sources, and what it replaces, count without being named here.
+  std::vector<std::filesystem::path> private_as;
 };
 
 struct Statistics {

@@ -26,6 +26,8 @@ class IoOptions:
     lock_memory: bool = False
     batch_submit: bool = True  # False: one system call per transfer
     overlap: bool = True  # False: a full queue empties completely before it is refilled
+    # What is written is readable by no more people than each of these files and folders.
+    private_as: tuple[PathLike, ...] = ()
 
 
 def whole(name: str, value: SupportsIndex, least: int = 0, bits: int = 64) -> int:
@@ -65,6 +67,10 @@ def io_options(io: IoOptions | None) -> _native.IoOptions:
         bool(io.batch_submit),
         bool(io.overlap),
     )
+    if io.private_as:
+        if isinstance(io.private_as, str | os.PathLike):
+            raise UsageError("private_as takes a tuple of paths, not one path")
+        options.private_as = [_native.locate_file(each) for each in io.private_as]
     if _progress.is_enabled():
         options.show_progress()
     return options

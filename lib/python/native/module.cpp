@@ -133,6 +133,7 @@ void bind_options(nb::module_& module) {
                                   direct_io, lock_memory, batch_submit, overlap};
            })
       .def("show_progress", [](IoOptions& self) { self.on_progress = show_progress; })
+      .def_rw("private_as", &IoOptions::private_as)
       .def_rw("shared_reads", &IoOptions::shared_reads);
 }
 

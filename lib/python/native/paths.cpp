@@ -10,8 +10,10 @@ namespace dscheckpoint::python {
 namespace {
 
 // The file must be new. Its name is durable only once its folder has been synced.
-void write_new_file(const aio::Path& path, const std::string& content) {
+void write_new_file(const aio::Path& path, const std::string& content,
+                    const std::optional<aio::Path>& replaced) {
   aio::Context context({});
+  if (replaced) context.privacy().add_replaced(aio::tidy_path(*replaced));
   aio::File file(context, aio::tidy_path(path), aio::Access::create);
   file.write(0, std::as_bytes(std::span(content)));
   file.sync();
@@ -68,7 +70,8 @@ void bind_paths(nb::module_& module) {
   module.def("serve_through_gateway", [](const nb::bytes& command) {
     store::serve_through_gateway({command.c_str(), command.size()});
   });
-  module.def("write_new_file", write_new_file, Released());
+  module.def("write_new_file", write_new_file, nb::arg("path"), nb::arg("content"),
+             nb::arg("replaces") = nb::none(), Released());
   module.def("sync_path", sync_path, Released());
   module.def("rename_durably", rename_durably, Released());
   module.def("exchange_durably", exchange_durably, Released());

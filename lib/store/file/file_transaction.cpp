@@ -22,6 +22,17 @@ using format::Role;
                     .advice = std::move(advice)});
 }
 
+const Path& as_destination(aio::Context& context, const Path& directory) {
+  context.privacy().set_destination(directory);
+  return directory;
+}
+
+// Looks at the ACL only of a file whose mode keeps somebody out, which saves a request per shard.
+void keep_as_private_as(aio::Context& context, const Path& file) {
+  const auto status = aio::status_if_present(context, file);
+  if (status && !status->world_readable) context.privacy().add_replaced(file);
+}
+
 void advise_repair(Fault& fault) {
   fault.advice = "The checkpoint there is whole, but other programs may not find its sealed files. "
                  "Run `dscheckpoint repair` on it";
@@ -31,7 +42,7 @@ void advise_repair(Fault& fault) {
 
 FileTransaction::FileTransaction(aio::Context& context, Path directory, Call call, bool overwrite)
     : context_(context), directory_(std::move(directory)), call_(std::move(call)),
-      new_directories_(std::in_place, context, directory_),
+      new_directories_(std::in_place, context, as_destination(context, directory_)),
       volume_(aio::volume_status(context, directory_)) {
   check_destination(overwrite);
   try {
@@ -46,7 +57,11 @@ FileTransaction::FileTransaction(aio::Context& context, Path directory, Call cal
 
 FileTransaction::FileTransaction(aio::Context& context, Path directory, Call call, std::string id)
     : context_(context), directory_(std::move(directory)), call_(std::move(call)),
-      volume_(aio::volume_status(context, directory_)), id_(std::move(id)) {}
+      volume_(aio::volume_status(context, directory_)), id_(std::move(id)) {
+  // Rank 0 has created its marker within the limit of its sources and of what the save replaces.
+  context.privacy().set_destination(directory_);
+  context.privacy().add_replaced(directory_ / format::marker_name(id_, Role::pending));
+}
 
 FileTransaction::~FileTransaction() {
   if (keep_files_) return;
@@ -68,6 +83,30 @@ void FileTransaction::check_destination(bool overwrite) {
                  "Choose another path, or ask to overwrite it");
   }
   vouched_ = vouched_by_manifest(context_, directory_);
+  context_.privacy().add_replaced(manifest_path(directory_));
+  for (const auto& [id, files] : list_saves(context_, directory_)) {
+    if (files.has_marker()) continue;
+    for (const std::string& name : files.shards) keep_as_private_as(context_, directory_ / name);
+  }
+  if (const std::optional<Stored> old = open_if_sealing(context_, directory_)) {
+    for (const SealedPart& file : format::sealed_files(old->manifest)) {
+      if (!file.in_place) context_.privacy().add_replaced(directory_ / from_utf8(file.path));
+    }
+  }
+}
+
+void FileTransaction::check_sealed_path(std::string_view path, bool replace) {
+  check_publishable(context_, directory_, path, replace);
+  context_.privacy().add_replaced(aio::path_below(directory_, path));
+}
+
+// The manifest describes what every rank has written, so it is as private as their shards.
+void FileTransaction::confine_marker() {
+  if (call_.size > 1) {
+    const SaveFiles files = list_saves(context_, directory_)[id_];
+    for (const std::string& name : files.shards) keep_as_private_as(context_, directory_ / name);
+  }
+  aio::confine(context_, lease_.file());
 }
 
 // The marker gets its name by a rename, which shows before any data is written that the commit's
@@ -98,6 +137,10 @@ std::shared_ptr<ObjectWriter> FileTransaction::create(std::string_view name, Wri
 }
 
 bool FileTransaction::clone(const Path& original, std::string_view name) {
+  if (!aio::is_within_limit(context_, original)) { // a link would share the original's mode
+    context_.note_fallback("the base is less private than this save; writing the blocks afresh");
+    return false;
+  }
   const Path path = claim(name);
   const aio::Status linked = context_.retrying([&] { return context_.os().link(original, path); });
   // NFS can report a failure for a link that it made. Nobody else uses this name.
@@ -132,6 +175,7 @@ void FileTransaction::fail_fenced() const {
 void FileTransaction::stage(std::string_view manifest, bool read_back) {
   persist();
   if (!aio::status_if_present(context_, marker(Role::pending))) fail_fenced();
+  confine_marker();
   lease_.file().write(0, bytes_of(manifest));
   lease_.file().sync();
   if (read_back) {
@@ -204,7 +248,7 @@ void FileTransaction::commit(bool replace) {
   }
   if (sealing_) {
     for (const SealedPart& file : format::sealed_files(*sealing_)) {
-      check_sealed_path(file.path, replace);
+      check_publishable(context_, directory_, file.path, replace);
     }
   }
   try {

@@ -22,9 +22,7 @@ public:
     return {volume_.in_memory, volume_.serial_writes};
   }
 
-  void check_sealed_path(std::string_view path, bool replace) override {
-    check_publishable(context_, directory_, path, replace);
-  }
+  void check_sealed_path(std::string_view path, bool replace) override;
   std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) override;
   bool clone(const Path& original, std::string_view name) override;
   void discard(std::string_view name) override;
@@ -36,6 +34,7 @@ public:
 private:
   void check_destination(bool overwrite);
   void place_marker(bool overwrite);
+  void confine_marker();
   [[nodiscard]] Path marker(format::Role role) const;
   Path claim(std::string_view name);
   [[noreturn]] void fail_fenced() const;

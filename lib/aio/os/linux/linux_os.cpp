@@ -10,7 +10,11 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
+#include <sys/xattr.h>
 #include <unistd.h>
+
+#include <array>
+#include <bit>
 
 namespace dscheckpoint::aio {
 namespace {
@@ -32,6 +36,37 @@ bool takes_direct_pages([[maybe_unused]] int file) {
 Status rename_with_flag(const Path& from, const Path& to, unsigned flag) {
   return checked(::syscall(SYS_renameat2, AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), flag),
                  "rename");
+}
+
+// The attribute holds a version of four bytes, and then the entries.
+constexpr const char* acl_attribute = "system.posix_acl_access";
+constexpr std::uint32_t acl_version = 2;
+static_assert(sizeof(AclEntry) == 8 && std::endian::native == std::endian::little);
+
+Status read_acl(const Path& path, std::vector<AclEntry>& out) {
+  ssize_t size = ::getxattr(path.c_str(), acl_attribute, nullptr, 0);
+  std::string bytes(size > 0 ? static_cast<std::size_t>(size) : 0, '\0');
+  if (size > 0) size = ::getxattr(path.c_str(), acl_attribute, bytes.data(), bytes.size());
+  if (size < 0) {
+    const Status status = status_of(errno == ERANGE ? EAGAIN : errno, "getxattr");
+    // Mounts that have no ACLs say so in many ways.
+    const bool has_none =
+        status.code == ENODATA || status.refused() || status.cause == Cause::permission;
+    return has_none ? Status{} : status;
+  }
+  for (std::size_t at = sizeof acl_version; at + sizeof(AclEntry) <= static_cast<std::size_t>(size);
+       at += sizeof(AclEntry)) {
+    std::array<char, sizeof(AclEntry)> entry{};
+    bytes.copy(entry.data(), entry.size(), at);
+    out.push_back(std::bit_cast<AclEntry>(entry));
+  }
+  return {};
+}
+
+Status write_acl(int file, const std::vector<AclEntry>& acl) {
+  std::string bytes(reinterpret_cast<const char*>(&acl_version), sizeof acl_version);
+  bytes.append(reinterpret_cast<const char*>(acl.data()), acl.size() * sizeof(AclEntry));
+  return checked(::fsetxattr(file, acl_attribute, bytes.data(), bytes.size(), 0), "fsetxattr");
 }
 
 class LinuxOs final : public PosixOs {
@@ -108,6 +143,17 @@ public:
     if (replace) return checked(::rename(from.c_str(), to.c_str()), "rename");
     constexpr unsigned no_replace = 1;
     return rename_with_flag(from, to, no_replace);
+  }
+
+  Status permissions(const Path& path, Permissions& out) override {
+    const Status status = PosixOs::permissions(path, out);
+    return status.ok() ? read_acl(path, out.acl) : status;
+  }
+
+  Status set_mode(Handle handle, const Permissions& permissions) override {
+    const Status status =
+        permissions.acl.empty() ? Status{} : write_acl(fd(handle), permissions.acl);
+    return status.ok() ? PosixOs::set_mode(handle, permissions) : status;
   }
 
   Status exchange(const Path& one, const Path& other) override {

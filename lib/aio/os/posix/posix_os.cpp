@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <system_error>
 
 namespace dscheckpoint::aio {
@@ -65,7 +66,8 @@ Status converted(int result, const struct stat& native, FileStatus& out) {
          .modified_ns = nanoseconds(modified),
          .changed_ns = nanoseconds(changed),
          .device = static_cast<std::uint64_t>(native.st_dev),
-         .inode = native.st_ino};
+         .inode = native.st_ino,
+         .world_readable = (native.st_mode & 044U) == 044U};
   return {};
 }
 
@@ -79,10 +81,21 @@ Status lock_file(Handle handle, int mode) {
 
 Status PosixOs::open(const Path& path, Access access, bool direct, Handle& out,
                      Status& direct_status) {
+  return open_with_mode(path, access, 0666, direct, out, direct_status);
+}
+
+Status PosixOs::create_limited(const Path& path, Sharing sharing, bool direct, Handle& out,
+                               Status& direct_status) {
+  const unsigned mode = sharing == Sharing::group ? 0660 : 0600;
+  return open_with_mode(path, Access::create, mode, direct, out, direct_status);
+}
+
+Status PosixOs::open_with_mode(const Path& path, Access access, unsigned mode, bool direct,
+                               Handle& out, Status& direct_status) {
   // O_NONBLOCK keeps a FIFO in a file's place from hanging the open. Either call below clears it.
   int flags = O_CLOEXEC | O_NOCTTY | O_NONBLOCK | (access == Access::read ? O_RDONLY : O_RDWR);
   if (access == Access::create) flags |= O_CREAT | O_EXCL;
-  const int file = ::open(path.c_str(), flags, 0666);
+  const int file = ::open(path.c_str(), flags, mode);
   if (file < 0) return status_of(errno, "open");
   // Direct I/O is set afterwards, as a refused open(O_DIRECT) would still create the file.
   if (direct) direct_status = enter_direct(file);
@@ -145,6 +158,32 @@ Status PosixOs::list(const Path& directory, std::vector<std::string>& names) {
 
 Status PosixOs::make_directory(const Path& path) {
   return checked(::mkdir(path.c_str(), 0777), "mkdir");
+}
+
+Status PosixOs::make_limited_directory(const Path& path, Sharing sharing) {
+  return checked(::mkdir(path.c_str(), sharing == Sharing::group ? 0770 : 0700), "mkdir");
+}
+
+Status PosixOs::permissions(const Path& path, Permissions& out) {
+  struct stat native {};
+  if (::stat(path.c_str(), &native) < 0) return status_of(errno, "stat");
+  out = {.owner = native.st_uid, .group = native.st_gid, .mode = native.st_mode & 07777U};
+  return {};
+}
+
+Status PosixOs::real_path(const Path& path, Path& out) {
+  const std::unique_ptr<char, void (*)(void*)> real(::realpath(path.c_str(), nullptr), ::free);
+  if (!real) return status_of(errno, "realpath");
+  out = real.get();
+  return {};
+}
+
+Status PosixOs::set_owner(Handle handle, std::uint32_t owner, std::uint32_t group) {
+  return checked(::fchown(fd(handle), owner, group), "fchown");
+}
+
+Status PosixOs::set_mode(Handle handle, const Permissions& permissions) {
+  return checked(::fchmod(fd(handle), static_cast<mode_t>(permissions.mode)), "fchmod");
 }
 
 Status PosixOs::link(const Path& from, const Path& to) {

@@ -31,8 +31,17 @@ public:
   Status remove(const Path& path) override;
   Status remove_directory(const Path& path) override;
   Status sync_directory(const Path& path) override;
+  Status create_limited(const Path& path, Sharing sharing, bool direct, Handle& out,
+                        Status& direct_status) override;
+  Status make_limited_directory(const Path& path, Sharing sharing) override;
+  Status permissions(const Path& path, Permissions& out) override;
+  Status real_path(const Path& path, Path& out) override;
+  Status set_owner(Handle handle, std::uint32_t owner, std::uint32_t group) override;
+  Status set_mode(Handle handle, const Permissions& permissions) override;
 
 private:
+  Status open_with_mode(const Path& path, Access access, unsigned mode, bool direct, Handle& out,
+                        Status& direct_status);
   // Like leave_direct(), it sets all of the file's status flags.
   virtual Status enter_direct(Handle handle) = 0;
 };
