@@ -98,6 +98,8 @@ struct VerifyReport {
   std::uint64_t bytes_checked = 0;
   bool repairable = false; // there are faults, and repair() needs no other copy to mend them all
   Statistics statistics;
+  std::vector<std::string>
+      edited; // sealed files that look edited, which repair() leaves unless forced
 
   [[nodiscard]] bool ok() const { return faults.empty(); }
 };

@@ -1,8 +1,9 @@
 #include "interop/hub/record.hpp"
 
 #include "aio/paths.hpp"
-#include "aio/sha.hpp"
 #include "base/failure.hpp"
+#include "interop/cover/spellings.hpp"
+#include "interop/foreign.hpp"
 #include "interop/import/state_builder.hpp"
 
 #include <sstream>
@@ -24,13 +25,8 @@ aio::Path normal(const aio::Path& path) {
 
 // A folder above may be closed to this user, and then holds no record for them.
 bool is_visible_folder(aio::Context& context, const aio::Path& path) {
-  try {
-    const auto status = aio::status_if_present(context, path);
-    return status && status->type == aio::FileType::directory;
-  } catch (const aio::OsError& error) {
-    if (error.cause() != aio::Cause::permission) throw;
-    return false;
-  }
+  const auto status = status_if_visible(context, path);
+  return status && status->type == aio::FileType::directory;
 }
 
 bool is_blob_folder(aio::Context& context, const aio::Path& folder) {
@@ -100,26 +96,40 @@ std::optional<Record> find_record(aio::Context& context, const aio::Path& file) 
   return is_pointers ? std::nullopt : record;
 }
 
-void check_record(aio::Context& context, FileScan& scan, const Record& record,
-                  ForeignReport& report) {
-  if (!aio::has_sha()) return context.warn("this build lacks OpenSSL, and checks no recorded hash");
+std::optional<Fault> compare_record(aio::Context& context, const Record& record,
+                                    std::uint64_t size_bytes,
+                                    const std::function<void(const aio::HashInput&)>& feed) {
+  if (!aio::has_sha()) {
+    context.warn("this build lacks OpenSSL, and checks no recorded hash");
+    return std::nullopt;
+  }
   const bool is_gits = record.hash.size() == sha1_digits;
-  const std::uint64_t size_bytes = scan.region().size_bytes;
   const std::string found = hex_text(
       aio::sha_of(is_gits ? aio::Sha::sha1 : aio::Sha::sha256, [&](const aio::HashInput& add) {
         if (is_gits) add(bytes_of(text("blob {}", size_bytes) + '\0'));
-        scan.read_in_order(add);
+        feed(add);
       }));
+  if (found == record.hash) return std::nullopt;
+  return Fault{
+      .kind = ErrorKind::damaged,
+      .cause =
+          text("its {} is {}, and its download recorded {}{}", is_gits ? "git hash" : "SHA-256",
+               found, record.hash, record.written_since ? "; it was written to since" : ""),
+      .operation = "check",
+      .advice = "Download it again (hf download --force-download). If you changed it on purpose, "
+                "run `dscheckpoint seal --force` on its folder"};
+}
+
+void check_record(aio::Context& context, FileScan& scan, const Record& record,
+                  ForeignReport& report) {
+  const std::uint64_t size_bytes = scan.region().size_bytes;
+  const auto feed = [&](const aio::HashInput& add) { scan.read_in_order(add); };
+  if (auto fault = compare_record(context, record, size_bytes, feed)) {
+    report.faults.push_back(std::move(*fault));
+  }
+  if (!aio::has_sha()) return;
   report.checksummed = true;
   report.bytes_checked = size_bytes;
-  if (found == record.hash) return;
-  report.faults.push_back(
-      {.kind = ErrorKind::damaged,
-       .cause =
-           text("its {} is {}, and its download recorded {}{}", is_gits ? "git hash" : "SHA-256",
-                found, record.hash, record.written_since ? "; it was written to since" : ""),
-       .advice =
-           "Unless you changed it on purpose, download it again (hf download --force-download)"});
 }
 
 } // namespace dscheckpoint::interop::hub

@@ -2,8 +2,12 @@
 // download to a local folder leaves under .cache/huggingface.
 #pragma once
 
+#include "aio/sha.hpp"
 #include "interop/check/file_scan.hpp"
-#include "interop/foreign.hpp"
+
+namespace dscheckpoint::interop {
+struct ForeignReport;
+} // namespace dscheckpoint::interop
 
 namespace dscheckpoint::interop::hub {
 
@@ -18,6 +22,12 @@ bool may_have_records(aio::Context& context, const aio::Path& folder);
 // The blob that a link in a cache's snapshot names, which may be missing.
 std::optional<aio::Path> blob_behind(aio::Context& context, const aio::Path& link);
 
+// Hashes the `size_bytes` that `feed` gives, and returns a fault, without a path, if that is not
+// the recorded hash. A build without OpenSSL only warns.
+std::optional<Fault> compare_record(aio::Context& context, const Record& record,
+                                    std::uint64_t size_bytes,
+                                    const std::function<void(const aio::HashInput&)>& feed);
+// The same for verify, which reads from storage and adds to a report.
 void check_record(aio::Context& context, FileScan& scan, const Record& record,
                   ForeignReport& report);
 

@@ -24,6 +24,16 @@ std::set<std::string> shards_of(const safetensors::WeightMap& weights) {
   return shards;
 }
 
+// Text is ruled out unchecked, so that an edited README does not keep a sealed model from loading.
+// No flipped bit can make text of a safetensors file, whose first bytes include zeros.
+bool has_safetensors_start(const std::shared_ptr<SourceFile>& file) {
+  std::string start(std::min<std::uint64_t>(file->size_bytes(), 512), '\0');
+  file->read_unchecked(0, std::as_writable_bytes(std::span(start)));
+  if (start.find('\0') == std::string::npos) return false;
+  return starts_as_safetensors(file->cover() != nullptr ? whole_file(file).read_text(0, 512)
+                                                        : start);
+}
+
 TensorFiles read_headers(aio::Context& context, const SourceTree& tree) {
   std::set<std::string> shards;
   for (const auto& [name, weights] : tree.indexes) shards.merge(shards_of(weights));
@@ -35,8 +45,7 @@ TensorFiles read_headers(aio::Context& context, const SourceTree& tree) {
     const auto add = [&, &path = name] { files.emplace(path, read_tensor_file(bytes)); };
     if (is_named || shards.contains(name)) {
       parsing(file->path(), download_advice, add);
-    } else if (!format::parse_own_name(file_name) &&
-               starts_as_safetensors(bytes.read_text(0, 512))) {
+    } else if (!format::parse_own_name(file_name) && has_safetensors_start(file)) {
       try {
         add();
       } catch (const Error& error) { // under another name it may be any file

@@ -3,6 +3,7 @@
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "checkpoint/read/shard_reader.hpp"
 
 #include <algorithm>
 
@@ -10,7 +11,7 @@ namespace dscheckpoint::interop {
 namespace {
 
 constexpr std::size_t most_open_files = 4;
-constexpr const char* change_advice = "Wait until whatever writes it has finished, then save again";
+constexpr const char* change_advice = "Wait until whatever writes it has finished, then try again";
 
 [[noreturn]] void fail_changed(const aio::Path& path) {
   throw Error(Fault{.kind = ErrorKind::damaged,
@@ -20,7 +21,40 @@ constexpr const char* change_advice = "Wait until whatever writes it has finishe
                     .advice = change_advice});
 }
 
+// The files that have matched their recorded hashes, so that a Reader hashes each only once.
+class MatchedRecords {
+public:
+  [[nodiscard]] bool contains(const aio::Path& path, const aio::FileStatus& status) {
+    const std::lock_guard lock(mutex_);
+    const auto found = files_.find(path);
+    return found != files_.end() && found->second == status;
+  }
+  void add(const aio::Path& path, const aio::FileStatus& status) {
+    const std::lock_guard lock(mutex_);
+    files_[path] = status;
+  }
+
+private:
+  std::mutex mutex_;
+  std::map<aio::Path, aio::FileStatus> files_;
+};
+
+MatchedRecords& matched_records(aio::Context& context) {
+  return context.kept<MatchedRecords>("matched records");
+}
+
 } // namespace
+
+// A worker's range starts in one block and ends in another.
+OpenFiles::OpenFiles(aio::Context& context, aio::Caching bulk)
+    : context_(context), bulk_(bulk),
+      checked_blocks_(
+          {.most_slabs = 2 * std::size_t{context.staffing(UINT32_MAX, 0).workers} + 2}) {}
+
+void OpenFiles::close_all() {
+  const std::lock_guard lock(mutex_);
+  recent_.clear();
+}
 
 std::shared_ptr<aio::File> OpenFiles::get(const aio::Path& path, const aio::FileStatus& expected,
                                           aio::Caching caching) {
@@ -55,7 +89,29 @@ std::size_t SourceFile::read_some(std::uint64_t offset, std::span<std::byte> out
   return wanted.size();
 }
 
+const CoveredFile* SourceFile::covered() const {
+  const std::lock_guard lock(mutex_);
+  if (has_searched_) return covered_.get();
+  if (std::optional<Cover> found = find_cover(files_.context(), path_)) {
+    covered_ = std::make_unique<CoveredFile>(
+        files_.context(), std::move(*found), path_, size_bytes(),
+        std::bind_front(&SourceFile::read_unchecked, this), files_.checked_blocks());
+  }
+  has_searched_ = true;
+  return covered_.get();
+}
+
+const Cover* SourceFile::cover() const {
+  const CoveredFile* file = covered();
+  return file != nullptr ? &file->cover() : nullptr;
+}
+
 void SourceFile::read(std::uint64_t offset, std::span<std::byte> out) const {
+  const CoveredFile* file = covered();
+  file != nullptr ? file->read(offset, out) : read_unchecked(offset, out);
+}
+
+void SourceFile::read_unchecked(std::uint64_t offset, std::span<std::byte> out) const {
   const auto read_in_steps = [&] {
     for (std::size_t at = 0; at < out.size(); at += read_some(offset + at, out.subspan(at))) {
       files_.poll();
@@ -69,7 +125,28 @@ void SourceFile::read(std::uint64_t offset, std::span<std::byte> out) const {
 }
 
 void SourceFile::check_unchanged() const {
-  if (aio::status_if_present(files_.context(), path_) != status_) fail_changed(path_);
+  aio::Context& context = files_.context();
+  const auto record = cover() == nullptr ? find_recorded_hash(context, path_) : std::nullopt;
+  std::optional<Fault> mismatch;
+  if (record && !matched_records(context).contains(path_, status_)) {
+    mismatch = hub::compare_record(context, *record, size_bytes(), [&](const aio::HashInput& add) {
+      std::vector<std::byte> buffer(std::min<std::uint64_t>(size_bytes(), 1 << 20));
+      for (std::uint64_t at = 0; at < size_bytes(); at += buffer.size()) {
+        const auto bytes =
+            std::span(buffer).first(std::min<std::uint64_t>(buffer.size(), size_bytes() - at));
+        read_unchecked(at, bytes);
+        add(bytes);
+      }
+    });
+    if (!mismatch) matched_records(context).add(path_, status_);
+  }
+  if (aio::status_if_present(context, path_) != status_) {
+    if (cover() != nullptr) checkpoint::check_not_replaced(context, *cover()->stored);
+    fail_changed(path_);
+  }
+  if (!mismatch) return;
+  mismatch->path = to_utf8(path_);
+  throw Error(std::move(*mismatch));
 }
 
 } // namespace dscheckpoint::interop

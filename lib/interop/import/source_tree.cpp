@@ -65,6 +65,7 @@ public:
 
 private:
   static safetensors::WeightMap weights_of(const std::shared_ptr<SourceFile>& index) {
+    index->check_unchanged(); // nothing else would compare it with its recorded hash
     return parsing(index->path(), download_advice, [&] { return read_index(whole_file(index)); });
   }
 
@@ -122,6 +123,7 @@ private:
       refuse("{} is a link to a folder that contains it", to_utf8(path));
     }
     context_.report({"save", 0, 0});
+    check_covered_files_present(context_, path);
     const std::vector<std::string> children = aio::list_directory(context_, path);
     if (children.empty() && !name.empty()) tree_.empty_directories.push_back(name);
     open_folders_.push_back(status);

@@ -1,0 +1,48 @@
+#include "interop/cover/spellings.hpp"
+
+#include <algorithm>
+#include <deque>
+
+namespace dscheckpoint::interop {
+
+std::optional<aio::FileStatus> status_if_visible(aio::Context& context, const aio::Path& path,
+                                                 aio::Links links) {
+  try {
+    return aio::status_if_present(context, path, links);
+  } catch (const aio::OsError& error) {
+    if (error.cause() != aio::Cause::permission) throw;
+    return std::nullopt;
+  }
+}
+
+std::vector<aio::Path> spellings_of(aio::Context& context, const aio::Path& path) {
+  constexpr unsigned most_links = 40; // Linux's limit, past which the file cannot be opened
+  aio::Path resolved;                 // the parts so far, none of which is a link
+  std::deque<aio::Path> rest;
+  const auto go_through = [&](const aio::Path& next) {
+    if (next.has_root_path()) resolved = next.root_path();
+    const aio::Path parts = next.relative_path();
+    rest.insert(rest.begin(), parts.begin(), parts.end());
+    std::erase_if(rest, [](const aio::Path& part) { return part.empty() || part == "."; });
+  };
+  go_through(aio::absolute_path(path));
+  std::vector<aio::Path> spellings;
+  for (unsigned link_count = 0; !rest.empty();) {
+    const aio::Path next = rest.front() == ".." ? resolved.parent_path() : resolved / rest.front();
+    rest.pop_front();
+    const auto status = status_if_visible(context, next, aio::Links::keep);
+    if (!status || status->type != aio::FileType::link || ++link_count > most_links) {
+      resolved = next;
+      continue;
+    }
+    if (std::ranges::find(rest, "..") == rest.end()) {
+      aio::Path& spelling = spellings.emplace_back(next);
+      for (const aio::Path& part : rest) spelling /= part;
+    }
+    go_through(std::filesystem::read_symlink(next));
+  }
+  spellings.push_back(resolved);
+  return spellings;
+}
+
+} // namespace dscheckpoint::interop
