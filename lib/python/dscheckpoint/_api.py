@@ -1,5 +1,6 @@
 """save, load, verify, repair, copy and save_async."""
 
+import contextlib
 import os
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from ._arrays.libraries import Framework
 from ._background import PendingSave, Queue, fence_all
 from ._completion import OnDone, Stopwatch, in_callback, logger
 from ._errors import warn
-from ._group import Group, ranks_of
+from ._group import Group, Ranks, ranks_of
 from ._opening import Source, open_source
 from ._options import (
     Compress,
@@ -40,8 +41,8 @@ def _identity(path: PathLike) -> Path:
     return Path(place if isinstance(place, str) else os.path.realpath(place))
 
 
-class _Saver:
-    """The saver behind save_async(). A forked child gets one of its own."""
+class Saver:
+    """A queue of background saves with its staging memory. A forked child gets new ones."""
 
     def __init__(self, staging_bytes: int) -> None:
         self.staging_bytes = staging_bytes
@@ -56,22 +57,65 @@ class _Saver:
             if not self.queue.is_busy():  # a signal handler may have started another save
                 self.paths.clear()
 
-    def settle(self, path: PathLike) -> None:
-        """Before a read: waits for a save to that path, and raises any unseen failure."""
-        if in_callback():  # the save that it is for has ended, and others cannot be waited for
-            return
-        if self.paths and any(map(_identity(path).is_relative_to, list(self.paths))):
-            self.wait()
-        else:
-            self.queue.check()
+    def writes_to(self, path: PathLike) -> bool:
+        return bool(self.paths) and any(map(_identity(path).is_relative_to, list(self.paths)))
+
+    def start(
+        self,
+        encoded: Encoded,
+        path: Path | str,
+        options: _native.SaveOptions,
+        ranks: Ranks,
+        stopwatch: Stopwatch,
+        overlap: Any,
+        on_done: OnDone | None,
+    ) -> PendingSave:
+        _wait_for_saves_to(path, other_than=self)
+        destination = _identity(path)
+
+        def submit(late: list[str]) -> _native.PendingSave:
+            pending = self.native.save(encoded.contents, path, options, late)
+            self.paths.append(destination)
+            return pending
+
+        return self.queue.start(encoded, overlap, submit, ranks, stopwatch, on_done)
 
 
-_saver = _Saver(0)
+_saver = Saver(0)  # the one behind save_async()
+_borrowed_savers: list[Saver] = []
+_spare_savers: list[Saver] = []
+
+
+def borrow_saver() -> Saver:
+    """A saver for one adapter's save, so that no unrelated call raises that save's failure."""
+    try:
+        saver = _spare_savers.pop()
+    except IndexError:
+        saver = Saver(_saver.staging_bytes)
+    _borrowed_savers.append(saver)
+    return saver
+
+
+def return_saver(saver: Saver) -> None:
+    """Lets the next borrower reuse the staging memory. Call it once, when the save has succeeded
+    or its failure has been raised."""
+    with contextlib.suppress(ValueError):  # set_staging_limit() has dropped this saver
+        _borrowed_savers.remove(saver)
+        saver.paths.clear()
+        _spare_savers.append(saver)
+
+
+def _wait_for_saves_to(path: PathLike, other_than: Saver | None = None) -> None:
+    for saver in (_saver, *_borrowed_savers):
+        if saver is not other_than and saver.writes_to(path):
+            saver.wait()
 
 
 def _replace_saver(staging_bytes: int) -> None:
     global _saver
-    _saver = _Saver(staging_bytes)
+    _saver = Saver(staging_bytes)
+    _borrowed_savers.clear()
+    _spare_savers.clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -113,6 +157,7 @@ def save(
         options = SaveOptions(overwrite, compress, verify, shard_size, parity, base, io)
         native = options.native(ranks._native)
         encoded = Encoded(state, metadata, ranks, list_files(files, sealed, ranks.rank))
+        _wait_for_saves_to(path, other_than=_saver)
         return ranks._after(
             _saver.wait, lambda: stopwatch.run(lambda: _native.save(encoded.contents, path, native))
         )
@@ -149,32 +194,31 @@ def save_async(
         options = SaveOptions(overwrite, compress, verify, shard_size, parity, base, io)
         native = options.native(ranks._native)
         encoded = Encoded(state, metadata, ranks, list_files(files, sealed, ranks.rank))
-        saver = _saver
-        destination = _identity(path)
-
-        def submit(late: list[str]) -> _native.PendingSave:
-            pending = saver.native.save(encoded.contents, path, native, late)
-            saver.paths.append(destination)
-            return pending
-
-        return saver.queue.start(encoded, overlap, submit, ranks, stopwatch, on_done)
+        return _saver.start(encoded, path, native, ranks, stopwatch, overlap, on_done)
 
 
 def wait() -> None:
-    """Waits for every save_async(), and raises the failures that have not been raised yet."""
-    _saver.wait()
+    """Waits for every save_async() and every save of the Trainer and Accelerate adapters, and
+    raises the failures that have not been raised yet."""
+    with contextlib.ExitStack() as waits:  # each failure is raised, or is another's context
+        for saver in (*_spare_savers, *_borrowed_savers, _saver):
+            waits.callback(saver.wait)
 
 
 def set_staging_limit(limit: Size | None) -> None:
     """Caps the memory of save_async(), and frees what it holds. None restores the default."""
     staging_bytes = 0 if limit is None else size_bytes("the limit", limit)
-    _saver.wait()
+    wait()
     _replace_saver(staging_bytes)
 
 
 def settle(path: PathLike) -> None:
-    """Waits for a background save to `path`."""
-    _saver.settle(checked_path(path))
+    """Before a read: waits for a background save to `path`, and raises any failure of
+    save_async() that nobody has seen."""
+    path = checked_path(path)
+    if not in_callback():  # the save that it is for has ended, and others cannot be waited for
+        _wait_for_saves_to(path)
+        _saver.queue.check()
 
 
 def open_reader(
@@ -255,7 +299,7 @@ def copy(
     interruption, the same call goes on from the shards that were finished.
     """
     for path in (source, destination):
-        _saver.settle(checked_path(path))
+        settle(path)
     with showing():
         fields = _native.copy(source, destination, io_options(io), bool(overwrite), bool(verify))
     result = CopyResult(statistics=Statistics(**fields.pop("statistics")), **fields)
