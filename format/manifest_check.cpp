@@ -122,7 +122,9 @@ std::uint64_t content_bytes(const Manifest& manifest) {
     if (!tensor.alias_of && !in_files)
       total = add_size(total, byte_size(tensor.dtype, tensor.shape));
   }
-  for (const FileInfo& file : manifest.files) total = add_size(total, total_size(file.data));
+  for (const FileInfo& file : manifest.files) {
+    total = add_size(total, file.checksum ? file.size_bytes : total_size(file.data));
+  }
   return total;
 }
 
@@ -164,6 +166,7 @@ void format::check_extents(const Manifest& manifest) {
   }
   for (const FileInfo& file : manifest.files) {
     check_extent_list(manifest, file.data);
+    if (is_small(file) && file.data.empty()) continue;
     std::uint64_t size = total_size(file.data);
     for (const std::size_t index : file.tensors) {
       size =

@@ -59,6 +59,7 @@ void write_file(json::Writer& out, const FileInfo& file) {
   }
   if (!file.metadata.empty()) write_metadata(out, file.metadata);
   if (file.sealed) out.key("sealed").boolean(true);
+  if (file.checksum) out.key("checksum").string(to_hex(*file.checksum));
   out.end_object();
 }
 
@@ -173,6 +174,10 @@ FileInfo read_file(const json::Value& entry) {
   }
   const auto sealed = entry.find("sealed");
   file.sealed = sealed && sealed->boolean();
+  if (const auto sum = entry.find("checksum")) {
+    file.checksum = from_hex(sum->string());
+    if (!file.checksum) malformed("the checksum of {} is not 32 hex digits", quote(file.path));
+  }
   return file;
 }
 
@@ -276,7 +281,8 @@ void check_readable(const json::Value& root) {
            found, format_version);
   }
   for (const json::Value& feature : root.at("requires").elements()) {
-    constexpr std::array known{tiered_feature, sealed_feature, in_place_feature};
+    constexpr std::array known{tiered_feature, sealed_feature, in_place_feature,
+                               small_files_feature};
     if (std::ranges::count(known, feature.string()) > 0) continue;
     refuse("it requires the feature {}, which this release lacks; upgrade dscheckpoint",
            quote(feature.string()));
@@ -289,6 +295,10 @@ Manifest read_manifest(const json::Value& root) {
   const auto state = root.find("state");
   const auto run = root.find("run");
   const auto spare = root.find("spare");
+  const bool in_place =
+      std::ranges::any_of(root.at("requires").elements(), [](const json::Value& feature) {
+        return feature.string() == in_place_feature;
+      });
   return {.id = read_string(root.at("id")),
           .created = read_string(root.at("created")),
           .writer = read_string(root.at("writer")),
@@ -301,7 +311,8 @@ Manifest read_manifest(const json::Value& root) {
               read_list(root.at("directories"), "the folder count", limits::max_files, read_string),
           .state = state ? json::Writer().copy(*state).take() : "",
           .run = run ? std::optional(read_run(*run)) : std::nullopt,
-          .has_spare = spare && spare->boolean()};
+          .has_spare = spare && spare->boolean(),
+          .in_place = in_place};
 }
 
 } // namespace
@@ -342,9 +353,12 @@ std::string encode_manifest(const Manifest& manifest) {
   out.new_line().key("format").string(format_name).key("version").whole(format_version);
   out.key("requires").begin_array();
   if (std::ranges::any_of(manifest.shards, &ShardInfo::tiered)) out.string(tiered_feature);
-  if (std::ranges::any_of(manifest.files, &FileInfo::sealed)) {
-    out.string(is_in_place(manifest) ? in_place_feature : sealed_feature);
+  if (is_in_place(manifest)) {
+    out.string(in_place_feature);
+  } else if (std::ranges::any_of(manifest.files, &FileInfo::sealed)) {
+    out.string(sealed_feature);
   }
+  if (std::ranges::any_of(manifest.files, is_small)) out.string(small_files_feature);
   out.end_array();
   out.new_line().key("id").string(manifest.id).key("created").string(manifest.created);
   out.key("writer").string(manifest.writer);

@@ -14,6 +14,8 @@ constexpr std::string_view parity_suffix = ".parity";
 constexpr std::string_view sealed_suffix = ".sealed";
 constexpr std::string_view spare_suffix = ".spare";
 constexpr std::string_view tombstone_suffix = ".tombstone";
+constexpr std::string_view hidden_prefix = ".dscheckpoint-";
+constexpr std::string_view kept_suffix = ".kept";
 constexpr std::string_view step_prefix = "step-";
 constexpr std::size_t step_digits = 8;
 
@@ -83,6 +85,25 @@ std::optional<std::uint64_t> shard_number(std::string_view name) {
 
 std::optional<std::uint64_t> rendezvous_serial(std::string_view name) {
   return number_before(suffix_of(Role::rendezvous), name);
+}
+
+std::string kept_name(std::string_view name, unsigned number) {
+  // File systems limit a name to 255 bytes. The cut must not split a UTF-8 character.
+  std::size_t size = std::min<std::size_t>(name.size(), 200);
+  while (size > 0 && size < name.size() &&
+         (static_cast<unsigned char>(name[size]) & 0xC0U) == 0x80U)
+    --size;
+  return text("{}{}-{}{}", hidden_prefix, number, name.substr(0, size), kept_suffix);
+}
+
+bool is_kept_name(std::string_view name) {
+  return name.starts_with(hidden_prefix) && name.ends_with(kept_suffix);
+}
+
+bool is_bookkeeping_name(std::string_view name) {
+  return name.starts_with(hidden_prefix) || name.ends_with(seal_suffix) ||
+         parse_tombstone_name(name) || rendezvous_serial(name) ||
+         (name.starts_with(run_mark_prefix) && from_hex(name.substr(run_mark_prefix.size())));
 }
 
 std::string step_name(std::uint64_t step) {

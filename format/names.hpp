@@ -38,6 +38,17 @@ std::optional<OwnFile> parse_own_name(std::string_view name);     // none for an
 std::optional<std::uint64_t> shard_number(std::string_view name); // none unless it is a shard
 std::optional<std::uint64_t> rendezvous_serial(std::string_view name);
 
+// The empty file in a run folder that holds the run's ID starts with this.
+inline constexpr std::string_view run_mark_prefix = "run-";
+
+// The name under which a repair keeps the sealed file `name` beside the file that replaces it.
+std::string kept_name(std::string_view name, unsigned number);
+bool is_kept_name(std::string_view name);
+
+// Whether the name is one that the library gives to a seal, to a kept file, to temporary files, or
+// to the bookkeeping of a run. Such entries come and go, so no seal covers them.
+bool is_bookkeeping_name(std::string_view name);
+
 std::string step_name(std::uint64_t step);
 std::optional<std::uint64_t> parse_step_name(std::string_view name);
 

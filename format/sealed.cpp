@@ -5,15 +5,52 @@
 #include "format/names.hpp"
 #include "format/shard.hpp"
 
+#include <algorithm>
+#include <utility>
+
 namespace dscheckpoint::format {
+namespace {
+
+// The copies in a pack tile its block in the order of `files`, so a repair can lay them out again.
+void check_small_files(const Manifest& manifest) {
+  std::map<std::uint64_t, std::uint64_t> filled; // the bytes so far, by the pack's index
+  for (const FileInfo& file : manifest.files) {
+    if (!is_small(file)) continue;
+    const auto follows = [&](const Extent& copy) {
+      std::uint64_t& end = filled[copy.shard];
+      return copy.offset == std::exchange(end, end + copy.size_bytes);
+    };
+    if (!manifest.in_place || !file.sealed || !file.tensors.empty() || file.data.size() > 1 ||
+        file.size_bytes > most_small_file_bytes || !std::ranges::all_of(file.data, follows)) {
+      refuse("{} cannot be a small file of a seal", quote(file.path));
+    }
+  }
+  for (const auto& [index, size_bytes] : filled) {
+    const ShardInfo& pack = manifest.shards[index];
+    if (pack.sealed || pack.parity || pack.xor_parity || pack.block_count != 1 ||
+        size_bytes > most_pack_bytes ||
+        pack.size_bytes != shard_header_bytes + round_up(size_bytes) + table_bytes(1)) {
+      refuse("{} cannot be a pack of small files", pack.name);
+    }
+  }
+}
+
+} // namespace
 
 std::uint64_t shard_file_bytes(const ShardInfo& shard) {
   return shard.size_bytes - (shard.sealed ? round_up(shard.sealed->size_bytes) : 0);
 }
 
 bool is_in_place(const Manifest& manifest) {
-  return !manifest.shards.empty() && manifest.shards.front().sealed &&
-         manifest.shards.front().sealed->in_place;
+  return manifest.in_place || (!manifest.shards.empty() && manifest.shards.front().sealed &&
+                               manifest.shards.front().sealed->in_place);
+}
+
+SealedPart whole_part(const FileInfo& file) {
+  return {.path = file.path,
+          .file_bytes = file.size_bytes,
+          .size_bytes = file.size_bytes,
+          .in_place = true};
 }
 
 std::vector<SealedPart> sealed_files(const Manifest& manifest) {
@@ -30,9 +67,10 @@ bool requires_sealed_files(std::string_view manifest_start) {
 }
 
 void check_sealed_parts(const Manifest& manifest) {
+  check_small_files(manifest);
   std::map<std::string_view, std::uint64_t> sizes; // of the files whose parts are still to come
   for (const FileInfo& file : manifest.files) {
-    if (file.sealed) sizes.emplace(file.path, file.size_bytes);
+    if (file.sealed && !is_small(file)) sizes.emplace(file.path, file.size_bytes);
   }
   const SealedPart* before = nullptr; // if its file goes on
   for (const ShardInfo& shard : manifest.shards) {

@@ -78,7 +78,8 @@ public:
           ->publish(old_->manifest()); // a killed seal may not have synced
       return summary(old_->manifest(), false);
     }
-    const std::map<std::string, aio::FileStatus> files = list_sealable(context_, path_);
+    const std::map<std::string, aio::FileStatus> files =
+        store::list_seal_contents(context_, path_).files;
     if (files.empty()) refuse("{} holds no file to seal", to_utf8(path_));
     if (!force_ && !old_) check_own_formats();
     const std::vector<FileToSeal> described = describe(files);
@@ -163,7 +164,7 @@ private:
   }
 
   void check_unchanged(const std::map<std::string, aio::FileStatus>& before) {
-    if (list_sealable(context_, path_) == before) return;
+    if (store::list_seal_contents(context_, path_).files == before) return;
     throw Error(Fault{.kind = ErrorKind::incomplete,
                       .cause = "it changed while it was being sealed",
                       .operation = "seal",

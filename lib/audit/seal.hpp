@@ -3,12 +3,9 @@
 
 #include "checkpoint/repair/manifest_backup.hpp"
 #include "dscheckpoint/audit.hpp"
+#include "store/sealed_scope.hpp"
 
 namespace dscheckpoint::auditing {
-
-// The regular files at or below `path`, by their paths from it, with '/'. It follows links to
-// files, leaves out seals, and warns of what else it passes over.
-std::map<std::string, aio::FileStatus> list_sealable(aio::Context& context, const aio::Path& path);
 
 // `path` if it has a seal, or else the nearest folder above it whose seal covers a file at or below
 // `path`.
@@ -22,7 +19,10 @@ public:
   [[nodiscard]] bool is_of_folder() const;
   // `path` is the sealed folder or file, or something inside it. These start with `path`.
   [[nodiscard]] std::vector<aio::Path> files_at(const aio::Path& path) const;
-  // Checks those, and looks for new ones.
+  // The outermost checkpoints, sealed folders and sealed files below `path`, which this seal leaves
+  // to their own checksums.
+  [[nodiscard]] std::vector<aio::Path> inner(const aio::Path& path) const;
+  // Checks the files at or below `path`, and looks for new ones.
   [[nodiscard]] VerifyReport verify(const aio::Path& path) const;
 
 private:

@@ -14,35 +14,7 @@ aio::Path whole_path(const aio::Path& path) {
   return aio::tidy_path(aio::absolute_path(path).lexically_normal());
 }
 
-void add_sealable(aio::Context& context, const aio::Path& path, const std::string& name,
-                  std::map<std::string, aio::FileStatus>& files) {
-  context.poll();
-  const auto own = aio::status_if_present(context, path, aio::Links::keep);
-  const bool is_link = own && own->type == aio::FileType::link;
-  const auto status = is_link ? aio::status_if_present(context, path) : own;
-  if (status && status->type == aio::FileType::regular) {
-    files[name] = *status;
-    check_limit("the file count", files.size(), limits::max_files);
-  } else if (status && status->type == aio::FileType::directory && (!is_link || name.empty())) {
-    for (const std::string& entry : aio::list_directory(context, path)) {
-      if (entry.ends_with(format::seal_suffix)) continue;
-      add_sealable(context, path / from_utf8(entry),
-                   name.empty() ? entry : text("{}/{}", name, entry), files);
-    }
-  } else if (own) {
-    context.warn(
-        text("a seal does not cover {}, which is neither a folder, a file nor a link to a file",
-             to_utf8(path)));
-  }
-}
-
 } // namespace
-
-std::map<std::string, aio::FileStatus> list_sealable(aio::Context& context, const aio::Path& path) {
-  std::map<std::string, aio::FileStatus> files;
-  add_sealable(context, path, "", files);
-  return files;
-}
 
 std::optional<aio::Path> find_covering_seal(aio::Context& context, const aio::Path& path) {
   std::optional<aio::Path> found;
@@ -88,17 +60,23 @@ std::optional<std::string> Seal::below(const std::string& start, const std::stri
 
 std::vector<aio::Path> Seal::files_at(const aio::Path& path) const {
   const std::string start = start_of(path);
+  store::SealScope scope(context_, found_.stored);
   std::vector<aio::Path> files;
   for (const FileInfo& file : manifest().files) {
-    if (const auto rest = below(start, file.path))
-      files.push_back(rest->empty() ? path : aio::path_below(path, *rest));
+    const std::optional<std::string> rest = below(start, file.path);
+    if (!rest || !scope.covers(file.path)) continue;
+    files.push_back(rest->empty() ? path : aio::path_below(path, *rest));
   }
   return files;
 }
 
+std::vector<aio::Path> Seal::inner(const aio::Path& path) const {
+  return store::list_seal_contents(context_, path).inner;
+}
+
 VerifyReport Seal::verify(const aio::Path& path) const {
   const std::string start = start_of(path);
-  std::map<std::string, aio::FileStatus> others = list_sealable(context_, path);
+  std::map<std::string, aio::FileStatus> others = store::list_seal_contents(context_, path).files;
   std::vector<std::size_t> chosen;
   for (std::size_t index = 0; index < manifest().shards.size(); ++index) {
     const std::optional<SealedPart>& part = manifest().shards[index].sealed;

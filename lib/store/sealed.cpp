@@ -10,6 +10,7 @@ namespace {
 // The own name goes first, as the path may then hold somebody else's file. It is tried once more,
 // in case the file has just moved back to it.
 template <class Find> auto find_sealed(const Path& directory, const SealedPart& part, Find find) {
+  if (part.name.empty()) return find(sealed_path(directory, part));
   auto found = find(directory / part.name);
   if (!found) found = find(sealed_path(directory, part));
   return found ? found : find(directory / part.name);

@@ -2,7 +2,9 @@
 
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
+#include "checkpoint/read/small_files.hpp"
 #include "device/copies.hpp"
+#include "format/sealed.hpp"
 
 namespace dscheckpoint::checkpoint {
 namespace {
@@ -46,6 +48,7 @@ void Load::add_tensor(const TensorInfo& tensor, const std::optional<Box>& slice,
 }
 
 void Load::add_file(const FileInfo& file, const Target& target) {
+  if (format::is_small(file)) return small_files_.push_back({&file, &target, window_});
   add_extents(file.data, nullptr, target, 0);
   std::uint64_t offset = 0;
   for (const Extent& extent : file.data) offset += extent.size_bytes;
@@ -73,6 +76,14 @@ void Load::run(aio::Context& context) {
   ReadPlan plan{.phase = "load", .total_bytes = total_bytes_};
   for (auto& [shard, job] : jobs_) plan.jobs.emplace_back(shard, &job);
   read_shards(context, stored_, plan);
+  for (const auto& [file, target, window] : small_files_) {
+    const std::string content = read_small_file(context, stored_, *file);
+    const std::uint64_t end = std::min<std::uint64_t>(window.second, content.size());
+    if (window.first >= end) continue;
+    device::Copies copies;
+    copies.write(*target, window.first, bytes_of(content).first(end).subspan(window.first));
+    copies.wait();
+  }
 }
 
 bool Load::Job::takes_much_of(const ShardInfo& shard) const {

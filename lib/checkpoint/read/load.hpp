@@ -17,6 +17,7 @@ public:
   // The bytes go to `target` from `offset` on; the caller has checked that they fit.
   void add_tensor(const TensorInfo& tensor, const std::optional<Box>& slice, const Target& target,
                   std::uint64_t offset);
+  // `file` is an entry of the manifest, or lasts until run() returns.
   void add_file(const FileInfo& file, const Target& target);
   // Of what is added after this, only the bytes for the offsets [begin, end) of a target are read.
   void clip(std::uint64_t begin, std::uint64_t end) { window_ = {begin, end}; }
@@ -38,6 +39,12 @@ private:
     void for_each(std::uint64_t from, std::uint64_t to, Deliver deliver) const;
   };
 
+  struct SmallFile {
+    const FileInfo* file;
+    const Target* target;
+    std::pair<std::uint64_t, std::uint64_t> window;
+  };
+
   class Job final : public ShardJob {
   public:
     [[nodiscard]] bool takes_much_of(const ShardInfo& shard) const override;
@@ -57,6 +64,7 @@ private:
   const store::Stored& stored_;
   std::deque<format::Overlap> overlaps_;
   std::map<std::size_t, Job> jobs_;
+  std::vector<SmallFile> small_files_;
   std::uint64_t total_bytes_ = 0;
   std::pair<std::uint64_t, std::uint64_t> window_{0, UINT64_MAX};
 };

@@ -53,7 +53,7 @@ struct ShardInfo {
   std::uint64_t block_count = 0;
   Checksum table_checksum;
   std::optional<ParityInfo> parity = std::nullopt;
-  bool tiered = false; // it has blocks of the tiered codec, which release 0.1.0 cannot read
+  bool tiered = false; // it has blocks of the tiered codec
   std::optional<SealedPart> sealed = std::nullopt;
   std::optional<XorParity> xor_parity = std::nullopt;
 };
@@ -86,6 +86,9 @@ struct FileInfo {
   std::vector<std::size_t> tensors;
   Metadata metadata;   // a safetensors file's __metadata__
   bool sealed = false; // it lies in the checkpoint's folder as an ordinary file
+  // Set for a small file of a seal, which has no shard of its own and is checked as a whole. `data`
+  // is then empty, or names a copy of the file that only a repair reads.
+  std::optional<Checksum> checksum = std::nullopt;
 };
 
 // A checkpoint's place in the run of the Manager that saved it.
@@ -108,6 +111,7 @@ struct Manifest {
   std::string state;                    // JSON text; empty if there is none
   std::optional<RunRecord> run;
   bool has_spare = false; // a copy of the manifest lies beside it
+  bool in_place = false;  // it is a seal, whose files lie outside its folder
 };
 
 // The bytes of all tensors and files, with aliases and the tensors inside files counted once.
