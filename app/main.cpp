@@ -3,6 +3,7 @@
 #include "app/console.hpp"
 #include "app/parser.hpp"
 #include "base/failure.hpp"
+#include "base/secrets.hpp"
 
 #include <algorithm>
 
@@ -76,7 +77,19 @@ void run_command(const CommandEntry& entry, const Arguments& arguments, Report& 
            });
 }
 
+// No command takes credentials from a URL, so they are dropped before anything can print or store
+// them. The masked URL is refused wherever the original would be.
+void drop_secrets(Arguments& arguments, Report& report) {
+  for (std::string& argument : arguments) {
+    std::string masked = hide_secrets(argument);
+    if (masked == argument) continue;
+    argument = std::move(masked);
+    report.warn(text("the credentials in {} were masked", quote(argument)));
+  }
+}
+
 void run(Arguments arguments, Report& report) {
+  drop_secrets(arguments, report);
   report.json = mentions(arguments, "--json");
   if (mentions(arguments, "--version")) {
     report.field("version", version());

@@ -20,6 +20,7 @@ public:
             std::string_view after = {});
   // The program's own text, such as the help, which is printed as it is and in every mode.
   void print(std::string_view value);
+  void warn(std::string_view value) { message("warning", value); }
   void progress(const Progress& progress);
 
   // Members of the JSON object. Each is added whole, so an exception cannot leave half of one.

@@ -61,6 +61,9 @@ public:
   Status link(const Path& from, const Path& to) override {
     return inner_->link(forwarded(from), forwarded(to));
   }
+  Status read_link(const Path& path, Path& out) override {
+    return inner_->read_link(forwarded(path), out);
+  }
   Status remove(const Path& path) override { return inner_->remove(forwarded(path)); }
   Status remove_directory(const Path& path) override {
     return inner_->remove_directory(forwarded(path));

@@ -176,6 +176,10 @@ public:
     return {Cause::unsupported, 0, "exchange"};
   }
   virtual Status link(const Path& from, const Path& to) = 0;
+  // What a symbolic link names. A relative result starts in the link's folder.
+  virtual Status read_link(const Path& /*path*/, Path& /*out*/) {
+    return {Cause::unsupported, 0, "readlink"};
+  }
   virtual Status remove(const Path& path) = 0;
   virtual Status remove_directory(const Path& path) = 0; // only an empty one
   virtual Status sync_directory(const Path& path) = 0;

@@ -86,6 +86,12 @@ std::optional<FileStatus> status_if_present(Context& context, const Path& path, 
   return out;
 }
 
+Path read_link(Context& context, const Path& path) {
+  Path target;
+  check(context.retrying([&] { return context.os().read_link(path, target); }), path);
+  return target;
+}
+
 VolumeStatus volume_status(Context& context, const Path& path) {
   VolumeStatus out;
   return context.os().volume_status(path, out).ok() ? out : VolumeStatus{};

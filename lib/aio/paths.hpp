@@ -26,6 +26,7 @@ bool same_file(const FileStatus& one, const FileStatus& other);
 FileStatus path_status(Context& context, const Path& path); // follows links
 std::optional<FileStatus> status_if_present(Context& context, const Path& path,
                                             Links links = Links::follow);
+Path read_link(Context& context, const Path& path); // a relative result starts in the link's folder
 VolumeStatus volume_status(Context& context, const Path& path); // the defaults if it cannot tell
 std::vector<std::string> list_directory(Context& context, const Path& path); // sorted
 void sync_directory(Context& context, const Path& path);

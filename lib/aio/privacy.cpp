@@ -112,7 +112,19 @@ bool Audience::is_within(const Audience& other) const {
 
 void Privacy::add_source(const Path& path) {
   const std::lock_guard lock(mutex_);
-  if (unexamined_.empty() || unexamined_.back() != path) unexamined_.push_back(path);
+  sources_.push_back(path);
+}
+
+std::vector<Path> Privacy::sources() {
+  const std::lock_guard lock(mutex_);
+  return sources_;
+}
+
+void Privacy::start_over() {
+  const std::lock_guard lock(mutex_);
+  sources_.resize(context_.options().private_as.size());
+  examined_count_ = 0;
+  by_modes_ = by_folders_ = {};
 }
 
 void Privacy::add_replaced(const Path& path) {
@@ -131,14 +143,15 @@ Audience Privacy::who_reaches(const Path& real_folder) {
   if (real_folder.empty()) return {};
   if (const auto known = folders_.find(real_folder); known != folders_.end()) return known->second;
   Audience audience = is_root(real_folder) ? Audience{} : who_reaches(real_folder.parent_path());
+  if (to_utf8(real_folder.filename()).starts_with(work_folder_prefix)) return audience;
   const std::optional<Permissions> found = permissions_if_present(context_, real_folder);
   audience.intersect(found ? granted_with_owner(*found, may_enter) : Audience{.everybody = false});
   return folders_[real_folder] = audience;
 }
 
 void Privacy::examine_sources() {
-  for (; !unexamined_.empty(); unexamined_.pop_back()) {
-    const Path& path = unexamined_.back();
+  for (; examined_count_ < sources_.size(); ++examined_count_) {
+    const Path& path = sources_[examined_count_];
     const std::optional<Permissions> found = permissions_if_present(context_, path);
     by_modes_.intersect(found ? granted_with_owner(*found, may_read)
                               : Audience{.everybody = false});

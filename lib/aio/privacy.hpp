@@ -19,6 +19,10 @@ namespace dscheckpoint::aio {
 class Context;
 class File;
 
+// The names of the library's hidden work folders start with this. Such a folder may be closed to
+// others while it is in use, which says nothing about who may read what passes through it.
+inline constexpr std::string_view work_folder_prefix = ".dscheckpoint-";
+
 // A set of people: everybody, or the members of some groups together with some single users.
 struct Audience {
   bool everybody = true;
@@ -43,7 +47,10 @@ public:
   // Names the place in which the output will lie; it need not exist yet. If its folders keep out
   // everybody whom the sources' folders keep out, those folders do not narrow any mode.
   void set_destination(const Path& path);
+  // Forgets the sources and the replaced files, for the next of several independent outputs.
+  void start_over();
 
+  [[nodiscard]] std::vector<Path> sources();
   [[nodiscard]] Audience limit();
   // The limit for one file that will take the place of `replaced`.
   [[nodiscard]] Audience limit_in_place_of(const Path& replaced);
@@ -54,7 +61,8 @@ private:
 
   Context& context_;
   std::mutex mutex_;
-  std::vector<Path> unexamined_;
+  std::vector<Path> sources_; // those of IoOptions::private_as come first
+  std::size_t examined_count_ = 0;
   Audience by_modes_;
   Audience by_folders_;
   std::optional<Path> destination_;

@@ -1,5 +1,7 @@
 #include "base/failure.hpp"
 
+#include "base/secrets.hpp"
+
 #include <algorithm>
 
 namespace dscheckpoint {
@@ -14,6 +16,15 @@ std::string name_list(std::string_view noun, const std::vector<std::string>& nam
   }
   if (names.size() > shown) out += text(" and {} more", names.size() - shown);
   return out;
+}
+
+// A cause may quote what the user typed, or the words of libcurl or of a server.
+std::vector<Fault> without_secrets(std::vector<Fault> faults) {
+  for (Fault& fault : faults) {
+    for (std::string* part : {&fault.cause, &fault.path, &fault.advice})
+      *part = hide_secrets(*part);
+  }
+  return faults;
 }
 
 std::string summarize(const std::vector<Fault>& faults) {
@@ -46,7 +57,7 @@ std::string Fault::describe() const {
   if (bytes_expected && bytes_done) out += text("; {} of {} bytes", *bytes_done, *bytes_expected);
   out += name_list("tensor", tensors) + name_list("file", files);
   if (!advice.empty()) out += ". " + advice;
-  return printable(out);
+  return printable(hide_secrets(out));
 }
 
 Error::Error(Fault fault) : Error(std::vector<Fault>{std::move(fault)}) {}
@@ -56,7 +67,7 @@ Error::Error(ErrorKind kind, std::string cause)
 
 Error::Error(std::vector<Fault> faults)
     : std::runtime_error(summarize(faults)),
-      faults_(std::make_shared<const std::vector<Fault>>(std::move(faults))) {}
+      faults_(std::make_shared<const std::vector<Fault>>(without_secrets(std::move(faults)))) {}
 
 void fail(ErrorKind kind, std::string cause) { throw Error(kind, std::move(cause)); }
 

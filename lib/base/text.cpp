@@ -1,5 +1,7 @@
 #include "base/text.hpp"
 
+#include "base/secrets.hpp"
+
 #include <fmt/format.h>
 
 #include <array>
@@ -81,7 +83,8 @@ std::string printable(std::string_view value) {
   return out;
 }
 
-std::string quote(std::string_view value) {
+std::string quote(std::string_view whole) {
+  const std::string value = hide_secrets(whole); // first, as a cut could leave half of a secret
   constexpr std::size_t longest = 200;
   return text("'{}{}'", printable(value.substr(0, longest)), value.size() > longest ? "..." : "");
 }

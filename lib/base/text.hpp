@@ -28,8 +28,8 @@ bool is_utf8(std::string_view value);
 bool is_control(char32_t character);
 // `value` with control characters and invalid bytes written as escapes.
 std::string printable(std::string_view value);
-// `value` in single quotes, shortened if it would swamp a message.
-std::string quote(std::string_view value);
+// `whole` in single quotes, without secrets, and shortened if it would swamp a message.
+std::string quote(std::string_view whole);
 
 // std::from_chars, which Apple's library lacks for a double.
 std::from_chars_result parse_real(std::string_view digits, double& value);

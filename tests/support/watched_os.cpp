@@ -20,7 +20,8 @@ const char* name_of(Call call) {
       "make_queue", "submit", "reap", "open", "create", "leave_direct", "read", "write", "allocate",
       "resize", "advise", "lock", "handle_status", "sync", "close", "path_status", "volume_status",
       "list", "make_directory", "rename", "rename_exclusive", "exchange", "link", "remove",
-      "remove_directory", "sync_directory", "permissions", "real_path", "set_owner", "set_mode"};
+      "remove_directory", "sync_directory", "permissions", "real_path", "set_owner", "set_mode",
+      "read_link"};
   // clang-format on
   return names.at(static_cast<std::size_t>(call));
 }
@@ -354,6 +355,10 @@ Status WatchedOs::exchange(const Path& one, const Path& other) {
 
 Status WatchedOs::link(const Path& from, const Path& to) {
   return pass({Call::link, to}, [&] { return inner_->link(from, to); });
+}
+
+Status WatchedOs::read_link(const Path& path, Path& out) {
+  return pass({Call::read_link, path}, [&] { return inner_->read_link(path, out); });
 }
 
 Status WatchedOs::remove(const Path& path) {

@@ -19,7 +19,7 @@ enum class Call {
   make_queue, submit, reap, open, create, leave_direct, read, write, allocate, resize, advise, lock,
   handle_status, sync, close, path_status, volume_status, list, make_directory, rename,
   rename_exclusive, exchange, link, remove, remove_directory, sync_directory, permissions,
-  real_path, set_owner, set_mode,
+  real_path, set_owner, set_mode, read_link,
 };
 // clang-format on
 
@@ -116,6 +116,7 @@ public:
   Status rename(const Path& from, const Path& to, bool replace) override;
   Status exchange(const Path& one, const Path& other) override;
   Status link(const Path& from, const Path& to) override;
+  Status read_link(const Path& path, Path& out) override;
   Status remove(const Path& path) override;
   Status remove_directory(const Path& path) override;
   Status sync_directory(const Path& path) override;

@@ -36,7 +36,10 @@ TEST_CASE("a user's files with the names of ours are kept", "[ownership]") {
   std::string content = "mine";
   SECTION("with content") { id = GENERATE(std::string(uuid), std::string(other_id)); }
   SECTION("a manifest of another program's") { content = R"({"checksum":")" + id + R"(","a":1})"; }
-  SECTION("empty") { content.clear(); }
+  SECTION("empty") {
+    id = GENERATE(std::string(uuid), std::string(other_id));
+    content.clear();
+  }
   Names names;
   for (const char* suffix :
        {".tmp", ".pending", ".dead", ".spare", "-00000.shard", "-00000.parity"}) {
@@ -61,27 +64,6 @@ TEST_CASE("a user's file is kept even if it has the ID of a real save", "[owners
   write_file(run.step / name, "mine");
   run.clear_every_way();
   CHECK(names_in(run.step) == Names{name});
-}
-
-TEST_CASE("what a killed save of release 0.1.0 left is cleared", "[ownership]") {
-  ClearedStep run;
-  const auto leave = [&](std::string_view id, const char* suffix, std::string_view content) {
-    write_file(run.step / (std::string(id) + suffix), content);
-  };
-  SECTION("only a marker") { leave(other_id, GENERATE(".tmp", ".pending", ".dead"), ""); }
-  SECTION("a shard that was only reserved") {
-    leave(other_id, ".pending", "");
-    leave(other_id, "-00000.shard", std::string(3 * page, '\0'));
-  }
-  SECTION("an ID that happens to be a UUID") {
-    leave(uuid, ".pending",
-          read_file(run.step / "manifest.json").substr(0, GENERATE(0U, 9U, 60U, 200U)));
-    leave(uuid, "-00000.shard", read_file(run.shard()).substr(0, page));
-    leave(uuid, "-00000.parity", random_bytes(page, 2));
-    leave(uuid, "-00001.shard", "");
-  }
-  CHECK_FALSE(collect_garbage(run.scratch.path(), false).files.empty());
-  CHECK(names_in(run.step) == committed_names(run.step));
 }
 
 TEST_CASE("a shard that is damaged past recognition goes with its manifest", "[ownership]") {

@@ -11,7 +11,7 @@
 namespace dscheckpoint::interop {
 namespace {
 
-constexpr std::string_view workspace_prefix = ".dscheckpoint-";
+constexpr std::string_view workspace_prefix = aio::work_folder_prefix;
 
 aio::Path lock_of(aio::Path workspace) { return workspace += ".lock"; }
 aio::Path draft_name_of(aio::Path workspace) { return workspace += ".tmp"; }
@@ -49,7 +49,7 @@ bool is_workspace(aio::Context& context, const aio::Path& path, std::string_view
 
 } // namespace
 
-Workspace::Workspace(aio::Context& context, const aio::Path& home)
+Workspace::Workspace(aio::Context& context, const aio::Path& home, aio::Audience limit)
     : context_(context), home_(home) {
   const auto lock_name = [](const std::string& id) {
     return text("{}{}.lock", workspace_prefix, id);
@@ -59,8 +59,10 @@ Workspace::Workspace(aio::Context& context, const aio::Path& home)
   };
   try {
     lease_.acquire(context, {"load", home, lock_name, is_still_there, [&] { remove(); }});
-    aio::make_directory(context, draft_name_of(path()));
-    aio::rename_checked(context, draft_name_of(path()), path(), true);
+    limit.intersect(context.privacy().limit());
+    const aio::Path draft = draft_name_of(path());
+    aio::check(aio::make_directory_within(context, limit, draft), draft);
+    aio::rename_checked(context, draft, path(), true);
   } catch (...) {
     remove();
     throw;

@@ -9,8 +9,9 @@ namespace dscheckpoint::interop {
 // destructor removes both, with all that is still in the folder.
 class Workspace {
 public:
-  // Fails if `home` cannot rename, so before any data is written.
-  Workspace(aio::Context& context, const aio::Path& home);
+  // Fails if `home` cannot rename, so before any data is written. The folder keeps to `limit` as
+  // well as to the context's privacy limit.
+  Workspace(aio::Context& context, const aio::Path& home, aio::Audience limit = {});
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
   ~Workspace() { remove(); }

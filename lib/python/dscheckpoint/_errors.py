@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from . import _native
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -36,6 +38,7 @@ class Error(Exception):
     kind = "interrupted"
 
     def __init__(self, message: str, faults: Sequence[Fault] = ()) -> None:
+        message = _native.hide_secrets(str(message))
         super().__init__(message)
         self.faults = tuple(faults) or (Fault(self.kind, message, cause=message),)
         first = self.faults[0]
@@ -143,4 +146,4 @@ def warn(message: str) -> None:
     while frame is not None and is_ours(frame):
         frame = frame.f_back
         level += 1
-    warnings.warn(message, CheckpointWarning, stacklevel=level)
+    warnings.warn(_native.hide_secrets(message), CheckpointWarning, stacklevel=level)

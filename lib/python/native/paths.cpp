@@ -4,6 +4,7 @@
 #include "aio/file.hpp"
 #include "aio/location.hpp"
 #include "aio/paths.hpp"
+#include "base/secrets.hpp"
 #include "store/registry.hpp"
 
 namespace dscheckpoint::python {
@@ -64,6 +65,12 @@ void bind_paths(nb::module_& module) {
   module.def("locate",
              [](const aio::Path& typed) { return place_to_python(store::locate(typed)); });
   module.def("locate_file", [](const aio::Path& typed) { return aio::locate(typed); });
+  module.def("hide_secrets", [](const nb::str& message) {
+    const auto bytes = nb::cast<nb::bytes>(message.attr("encode")("utf-8", "surrogatepass"));
+    const std::string hidden = hide_secrets({bytes.c_str(), bytes.size()});
+    return nb::object(
+        nb::bytes(hidden.data(), hidden.size()).attr("decode")("utf-8", "surrogatepass"));
+  });
   module.def("set_last_credential_process", [](const nb::bytes& command) {
     store::last_credential_process().assign(command.c_str(), command.size());
   });

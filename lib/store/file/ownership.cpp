@@ -83,11 +83,6 @@ void add_named_files(aio::Context& context, const Path& path, FileNames& names) 
 
 } // namespace
 
-bool is_uuid(std::string_view id) {
-  return std::string_view("13457").find(id[12]) != id.npos && // the version
-         std::string_view("89ab").find(id[16]) != id.npos;    // the variant
-}
-
 SaveFiles own_files(aio::Context& context, const Path& directory, const std::string& id,
                     const SaveFiles& files, const FileNames& vouched) {
   using format::Role;
@@ -98,8 +93,7 @@ SaveFiles own_files(aio::Context& context, const Path& directory, const std::str
     const Path path = directory / format::marker_name(id, role);
     const Content content = content_of(context, path);
     if (content == Content::ours && role == Role::dead) manifests.push_back(path);
-    // An ID from release 0.1.0 has no check digits, and its empty marker may be all that is left.
-    real = real || content == Content::ours || (content == Content::blank && !is_uuid(id));
+    real = real || content == Content::ours;
     return content == Content::ours || content == Content::blank;
   };
   own.starting = files.starting && is_own_marker(Role::starting);

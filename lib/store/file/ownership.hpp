@@ -8,9 +8,6 @@
 
 namespace dscheckpoint::store {
 
-// Whether an ID is one that programs commonly give to files of their own: a UUID without dashes.
-bool is_uuid(std::string_view id);
-
 using FileNames = std::set<std::string, std::less<>>;
 
 // The part of `files` that the save `id` wrote, and that may therefore be removed. A file counts

@@ -62,22 +62,14 @@ bool add_name(aio::Context& context, const Path& file, const Path& name) {
          are_one_file(context, file, name);
 }
 
-// A file that is sealed in place is its user's, and may be private or executable.
-void keep_permissions(aio::Context& context, const Path& old_file, const Path& new_file) {
-  std::error_code error;
-  const std::filesystem::file_status old = std::filesystem::status(old_file, error);
-  if (error) return; // it is a link to nothing
-  std::filesystem::permissions(new_file, old.permissions(), error);
-  if (error) context.warn(text("{} loses its permissions: {}", to_utf8(old_file), error.message()));
-}
-
 void link_into_folder(aio::Context& context, const Path& directory, const SealedPart& file) {
   const Path own = directory / file.name;
   const auto [root, path] = place_of(directory, file);
   const Path place = aio::path_below(root, path);
   if (are_one_file(context, own, place)) return;
   if (type_at(context, place)) {
-    if (file.in_place) keep_permissions(context, place, own);
+    // A file that is sealed in place is its user's, and may be private or executable.
+    if (file.in_place) aio::copy_permissions(context, place, own);
     aio::sync_directory(context, directory); // a repair has only just given it its own name
     remove_file(context, place);
   }

@@ -10,6 +10,15 @@
 #include <charconv>
 
 namespace dscheckpoint::store {
+namespace {
+
+// Whether an ID is one that programs commonly give to folders of their own: a UUID without dashes.
+bool is_uuid(std::string_view id) {
+  return std::string_view("13457").find(id[12]) != id.npos && // the version
+         std::string_view("89ab").find(id[16]) != id.npos;    // the variant
+}
+
+} // namespace
 
 std::optional<std::uint32_t> rank_in(std::string_view name, std::string_view suffix) {
   if (!name.ends_with(suffix)) return std::nullopt;

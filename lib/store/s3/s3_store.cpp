@@ -1,6 +1,7 @@
 #include "store/s3/s3_store.hpp"
 
 #include "base/failure.hpp"
+#include "base/secrets.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "store/s3/board.hpp"
 #include "store/s3/clearing.hpp"
@@ -147,6 +148,11 @@ void check_s3_url(const Path& url) {
   if (bucket.empty() || !std::ranges::all_of(bucket, is_allowed)) {
     refuse("the path is a URL, which must be {}://BUCKET/KEY, with only letters, digits, dots, "
            "hyphens and underscores in BUCKET, and no credentials",
+           scheme);
+  }
+  if (has_secret_query(rest)) {
+    refuse("the path is a signed URL. Give {}://BUCKET/KEY without the query, and put the "
+           "credentials in the environment or a profile",
            scheme);
   }
   if (!is_utf8(rest) || rest.find('\0') != rest.npos) {

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <climits>
 #include <cstdlib>
 #include <system_error>
 
@@ -188,6 +189,15 @@ Status PosixOs::set_mode(Handle handle, const Permissions& permissions) {
 
 Status PosixOs::link(const Path& from, const Path& to) {
   return checked(::linkat(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), AT_SYMLINK_FOLLOW), "link");
+}
+
+Status PosixOs::read_link(const Path& path, Path& out) {
+  std::string target(PATH_MAX, '\0');
+  const ssize_t size = ::readlink(path.c_str(), target.data(), target.size());
+  if (size < 0) return status_of(errno, "readlink");
+  if (size == PATH_MAX) return status_of(ENAMETOOLONG, "readlink");
+  out = target.substr(0, static_cast<std::size_t>(size));
+  return {};
 }
 
 Status PosixOs::remove(const Path& path) { return checked(::unlink(path.c_str()), "unlink"); }

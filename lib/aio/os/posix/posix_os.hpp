@@ -28,6 +28,7 @@ public:
   Status list(const Path& directory, std::vector<std::string>& names) override;
   Status make_directory(const Path& path) override;
   Status link(const Path& from, const Path& to) override;
+  Status read_link(const Path& path, Path& out) override;
   Status remove(const Path& path) override;
   Status remove_directory(const Path& path) override;
   Status sync_directory(const Path& path) override;

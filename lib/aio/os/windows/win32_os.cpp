@@ -206,6 +206,21 @@ public:
                    "CreateHardLinkW");
   }
 
+  // Windows resolves a whole chain of links and junctions at once.
+  Status read_link(const Path& path, Path& out) override {
+    Owned target;
+    const Status opened =
+        open_path(path, FILE_READ_ATTRIBUTES, OPEN_EXISTING, FILE_FLAG_BACKUP_SEMANTICS, target);
+    if (!opened.ok()) return opened;
+    constexpr DWORD longest_path = 32768;
+    std::wstring name(longest_path, L'\0');
+    const DWORD length = ::GetFinalPathNameByHandleW(target.get(), name.data(), longest_path, 0);
+    if (length == 0) return last_error("GetFinalPathNameByHandleW");
+    name.resize(length);
+    out = name;
+    return {};
+  }
+
   Status remove(const Path& path) override {
     const std::wstring name = native_path(path);
     const Status status = checked(::DeleteFileW(name.c_str()), "DeleteFileW");
