@@ -15,14 +15,6 @@ constexpr std::uint32_t group_bits = 070;
 constexpr std::uint32_t other_bits = 07;
 constexpr std::uint32_t set_id_bits = 06000;
 
-std::optional<Permissions> permissions_if_present(Context& context, const Path& path) {
-  Permissions out;
-  const Status status = context.retrying([&] { return context.os().permissions(path, out); });
-  if (status.cause == Cause::not_found || status.cause == Cause::stale) return std::nullopt;
-  check(status, path);
-  return out;
-}
-
 // Those besides the owner who have `right`. With an ACL, the mode's group bits are the ACL's mask.
 Audience granted(const Permissions& permissions, std::uint32_t right) {
   const bool mask_allows = ((permissions.mode >> 3U) & right) != 0;
@@ -94,6 +86,14 @@ bool has_wrong_group(Context& context, const std::optional<Permissions>& made,
 }
 
 } // namespace
+
+std::optional<Permissions> permissions_if_present(Context& context, const Path& path) {
+  Permissions out;
+  const Status status = context.retrying([&] { return context.os().permissions(path, out); });
+  if (status.cause == Cause::not_found || status.cause == Cause::stale) return std::nullopt;
+  check(status, path);
+  return out;
+}
 
 void Audience::intersect(const Audience& other) {
   if (other.everybody) return;
@@ -258,10 +258,10 @@ void confine(Context& context, File& file) {
   if (now && !shows_only_to(*now, limit)) confine_to(context, file, *now, limit);
 }
 
-void copy_permissions(Context& context, const Path& original, const Path& draft) {
-  std::optional<Permissions> wanted = permissions_if_present(context, original);
-  const std::optional<Permissions> now = permissions_if_present(context, draft);
-  if (!wanted || wanted == now) return;
+bool give_permissions(Context& context, Permissions wanted, const Path& draft) {
+  Permissions now;
+  check(context.retrying([&] { return context.os().permissions(draft, now); }), draft);
+  if (wanted == now) return true;
   File file(context, draft, Access::read);
   // Root may be working in another user's folder, and must not give away what a link leads to.
   const std::optional<FileStatus> entry = status_if_present(context, draft, Links::keep);
@@ -269,33 +269,40 @@ void copy_permissions(Context& context, const Path& original, const Path& draft)
     fail(ErrorKind::io, text("{} was replaced while it was being written", to_utf8(draft)));
   }
   const auto give_to = [&](std::uint32_t owner) {
-    if (owner == now.value().owner && wanted->group == now->group) return true;
-    const Status status = file.set_owner(owner, wanted->group);
+    if (owner == now.owner && wanted.group == now.group) return true;
+    const Status status = file.set_owner(owner, wanted.group);
     if (!status.refused() && status.cause != Cause::permission) check(status, draft);
     return status.ok();
   };
-  if (!give_to(wanted->owner)) {
-    context.warn(text("{} now has another owner or group, because this user cannot give files away",
-                      to_utf8(original)));
-    wanted->mode &= ~set_id_bits;
-    if (!give_to(now.value().owner)) {
-      const bool is_public = granted(*wanted, may_read).everybody;
-      wanted->mode &= is_public ? ~020U : ~(group_bits | other_bits);
-      wanted->acl.clear();
+  const bool is_given = give_to(wanted.owner);
+  if (!is_given) {
+    wanted.mode &= ~set_id_bits;
+    if (!give_to(now.owner)) {
+      const bool is_public = granted(wanted, may_read).everybody;
+      wanted.mode &= is_public ? ~020U : ~(group_bits | other_bits);
+      wanted.acl.clear();
     }
   }
   // An ACL that the draft has inherited from its folder must go, and three plain entries say so.
-  if (wanted->acl.empty() && !now->acl.empty()) {
+  if (wanted.acl.empty() && !now.acl.empty()) {
     const auto rights = [&](unsigned shift) {
-      return static_cast<std::uint16_t>((wanted->mode >> shift) & other_bits);
+      return static_cast<std::uint16_t>((wanted.mode >> shift) & other_bits);
     };
-    wanted->acl = {{AclEntry::owning_user, rights(6)},
-                   {AclEntry::owning_group, rights(3)},
-                   {AclEntry::others, rights(0)}};
+    wanted.acl = {{AclEntry::owning_user, rights(6)},
+                  {AclEntry::owning_group, rights(3)},
+                  {AclEntry::others, rights(0)}};
   }
-  set_mode(context, file, *wanted);
+  set_mode(context, file, wanted);
   file.sync();
   file.close();
+  return is_given;
+}
+
+void copy_permissions(Context& context, const Path& original, const Path& draft) {
+  const std::optional<Permissions> wanted = permissions_if_present(context, original);
+  if (!wanted || give_permissions(context, *wanted, draft)) return;
+  context.warn(text("{} now has another owner or group, because this user cannot give files away",
+                    to_utf8(original)));
 }
 
 } // namespace dscheckpoint::aio

@@ -81,9 +81,13 @@ bool is_within_limit(Context& context, const Path& path);
 // that had to be created before all sources were known.
 void confine(Context& context, File& file);
 
-// Gives the finished `draft` the owner, group, mode and ACL of `original`, durably, so that it can
-// take its place. It does nothing if `original` is missing. Only root can give a file away: for
-// other users a change of owner is a warning, and a group that cannot be kept gets no access.
+std::optional<Permissions> permissions_if_present(Context& context, const Path& path);
+
+// Gives the finished file or folder `draft` this owner, group, mode and ACL, durably. Only root can
+// give a file away: the call returns false if the owner or the group could not be set, and a group
+// that could not be set gets no access of its own.
+bool give_permissions(Context& context, Permissions wanted, const Path& draft);
+// The same with the permissions of `original`, unless that is missing. A lost owner is a warning.
 void copy_permissions(Context& context, const Path& original, const Path& draft);
 
 } // namespace dscheckpoint::aio

@@ -35,7 +35,8 @@ void remove_workspace(aio::Context& context, const aio::Path& path) {
 
 // A workspace has an empty regular lock file, and nothing but folders under its other two names.
 // A power cut can lose the lock file and keep the folder. Then only the check digits show that we
-// made it.
+// made it. With both proofs it may be a file or link, which a killed save has swapped its folder
+// for.
 bool is_workspace(aio::Context& context, const aio::Path& path, std::string_view id) {
   const auto lock = aio::status_if_present(context, lock_of(path), aio::Links::keep);
   const bool proven = lock ? lock->type == aio::FileType::regular && lock->size_bytes == 0
@@ -44,6 +45,7 @@ bool is_workspace(aio::Context& context, const aio::Path& path, std::string_view
     const auto found = aio::status_if_present(context, name, aio::Links::keep);
     return !found || found->type == aio::FileType::directory;
   };
+  if (proven && lock && store::has_check_digits(id)) return true;
   return proven && is_folder_or_absent(path) && is_folder_or_absent(draft_name_of(path));
 }
 

@@ -68,8 +68,6 @@ void link_into_folder(aio::Context& context, const Path& directory, const Sealed
   const Path place = aio::path_below(root, path);
   if (are_one_file(context, own, place)) return;
   if (type_at(context, place)) {
-    // A file that is sealed in place is its user's, and may be private or executable.
-    if (file.in_place) aio::copy_permissions(context, place, own);
     aio::sync_directory(context, directory); // a repair has only just given it its own name
     remove_file(context, place);
   }
