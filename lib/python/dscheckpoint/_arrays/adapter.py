@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .sharded import Sharded
+from .strides import Strides
 from .tensors import Shape, View
 
 Node = Mapping[str, Any]
@@ -67,6 +68,10 @@ class ArrayAdapter(abc.ABC):
     def recorded_dtype(self, array: Any) -> Any:
         return None
 
+    def strides(self, array: Any) -> Strides | None:
+        """The dense strides that the array is to come back with. None stands for row-major."""
+        return None
+
     def attributes(self, array: Any) -> dict[str, Any]:
         """What the user has set on it."""
         return {}
@@ -81,8 +86,19 @@ class ArrayAdapter(abc.ABC):
 
     # To load.
 
+    def array_shape(self, stored: str, shape: Shape, recorded: Any) -> Shape:
+        """The shape of the array that holds a stored tensor of `shape`."""
+        return shape
+
     @abc.abstractmethod
-    def allocate(self, stored: str, shape: Shape, node: Node, recorded: Any) -> Allocation: ...
+    def allocate(
+        self, stored: str, shape: Shape, node: Node, recorded: Any, strides: Strides | None = None
+    ) -> Allocation:
+        """`shape` is the stored one. `strides` are dense, and are those of the array_shape()."""
+
+    def restrided(self, array: Any, strides: Strides) -> Any:
+        """A view of a new array with other strides, which put each element in the same place."""
+        return array
 
     def finish(self, array: Any, node: Node) -> Any:
         """The value of a node, or a Later. Tied nodes come with the same allocated array."""

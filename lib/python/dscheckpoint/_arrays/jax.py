@@ -12,6 +12,7 @@ from .._errors import UsageError, warn
 from . import numpy as _numpy
 from .adapter import Allocation, ArrayAdapter, Later, Node, Replica
 from .sharded import Box, Sharded
+from .strides import Strides
 from .tensors import Shape, View, fresh_memory
 
 _ALIGNMENT_BYTES = 64  # from which JAX uses host memory as it is, on a CPU
@@ -176,7 +177,9 @@ class JaxAdapter(ArrayAdapter):
             raise UsageError("its PRNG is not one of JAX's own; save jax.random.key_data() of it")
         return {"jax": True, "key": name}
 
-    def allocate(self, stored: str, shape: Shape, node: Node, recorded: Any) -> Allocation:
+    def allocate(
+        self, stored: str, shape: Shape, node: Node, recorded: Any, strides: Strides | None = None
+    ) -> Allocation:
         array = _empty(shape, _numpy.numpy_dtype(stored))
         return Allocation(array, fresh_memory(array.ctypes.data, array.nbytes), array.nbytes)
 

@@ -1,5 +1,6 @@
 """NumPy arrays, scalars and dtypes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from .._errors import UsageError, warn
 from .adapter import Allocation, ArrayAdapter, Node
+from .strides import Strides, in_order_of, row_major, to_record
 from .tensors import Shape, View, repeated
 
 _OWN = {
@@ -127,6 +129,10 @@ def target(array: Any) -> View:
     return view
 
 
+def _laid_over(flat: Any, shape: Shape, strides: Strides) -> Any:
+    return np.ndarray(shape, flat.dtype, flat, 0, [step * flat.itemsize for step in strides])
+
+
 class NumpyAdapter(ArrayAdapter):
     tag = "array"
 
@@ -148,13 +154,33 @@ class NumpyAdapter(ArrayAdapter):
     def assign(self, array: Any, values: Any) -> None:
         array[...] = values
 
-    def allocate(self, stored: str, shape: Shape, node: Node, recorded: Any) -> Allocation:
-        if recorded is None:
-            array = np.empty(shape, numpy_dtype(stored))
+    def strides(self, array: Any) -> Strides | None:
+        if not array.nbytes:
+            return None
+        width = array.itemsize
+        if any(step % width for step in array.strides):  # as in a field of a record
+            return to_record(array.shape, in_order_of(array.shape, array.strides))
+        return to_record(array.shape, tuple(step // width for step in array.strides))
+
+    def array_shape(self, stored: str, shape: Shape, recorded: Any) -> Shape:
+        return shape if recorded is None or stored_dtype(recorded) else shape[:-1]
+
+    def allocate(
+        self, stored: str, shape: Shape, node: Node, recorded: Any, strides: Strides | None = None
+    ) -> Allocation:
+        dtype = numpy_dtype(stored) if recorded is None else recorded
+        shape = self.array_shape(stored, shape, recorded)
+        if strides is None or 0 in shape:
+            array = np.empty(shape, dtype)
+        elif strides[::-1] == row_major(shape[::-1]):
+            array = np.empty(shape, dtype, order="F")
         else:
-            array = np.empty(shape if stored_dtype(recorded) else shape[:-1], recorded)
+            array = _laid_over(np.empty(math.prod(shape), dtype), shape, strides)
         view = target(array)
         return Allocation(array, view.memory, view.size_bytes, view.finish)
+
+    def restrided(self, array: Any, strides: Strides) -> Any:
+        return _laid_over(array.ravel("K"), array.shape, strides) if array.nbytes else array
 
     def target(self, array: Any, stored: str, recorded: Any) -> View:
         view = target(array)

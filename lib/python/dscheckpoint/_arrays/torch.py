@@ -13,6 +13,7 @@ from .device import DeviceSink, DeviceSource, span_bytes, synchronize
 from .dtensor import as_sharded
 from .placeholders import Placeholders
 from .sharded import Sharded, is_dtensor
+from .strides import Strides, to_record
 from .tensors import Shape, View, fresh_memory, repeated
 
 __all__ = ["composite_codec"]
@@ -243,6 +244,9 @@ class TorchAdapter(ArrayAdapter):
             )
         return None
 
+    def strides(self, array: Any) -> Strides | None:
+        return to_record(array.shape, array.stride())
+
     def attributes(self, array: Any) -> dict[str, Any]:
         own = array.__dict__
         # Those of a ZeRO-3 parameter tie it to this process's DeepSpeed engine.
@@ -263,21 +267,35 @@ class TorchAdapter(ArrayAdapter):
         self._placeholders.check(array)
         return self._placeholders.may_be_copy(array)
 
-    def allocate(self, stored: str, shape: Shape, node: Node, recorded: Any) -> Allocation:
+    def array_shape(self, stored: str, shape: Shape, recorded: Any) -> Shape:
+        if stored != "F4":
+            return shape
+        if shape[-1] % 2:
+            raise UsageError("torch holds F4 in pairs, so the last dimension must be even")
+        return (*shape[:-1], shape[-1] // 2)
+
+    def allocate(
+        self, stored: str, shape: Shape, node: Node, recorded: Any, strides: Strides | None = None
+    ) -> Allocation:
         saved_on = node.get("device", "cpu")
         if saved_on not in self._devices:
             self._devices[saved_on] = choose_device(saved_on, self._map_location)
-        dtype = torch_dtype(stored)
-        if stored == "F4":
-            if shape[-1] % 2:
-                raise UsageError("torch holds F4 in pairs, so the last dimension must be even")
-            shape = (*shape[:-1], shape[-1] // 2)
-        tensor = torch.empty(shape, dtype=dtype, device=self._devices[saved_on])
+        dtype, device = torch_dtype(stored), self._devices[saved_on]
+        own_shape = self.array_shape(stored, shape, recorded)
+        if strides is None:
+            tensor = torch.empty(own_shape, dtype=dtype, device=device)
+        else:
+            tensor = torch.empty_strided(own_shape, strides, dtype=dtype, device=device)
         size = tensor.nbytes
         if not tensor.is_cpu:
             memory = None if tensor.is_meta else self._views.target(tensor).memory
             return Allocation(tensor, memory, size)
-        return Allocation(tensor, fresh_memory(tensor.data_ptr(), size), size)
+        if tensor.is_contiguous():
+            return Allocation(tensor, fresh_memory(tensor.data_ptr(), size), size)
+        return Allocation(tensor, _addressed_view(tensor, stored, shape).memory, size)
+
+    def restrided(self, array: Any, strides: Strides) -> Any:
+        return array.as_strided(array.shape, strides)
 
     def finish(self, array: Any, node: Node) -> Any:
         if len(node) == 1:

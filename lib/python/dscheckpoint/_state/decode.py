@@ -24,7 +24,7 @@ from .._errors import DamagedError, UsageError, warn
 from .._group import Group, checked_group
 from .._opening import Source
 from .._results import LoadResult
-from . import pytrees
+from . import layouts, pytrees
 from .classes import Classes
 from .encode import PlacedError
 from .fill import Filler, Slices, children, holds_tensor, is_tensor
@@ -78,6 +78,7 @@ class Tree:
         root = json.loads(state) if state else None
         self.from_python = isinstance(root, dict) and "python" in root
         self.root: Any
+        self.layouts = root.get("layouts") if root and self.from_python else None
         if root is not None and self.from_python:
             self.root = root["python"]
         else:
@@ -161,8 +162,10 @@ class _Decoder:
         self._group = group
         self._outline = outline
         self._only = only
+        self._layouts: dict[str, layouts.Layout] = {}
 
     def root(self, into: Any) -> Any:
+        self._layouts = layouts.for_rank(self._tree.layouts, self._group)
         try:
             value = self._value(self._tree.root, "", into, self._only is None)
         except UsageError as error:
@@ -307,6 +310,8 @@ class _Decoder:
             return self._filler.make_like(node[tag], into, node)
         # A template's step count is a Python number until a compiled step makes it an array.
         if into is None or ("jax" in node and type(into) in (bool, int, float)):
+            if node[tag] in self._layouts:
+                node = self._layouts[node[tag]] | node
             tensor = self._filler.new(tag, node, dtype)
             if "attributes" not in node or not is_torch_tensor(tensor):
                 return tensor

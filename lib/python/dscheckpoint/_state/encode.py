@@ -1,4 +1,4 @@
-"""From a state to its tensors and its tree. docs/python.md defines the tree."""
+"""From a state to its tensors and its tree. docs/state.md defines the tree."""
 
 import base64
 import json
@@ -17,9 +17,11 @@ from .._arrays.adapter import ArrayAdapter
 from .._arrays.libraries import Adapters, can_save
 from .._arrays.placeholders import ADVICE, WithPlaceholders
 from .._arrays.sharded import Held, PerRank, Sharded, box_of, stored_shape
+from .._arrays.strides import Strides, effective, in_order_of, to_record
 from .._arrays.tensors import View
 from .._errors import UsageError, full_name, warn
 from .._group import ALONE, Ranks
+from . import layouts as _layouts
 from . import pytrees as _pytrees
 from . import registry as _registry
 from .files import File, describe
@@ -88,6 +90,7 @@ class Encoded:
         self._takes_records = True
         self._left_out_count = 0
         self._instances: dict[int, tuple[Any, str]] = {}  # tensors with attributes, by id
+        self._layouts: dict[str, _layouts.Layout] = {}  # of the arrays that ranks share
         self._warnings: dict[object, str] = {}
         labels = dict(metadata or {})
         self._meter = self._meter_class(labels)
@@ -104,7 +107,10 @@ class Encoded:
         for message in self._warnings.values():
             warn(message)
         self._adapters.follow_caller()
-        text = json.dumps({"python": tree}, separators=(",", ":"), check_circular=False)
+        root = {"python": tree}
+        if self._size > 1:
+            root["layouts"] = _layouts.table_entry(self._layouts, ranks)
+        text = json.dumps(root, separators=(",", ":"), check_circular=False)
         self.contents = _native.Contents(self._tensors, self._aliases, text, labels, described)
 
     def _file(self, file: File) -> tuple[Any, ...]:
@@ -208,7 +214,7 @@ class Encoded:
         if type(value) is PerRank:
             return self._per_rank(value, name, depth)
         if type(value) is Sharded:
-            return self._sharded(value, name)
+            return self._sharded(value, name, self._strides_of_whole(value))
         if can_save(value):
             adapter = self._adapter_of[type(value)] = self._adapters.of_array(value)
             return self._array(adapter, value, name, depth)
@@ -282,7 +288,7 @@ class Encoded:
     def _mark(self) -> Callable[[], None]:
         """Returns a function that takes the walk back to where it is now."""
         lists: list[Any] = [self._tensors, self._aliases, self._owners, self.torch_tensors]
-        dictionaries: list[Any] = [self._names, self._holders, self._instances]
+        dictionaries: list[Any] = [self._names, self._holders, self._instances, self._layouts]
         lengths = [len(each) for each in (*lists, *dictionaries)]
         place = self._key_depth, self._replica, self._in_per_rank, set(self._open)
         takes_records = self._takes_records
@@ -345,7 +351,9 @@ class Encoded:
         shared = self._replica is not None
         if (pieces := adapter.pieces(array)) is not None:
             pieces.replica = adapter.holders(array, pieces, self._replica, self._size)
-            return self._sharded(pieces, name) | adapter.traits(array, shared)
+            return self._sharded(pieces, name, adapter.strides(array)) | adapter.traits(
+                array, shared
+            )
         recorded = adapter.recorded_dtype(array)
         dtype = None if recorded is None else self._dtype(recorded)
         count = len(self._tensors)
@@ -356,10 +364,16 @@ class Encoded:
         if adapter.can_overlap and len(self._tensors) > count:
             self.torch_tensors.append((name, array))
         node = {adapter.tag: name} if dtype is None else {adapter.tag: name, "dtype": dtype}
+        self._add_strides(node, name, adapter.strides(array))
         if attributes := adapter.attributes(array):
             self._add_attributes(node, array, attributes, name, depth)
         node.update(adapter.traits(array, shared))
         return node
+
+    def _add_strides(self, node: Any, name: str, strides: Strides | None) -> None:
+        if strides is not None:
+            is_own = self._size == 1 or self._in_per_rank
+            (node if is_own else self._layouts.setdefault(name, {}))["strides"] = strides
 
     def _check_empty(self, adapter: ArrayAdapter, array: Any, name: str) -> None:
         if not self._allows_placeholders and adapter.check_empty(array):
@@ -390,7 +404,15 @@ class Encoded:
         self._replica, self._in_per_rank = outside, False
         return {"per_rank": {"union": {str(self._rank): node}}, "size": self._size}
 
-    def _sharded(self, sharded: Sharded, wanted: str) -> Any:
+    def _strides_of_whole(self, sharded: Sharded) -> Strides | None:
+        """A tensor that is loaded whole has its dimensions in the order of its pieces."""
+        for _, local in sharded.pieces:
+            strides = self._adapters.of_array(local).strides(local)
+            if strides is not None and effective(local.shape, strides) is not None:
+                return to_record(sharded.shape, in_order_of(sharded.shape, strides))
+        return None
+
+    def _sharded(self, sharded: Sharded, wanted: str, strides: Strides | None) -> Any:
         if sharded.dtype is None:
             raise UsageError("a Sharded with no piece needs its dtype")
         adapter = self._adapters.of_dtype(sharded.dtype)
@@ -414,7 +436,9 @@ class Encoded:
                 self._tensors.append((name, dtype, shape, 0, (nothing, nothing), None))
             if adapter.can_overlap and len(sharded.pieces) == 1 and pieces:
                 self.torch_tensors.append((name, sharded.pieces[0][1]))
-        return {adapter.tag: name}
+        node = {adapter.tag: name}
+        self._add_strides(node, name, strides)
+        return node
 
     def _store(self, view: View, wanted: str) -> str:
         name, is_holder = self._name(wanted, view.identity)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .. import _native
+from .._arrays import strides as _strides
 from .._arrays.adapter import ArrayAdapter, Later, Node
 from .._arrays.libraries import Adapters, is_array, jax_support
 from .._arrays.sharded import Box, PerRank, Sharded, box_of, stored_shape
@@ -89,7 +90,8 @@ class Filler:
         self._framework = framework
         self._requests: list[Any] = []
         self._finishers: list[Callable[[], object]] = []
-        self._made: dict[object, Any] = {}
+        # The new arrays. Those in one entry share their memory, and are listed by their strides.
+        self._made: dict[object, dict[_strides.Strides | None, Any]] = {}
         self._filled: dict[object, tuple[str, Box | None]] = {}
         self._owners: list[object] = []
         self._changes_targets = False  # of the caller's
@@ -118,16 +120,29 @@ class Filler:
         name = node[tag]
         adapter = self._adapters.of_node(tag, node, self._framework)
         dtype, shape, holder, box = self._locate(name)
-        key = (holder, box, adapter, recorded_dtype)
-        array = self._made.get(key)
-        if array is None:
-            array, memory, size, finish = adapter.allocate(dtype, shape, node, recorded_dtype)
-            self._made[key] = array
+        strides = order = None
+        if "strides" in node:
+            whole, part = (
+                adapter.array_shape(dtype, each, recorded_dtype)
+                for each in (self._stored(name)[1], shape)
+            )
+            strides = _strides.from_record(node["strides"], whole, part)
+            order = _strides.effective(part, strides)
+        key = (holder, box, adapter, recorded_dtype, order)
+        tied = self._made.get(key)
+        if tied is None:
+            array, memory, size, finish = adapter.allocate(
+                dtype, shape, node, recorded_dtype, strides
+            )
+            tied = self._made[key] = {strides: array}
             if memory is not None:
                 self._requests.append((name, memory, size, box))
             if finish is not None:
                 self._finishers.append(finish)
-        return adapter.finish(array, node)
+        elif strides not in tied:  # they differ only for dimensions of length 1
+            first = next(iter(tied.values()))
+            tied[strides] = adapter.restrided(first, strides or _strides.row_major(first.shape))
+        return adapter.finish(tied[strides], node)
 
     def describe(self, name: str, is_numpy: bool) -> StoredTensor:
         return StoredTensor(name, *self._stored(name)[:2], is_numpy)
