@@ -51,8 +51,7 @@ private:
 };
 
 // Says that `holders` ranks of a group give the same bytes, and which of them this rank is. They
-// share the writing, and the save fails if their bytes differ. Unless it has `verify`, a background
-// save compares only samples of a large piece in GPU memory, and takes that piece from one rank.
+// share the writing, and the save fails if any of their bytes differ.
 struct Replica {
   std::uint32_t index = 0;
   std::uint32_t holders = 1;
@@ -95,6 +94,8 @@ struct Contents {
   // Any JSON text, or empty. The ranks of a group must give the same, except that an object under
   // the key "union" takes the members of all of them, as the metadata does.
   std::string state;
+  // The files that the contents come from. The checkpoint is readable by no more people than these.
+  std::vector<std::filesystem::path> origins;
 
   // Adds a tensor that is the whole of a vector, array or span. The values are borrowed.
   template <class Range> void add(std::string name, DType dtype, Shape shape, Range& values) {

@@ -56,6 +56,7 @@ void copy_original(const std::shared_ptr<Originals>& originals, const aio::Path&
   const aio::Path path = aio::locate(originals->context, typed);
   const aio::FileStatus status = aio::path_status(originals->context, path);
   if (status.type != aio::FileType::regular) refuse("{} is not a regular file", to_utf8(path));
+  contents.origins.push_back(path);
   const std::shared_ptr<interop::SourceFile> source(
       originals, &originals->sources.emplace_back(originals->files, path, status));
   file.data = {source, 0, status.size_bytes};
