@@ -187,24 +187,23 @@ TEST_CASE("What is not that GPU's memory, or cannot be ordered, is refused", "[c
       "negative stride"));
 }
 
-TEST_CASE("In a background save only a rank's share of the replicas leaves its GPU",
-          "[cuda][concurrent]") {
-  const bool verify = GENERATE(false, true);
-  const bool diverged = GENERATE(false, true);
+TEST_CASE("A background save compares every byte of the replicas on GPUs", "[cuda][concurrent]") {
+  constexpr std::size_t size = std::size_t{4} << 20;
+  const std::size_t changed = GENERATE_COPY(std::size_t{2048}, size - 1, size);
+  const bool diverged = changed < size;
   const StandIn driver;
-  constexpr std::size_t size = std::size_t{5} << 20;
   const std::string values = random_bytes(size, 1);
+  std::string other = values;
+  if (diverged) other[changed] ^= 1;
   std::vector<std::future<std::string>> ranks;
   for (const std::uint32_t rank : {0U, 1U, 2U}) {
     ranks.push_back(std::async(std::launch::async, [&, rank]() -> std::string {
-      const OnGpu replica(diverged && rank == 2 ? random_bytes(size, 2) : values);
+      const OnGpu replica(rank == 2 ? other : values);
       TensorData tensor = replica.tensor("w", cuda::Transfers(1, nullptr));
       tensor.replica = {rank, 3};
       const auto group = std::make_shared<Group>(rank, 3, "job", std::chrono::seconds(60));
       try {
-        BackgroundSaver()
-            .save({.tensors = {tensor}}, driver.path, {.verify = verify, .group = group})
-            .wait();
+        BackgroundSaver().save({.tensors = {tensor}}, driver.path, {.group = group}).wait();
         return "saved";
       } catch (const Error& error) {
         return error.what();
@@ -216,7 +215,9 @@ TEST_CASE("In a background save only a rank's share of the replicas leaves its G
     INFO(said);
     CHECK(said.find(diverged ? "differ" : "saved") != std::string::npos);
   }
-  CHECK(stand_in_count("bytes to host") == size + 3 * (verify ? size : 64 * 1024));
+  // Each rank hashes its copy through pinned buffers, and stages only its share.
+  CHECK(stand_in_count("bytes to host") == 3 * size + size);
+  CHECK(stand_in_count("pageable bytes") == 0);
   if (!diverged) CHECK(same(load_tensor(Reader(driver.path), "w", size), values));
   driver.check_rules_kept();
 }

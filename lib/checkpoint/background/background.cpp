@@ -27,8 +27,7 @@ PendingSave save_in_background(SaveQueue& queue, const aio::Path& path, const Sa
   save->prepare([&] {
     if (plan) save->set_duties(plan());
     // First, so that what other ranks write is not captured.
-    save->divide(contents,
-                 options.verify ? Comparison::every_byte : Comparison::samples_of_gpu_memory);
+    save->divide(contents);
     // Only the writer asks `rereads`, and a PendingSave that holds it must not keep the save alive.
     pending = queue.add(std::move(contents), deferred,
                         {.write = [save](const Contents& all) { return save->write(all); },

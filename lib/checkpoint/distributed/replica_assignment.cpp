@@ -4,7 +4,6 @@
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/write/manifest_builder.hpp"
-#include "device/copies.hpp"
 #include "format/box.hpp"
 #include "format/checksum.hpp"
 
@@ -17,39 +16,18 @@ namespace {
 constexpr std::uint64_t digest_chunk_bytes = std::uint64_t{1} << 20; // the same on every rank
 constexpr std::uint64_t smallest_slice_bytes = std::uint64_t{2} << 20;
 
-constexpr std::uint64_t sample_count = 64;
-constexpr std::uint64_t sample_bytes = 1024;
-
-bool is_sampled(const Data& data, Comparison comparison) {
-  return comparison == Comparison::samples_of_gpu_memory && device::is_on_gpu(data) &&
-         data.size_bytes() > digest_chunk_bytes;
-}
-
-void read_samples(const Data& data, std::span<std::byte> out) {
-  const std::uint64_t step = (data.size_bytes() - sample_bytes) / (sample_count - 1);
-  device::Copies copies;
-  for (std::uint64_t i = 0; i < sample_count; ++i) {
-    copies.read(data, i * step, out.subspan(i * sample_bytes, sample_bytes));
-  }
-  copies.wait();
-}
-
 // For each piece, the checksum of the checksums of its chunks, so that threads can share a large
-// one.
-std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const Data*>& pieces,
-                                 Comparison comparison) {
+// one. Bytes that are not in host memory pass through each worker's buffer, a chunk at a time.
+std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const Data*>& pieces) {
   struct Chunk {
     const Data* data;
     std::uint64_t offset;
     std::size_t size_bytes;
   };
   std::vector<Chunk> chunks;
-  const auto compared_bytes = [&](const Data& data) {
-    return is_sampled(data, comparison) ? sample_count * sample_bytes : data.size_bytes();
-  };
   std::uint64_t total_bytes = 0;
   for (const Data* data : pieces) {
-    const std::uint64_t size = compared_bytes(*data);
+    const std::uint64_t size = data->size_bytes();
     for (std::uint64_t at = 0; at < size; at += digest_chunk_bytes) {
       chunks.push_back({data, at, std::min(digest_chunk_bytes, size - at)});
     }
@@ -59,11 +37,7 @@ std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const 
   aio::WorkerGroup group(context, "compare", total_bytes);
   const auto hash = [&](std::size_t i, std::span<std::byte> buffer) {
     const auto [data, offset, size] = chunks[i];
-    if (is_sampled(*data, comparison)) {
-      read_samples(*data, buffer);
-    } else if (data->memory() == nullptr) {
-      data->read(offset, buffer.first(size));
-    }
+    if (data->memory() == nullptr) data->read(offset, buffer.first(size));
     sums[i] = format::checksum(
         {data->memory() == nullptr ? buffer.data() : data->memory() + offset, size});
     group.advance(size);
@@ -74,7 +48,7 @@ std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const 
   std::span<const Checksum> rest(sums);
   for (const Data* data : pieces) {
     if (data->source() != nullptr) data->source()->check_unchanged();
-    const std::size_t count = divide_up(compared_bytes(*data), digest_chunk_bytes);
+    const std::size_t count = divide_up(data->size_bytes(), digest_chunk_bytes);
     digests.push_back(format::checksum(std::as_bytes(rest.first(count))));
     rest = rest.subspan(count);
   }
@@ -84,8 +58,7 @@ std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const 
 Box box_of(const TensorData& entry) { return entry.box.value_or(format::whole_box(entry.shape)); }
 
 // A large piece is cut into slices of rows, for as many holders. Its name picks the first of them.
-// One that is only sampled stays whole, so that what is saved is what some rank held.
-std::optional<TensorData> own_slice(const TensorData& entry, Comparison comparison) {
+std::optional<TensorData> own_slice(const TensorData& entry) {
   const auto [index, holders] = entry.replica.value();
   Box box = box_of(entry);
   const std::uint64_t first =
@@ -94,9 +67,7 @@ std::optional<TensorData> own_slice(const TensorData& entry, Comparison comparis
   const auto rows =
       std::ranges::find_if(box.shape, [](std::uint64_t length) { return length > 1; });
   const std::uint64_t row_count =
-      rows == box.shape.end() || element_bits(entry.dtype) < 8 || is_sampled(entry.data, comparison)
-          ? 1
-          : *rows;
+      rows == box.shape.end() || element_bits(entry.dtype) < 8 ? 1 : *rows;
   const std::uint64_t slices =
       std::clamp<std::uint64_t>(entry.data.size_bytes() / smallest_slice_bytes, 1,
                                 std::min<std::uint64_t>(holders, row_count));
@@ -114,7 +85,7 @@ std::optional<TensorData> own_slice(const TensorData& entry, Comparison comparis
 } // namespace
 
 Holdings assign_replicas(aio::Context& context, Contents& contents, std::uint32_t group_size,
-                         Comparison comparison) {
+                         Comparison /*comparison*/) {
   Holdings holdings;
   std::unordered_map<std::string, std::size_t> places;
   ManifestBuilder builder(contents, &holdings.tensors);
@@ -138,10 +109,9 @@ Holdings assign_replicas(aio::Context& context, Contents& contents, std::uint32_
     }
     holdings.claims.push_back({places.at(entry.name), box_of(entry), entry.replica->holders, {}});
     replicated.push_back(&entry.data);
-    if (std::optional<TensorData> slice = own_slice(entry, comparison))
-      own.push_back(std::move(*slice));
+    if (std::optional<TensorData> slice = own_slice(entry)) own.push_back(std::move(*slice));
   }
-  const std::vector<Checksum> digests = digests_of(context, replicated, comparison);
+  const std::vector<Checksum> digests = digests_of(context, replicated);
   for (std::size_t i = 0; i < digests.size(); ++i) holdings.claims[i].digest = digests[i];
   contents.tensors = std::move(own);
   return holdings;

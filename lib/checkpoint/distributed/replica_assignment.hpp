@@ -13,12 +13,11 @@ struct Holdings {
   std::vector<format::Claim> claims;
 };
 
-// Of the replicas. To compare all of them, every rank has to copy the whole state off its GPU.
-enum class Comparison { every_byte, samples_of_gpu_memory };
+enum class Comparison { every_byte };
 
 // Refuses bad contents, hashes every replicated piece, and removes from `contents` what other
 // holders write. They all come to the same division, with no need to talk.
 Holdings assign_replicas(aio::Context& context, Contents& contents, std::uint32_t group_size,
-                         Comparison comparison);
+                         Comparison comparison = Comparison::every_byte);
 
 } // namespace dscheckpoint::checkpoint
