@@ -23,6 +23,7 @@ from ._save import Value, is_served, located
 
 # Tensors that cannot be filled in place pass through copies of about this much in all.
 _STAGING_BYTES = 256 << 20
+_MOST_NAMED = 8  # values in one error message
 
 
 class LoadPlanner(dcp.DefaultLoadPlanner):  # type: ignore[misc]
@@ -53,6 +54,15 @@ def _is_whole(value: Any) -> bool:
     if isinstance(value, StoredTensor | PerRank):
         return False
     return all(_is_whole(child) for _, child in children(value))
+
+
+def _empty_dictionaries(node: Any, prefix: str = "") -> Iterator[str]:
+    """The dotted names of those below `node`."""
+    for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+        if isinstance(child, Mapping) and not child:
+            yield f"{prefix}{key}"
+        elif isinstance(child, Mapping | list):
+            yield from _empty_dictionaries(child, f"{prefix}{key}.")
 
 
 def _describe(stored: Any) -> Any:
@@ -127,10 +137,20 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
                     "all must see the same files"
                 )
         size = len(plans)
-        return [dataclasses.replace(plan, storage_data=(r, size)) for r, plan in enumerate(plans)]
+        wanted = {item.storage_index.fqn for plan in plans for item in plan.items}
+        unread = [
+            name
+            for name, (_, value) in self._leaves.items()
+            if name not in wanted and not (_is_tensor(value) and 0 in value.shape)
+        ]
+        return [
+            dataclasses.replace(plan, storage_data=(rank, size, unread))
+            for rank, plan in enumerate(plans)
+        ]
 
     def read_data(self, plan: Any, planner: Any) -> Any:
-        rank, size = plan.storage_data
+        rank, size, unread = plan.storage_data
+        self._refuse_dropping(unread, plan, planner)
         values = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
         tensors = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
         loaded = self._read_values(values, Group(rank=rank, size=size, job="reading"))
@@ -142,6 +162,29 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         done = torch.futures.Future()
         done.set_result(None)
         return done
+
+    def _refuse_dropping(self, unread: list[str], plan: Any, planner: Any) -> None:
+        """torch fills only what the target state has, so an optimizer that has not stepped yet
+        would lose its moments. `unread` names the saved values that no rank is going to read."""
+        state = getattr(planner, "original_state_dict", None)
+        if not isinstance(state, Mapping):
+            places = (self._leaves[item.storage_index.fqn][0] for item in plan.items)
+            state = dict.fromkeys(place[0] for place in places)
+        if getattr(planner, "allow_partial_load", False) or getattr(planner, "keys", None):
+            # The caller has chosen a part, but an empty dictionary still asks for its contents.
+            loaded = tuple(f"{name}." for name in _empty_dictionaries(state))
+        else:
+            loaded = tuple(f"{key}." for key in state)
+        if dropped := [name for name in unread if name.startswith(loaded)]:
+            more = f" and {len(dropped) - _MOST_NAMED} more" if dropped[_MOST_NAMED:] else ""
+            raise UsageError(
+                f"{self.checkpoint_id} holds {', '.join(map(repr, dropped[:_MOST_NAMED]))}{more}, "
+                "for which the state that is being loaded has no place. An optimizer has no "
+                "moments before its first step: take its state from "
+                "torch.distributed.checkpoint.state_dict.get_state_dict(), which creates them. To "
+                "load only a part of what a key holds, leave the rest out of the state and give "
+                "the planner allow_partial_load=True"
+            )
 
     def _flatten(self, state: Any) -> dict[str, tuple[tuple[Any, ...], Any]]:
         if not isinstance(state, Mapping):
