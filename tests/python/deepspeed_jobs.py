@@ -252,16 +252,87 @@ def load_weights_alone():
     assert_same(weights(fresh), weights(engine))
 
 
-def sync_offloaded_files():
+def flip(path, values):
+    content = bytearray(Path(path).read_bytes())
+    content[content.index(bytes(values)[:32])] ^= 1
+    Path(path).write_bytes(content)
+
+
+def refuse_damage(engine, tag, path, values):
+    """Rank 0 flips a bit of `values` in `path`. No rank may load the tag, or change its model."""
+    advance(engine, 1)
+    before = weights(engine)
+    if dist.get_rank() == 0:
+        flip(path, values)
+    dist.barrier()
+    with pytest.raises(dscheckpoint.DamagedError, match=Path(path).name):
+        engine.load_checkpoint("run", tag)
+    assert_same(weights(engine), before)
+
+
+def check_offloaded_files():
     """The offload itself needs two compiled ops, so files stand in for its copy."""
     engine, rank = start(0), dist.get_rank()
-    own = Path(f"run/tag/offloaded_tensors/rank{rank:02}/1.tensor.swp").absolute()
+    own = Path(f"run/tag/offloaded_tensors/rank{rank:02}/1.tensor.swp")
     own.parent.mkdir(parents=True)
-    own.write_bytes(b"state")
-    with mock.patch.object(_native, "sync_path", wraps=_native.sync_path) as sync:
-        engine.save_checkpoint("run", "tag")
-    synced = [call.args[0] for call in sync.call_args_list]
-    assert own.parent in synced and [path for path in synced if path.is_file()] == [own]
+    own.write_bytes(noise(5000, rank))
+    engine.save_checkpoint("run", "tag")
+    assert own.read_bytes() == noise(5000, rank).tobytes()
+    engine.load_checkpoint("run", "tag")
+    refuse_damage(engine, "tag", "run/tag/offloaded_tensors/rank01/1.tensor.swp", noise(5000, 1))
+    assert not dscheckpoint.verify("run/tag")
+
+
+def check_stock_files():
+    values = noise(5000)
+    name = "mp_rank_00_model_states.pt"
+    for tag, has_crcs in (("plain", True), ("sealed", False)):
+        stock, engine = start(2, install=False), start(2, seed=1)
+        torch.serialization.set_crc32_options(has_crcs)
+        stock.save_checkpoint("run", tag, client_state={"x": torch.from_numpy(values)})
+        if dist.get_rank() == 0 and not has_crcs:
+            dscheckpoint.seal(f"run/{tag}")
+        dist.barrier()
+        engine.load_checkpoint("run", tag)
+        refuse_damage(engine, tag, f"run/{tag}/{name}", values)
+        with pytest.raises(dscheckpoint.DamagedError):
+            engine.checkpoint_engine.load(f"run/{tag}/{name}")
+
+
+def save_through_a_subclass():
+    class Annotated(deepspeed.DeepSpeedEngine):
+        def save_checkpoint(self, note, **named):
+            self.note = note
+            super().save_checkpoint("run", **named)
+            return dscheckpoint.verify(f"run/{Path('run/latest').read_text()}").ok
+
+        def _save_zero_checkpoint(self, folder, tag):
+            super()._save_zero_checkpoint(folder, tag)
+            path = Path(folder, tag, f"note{self.global_rank}.pt")
+            self.checkpoint_engine.save({"note": self.note}, path)
+            assert torch.load(path) == {"note": self.note}
+
+    engine = start(2, install=False)
+    engine.__class__ = Annotated
+    adapter.install(engine)
+    for note in ("first", "second"):
+        assert engine.save_checkpoint(note, tag="tag")
+    assert engine.load_checkpoint("run")[0] is not None
+    assert engine.checkpoint_engine.load("run/tag/note1.pt") == {"note": "second"}
+
+
+def save_as_older_releases_do():
+    """DeepSpeed gave create() a bare tag until 0.17.0, and commit() one for some releases more."""
+    for methods in (["create", "commit"], ["commit"]):
+        engine, folder = start(2), "-".join(methods)
+        for name in methods:
+            method = getattr(engine.checkpoint_engine, name)
+            setattr(engine.checkpoint_engine, name, lambda info, call=method: call(info.tag))
+        advance(engine, 1)
+        engine.save_checkpoint(folder)
+        resumed = start(2, seed=1)
+        resumed.load_checkpoint(folder)
+        assert_same(weights(resumed), weights(engine))
 
 
 class RunsCode:

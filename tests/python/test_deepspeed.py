@@ -62,8 +62,20 @@ def test_a_load_of_the_weights_alone_reads_no_optimizer_state():
     succeed("load_weights_alone")
 
 
-def test_each_rank_syncs_the_files_that_deepspeed_copies_from_nvme():
-    succeed("sync_offloaded_files")
+def test_the_files_that_deepspeed_copies_from_nvme_are_checked_before_a_load():
+    succeed("check_offloaded_files")
+
+
+def test_a_stock_tag_is_checked_by_its_crcs_or_its_seal_before_a_load():
+    succeed("check_stock_files")
+
+
+def test_a_subclass_keeps_its_signature_and_its_own_files_are_real_at_once():
+    succeed("save_through_a_subclass")
+
+
+def test_a_release_that_passes_the_tag_as_a_string_saves_and_resumes():
+    succeed("save_as_older_releases_do")
 
 
 @pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.slow)])

@@ -1,6 +1,5 @@
 """A CheckpointIO plugin for Lightning's Trainer and Fabric."""
 
-import argparse
 import atexit
 import contextlib
 import dataclasses
@@ -18,11 +17,12 @@ from typing import Any
 
 import torch
 
-from . import _api, _native
+from . import _api, _lightning_callers, _moments, _native
+from ._checked_torch import check_file
 from ._errors import NotFoundError, warn
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from ._paths import locate_place
-from ._publish import draft_name, is_folder, publish, recover, remove, surviving
+from ._publish import destination, remove, surviving
 from ._state import registry as _registry
 
 if importlib.util.find_spec("lightning") or not importlib.util.find_spec("lightning_fabric"):
@@ -39,16 +39,10 @@ _HANDOVER_NAME = ".temp.ckpt"
 
 
 def _register_classes() -> None:
-    if _registry.for_class(argparse.Namespace) is None:
-        _registry.register(argparse.Namespace, encode=vars, decode=_namespace)
     for package in _PACKAGES:
         if package in sys.modules:
             cls = importlib.import_module(f"{package}.utilities.data").AttributeDict
             _registry.register(cls, encode=dict, decode=cls)
-
-
-def _namespace(values: dict[str, Any]) -> argparse.Namespace:
-    return argparse.Namespace(**values)
 
 
 def _place(path: PathLike) -> Path | str:
@@ -177,6 +171,7 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
     ) -> None:
         """`storage_options` holds arguments of save() for this call, such as `metadata`."""
+        _lightning_callers.find_strategy()
         options = {**self._options.arguments(), **(storage_options or {}), "overwrite": True}
         target = _place(path)
         _register_classes()
@@ -189,24 +184,18 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
             return
         blocking = not self._background or _must_block(target)
         _follow_ups.wait(only=None if blocking else target)
-        recover(target)
         with contextlib.ExitStack() as stack:
             # Lightning takes any name that exists for a checkpoint, so a new one appears whole.
-            unfinished = stack.enter_context(draft_name(target))
-            written = target if is_folder(target) else unfinished
+            folder, options = stack.enter_context(destination(target, options))
             if blocking:
-                _api.save(checkpoint, written, **options)
-                if written != target:
-                    publish(written, target)
+                _api.save(checkpoint, folder, **options)
                 return
-            pending = _api.save_async(checkpoint, written, **options)
+            pending = _api.save_async(checkpoint, folder, **options)
             held = stack.pop_all()
 
         def finish() -> None:
             with held:
                 pending.wait()
-                if written != target:
-                    publish(written, target)
 
         _follow_ups.add(target, finish, is_save=True)
 
@@ -214,7 +203,16 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
     ) -> Any:
         """Tensors come to the CPU, unless `map_location` says otherwise.
-        A plain file is left to torch.load, and only there does `weights_only` matter."""
+        A plain file is checked and then left to torch.load, where `weights_only` applies."""
+        strategy = _lightning_callers.find_strategy()
+        checkpoint = self._read(path, map_location or "cpu", weights_only is not False)
+        if (trainer := _lightning_callers.trainer_of(strategy)) is not None:
+            _lightning_callers.match_layouts_when_training_starts(trainer)
+        elif any(_moments.saved_groups(checkpoint)):
+            _moments.match_at_next_load()
+        return checkpoint
+
+    def _read(self, path: PathLike, map_location: Any, weights_only: bool) -> Any:
         source = _place(path)
         _register_classes()
         _follow_ups.wait()
@@ -225,15 +223,18 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
                     errno.ENOENT, "there is no such checkpoint", os.fspath(path)
                 )
             if source.is_file():
-                only_weights = weights_only is not False
-                return torch.load(source, map_location or "cpu", weights_only=only_weights)
-        return _api.load(
-            source, map_location=map_location or "cpu", io=self._options.io, opaque=False
-        )
+                check_file(source, self._options.io)
+                return torch.load(source, map_location, weights_only=weights_only)
+        return _api.load(source, map_location=map_location, io=self._options.io, opaque=False)
 
     def remove_checkpoint(self, path: PathLike) -> None:
         """Removes a link and not its target. Other files in a checkpoint's folder stay."""
+        _lightning_callers.find_strategy()
         target = _place(path)
+        must_block = isinstance(target, Path) and _must_block(target)
+        _lightning_callers.after_queued_saves(lambda: self._remove(target), must_block)
+
+    def _remove(self, target: Path | str) -> None:
         if self._background and Path(target).name != _HANDOVER_NAME:
             _follow_ups.add(target, lambda: _remove(target), is_save=False)
         else:
@@ -255,7 +256,9 @@ def load_from_checkpoint(cls: Any, path: PathLike, map_location: Any = None, **k
 
     `cls` is a LightningModule or a LightningDataModule. The weights are copied twice in memory.
     """
-    checkpoint = CheckpointIO().load_checkpoint(path, map_location or _saved_device_or_cpu)
+    checkpoint = CheckpointIO()._read(
+        path, map_location or _saved_device_or_cpu, kwargs.pop("weights_only", None) is not False
+    )
     checkpoint.pop("optimizer_states", None)
     stream = io.BytesIO()
     torch.save(checkpoint, stream)

@@ -1,10 +1,11 @@
 """Stand-ins for torch.save and torch.load, with their arguments and their habits."""
 
 import os
+import stat
 from pathlib import Path
 from typing import Any
 
-from . import _api, _publish
+from . import _api, _moments, _publish
 from ._errors import UsageError
 from ._options import PathLike
 from ._paths import locate_place
@@ -24,6 +25,14 @@ def _target(f: object) -> Path | str:
     place = locate_place(f)
     # torch writes through a link.
     return place if isinstance(place, str) else Path(os.path.realpath(place))
+
+
+def _is_special_file(path: Path) -> bool:
+    try:
+        mode = path.stat().st_mode  # once, as another save may replace the name at any moment
+    except OSError:
+        return False
+    return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
 
 
 def save(
@@ -47,15 +56,10 @@ def save(
     options["overwrite"] = True
     if isinstance(path, str):
         return _api.save(obj, path, **options)
-    _publish.recover(path)
-    if path.exists() and not path.is_file() and not path.is_dir():
+    if _is_special_file(path):
         raise UsageError(f"{path} is neither a file nor a folder, and is not replaced")
-    with _publish.draft_name(path) as draft:  # which also clears what a killed save swapped out
-        if path.is_dir():
-            return _api.save(obj, path, **options)
-        result = _api.save(obj, draft, **options)
-        _publish.publish(draft, path)
-    return result
+    with _publish.destination(path, options) as (folder, options):
+        return _api.save(obj, folder, **options)
 
 
 def load(
@@ -76,4 +80,7 @@ def load(
         options.pop(name, None)
     path = _target(f)
     source = path if isinstance(path, str) else _publish.surviving(path)
-    return _api.load(source, map_location=map_location, **{"opaque": False, **options})
+    state = _api.load(source, map_location=map_location, **{"opaque": False, **options})
+    if any(group.get("fused") for group in _moments.saved_groups(state)):
+        _moments.match_at_next_load()
+    return state

@@ -241,6 +241,7 @@ NB_MODULE(_native, module) {
   python::bind_state_meter(module);
   python::bind_transfers(module);
   python::bind_paths(module);
+  python::bind_drafts(module);
   module.def("version", version);
   module.def("parse_size", parse_size);
   module.def("matches", matches);

@@ -4,21 +4,23 @@ import contextlib
 import functools
 import inspect
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch.distributed
+from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointEngine
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 
-from .. import _api, _native
-from .._errors import Error, IncompleteError, StorageError, UsageError, warn
+from .. import _api
+from .._checked_torch import check_file
+from .._errors import Error, IncompleteError, StorageError, UsageError
 from .._group import Group
+from .._moments import match_parameter_layouts
 from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from .._paths import locate
-from .._publish import publish_text
+from .._publish import publish_file
 from ..aio import _engine_settings
 from . import _tag as tags
 from ._weights import fp32_state_dict, latest_tag
@@ -58,29 +60,25 @@ def _spelled_as_given(path: PathLike) -> PathLike:
     return path if located == Path(path).absolute() else os.fspath(located)
 
 
-def _sync_offloaded(folder: Path, rank: int) -> None:
-    """DeepSpeed itself copies what it has offloaded to NVMe into the tag's folder."""
-    for root in folder.glob("offloaded_tensors/rank*"):
-        if re.fullmatch(f"rank0*{rank}", root.name):
-            for path in (*root.rglob("*"), root, root.parent):
-                _native.sync_path(path)
-
-
 class _Engine(CheckpointEngine):  # type: ignore[misc]
     """save() only takes note of a state. commit() writes them all, and raises on every rank or on
     none, so that no rank is left waiting in one of DeepSpeed's collectives."""
 
-    def __init__(self, group: Group, options: SaveOptions) -> None:
+    def __init__(self, group: Group, options: SaveOptions, replaced: Any) -> None:
         super().__init__()
         self.name = "dscheckpoint"
+        self.replaced = replaced  # DeepSpeed's own checkpoint engine
         self._group = group
         self._options = options
         self._folder: Path | None = None  # from create() to commit()
         self._files: dict[str, Any] = {}
+        self._root: Path | None = None  # the `save_dir` of a running save_checkpoint()
+        self._name = ""  # the tag, from create() on
         self._save_latest = False
         self._master_shapes: Any = None
         self._tag: tags.Tag | None = None  # during load_checkpoint()
         self._loaded: dict[str, Any] = {}
+        self._checked: set[Path] = set()  # the torch files that some rank has checked for this load
 
     def preserves_storage_sharing(self) -> bool:
         return False  # a view is stored by value, so DeepSpeed need not clone it
@@ -90,35 +88,43 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
             os.makedirs(path, exist_ok=exist_ok)
 
     def create(self, info: Any) -> None:
-        names = _together(lambda: info.tag)
+        """DeepSpeed gives a CheckpointCommitInfo, or before its release 0.17.1 only the tag."""
+        name, root = getattr(info, "tag", info), getattr(info, "save_dir", self._root)
+        if root is None:
+            raise UsageError(f"the tag {name!r} is not that of a running save_checkpoint()")
+        names = _together(lambda: name)
         if (rank := _first_to_differ(names)) is not None:
             raise UsageError(f"the tag is {names[0]!r} on rank 0, but {names[rank]!r} on {rank}")
-        self._folder = Path(info.save_dir, info.tag)
-        self._files = {}
+        self._root, self._name = Path(root), name
+        self._folder, self._files = Path(root, name), {}
 
     def save(self, state_dict: Any, path: PathLike) -> None:
-        if Path(path).parent != self._folder:
-            raise UsageError(f"{path} is not a file of a running save_checkpoint()")
+        if Path(path).parent != self._folder or not Path(path).name.endswith("_states.pt"):
+            # The file is a subclass's own, which may go on to read or copy it.
+            return publish_file(locate(path), lambda draft: torch.save(state_dict, draft))
         if self._master_shapes and state_dict.get("param_shapes", ()) is None:
             state_dict = state_dict | {"param_shapes": self._master_shapes}
         self._files[Path(path).name] = state_dict
 
     def commit(self, info: Any) -> bool:
-        folder, rank = Path(info.save_dir, info.tag), self._group.rank
+        """`info` differs between DeepSpeed's releases, and says nothing that create() has not."""
+        root, name, folder, rank = self._root, self._name, self._folder, self._group.rank
+        if root is None or folder is None:
+            raise UsageError("commit() was called outside a save_checkpoint()")
         try:
             state = tags.prepare(folder, self._files, rank)
-            _sync_offloaded(folder, rank)
+            sealed = tags.offloaded_files(folder, rank)
         except BaseException as error:
             self._withdraw(error)
             raise
         self._folder, self._files = None, {}
-        _api.save(state, folder, group=self._group, **self._options.arguments())
+        _api.save(state, folder, sealed=sealed, group=self._group, **self._options.arguments())
 
         def publish() -> None:
             if rank == 0:
                 tags.Tag(folder).remove_old_stand_ins()  # DeepSpeed would count them
                 if self._save_latest:
-                    publish_text(info.tag, Path(info.save_dir, "latest"))
+                    publish_file(root / "latest", lambda draft: draft.write_text(name))
 
         _together(publish)
         return True
@@ -127,6 +133,8 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
         """DeepSpeed always asks for the CPU."""
         file = Path(path)
         if not tags.is_stand_in(file):
+            if file not in self._checked:
+                check_file(file, self._options.io)
             return tags.load_torch_file(file)
         if self._tag is None or self._tag.folder != file.parent:
             return tags.Tag(file.parent, self._options.io).load(file.name)
@@ -140,10 +148,10 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
             self._group.withdraw(folder, error)
 
     @contextlib.contextmanager
-    def saving(self, engine: Any, save_latest: bool) -> Iterator[None]:
+    def saving(self, engine: Any, root: Path, save_latest: bool) -> Iterator[None]:
         # A signal handler may save in the middle of a save, which then goes on with its own files.
-        outer = self._folder, self._files, self._save_latest
-        self._folder, self._files = None, {}
+        outer = self._root, self._name, self._folder, self._files, self._save_latest
+        self._root, self._folder, self._files = root, None, {}
         self._save_latest, self._master_shapes = save_latest, _master_shapes(engine)
         try:
             yield
@@ -156,19 +164,34 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
                     engine.optimizer.checkpoint_event_epilogue()
             raise
         finally:
-            self._folder, self._files, self._save_latest = outer
+            self._root, self._name, self._folder, self._files, self._save_latest = outer
+
+    def _check_stock_tag(self, folder: Path, with_optimizer: bool) -> None:
+        """The ranks share the checking of a tag that DeepSpeed's own engine has saved."""
+        files = sorted([*folder.rglob("*.pt"), *folder.glob("offloaded_tensors/**/*.swp")])
+        files = [each for each in files if with_optimizer or each.name.endswith("model_states.pt")]
+        for file in files[self._group.rank :: self._group.size]:
+            check_file(file, self._options.io)
+        self._checked = set(files)
 
     @contextlib.contextmanager
-    def loading(self, root: Path, tag: Any, with_optimizer: bool) -> Iterator[None]:
+    def loading(
+        self, root: Path, tag: Any, with_optimizer: bool, is_universal: bool
+    ) -> Iterator[None]:
         """Each rank first reads the files that it saved, so that all learn of any damage before
         the model is touched."""
 
         def read_own_files() -> tuple[str | None, str | None]:
-            name = latest_tag(root) if tag is None else str(tag)
-            if name is None or not (root / name).is_dir() or tags.is_foreign(root / name):
+            latest = "latest_universal" if is_universal else "latest"
+            name = latest_tag(root, latest) if tag is None else str(tag)
+            if name is None or not (root / name).is_dir():
+                return name, None
+            if is_universal or tags.is_foreign(root / name):
+                self._check_stock_tag(root / name, with_optimizer or is_universal)
                 return name, None
             self._tag = tags.Tag(root / name, self._options.io)
             self._tag.check_stand_ins(self._group.rank)
+            self._tag.check_offloaded(self._group.rank)
             own = self._tag.files_by_rank.get(self._group.rank, [])
             own = [each for each in own if with_optimizer or not each.endswith("_optim_states.pt")]
             self._loaded = self._tag.load_from(self._group.rank, own) if own else {}
@@ -183,7 +206,7 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
                 )
             yield
         finally:
-            self._tag, self._loaded = None, {}
+            self._tag, self._loaded, self._checked = None, {}, set()
 
 
 def _master_shapes(engine: Any) -> Any:
@@ -194,44 +217,56 @@ def _master_shapes(engine: Any) -> Any:
     return [{engine.param_names[each]: each.shape for each in group} for group in groups]
 
 
-def _wrap_methods(engine: Any, ours: _Engine, original: Any) -> None:
-    def wrap(run: Callable[[Any, dict[str, Any]], Any]) -> None:
-        method = getattr(type(engine), run.__name__).__get__(engine)
+def _arguments(method: str, *positional: Any, **named: Any) -> dict[str, Any]:
+    """All the arguments of a call of one of DeepSpeedEngine's methods, by name."""
+    bound = inspect.signature(getattr(DeepSpeedEngine, method)).bind(None, *positional, **named)
+    bound.apply_defaults()
+    return dict(list(bound.arguments.items())[1:])
 
-        @functools.wraps(method)
-        def wrapper(*positional: Any, **named: Any) -> Any:
-            bound = inspect.signature(method).bind(*positional, **named)
-            bound.apply_defaults()
-            return run(lambda: method(*bound.args, **bound.kwargs), bound.arguments)
 
-        setattr(engine, run.__name__, wrapper)
+class _Checkpointing(DeepSpeedEngine):  # type: ignore[misc]
+    """install() puts this class directly above DeepSpeedEngine in an engine's ancestry. So a
+    subclass's methods may have any signature, and their call of super() ends with a whole tag."""
 
-    def save_checkpoint(call: Any, arguments: dict[str, Any]) -> Any:
+    checkpoint_engine: Any
+
+    def save_checkpoint(self, *positional: Any, **named: Any) -> Any:
+        arguments = _arguments("save_checkpoint", *positional, **named)
         # DeepSpeed's own write of `latest` is not durable, and only rank 0 would see it fail.
         save_latest, arguments["save_latest"] = arguments["save_latest"], False
-        arguments["save_dir"] = os.fspath(locate(arguments["save_dir"]))
-        with ours.saving(engine, save_latest):
-            return call()
+        root = locate(arguments["save_dir"])
+        with self.checkpoint_engine.saving(self, root, save_latest):
+            return super().save_checkpoint(**arguments | {"save_dir": os.fspath(root)})
 
-    def load_checkpoint(call: Any, arguments: dict[str, Any]) -> Any:
+    def load_checkpoint(self, *positional: Any, **named: Any) -> Any:
+        arguments = _arguments("load_checkpoint", *positional, **named)
         arguments["load_dir"] = _spelled_as_given(arguments["load_dir"])
-        if engine.load_universal_checkpoint():
-            return call()
-        everything = not arguments["load_module_only"] or engine.zero_optimization_stage() == 3
-        with ours.loading(Path(arguments["load_dir"]), arguments["tag"], everything):
-            return call()
+        root, tag = Path(arguments["load_dir"]), arguments["tag"]
+        everything = not arguments["load_module_only"] or self.zero_optimization_stage() == 3
+        is_universal = self.load_universal_checkpoint()
+        with self.checkpoint_engine.loading(root, tag, everything, is_universal):
+            loaded = super().load_checkpoint(**arguments)
+        match_parameter_layouts(self.optimizer)
+        return loaded
 
-    def save_16bit_model(call: Any, arguments: dict[str, Any]) -> Any:
+    def save_16bit_model(self, *positional: Any, **named: Any) -> Any:
+        arguments = _arguments("save_16bit_model", *positional, **named)
         arguments["save_dir"] = _spelled_as_given(arguments["save_dir"])
-        engine.checkpoint_engine = original  # its file is for programs that call torch.load
+        ours = self.checkpoint_engine
+        self.checkpoint_engine = ours.replaced  # its file is for programs that call torch.load
         try:
-            return call()
+            return super().save_16bit_model(**arguments)
         finally:
-            engine.checkpoint_engine = ours
+            self.checkpoint_engine = ours
 
-    for run in (save_checkpoint, load_checkpoint, save_16bit_model):
-        wrap(run)
-    engine._copy_recovery_script = lambda folder: None  # it cannot read these checkpoints
+    def _copy_recovery_script(self, folder: Any) -> None:
+        """Leaves zero_to_fp32.py out, as it cannot read these checkpoints."""
+
+
+@functools.cache
+def _with_checkpointing(cls: type) -> type:
+    bases = (_Checkpointing,) if cls is DeepSpeedEngine else (cls, _Checkpointing)
+    return type(cls.__name__, bases, {"__module__": cls.__module__})
 
 
 def install(
@@ -252,18 +287,20 @@ def install(
     current = getattr(engine, "checkpoint_engine", None)
     if isinstance(current, _Engine):
         raise UsageError("dscheckpoint is installed in this engine already")
-    if type(current) is not TorchCheckpointEngine or not hasattr(engine, "save_checkpoint"):
+    if type(current) is not TorchCheckpointEngine or not isinstance(engine, DeepSpeedEngine):
         raise UsageError(
             "install() needs an engine from deepspeed.initialize() whose config chooses no other "
             "checkpoint writer"
         )
     if engine.use_node_local_storage():
         raise UsageError("use_node_local_storage is set, but all ranks must share one folder")
-    if engine.zero_nvme_offload_optimizer():
-        warn("DeepSpeed copies NVMe-offloaded state by itself: it is synced, but has no checksums")
+    if patched := [name for name in ("save_checkpoint", "load_checkpoint") if name in vars(engine)]:
+        raise UsageError(
+            f"this engine's {patched[0]} has been replaced; call install() before that"
+        )
     if io is None:
         section = engine._config._param_dict.get("aio") or {}
         io = _engine_settings(**{key: section[key] for key in _AIO_KEYS if key in section})
     options = SaveOptions(True, compress, verify, shard_size, parity, io=io)
-    engine.checkpoint_engine = _Engine(Group(timeout=timeout), options)
-    _wrap_methods(engine, engine.checkpoint_engine, current)
+    engine.checkpoint_engine = _Engine(Group(timeout=timeout), options, current)
+    engine.__class__ = _with_checkpointing(engine.__class__)

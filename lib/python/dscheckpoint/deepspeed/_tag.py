@@ -2,6 +2,7 @@
 stand-in under each of those names, because DeepSpeed looks for them."""
 
 import contextlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,7 @@ def is_foreign(folder: Path) -> bool:
 
 
 def load_torch_file(path: Path) -> Any:
-    """A file from before install(). It may hold DeepSpeed's classes, and runs no other code."""
+    """Loads a file of torch.save's, which may hold DeepSpeed's classes and runs no other code."""
     with torch.serialization.safe_globals(_CLASSES):
         return torch.load(path, map_location="cpu", weights_only=True)
 
@@ -76,6 +77,23 @@ def prepare(folder: Path, files: dict[str, Any], rank: int) -> dict[str, Any]:
     # Under ZeRO-3 a model's file holds placeholders, and the optimizer's files hold the weights.
     state: dict[str, Any] = {name: PerRank(WithPlaceholders(each)) for name, each in files.items()}
     return state | {_WRITERS: {str(rank): list(files)}}
+
+
+def _is_offloaded_by(rank: int, name: str) -> bool:
+    return re.match(f"offloaded_tensors/rank0*{rank}/", name) is not None
+
+
+def offloaded_files(folder: Path, rank: int) -> dict[str, Any]:
+    """This rank's NVMe state, which DeepSpeed has copied into `folder`, as files to seal."""
+    paths = {
+        path.relative_to(folder).as_posix(): path
+        for path in sorted(folder.glob("offloaded_tensors/rank*/**/*"))
+    }
+    return {
+        name: PerRank(path)
+        for name, path in paths.items()
+        if _is_offloaded_by(rank, name) and path.is_file()
+    }
 
 
 class Tag:
@@ -100,6 +118,12 @@ class Tag:
                 raise DamagedError(
                     f"{self.folder / name} is missing; an empty file of that name will do"
                 )
+
+    def check_offloaded(self, rank: int) -> None:
+        """DeepSpeed copies these files back by itself, so their checksums are compared first."""
+        for name in self.reader.files:
+            if _is_offloaded_by(rank, name):
+                self.reader.read_file(name)
 
     def remove_old_stand_ins(self) -> None:
         for path in self.folder.glob("*_states.pt"):

@@ -18,8 +18,8 @@ from . import _tag as tags
 _MOMENTS = ("base_optimizer_state", "optimizer_state_dict")
 
 
-def latest_tag(root: Path) -> str | None:
-    latest = root / "latest"
+def latest_tag(root: Path, file_name: str = "latest") -> str | None:
+    latest = root / file_name
     return latest.read_text().strip() if latest.is_file() else None
 
 
