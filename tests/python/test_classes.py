@@ -222,14 +222,16 @@ def test_a_named_tuple_gets_the_default_of_a_new_field():
     assert dscheckpoint.load("ckpt") == (1, 9)
 
 
-def test_an_enum_that_answers_with_another_member_gets_a_warning():
+def test_an_enum_that_answers_with_another_member_is_refused_until_it_has_the_name():
     bits = register(enum.IntFlag("Bits", "A B"))
     assert_same(round_trip([bits(0), bits(3), bits(9)]), [bits(0), bits(3), bits(9)])
     dscheckpoint.save(register(enum.Enum("Mode", {"OLD": 1})).OLD, "mode")
     mode = register(enum.Enum("Mode", {"UNKNOWN": 0}))
     mode._missing_ = classmethod(lambda cls, _: cls.UNKNOWN)
-    with pytest.warns(CheckpointWarning, match="no member 1.*UNKNOWN"):
+    with pytest.raises(dscheckpoint.UsageError, match=r"no member OLD.*as an alias"):
         dscheckpoint.load("mode")
+    mode = register(enum.Enum("Mode", {"UNKNOWN": 0, "OLD": 0}))
+    assert dscheckpoint.load("mode") is mode.UNKNOWN
 
 
 @pytest.mark.parametrize(

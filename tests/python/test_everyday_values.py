@@ -80,7 +80,7 @@ def test_omegaconf_keeps_its_references_and_is_never_imported_by_a_load():
 def test_unregistered_classes_come_back_as_records_that_save_as_they_were():
     with pytest.warns(CheckpointWarning, match="comes back as a plain record") as caught:
         record = round_trip({"config": CONFIG, Mode.FAST: 1})["config"]
-    assert len(caught) == 3
+    assert len(caught) == 2
     assert isinstance(record, dscheckpoint.Record) and record.rate == 0.1
     assert (record.mode.name, record.mode.value) == ("FAST", (1, 2))
     assert record.pair == (1, [2]) and record.pair.right == [2]

@@ -45,8 +45,8 @@ from ._results import (
 )
 from ._state import standard as _standard
 from ._state.check import check
-from ._state.classes import Record
 from ._state.registry import register
+from ._state.stand_ins import Record
 
 __version__ = _native.version()
 _shutdown.install()

@@ -99,7 +99,7 @@ class Matcher:
         if is_tensor(value):
             self._stems.add(f"{container}." if container else "")
             yield name, value
-        elif hasattr(value, "state_dict"):
+        elif hasattr(value, "state_dict") and not isinstance(value, type):
             raise UsageError(
                 f"into has a {type(value).__name__} at {name!r}; give its state_dict()"
             )

@@ -7,6 +7,9 @@ one. Otherwise the constructor supplies what is missing, and the saved values re
 import contextlib
 import copy
 import dataclasses
+import enum
+import functools
+import operator
 import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -37,14 +40,14 @@ def _slots(cls: type) -> dict[str, Any]:
     }
 
 
-def _is_same(one: Any, other: Any) -> bool:
+def is_same(one: Any, other: Any) -> bool:
     """Whether a value still equals its copy. False where that cannot be told."""
     if type(one) is not type(other):
         return False
     if isinstance(one, dict):
-        return _is_same(list(one.items()), list(other.items()))
+        return is_same(list(one.items()), list(other.items()))
     if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(_is_same, one, other))
+        return len(one) == len(other) and all(map(is_same, one, other))
     try:
         if is_array(one):
             return bool(one.shape == other.shape and (one == other).all())
@@ -141,10 +144,10 @@ class Dataclass(_Record):
         kept, changed = {}, []
         for name, value in saved.items():
             # The original is preferred to its copy: it may be tied to other tensors.
-            intact = value is fields[name] or _is_same(fields[name], value)
+            intact = value is fields[name] or is_same(fields[name], value)
             kept[name] = fields[name] if intact else value
             made = getattr(instance, name, _UNSET)
-            if name in arguments and made is not kept[name] and not _is_same(made, kept[name]):
+            if name in arguments and made is not kept[name] and not is_same(made, kept[name]):
                 changed.append(name)
         self._warn_of_stale(instance, changed, attributes)
         return self._fill(instance, kept, attributes)
@@ -169,7 +172,7 @@ class Dataclass(_Record):
         self._set_attributes(instance, attributes)
         for name, value in fields.items():
             is_property = isinstance(getattr(self._cls, name, None), property)
-            if not (is_property and _is_same(getattr(instance, name, _UNSET), value)):
+            if not (is_property and is_same(getattr(instance, name, _UNSET), value)):
                 object.__setattr__(instance, name, value)
         self._set_attributes(instance, attributes)
         return instance
@@ -203,16 +206,29 @@ class TupleWithFields(_Record):
                 self._warn_of_failure(error)
             return tuple.__new__(self._cls, [known[name] for name in self._field_names])
         own = self.encode(made)
-        changed = [name for name in own if name in fields and not _is_same(own[name], fields[name])]
+        changed = [name for name in own if name in fields and not is_same(own[name], fields[name])]
         self._warn_of_stale(made, changed, attributes)
         instance = tuple.__new__(self._cls, [fields.get(name, own[name]) for name in own])
         self._set_attributes(instance, Attributes(self.attributes(made), False))
         return instance
 
 
-def enum_member(cls: Any, value: Any) -> Any:
-    member = cls(value)
+def enum_member(cls: Any, value: Any, attributes: Attributes) -> Any:
+    """The member with the saved name, since auto() gives new values when a member is inserted.
+    A member that has been renamed is found by its value."""
+    name, members = attributes.values.get("name", ""), cls.__members__
+    if name in members:
+        return members[name]
+    if issubclass(cls, enum.Flag) and members.keys() >= set(name.split("|")):
+        return functools.reduce(operator.or_, (members[each] for each in name.split("|")))
+    try:
+        member = cls(value)
+    except ValueError:
+        member = None
     # _missing_ may answer with another member, and a flag may drop the bits that it does not know.
-    if type(member) is not cls or not (member.value == value or _is_same(member.value, value)):
-        warn(f"{cls.__qualname__} has no member {value!r} any more, and gave {member!r} for it")
+    if type(member) is not cls or not (is_same(member.value, value) or member.value == value):
+        raise LookupError(
+            f"it has no member {name or value} with the value {value!r} any more; add that name to "
+            "the enum, as an alias of the member to use"
+        )
     return member

@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -40,6 +40,9 @@ class Registration(NamedTuple):
         except Exception as error:  # the class has changed, which is no damage to pass over
             raise UsageError(f"cannot rebuild a {self.name}: {error!r}") from error
 
+
+# A class that is itself a value is saved as its full name. classes.py finds it again.
+CLASS_VALUE = Registration("python.type", full_name, lambda name, _: name)
 
 _by_class: dict[type, Registration] = {}
 _by_name: dict[str, tuple[type, Registration]] = {}
@@ -91,8 +94,8 @@ def _is_composite_tensor(cls: type) -> bool:
 
 def default_registration(cls: Any, name: str) -> Registration:
     if issubclass(cls, enum.Enum):
-        decode = _without_attributes(functools.partial(_records.enum_member, cls))
-        return Registration(name, lambda member: member.value, decode, kind="enum")
+        find = functools.partial(_records.enum_member, cls)
+        return Registration(name, lambda member: member.value, find, kind="enum")
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         named = _records.TupleWithFields(cls)
         attributes = named.attributes if named.has_attributes else None
@@ -165,7 +168,13 @@ def is_registered(cls: type) -> bool:
     return cls in _by_class
 
 
+def registered_classes() -> Iterable[type]:
+    return reversed(_by_class)  # a class that was defined again comes first
+
+
 def for_class(cls: type) -> Registration | None:
+    if issubclass(cls, type) and cls not in _by_class:
+        return CLASS_VALUE
     if cls not in _by_class:
         _add_library_classes()
     return _by_class.get(cls) or getattr(cls, "_saved_as", None) or implied_registration(cls)

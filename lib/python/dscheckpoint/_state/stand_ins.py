@@ -1,0 +1,166 @@
+"""The stand-ins for saved values whose classes this process does not know.
+
+Saving one writes the node that it came from, so a program that passes a state on loses nothing.
+"""
+
+import collections
+import dataclasses
+import enum
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from .._stand_in import StandIn
+from .records import Attributes, is_same
+from .registry import CLASS_VALUE, Registration
+
+
+def _last_name(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+class Record(StandIn, types.SimpleNamespace):
+    """Stands for a dataclass that this process does not know, with its fields as attributes."""
+
+    def _explanation(self) -> str:
+        name = getattr(type(self), "_saved_as", None)
+        return (
+            f"it stands for a {name.name if name else 'dataclass'}; give the load an instance of "
+            "that class in `into`, or register() the class"
+        )
+
+    def _equals(self, other: Any) -> bool | None:
+        own = vars(self)
+        if isinstance(other, types.SimpleNamespace) and type(other) is not type(self):
+            return own == vars(other) or None
+        if type(other).__name__ != type(self).__name__:
+            return None
+        if not dataclasses.is_dataclass(other):
+            return own == vars(other) if type(other) is type(self) else None
+        names = [field.name for field in dataclasses.fields(other) if field.compare]
+        if not own.keys() >= set(names):
+            return None
+        return [own[name] for name in names] == [getattr(other, name) for name in names]
+
+
+class _Member(StandIn):
+    """With a named tuple, stands for a member of an enum. The enum may derive from a type such as
+    int, so the stand-in cannot tell how its member compares with plain values, or how it hashes."""
+
+    __slots__ = ()
+    name: Any
+    value: Any
+    _saved_as: Registration
+
+    def _explanation(self) -> str:
+        return (
+            f"it stands for {self._saved_as.name}.{self.name}; import the module of that enum "
+            "before the load, or register() the enum"
+        )
+
+    def _equals(self, other: Any) -> bool | None:
+        if type(other) is tuple:
+            return (self.name, self.value) == other or None
+        if isinstance(other, enum.Enum | _Member) and type(other).__name__ == type(self).__name__:
+            same = {self.name == other.name, is_same(self.value, other.value)}
+            return same.pop() if len(same) == 1 else None  # else the enum has changed
+        return None
+
+    def __bool__(self) -> bool:
+        is_zero = isinstance(self.value, int | float | str | bytes) and not self.value
+        return self._refuse() if is_zero else True
+
+    # A tuple would repeat or join itself where an IntEnum computes.
+    __add__ = __radd__ = __mul__ = __rmul__ = StandIn._refuse
+
+
+@functools.lru_cache(maxsize=1024)
+def _record_class(name: str, kind: str, fields: tuple[str, ...]) -> Any:
+    def encode(record: Any) -> Any:
+        if kind == "enum":
+            return record.value
+        return (
+            dict(zip(fields, record, strict=True)) if kind == "namedtuple" else dict(vars(record))
+        )
+
+    def decode(plain: Any, attributes: Attributes) -> Any:
+        return cls(**plain, **attributes.values) if kind == "dataclass" else cls(*plain.values())
+
+    # A named tuple compares and hashes as any tuple does, so its stand-in needs nothing more.
+    bases: tuple[type, ...] = (Record,)
+    if kind != "dataclass":
+        named = collections.namedtuple("Record", fields, rename=True)  # type: ignore[misc]
+        bases = (_Member, named) if kind == "enum" else (named,)
+    saved_as = Registration(name, encode, decode, kind=kind, is_implied=True)
+    cls = type(_last_name(name), bases, {"__slots__": (), "_saved_as": saved_as})
+    return cls
+
+
+def record_registration(node: Mapping[str, Any]) -> Registration:
+    """For the node of a dataclass, a named tuple or an enum."""
+    name, kind = node["class"], node["kind"]
+
+    def decode(plain: Any, attributes: Attributes) -> Any:
+        if kind == "enum":
+            plain = {"name": node.get("member"), "value": plain}
+        fields = () if kind == "dataclass" else tuple(plain)
+        return _record_class(name, kind, fields)._saved_as.decode(plain, attributes)
+
+    return Registration(name, vars, decode)
+
+
+class UnknownClass(StandIn):
+    """Stands for a class that was saved as a value."""
+
+    _saved_as = CLASS_VALUE._replace(encode=lambda stand_in: stand_in.name)
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"<unknown class {self.name!r}>"
+
+    def _explanation(self) -> str:
+        return (
+            f"it stands for the class {self.name}; import its module before the load, or give the "
+            "load that class in `into`"
+        )
+
+    def _equals(self, other: Any) -> bool | None:
+        if type(other) is UnknownClass:
+            return self.name == other.name
+        if isinstance(other, type):
+            if self.name == CLASS_VALUE.encode(other):
+                return True
+            # A class of the same name in another module may be this one, after a move.
+            return None if _last_name(self.name) == other.__name__ else False
+        return None
+
+    __call__ = StandIn._refuse
+
+
+class Interpolation(StandIn, str):
+    """The text of an OmegaConf interpolation, such as "${rate}", which nothing has resolved."""
+
+    __slots__ = ()
+    _saved_as = Registration(
+        "omegaconf.interpolation", str.__str__, lambda text, _: Interpolation(text)
+    )
+
+    def _explanation(self) -> str:
+        return f"it stands for the interpolation {self!r}; import omegaconf before the load"
+
+    def _equals(self, other: Any) -> bool | None:
+        return str.__eq__(self, other) is True or None
+
+    __bool__ = __mul__ = __rmul__ = StandIn._refuse
+
+
+def plain_config(value: Any) -> Any:
+    """An OmegaConf configuration as dictionaries and lists, with its interpolations marked."""
+    if type(value) is dict:
+        return {key: plain_config(each) for key, each in value.items()}
+    if type(value) is list:
+        return [plain_config(each) for each in value]
+    return Interpolation(value) if type(value) is str and "${" in value else value
