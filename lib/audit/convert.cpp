@@ -1,5 +1,4 @@
 // convert(): from any format that can be read to any that can be written.
-#include "audit/tensor_set.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/distributed/save.hpp"
 #include "dscheckpoint/audit.hpp"
@@ -9,21 +8,14 @@ namespace dscheckpoint {
 namespace auditing {
 namespace {
 
-std::optional<interop::ForeignPath> find_source(aio::Context& context, const aio::Path& source,
-                                                const ConvertOptions& options) {
-  std::optional<interop::ForeignPath> place = find_foreign(context, store::locate(context, source));
-  if (place)
-    place->unknown = options.skip_unknown ? interop::Unknown::opaque : interop::Unknown::refused;
-  return place;
+interop::Unknown unknown_classes(const ConvertOptions& options) {
+  return options.skip_unknown ? interop::Unknown::opaque : interop::Unknown::refused;
 }
 
 ExportResult convert_to_file(const aio::Path& source, const aio::Path& destination,
                              const ConvertOptions& options) {
   const auto open = [&](aio::Context& context) {
-    const std::optional<interop::ForeignPath> place = find_source(context, source, options);
-    if (!place)
-      return interop::stored_source(store::open_stored(context, store::locate(context, source)));
-    return interop::foreign_source(context, *place);
+    return interop::open(context, store::locate(context, source), {unknown_classes(options)});
   };
   return interop::export_opened(open, destination, options.output, interop::default_loose_name);
 }
@@ -36,13 +28,14 @@ ExportResult convert_to_checkpoint(const aio::Path& source, const aio::Path& des
            ".safetensors");
   }
   checkpoint::Save save(destination, {.io = output.io, .overwrite = output.overwrite});
-  const std::optional<interop::ForeignPath> place = find_source(save.context(), source, options);
+  const aio::Path path = store::locate(save.context(), source);
+  const std::optional<interop::ForeignPath> place = interop::find_foreign(save.context(), path);
   if (!place) {
-    store::open_stored(save.context(), store::locate(save.context(), source));
+    store::open_stored(save.context(), path);
     refuse("{} is a checkpoint already; copy it", to_utf8(source));
   }
   interop::OpenFiles files(save.context());
-  const SaveResult saved = save.run(open_foreign(files, *place));
+  const SaveResult saved = save.run(open_contents(files, *place, unknown_classes(options)));
   return {saved.tensor_count, saved.file_count, saved.content_bytes, saved.statistics};
 }
 

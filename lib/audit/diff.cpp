@@ -1,10 +1,10 @@
 // diff(): pairs tensors by name, and compares their elements.
-#include "audit/plain_values.hpp"
 #include "audit/sweep.hpp"
 #include "audit/values.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/read/pattern_set.hpp"
 #include "dscheckpoint/audit.hpp"
+#include "interop/plain_values.hpp"
 #include "store/registry.hpp"
 
 #include <algorithm>
@@ -29,7 +29,7 @@ std::vector<ValueDifference> compare_values(const TensorSet& before, const Tenso
   std::map<std::string, ValueDifference> by_name;
   for (const auto& [set, side] :
        {std::pair(&before, &ValueDifference::before), std::pair(&after, &ValueDifference::after)}) {
-    for (const auto& [name, value] : plain_values(set->manifest().state)) {
+    for (const auto& [name, value] : interop::plain_values(set->manifest().state)) {
       if (!wanted.empty() && !wanted.match(name)) continue;
       std::optional<std::string>& own =
           by_name.try_emplace(name, ValueDifference{name}).first->second.*side;
@@ -143,8 +143,8 @@ DiffResult diff(const std::filesystem::path& before, const std::filesystem::path
   auditing::Session session(options.io);
   const aio::Path first = store::locate(session.context, before);
   const aio::Path second = store::locate(session.context, after);
-  const auto one = auditing::open_tensors(session.context, first);
-  const auto other = auditing::open_tensors(session.context, second);
+  const auto one = interop::open(session.context, first, auditing::for_audit);
+  const auto other = interop::open(session.context, second, auditing::for_audit);
   const bool has_values =
       options.values && !(one->manifest().state.empty() && other->manifest().state.empty());
   if (one->tensors().empty() && other->tensors().empty() && !has_values) {

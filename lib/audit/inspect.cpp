@@ -1,11 +1,11 @@
 // inspect(), and the digest. docs/auditing.md defines it, and that definition never changes.
 #include "aio/paths.hpp"
-#include "audit/plain_values.hpp"
 #include "audit/sweep.hpp"
 #include "base/numbers.hpp"
 #include "base/text.hpp"
 #include "dscheckpoint/audit.hpp"
 #include "format/checksum.hpp"
+#include "interop/plain_values.hpp"
 #include "store/registry.hpp"
 
 #include <algorithm>
@@ -68,7 +68,8 @@ std::string digest_whole(const std::vector<TensorInfo>& tensors,
 
 Inspection inspect(const std::filesystem::path& path, const InspectOptions& options) {
   auditing::Session session(options.io);
-  const auto set = auditing::open_tensors(session.context, store::locate(session.context, path));
+  const auto set =
+      interop::open(session.context, store::locate(session.context, path), auditing::for_audit);
   return session.context.with_statistics([&] {
     Inspection result{.format = std::string(set->format())};
     if (options.digest) {
@@ -76,7 +77,7 @@ Inspection inspect(const std::filesystem::path& path, const InspectOptions& opti
       result.tensor_digests = auditing::digest_tensors(session, *set);
       result.digest = auditing::digest_whole(set->tensors(), result.tensor_digests);
     }
-    if (options.values) result.values = auditing::plain_values(set->manifest().state);
+    if (options.values) result.values = interop::plain_values(set->manifest().state);
     result.manifest = set->take_manifest();
     return result;
   });

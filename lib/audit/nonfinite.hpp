@@ -1,7 +1,7 @@
 // Counting the NaNs and infinities of each tensor.
 #pragma once
 
-#include "audit/tensor_set.hpp"
+#include "audit/session.hpp"
 #include "audit/values.hpp"
 #include "dscheckpoint/audit.hpp"
 

@@ -6,6 +6,7 @@
 #include "dscheckpoint/aio.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <utility>
 
 namespace dscheckpoint::auditing {
@@ -126,7 +127,8 @@ void sweep(Session& session, std::string_view phase, const std::vector<TensorSet
       total > window_bytes && window_bytes >= usual_window_bytes ? lane_count : 1;
   Dealer dealer(sets, items);
   aio::WorkerGroup group(session.context, phase, total);
-  std::vector<std::pair<std::size_t, Target>> streamed;
+  std::deque<Target> sinks;
+  std::vector<checkpoint::Wanted> streamed;
   for (std::size_t index = 0; index < items.size(); ++index) {
     if (!is_streamed(sets, items[index])) continue;
     const auto take = [&, index](std::uint64_t number, std::span<const std::byte> bytes) {
@@ -135,10 +137,11 @@ void sweep(Session& session, std::string_view phase, const std::vector<TensorSet
     };
     const Cut& cut = items[index][0];
     const std::uint64_t size = sets[0]->size_bytes(cut.tensor);
-    streamed.emplace_back(
-        cut.tensor, Target(std::make_shared<ChunkSink>(size, cut.chunk_bytes, take), 0, size));
+    sinks.emplace_back(std::make_shared<ChunkSink>(size, cut.chunk_bytes, take), 0, size);
+    streamed.push_back({nullptr, &sets[0]->tensors()[cut.tensor], &sinks.back(), 0});
   }
-  if (!streamed.empty()) group.run(1, [&](unsigned /*lane*/) { sets[0]->stream(streamed); });
+  if (!streamed.empty())
+    group.run(1, [&](unsigned /*lane*/) { sets[0]->load(streamed, std::nullopt); });
   group.run(total == 0 ? 0 : lanes, [&](unsigned /*lane*/) {
     Window window(std::min(window_bytes / lanes, total));
     for (dealer.fill(window); !window.empty(); dealer.fill(window)) {

@@ -1,7 +1,7 @@
 // Visits tensors of any size chunk by chunk, from one set or two in step, in bounded memory.
 #pragma once
 
-#include "audit/tensor_set.hpp"
+#include "audit/session.hpp"
 
 #include <array>
 

@@ -46,7 +46,8 @@ void judge_foreign(Session& session, interop::ForeignKind kind, bool nonfinite, 
   if (kind == interop::ForeignKind::orbax)
     session.context.warn("the arrays of Orbax are not scanned for NaN and Inf");
   if (!has_readable_tensors(kind)) return;
-  verdict.nonfinite = scan_tensors(session, *open_tensors(session.context, verdict.path, kind));
+  verdict.nonfinite = scan_tensors(
+      session, *interop::foreign_tensors(session.context, {verdict.path, kind}, for_audit));
 }
 
 Fault nonfinite_fault(const Verdict& verdict) {

@@ -1,8 +1,8 @@
 #include "dscheckpoint/reader.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/read/load.hpp"
-#include "store/manifest.hpp"
+#include "checkpoint/read/tensor_set.hpp"
+#include "format/box.hpp"
 
 #include <unordered_map>
 
@@ -18,61 +18,75 @@ void check_target_size(const Target& target, std::uint64_t size) {
 } // namespace
 
 struct Reader::State {
-  State(const std::filesystem::path& path, const IoOptions& options)
-      : context(options), stored(store::open_stored(context, store::locate(context, path))) {
-    tensors.reserve(stored.manifest.tensors.size());
-    for (const TensorInfo& tensor : stored.manifest.tensors) tensors.emplace(tensor.name, &tensor);
-    for (const FileInfo& file : stored.manifest.files) files.emplace(file.path, &file);
+  State(const IoOptions& options, const checkpoint::SetOpener& open)
+      : context(options), set(open(context)) {
+    tensors.reserve(set->tensors().size());
+    for (const TensorInfo& tensor : set->tensors()) tensors.emplace(tensor.name, &tensor);
+    for (const FileInfo& file : set->manifest().files) files.emplace(file.path, &file);
+  }
+
+  [[nodiscard]] const TensorInfo& tensor(std::string_view name) const {
+    const auto found = tensors.find(name);
+    if (found == tensors.end()) refuse("{} holds no tensor {}", to_utf8(set->path()), quote(name));
+    return *found->second;
+  }
+
+  void read(std::span<const TensorRead> tensor_reads, std::span<const FileRead> file_reads,
+            checkpoint::Targets targets) const {
+    std::vector<checkpoint::Wanted> wanted;
+    wanted.reserve(tensor_reads.size() + file_reads.size());
+    for (const TensorRead& request : tensor_reads) {
+      const TensorInfo& info = tensor(request.name);
+      about_tensor(request.name, [&] {
+        if (request.slice) format::check_box(*request.slice, info.shape);
+        check_target_size(request.target,
+                          byte_size(info.dtype, request.slice ? request.slice->shape : info.shape));
+      });
+      wanted.push_back({nullptr, &info, &request.target, 0, request.slice});
+    }
+    for (const FileRead& request : file_reads) {
+      const auto found = files.find(request.path);
+      if (found == files.end()) {
+        refuse("{} holds no file {}", to_utf8(set->path()), quote(request.path));
+      }
+      amending([&] { check_target_size(request.target, found->second->size_bytes); },
+               [&](Fault& fault) { fault.path = request.path; });
+      wanted.push_back({found->second, nullptr, &request.target, 0});
+    }
+    set->load_confirmed(wanted, targets);
   }
 
   aio::Context context;
-  store::Stored stored;
+  std::unique_ptr<checkpoint::TensorSet> set;
   std::unordered_map<std::string_view, const TensorInfo*> tensors;
   std::unordered_map<std::string_view, const FileInfo*> files;
 };
 
-Reader::Reader(const std::filesystem::path& path, const IoOptions& options)
-    : state_(std::make_unique<State>(path, options)) {}
+Reader checkpoint::make_reader(const IoOptions& options, const SetOpener& open) {
+  return Reader(std::make_unique<Reader::State>(options, open));
+}
+
+// The constructor that takes a path is in interop/open/open.cpp, since it opens any format.
+Reader::Reader(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Reader::Reader(Reader&&) noexcept = default;
 Reader& Reader::operator=(Reader&&) noexcept = default;
 Reader::~Reader() = default;
 
-const Manifest& Reader::manifest() const { return state_->stored.manifest; }
+const Manifest& Reader::manifest() const { return state_->set->manifest(); }
 
 const TensorInfo* Reader::find(std::string_view name) const {
   const auto found = state_->tensors.find(name);
   return found == state_->tensors.end() ? nullptr : found->second;
 }
 
-const TensorInfo& Reader::tensor(std::string_view name) const {
-  const TensorInfo* found = find(name);
-  if (found == nullptr) {
-    refuse("{} holds no tensor {}", to_utf8(state_->stored.directory), quote(name));
-  }
-  return *found;
-}
+const TensorInfo& Reader::tensor(std::string_view name) const { return state_->tensor(name); }
 
 void Reader::read(std::span<const TensorRead> tensors, std::span<const FileRead> files) const {
-  checkpoint::Load load(state_->stored);
-  for (const TensorRead& request : tensors) {
-    const TensorInfo& info = tensor(request.name);
-    about_tensor(request.name, [&] {
-      if (request.slice) format::check_box(*request.slice, info.shape);
-      check_target_size(request.target,
-                        byte_size(info.dtype, request.slice ? request.slice->shape : info.shape));
-      load.add_tensor(info, request.slice, request.target, 0);
-    });
-  }
-  for (const FileRead& request : files) {
-    const auto found = state_->files.find(request.path);
-    if (found == state_->files.end()) {
-      refuse("{} holds no file {}", to_utf8(state_->stored.directory), quote(request.path));
-    }
-    amending([&] { check_target_size(request.target, found->second->size_bytes); },
-             [&](Fault& fault) { fault.path = request.path; });
-    load.add_file(*found->second, request.target);
-  }
-  load.run(state_->context);
+  state_->read(tensors, files, checkpoint::Targets::in_use);
+}
+
+void Reader::read_fresh(std::span<const TensorRead> tensors) const {
+  state_->read(tensors, {}, checkpoint::Targets::fresh);
 }
 
 Statistics Reader::statistics() const { return state_->context.statistics(); }

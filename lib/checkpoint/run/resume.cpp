@@ -1,6 +1,7 @@
 #include "checkpoint/run/resume.hpp"
 
 #include "base/failure.hpp"
+#include "checkpoint/read/tensor_set.hpp"
 #include "store/manifest.hpp"
 
 #include <algorithm>
@@ -149,7 +150,11 @@ bool Candidates::reject(const Error& error) {
 
 Reader open_step(const aio::Path& path, const IoOptions& options) {
   aio::Context context(options);
-  return amending([&] { return Reader(path, options); },
+  // A step that has lost its manifest must not be opened as a folder of another program's files.
+  const auto open = [&](aio::Context& own) {
+    return stored_tensors(own, store::open_stored(own, store::locate(own, path)));
+  };
+  return amending([&] { return make_reader(options, open); },
                   [&](Fault& fault) {
                     const store::Presence presence = store::open(context, path)->presence();
                     if (presence == store::Presence::absent ||

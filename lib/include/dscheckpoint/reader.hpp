@@ -54,11 +54,17 @@ struct FileRead {
   Target target; // exactly FileInfo::size_bytes
 };
 
-// An open checkpoint. It holds no file open between calls, and threads may share it.
+// An open checkpoint, ours or another program's. It holds no file open between calls, and threads
+// may share it.
 class Reader {
 public:
-  // Reads and checks the manifest, and nothing else.
+  // Reads and checks the manifest, and nothing else. `path` may also be anything that inspect()
+  // takes, such as a safetensors or torch file or a model's folder. The manifest then has only the
+  // metadata, the state, and tensors without pieces. If a checkpoint or a seal covers such a file,
+  // every read of it is checked against that cover, and a damaged cover is an error.
   explicit Reader(const std::filesystem::path& path, const IoOptions& options = {});
+  struct State; // private to the library
+  explicit Reader(std::unique_ptr<State> state);
   Reader(Reader&&) noexcept;
   Reader& operator=(Reader&&) noexcept;
   ~Reader();
@@ -71,6 +77,9 @@ public:
   // any target is touched. A block is checked before a byte of it is handed over, so after an
   // exception the targets are partly filled but hold no wrong byte.
   void read(std::span<const TensorRead> tensors, std::span<const FileRead> files = {}) const;
+  // The same for memory that the caller discards if the call throws, which may then hold wrong
+  // bytes. Where a checksum is of a whole file or zip entry, this spares read()'s second pass.
+  void read_fresh(std::span<const TensorRead> tensors) const;
 
   // Reads one tensor, or a slice of it, into a vector, array or span.
   template <class Range>
@@ -83,7 +92,6 @@ public:
   [[nodiscard]] Statistics statistics() const; // of all calls so far
 
 private:
-  struct State;
   std::unique_ptr<State> state_;
 };
 

@@ -11,6 +11,7 @@
 #include "interop/foreign.hpp"
 #include "store/saves.hpp"
 #include "store/sealed.hpp"
+#include "store/sealed_scope.hpp"
 
 #include <algorithm>
 #include <deque>
@@ -27,8 +28,9 @@ aio::Path sealed_by(const aio::Path& seal) {
 
 // The sealed files of one checkpoint or seal.
 struct CoverIndex {
-  explicit CoverIndex(store::Stored opened)
-      : stored(std::make_shared<const store::Stored>(std::move(opened))) {
+  CoverIndex(aio::Context& context, store::Stored opened)
+      : stored(std::make_shared<const store::Stored>(std::move(opened))),
+        scope(std::make_unique<store::SealScope>(context, *stored)) {
     const Manifest& manifest = stored->manifest;
     for (const FileInfo& file : manifest.files) {
       if (file.sealed) by_path[file.path] = {stored, &file, {}};
@@ -44,10 +46,11 @@ struct CoverIndex {
   [[nodiscard]] const Cover* find(const std::string& relative) const {
     const auto own = path_by_own_name.find(relative);
     const auto found = by_path.find(own == path_by_own_name.end() ? relative : own->second);
-    return found == by_path.end() ? nullptr : &found->second;
+    return found == by_path.end() || !scope->covers(found->first) ? nullptr : &found->second;
   }
 
   std::shared_ptr<const store::Stored> stored;
+  std::unique_ptr<store::SealScope> scope;
   std::map<std::string, Cover> by_path;
   std::map<std::string, std::string> path_by_own_name; // ID-N.sealed, until it has its path
 };
@@ -201,7 +204,7 @@ private:
   }
 
   CoverIndex open_cover(const aio::Path& directory, std::string_view what, const aio::Path& owner) {
-    return amending([&] { return CoverIndex(store::open_stored(context_, directory)); },
+    return amending([&] { return CoverIndex(context_, store::open_stored(context_, directory)); },
                     [&](Fault& fault) {
                       if (fault.kind == ErrorKind::interrupted) return;
                       fault.cause = text("the {} that covers the files of {} cannot be read: {}",
@@ -217,13 +220,10 @@ private:
     for (auto entry = index.by_path.lower_bound(prefix);
          entry != index.by_path.end() && entry->first.starts_with(prefix); ++entry) {
       const aio::Path path = aio::path_below(folder, entry->first);
-      if (!has_foreign_name(to_utf8(path.filename())) || aio::status_if_present(context_, path)) {
-        continue;
+      if (has_foreign_name(to_utf8(path.filename())) && !aio::status_if_present(context_, path) &&
+          index.scope->covers(entry->first)) {
+        entry->second.fail_missing(context_, path);
       }
-      checkpoint::check_not_replaced(context_, *index.stored);
-      Fault fault = checkpoint::damage_in(path, "the sealed file is missing");
-      entry->second.advise(fault);
-      throw Error(std::move(fault));
     }
   }
 
@@ -258,6 +258,16 @@ void Cover::advise(Fault& fault) const {
   if (format::is_in_place(stored->manifest)) {
     fault.advice += ". If you changed the file on purpose, run `dscheckpoint seal --force` there";
   }
+}
+
+void Cover::fail(aio::Context& context, Fault fault) const {
+  checkpoint::check_not_replaced(context, *stored);
+  advise(fault);
+  throw Error(std::move(fault));
+}
+
+void Cover::fail_missing(aio::Context& context, const aio::Path& path) const {
+  fail(context, checkpoint::damage_in(path, "the sealed file is missing"));
 }
 
 std::optional<Cover> find_cover(aio::Context& context, const aio::Path& file) {

@@ -15,7 +15,7 @@ namespace dscheckpoint::interop {
 struct Cover {
   std::shared_ptr<const store::Stored> stored; // the checkpoint, or the seal
   const FileInfo* file = nullptr;              // in its manifest
-  std::vector<std::size_t> shards;             // those whose streams are the file, in order
+  std::vector<std::size_t> shards;             // whose streams are the file; none for a small one
 
   // What verify and repair take: the checkpoint, or the sealed folder or file.
   [[nodiscard]] aio::Path owner() const;
@@ -23,6 +23,9 @@ struct Cover {
   [[nodiscard]] std::vector<Extent> extents(std::uint64_t offset, std::uint64_t size_bytes) const;
   // Replaces the advice of a fault that reports damage in the file.
   void advise(Fault& fault) const;
+  // Throws `fault` with that advice, or ErrorKind::incomplete if a later save explains it.
+  [[noreturn]] void fail(aio::Context& context, Fault fault) const;
+  [[noreturn]] void fail_missing(aio::Context& context, const aio::Path& path) const;
 };
 
 // None if nothing covers the file, which need not exist. Throws if a checkpoint or a seal that may

@@ -4,6 +4,8 @@
 #include "base/numbers.hpp"
 #include "checkpoint/read/extent_index.hpp"
 #include "checkpoint/read/shard_reader.hpp"
+#include "checkpoint/read/small_files.hpp"
+#include "format/sealed.hpp"
 
 #include <algorithm>
 
@@ -14,15 +16,9 @@ CoveredFile::CoveredFile(aio::Context& context, Cover cover, aio::Path path,
     : context_(context), cover_(std::move(cover)), path_(std::move(path)),
       read_raw_(std::move(read_raw)), blocks_(blocks) {
   if (size_bytes == cover_.file->size_bytes) return;
-  fail_with(
-      checkpoint::damage_in(path_, text("the sealed file has {} bytes, and was sealed with {}",
+  cover_.fail(context_, checkpoint::damage_in(
+                            path_, text("the sealed file has {} bytes, and was sealed with {}",
                                         size_bytes, cover_.file->size_bytes)));
-}
-
-void CoveredFile::fail_with(Fault fault) const {
-  checkpoint::check_not_replaced(context_, *cover_.stored); // a later save has the same paths
-  cover_.advise(fault);
-  throw Error(std::move(fault));
 }
 
 const format::BlockTable& CoveredFile::table_of(std::size_t shard) const {
@@ -45,10 +41,23 @@ void CoveredFile::read_block(std::size_t shard, const format::BlockEntry& block,
   fault.bytes_expected = block.decoded_bytes;
   checkpoint::ExtentIndex(manifest).name_affected({shard, block.stream_offset, block.decoded_bytes},
                                                   fault);
-  fail_with(std::move(fault));
+  cover_.fail(context_, std::move(fault));
 }
 
 void CoveredFile::read(std::uint64_t offset, std::span<std::byte> out) const {
+  if (format::is_small(*cover_.file)) {
+    const auto fill = [&](std::byte* whole) {
+      const std::string content =
+          checkpoint::read_small_file(context_, *cover_.stored, *cover_.file);
+      std::ranges::copy(bytes_of(content), whole);
+    };
+    if (out.empty()) return;
+    return amending(
+        [&] {
+          blocks_.read({cache_key_, 0, cover_.file->size_bytes}, offset, out, fill);
+        },
+        [&](Fault& fault) { cover_.advise(fault); });
+  }
   for (const Extent& extent : cover_.extents(offset, out.size())) {
     const format::BlockTable& table = table_of(extent.shard);
     const std::uint64_t end = extent.offset + extent.size_bytes;

@@ -23,7 +23,6 @@ public:
 private:
   [[nodiscard]] const format::BlockTable& table_of(std::size_t shard) const;
   void read_block(std::size_t shard, const format::BlockEntry& block, std::byte* padded) const;
-  [[noreturn]] void fail_with(Fault fault) const;
 
   aio::Context& context_;
   Cover cover_;

@@ -39,7 +39,7 @@ std::vector<aio::Path> spellings_of(aio::Context& context, const aio::Path& path
       aio::Path& spelling = spellings.emplace_back(next);
       for (const aio::Path& part : rest) spelling /= part;
     }
-    go_through(std::filesystem::read_symlink(next));
+    go_through(aio::read_link(context, next));
   }
   spellings.push_back(resolved);
   return spellings;

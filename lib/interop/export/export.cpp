@@ -47,7 +47,7 @@ bool names_one_file(const aio::Path& destination) {
   return name.ends_with(safetensors::extension) || name.ends_with(numpy::archive_extension);
 }
 
-ExportResult export_opened(const SourceOpener& open, const aio::Path& destination,
+ExportResult export_opened(const checkpoint::SetOpener& open, const aio::Path& destination,
                            const ExportOptions& options, std::string_view loose_name) {
   // Files are written a few at a time, and progress is reported for all of them together.
   ExportResult result;
@@ -61,7 +61,7 @@ ExportResult export_opened(const SourceOpener& open, const aio::Path& destinatio
   const aio::Path target = aio::locate(context, destination);
   const std::string name = to_utf8(destination.filename());
   const bool merged = names_one_file(destination);
-  const std::unique_ptr<ExportSource> source = open(context);
+  const std::unique_ptr<TensorSet> source = open(context);
   const ExportPlan plan = merged ? plan_merged(source->manifest(), name, options)
                                  : plan_folder(source->manifest(), options, loose_name);
   for (const std::string& warning : plan.warnings) context.warn(warning);
@@ -111,8 +111,9 @@ ExportResult export_opened(const SourceOpener& open, const aio::Path& destinatio
 
 ExportResult export_stored(const store::Stored& stored, const aio::Path& destination,
                            const ExportOptions& options, std::string_view loose_name) {
-  return export_opened([&](aio::Context&) { return stored_source(stored); }, destination, options,
-                       loose_name);
+  return export_opened(
+      [&](aio::Context& context) { return checkpoint::stored_tensors(context, stored); },
+      destination, options, loose_name);
 }
 
 } // namespace interop
@@ -120,7 +121,8 @@ ExportResult export_stored(const store::Stored& stored, const aio::Path& destina
 ExportResult export_files(const std::filesystem::path& checkpoint,
                           const std::filesystem::path& destination, const ExportOptions& options) {
   const auto open = [&](aio::Context& context) {
-    return interop::stored_source(store::open_stored(context, store::locate(context, checkpoint)));
+    return checkpoint::stored_tensors(
+        context, store::open_stored(context, store::locate(context, checkpoint)));
   };
   return interop::export_opened(open, destination, options, interop::default_loose_name);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dscheckpoint/files.hpp"
-#include "interop/export/export_source.hpp"
+#include "interop/open/open.hpp"
 
 namespace dscheckpoint::interop {
 
@@ -16,8 +16,7 @@ ExportResult export_stored(const store::Stored& stored, const aio::Path& destina
 bool names_one_file(const aio::Path& destination); // of tensors, and not a folder
 
 // The same for any source, which is opened with the export's own context.
-using SourceOpener = std::function<std::unique_ptr<ExportSource>(aio::Context&)>;
-ExportResult export_opened(const SourceOpener& open, const aio::Path& destination,
+ExportResult export_opened(const checkpoint::SetOpener& open, const aio::Path& destination,
                            const ExportOptions& options, std::string_view loose_name);
 
 } // namespace dscheckpoint::interop

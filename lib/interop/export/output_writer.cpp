@@ -75,7 +75,7 @@ private:
 
 // Through the page cache, as tensors lie at any offset. Returns the refusal of a write, if that is
 // what stopped it.
-std::optional<aio::OsError> write_as_read(aio::Context& context, const ExportSource& source,
+std::optional<aio::OsError> write_as_read(aio::Context& context, const TensorSet& source,
                                           const AtomicOutput& staged,
                                           std::span<const OutputFile> outputs, bool preallocate) {
   constexpr std::size_t large_bytes = std::size_t{256} << 10;
@@ -107,7 +107,7 @@ std::optional<aio::OsError> write_as_read(aio::Context& context, const ExportSou
         if (bytes.size() >= large_bytes) file.start_writeback(offset, bytes.size());
       });
     }
-    source.load(context, wanted, std::nullopt);
+    source.load(wanted, std::nullopt);
     for (std::size_t i = 0; i < files.size(); ++i) {
       for (const auto& [offset, record] : parts[i].zip_records()) {
         write(files[i], offset, bytes_of(record));
@@ -130,13 +130,13 @@ std::optional<aio::OsError> write_as_read(aio::Context& context, const ExportSou
 
 // A window at a time is put together in memory. A zip entry's CRC comes before its bytes, so those
 // are read twice.
-void write_in_order(aio::Context& context, const ExportSource& source, const aio::Path& path,
+void write_in_order(aio::Context& context, const TensorSet& source, const aio::Path& path,
                     const OutputFile& output) {
   Parts parts(output);
   if (parts.has_crcs()) {
     std::vector<Wanted> wanted;
     parts.add_to(wanted, std::bind_front(&Parts::add_to_crc, &parts));
-    source.load(context, wanted, std::nullopt);
+    source.load(wanted, std::nullopt);
   }
   std::map<std::uint64_t, std::string> records = parts.zip_records();
   if (!output.header.empty()) records[0] = output.header;
@@ -156,7 +156,7 @@ void write_in_order(aio::Context& context, const ExportSource& source, const aio
     for (const auto& [offset, record] : records) put(offset, bytes_of(record));
     std::vector<Wanted> wanted;
     parts.add_to(wanted, put);
-    source.load(context, wanted, {{begin, end}});
+    source.load(wanted, {{begin, end}});
     file.write(begin, window.bytes().first(end - begin));
   }
   file.sync();
@@ -165,14 +165,14 @@ void write_in_order(aio::Context& context, const ExportSource& source, const aio
 
 } // namespace
 
-bool write_outputs(aio::Context& context, const ExportSource& source, const AtomicOutput& staged,
+bool write_outputs(aio::Context& context, const TensorSet& source, const AtomicOutput& staged,
                    std::span<const OutputFile> outputs, const aio::VolumeStatus& volume) {
   const auto refusal = write_as_read(context, source, staged, outputs, !volume.in_memory);
   if (refusal) context.note_fallback(aio::in_order_fallback(*refusal));
   return !refusal;
 }
 
-void write_output_in_order(aio::Context& context, const ExportSource& source,
+void write_output_in_order(aio::Context& context, const TensorSet& source,
                            const AtomicOutput& staged, const OutputFile& output) {
   write_in_order(context, source, staged.path_for(output.path), output);
 }

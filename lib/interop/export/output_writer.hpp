@@ -3,16 +3,16 @@
 
 #include "interop/export/atomic_output.hpp"
 #include "interop/export/export_plan.hpp"
-#include "interop/export/export_source.hpp"
+#include "interop/open/open.hpp"
 
 namespace dscheckpoint::interop {
 
 // Creates, fills, syncs and closes them. Blocks are written as they are read, at any offset.
 // Returns false, with a fallback noted, if the file system refuses that.
-bool write_outputs(aio::Context& context, const ExportSource& source, const AtomicOutput& staged,
+bool write_outputs(aio::Context& context, const TensorSet& source, const AtomicOutput& staged,
                    std::span<const OutputFile> outputs, const aio::VolumeStatus& volume);
 // The same for one, from front to back.
-void write_output_in_order(aio::Context& context, const ExportSource& source,
+void write_output_in_order(aio::Context& context, const TensorSet& source,
                            const AtomicOutput& staged, const OutputFile& output);
 
 } // namespace dscheckpoint::interop

@@ -63,13 +63,7 @@ std::optional<Record> read_note(aio::Context& context, const aio::Path& file) {
 std::optional<aio::Path> blob_behind(aio::Context& context, const aio::Path& link) {
   const auto status = aio::status_if_present(context, link, aio::Links::keep);
   if (!status || status->type != aio::FileType::link) return std::nullopt;
-  std::error_code error;
-  const aio::Path target = std::filesystem::read_symlink(link, error);
-  if (error) {
-    context.warn(text("cannot read the link {}: {}", to_utf8(link), error.message()));
-    return std::nullopt;
-  }
-  const aio::Path blob = (link.parent_path() / target).lexically_normal();
+  const aio::Path blob = (link.parent_path() / aio::read_link(context, link)).lexically_normal();
   const bool is_blob =
       is_hash(to_utf8(blob.filename())) && blob.parent_path().filename() == "blobs";
   return is_blob ? std::optional(blob) : std::nullopt;

@@ -184,6 +184,7 @@ Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind,
       std::make_shared<SourceFile>(files, path, aio::path_status(files.context(), path));
   Contents contents;
   convert_sources(files, {{to_utf8(path.filename()), kind, file}}, contents, unknown);
+  if (contents.tensors.empty()) file->check_unchanged(); // no tensor will ask for that
   return contents;
 }
 

@@ -3,6 +3,7 @@
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "dscheckpoint/limits.hpp"
+#include "format/names.hpp"
 
 #include <algorithm>
 #include <set>
@@ -128,6 +129,7 @@ private:
     if (children.empty() && !name.empty()) tree_.empty_directories.push_back(name);
     open_folders_.push_back(status);
     for (const std::string& child : children) {
+      if (format::is_kept_name(child)) continue; // a damaged file that a repair has set aside
       const aio::Path child_path = path / from_utf8(child);
       add(child_path, joined(name, child), aio::path_status(context_, child_path));
     }

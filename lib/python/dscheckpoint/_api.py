@@ -14,7 +14,6 @@ from ._background import PendingSave, Queue, fence_all
 from ._completion import OnDone, Stopwatch, in_callback, logger
 from ._errors import warn
 from ._group import Group, Ranks, ranks_of
-from ._opening import Source, open_source
 from ._options import (
     Compress,
     IoOptions,
@@ -223,11 +222,14 @@ def settle(path: PathLike) -> None:
 
 def open_reader(
     path: PathLike, io: IoOptions | None, group: Group | None = None, opaque: bool = True
-) -> Source:
+) -> _native.Reader:
     settle(path)
     options = io_options(io)
     options.shared_reads = ranks_of(group).size > 1
-    return open_source(locate_place(path), options, opaque)
+    reader = _native.Reader(locate_place(path), options, opaque)
+    for message in reader.statistics()["warnings"]:
+        warn(message)
+    return reader
 
 
 def load(

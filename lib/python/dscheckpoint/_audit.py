@@ -8,7 +8,6 @@ from typing import Any
 from . import _native
 from ._api import settle
 from ._errors import Error, UsageError, warn
-from ._opening import verify_found, verify_source
 from ._options import IoOptions, PathLike, io_options, share
 from ._paths import checked_path, locate_place
 from ._progress import showing
@@ -25,6 +24,7 @@ from ._results import (
     repair_report,
 )
 from ._state.text import is_text
+from ._verifying import verify_found, verify_source
 
 
 def _with_statistics(fields: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from . import _native
 from ._api import open_reader
 from ._arrays.libraries import Framework
 from ._background import fence_all
@@ -39,14 +38,13 @@ class Reader:
     @cached_property
     def files(self) -> dict[str, StoredFile]:
         """The attached and the sealed ones, by path."""
-        listed = self._native.files() if isinstance(self._native, _native.Reader) else []
         return {
             path: StoredFile(path, size, sealed, tuple(names))
-            for path, size, sealed, names, _ in listed
+            for path, size, sealed, names, _ in self._native.files()
         }
 
     def read_file(self, path: str) -> bytes:
-        if path not in self.files or not isinstance(self._native, _native.Reader):
+        if path not in self.files:
             raise UsageError(f"the checkpoint holds no file {path!r}")
         content = np.empty(self.files[path].size_bytes, np.uint8)
         self._native.read_file(path, content.ctypes.data, content.size)

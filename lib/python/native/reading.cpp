@@ -1,10 +1,9 @@
 // The Reader, copy and the listing of a run.
 #include "python/native/binding.hpp"
 
-#include "audit/tensor_set.hpp"
 #include "checkpoint/read/pattern_set.hpp"
 #include "dscheckpoint/copy.hpp"
-#include "store/registry.hpp"
+#include "interop/open/open.hpp"
 
 namespace dscheckpoint::python {
 namespace {
@@ -12,7 +11,7 @@ namespace {
 using Path = std::filesystem::path;
 
 // (dtype, shape, the name that holds its bytes), or None if there is no such tensor.
-template <class Any> nb::object find_tensor(const Any& reader, std::string_view name) {
+nb::object find_tensor(const Reader& reader, std::string_view name) {
   const TensorInfo* tensor = reader.find(name);
   if (tensor == nullptr) return nb::none();
   const TensorInfo& holder =
@@ -21,14 +20,15 @@ template <class Any> nb::object find_tensor(const Any& reader, std::string_view 
                         to_python(holder.name));
 }
 
-template <class Any> nb::list tensor_names(const Any& reader) {
+nb::list tensor_names(const Reader& reader) {
   nb::list names;
   for (const TensorInfo& tensor : reader.manifest().tensors) names.append(to_python(tensor.name));
   return names;
 }
 
-// Each request is (name, memory, size in bytes, None or (start, shape)).
-template <class Any> void read_tensors(const Any& reader, const nb::list& requests) {
+// Each request is (name, memory, size in bytes, None or (start, shape)). `in_use` says that some of
+// the memory belongs to the caller's own tensors, which outlive a failure.
+void read_tensors(const Reader& reader, const nb::list& requests, bool in_use) {
   aio::FreshMemory fresh;
   std::vector<TensorRead> reads;
   reads.reserve(requests.size());
@@ -39,7 +39,7 @@ template <class Any> void read_tensors(const Any& reader, const nb::list& reques
     const nb::object slice = request[3];
     if (!slice.is_none()) read.slice = Box{nb::cast<Shape>(slice[0]), nb::cast<Shape>(slice[1])};
   }
-  without_gil([&] { reader.read(reads); });
+  without_gil([&] { in_use ? reader.read(reads) : reader.read_fresh(reads); });
 }
 
 // Each is (path, size, whether it is sealed, the names of its tensors, its metadata).
@@ -62,23 +62,10 @@ void read_file(const Reader& reader, std::string path, nb::handle address,
   without_gil([&] { reader.read({}, {&request, 1}); });
 }
 
-// Null if the path is to be taken for one of our checkpoints.
-interop::ForeignReader* open_foreign(const Path& path, const IoOptions& options, bool opaque) {
-  aio::Context context(options);
-  auto place = auditing::find_foreign(context, store::locate(context, path));
-  if (place && !opaque) place->unknown = interop::Unknown::refused;
-  return place ? new interop::ForeignReader(*place, interruptible(options)) : nullptr;
-}
-
-template <class Any> nb::class_<Any> bind_reader(nb::module_& module, const char* name) {
-  return nb::class_<Any>(module, name)
-      .def("id", [](const Any& self) { return self.manifest().id; })
-      .def("names", tensor_names<Any>)
-      .def("find", find_tensor<Any>)
-      .def("state", [](const Any& self) { return to_python(self.manifest().state); })
-      .def("metadata", [](const Any& self) { return self.manifest().metadata; })
-      .def("read", read_tensors<Any>)
-      .def("statistics", [](const Any& self) { return to_python(self.statistics()); });
+void open_reader(Reader* self, const Path& path, const IoOptions& options, bool opaque) {
+  const interop::OpenOptions how{opaque ? interop::Unknown::opaque : interop::Unknown::refused};
+  new (self)
+      Reader(without_gil([&] { return interop::open_reader(path, interruptible(options), how); }));
 }
 
 nb::dict copy_between(const Path& source, const Path& destination, const IoOptions& options,
@@ -112,16 +99,17 @@ nb::list list_steps(const Path& root) {
 } // namespace
 
 void bind_reading(nb::module_& module) {
-  bind_reader<Reader>(module, "Reader")
-      .def("__init__",
-           [](Reader* self, const Path& path, const IoOptions& options) {
-             new (self) Reader(without_gil([&] { return Reader(path, interruptible(options)); }));
-           })
+  nb::class_<Reader>(module, "Reader")
+      .def("__init__", open_reader)
+      .def("id", [](const Reader& self) { return self.manifest().id; })
+      .def("names", tensor_names)
+      .def("find", find_tensor)
+      .def("state", [](const Reader& self) { return to_python(self.manifest().state); })
+      .def("metadata", [](const Reader& self) { return self.manifest().metadata; })
       .def("files", list_files)
-      .def("read_file", read_file);
-  bind_reader<interop::ForeignReader>(module, "ForeignReader")
-      .def("check", &interop::ForeignReader::check, Released());
-  module.def("open_foreign", open_foreign, Released());
+      .def("read", read_tensors)
+      .def("read_file", read_file)
+      .def("statistics", [](const Reader& self) { return to_python(self.statistics()); });
   nb::class_<checkpoint::PatternSet>(module, "PatternSet")
       .def(nb::init<std::vector<std::string>>())
       .def("match", &checkpoint::PatternSet::match)

@@ -15,6 +15,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from .. import _native
 from .._arrays import numpy as _numpy
 from .._arrays.adapter import Later
 from .._arrays.libraries import Adapters, jax_support
@@ -22,7 +23,6 @@ from .._arrays.sharded import PerRank
 from .._arrays.tensors import is_jax_template, is_torch_tensor
 from .._errors import DamagedError, UsageError, warn
 from .._group import Group, checked_group
-from .._opening import Source
 from .._results import LoadResult
 from . import layouts, pytrees
 from .classes import Classes
@@ -73,7 +73,7 @@ class Tree:
     """A checkpoint's parsed tree, or a flat one if Python did not write it. Loads may share it:
     they never change its nodes, and never hand one out."""
 
-    def __init__(self, reader: Source) -> None:
+    def __init__(self, reader: _native.Reader) -> None:
         state = reader.state()
         root = json.loads(state) if state else None
         self.from_python = isinstance(root, dict) and "python" in root
@@ -443,7 +443,7 @@ class _Decoder:
 
 
 def read_state(
-    reader: Source,
+    reader: _native.Reader,
     into: Any,
     only: str | Iterable[str] | None,
     map_location: Any,

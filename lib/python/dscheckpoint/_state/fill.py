@@ -12,7 +12,6 @@ from .._arrays.libraries import Adapters, is_array, jax_support
 from .._arrays.sharded import Box, PerRank, Sharded, box_of, stored_shape
 from .._arrays.tensors import Shape, View, is_jax_template
 from .._errors import Error, UsageError
-from .._opening import Source
 from .._progress import showing
 from .._results import StoredTensor
 from . import pytrees
@@ -76,7 +75,7 @@ class _Wanted(NamedTuple):
 class Filler:
     def __init__(
         self,
-        reader: Source,
+        reader: _native.Reader,
         slices: Slices | None,
         map_location: Any,
         framework: str | None,
@@ -220,7 +219,7 @@ class Filler:
             requests.append((each.name, memory, size, each.box))
             batch_bytes += size
             if batch_bytes >= _CAST_BATCH_BYTES or each is self._casts[-1]:
-                self._reader.read(requests)
+                self._reader.read(requests, False)
                 for wanted, values in batch:
                     wanted.adapter.assign(wanted.target, values)
                 batch, requests, batch_bytes = [], [], 0
@@ -228,12 +227,10 @@ class Filler:
     def read(self) -> None:
         if self._slices:
             raise UsageError(f"slices names {next(iter(self._slices))!r}, which is not loaded")
-        if self._changes_targets and isinstance(self._reader, _native.ForeignReader):
-            self._reader.check()
         self._adapters.follow_caller()
         try:
             with showing():
-                self._reader.read(self._requests)
+                self._reader.read(self._requests, self._changes_targets)
                 self._read_casts()
         except UsageError:
             self._finishers.clear()  # it was refused before any target was touched

@@ -1,4 +1,4 @@
-#include "audit/plain_values.hpp"
+#include "interop/plain_values.hpp"
 
 #include "base/text.hpp"
 #include "format/checksum.hpp"
@@ -9,7 +9,7 @@
 #include <bit>
 #include <charconv>
 
-namespace dscheckpoint::auditing {
+namespace dscheckpoint::interop {
 namespace {
 
 using json::Type;
@@ -143,4 +143,4 @@ std::vector<PlainValue> plain_values(const std::string& state) {
   return std::move(list.values);
 }
 
-} // namespace dscheckpoint::auditing
+} // namespace dscheckpoint::interop

@@ -1,0 +1,115 @@
+#include "checkpoint/read/tensor_set.hpp"
+
+#include "base/failure.hpp"
+#include "checkpoint/read/load.hpp"
+#include "dscheckpoint/audit.hpp"
+
+namespace dscheckpoint::checkpoint {
+namespace {
+
+// The same bytes as a U8 tensor, in which every range of bytes is a few boxes, even where it would
+// cut an element. The innermost axis that pieces divide becomes the last, and is counted in bytes.
+TensorInfo as_bytes(const TensorInfo& tensor) {
+  std::size_t last = 0;
+  for (const Piece& piece : tensor.pieces) {
+    for (std::size_t axis = last; piece.box && !piece.data.empty() && axis < tensor.shape.size();
+         ++axis) {
+      if (piece.box->shape[axis] != tensor.shape[axis]) last = axis;
+    }
+  }
+  std::uint64_t step_bits = element_bits(tensor.dtype);
+  for (std::size_t axis = last + 1; axis < tensor.shape.size(); ++axis) {
+    step_bits *= tensor.shape[axis];
+  }
+  const auto fold = [&](Shape lengths) {
+    lengths.resize(last + 1);
+    lengths.back() = lengths.back() * step_bits / 8;
+    return lengths;
+  };
+  TensorInfo out{tensor.name, DType::u8, fold(tensor.shape)};
+  for (const Piece& piece : tensor.pieces) {
+    if (piece.data.empty()) continue;
+    out.pieces.push_back(piece);
+    if (piece.box) out.pieces.back().box = Box{fold(piece.box->start), fold(piece.box->shape)};
+  }
+  return out;
+}
+
+// The largest box that starts at the row-major element `first`, and has at most `most` elements
+// with no gap between them.
+Box box_from(const Shape& shape, std::uint64_t first, std::uint64_t most) {
+  Box box{Shape(shape.size()), Shape(shape.size(), 1)};
+  bool growing = true;
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    box.start[axis] = first % shape[axis];
+    first /= shape[axis];
+    if (!growing) continue;
+    box.shape[axis] = std::min(most, shape[axis] - box.start[axis]);
+    growing = box.shape[axis] == shape[axis];
+    most /= shape[axis];
+  }
+  return box;
+}
+
+class StoredTensors final : public TensorSet {
+public:
+  StoredTensors(aio::Context& context, store::Stored stored)
+      : context_(context), stored_(std::move(stored)) {}
+
+  [[nodiscard]] std::string_view format() const override { return native_format; }
+  [[nodiscard]] const aio::Path& path() const override { return stored_.directory; }
+  [[nodiscard]] const Manifest& manifest() const override { return stored_.manifest; }
+  [[nodiscard]] Manifest take_manifest() override { return std::move(stored_.manifest); }
+
+  void load(std::span<const Wanted> wanted, std::optional<Clip> clip) const override {
+    Load load(stored_);
+    if (clip) load.clip(clip->begin, clip->end);
+    for (const Wanted& each : wanted) {
+      if (each.file != nullptr) {
+        load.add_file(*each.file, *each.target);
+        continue;
+      }
+      about_tensor(each.tensor->name,
+                   [&] { load.add_tensor(*each.tensor, each.slice, *each.target, each.offset); });
+    }
+    load.run(context_);
+  }
+
+  void read(std::span<const TensorRange> ranges) const override {
+    Load load(stored_);
+    std::deque<Target> targets;
+    for (const TensorRange& range : ranges) {
+      const Target& target = targets.emplace_back(range.out.data(), range.out.size());
+      if (range.out.size() == size_bytes(range.tensor)) {
+        load.add_tensor(tensors()[range.tensor], std::nullopt, target, 0);
+        continue;
+      }
+      const TensorInfo bytes = as_bytes(tensors()[range.tensor]);
+      for (std::uint64_t done = 0; done < range.out.size();) {
+        const Box box = box_from(bytes.shape, range.offset + done, range.out.size() - done);
+        load.add_tensor(bytes, box, target, done);
+        done += byte_size(DType::u8, box.shape);
+      }
+    }
+    load.run(context_);
+  }
+
+  [[nodiscard]] bool can_stream(std::size_t tensor) const override {
+    constexpr std::uint64_t least_extent_bytes = std::uint64_t{64} << 20;
+    const std::vector<Piece>& pieces = tensors()[tensor].pieces;
+    return pieces.size() == 1 &&
+           pieces[0].data.size() <= 2 + size_bytes(tensor) / least_extent_bytes;
+  }
+
+private:
+  aio::Context& context_;
+  store::Stored stored_;
+};
+
+} // namespace
+
+std::unique_ptr<TensorSet> stored_tensors(aio::Context& context, store::Stored stored) {
+  return std::make_unique<StoredTensors>(context, std::move(stored));
+}
+
+} // namespace dscheckpoint::checkpoint
