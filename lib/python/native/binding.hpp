@@ -22,8 +22,8 @@ namespace nb = nanobind;
 // of (offset, address, size) that moves those bytes itself. Such a function is only borrowed.
 // On a GPU it is the pair of a cuda::Transfers and either of the first two.
 Data data_from(nb::handle memory, std::uint64_t size_bytes);
-// For a target it may also be [address], for memory that has never been touched; that joins
-// `fresh`.
+// For a target it may also be [address] or [tuple], for memory that has never been touched; that
+// joins `fresh`.
 Target target_from(nb::handle memory, std::uint64_t size_bytes, aio::FreshMemory& fresh);
 
 // Raises a pending KeyboardInterrupt. The caller does not hold the GIL.

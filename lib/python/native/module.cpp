@@ -151,7 +151,13 @@ Data data_from(nb::handle memory, std::uint64_t size_bytes) {
 
 Target target_from(nb::handle memory, std::uint64_t size_bytes, aio::FreshMemory& fresh) {
   if (nb::isinstance<nb::list>(memory)) {
-    return {std::make_shared<FreshArray>(fresh, address_in(memory[0]), size_bytes), 0, size_bytes};
+    const nb::object inner = memory[0];
+    if (!nb::isinstance<nb::tuple>(inner)) {
+      return {std::make_shared<FreshArray>(fresh, address_in(inner), size_bytes), 0, size_bytes};
+    }
+    // A dense layout covers exactly these bytes.
+    fresh.add({static_cast<std::byte*>(address_in(inner[0])), size_bytes});
+    return view_from<Target>(inner, size_bytes);
   }
   return view_from<Target>(memory, size_bytes);
 }
