@@ -6,6 +6,7 @@
 #include "app/verdict_text.hpp"
 #include "base/failure.hpp"
 #include "interop/export/atomic_output.hpp"
+#include "store/manifest.hpp"
 #include "store/registry.hpp"
 
 #include <algorithm>
@@ -187,6 +188,13 @@ void HtmlReport::add(const Verdict& verdict) {
   const std::string word =
       text(R"(<b title="{}">{}</b>)",
            html_text(outcome.details.empty() ? "" : outcome.details.substr(2)), outcome.word);
+  // The page names the checkpoint's tensors and files.
+  if (store::is_file_path(verdict.path)) {
+    for (const aio::Path& source : {verdict.path, store::manifest_path(verdict.path)}) {
+      aio::FileStatus unused;
+      if (context_.os().status(source, true, unused).ok()) context_.privacy().add_source(source);
+    }
+  }
   ++counts_[verdict.status()];
   size_bytes_ += verdict.size_bytes;
   charts_.add(verdict);
@@ -232,7 +240,7 @@ void HtmlReport::write() {
 
   const std::string name = to_utf8(path_.filename());
   interop::AtomicOutput output(context_, {.folder = path_.parent_path(), .files = {name}}, true);
-  aio::File file(context_, output.path_for(name), aio::Access::create);
+  aio::File file(context_, output.path_for(name), output.limit_for(name));
   file.write(0, bytes_of(page));
   file.sync();
   file.close();

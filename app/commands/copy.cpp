@@ -9,6 +9,7 @@ namespace {
 constexpr const char* copy_details = R"(
 SRC is a checkpoint, or a run whose missing steps are copied. Either side may be a folder or
 a bucket. Every block is checked on the way, and each checkpoint is committed as by `save`.
+A step that is there already is read, and copied again if it is damaged.
 After an interruption, the same command goes on from the shards that were finished.
 
 Examples:

@@ -144,8 +144,14 @@ Audience Privacy::who_reaches(const Path& real_folder) {
   if (const auto known = folders_.find(real_folder); known != folders_.end()) return known->second;
   Audience audience = is_root(real_folder) ? Audience{} : who_reaches(real_folder.parent_path());
   if (to_utf8(real_folder.filename()).starts_with(work_folder_prefix)) return audience;
-  const std::optional<Permissions> found = permissions_if_present(context_, real_folder);
-  audience.intersect(found ? granted_with_owner(*found, may_enter) : Audience{.everybody = false});
+  Permissions found;
+  const Status status =
+      context_.retrying([&] { return context_.os().permissions(real_folder, found); });
+  // A process can work below a folder that it may not enter. That folder has then set the limit.
+  if (status.cause != Cause::permission) {
+    check(status, real_folder);
+    audience.intersect(granted_with_owner(found, may_enter));
+  }
   return folders_[real_folder] = audience;
 }
 

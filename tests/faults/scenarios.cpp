@@ -321,6 +321,52 @@ Holds examine_folder_in_use(const Tree& tree) {
   return found == before ? Holds::before : Holds::part_way;
 }
 
+// The old set's files hold the word "old", so that each can be told from its replacement.
+Scenario exporting_over_split_set() {
+  const auto run = [](const Place& place) {
+    return export_files(place.root / "checkpoint", place.root / "out/model.safetensors",
+                        {.io = place.io, .overwrite = true, .max_file_size_bytes = 1})
+        .statistics;
+  };
+  const auto disk = std::make_shared<SimulatedDisk>();
+  save(model(new_generation).contents(), "/checkpoint", small_save(small_io(disk), false));
+  run({"/", small_io(disk)});
+  const Tree after = below(read_tree(*disk, "/"), "out/");
+  Tree before = after;
+  for (auto& [name, bytes] : before) bytes = "old";
+  const auto observe = [=](const Place& place) {
+    Tree found = below(read_tree(*place.io.os, place.root), "out/");
+    std::erase_if(found, [&](const auto& entry) { return !after.contains(entry.first); });
+    if (found == after) return Holds::after;
+    if (found == before) return Holds::before;
+    if (!found.contains("out/model.safetensors.index.json")) return Holds::part_way;
+    throw Wrong("an index names a mix of old and new files");
+  };
+  return {.name = "export over a split set",
+          .start = joined(saved(new_generation), before),
+          .run = run,
+          .observe = observe,
+          .run_again = run,
+          .moves_old_files = true};
+}
+
+// The sources seem to belong to another group, so each new file is tried with group access first.
+Scenario from_private_sources(Scenario scenario) {
+  struct OtherGroup final : aio::ForwardingOs {
+    using ForwardingOs::ForwardingOs;
+    aio::Status permissions(const Path& path, aio::Permissions& out) override {
+      const aio::Status status = ForwardingOs::permissions(path, out);
+      if (path.parent_path().filename() == "source") out = {.group = 4001, .mode = 0640};
+      return status;
+    }
+  };
+  scenario.run = [run = scenario.run](Place place) {
+    place.io.os = std::make_shared<OtherGroup>(place.io.os);
+    return run(place);
+  };
+  return scenario;
+}
+
 Statistics read_checkpoint(const Place& place) {
   const Reader reader(place.root / "checkpoint", place.io);
   if (read_generation(reader) != new_generation) throw Wrong("another generation was read");
@@ -429,6 +475,7 @@ std::vector<Scenario> make_scenarios() {
       saving("overwrite", old_checkpoint, "checkpoint", save_memory),
       saving("verified overwrite", old_checkpoint, "checkpoint", save_verified),
       saving("save_files", joined(source, old_checkpoint), "checkpoint", save_folder),
+      from_private_sources(saving("save of private files", source, "checkpoint", save_folder)),
       saving("conversion", torch_source(), "checkpoint", save_converted),
       saving("background save", {}, "checkpoint", save_in_background),
       saving("plane-coded save", {}, "checkpoint", save_planes<Compression::zstd>),
@@ -451,6 +498,7 @@ std::vector<Scenario> make_scenarios() {
                 examine_replaced_file),
       exporting("export to a new folder", {}, "deep/out", examine_new_folder),
       exporting("export into a folder", folder_in_use(), "out", examine_folder_in_use),
+      exporting_over_split_set(),
       {.name = "engine write", .run = engine_write, .observe = examine_plain_file, .atomic = false},
       {"engine read", {{"plain.bin", plain_bytes()}}, engine_read},
   };

@@ -308,9 +308,9 @@ def test_an_incremental_run_links_what_is_frozen_and_outlives_its_bases():
 
 def test_another_readers_test_of_a_lock_does_not_make_a_killed_save_look_alive():
     run = dscheckpoint.Manager("run")
-    run.save(1, {})
+    real_id = run.save(1, {}).id
     run.path_of(2).mkdir()
-    marker = run.path_of(2) / f"{'0' * 32}.pending"
+    marker = run.path_of(2) / f"{real_id}.pending"
     marker.touch()
     with marker.open("r+b") as held:
         for mode, status in ((fcntl.LOCK_SH, "abandoned"), (fcntl.LOCK_EX, "in_progress")):

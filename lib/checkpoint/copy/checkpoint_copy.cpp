@@ -154,6 +154,8 @@ void copy_checkpoint(aio::Context& context, const store::Stored& source, const a
     refuse("{} is a seal; copy it together with its files, as with cp -r",
            to_utf8(source.directory));
   }
+  context.privacy().start_over();
+  store::add_source(context, source.directory, source.manifest);
   const SaveResult saved = CheckpointCopy(context, source, directory, options).run();
   ++result.copied_count;
   result.stored_bytes += saved.stored_bytes;

@@ -131,12 +131,24 @@ void Save::prepare(const std::function<void()>& work) {
   }
 }
 
-void Save::divide(Contents& contents, Comparison comparison) {
-  if (!is_alone()) holdings_ = assign_replicas(context(), contents, call_.size, comparison);
+// The origins are examined at once, as those of a background save may be gone when it writes.
+void Save::add_origins(const Contents& contents) {
+  if (contents.origins.empty() || !store::is_file_path(directory())) return;
+  aio::Privacy& privacy = context().privacy();
+  for (const aio::Path& origin : contents.origins) privacy.add_source(store::locate(origin));
+  static_cast<void>(privacy.limit());
+}
+
+void Save::divide(Contents& contents) {
+  add_origins(contents);
+  if (!is_alone()) holdings_ = assign_replicas(context(), contents, call_.size);
 }
 
 SaveResult Save::run(const Contents& contents) {
-  if (is_alone()) return write(contents); // which spares a copy of the list of tensors
+  if (is_alone()) { // which spares a copy of the list of tensors
+    add_origins(contents);
+    return write(contents);
+  }
   Contents own;
   prepare([&] { divide(own = contents); });
   return write(own);

@@ -33,10 +33,11 @@ public:
 
   SaveResult run(const Contents& contents);
   // Its two steps. The first, inside prepare(), removes what other ranks write.
-  void divide(Contents& contents, Comparison comparison = Comparison::every_byte);
+  void divide(Contents& contents);
   SaveResult write(const Contents& contents);
 
 private:
+  void add_origins(const Contents& contents);
   SaveResult lead(Coordinator& coordinator, const Contents& contents);
   SaveResult transact(Coordinator& coordinator, store::Store& place, const Contents& contents,
                       ManifestBuilder& builder, const std::optional<RunRecord>& run);

@@ -18,7 +18,8 @@ CopyResult copy_run(aio::Context& context, const RunFolder& from, const RunFolde
     try {
       if (step.fault) throw Error(*step.fault);
       if (step.status != StepStatus::complete) fail(ErrorKind::incomplete, "it was not committed");
-      copy_step(context, step.path, to.path_of(step.step), options, result);
+      copy_step(context, step.path, to.path_of(step.step), options, result,
+                options.overwrite ? ChangedFiles::replace : ChangedFiles::report);
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::incomplete) {
         context.warn(text("step {} was not copied: {}", step.step, error.what()));

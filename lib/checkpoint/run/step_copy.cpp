@@ -2,6 +2,8 @@
 
 #include "base/failure.hpp"
 #include "checkpoint/copy/checkpoint_copy.hpp"
+#include "checkpoint/read/verify.hpp"
+#include "store/sealed.hpp"
 
 #include <algorithm>
 
@@ -33,6 +35,28 @@ std::optional<store::Stored> open_if_sound(aio::Context& context, const aio::Pat
   }
 }
 
+// Reads every byte of a copy that is there already. Returns false, with a warning, if it is
+// damaged.
+bool is_intact_copy(aio::Context& context, const store::Stored& copy, ChangedFiles changed) {
+  Verification found = verify_stored(context, copy);
+  std::vector<Fault>& faults = found.report.faults;
+  for (std::size_t i = 0; i < faults.size(); ++i) {
+    if (faults[i].kind != ErrorKind::damaged) throw Error(faults[i]);
+    if (changed == ChangedFiles::replace || found.findings[i].part != Finding::Part::shard)
+      continue;
+    const std::optional<SealedPart>& part = copy.manifest.shards[found.findings[i].shard].sealed;
+    if (!part || !store::sealed_status(context, copy.directory, *part)) continue;
+    faults[i].advice = "The copy's file is damaged, or somebody has edited it. To copy the step "
+                       "again, ask to overwrite";
+    throw Error(faults[i]);
+  }
+  if (faults.empty()) return true;
+  faults.front().advice.clear();
+  context.warn(text("{} is damaged, and is copied again: {}", to_utf8(copy.directory),
+                    faults.front().describe()));
+  return false;
+}
+
 } // namespace
 
 void copy_marks(aio::Context& context, const RunFolder& from, const RunFolder& to, bool mix,
@@ -54,14 +78,14 @@ void copy_marks(aio::Context& context, const RunFolder& from, const RunFolder& t
 }
 
 void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to,
-               CopyOptions options, CopyResult& result) {
+               CopyOptions options, CopyResult& result, ChangedFiles changed) {
   if (store::open(context, from)->presence() == store::Presence::absent) {
     fail(ErrorKind::incomplete, text("{} has been deleted meanwhile", to_utf8(from)));
   }
   const store::Stored source = store::open_stored(context, from);
   if (const std::optional<store::Stored> there = open_if_sound(context, to)) {
     const bool same = is_copy_of(there->manifest, source.manifest);
-    if (same && !find_wrong_size(context, to, there->manifest.shards)) {
+    if (same && is_intact_copy(context, *there, changed)) {
       store::open(context, to)->publish(there->manifest); // a killed copy may not have synced it
       ++result.present_count;
       return;

@@ -11,8 +11,13 @@ namespace dscheckpoint::checkpoint {
 void copy_marks(aio::Context& context, const RunFolder& from, const RunFolder& to, bool mix,
                 std::string_view advice);
 
-// Copies the checkpoint unless it is there already. It replaces an earlier save of the same step.
+// What becomes of a copy whose sealed file, which somebody may have edited, no longer matches.
+enum class ChangedFiles { replace, report };
+
+// Copies the checkpoint unless an intact copy is there already, which it reads to find out. It
+// replaces a damaged copy, and an earlier save of the same step.
 void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to,
-               CopyOptions options, CopyResult& result);
+               CopyOptions options, CopyResult& result,
+               ChangedFiles changed = ChangedFiles::replace);
 
 } // namespace dscheckpoint::checkpoint

@@ -2,7 +2,9 @@
 
 #include "aio/system.hpp"
 #include "base/failure.hpp"
+#include "store/file/rival_weights.hpp"
 
+#include <algorithm>
 #include <map>
 
 namespace dscheckpoint::interop {
@@ -41,11 +43,17 @@ AtomicOutput::AtomicOutput(aio::Context& context, Layout layout, bool overwrite)
   for (const std::string& file : layout_.files) add_parents(file);
   for (const std::string& directory : layout_.directories) add_parents(directory + "/");
   check_names(layout_.files, directories_);
+  const auto indexes = std::stable_partition(
+      layout_.files.begin(), layout_.files.end(), [](const std::string& file) {
+        return !store::is_weights_index(file.substr(file.rfind('/') + 1));
+      });
+  first_index_ = static_cast<std::size_t>(indexes - layout_.files.begin());
+  context.privacy().set_destination(layout_.folder);
 
   new_folder_ =
       layout_.owns_folder && !aio::status_if_present(context, layout_.folder, aio::Links::keep);
   const aio::Path home = new_folder_ ? aio::parent_directory(layout_.folder) : layout_.folder;
-  parents_.emplace(context, home);
+  parents_.emplace(context, home, aio::Audience{});
   clear_abandoned_workspaces(context, home);
   // An export that made this folder worked beside it.
   if (layout_.owns_folder && !new_folder_)
@@ -55,8 +63,11 @@ AtomicOutput::AtomicOutput(aio::Context& context, Layout layout, bool overwrite)
 }
 
 void AtomicOutput::make_workspace() {
+  // The files of a private subfolder, old and new, pass through the workspace.
+  aio::Audience limit;
+  for (const std::string& directory : directories_) limit.intersect(limit_for(directory));
   workspace_ = std::make_unique<Workspace>(
-      context_, new_folder_ ? aio::parent_directory(layout_.folder) : layout_.folder);
+      context_, new_folder_ ? aio::parent_directory(layout_.folder) : layout_.folder, limit);
   for (const std::string& directory : directories_) {
     aio::make_directory(context_, path_for(directory));
   }
@@ -98,6 +109,12 @@ aio::Path AtomicOutput::path_for(const std::string& file) const {
   return workspace_->path() / from_utf8(file);
 }
 
+aio::Audience AtomicOutput::limit_for(const std::string& file) const {
+  aio::Privacy& privacy = context_.privacy();
+  return new_folder_ ? privacy.limit()
+                     : privacy.limit_in_place_of(layout_.folder / from_utf8(file));
+}
+
 aio::Path AtomicOutput::backup_path(std::size_t index) const {
   return path_for(text("{}-{}.old", to_utf8(workspace_->path().filename()), index));
 }
@@ -134,15 +151,47 @@ void AtomicOutput::publish_files() {
       aio::make_directory(context_, path);
       made_directories_.push_back(path);
     }
-    for (std::size_t index = 0; index < layout_.files.size(); ++index) move_into_place(index);
-    for (const std::string& directory : directories_) {
-      aio::sync_directory(context_, layout_.folder / from_utf8(directory));
+    withdraw_indexes();
+    for (std::size_t index = 0; index < layout_.files.size(); ++index) {
+      if (index == first_index_ && !withdrawn_.empty()) sync_folders();
+      move_into_place(index);
     }
-    aio::sync_directory(context_, layout_.folder);
+    sync_folders();
     parents_->sync_parents();
   } catch (...) {
     undo();
     throw;
+  }
+}
+
+void AtomicOutput::sync_folders() {
+  for (const std::string& directory : directories_) {
+    aio::sync_directory(context_, layout_.folder / from_utf8(directory));
+  }
+  aio::sync_directory(context_, layout_.folder);
+}
+
+void AtomicOutput::withdraw_indexes() {
+  if (!overwrite_) return;
+  for (std::size_t index = first_index_; index < layout_.files.size(); ++index) {
+    const aio::Path path = layout_.folder / from_utf8(layout_.files[index]);
+    if (!aio::status_if_present(context_, path, aio::Links::keep)) continue;
+    withdrawn_.push_back(index);
+    aio::rename_checked(context_, path, backup_path(index), true);
+  }
+  if (!withdrawn_.empty()) sync_folders();
+}
+
+void AtomicOutput::restore_indexes() noexcept {
+  try {
+    for (const std::size_t index : withdrawn_) {
+      if (!is_undone_) return;
+      if (!aio::status_if_present(context_, backup_path(index), aio::Links::keep)) continue;
+      aio::rename_checked(context_, backup_path(index),
+                          layout_.folder / from_utf8(layout_.files[index]), true);
+    }
+  } catch (const Error&) {
+    workspace_->leave_behind();
   }
 }
 
@@ -177,9 +226,12 @@ void AtomicOutput::undo() noexcept {
       }
     } catch (const Error&) {
       // A backup may now be the only copy of an earlier file.
-      if (move.replaces) workspace_->leave_behind();
+      if (!move.replaces) continue;
+      workspace_->leave_behind();
+      is_undone_ = false;
     }
   }
+  restore_indexes();
   for (; !made_directories_.empty(); made_directories_.pop_back()) {
     aio::discard_directory(context_, made_directories_.back());
   }

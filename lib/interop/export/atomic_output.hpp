@@ -10,12 +10,13 @@ namespace dscheckpoint::interop {
 
 // Files are written into a hidden folder and then renamed into place: the folder itself if the
 // destination is new, and else file by file, which a failure undoes. The destructor removes
-// whatever has not been published.
+// whatever has not been published. A sharded set's old index is withdrawn first and its new one
+// comes last, so that a kill never leaves an index over a mix of old and new shards.
 class AtomicOutput {
 public:
   struct Layout {
     aio::Path folder;               // the destination; the paths below are relative to it
-    std::vector<std::string> files; // published in this order
+    std::vector<std::string> files; // published in this order, except for indexes
     std::vector<std::string> directories;
     bool owns_folder = false; // the folder is the output, and not just where the output goes
     aio::FileStatus source;   // a folder that no output may go into
@@ -26,6 +27,8 @@ public:
 
   // Where the caller is to create, sync and close one of the layout's files.
   [[nodiscard]] aio::Path path_for(const std::string& file) const;
+  // Who may read that file: no more people than the sources, or than the file that it replaces.
+  [[nodiscard]] aio::Audience limit_for(const std::string& file) const;
   // Once: goes on in a new hidden folder. A FUSE mount may end a failed write after the file's
   // close, and would then put it back over a new file of the same name.
   void start_over();
@@ -42,7 +45,10 @@ private:
   void make_workspace();
   void publish_folder();
   void publish_files();
+  void withdraw_indexes();
+  void sync_folders();
   void move_into_place(std::size_t index);
+  void restore_indexes() noexcept;
   void undo() noexcept;
   [[nodiscard]] aio::Path backup_path(std::size_t index) const;
 
@@ -56,6 +62,9 @@ private:
   std::unique_ptr<Workspace> workspace_;
   std::vector<aio::Path> made_directories_; // in the destination
   std::vector<Move> moves_;
+  std::size_t first_index_ = 0;        // in layout_.files, which ends with the indexes
+  std::vector<std::size_t> withdrawn_; // the indexes that have been moved to their backups
+  bool is_undone_ = true;              // no old file has failed to come back
 };
 
 } // namespace dscheckpoint::interop

@@ -1,9 +1,10 @@
 #include "interop/export/export.hpp"
 
 #include "aio/location.hpp"
-#include "aio/system.hpp"
 #include "base/failure.hpp"
 #include "interop/export/atomic_output.hpp"
+#include "interop/export/destination_check.hpp"
+#include "interop/export/omissions.hpp"
 #include "interop/export/output_writer.hpp"
 #include "interop/numpy/npy.hpp"
 #include "interop/safetensors/safetensors.hpp"
@@ -15,30 +16,6 @@ namespace interop {
 namespace {
 
 constexpr std::size_t most_open_outputs = 8;
-
-// A loader that finds both a whole file and an index of that name takes one of them without a
-// word, which may be the old weights. Neither is ours to delete.
-void check_no_rival(aio::Context& context, const AtomicOutput::Layout& layout) {
-  constexpr std::string_view index_suffix = ".index.json";
-  const std::set<std::string> outputs(layout.files.begin(), layout.files.end());
-  for (const std::string& file : layout.files) {
-    aio::path_below({}, file); // refuses a name that would lead elsewhere
-    const bool is_index = file.ends_with(text("{}{}", safetensors::extension, index_suffix));
-    if (!is_index && !file.ends_with(safetensors::extension)) continue;
-    const std::string rival = is_index ? file.substr(0, file.size() - index_suffix.size())
-                                       : text("{}{}", file, index_suffix);
-    const aio::Path path = layout.folder / from_utf8(rival);
-    if (outputs.contains(rival) || !aio::name_problem(to_utf8(path.filename())).empty() ||
-        !aio::status_if_present(context, path))
-      continue;
-    throw Error(
-        Fault{.kind = ErrorKind::exists,
-              .cause = text("it exists, and a loader could take it in place of {}", quote(file)),
-              .operation = "load",
-              .path = to_utf8(path),
-              .advice = "Choose another path, or move that away"});
-  }
-}
 
 } // namespace
 
@@ -62,8 +39,11 @@ ExportResult export_opened(const checkpoint::SetOpener& open, const aio::Path& d
   const std::string name = to_utf8(destination.filename());
   const bool merged = names_one_file(destination);
   const std::unique_ptr<TensorSet> source = open(context);
-  const ExportPlan plan = merged ? plan_merged(source->manifest(), name, options)
-                                 : plan_folder(source->manifest(), options, loose_name);
+  store::add_source(context, source->path(), source->manifest());
+  ExportPlan plan = merged ? plan_merged(source->manifest(), name, options)
+                           : plan_folder(source->manifest(), options, loose_name);
+  leave_out_placeholders(*source, plan);
+  warn_of_plain_values(source->manifest(), options.only, plan);
   for (const std::string& warning : plan.warnings) context.warn(warning);
 
   AtomicOutput::Layout layout{.folder = merged ? aio::parent_directory(target) : target,
@@ -78,11 +58,11 @@ ExportResult export_opened(const checkpoint::SetOpener& open, const aio::Path& d
   if (store::is_file_path(source->path())) {
     layout.source = aio::path_status(context, source->path());
   }
-  check_no_rival(context, layout);
   const auto folder = aio::status_if_present(context, target);
   if (folder && aio::same_file(*folder, layout.source)) {
     refuse("{} is both the checkpoint and the destination", to_utf8(target));
   }
+  check_harmless(context, layout);
 
   return context.with_statistics([&] {
     AtomicOutput staged(context, std::move(layout), options.overwrite);

@@ -2,11 +2,10 @@
 #pragma once
 
 #include "dscheckpoint/files.hpp"
+#include "interop/export/export_plan.hpp"
 #include "interop/open/open.hpp"
 
 namespace dscheckpoint::interop {
-
-inline constexpr std::string_view default_loose_name = "model.safetensors";
 
 // In a folder, the tensors that belong to no saved file go into `loose_name`.
 ExportResult export_stored(const store::Stored& stored, const aio::Path& destination,

@@ -5,6 +5,7 @@
 #include "interop/numpy/npy.hpp"
 #include "interop/numpy/npz_plan.hpp"
 #include "interop/safetensors/safetensors.hpp"
+#include "store/file/rival_weights.hpp"
 
 #include <algorithm>
 #include <unordered_map>
@@ -178,9 +179,12 @@ ExportPlan plan_folder(const Manifest& manifest, const ExportOptions& options,
   selection.check_all_used();
   if (std::ranges::find(loose, true) != loose.end()) {
     warn_of_wrapper(manifest, loose, options.strip_prefix, plan);
-    // A saved file may have the usual name, as the weights in a Trainer's checkpoint do.
-    const bool taken =
-        std::ranges::find(plan.files, loose_name, &OutputFile::path) != plan.files.end();
+    // In a Trainer's checkpoint the weights are saved files and the loose tensors are the
+    // optimizer's, which a loader must not take for the model.
+    const bool taken = std::ranges::any_of(plan.files, [&](const OutputFile& file) {
+      return file.path == loose_name ||
+             (loose_name == default_loose_name && store::is_usual_weights_name(file.path));
+    });
     const std::string name(taken ? "tensors.safetensors" : loose_name);
     for (OutputFile& file : plan_tensors(manifest, loose, name, options)) {
       plan.files.push_back(std::move(file));

@@ -6,6 +6,8 @@
 
 namespace dscheckpoint::interop {
 
+inline constexpr std::string_view default_loose_name = "model.safetensors";
+
 // Either a saved file, or a new one made of a header and tensors.
 struct OutputFile {
   std::string path;

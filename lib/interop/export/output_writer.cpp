@@ -96,7 +96,7 @@ std::optional<aio::OsError> write_as_read(aio::Context& context, const TensorSet
     std::vector<Wanted> wanted;
     for (const OutputFile& output : outputs) {
       aio::File& file =
-          files.emplace_back(context, staged.path_for(output.path), aio::Access::create);
+          files.emplace_back(context, staged.path_for(output.path), staged.limit_for(output.path));
       if (output.size_bytes >= large_bytes && preallocate) file.reserve(output.size_bytes, true);
       write(file, 0, bytes_of(output.header));
       Parts& own = parts.emplace_back(output);
@@ -130,7 +130,7 @@ std::optional<aio::OsError> write_as_read(aio::Context& context, const TensorSet
 
 // A window at a time is put together in memory. A zip entry's CRC comes before its bytes, so those
 // are read twice.
-void write_in_order(aio::Context& context, const TensorSet& source, const aio::Path& path,
+void write_in_order(aio::Context& context, const TensorSet& source, const AtomicOutput& staged,
                     const OutputFile& output) {
   Parts parts(output);
   if (parts.has_crcs()) {
@@ -144,7 +144,7 @@ void write_in_order(aio::Context& context, const TensorSet& source, const aio::P
   const std::uint64_t window_bytes =
       std::min<std::uint64_t>(64 * context.options().block_size_bytes, 64U << 20U);
   const aio::Buffer window(std::min(output.size_bytes, window_bytes));
-  aio::File file(context, path, aio::Access::create);
+  aio::File file(context, staged.path_for(output.path), staged.limit_for(output.path));
   for (std::uint64_t begin = 0; begin < output.size_bytes; begin += window.size()) {
     const std::uint64_t end = std::min(begin + window.size(), output.size_bytes);
     const Put put = [&](std::uint64_t offset, std::span<const std::byte> bytes) {
@@ -174,7 +174,7 @@ bool write_outputs(aio::Context& context, const TensorSet& source, const AtomicO
 
 void write_output_in_order(aio::Context& context, const TensorSet& source,
                            const AtomicOutput& staged, const OutputFile& output) {
-  write_in_order(context, source, staged.path_for(output.path), output);
+  write_in_order(context, source, staged, output);
 }
 
 } // namespace dscheckpoint::interop

@@ -5,6 +5,7 @@
 #include "format/sealed.hpp"
 #include "store/file/clearing.hpp"
 #include "store/file/file_object.hpp"
+#include "store/file/rival_weights.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -31,6 +32,14 @@ const Path& as_destination(aio::Context& context, const Path& directory) {
 void keep_as_private_as(aio::Context& context, const Path& file) {
   const auto status = aio::status_if_present(context, file);
   if (status && !status->world_readable) context.privacy().add_replaced(file);
+}
+
+// A sealed file is written at the top of the checkpoint, outside any private subfolder of its path.
+void add_replaced_sealed_file(aio::Context& context, const Path& directory, std::string_view path) {
+  for (std::size_t end = 0; end != path.npos;) {
+    end = path.find('/', end + 1);
+    context.privacy().add_replaced(directory / from_utf8(path.substr(0, end)));
+  }
 }
 
 void advise_repair(Fault& fault) {
@@ -90,14 +99,14 @@ void FileTransaction::check_destination(bool overwrite) {
   }
   if (const std::optional<Stored> old = open_if_sealing(context_, directory_)) {
     for (const SealedPart& file : format::sealed_files(old->manifest)) {
-      if (!file.in_place) context_.privacy().add_replaced(directory_ / from_utf8(file.path));
+      if (!file.in_place) add_replaced_sealed_file(context_, directory_, file.path);
     }
   }
 }
 
 void FileTransaction::check_sealed_path(std::string_view path, bool replace) {
   check_publishable(context_, directory_, path, replace);
-  context_.privacy().add_replaced(aio::path_below(directory_, path));
+  add_replaced_sealed_file(context_, directory_, path);
 }
 
 // The manifest describes what every rank has written, so it is as private as their shards.
@@ -240,6 +249,19 @@ void FileTransaction::publish() {
   }
 }
 
+// The sealed files of the checkpoint that is replaced go with it, and so are no rivals.
+void FileTransaction::check_no_rivals(const std::optional<Stored>& old) {
+  if (format::is_in_place(sealing_.value())) return;
+  const auto paths_in = [](const Manifest& manifest) {
+    std::set<std::string> paths;
+    for (const SealedPart& file : format::sealed_files(manifest)) paths.insert(file.path);
+    return paths;
+  };
+  const std::set<std::string> leaving = old ? paths_in(old->manifest) : std::set<std::string>();
+  check_no_rival_weights(context_, directory_, paths_in(*sealing_), "save",
+                         [&](const std::string& path) { return leaving.contains(path); });
+}
+
 void FileTransaction::commit(bool replace) {
   std::optional<Stored> old;
   if (replace && (sealing_ || open_if_sealing(context_, directory_))) {
@@ -250,6 +272,7 @@ void FileTransaction::commit(bool replace) {
     for (const SealedPart& file : format::sealed_files(*sealing_)) {
       check_publishable(context_, directory_, file.path, replace);
     }
+    check_no_rivals(old);
   }
   try {
     if (old) retract_files(context_, directory_, old->manifest);

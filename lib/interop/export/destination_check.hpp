@@ -1,0 +1,14 @@
+// What an export must not do to the files that are at its destination, even when asked to
+// overwrite.
+#pragma once
+
+#include "interop/export/atomic_output.hpp"
+
+namespace dscheckpoint::interop {
+
+// Refuses an output that would replace one of the export's own sources, or a file that a checkpoint
+// or a seal covers, or that would leave older weights where a loader could take them. The sources
+// are those in the context's Privacy.
+void check_harmless(aio::Context& context, const AtomicOutput::Layout& layout);
+
+} // namespace dscheckpoint::interop
