@@ -11,25 +11,43 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+Layouts = dict[tuple[int, str], Any]  # meta tensors, by the parameter's id and the moment's name
+
 _waiting: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers that have our hook
 
 
-def match_parameter_layouts(optimizer: Any) -> None:
+def match_parameter_layouts(optimizer: Any, earlier: Layouts | None = None) -> None:
     """Replaces each tensor in `optimizer.state` that has its parameter's shape, but other strides.
 
-    Call it after `load_state_dict`. It looks through wrappers that keep the real optimizer in an
-    attribute named `optimizer`, as those of Accelerate, Lightning and DeepSpeed do.
+    Call it after `load_state_dict`. A moment that is in `earlier`, a result of layouts_of() from
+    before the load, gets that layout instead: DeepSpeed gives SGD row-major momentum of its own.
     """
+    for parameter, state in _states(optimizer):
+        for name, value in state.items():
+            like = (earlier or {}).get((id(parameter), name), _local_part(parameter))
+            state[name] = _in_layout_of(like, value, parameter)
+
+
+def layouts_of(optimizer: Any) -> Layouts:
     import torch
 
+    return {
+        (id(parameter), name): torch.empty_like(local, device="meta")
+        for parameter, state in _states(optimizer)
+        for name, value in state.items()
+        if (local := _local_part(value)) is not None
+    }
+
+
+def _states(optimizer: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each parameter with its state. It looks through wrappers that keep the real optimizer in an
+    attribute named `optimizer`, as those of Accelerate, Lightning and DeepSpeed do."""
     seen: set[int] = set()
     while optimizer is not None and id(optimizer) not in seen:
         seen.add(id(optimizer))
         states = getattr(optimizer, "state", None)
-        for parameter, state in states.items() if isinstance(states, dict) else ():
-            if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
-                for name, value in state.items():
-                    state[name] = _in_layout_of(parameter, value)
+        if isinstance(states, dict):
+            yield from ((key, each) for key, each in states.items() if isinstance(each, dict))
         optimizer = getattr(optimizer, "optimizer", None)
 
 
@@ -77,16 +95,16 @@ def _hook_once(optimizer: Any) -> None:
     _waiting.add(optimizer)
 
 
-def _in_layout_of(parameter: Any, value: Any) -> Any:
+def _in_layout_of(like: Any, value: Any, parameter: Any) -> Any:
     import torch
 
-    ours, theirs = _local_part(value), _local_part(parameter)
-    if ours is None or theirs is None or ours.shape != theirs.shape:
+    ours = _local_part(value)
+    if ours is None or like is None or ours.shape != like.shape:
         return value
     # Optimizers make their moments with zeros_like(), which also closes a parameter's gaps.
-    if ours.stride() == torch.empty_like(theirs, device="meta").stride():
+    if ours.stride() == torch.empty_like(like, device="meta").stride():
         return value
-    moved = torch.empty_like(theirs, dtype=ours.dtype, device=ours.device).copy_(ours.detach())
+    moved = torch.empty_like(like, dtype=ours.dtype, device=ours.device).copy_(ours.detach())
     if ours is value:
         return moved
     return type(value).from_local(

@@ -1,5 +1,6 @@
 """A CheckpointIO plugin for Lightning's Trainer and Fabric."""
 
+import argparse
 import atexit
 import contextlib
 import dataclasses
@@ -11,6 +12,7 @@ import os
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,7 @@ import torch
 
 from . import _api, _lightning_callers, _moments, _native
 from ._checked_torch import check_file
-from ._errors import NotFoundError, warn
+from ._errors import NotFoundError, UsageError, warn
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from ._paths import locate_place
 from ._publish import destination, remove, surviving
@@ -68,6 +70,7 @@ def _must_block(path: Path) -> bool:
 
 @dataclasses.dataclass(eq=False)
 class _FollowUp:
+    owner: str  # the ID of the plugin that added it
     path: Path | str
     done: bool = False
     error: BaseException | None = None
@@ -78,23 +81,26 @@ class _FollowUp:
 
 
 class _FollowUps:
-    """What comes after background saves, in order. Nothing is removed after a failed save."""
+    """The work that follows background saves, in order. All plugins share it, as they may use
+    the same paths. A plugin whose last save has failed removes nothing."""
 
     def __init__(self) -> None:
         self._steps: list[_FollowUp] = []
-        self._failed = False
+        self._failed_owners: set[str] = set()
 
-    def add(self, path: Path | str, work: Callable[[], object], is_save: bool) -> None:
-        step, before = _FollowUp(path), self._steps[:]
+    def add(self, owner: str, path: Path | str, work: Callable[[], object], is_save: bool) -> None:
+        step, before = _FollowUp(owner, path), self._steps[:]
 
         def run() -> None:
             try:
                 for earlier in before:
                     earlier.wait()
-                if is_save or not self._failed:
-                    self._failed = self._failed or is_save
+                if is_save:
+                    self._failed_owners.add(owner)
                     work()
-                    self._failed = False
+                    self._failed_owners.discard(owner)
+                elif owner not in self._failed_owners:
+                    work()
             except BaseException as error:
                 step.error = error
             step.done = True
@@ -106,13 +112,24 @@ class _FollowUps:
             run()
         self._steps.append(step)
 
-    def wait(self, only: Path | str | None = None) -> None:
-        """Waits for all steps, or for those on one path. Each failure is raised once."""
-        while steps := self._steps[:]:
+    def wait(
+        self, owner: str | None = None, path: Path | str | None = None, only_path: bool = False
+    ) -> None:
+        """Waits for all steps, or with `only_path` for those on `path`. Each failure is raised
+        once: to its owner, to a call for its path, or to a call that names no owner."""
+
+        def concerns_caller(step: _FollowUp) -> bool:
+            return (
+                not step.done or not step.error or owner in (None, step.owner) or step.path == path
+            )
+
+        while steps := list(filter(concerns_caller, self._steps[:])):
             oldest = steps[0]
-            if only and not oldest.done and all(step.path != only for step in steps):
+            if only_path and not oldest.done and all(step.path != path for step in steps):
                 return
             oldest.wait()
+            if not concerns_caller(oldest):
+                continue
             try:
                 self._steps.remove(oldest)
             except ValueError:
@@ -163,6 +180,7 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         super().__init__()
         self._options = SaveOptions(True, compress, verify, shard_size, parity, io=io)
         self._background = background
+        self._id = uuid.uuid4().hex
         for package in _PACKAGES:
             if package in sys.modules:
                 importlib.import_module(f"{package}.plugins").CheckpointIO.register(CheckpointIO)
@@ -176,14 +194,15 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         target = _place(path)
         _register_classes()
         if isinstance(target, str):
-            _follow_ups.wait(only=target if self._background else None)
+            _follow_ups.wait(self._id, target, only_path=self._background)
             if self._background:
-                _follow_ups.add(target, _api.save_async(checkpoint, target, **options).wait, True)
+                pending = _api.save_async(checkpoint, target, **options)
+                _follow_ups.add(self._id, target, pending.wait, is_save=True)
             else:
                 _api.save(checkpoint, target, **options)
             return
         blocking = not self._background or _must_block(target)
-        _follow_ups.wait(only=None if blocking else target)
+        _follow_ups.wait(self._id, target, only_path=not blocking)
         with contextlib.ExitStack() as stack:
             # Lightning takes any name that exists for a checkpoint, so a new one appears whole.
             folder, options = stack.enter_context(destination(target, options))
@@ -197,7 +216,7 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
             with held:
                 pending.wait()
 
-        _follow_ups.add(target, finish, is_save=True)
+        _follow_ups.add(self._id, target, finish, is_save=True)
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
@@ -215,7 +234,9 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
     def _read(self, path: PathLike, map_location: Any, weights_only: bool) -> Any:
         source = _place(path)
         _register_classes()
-        _follow_ups.wait()
+        if importlib.util.find_spec("omegaconf"):  # a load rebuilds only classes that are imported
+            importlib.import_module("omegaconf")
+        _follow_ups.wait(self._id, source)
         if isinstance(source, Path):
             source = surviving(source)
             if not source.exists():
@@ -236,19 +257,31 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
 
     def _remove(self, target: Path | str) -> None:
         if self._background and Path(target).name != _HANDOVER_NAME:
-            _follow_ups.add(target, lambda: _remove(target), is_save=False)
+            _follow_ups.add(self._id, target, lambda: _remove(target), is_save=False)
         else:
             _remove(target)
 
     def teardown(self) -> None:
         """Waits for background saves, and raises their failure."""
-        _follow_ups.wait()
+        _follow_ups.wait(self._id)
 
 
 def _saved_device_or_cpu(storage: Any, device: str) -> Any:
     """Lightning's own default, as a `map_location`."""
     backend = getattr(torch, device.partition(":")[0], None)
     return None if backend is not None and backend.is_available() else storage
+
+
+def _check_hyperparameter_types(checkpoint: dict[str, Any], path: PathLike) -> None:
+    """Lightning calls these classes, so a checkpoint must not be able to name any that it likes."""
+    containers = dict, argparse.Namespace, getattr(sys.modules.get("omegaconf"), "Container", dict)
+    for key in ("hparams_type", "datamodule_hparams_type"):
+        cls = checkpoint.get(key)
+        if callable(cls) and not (isinstance(cls, type) and issubclass(cls, containers)):
+            raise UsageError(
+                f"the {key} of {path} is {cls!r}, which is neither a dictionary's class nor one of "
+                "an installed omegaconf, and is not called"
+            )
 
 
 def load_from_checkpoint(cls: Any, path: PathLike, map_location: Any = None, **kwargs: Any) -> Any:
@@ -259,6 +292,7 @@ def load_from_checkpoint(cls: Any, path: PathLike, map_location: Any = None, **k
     checkpoint = CheckpointIO()._read(
         path, map_location or _saved_device_or_cpu, kwargs.pop("weights_only", None) is not False
     )
+    _check_hyperparameter_types(checkpoint, path)
     checkpoint.pop("optimizer_states", None)
     stream = io.BytesIO()
     torch.save(checkpoint, stream)

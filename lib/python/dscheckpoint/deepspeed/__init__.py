@@ -17,7 +17,7 @@ from .. import _api
 from .._checked_torch import check_file
 from .._errors import Error, IncompleteError, StorageError, UsageError
 from .._group import Group
-from .._moments import match_parameter_layouts
+from .._moments import layouts_of, match_parameter_layouts
 from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from .._paths import locate
 from .._publish import publish_file
@@ -243,10 +243,10 @@ class _Checkpointing(DeepSpeedEngine):  # type: ignore[misc]
         arguments["load_dir"] = _spelled_as_given(arguments["load_dir"])
         root, tag = Path(arguments["load_dir"]), arguments["tag"]
         everything = not arguments["load_module_only"] or self.zero_optimization_stage() == 3
-        is_universal = self.load_universal_checkpoint()
+        is_universal, layouts = self.load_universal_checkpoint(), layouts_of(self.optimizer)
         with self.checkpoint_engine.loading(root, tag, everything, is_universal):
             loaded = super().load_checkpoint(**arguments)
-        match_parameter_layouts(self.optimizer)
+        match_parameter_layouts(self.optimizer, layouts)
         return loaded
 
     def save_16bit_model(self, *positional: Any, **named: Any) -> Any:
