@@ -351,3 +351,59 @@ def test_a_writer_keeps_its_place_when_the_working_directory_changes(monkeypatch
     monkeypatch.chdir("elsewhere")
     dcp.async_save({"w": torch.ones(2)}, storage_writer=writer, planner=SavePlanner()).result()
     assert dscheckpoint.verify("../ckpt").ok
+
+
+def stepped_optimizer():
+    model = nn.Linear(3, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.randn(3)).sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+@pytest.mark.parametrize("partial", [False, True])
+@pytest.mark.parametrize("planner", [LoadPlanner, dcp.DefaultLoadPlanner])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda optimizer: {"optimizer": optimizer},
+        lambda optimizer: {"all": [{"optimizer": optimizer.state_dict()}]},
+        lambda optimizer: optimizer.state_dict(),
+    ],
+    ids=["stateful", "nested", "bare"],
+)
+def test_moments_that_a_new_optimizer_has_no_place_for_are_named(form, planner, partial):
+    save(form(stepped_optimizer()[1]))
+    fresh = torch.optim.Adam(nn.Linear(3, 2).parameters(), lr=0.5)
+    with pytest.raises(dcp.CheckpointException, match=r"state\.0\.exp_avg") as raised:
+        load(form(fresh), planner=lambda: planner(allow_partial_load=partial))
+    assert type(causes(raised)[0]) is dscheckpoint.UsageError
+    assert fresh.param_groups[0]["lr"] == 0.5
+
+
+def test_get_state_dict_gives_a_new_optimizer_its_moments_as_the_error_advises():
+    model, optimizer = stepped_optimizer()
+    save({"optimizer": get_state_dict(model, optimizer)[1]})
+    fresh = torch.optim.Adam((other := nn.Linear(3, 2)).parameters())
+    state = load({"optimizer": get_state_dict(other, fresh)[1]})["optimizer"]
+    set_state_dict(other, fresh, model_state_dict={}, optim_state_dict=state)
+    assert_same(fresh.state[other.weight]["exp_avg"], optimizer.state[model.weight]["exp_avg"])
+
+
+def test_whole_keys_may_be_left_out_and_a_part_of_one_only_on_request():
+    save({"model": {"a": torch.ones(2), "b": 2}, "model_ema": {"a": torch.ones(2)}, "step": 3})
+    assert load({"model": {"a": torch.zeros(2), "b": 0}})["model"]["b"] == 2
+    with pytest.raises(dcp.CheckpointException, match="holds 'model.b', for which"):
+        load({"model": {"a": torch.zeros(2)}})
+    part = load({"model": {"b": 0}}, planner=lambda: LoadPlanner(allow_partial_load=True))
+    assert part == {"model": {"b": 2}}
+
+
+def load_a_stage_each():
+    own = f"layer{dist.get_rank()}"
+    save({"model": {own: torch.ones(2)}})
+    assert_same(load({"model": {own: torch.zeros(2)}}), {"model": {own: torch.ones(2)}})
+
+
+def test_ranks_may_share_the_values_of_one_key_between_them():
+    succeed(load_a_stage_each, 2)

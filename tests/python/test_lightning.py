@@ -1,15 +1,18 @@
 """The CheckpointIO plugin, in real Trainer and Fabric runs."""
 
 import argparse
+import contextlib
 import os
 import resource
 import runpy
 import signal
+import threading
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+import torch.utils.serialization
 
 import dscheckpoint
 
@@ -268,3 +271,120 @@ def test_a_signal_handler_may_save_under_the_name_that_is_being_saved(adapter, b
 
     assert exit_code(started(interrupted)) == 0
     assert names_in(".") == ["last.ckpt"] and dscheckpoint.verify("last.ckpt").ok
+
+
+class Configured:
+    """A mixin, as Lightning is imported late."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.save_hyperparameters(config)
+        self.layer = torch.nn.Linear(32, self.hparams.model.width)
+
+    def training_step(self, batch):
+        return self.layer(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+def test_a_dictconfig_of_hyperparameters_resumes_and_rebuilds_the_model(lightning, adapter):
+    from omegaconf import DictConfig
+
+    config = DictConfig({"width": 4, "model": {"width": "${width}", "names": ["a", "b"]}})
+    cls = type("Module", (Configured, lightning.LightningModule), {})
+    example = argparse.Namespace(Regressor=lambda width: cls(config))
+    options = {"save_last": True, "enable_version_counter": False}
+    fit(lightning, example, 1, [adapter.CheckpointIO()], **options)
+    _, resumed = fit(lightning, example, 2, [adapter.CheckpointIO()], "last", **options)
+    rebuilt = adapter.load_from_checkpoint(cls, "run/last.ckpt")
+    assert type(rebuilt.hparams) is DictConfig and rebuilt.hparams == config
+    _, unbroken = fit(lightning, example, 2, [])
+    assert_same(resumed.state_dict(), unbroken.state_dict())
+    assert_same(rebuilt.state_dict(), unbroken.state_dict())
+
+
+def test_a_checkpoint_cannot_choose_a_class_for_lightning_to_call(adapter, example):
+    state = {"hyper_parameters": {}, "hparams_type": torch.nn.Linear}
+    adapter.CheckpointIO().save_checkpoint(state, "a.ckpt")
+    with pytest.raises(dscheckpoint.UsageError, match="hparams_type.*Linear"):
+        adapter.load_from_checkpoint(example.Regressor, "a.ckpt")
+
+
+@pytest.mark.parametrize("cover", ["crc", "seal"])
+def test_a_torch_file_with_a_flipped_bit_is_refused(adapter, example, cover):
+    weights, plugin = noise(5000), adapter.CheckpointIO()
+    Path("run").mkdir()
+    with torch.utils.serialization.config.patch({"save.compute_crc32": cover == "crc"}):
+        torch.save({"w": torch.from_numpy(weights)}, path := Path("run/old.ckpt"))
+    if cover == "seal":
+        dscheckpoint.seal("run")
+    assert_same(plugin.load_checkpoint(path), {"w": torch.from_numpy(weights)})
+    content = bytearray(path.read_bytes())
+    content[content.index(weights.tobytes())] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(dscheckpoint.DamagedError):
+        plugin.load_checkpoint(path)
+    with pytest.raises(dscheckpoint.DamagedError):
+        adapter.load_from_checkpoint(example.Regressor, path)
+
+
+def test_a_torch_file_of_any_class_loads_if_weights_only_is_off(adapter):
+    torch.save({"layer": torch.nn.Linear(2, 3)}, "old.ckpt")
+    assert (
+        adapter.CheckpointIO().load_checkpoint("old.ckpt", weights_only=False)["layer"].bias.numel()
+        == 3
+    )
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_under_lightnings_async_wrapper_the_old_checkpoint_outlasts_the_next_save(
+    lightning, adapter, fails
+):
+    plugin = adapter.CheckpointIO(io=CRAWL)
+    plugin.save_checkpoint({"step": 1}, "old.ckpt")
+    wrapper = lightning.pytorch.plugins.AsyncCheckpointIO(plugin)
+    release = threading.Event()
+    wrapper._ensure_setup()
+    wrapper._executor.submit(release.wait, 60)
+    wrapper.save_checkpoint({"step": object() if fails else 2}, "new.ckpt")
+    wrapper.remove_checkpoint("old.ckpt")
+    before = names_in(".")
+    release.set()
+    with pytest.raises(dscheckpoint.UsageError) if fails else contextlib.nullcontext():
+        wrapper.teardown()
+    assert (before, names_in(".")) == (["old.ckpt"], ["old.ckpt" if fails else "new.ckpt"])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("FSDPStrategy", {"state_dict_type": "full"}),
+        ("ModelParallelStrategy", {"save_distributed_checkpoint": False}),
+    ],
+)
+def test_a_strategy_that_could_not_resume_is_refused_at_its_first_save(
+    lightning, adapter, name, settings
+):
+    strategy = getattr(lightning.pytorch.strategies, name)(**settings)
+    strategy.checkpoint_io = adapter.CheckpointIO()
+    with pytest.raises(dscheckpoint.UsageError, match=name):
+        strategy.save_checkpoint({"step": 1}, "a.ckpt")
+    assert names_in(".") == []
+
+
+def test_a_failed_background_save_is_raised_by_its_own_plugin_and_not_by_another(adapter):
+    def run():
+        first, second = (adapter.CheckpointIO(background=True) for _ in range(2))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+        second.save_checkpoint({"step": 1}, "old.ckpt")
+        first.save_checkpoint({"w": noise(4 * MIB)}, "failed.ckpt")
+        second.remove_checkpoint("old.ckpt")
+        second.teardown()
+        second.save_checkpoint({"step": 2}, "new.ckpt")
+        second.teardown()
+        with pytest.raises(dscheckpoint.StorageError):
+            first.teardown()
+
+    assert exit_code(started(run)) == 0
+    assert names_in(".") == ["new.ckpt"]
