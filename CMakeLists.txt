@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
 set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "The oldest macOS to run on")
-project(dscheckpoint VERSION 0.1.0 LANGUAGES C CXX)
+project(dscheckpoint VERSION 0.2.0 LANGUAGES C CXX)
 
 option(DSCHECKPOINT_TESTS "Build the tests, the examples and the benchmark programs" OFF)
 option(DSCHECKPOINT_PYTHON "Build the Python extension module" OFF)

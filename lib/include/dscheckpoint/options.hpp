@@ -87,7 +87,7 @@ struct Statistics {
   std::vector<std::string> warnings;  // harmless failures, such as an old file left behind
 };
 
-// The library's version, such as "0.1.0".
+// The library's version, such as "0.2.0".
 std::string_view version();
 
 // Reads "4096", "4K", "1.5GiB" (powers of 1024) or "5GB" (powers of 1000).
