@@ -10,7 +10,7 @@ source tests/scripts/setup.sh
 
 install_packages fio libaio-dev
 use_python
-python -m pip install --quiet -r tests/bench/requirements.txt
+pip_install -r tests/bench/requirements.txt
 configure_release
 build release dscheckpoint_cli _native
 export AWS_EC2_METADATA_DISABLED=true # some peers import cloud SDKs, though all files are local

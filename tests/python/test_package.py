@@ -1,5 +1,6 @@
 """Builds the wheel as a user would, and uses it away from the checkout."""
 
+import importlib.metadata
 import os
 import re
 import shlex
@@ -12,6 +13,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from cli.files import shards_of, tree
 from cli.test_models import download
@@ -23,6 +26,10 @@ from .support import ROOT
 pytestmark = pytest.mark.xdist_group("wheel")
 
 PIP = [sys.executable, "-m", "pip"]
+CONSTRAINTS = ROOT / "tests/constraints.txt"
+PINS = dict.fromkeys(["PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"], str(CONSTRAINTS))
+if sys.version_info < (3, 11):  # several pinned releases need that
+    PINS = {}
 CHECK_WHEEL = ROOT / "tests" / "scripts" / "check_wheel.py"
 TEST_PACKAGES = sysconfig.get_path("platlib")  # NumPy and torch, but no dscheckpoint
 
@@ -106,9 +113,24 @@ def compiler_cache(folder):
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     url = commit_working_tree(folder / "repository.git")
-    run(*PIP, "wheel", "--no-deps", "--wheel-dir", folder, url, **compiler_cache(folder))
+    run(*PIP, "wheel", "--no-deps", "--wheel-dir", folder, url, **compiler_cache(folder), **PINS)
     (wheel,) = folder.glob("*.whl")
     return wheel
+
+
+def test_every_package_of_the_test_environment_is_pinned():
+    def parsed(path):
+        return [Requirement(line) for line in path.read_text().splitlines() if line[:1].isalpha()]
+
+    pinned = {canonicalize_name(pin.name) for pin in parsed(CONSTRAINTS)}
+    wanted, reached = parsed(ROOT / "tests/requirements.txt"), set()
+    while wanted:
+        name = canonicalize_name(wanted.pop().name)
+        if name not in reached:
+            reached.add(name)
+            needs = map(Requirement, importlib.metadata.requires(name) or [])
+            wanted += [need for need in needs if not need.marker]  # the same on every system
+    assert len(reached) > 100 and reached - pinned == set()
 
 
 def new_environment():
@@ -163,7 +185,7 @@ def test_the_wheel_installs_without_a_compiler_and_works_without_torch(wheel):
         names = archive.namelist()
     assert {"dscheckpoint/py.typed", "dscheckpoint/_native.pyi"} <= set(names)
     assert all(name.startswith("dscheckpoint") for name in names)
-    install_and_use(*new_environment(), wheel, PATH=str(Path("no-programs").absolute()))
+    install_and_use(*new_environment(), wheel, PATH=str(Path("no-programs").absolute()), **PINS)
 
 
 @pytest.mark.parametrize("layout", ["--user", "--target=installed", "--prefix=installed"])

@@ -40,15 +40,28 @@ link_headers() {
 # build NAME [TARGET]...
 build() { ninja -j "$jobs" -C "$builds/$1" "${@:2}"; }
 
+# Installs into the environment, at the pinned releases. The variables also reach the temporary
+# environments in which pip builds a source package. Several pinned releases need Python 3.11.
+pip_install() {
+  local pins=$PWD/tests/constraints.txt
+  if "$venv/bin/python" -c 'import sys; sys.exit(sys.version_info >= (3, 11))'; then
+    echo "This Python is older than 3.11, so the packages are not pinned" >&2
+    pins=/dev/null
+  fi
+  PIP_CONSTRAINT=$pins PIP_BUILD_CONSTRAINT=$pins "$venv/bin/python" -m pip install --quiet "$@"
+}
+
 # Every checkout shares one environment, so only one process at a time may fill it.
 fill_venv() (
   mkdir -p "$cache"
   exec 9>"$venv.lock"
   flock 9
   "$venv/bin/python" -m pip --version &>/dev/null || python3 -m venv --clear "$venv"
-  if ! cmp -s tests/requirements.txt "$venv/requirements.txt"; then
-    "$venv/bin/python" -m pip install --quiet -r tests/requirements.txt
-    cp tests/requirements.txt "$venv/requirements.txt"
+  local wanted
+  wanted=$(cat tests/requirements.txt tests/constraints.txt)
+  if [[ $wanted != "$(cat "$venv/installed.txt" 2>/dev/null)" ]]; then
+    pip_install -r tests/requirements.txt
+    echo "$wanted" >"$venv/installed.txt"
   fi
 )
 
@@ -68,7 +81,8 @@ use_servers() {
     echo "Skipped: this needs minio, weed and garage, or micromamba to install them" >&2
     return 1
   fi
-  micromamba create -q -y -p "$servers" -c conda-forge minio-server seaweedfs garage || exit
+  micromamba create -q -y -p "$servers" -c conda-forge \
+    minio-server=2025.01.20.14.49.07 seaweedfs=4.18 garage=2.2.0 || exit
 }
 
 # Runs the function stage_NAME for each NAME, and says how long it took.
