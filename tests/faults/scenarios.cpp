@@ -489,6 +489,7 @@ std::vector<Scenario> make_scenarios() {
       seal_scenario(),
       converting_to_a_file(),
       {"read", saved(new_generation), read_checkpoint},
+      covered_read_scenario(),
       {"verify", saved(new_generation), verify_checkpoint},
       {"check of a torch file", torch_source(), check_torch_file},
       exporting("export to a .npz", {}, "model.npz", examine_new_npz),

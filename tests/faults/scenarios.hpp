@@ -47,6 +47,7 @@ Scenario repair_scenario();        // it needs ISA-L
 Scenario sealed_repair_scenario(); // so does this
 Scenario lost_file_scenario();     // and this
 Scenario seal_scenario();
+Scenario covered_read_scenario();
 
 const std::vector<Scenario>& scenarios();
 const Scenario& scenario_named(std::string_view name);

@@ -41,11 +41,13 @@ TensorFiles read_headers(aio::Context& context, const SourceTree& tree) {
   for (const auto& [name, file] : tree.files) {
     const std::string file_name = to_utf8(file->path().filename());
     const bool is_named = name.ends_with(safetensors::extension) && !is_companion_name(file_name);
+    // A checkpoint's own file is passed over in a folder. ID-N.sealed can be named by itself.
+    const bool may_be_model = tree.files.size() == 1 || !format::parse_own_name(file_name);
     const Region bytes = whole_file(file);
     const auto add = [&, &path = name] { files.emplace(path, read_tensor_file(bytes)); };
     if (is_named || shards.contains(name)) {
       parsing(file->path(), download_advice, add);
-    } else if (!format::parse_own_name(file_name) && has_safetensors_start(file)) {
+    } else if (may_be_model && has_safetensors_start(file)) {
       try {
         add();
       } catch (const Error& error) { // under another name it may be any file
