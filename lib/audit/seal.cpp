@@ -13,8 +13,11 @@
 #include "interop/gguf/gguf.hpp"
 #include "interop/import/source_tree.hpp"
 #include "store/sealed.hpp"
+#include "store/sealed_access.hpp"
+#include "store/sealed_keeping.hpp"
 
 #include <charconv>
+#include <set>
 
 namespace dscheckpoint {
 namespace auditing {
@@ -23,6 +26,9 @@ namespace {
 using checkpoint::FileToSeal;
 
 constexpr const char* share_key = "parity"; // in the metadata
+// A file's own shard takes 8 KiB, or 28 KiB with parity. A few of those cost little, and they let a
+// fault name its block and its tensors.
+constexpr std::size_t most_small_files_with_shards = 32;
 
 void refuse_blessing(std::vector<Fault> faults) {
   if (faults.empty()) return;
@@ -31,30 +37,6 @@ void refuse_blessing(std::vector<Fault> faults) {
     fault.advice = "Nothing was sealed. Repair it, or to take it as it is, seal it by force";
   }
   throw Error(std::move(faults));
-}
-
-// Where the tensors of a safetensors or GGUF file lie, so that a fault can name them.
-std::vector<FileToSeal::Tensor> tensors_in(aio::Context& context, const aio::Path& path) {
-  std::vector<FileToSeal::Tensor> tensors;
-  const interop::Region file = interop::open_region(context, path);
-  const std::optional<interop::ForeignKind> kind =
-      interop::recognise_foreign(file, to_utf8(path.filename()));
-  try {
-    if (kind == interop::ForeignKind::safetensors) {
-      const interop::TensorFile found = interop::read_tensor_file(file);
-      for (const safetensors::Entry& entry : found.header.tensors) {
-        tensors.push_back(
-            {{entry.name, entry.dtype, entry.shape}, found.data_offset + entry.offset});
-      }
-    } else if (kind == interop::ForeignKind::gguf) {
-      for (const auto& tensor : interop::gguf::read_header(file, [&] { context.poll(); }).tensors) {
-        tensors.push_back({{tensor.name, tensor.dtype, tensor.shape}, tensor.offset});
-      }
-    }
-  } catch (const Error& error) { // its own check has decided whether that matters
-    if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::usage) throw;
-  }
-  return tensors;
 }
 
 class Sealing {
@@ -72,17 +54,24 @@ public:
   }
 
   SealResult run() {
-    if (old_ && !force_ && parity_ == old_parity()) {
+    const store::SealContents contents = store::list_seal_contents(context_, path_);
+    const std::map<std::string, aio::FileStatus>& files = contents.files;
+    warn_of_uncovered(contents);
+    std::vector<std::string> paths;
+    paths.reserve(files.size());
+    for (const auto& file : files) paths.push_back(file.first);
+    const store::SealAccess access(context_, path_, paths);
+    if (old_ && !force_ && parity_ == old_parity() && old_lists(files) &&
+        access.fits(old_->stored())) {
       refuse_blessing(old_->verify(path_).faults);
-      store::open(context_, directory_)
-          ->publish(old_->manifest()); // a killed seal may not have synced
       return summary(old_->manifest(), false);
     }
-    const std::map<std::string, aio::FileStatus> files =
-        store::list_seal_contents(context_, path_).files;
-    if (files.empty()) refuse("{} holds no file to seal", to_utf8(path_));
+    if (files.empty() && contents.inner.empty()) {
+      if (old_ && !force_) refuse_blessing(old_->verify(path_).faults);
+      refuse("{} holds no file to seal", to_utf8(path_));
+    }
     if (!force_ && !old_) check_own_formats();
-    const std::vector<FileToSeal> described = describe(files);
+    const std::vector<FileToSeal> described = describe(files, access);
 
     const store::Call call;
     const std::unique_ptr<store::Store> place = store::open(context_, directory_);
@@ -92,11 +81,20 @@ public:
     const checkpoint::Destination destination{directory_, *place, *transaction, call};
     checkpoint::Written written = checkpoint::write_seal(context_, destination, described, parity_);
     written.manifest.metadata[share_key] = text("{}", parity_);
+    written.manifest.metadata[store::seal_access_key] = "as the files";
     // Only now, so that no change can slip in between the two.
     if (old_ && !force_) refuse_blessing(old_->verify(path_).faults);
     check_unchanged(files);
     checkpoint::stage(context_, destination, written, {.parity = parity_});
+    access.apply({directory_, written.manifest});
+    access.apply_to_folder(directory_);
     transaction->commit(force_ || old_);
+    if (const std::optional<aio::Path>& folder = access.private_folder()) {
+      context_.warn(text("the seal names files in {}, so only those who may list that folder can "
+                         "use the seal and load its files. Seal that folder by itself first, to "
+                         "keep this seal open to others",
+                         to_utf8(*folder)));
+    }
     return summary(written.manifest, true);
   }
 
@@ -109,8 +107,52 @@ private:
                                  std::ranges::none_of(saves, &store::SaveTrace::committed);
     const bool is_unreadable = !faults.empty() && faults.front().kind == ErrorKind::io;
     if (is_unreadable || (!force_ && !never_committed)) refuse_blessing(std::move(faults));
-    // A file that a repair has mended waits in the old seal, and would go with it.
-    if (old_) store::open(context_, directory_)->publish(old_->manifest());
+    if (!old_) return;
+    // A file that an interrupted repair has mended waits in the old seal, and would go with it.
+    // This also syncs a seal whose writer was killed.
+    std::vector<KeptFile> kept;
+    store::publish_keeping(context_, directory_, old_->manifest(), kept);
+    for (const KeptFile& file : kept) {
+      context_.warn(text("finished the repair of {}, whose former content is kept as {}",
+                         quote(file.file), to_utf8(file.path)));
+    }
+  }
+
+  [[nodiscard]] bool old_lists(const std::map<std::string, aio::FileStatus>& files) const {
+    const std::vector<FileInfo>& listed = old_.value().manifest().files;
+    return listed.size() == files.size() && std::ranges::all_of(listed, [&](const FileInfo& file) {
+             return !is_folder_ || files.contains(file.path);
+           });
+  }
+
+  void warn_of_uncovered(const store::SealContents& contents) {
+    for (const aio::Path& path : contents.unsupported) {
+      context_.warn(
+          text("a seal does not cover {}, which is neither a folder, a file nor a link to a file",
+               to_utf8(path)));
+    }
+    for (const aio::Path& folder : contents.inner) {
+      faults_of([&] { // the checkpoint's own verification reports what is wrong with it
+        if (!store::find_seal(context_, folder)) warn_of_files_beside(folder);
+      });
+    }
+  }
+
+  void warn_of_files_beside(const aio::Path& checkpoint) {
+    std::set<std::string> own{std::string(format::manifest_name)};
+    for (const SealedPart& file :
+         format::sealed_files(store::open_stored(context_, checkpoint).manifest)) {
+      own.insert(file.path.substr(0, file.path.find('/')));
+    }
+    for (const std::string& name : aio::list_directory(context_, checkpoint)) {
+      if (own.contains(name) || format::parse_own_name(name) || format::is_bookkeeping_name(name) ||
+          store::find_seal(context_, checkpoint / from_utf8(name))) {
+        continue;
+      }
+      context_.warn(text("no checksum covers {}, because a seal leaves out the folder of a "
+                         "checkpoint. Seal it by itself",
+                         to_utf8(checkpoint / from_utf8(name))));
+    }
   }
 
   [[nodiscard]] double old_parity() const {
@@ -140,7 +182,14 @@ private:
     refuse_blessing(std::move(faults));
   }
 
-  std::vector<FileToSeal> describe(const std::map<std::string, aio::FileStatus>& files) {
+  std::vector<FileToSeal> describe(const std::map<std::string, aio::FileStatus>& files,
+                                   const store::SealAccess& access) {
+    // A checksum in the manifest would give away the content of a short private file.
+    const auto may_be_small = [&](const std::string& name, std::uint64_t size_bytes) {
+      return size_bytes <= format::most_small_file_bytes && access.of_file(name).is_open;
+    };
+    const std::size_t small_count = std::ranges::count_if(
+        files, [&](const auto& file) { return may_be_small(file.first, file.second.size_bytes); });
     std::vector<FileToSeal> described;
     std::map<std::string, std::size_t> uses;
     std::size_t tensor_count = 0;
@@ -149,6 +198,11 @@ private:
       FileToSeal& file = described.emplace_back(
           FileToSeal{is_folder_ ? name : to_utf8(path_.filename()), status.size_bytes});
       format::check_stored_path(file.path);
+      file.is_private = !access.of_file(name).is_open;
+      file.group = access.of_file(name).group;
+      file.is_small =
+          small_count > most_small_files_with_shards && may_be_small(name, file.size_bytes);
+      if (file.is_small || file.is_private) continue;
       file.tensors = tensors_in(context_, is_folder_ ? aio::path_below(path_, name) : path_);
       // Their names only serve messages, and must not swamp the manifest.
       if ((tensor_count += file.tensors.size()) > limits::max_tensors / 4) file.tensors.clear();
@@ -192,6 +246,30 @@ private:
 };
 
 } // namespace
+
+std::vector<FileToSeal::Tensor> tensors_in(aio::Context& context, const aio::Path& path) {
+  std::vector<FileToSeal::Tensor> tensors;
+  const interop::Region file = interop::open_region(context, path);
+  const std::optional<interop::ForeignKind> kind =
+      interop::recognise_foreign(file, to_utf8(path.filename()));
+  try {
+    if (kind == interop::ForeignKind::safetensors) {
+      const interop::TensorFile found = interop::read_tensor_file(file);
+      for (const safetensors::Entry& entry : found.header.tensors) {
+        tensors.push_back(
+            {{entry.name, entry.dtype, entry.shape}, found.data_offset + entry.offset});
+      }
+    } else if (kind == interop::ForeignKind::gguf) {
+      for (const auto& tensor : interop::gguf::read_header(file, [&] { context.poll(); }).tensors) {
+        tensors.push_back({{tensor.name, tensor.dtype, tensor.shape}, tensor.offset});
+      }
+    }
+  } catch (const Error& error) { // its own check has decided whether that matters
+    if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::usage) throw;
+  }
+  return tensors;
+}
+
 } // namespace auditing
 
 SealResult seal(const std::filesystem::path& path, const SealOptions& options) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/repair/manifest_backup.hpp"
+#include "checkpoint/write/seal_writer.hpp"
 #include "dscheckpoint/audit.hpp"
 #include "store/sealed_scope.hpp"
 
@@ -11,11 +12,17 @@ namespace dscheckpoint::auditing {
 // `path`.
 std::optional<aio::Path> find_covering_seal(aio::Context& context, const aio::Path& path);
 
+// Where the tensors of a safetensors or GGUF file lie, so that a fault can name them. Empty for
+// any other file.
+std::vector<checkpoint::FileToSeal::Tensor> tensors_in(aio::Context& context,
+                                                       const aio::Path& path);
+
 class Seal {
 public:
   Seal(aio::Context& context, aio::Path sealed); // throws if it has no manifest to go by
 
   [[nodiscard]] const Manifest& manifest() const { return found_.stored.manifest; }
+  [[nodiscard]] const store::Stored& stored() const { return found_.stored; }
   [[nodiscard]] bool is_of_folder() const;
   // `path` is the sealed folder or file, or something inside it. These start with `path`.
   [[nodiscard]] std::vector<aio::Path> files_at(const aio::Path& path) const;

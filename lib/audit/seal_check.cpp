@@ -14,6 +14,26 @@ aio::Path whole_path(const aio::Path& path) {
   return aio::tidy_path(aio::absolute_path(path).lexically_normal());
 }
 
+// The manifest does not list the tensors of a private or a small file, so its header names them.
+void name_unlisted_tensors(aio::Context& context, std::vector<Fault>& faults) {
+  std::string path;
+  std::vector<checkpoint::FileToSeal::Tensor> tensors;
+  for (Fault& fault : faults) {
+    if (fault.files.empty() || !fault.tensors.empty() || !fault.offset || fault.bytes_done)
+      continue;
+    if (std::exchange(path, fault.path) != fault.path) {
+      tensors.clear();
+      faults_of([&] { tensors = tensors_in(context, from_utf8(path)); });
+    }
+    for (const auto& [info, offset] : tensors) {
+      if (offset < *fault.offset + fault.bytes_expected.value_or(0) &&
+          offset + byte_size(info.dtype, info.shape) > *fault.offset) {
+        fault.tensors.push_back(info.name);
+      }
+    }
+  }
+}
+
 } // namespace
 
 std::optional<aio::Path> find_covering_seal(aio::Context& context, const aio::Path& path) {
@@ -77,30 +97,21 @@ std::vector<aio::Path> Seal::inner(const aio::Path& path) const {
 VerifyReport Seal::verify(const aio::Path& path) const {
   const std::string start = start_of(path);
   std::map<std::string, aio::FileStatus> others = store::list_seal_contents(context_, path).files;
-  std::vector<std::size_t> chosen;
-  for (std::size_t index = 0; index < manifest().shards.size(); ++index) {
-    const std::optional<SealedPart>& part = manifest().shards[index].sealed;
-    const std::optional<std::string> rest = part ? below(start, part->path) : std::nullopt;
-    if (!rest) continue;
-    others.erase(*rest);
-    chosen.push_back(index);
+  for (const FileInfo& file : manifest().files) {
+    if (const auto rest = below(start, file.path)) others.erase(*rest);
   }
   checkpoint::warn_of_unpublished(context_, found_.stored);
-  VerifyReport report = checkpoint::diagnose(
-      context_, found_,
+  const auto is_wanted = [&](const std::string& file) { return below(start, file).has_value(); };
+  const checkpoint::Verification found =
       start.empty() ? checkpoint::verify_stored(context_, found_.stored)
-                    : checkpoint::verify_shards(context_, found_.stored, chosen));
+                    : checkpoint::verify_sealed_files(context_, found_.stored, is_wanted);
+  VerifyReport report = checkpoint::diagnose(context_, found_, found);
   report.tensor_count = std::ranges::count_if(manifest().tensors, [&](const TensorInfo& tensor) {
     if (tensor.pieces.empty() || tensor.pieces.front().data.empty()) return start.empty();
-    return std::ranges::binary_search(chosen, tensor.pieces.front().data.front().shard);
+    return std::ranges::binary_search(found.shards, tensor.pieces.front().data.front().shard);
   });
   report.shard_count = files_at(path).size();
-  for (Fault& fault : report.faults) {
-    if (fault.kind != ErrorKind::damaged) continue;
-    fault.advice =
-        text("Run `dscheckpoint repair` on {}{}. If the change is meant, seal it again by force",
-             to_utf8(sealed_), report.repairable ? "" : ", with a copy");
-  }
+  name_unlisted_tensors(context_, report.faults);
   if (others.empty()) return report;
   Fault fault{.kind = ErrorKind::flagged,
               .cause = text("the seal does not cover {}", counted(others.size(), "new file")),

@@ -42,14 +42,12 @@ std::set<std::string> seal_subjects(aio::Context& context, const Path& folder,
 
 // Empty if there is no such folder, as when a run has just deleted a step.
 std::vector<std::string> names_if_present(aio::Context& context, const Path& folder) {
-  const auto is_folder = [&] {
-    const auto status = aio::status_if_present(context, folder);
-    return status && status->type == aio::FileType::directory;
-  };
   try {
     return aio::list_directory(context, folder);
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::interrupted || is_folder()) throw;
+    if (error.kind() == ErrorKind::interrupted) throw;
+    const auto status = aio::status_if_present(context, folder);
+    if (status && status->type == aio::FileType::directory) throw;
     return {};
   }
 }
@@ -133,9 +131,10 @@ const SealScope::Folder& SealScope::look_at(const std::string& folder) {
                         : aio::path_below(root_.value(), folder.substr(0, folder.size() - 1));
   Folder found;
   try {
-    const std::vector<std::string> names = names_if_present(context_, path);
+    std::vector<std::string> names = names_if_present(context_, path);
+    if (folder.empty()) std::erase(names, format::seal_suffix); // that is this seal
     found.files_with_seals = seal_subjects(context_, path, names);
-    found.has_seal = !folder.empty() && found.files_with_seals.contains("");
+    found.has_seal = found.files_with_seals.contains("");
     found.has_checkpoint = holds_checkpoint(context_, path, names);
     if (found.has_checkpoint) {
       const Stored inner = open_stored(context_, path);
@@ -145,8 +144,12 @@ const SealScope::Folder& SealScope::look_at(const std::string& folder) {
       }
     }
   } catch (const Error& error) {
-    // The entry then counts, unless a checkpoint was found, whose own check shows the failure.
-    if (error.kind() == ErrorKind::interrupted) throw;
+    // The entries in a folder that this user may not list still count. What is wrong with a
+    // checkpoint shows when that checkpoint is checked.
+    const auto* refusal = dynamic_cast<const aio::OsError*>(&error);
+    const bool is_forbidden = refusal != nullptr && refusal->cause() == aio::Cause::permission;
+    const bool failed = error.kind() == ErrorKind::io || error.kind() == ErrorKind::interrupted;
+    if (failed && !is_forbidden) throw;
   }
   return folders_[folder] = std::move(found);
 }

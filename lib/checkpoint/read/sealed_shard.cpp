@@ -65,13 +65,13 @@ private:
 
 class SplittingWriter final : public store::ObjectWriter {
 public:
-  SplittingWriter(SealedPart part, store::ObjectWriter& frame, store::ObjectWriter& file)
+  SplittingWriter(SealedPart part, store::ObjectWriter& frame, store::ObjectWriter* file)
       : part_(std::move(part)), frame_(frame), file_(file) {}
 
   std::uint64_t append(std::span<const std::byte> bytes, const OnPlaced& on_placed) override {
     on_placed(end_);
     for_each_stretch(part_, end_, bytes, [&](bool in_file, std::uint64_t /*at*/, auto stretch) {
-      (in_file ? file_ : frame_).append(stretch);
+      if (store::ObjectWriter* out = in_file ? file_ : &frame_) out->append(stretch);
     });
     return std::exchange(end_, end_ + bytes.size());
   }
@@ -81,7 +81,7 @@ public:
 private:
   SealedPart part_;
   store::ObjectWriter& frame_;
-  store::ObjectWriter& file_;
+  store::ObjectWriter* file_;
   std::uint64_t end_ = 0;
 };
 
@@ -94,7 +94,7 @@ JoinedShard join_sealed_shard(aio::Context& context, const aio::Path& directory,
 }
 
 std::unique_ptr<store::ObjectWriter>
-split_sealed_shard(const SealedPart& part, store::ObjectWriter& frame, store::ObjectWriter& file) {
+split_sealed_shard(const SealedPart& part, store::ObjectWriter& frame, store::ObjectWriter* file) {
   return std::make_unique<SplittingWriter>(part, frame, file);
 }
 

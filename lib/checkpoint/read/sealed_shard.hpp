@@ -14,8 +14,9 @@ struct JoinedShard {
 JoinedShard join_sealed_shard(aio::Context& context, const aio::Path& directory,
                               const ShardInfo& shard);
 
-// Takes such an object, and sends the part to `file` and the rest to `frame`. It finishes `frame`.
+// Takes such an object, and sends the part to `file`, unless that is null, and the rest to `frame`.
+// It finishes `frame`.
 std::unique_ptr<store::ObjectWriter>
-split_sealed_shard(const SealedPart& part, store::ObjectWriter& frame, store::ObjectWriter& file);
+split_sealed_shard(const SealedPart& part, store::ObjectWriter& frame, store::ObjectWriter* file);
 
 } // namespace dscheckpoint::checkpoint

@@ -3,12 +3,14 @@
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/read/shard_reader.hpp"
+#include "checkpoint/read/small_files.hpp"
 #include "dscheckpoint/aio.hpp"
 #include "format/checksum.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "format/parity.hpp"
-#include "store/manifest.hpp"
+#include "format/sealed.hpp"
+#include "store/sealed_scope.hpp"
 
 #include <algorithm>
 #include <deque>
@@ -66,7 +68,39 @@ void check_backup(aio::Context& context, const store::Stored& stored) {
                                    encoded.empty() ? "missing or empty" : "damaged")));
 }
 
+// With `wanted` null, it also checks the shards that hold no sealed file.
+Verification verify_covered(aio::Context& context, const store::Stored& stored,
+                            const std::function<bool(const std::string&)>& wanted,
+                            const BlockWatch& watch) {
+  const Manifest& manifest = stored.manifest;
+  store::SealScope scope(context, stored);
+  const auto counts = [&](const std::string& path) {
+    return (!wanted || wanted(path)) && scope.covers(path);
+  };
+  std::vector<std::size_t> shards;
+  for (std::size_t index = 0; index < manifest.shards.size(); ++index) {
+    const std::optional<SealedPart>& part = manifest.shards[index].sealed;
+    if (part ? counts(part->path) : !wanted) shards.push_back(index);
+  }
+  Verification verification = verify_shards(context, stored, shards, watch);
+  for (std::size_t index = 0; index < manifest.files.size(); ++index) {
+    const FileInfo& file = manifest.files[index];
+    if (!format::is_small(file) || !counts(file.path)) continue;
+    checking_into(verification, Finding::Part::small_file, index, file.size_bytes,
+                  [&] { read_small_file(context, stored, file, {.from_storage = true}); });
+  }
+  return verification;
+}
+
 } // namespace
+
+std::string name_of(const Manifest& manifest, const Finding& finding) {
+  if (finding.part == Finding::Part::manifest_backup) return format::backup_name(manifest.id);
+  if (finding.part == Finding::Part::small_file) return manifest.files[finding.shard].path;
+  const ShardInfo& shard = manifest.shards[finding.shard];
+  if (finding.part == Finding::Part::parity) return format::parity_name(shard.name);
+  return shard.sealed ? shard.sealed->path : shard.name;
+}
 
 void check_parity_file(aio::Context& context, const store::Stored& stored, const ShardInfo& shard,
                        const std::string& name) {
@@ -133,9 +167,14 @@ Verification verify_shards(aio::Context& context, const store::Stored& stored,
   }
   Verification verification{{.tensor_count = manifest.tensors.size(),
                              .shard_count = shards.size(),
-                             .bytes_checked = stored.manifest_bytes}};
+                             .bytes_checked = stored.manifest_bytes},
+                            {},
+                            shards};
   VerifyReport& report = verification.report;
   for (ShardFault& found : read_shards(context, stored, plan)) {
+    if (format::is_in_place(manifest) && !manifest.shards[found.shard].sealed) {
+      found.fault.files.clear(); // a pack holds only copies of them
+    }
     report.faults.push_back(std::move(found.fault));
     verification.findings.push_back({Finding::Part::shard, found.shard, found.loses_bytes});
   }
@@ -156,14 +195,17 @@ Verification verify_shards(aio::Context& context, const store::Stored& stored,
 
 Verification verify_stored(aio::Context& context, const store::Stored& stored,
                            const BlockWatch& watch) {
-  std::vector<std::size_t> all(stored.manifest.shards.size());
-  std::iota(all.begin(), all.end(), 0);
-  Verification verification = verify_shards(context, stored, all, watch);
+  Verification verification = verify_covered(context, stored, nullptr, watch);
   if (stored.manifest.has_spare && stored.manifest_bytes > 0) { // a save checks its own backup
     checking_into(verification, Finding::Part::manifest_backup, 0, stored.manifest_bytes,
                   [&] { check_backup(context, stored); });
   }
   return verification;
+}
+
+Verification verify_sealed_files(aio::Context& context, const store::Stored& stored,
+                                 const std::function<bool(const std::string& path)>& wanted) {
+  return verify_covered(context, stored, wanted, {});
 }
 
 } // namespace dscheckpoint::checkpoint

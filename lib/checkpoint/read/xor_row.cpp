@@ -25,36 +25,43 @@ JoinedShard open_whole_shard(aio::Context& context, const store::Stored& stored,
 
 } // namespace
 
-WorkedOutShard::WorkedOutShard(aio::Context& context, const store::Stored& stored,
+WorkedOutShard::WorkedOutShard(aio::Context& context, const XorSource& others,
                                std::size_t xor_shard, std::size_t wanted)
-    : context_(context), stored_(stored), xor_shard_(xor_shard), wanted_(wanted),
-      path_(stored.directory / stored.manifest.shards[wanted].name),
-      status_{.size_bytes = stored.manifest.shards[wanted].size_bytes},
-      row_bytes_(format::xor_row_bytes(stored.manifest.shards[xor_shard])),
+    : context_(context), stored_(*others.stored), substitute_(others.substitute),
+      xor_shard_(xor_shard), wanted_(wanted),
+      path_(stored_.directory / stored_.manifest.shards[wanted].name),
+      status_{.size_bytes = stored_.manifest.shards[wanted].size_bytes},
+      row_bytes_(format::xor_row_bytes(stored_.manifest.shards[xor_shard])),
       header_(format::shard_header_bytes) {
-  const XorParity& parity = stored.manifest.shards[xor_shard].xor_parity.value();
+  const XorParity& parity = stored_.manifest.shards[xor_shard].xor_parity.value();
   for (const std::uint64_t distance : parity.covers) {
     members_.push_back({xor_shard - distance, total_bytes_});
     if (members_.back().shard == wanted) own_start_ = total_bytes_;
-    total_bytes_ += stored.manifest.shards[members_.back().shard].size_bytes;
+    total_bytes_ += stored_.manifest.shards[members_.back().shard].size_bytes;
   }
   format::encode_shard_header(parity.id, header_);
   table_.header_checksum = format::checksum(header_);
 }
 
+JoinedShard WorkedOutShard::open_shard(std::size_t shard) const {
+  const std::shared_ptr<store::Object> mended = substitute_ ? substitute_(shard) : nullptr;
+  if (mended) return {mended, mended->status().size_bytes};
+  return open_whole_shard(context_, stored_, shard);
+}
+
 std::uint64_t WorkedOutShard::present_bytes() const {
-  if (wanted_ != xor_shard_) return open_whole_shard(context_, stored_, xor_shard_).present_bytes;
+  if (wanted_ != xor_shard_) return open_shard(xor_shard_).present_bytes;
   std::uint64_t total = status_.size_bytes - row_bytes_;
   for (auto member = members_.begin(); member != members_.end() && total < status_.size_bytes;
        ++member) {
-    total += open_whole_shard(context_, stored_, member->shard).present_bytes;
+    total += open_shard(member->shard).present_bytes;
   }
   return total;
 }
 
 void WorkedOutShard::add_shard(std::size_t shard, std::uint64_t offset, std::span<std::byte> sum) {
   context_.poll();
-  const JoinedShard other = open_whole_shard(context_, stored_, shard);
+  const JoinedShard other = open_shard(shard);
   has_met_a_gap_ =
       has_met_a_gap_ || other.present_bytes < stored_.manifest.shards[shard].size_bytes;
   const std::uint64_t end = other.object ? round_down(other.object->status().size_bytes) : 0;

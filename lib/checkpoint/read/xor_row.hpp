@@ -1,16 +1,24 @@
 // Working out a shard from the others that share an XOR parity with it.
 #pragma once
 
+#include "checkpoint/read/sealed_shard.hpp"
 #include "format/shard.hpp"
 #include "store/manifest.hpp"
 
 namespace dscheckpoint::checkpoint {
 
+// The shards that another is worked out from.
+struct XorSource {
+  const store::Stored* stored;
+  // If set, it may give an object to read in the place of a damaged shard, or else null.
+  std::function<std::shared_ptr<store::Object>(std::size_t shard)> substitute;
+};
+
 // Reads as the shard `wanted`, which is the XOR shard itself or one that it covers. Nothing is
 // checked: where another of them is missing or damaged, the bytes are wrong. For one thread.
 class WorkedOutShard final : public store::Object {
 public:
-  WorkedOutShard(aio::Context& context, const store::Stored& stored, std::size_t xor_shard,
+  WorkedOutShard(aio::Context& context, const XorSource& others, std::size_t xor_shard,
                  std::size_t wanted);
 
   [[nodiscard]] const aio::Path& path() const override { return path_; }
@@ -27,6 +35,7 @@ private:
     std::uint64_t start; // among all of them, end to end
   };
 
+  [[nodiscard]] JoinedShard open_shard(std::size_t shard) const;
   void add_shard(std::size_t shard, std::uint64_t offset, std::span<std::byte> sum);
   void add_columns(std::uint64_t column, std::span<std::byte> sum);
   void read_row(std::uint64_t column, std::span<std::byte> out);
@@ -34,6 +43,7 @@ private:
 
   aio::Context& context_;
   const store::Stored& stored_;
+  decltype(XorSource::substitute) substitute_;
   std::size_t xor_shard_;
   std::size_t wanted_;
   aio::Path path_;

@@ -3,7 +3,6 @@
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/read/sealed_shard.hpp"
-#include "checkpoint/read/xor_row.hpp"
 #include "format/checksum.hpp"
 #include "format/names.hpp"
 #include "format/shard.hpp"
@@ -22,7 +21,10 @@ constexpr std::uint8_t no_holder = 255;
 
 void Patchwork::add_file(const aio::Path& path) {
   Copy& copy = copies_.emplace_back();
-  copy.file = store::open_object(context_, path, {.bulk = true, .from_storage = true});
+  copy.reopen = [&context = context_, path] {
+    return store::open_object(context, path, {.bulk = true, .from_storage = true});
+  };
+  copy.file = copy.reopen();
   if (copy.file && copy.file->status().regular) {
     copy.size_bytes = round_down(copy.file->status().size_bytes);
   }
@@ -32,16 +34,32 @@ void Patchwork::add_file(const aio::Path& path) {
 void Patchwork::add_shard(const ShardCopy& copy) {
   if (!copy.shard.sealed) return add_file(copy.directory / copy.shard.name);
   const JoinedShard joined = join_sealed_shard(context_, copy.directory, copy.shard);
-  copies_.push_back({joined.object, copy.shard.size_bytes});
+  const auto reopen = [&context = context_, copy] {
+    return join_sealed_shard(context, copy.directory, copy.shard).object;
+  };
+  copies_.push_back({joined.object, copy.shard.size_bytes, reopen});
   present_bytes_ += joined.present_bytes;
 }
 
-void Patchwork::add_worked_out(const store::Stored& stored, std::size_t shard) {
+void Patchwork::add_worked_out(const XorSource& others, std::size_t shard) {
   const auto object = std::make_shared<WorkedOutShard>(
-      context_, stored, format::xor_shard_for(stored.manifest, shard).value(), shard);
+      context_, others, format::xor_shard_for(others.stored->manifest, shard).value(), shard);
   worked_out_ = copies_.size();
   copies_.push_back({object, object->status().size_bytes});
   present_bytes_ += object->present_bytes();
+}
+
+void Patchwork::close_files() {
+  for (Copy& copy : copies_) {
+    if (copy.reopen) copy.file.reset();
+  }
+}
+
+store::Object& Patchwork::object_of(std::size_t copy) {
+  std::shared_ptr<store::Object>& file = copies_[copy].file;
+  if (!file) file = copies_[copy].reopen();
+  if (!file) fail(ErrorKind::incomplete, "a file was removed during the repair");
+  return *file;
 }
 
 void Patchwork::expect(std::uint64_t size_bytes) {
@@ -54,7 +72,7 @@ void Patchwork::read_copy(std::size_t copy, std::uint64_t offset, std::span<std:
   out = out.first(end - offset);
   if (out.empty()) return;
   try {
-    copies_[copy].file->read(offset, out);
+    object_of(copy).read(offset, out);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::io && error.kind() != ErrorKind::damaged) throw;
     if (!read_fault_) {
@@ -99,6 +117,10 @@ std::uint64_t Patchwork::worked_out_bytes() const {
                           holders_, [&](std::uint8_t holder) { return holder == worked_out_; });
 }
 
+std::uint64_t Patchwork::lost_bytes() const {
+  return page_bytes * std::ranges::count(holders_, no_holder);
+}
+
 void Patchwork::read(std::uint64_t offset, std::span<std::byte> out) {
   while (!out.empty()) {
     const std::uint8_t holder = holders_[offset / page_bytes];
@@ -110,7 +132,7 @@ void Patchwork::read(std::uint64_t offset, std::span<std::byte> out) {
     } else {
       const std::uint64_t end = std::clamp(copies_[holder].size_bytes, offset, offset + size);
       std::ranges::fill(out.first(size).subspan(end - offset), std::byte{0});
-      copies_[holder].file->read(offset, out.first(end - offset));
+      object_of(holder).read(offset, out.first(end - offset));
     }
     offset += size;
     out = out.subspan(size);
@@ -118,18 +140,24 @@ void Patchwork::read(std::uint64_t offset, std::span<std::byte> out) {
 }
 
 DamageScan::DamageScan(aio::Context& context, const ShardInfo& shard,
-                       const std::vector<ShardCopy>& copies, const store::Stored* others)
+                       const std::vector<ShardCopy>& copies, const XorSource* others)
     : content(context), parity(context), context_(context), shard_(shard) {
   for (const ShardCopy& copy : copies) {
     content.add_shard(copy);
     if (shard.parity) parity.add_file(copy.directory / format::parity_name(copy.shard.name));
   }
-  if (others != nullptr) content.add_worked_out(*others, &shard - others->manifest.shards.data());
+  if (others != nullptr)
+    content.add_worked_out(*others, &shard - others->stored->manifest.shards.data());
   hopeless_ = content.present_bytes() + parity.present_bytes() < shard.size_bytes;
   if (hopeless_) return; // so that no memory is sized by the manifest alone
   content.expect(shard.size_bytes);
   if (shard.parity) search_pages();
   search_blocks();
+}
+
+void DamageScan::close_files() {
+  content.close_files();
+  parity.close_files();
 }
 
 // A table that is itself damaged still serves: a wrong entry only costs its page.

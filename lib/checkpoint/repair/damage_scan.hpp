@@ -1,6 +1,7 @@
 // Finding out which pages of a damaged shard are still sound, and in which of its copies.
 #pragma once
 
+#include "checkpoint/read/xor_row.hpp"
 #include "dscheckpoint/aio.hpp"
 #include "format/parity.hpp"
 #include "store/manifest.hpp"
@@ -21,7 +22,8 @@ public:
   // Copies that are missing are passed over, but keep their number.
   void add_file(const aio::Path& path);
   void add_shard(const ShardCopy& copy);
-  void add_worked_out(const store::Stored& stored, std::size_t shard); // last; it has an XOR shard
+  void add_worked_out(const XorSource& others, std::size_t shard); // last; it has an XOR shard
+  void close_files();                                              // the next read opens them again
 
   [[nodiscard]] std::uint64_t present_bytes() const { return present_bytes_; } // of all copies
   void expect(std::uint64_t size_bytes); // at first, all of it is lost
@@ -34,6 +36,7 @@ public:
   [[nodiscard]] bool has(std::uint64_t offset, std::uint64_t size_bytes) const;
   [[nodiscard]] std::uint64_t borrowed_bytes() const; // from other copies than the first
   [[nodiscard]] std::uint64_t worked_out_bytes() const;
+  [[nodiscard]] std::uint64_t lost_bytes() const;
   void read(std::uint64_t offset, std::span<std::byte> out); // lost pages are zeros
   // One copy as it is. What it lacks, or cannot read, is zeros.
   void read_copy(std::size_t copy, std::uint64_t offset, std::span<std::byte> out);
@@ -45,7 +48,10 @@ private:
   struct Copy {
     std::shared_ptr<store::Object> file;
     std::uint64_t size_bytes = 0;
+    std::function<std::shared_ptr<store::Object>()> reopen; // null if `file` holds no descriptor
   };
+
+  store::Object& object_of(std::size_t copy);
 
   aio::Context& context_;
   std::vector<Copy> copies_;
@@ -65,7 +71,9 @@ public:
   // The first of `copies` is the shard itself. Parity files lie beside them. With
   // `others`, whose manifest holds `shard`, the last resort is to work it out from them.
   DamageScan(aio::Context& context, const ShardInfo& shard, const std::vector<ShardCopy>& copies,
-             const store::Stored* others = nullptr);
+             const XorSource* others = nullptr);
+
+  void close_files();
 
   // Whether what is lost can be worked out from the parity.
   [[nodiscard]] bool enough() const;

@@ -1,10 +1,11 @@
 #include "checkpoint/repair/diagnosis.hpp"
 
+#include "aio/paths.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/repair/damage_scan.hpp"
 #include "checkpoint/repair/manifest_backup.hpp"
+#include "checkpoint/repair/mending_plan.hpp"
+#include "format/names.hpp"
 #include "format/sealed.hpp"
-#include "format/xor_parity.hpp"
 
 #include <algorithm>
 
@@ -12,15 +13,27 @@ namespace dscheckpoint {
 namespace checkpoint {
 namespace {
 
-bool is_repairable(aio::Context& context, const store::Stored& stored,
-                   const std::set<std::size_t>& damaged_shards) {
-  return std::ranges::all_of(damaged_shards, [&](std::size_t index) {
-    const ShardInfo& shard = stored.manifest.shards[index];
-    const std::vector<ShardCopy> own{{stored.directory, shard}};
-    if (shard.parity && DamageScan(context, shard, own).enough()) return true;
-    return format::xor_shard_for(stored.manifest, index) &&
-           DamageScan(context, shard, own, &stored).enough();
-  });
+// Without parity, a repair can only restore a manifest, or cut a shard that has grown.
+bool may_be_mended(const Manifest& manifest, const Verification& verification) {
+  const auto has_grown = [](const Fault& fault) {
+    return fault.bytes_done && fault.bytes_expected && *fault.bytes_done > *fault.bytes_expected;
+  };
+  return manifest.has_spare || std::ranges::all_of(verification.report.faults, has_grown);
+}
+
+// The folder or the file that a seal belongs to.
+std::string sealed_subject(const store::Stored& seal) {
+  return to_utf8(seal.directory.filename() == format::seal_suffix
+                     ? aio::parent_directory(seal.directory)
+                     : aio::Path(seal.directory).replace_extension());
+}
+
+std::string mending_advice(const store::Stored& stored, bool mends_all) {
+  if (!format::is_in_place(stored.manifest)) {
+    return mends_all ? "Run `dscheckpoint repair` on the checkpoint" : "";
+  }
+  return text("Run `dscheckpoint repair` on {}{}. If the change is meant, seal it again by force",
+              sealed_subject(stored), mends_all ? "" : ", with a copy");
 }
 
 } // namespace
@@ -45,23 +58,49 @@ VerifyReport diagnose(aio::Context& context, const aio::Path& directory,
                                 make_watch ? make_watch(found.stored.manifest) : BlockWatch()));
 }
 
-VerifyReport diagnose(aio::Context& context, const Recovered& found, Verification verification) {
-  const std::set<std::size_t> damaged = verification.shards_with_faults(Finding::Part::shard);
-  VerifyReport report = std::move(verification.report);
-  if (found.fault) report.faults.insert(report.faults.begin(), *found.fault);
-  if (report.ok() || !(found.fault || found.stored.manifest.has_spare)) return report;
+std::string edit_advice(const store::Stored& stored) {
+  if (format::is_in_place(stored.manifest)) {
+    return text("To accept the edit, run `dscheckpoint seal --force` on {}. To undo it, run "
+                "`dscheckpoint repair --force`",
+                sealed_subject(stored));
+  }
+  return "To keep the edit, make a new checkpoint with it. To undo it, run `dscheckpoint repair "
+         "--force` on the checkpoint";
+}
+
+VerifyReport diagnose(aio::Context& context, const Recovered& found,
+                      const Verification& verification) {
+  VerifyReport report = verification.report;
+  if (report.ok() && !found.fault) return report;
+  bool mends_rest = false; // all but the edited files
+  std::set<std::string> edited;
   try {
-    report.repairable = gravest_kind(report.faults) != ErrorKind::incomplete &&
-                        is_repairable(context, found.stored, damaged);
+    const RepairSources no_copies;
+    MendingPlan plan(context, found.stored, verification, no_copies);
+    if (std::ranges::all_of(verification.findings, &Finding::loses_bytes)) {
+      for (const SuspectFile& file : plan.suspect_files()) {
+        if (plan.looks_edited(file)) edited.insert(file.part.path);
+      }
+      mends_rest = may_be_mended(found.stored.manifest, verification) && plan.mends_all_but(edited);
+    }
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::interrupted) throw;
     report.faults.push_back(error.fault());
   }
-  for (Fault& fault : report.faults) {
-    if (report.repairable && fault.kind == ErrorKind::damaged) {
-      fault.advice = "Run `dscheckpoint repair` on the checkpoint";
-    }
+  report.repairable = mends_rest && edited.empty();
+  report.edited.assign(edited.begin(), edited.end());
+  const std::string advice = mending_advice(found.stored, mends_rest);
+  const auto advise = [&](Fault& fault) {
+    if (fault.kind == ErrorKind::damaged && !advice.empty()) fault.advice = advice;
+  };
+  for (std::size_t i = 0; i < verification.findings.size(); ++i) {
+    Fault& fault = report.faults[i];
+    advise(fault);
+    if (!edited.contains(name_of(found.stored.manifest, verification.findings[i]))) continue;
+    fault.cause += "; the file looks edited";
+    fault.advice = edit_advice(found.stored);
   }
+  if (found.fault) advise(*report.faults.insert(report.faults.begin(), *found.fault));
   return report;
 }
 

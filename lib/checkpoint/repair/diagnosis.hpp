@@ -12,6 +12,10 @@ VerifyReport diagnose(aio::Context& context, const aio::Path& directory,
                       const std::function<BlockWatch(const Manifest&)>& make_watch = {});
 // Its steps after opening, for a caller that verifies only some shards.
 void warn_of_unpublished(aio::Context& context, const store::Stored& stored);
-VerifyReport diagnose(aio::Context& context, const Recovered& found, Verification verification);
+VerifyReport diagnose(aio::Context& context, const Recovered& found,
+                      const Verification& verification);
+
+// What to do about a sealed file that looks edited.
+std::string edit_advice(const store::Stored& stored);
 
 } // namespace dscheckpoint::checkpoint

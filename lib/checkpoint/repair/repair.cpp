@@ -1,21 +1,18 @@
 #include "dscheckpoint/repair.hpp"
 
-#include "aio/system.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/read/sealed_shard.hpp"
 #include "checkpoint/read/shard_reader.hpp"
-#include "checkpoint/read/verify.hpp"
-#include "checkpoint/repair/damage_scan.hpp"
-#include "checkpoint/repair/manifest_backup.hpp"
-#include "checkpoint/repair/shard_rebuild.hpp"
-#include "checkpoint/write/writer.hpp"
+#include "checkpoint/repair/diagnosis.hpp"
+#include "checkpoint/repair/drafts.hpp"
+#include "checkpoint/repair/mending_plan.hpp"
 #include "format/galois.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "format/sealed.hpp"
-#include "format/xor_parity.hpp"
-#include "store/saves.hpp"
 #include "store/sealed.hpp"
+#include "store/sealed_keeping.hpp"
+#include "store/sealed_scope.hpp"
 
 #include <algorithm>
 
@@ -23,41 +20,38 @@ namespace dscheckpoint {
 namespace checkpoint {
 namespace {
 
-// A draft is named as a shard of the checkpoint that it mends, with a number above any that a save
-// gives. So it is deleted with that checkpoint, and does not look like the trace of another save.
-constexpr std::uint64_t draft_bit = std::uint64_t{1} << 63U;
-
 class Repair {
 public:
-  Repair(aio::Context& context, const aio::Path& directory, const std::vector<aio::Path>& copies)
+  // An inner checkpoint lies in the sealed folder that the user named. A save may be at work there
+  // and a copy may hold another save, so it is only touched if it is damaged.
+  Repair(aio::Context& context, const aio::Path& directory, const std::vector<aio::Path>& copies,
+         bool force, bool is_inner)
       : context_(context), found_(open_or_recover(context, directory, copies)),
-        stored_(found_.stored), store_(store::open(context, directory)) {
-    for (const aio::Path& copy : copies) add_copy(copy);
+        stored_(found_.stored), drafts_(context, found_), force_(force), is_inner_(is_inner) {
+    for (const aio::Path& copy : copies) {
+      format::is_in_place(stored_.manifest) ? add_plain_copy(copy) : add_copy(copy);
+    }
   }
 
   RepairReport run() {
-    clear_drafts();
+    const Verification found = verify_stored(context_, stored_);
+    if (is_inner_ && found.report.ok() && !found_.fault) return {};
+    drafts_.clear();
     try {
-      mend_all();
-      if (!report_.ok()) clear_drafts(); // of a sealed file that was given up half way
+      mend_all(found);
+      if (!small_drafts_.shards.empty()) publish(small_drafts_);
+      // Even with nothing replaced: an earlier repair may have been killed before its sync.
+      publish(stored_.manifest);
     } catch (...) {
-      clear_drafts();
+      drafts_.clear();
       throw;
     }
-    // Even with nothing replaced: an earlier repair may have been killed before its sync.
-    store_->publish(stored_.manifest);
     return std::move(report_);
   }
 
 private:
-  struct Damaged {
-    bool shard;
-    bool parity;
-  };
-
-  void mend_all() {
+  void mend_all(const Verification& found) {
     using Part = Finding::Part;
-    const Verification found = verify_stored(context_, stored_);
     const std::vector<Fault>& faults = found.report.faults;
     for (std::size_t i = 0; i < faults.size(); ++i) {
       if (!found.findings[i].loses_bytes) throw Error(faults[i]);
@@ -68,52 +62,38 @@ private:
     if (!found.shards_with_faults(Part::manifest_backup).empty()) {
       restore_manifest(format::backup_name(stored_.manifest.id));
     }
+    MendingPlan plan(context_, stored_, found, sources_);
     const std::set<std::size_t> shards = found.shards_with_faults(Part::shard);
-    const std::set<std::size_t> parities = found.shards_with_faults(Part::parity);
-    for (const format::Unit& unit : order_units(shards)) {
-      for (std::size_t index = unit.first_shard; index < unit.first_shard + unit.shard_count;
-           ++index) {
-        const std::optional<SealedPart> part = stored_.manifest.shards[index].sealed;
-        if (part && part->offset == 0) mend_sealed_file(unit, shards);
-        const Damaged damaged{!part && shards.contains(index), parities.contains(index)};
-        const bool given_up = part && shards.contains(index) && !is_repaired(part->path);
-        if ((damaged.shard || damaged.parity) && !given_up) mend_shard(index, damaged);
-      }
+    for (const SuspectFile& file : plan.suspect_files()) mend_file(plan, file, shards);
+    for (const std::size_t index : shards) {
+      if (stored_.manifest.shards[index].sealed) continue;
+      plan.is_pack(index) ? mend_pack(plan, index) : mend_shard(plan, index);
+    }
+    for (const std::size_t index : found.shards_with_faults(Part::parity)) {
+      // A shard that is beyond repair has been reported already.
+      if (!shards.contains(index) || plan.mended(index) != nullptr) mend_parity(plan, index);
     }
     for (std::size_t i = 0; i < faults.size(); ++i) {
-      if (!is_repaired(name_of(found.findings[i]))) report_.faults.push_back(faults[i]);
+      if (!settled_.contains(name_of(stored_.manifest, found.findings[i]))) {
+        report_.faults.push_back(faults[i]);
+      }
     }
+    std::stable_partition(report_.faults.begin(), report_.faults.end(),
+                          [](const Fault& fault) { return fault.kind != ErrorKind::flagged; });
   }
 
-  // A shard is worked out from the others last, when those have been mended.
-  std::vector<format::Unit> order_units(const std::set<std::size_t>& damaged) {
-    for (const std::size_t index : damaged) {
-      if (format::xor_shard_for(stored_.manifest, index) && !scan_shard(index)->enough())
-        needs_others_.insert(index);
-    }
-    std::vector<format::Unit> units = format::units_of(stored_.manifest.shards);
-    std::stable_partition(units.begin(), units.end(), [&](const format::Unit& unit) {
-      return needs_others_.lower_bound(unit.first_shard) ==
-             needs_others_.lower_bound(unit.first_shard + unit.shard_count);
-    });
-    return units;
+  void note_repaired(const std::string& name) {
+    report_.repaired.push_back(name);
+    settled_.insert(name);
   }
 
-  [[nodiscard]] bool is_repaired(const std::string& name) const {
-    return std::ranges::find(report_.repaired, name) != report_.repaired.end();
-  }
-
-  [[nodiscard]] std::string name_of(const Finding& finding) const {
-    const Manifest& manifest = stored_.manifest;
-    if (finding.part == Finding::Part::manifest_backup) return format::backup_name(manifest.id);
-    const ShardInfo& shard = manifest.shards[finding.shard];
-    if (finding.part == Finding::Part::parity) return format::parity_name(shard.name);
-    return shard.sealed ? shard.sealed->path : shard.name;
+  void count_bytes(const MendedShard& shard) {
+    report_.bytes_from_parity += shard.bytes_from_parity();
+    report_.bytes_from_copies += shard.bytes_from_copies();
   }
 
   // A shard is known by its table's checksum, whatever a checkpoint that reuses it calls it.
   void add_copy(const aio::Path& copy) {
-    if (format::is_in_place(stored_.manifest)) return add_plain_copy(copy);
     std::multimap<std::uint64_t, ShardInfo> theirs;
     try {
       const Recovered other = open_or_recover(context_, copy);
@@ -123,12 +103,12 @@ private:
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::incomplete) throw;
     }
-    bool related = stored_.manifest.shards.empty();
+    bool related = is_inner_ || stored_.manifest.shards.empty();
     for (const ShardInfo& shard : stored_.manifest.shards) {
       const auto same = theirs.find(shard.table_checksum.low);
       const ShardInfo& there = same == theirs.end() ? shard : same->second;
       if (!store::object_status(context_, copy / there.name)) continue;
-      copies_[shard.name].push_back({copy, there});
+      sources_.shards[shard.name].push_back({copy, there});
       related = true;
     }
     if (related || found_.source.parent_path() == copy) return;
@@ -141,174 +121,191 @@ private:
 
   // `seal` is where the copy's seal would be. It needs none, as ours vouches for each block.
   void add_plain_copy(const aio::Path& seal) {
-    bool related = false;
+    sources_.seals.push_back(seal);
     for (const ShardInfo& shard : stored_.manifest.shards) {
-      copies_[shard.name].push_back({seal, shard});
-      related = related || (shard.sealed && store::sealed_status(context_, seal, *shard.sealed));
+      sources_.shards[shard.name].push_back({seal, shard});
     }
-    if (!related)
-      refuse("the copy has no file of this seal, such as {}",
-             to_utf8(store::sealed_path(seal, stored_.manifest.shards.front().sealed.value())));
-  }
-
-  std::string new_draft_name() {
-    std::uint64_t number = 0;
-    aio::fill_random(std::as_writable_bytes(std::span(&number, 1)));
-    return format::shard_name(stored_.manifest.id, number | draft_bit);
-  }
-
-  // Also those of an earlier repair that was killed. One that still runs then fails harmlessly.
-  void clear_drafts() {
-    std::set<std::string_view> needed;
-    for (const ShardInfo& shard : stored_.manifest.shards) needed.insert(shard.name);
-    store::tidying(context_, [&] {
-      auto saves = store::list_saves(context_, stored_.directory);
-      for (const std::string& name : saves[stored_.manifest.id].shards) {
-        const std::string shard = to_utf8(from_utf8(name).replace_extension(".shard"));
-        if (format::shard_number(shard).value_or(0) >= draft_bit && !needed.contains(shard)) {
-          store_->remove(name);
-        }
-      }
-    });
-  }
-
-  void replace(const std::string& draft, const std::string& name) {
-    const std::optional<std::string> seal =
-        found_.unreadable ? "" : store::read_seal(context_, stored_.directory);
-    const bool same =
-        found_.unreadable
-            ? store::object_status(context_, store::manifest_path(stored_.directory)) ==
-                  found_.unreadable
-            : seal.value_or("") == found_.seal;
-    if (!same) {
-      throw Error(Fault{.kind = ErrorKind::incomplete,
-                        .cause = "the checkpoint was replaced or removed during the repair",
-                        .operation = "repair",
-                        .path = to_utf8(stored_.directory),
-                        .advice = "Verify it again"});
-    }
-    const bool replacing = seal || name != format::manifest_name;
-    store_->promote(draft, name, replacing);
-    report_.repaired.push_back(name);
+    const std::vector<FileInfo>& files = stored_.manifest.files;
+    const auto is_there = [&](const FileInfo& file) {
+      return store::sealed_status(context_, seal, format::whole_part(file)).has_value();
+    };
+    if (is_inner_ || files.empty() || std::ranges::any_of(files, is_there)) return;
+    refuse("the copy has no file of this seal, such as {}",
+           to_utf8(store::sealed_path(seal, format::whole_part(files.front()))));
   }
 
   void restore_manifest(const std::string& name) {
-    Manifest again;
-    const std::string encoded = store::read_manifest_copy(context_, found_.source, again);
-    if (again.id != stored_.manifest.id) {
-      fail(ErrorKind::incomplete,
-           text("{} was replaced during the repair", to_utf8(found_.source)));
+    drafts_.restore_manifest(name);
+    note_repaired(name);
+  }
+
+  void publish(const Manifest& manifest) {
+    for (const SealedPart& file : format::sealed_files(manifest)) {
+      if (store::object_status(context_, stored_.directory / file.name) &&
+          !store::obstacle_to(context_, stored_.directory, file)) {
+        drafts_.access().make_folders(file);
+      }
     }
-    const std::string draft = new_draft_name();
-    write_manifest_copy(*store_->create(draft, {}), encoded);
-    check_manifest_copy(context_, stored_.directory / draft, encoded);
-    replace(draft, name);
-    found_.seal = encoded.substr(0, format::manifest_seal_bytes);
-    found_.unreadable.reset();
+    if (is_blocked_ && !format::is_in_place(manifest)) return publish_unblocked(manifest);
+    store::publish_keeping(context_, stored_.directory, manifest, report_.kept);
   }
 
-  std::unique_ptr<DamageScan> scan_shard(std::size_t index) {
-    constexpr unsigned most_failures = 16; // each try may read from every other shard
-    const ShardInfo& shard = stored_.manifest.shards[index];
-    std::vector<ShardCopy> all{{stored_.directory, shard}};
-    std::ranges::copy(copies_[shard.name], std::back_inserter(all));
-    const bool uses_others = needs_others_.contains(index) && failure_count_ < most_failures;
-    auto scan =
-        std::make_unique<DamageScan>(context_, shard, all, uses_others ? &stored_ : nullptr);
-    if (uses_others && !scan->enough()) ++failure_count_;
-    return scan;
+  // Publishing a checkpoint examines the path of every sealed file, and would stop at an obstacle.
+  void publish_unblocked(Manifest manifest) {
+    std::erase_if(manifest.shards, [&](const ShardInfo& shard) {
+      return shard.sealed && store::obstacle_to(context_, stored_.directory, *shard.sealed);
+    });
+    store::publish_keeping(context_, stored_.directory, manifest, report_.kept);
   }
 
-  // Returns false, with a fault, if the build cannot.
-  bool check_can_code(const aio::Path& path) {
-    if (format::galois::available()) return true;
+  void mend_file(MendingPlan& plan, const SuspectFile& file, const std::set<std::size_t>& damaged) {
+    const aio::Path path = store::sealed_path(stored_.directory, file.part);
+    if (!force_ && plan.looks_edited(file)) {
+      report_.edited.push_back(file.part.path);
+      settled_.insert(file.part.path);
+      return report_.faults.push_back({.kind = ErrorKind::flagged,
+                                       .cause = "the file looks edited, so it was left as it is",
+                                       .operation = "repair",
+                                       .path = to_utf8(path),
+                                       .files = {file.part.path},
+                                       .advice = edit_advice(stored_)});
+    }
+    const std::size_t first = file.unit.first_shard;
+    const std::size_t end = first + file.unit.shard_count;
+    for (auto index = damaged.lower_bound(first); index != damaged.lower_bound(end); ++index) {
+      if (plan.mended(*index) == nullptr) return report_.faults.push_back(plan.why_not(*index));
+    }
+    const bool differs = plan.differs(file);
+    std::optional<Fault> obstacle =
+        differs ? store::obstacle_to(context_, stored_.directory, file.part) : std::nullopt;
+    if (obstacle) {
+      is_blocked_ = true;
+      obstacle->kind = ErrorKind::damaged;
+      obstacle->operation = "repair";
+      obstacle->advice = "Move it away, then repair again";
+      return report_.faults.push_back(std::move(*obstacle));
+    }
+    if (file.small_file) return mend_small_file(plan, *file.small_file);
+    mend_sealed_file(plan, file, differs);
+  }
+
+  // The header and the table of each of its shards are written anew, and the file if it differs.
+  void mend_sealed_file(MendingPlan& plan, const SuspectFile& file, bool differs) {
+    const std::size_t first = file.unit.first_shard;
+    const std::vector<ShardInfo>& shards = stored_.manifest.shards;
+    const Drafts::Wanted wanted = drafts_.access().for_file(file.part, first);
+    const std::string draft = differs ? format::sealed_name(drafts_.new_name()) : file.part.name;
+    const store::WriteHints hints{
+        .bulk = true, .most_bytes = file.part.file_bytes, .exact = true, .depth = 8};
+    std::vector<std::pair<std::string, Drafts::Wanted>> frames;
+    {
+      const auto out = differs ? drafts_.store().create(draft, hints) : nullptr;
+      for (std::size_t index = first; index < first + file.unit.shard_count; ++index) {
+        MendedShard& mended = sound_shard(plan, index);
+        frames.emplace_back(drafts_.new_name(), drafts_.access().for_shard(index));
+        const auto frame = drafts_.store().create(frames.back().first, {});
+        mended.write(split_sealed_shard(shards[index].sealed.value(), *frame, out.get()).get(),
+                     nullptr);
+        count_bytes(mended);
+      }
+      if (out) out->finish();
+    }
+    for (std::size_t i = 0; i < frames.size(); ++i)
+      check_rebuilt(first + i, frames[i].first, draft);
+    for (std::size_t i = 0; i < frames.size(); ++i) {
+      drafts_.promote(frames[i].first, shards[first + i].name, frames[i].second);
+      if (!differs) note_repaired(shards[first + i].name);
+    }
+    settled_.insert(file.part.path);
+    if (!differs) return;
+    drafts_.access().give(wanted, draft, file.part.path);
+    drafts_.promote(draft, file.part.name, std::nullopt);
+    note_repaired(file.part.path);
+    // Nothing is published in a bucket, where the own name now hides an object at the path.
+    const aio::Path path = store::sealed_path(stored_.directory, file.part);
+    if (!store::is_file_path(path) && store::object_status(context_, path)) {
+      report_.kept.push_back({file.part.path, path});
+    }
+  }
+
+  void mend_small_file(MendingPlan& plan, std::size_t index) {
+    SealedPart part = format::whole_part(stored_.manifest.files[index]);
+    const std::optional<SmallOriginal> original = plan.original_small_file(index);
+    if (!original) return report_no_copy(store::sealed_path(stored_.directory, part));
+    const Drafts::Wanted wanted = drafts_.access().for_file(part, std::nullopt);
+    part.name = format::sealed_name(drafts_.new_name());
+    write_checked(part.name, bytes_of(original->content));
+    drafts_.access().give(wanted, part.name, part.path);
+    (original->from_copy ? report_.bytes_from_copies : report_.bytes_from_parity) +=
+        part.size_bytes;
+    note_repaired(part.path);
+    small_drafts_.shards.push_back({.sealed = std::move(part)});
+  }
+
+  void mend_pack(MendingPlan& plan, std::size_t index) {
+    const std::string& name = stored_.manifest.shards[index].name;
+    const std::optional<std::vector<std::byte>> bytes = plan.original_pack(index);
+    if (!bytes) return report_no_copy(stored_.directory / name);
+    const Drafts::Wanted wanted = drafts_.access().for_shard(index);
+    const std::string draft = drafts_.new_name();
+    write_checked(draft, *bytes);
+    drafts_.promote(draft, name, wanted);
+    note_repaired(name);
+  }
+
+  void report_no_copy(const aio::Path& path) {
     report_.faults.push_back({.kind = ErrorKind::damaged,
-                              .cause = "this build lacks ISA-L, and cannot use or mend parity",
+                              .cause = "beyond repair: no intact copy of a small file is left",
                               .operation = "repair",
                               .path = to_utf8(path),
-                              .advice = "Repair it with a build that has it"});
-    return false;
+                              .advice = "Repair it from another copy"});
   }
 
-  // If any of the shards that cover the file is damaged, all are written anew.
-  void mend_sealed_file(const format::Unit& unit, const std::set<std::size_t>& damaged) {
-    const std::size_t first = unit.first_shard;
-    const std::vector<ShardInfo>& shards = stored_.manifest.shards;
-    const SealedPart file = shards[first].sealed.value();
-    const std::size_t end = first + unit.shard_count;
-    if (damaged.lower_bound(first) == damaged.lower_bound(end)) return;
-    const aio::Path path = store::sealed_path(stored_.directory, file);
-    const std::string draft = format::sealed_name(new_draft_name());
-    std::vector<std::string> frames;
-    const auto out = store_->create(
-        draft, {.bulk = true, .most_bytes = file.file_bytes, .exact = true, .depth = 8});
-    std::uint64_t from_parity = 0;
-    std::uint64_t from_copies = 0;
-    for (std::size_t index = first; index < end; ++index) {
-      const ShardInfo& shard = shards[index];
-      const std::unique_ptr<DamageScan> scan = scan_shard(index);
-      if (!scan->enough()) return give_up(*scan, path, shard);
-      if (!scan->content.has(0, shard.size_bytes) && !check_can_code(path)) return;
-      const auto frame = store_->create(frames.emplace_back(new_draft_name()), {});
-      const auto both = split_sealed_shard(shard.sealed.value(), *frame, *out);
-      from_parity += rebuild_shard(context_, *scan, shard, both.get(), nullptr);
-      from_parity += scan->content.worked_out_bytes();
-      from_copies += scan->content.borrowed_bytes();
+  void write_checked(const std::string& draft, std::span<const std::byte> bytes) {
+    {
+      const auto out = drafts_.store().create(draft, {});
+      if (!bytes.empty()) out->append(bytes);
+      out->finish();
     }
-    out->finish();
-    for (std::size_t index = first; index < end; ++index) {
-      check_rebuilt(index, frames[index - first], draft);
-    }
-    const std::size_t reported = report_.repaired.size();
-    for (std::size_t index = first; index < end; ++index) {
-      replace(frames[index - first], shards[index].name);
-    }
-    replace(draft, file.name);
-    report_.repaired.resize(reported);
-    report_.repaired.push_back(file.path);
-    report_.bytes_from_parity += from_parity;
-    report_.bytes_from_copies += from_copies;
+    const auto object = drafts_.store().open(draft, {.from_storage = true});
+    if (object && std::ranges::equal(bytes_of(object->read_start(bytes.size() + 1)), bytes)) return;
+    throw Error(damage_in(stored_.directory / draft, "it does not read back as it was written"));
   }
 
-  void mend_shard(std::size_t index, Damaged damaged) {
-    const ShardInfo shard = stored_.manifest.shards[index];
-    const aio::Path path = stored_.directory / shard.name;
-    std::unique_ptr<DamageScan> scan = scan_shard(index);
-    if (!scan->enough()) return give_up(*scan, path, shard);
-    const bool coding = damaged.parity || !scan->content.has(0, shard.size_bytes);
-    if (coding && !check_can_code(path)) {
-      if (!damaged.shard || !scan->content.has(0, shard.size_bytes)) return;
-      damaged.parity = false;
-    }
-    const std::string draft = new_draft_name();
-    const std::string draft_parity = format::parity_name(draft);
-    rebuild(*scan, shard, damaged, draft);
-    scan.reset(); // Windows may not replace a file that is open
-    if (damaged.shard) {
-      check_rebuilt(index, draft);
-      replace(draft, shard.name);
-    }
-    if (damaged.parity) {
-      check_parity_file(context_, stored_, shard, draft_parity);
-      replace(draft_parity, format::parity_name(shard.name));
-    }
+  // For a shard that the verification or the plan has vouched for.
+  static MendedShard& sound_shard(MendingPlan& plan, std::size_t index) {
+    if (MendedShard* mended = plan.mended(index)) return *mended;
+    throw Error(plan.why_not(index));
   }
 
-  void rebuild(DamageScan& scan, const ShardInfo& shard, Damaged damaged,
-               const std::string& draft) {
-    if (!damaged.shard && !scan.content.has(0, shard.size_bytes)) {
-      throw Error(scan.content.read_fault().value_or(
-          damage_in(stored_.directory / shard.name, "it changed during the repair")));
-    }
+  void mend_shard(MendingPlan& plan, std::size_t index) {
+    MendedShard* mended = plan.mended(index);
+    if (mended == nullptr) return report_.faults.push_back(plan.why_not(index));
+    const ShardInfo& shard = stored_.manifest.shards[index];
+    const Drafts::Wanted wanted = drafts_.access().for_shard(index);
+    const std::string draft = drafts_.new_name();
     const store::WriteHints hints{
         .bulk = true, .most_bytes = shard.size_bytes, .exact = true, .depth = 8};
-    const auto content = damaged.shard ? store_->create(draft, hints) : nullptr;
-    const auto parity =
-        damaged.parity ? store_->create(format::parity_name(draft), {.bulk = true}) : nullptr;
-    report_.bytes_from_parity += rebuild_shard(context_, scan, shard, content.get(), parity.get());
-    if (!damaged.shard) return;
-    report_.bytes_from_parity += scan.content.worked_out_bytes();
-    report_.bytes_from_copies += scan.content.borrowed_bytes();
+    mended->write(drafts_.store().create(draft, hints).get(), nullptr);
+    check_rebuilt(index, draft);
+    drafts_.promote(draft, shard.name, wanted);
+    count_bytes(*mended);
+    note_repaired(shard.name);
+  }
+
+  void mend_parity(MendingPlan& plan, std::size_t index) {
+    const ShardInfo& shard = stored_.manifest.shards[index];
+    const std::string name = format::parity_name(shard.name);
+    if (!format::galois::available()) {
+      return report_.faults.push_back(lacks_coding(stored_.directory / name));
+    }
+    MendedShard& mended = sound_shard(plan, index);
+    const Drafts::Wanted wanted = drafts_.access().for_parity(index);
+    const std::string draft = format::parity_name(drafts_.new_name());
+    mended.write(nullptr, drafts_.store().create(draft, {.bulk = true}).get());
+    check_parity_file(context_, stored_, shard, draft);
+    drafts_.promote(draft, name, wanted);
+    note_repaired(name);
   }
 
   // The ordinary verification, with the manifest pointing at the new file for the while.
@@ -328,32 +325,75 @@ private:
     if (!faults.empty()) throw Error(std::move(faults));
   }
 
-  void give_up(const DamageScan& scan, const aio::Path& path, const ShardInfo& shard) {
-    for (const Patchwork* file : {&scan.content, &scan.parity}) {
-      if (file->read_fault()) report_.faults.push_back(*file->read_fault());
-    }
-    if (!report_.faults.empty() && report_.faults.back().kind == ErrorKind::io) return;
-    const bool copied = scan.content.copy_count() > 1;
-    report_.faults.push_back(
-        {.kind = ErrorKind::damaged,
-         .cause = shard.parity || shard.xor_parity
-                      ? "beyond repair: more is lost than the parity makes up for"
-                  : copied ? "beyond repair: the same part is damaged in every copy"
-                           : "beyond repair: it was saved without parity",
-         .operation = "repair",
-         .path = to_utf8(path),
-         .advice = "Repair it from another copy, or salvage the intact tensors"});
-  }
-
   aio::Context& context_;
   Recovered found_;
   store::Stored& stored_;
-  std::unique_ptr<store::Store> store_;
-  std::map<std::string, std::vector<ShardCopy>> copies_; // by the name of our shard
-  std::set<std::size_t> needs_others_;
-  unsigned failure_count_ = 0; // of working such a shard out
+  Drafts drafts_;
+  bool force_;
+  bool is_inner_;
+  RepairSources sources_;
+  std::set<std::string> settled_; // the files whose faults are mended, or reported as an edit
+  Manifest small_drafts_;         // lists the mended small files, to publish them as sealed files
+  bool is_blocked_ = false;       // something that is no file is at the path of a sealed file
   RepairReport report_;
 };
+
+bool has_committed_files(aio::Context& context, const aio::Path& path) {
+  const std::unique_ptr<store::Store> place =
+      store::open(context, store::find_seal(context, path).value_or(path));
+  return place->presence() == store::Presence::present &&
+         std::ranges::any_of(place->saves(), &store::SaveTrace::committed);
+}
+
+// Adds the report on what lies at `prefix` inside the sealed folder.
+void add_inner_report(RepairReport& all, RepairReport inner, const std::string& prefix) {
+  for (const std::string& name : inner.repaired) all.repaired.push_back(prefix + name);
+  for (const std::string& name : inner.edited) all.edited.push_back(prefix + name);
+  for (const KeptFile& kept : inner.kept) all.kept.push_back({prefix + kept.file, kept.path});
+  std::ranges::move(inner.faults, std::back_inserter(all.faults));
+  all.bytes_from_parity += inner.bytes_from_parity;
+  all.bytes_from_copies += inner.bytes_from_copies;
+}
+
+// Repairs a checkpoint, or a sealed file or folder with all that has its own checksums inside it.
+RepairReport repair_path(aio::Context& context, const aio::Path& path,
+                         const std::vector<aio::Path>& copies, bool force, bool is_inner) {
+  const std::optional<aio::Path> seal = store::find_seal(context, path);
+  const bool is_folder = seal && seal->filename() == format::seal_suffix;
+  if (!seal ||
+      (is_folder &&
+       store::read_seal(context, path).value_or("").starts_with(format::manifest_opening))) {
+    return Repair(context, path, copies, force, is_inner).run();
+  }
+  std::vector<aio::Path> seals;
+  for (const aio::Path& copy : copies) seals.push_back(store::seal_path(copy, is_folder));
+  RepairReport report = Repair(context, *seal, seals, force, is_inner).run();
+  if (!is_folder) return report;
+  for (const aio::Path& inner : store::list_seal_contents(context, path).inner) {
+    const aio::Path relative = inner.lexically_relative(path);
+    std::vector<aio::Path> inner_copies;
+    for (const aio::Path& copy : copies) {
+      if (store::open(context, copy / relative)->presence() != store::Presence::absent) {
+        inner_copies.push_back(copy / relative);
+      }
+    }
+    const bool is_file = store::find_seal(context, inner) == store::seal_path(inner, false);
+    std::string prefix;
+    for (const aio::Path& part : is_file ? relative.parent_path() : relative) {
+      prefix += to_utf8(part) + '/';
+    }
+    try {
+      add_inner_report(report, repair_path(context, inner, inner_copies, force, true), prefix);
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::interrupted) throw;
+      // A save that is running or was abandoned, or a step that has just been deleted, is no
+      // damage.
+      if (error.kind() == ErrorKind::incomplete && !has_committed_files(context, inner)) continue;
+      std::ranges::copy(error.faults(), std::back_inserter(report.faults));
+    }
+  }
+  return report;
+}
 
 } // namespace
 } // namespace checkpoint
@@ -361,20 +401,12 @@ private:
 RepairReport repair(const std::filesystem::path& path, const RepairOptions& options) {
   check_limit("the number of copies", options.copies.size(), checkpoint::most_copies);
   aio::Context context(options.io);
-  aio::Path directory = store::locate(context, path);
+  const aio::Path located = store::locate(context, path);
   std::vector<aio::Path> copies;
   copies.reserve(options.copies.size());
   for (const aio::Path& copy : options.copies) copies.push_back(store::locate(context, copy));
-  const std::optional<aio::Path> seal = store::find_seal(context, directory);
-  const bool is_folder = seal && seal->filename() == format::seal_suffix;
-  if (seal &&
-      !(is_folder &&
-        store::read_seal(context, directory).value_or("").starts_with(format::manifest_opening))) {
-    directory = *seal;
-    for (aio::Path& copy : copies) copy = store::seal_path(copy, is_folder);
-  }
   return context.with_statistics(
-      [&] { return checkpoint::Repair(context, directory, copies).run(); });
+      [&] { return checkpoint::repair_path(context, located, copies, options.force, false); });
 }
 
 } // namespace dscheckpoint

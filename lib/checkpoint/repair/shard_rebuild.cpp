@@ -10,7 +10,7 @@ namespace {
 
 using limits::page_bytes;
 
-// By their offsets. They take no more memory than the parity does.
+// By their offsets.
 using SolvedPages = std::map<std::uint64_t, std::vector<std::byte>>;
 
 void solve_column(DamageScan& scan, const format::ParityShape& shape, std::uint64_t column,
@@ -59,28 +59,46 @@ SolvedPages solve_lost_pages(aio::Context& context, DamageScan& scan, const Shar
 
 } // namespace
 
-std::uint64_t rebuild_shard(aio::Context& context, DamageScan& scan, ShardInfo shard,
-                            store::ObjectWriter* content, store::ObjectWriter* parity) {
-  const bool whole = scan.content.has(0, shard.size_bytes);
-  const SolvedPages solved = whole ? SolvedPages() : solve_lost_pages(context, scan, shard);
+MendedShard::MendedShard(aio::Context& context, aio::Path path, const ShardInfo& shard,
+                         std::unique_ptr<DamageScan> scan)
+    : context_(context), path_(std::move(path)),
+      shard_(shard), status_{.size_bytes = shard.size_bytes}, scan_(std::move(scan)) {
+  scan_->close_files();
+}
+
+void MendedShard::read(std::uint64_t offset, std::span<std::byte> out) {
+  if (!solved_ && !scan_->content.has(offset, out.size())) {
+    solved_ = solve_lost_pages(context_, *scan_, shard_);
+  }
+  scan_->content.read(offset, out);
+  scan_->close_files(); // Windows may not replace a file that is open, and there may be thousands
+  if (!solved_) return;
+  for (auto page = solved_->lower_bound(offset);
+       page != solved_->end() && page->first < offset + out.size(); ++page) {
+    std::ranges::copy(page->second, out.subspan(page->first - offset).begin());
+  }
+}
+
+void MendedShard::write(store::ObjectWriter* content, store::ObjectWriter* parity) {
   std::optional<ParityWriter> sums;
-  if (parity != nullptr) sums.emplace(format::ParityShape::of(shard));
-  const aio::Buffer chunk(std::min<std::uint64_t>(scan_chunk_bytes, shard.size_bytes));
-  auto page = solved.begin();
-  for (std::uint64_t offset = 0; offset < shard.size_bytes; offset += chunk.size()) {
-    context.report({"repair", offset, shard.size_bytes});
+  if (parity != nullptr) sums.emplace(format::ParityShape::of(shard_));
+  const aio::Buffer chunk(std::min<std::uint64_t>(scan_chunk_bytes, shard_.size_bytes));
+  for (std::uint64_t offset = 0; offset < shard_.size_bytes; offset += chunk.size()) {
+    context_.report({"repair", offset, shard_.size_bytes});
     const std::span bytes =
-        chunk.bytes().first(std::min<std::uint64_t>(chunk.size(), shard.size_bytes - offset));
-    scan.content.read(offset, bytes);
-    for (; page != solved.end() && page->first < offset + bytes.size(); ++page) {
-      std::ranges::copy(page->second, bytes.subspan(page->first - offset).begin());
-    }
+        chunk.bytes().first(std::min<std::uint64_t>(chunk.size(), shard_.size_bytes - offset));
+    read(offset, bytes);
     if (content != nullptr) content->append(bytes);
     if (sums) sums->coder.add(offset, bytes);
   }
+  solved_.reset();
   if (content != nullptr) content->finish();
-  if (sums) sums->write(*parity, shard);
-  return solved.size() * page_bytes;
+  ShardInfo described = shard_;
+  if (sums) sums->write(*parity, described);
+}
+
+std::uint64_t MendedShard::bytes_from_parity() const {
+  return scan_->content.lost_bytes() + scan_->content.worked_out_bytes();
 }
 
 } // namespace dscheckpoint::checkpoint

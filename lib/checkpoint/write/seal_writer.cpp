@@ -5,33 +5,38 @@
 #include "checkpoint/read/shard_reader.hpp"
 #include "checkpoint/write/shard_output.hpp"
 #include "checkpoint/write/xor_writer.hpp"
+#include "format/checksum.hpp"
 #include "format/manifest.hpp"
+#include "format/pack.hpp"
+#include "format/sealed.hpp"
+#include "store/saves.hpp"
 
 #include <deque>
+#include <set>
 
 namespace dscheckpoint::checkpoint {
 namespace {
 
+// Adds the shards of one group's files to a manifest.
 class SealWriter {
 public:
-  SealWriter(aio::Context& context, const Destination& destination,
-             const std::vector<FileToSeal>& files, double parity)
+  SealWriter(aio::Context& context, const Destination& destination, store::Stored& stored,
+             const std::vector<const FileToSeal*>& files, double parity)
       : context_(context), destination_(destination),
-        block_bytes_(context.options().block_size_bytes), stored_{destination.directory} {
-    sign(stored_.manifest, destination);
-    for (const FileToSeal& file : files) plan(file, parity);
-    parity_ = plan_parity({}, planned_, parity);
-    stored_.manifest.shards.resize(planned_.size());
+        block_bytes_(context.options().block_size_bytes), stored_(stored),
+        first_shard_(stored.manifest.shards.size()) {
+    for (const FileToSeal* file : files) plan(*file, parity);
   }
 
-  Written run() {
+  [[nodiscard]] const std::vector<PlannedShard>& planned() const { return planned_; }
+
+  void run(const format::ParityPlan& parity) {
+    parity_ = parity;
+    stored_.manifest.shards.resize(first_shard_ + planned_.size());
     aio::WorkerGroup group(context_, "seal", total_bytes_);
     const auto staffing = context_.staffing(blocks_.size() + planned_.size(), block_bytes_);
     group.run(staffing.workers, [&](unsigned /*worker*/) { work(group, staffing.read_depth); });
-    add_xor_shard(context_, destination_, parity_, stored_);
-    format::check_contents(stored_.manifest);
-    format::check_extents(stored_.manifest);
-    return {std::move(stored_.manifest)};
+    add_xor_shard(context_, destination_, parity_, stored_, first_shard_);
   }
 
 private:
@@ -68,10 +73,11 @@ private:
         parity > 0 ? shard_bytes_with_parity(file.size_bytes, UINT64_MAX / 2, block_bytes_, parity)
                    : file.size_bytes;
     place_file({.path = file.path,
-                .name = format::sealed_name(destination_.shard_name(first)),
+                .name = format::sealed_name(destination_.shard_name(first_shard_ + first)),
                 .file_bytes = file.size_bytes,
                 .in_place = true},
-               own, shard_bytes, 0, planned_);
+               own, shard_bytes, first_shard_, planned_);
+    if (file.is_private) private_paths_.insert(file.path);
     total_bytes_ += file.size_bytes;
     Manifest& manifest = stored_.manifest;
     manifest.files.push_back({.path = file.path,
@@ -92,10 +98,12 @@ private:
     };
     const bool has_tail = part.size_bytes % limits::page_bytes != 0;
     const bool has_pages = planned.blocks.size() > (has_tail ? 1 : 0);
+    // The table's checksum is in the manifest. A secret ID in the header makes it tell nothing.
+    ShardOutput::Settings settings{.raw = true, .parity = parity_.own_share};
+    if (private_paths_.contains(part.path)) settings.header_id = store::new_id();
     return std::shared_ptr<OpenShard>(new OpenShard{
         planned, has_pages ? open_file(true) : nullptr, has_tail ? open_file(false) : nullptr,
-        ShardOutput(destination_, planned, {.raw = true, .parity = parity_.own_share}),
-        planned.blocks.size()});
+        ShardOutput(destination_, planned, std::move(settings)), planned.blocks.size()});
   }
 
   // The next block. That of an empty file has an index past the end.
@@ -158,7 +166,9 @@ private:
   aio::Context& context_;
   const Destination& destination_;
   std::uint64_t block_bytes_;
-  store::Stored stored_;
+  store::Stored& stored_;
+  std::size_t first_shard_;
+  std::set<std::string> private_paths_;
   std::deque<PlannedBlock> blocks_;
   std::vector<PlannedShard> planned_;
   std::uint64_t total_bytes_ = 0;
@@ -170,11 +180,62 @@ private:
   std::shared_ptr<OpenShard> current_;
 };
 
+// With `with_copies`, their contents also go into packs.
+void add_small_files(aio::Context& context, const Destination& destination, store::Stored& stored,
+                     const std::vector<const FileToSeal*>& files, bool with_copies) {
+  Manifest& manifest = stored.manifest;
+  std::string copies;
+  const auto write_pack = [&] {
+    if (copies.empty()) return;
+    ShardInfo shard{.name = destination.shard_name(manifest.shards.size())};
+    const auto out = destination.transaction.create(shard.name, {});
+    out->append(format::encode_pack(manifest.id, std::exchange(copies, {}), shard));
+    out->finish();
+    manifest.shards.push_back(std::move(shard));
+  };
+  for (const FileToSeal* file : files) {
+    context.poll();
+    FileInfo info{.path = file->path, .size_bytes = file->size_bytes, .sealed = true};
+    const std::string content = open_recorded_sealed(context, stored, format::whole_part(info), {})
+                                    ->read_start(info.size_bytes);
+    info.checksum = format::checksum(bytes_of(content));
+    if (with_copies && !content.empty()) {
+      if (copies.size() + content.size() > format::most_pack_bytes) write_pack();
+      info.data = {{manifest.shards.size(), copies.size(), content.size()}};
+      copies += content;
+    }
+    manifest.files.push_back(std::move(info));
+  }
+  write_pack();
+}
+
 } // namespace
 
 Written write_seal(aio::Context& context, const Destination& destination,
                    const std::vector<FileToSeal>& files, double parity) {
-  return SealWriter(context, destination, files, parity).run();
+  std::map<std::size_t, std::vector<const FileToSeal*>> groups;
+  std::vector<const FileToSeal*> small;
+  std::vector<const FileToSeal*> large;
+  for (const FileToSeal& file : files) {
+    (file.is_small ? small : large).push_back(&file);
+    if (!file.is_small) groups[file.group].push_back(&file);
+  }
+  // Which files an XOR shard can afford to cover depends on the size of all groups together.
+  store::Stored stored{destination.directory};
+  format::ParityPlan plan;
+  if (store::Stored trial = stored; parity > 0) {
+    plan =
+        plan_parity({}, SealWriter(context, destination, trial, large, parity).planned(), parity);
+  }
+  sign(stored.manifest, destination);
+  stored.manifest.in_place = true;
+  for (const auto& group : groups) {
+    SealWriter(context, destination, stored, group.second, parity).run(plan);
+  }
+  add_small_files(context, destination, stored, small, parity > 0);
+  format::check_contents(stored.manifest);
+  format::check_extents(stored.manifest);
+  return {std::move(stored.manifest)};
 }
 
 } // namespace dscheckpoint::checkpoint

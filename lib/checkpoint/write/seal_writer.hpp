@@ -14,6 +14,10 @@ struct FileToSeal {
   std::string path;
   std::uint64_t size_bytes = 0;
   std::vector<Tensor> tensors;
+  bool is_small = false; // it gets a checksum in the manifest, and no shard
+  // Not every reader of the manifest may read it, so the manifest must not let them test a guess.
+  bool is_private = false;
+  std::size_t group = 0; // only files of one group share an XOR shard
 };
 
 // As write_data(). It reads each file once, and those that an XOR shard covers twice.

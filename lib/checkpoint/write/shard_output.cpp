@@ -21,7 +21,8 @@ ShardOutput::ShardOutput(const Destination& destination, const PlannedShard& pla
   writer_ = transaction_.create(name_, part_ ? store::WriteHints() : hints);
 
   std::vector<std::byte> header(format::shard_header_bytes);
-  format::encode_shard_header(transaction_.id(), header);
+  format::encode_shard_header(settings.header_id.empty() ? transaction_.id() : settings.header_id,
+                              header);
   table_.header_checksum = format::checksum(header);
   writer_->append(header);
   if (settings.parity > 0) {

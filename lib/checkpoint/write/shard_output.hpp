@@ -19,6 +19,7 @@ public:
     // Hears of a failed write, on any thread, with the indexes of the blocks that it has cost.
     std::function<void(Fault, const std::vector<std::size_t>&)> on_failure;
     std::shared_ptr<SealedOutput> sealed; // takes a sealed file's blocks, unless it is in place
+    std::string header_id;                // if empty, that of the save
   };
 
   // Creates the object, and appends its header.

@@ -17,18 +17,19 @@ format::ParityPlan plan_parity(std::vector<ShardInfo> reused,
 }
 
 void add_xor_shard(aio::Context& context, const Destination& destination,
-                   const format::ParityPlan& plan, store::Stored& stored) {
+                   const format::ParityPlan& plan, store::Stored& stored, std::size_t first_shard) {
   if (plan.xor_bytes == 0) return;
   std::vector<ShardInfo>& shards = stored.manifest.shards;
   const std::size_t index = shards.size();
   XorParity parity{destination.transaction.id()};
   std::uint64_t row_bytes = 0;
   for (const format::Unit& unit : format::units_of(shards)) {
-    if (unit.size_bytes > plan.xor_bytes) continue;
+    if (unit.first_shard < first_shard || unit.size_bytes > plan.xor_bytes) continue;
     row_bytes = std::max(row_bytes, unit.size_bytes);
     for (std::size_t i = 0; i < unit.shard_count; ++i)
       parity.covers.push_back(index - unit.first_shard - i);
   }
+  if (parity.covers.empty()) return;
   const std::uint64_t block_count = divide_up(row_bytes, format::xor_block_bytes);
   const std::uint64_t table_bytes = format::table_bytes(block_count);
   ShardInfo& shard = shards.emplace_back(
@@ -36,7 +37,7 @@ void add_xor_shard(aio::Context& context, const Destination& destination,
                 .size_bytes = format::shard_header_bytes + row_bytes + table_bytes,
                 .block_count = block_count,
                 .xor_parity = std::move(parity)});
-  WorkedOutShard source(context, stored, index, index);
+  WorkedOutShard source(context, {&stored, nullptr}, index, index);
   const auto out = destination.transaction.create(
       shard.name, {.bulk = true, .most_bytes = shard.size_bytes, .exact = true, .depth = 8});
   const std::uint64_t step = std::min(row_bytes, 16 * format::xor_block_bytes);

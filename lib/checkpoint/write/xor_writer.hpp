@@ -12,8 +12,10 @@ namespace dscheckpoint::checkpoint {
 format::ParityPlan plan_parity(std::vector<ShardInfo> reused,
                                const std::vector<PlannedShard>& planned, double share);
 
-// It reads the shards that it covers back from storage, so all must be finished.
+// It covers shards from `first_shard` on, and adds nothing if the plan covers none of those. It
+// reads them back from storage, so all must be finished.
 void add_xor_shard(aio::Context& context, const Destination& destination,
-                   const format::ParityPlan& plan, store::Stored& stored);
+                   const format::ParityPlan& plan, store::Stored& stored,
+                   std::size_t first_shard = 0);
 
 } // namespace dscheckpoint::checkpoint

@@ -63,16 +63,21 @@ def verify(
 
 
 def repair(
-    path: PathLike, copies: PathLike | Iterable[PathLike] = (), *, io: IoOptions | None = None
+    path: PathLike,
+    copies: PathLike | Iterable[PathLike] = (),
+    *,
+    force: bool = False,
+    io: IoOptions | None = None,
 ) -> RepairReport:
     """Gives damaged files their bytes back, from the checkpoint's parity and from `copies` of it.
 
-    What is beyond repair is reported, not raised. Nobody may save to `path` meanwhile.
+    What is beyond repair is reported, not raised. A sealed file that looks edited is reported and
+    left, unless `force` is set. Each sealed file that is replaced is kept aside, as `kept` says.
     """
     settle(path)
     others = [copies] if isinstance(copies, str | os.PathLike) else list(map(checked_path, copies))
     with showing():
-        return repair_report(_native.repair(path, others, io_options(io)))
+        return repair_report(_native.repair(path, others, io_options(io), bool(force)))
 
 
 def seal(

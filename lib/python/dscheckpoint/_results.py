@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ._arrays.libraries import torch_support
 from ._errors import Fault
+from ._stand_in import StandIn
 
 
 def size_text(size_bytes: float) -> str:
@@ -108,6 +109,7 @@ class VerifyReport(_Report):
     path: str = ""  # of what a search has found
     unchecked: str = ""  # why it could not be checked at all
     checkpoints: tuple["VerifyReport", ...] = ()  # each that a search has found
+    edited: tuple[str, ...] = ()  # sealed files that repair() leaves unless it is forced
 
     @property
     def ok(self) -> bool:
@@ -123,15 +125,18 @@ class VerifyReport(_Report):
 
 @dataclass(frozen=True)
 class RepairReport(_Report):
-    """Its faults are the damage that is beyond repair."""
+    """Its faults are the damage that is beyond repair, and the edited files that were left."""
 
     repaired: tuple[str, ...]  # the names of the files that were replaced
     bytes_from_parity: int
     bytes_from_copies: int
     statistics: Statistics
+    edited: tuple[str, ...]  # the sealed files that look edited, and were left
+    kept: dict[str, str]  # for each replaced sealed file, the path that has its former content
 
     def __repr__(self) -> str:
-        return f"<RepairReport: repaired {list(self.repaired)}: {self._verdict()}>"
+        kept = f", kept {list(self.kept.values())}" if self.kept else ""
+        return f"<RepairReport: repaired {list(self.repaired)}{kept}: {self._verdict()}>"
 
 
 @dataclass(frozen=True)
@@ -225,11 +230,20 @@ class DiffResult:
 
 
 @dataclass(frozen=True, eq=False)
-class Opaque:
+class Opaque(StandIn):
     """Stands for a pickled value of a class that is not known. None of its code has run."""
 
     name: str  # of the class
     tensors: dict[str, Any] = field(repr=False)  # that were inside it, by their dotted names
+
+    def _explanation(self) -> str:
+        return (
+            f"it stands for a pickled {self.name}, whose code is never run; read the file with "
+            "torch.load if you trust it"
+        )
+
+    def __bool__(self) -> bool:
+        self._refuse()
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 // verify, repair, seal, inspect, diff and convert. Each gives the fields of a class in _results.py.
+#include "base/secrets.hpp"
 #include "base/text.hpp"
 #include "python/native/binding.hpp"
 
@@ -15,6 +16,7 @@ nb::dict report_to_python(const VerifyReport& report) {
   out["blocks_checked"] = report.blocks_checked;
   out["bytes_checked"] = report.bytes_checked;
   out["repairable"] = report.repairable;
+  out["edited"] = nb::tuple(nb::cast(report.edited));
   out["statistics"] = to_python(report.statistics);
   return out;
 }
@@ -34,7 +36,7 @@ nb::dict verdict_to_python(const Verdict& verdict) {
   nb::dict out = report_to_python(verdict.report);
   out["format"] = verdict.format;
   out["checksummed"] = verdict.checksummed;
-  out["path"] = to_python(to_utf8(verdict.path));
+  out["path"] = to_python(hide_secrets(to_utf8(verdict.path)));
   out["unchecked"] = to_python(verdict.unchecked);
   return out;
 }
@@ -136,13 +138,18 @@ nb::dict convert_path(const Path& source, const Path& destination, const IoOptio
 }
 
 nb::dict repair_checkpoint(const Path& path, const std::vector<Path>& copies,
-                           const IoOptions& options) {
+                           const IoOptions& options, bool force) {
   const RepairReport report = without_gil([&] {
-    return repair(path, {interruptible(options), copies});
+    return repair(path, {interruptible(options), copies, force});
   });
   nb::dict out;
   out["faults"] = to_python(report.faults);
   out["repaired"] = nb::tuple(nb::cast(report.repaired));
+  out["edited"] = nb::tuple(nb::cast(report.edited));
+  nb::dict kept;
+  for (const KeptFile& file : report.kept)
+    kept[to_python(file.file)] = to_python(to_utf8(file.path));
+  out["kept"] = kept;
   out["bytes_from_parity"] = report.bytes_from_parity;
   out["bytes_from_copies"] = report.bytes_from_copies;
   out["statistics"] = to_python(report.statistics);

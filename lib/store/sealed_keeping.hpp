@@ -1,0 +1,19 @@
+// Putting mended files at their paths without losing what is there.
+#pragma once
+
+#include "dscheckpoint/repair.hpp"
+#include "store/manifest.hpp"
+
+namespace dscheckpoint::store {
+
+// Why no file can be put at the sealed file's path, such as a folder of that name; none if it can.
+std::optional<Fault> obstacle_to(aio::Context& context, const Path& directory,
+                                 const SealedPart& file);
+
+// Store::publish(), but each file that would be replaced is first given a durable second name, and
+// is added to `kept`. It keeps its inode, and so its owner and its mode. The target of a link is
+// not touched, so its own path is reported.
+void publish_keeping(aio::Context& context, const Path& directory, const Manifest& manifest,
+                     std::vector<KeptFile>& kept);
+
+} // namespace dscheckpoint::store
