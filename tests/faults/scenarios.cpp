@@ -333,7 +333,7 @@ Scenario exporting_over_split_set() {
   run({"/", small_io(disk)});
   const Tree after = below(read_tree(*disk, "/"), "out/");
   Tree before = after;
-  for (auto& [name, bytes] : before) bytes = "old";
+  for (auto& [name, bytes] : before) bytes = name.ends_with('/') ? "" : "old";
   const auto observe = [=](const Place& place) {
     Tree found = below(read_tree(*place.io.os, place.root), "out/");
     std::erase_if(found, [&](const auto& entry) { return !after.contains(entry.first); });

@@ -153,7 +153,7 @@ void AtomicOutput::publish_files() {
     }
     withdraw_indexes();
     for (std::size_t index = 0; index < layout_.files.size(); ++index) {
-      if (index == first_index_ && !withdrawn_.empty()) sync_folders();
+      if (index == first_index_ && may_replace_set()) sync_folders();
       move_into_place(index);
     }
     sync_folders();
@@ -172,27 +172,14 @@ void AtomicOutput::sync_folders() {
 }
 
 void AtomicOutput::withdraw_indexes() {
-  if (!overwrite_) return;
+  if (!may_replace_set()) return;
   for (std::size_t index = first_index_; index < layout_.files.size(); ++index) {
     const aio::Path path = layout_.folder / from_utf8(layout_.files[index]);
     if (!aio::status_if_present(context_, path, aio::Links::keep)) continue;
     withdrawn_.push_back(index);
     aio::rename_checked(context_, path, backup_path(index), true);
   }
-  if (!withdrawn_.empty()) sync_folders();
-}
-
-void AtomicOutput::restore_indexes() noexcept {
-  try {
-    for (const std::size_t index : withdrawn_) {
-      if (!is_undone_) return;
-      if (!aio::status_if_present(context_, backup_path(index), aio::Links::keep)) continue;
-      aio::rename_checked(context_, backup_path(index),
-                          layout_.folder / from_utf8(layout_.files[index]), true);
-    }
-  } catch (const Error&) {
-    workspace_->leave_behind();
-  }
+  sync_folders(); // also if a killed export has withdrawn the index and not synced
 }
 
 void AtomicOutput::move_into_place(std::size_t index) {
@@ -211,27 +198,57 @@ void AtomicOutput::move_into_place(std::size_t index) {
   aio::rename_checked(context_, path_for(file), path, overwrite_);
 }
 
-void AtomicOutput::undo() noexcept {
-  for (; !moves_.empty(); moves_.pop_back()) {
+// Undoes the moves of the files from `first` on, and returns whether all of them are undone.
+bool AtomicOutput::undo_moves(std::size_t first) noexcept {
+  bool all = true;
+  for (; moves_.size() > first; moves_.pop_back()) {
     const std::size_t index = moves_.size() - 1;
     const Move& move = moves_.back();
     const aio::Path path = layout_.folder / from_utf8(layout_.files[index]);
     try {
       if (move.replaces) {
-        if (!aio::status_if_present(context_, backup_path(index), aio::Links::keep)) continue;
-        aio::rename_checked(context_, backup_path(index), path, true);
+        restore_backup(index);
       } else if (const auto now = aio::status_if_present(context_, path, aio::Links::keep);
                  now && aio::same_file(*now, move.staged)) {
-        aio::discard_file(context_, path);
+        all = aio::discard_file(context_, path) && all;
       }
     } catch (const Error&) {
       // A backup may now be the only copy of an earlier file.
-      if (!move.replaces) continue;
-      workspace_->leave_behind();
-      is_undone_ = false;
+      if (move.replaces) workspace_->leave_behind();
+      all = false;
     }
   }
-  restore_indexes();
+  return all;
+}
+
+void AtomicOutput::restore_backup(std::size_t index) {
+  if (!aio::status_if_present(context_, backup_path(index), aio::Links::keep)) return;
+  aio::rename_checked(context_, backup_path(index),
+                      layout_.folder / from_utf8(layout_.files[index]), true);
+}
+
+// The steps of publishing in reverse, each durable before the next. If one fails, the rest must not
+// follow, as it would put an index over a mix of shards.
+void AtomicOutput::undo_set() noexcept {
+  try {
+    const bool has_new_index = moves_.size() > first_index_;
+    if (!undo_moves(first_index_)) return workspace_->leave_behind();
+    if (has_new_index) sync_folders();
+    const bool has_new_shards = !moves_.empty();
+    if (!undo_moves(0)) return workspace_->leave_behind();
+    if (has_new_shards) sync_folders();
+    for (const std::size_t index : withdrawn_) restore_backup(index);
+  } catch (const Error&) {
+    workspace_->leave_behind();
+  }
+}
+
+void AtomicOutput::undo() noexcept {
+  if (may_replace_set()) {
+    undo_set();
+  } else {
+    undo_moves(0);
+  }
   for (; !made_directories_.empty(); made_directories_.pop_back()) {
     aio::discard_directory(context_, made_directories_.back());
   }

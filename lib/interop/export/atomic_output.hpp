@@ -45,10 +45,15 @@ private:
   void make_workspace();
   void publish_folder();
   void publish_files();
+  [[nodiscard]] bool may_replace_set() const {
+    return overwrite_ && first_index_ < layout_.files.size();
+  }
   void withdraw_indexes();
   void sync_folders();
   void move_into_place(std::size_t index);
-  void restore_indexes() noexcept;
+  bool undo_moves(std::size_t first) noexcept;
+  void restore_backup(std::size_t index);
+  void undo_set() noexcept;
   void undo() noexcept;
   [[nodiscard]] aio::Path backup_path(std::size_t index) const;
 
@@ -64,7 +69,6 @@ private:
   std::vector<Move> moves_;
   std::size_t first_index_ = 0;        // in layout_.files, which ends with the indexes
   std::vector<std::size_t> withdrawn_; // the indexes that have been moved to their backups
-  bool is_undone_ = true;              // no old file has failed to come back
 };
 
 } // namespace dscheckpoint::interop

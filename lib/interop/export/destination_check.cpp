@@ -86,6 +86,7 @@ void check_harmless(aio::Context& context, const AtomicOutput::Layout& layout) {
   FileSet replaced(context);
   for (const aio::Path& path : outputs) replaced.add(path);
   for (const aio::Path& path : outputs) {
+    if (!aio::status_if_present(context, path, aio::Links::keep)) continue;
     check_not_covered(context, path, replaced);
     if (sources.contains(path)) {
       refuse_to_replace(path, "it is both a source and the destination", "Choose another path");
