@@ -52,7 +52,8 @@ Fate Injector::decide(const Event& event) {
   if (injury_ == nullptr) return {};
   if (event.call == Call::rename || event.call == Call::rename_exclusive) {
     const std::string name = event.path.filename().string();
-    published_ = published_ || without_ids(name) == name;
+    // An export over a sharded set begins to publish by moving the old index aside.
+    published_ = published_ || without_ids(name) == name || name.ends_with(".old");
   }
   if (hits.empty()) {
     if (event.call != point_.call || index != point_.index) return {};
