@@ -3,6 +3,7 @@
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "base/stream_copy.hpp"
+#include "base/strided_copy.hpp"
 #include "base/text.hpp"
 #include "dscheckpoint/reader.hpp"
 #include "dscheckpoint/save.hpp"
@@ -18,32 +19,25 @@ class StridedView final : public Source, public Sink {
 public:
   StridedView(const void* first, std::size_t element_bytes, const Shape& shape,
               const std::vector<std::int64_t>& strides)
-      : first_(static_cast<std::byte*>(const_cast<void*>(first))), run_bytes_(element_bytes) {
+      : first_(static_cast<std::byte*>(const_cast<void*>(first))) {
     if (strides.size() != shape.size() || element_bytes == 0) {
       refuse("a view needs an element size, and one stride for each dimension");
     }
     const std::uint64_t count = byte_size(DType::u8, shape);
     check_limit("a view's element count", count, limits::max_total_bytes / element_bytes);
     size_bytes_ = count * element_bytes;
-    for (std::size_t axis = shape.size(); count > 0 && axis-- > 0;) {
-      if (shape[axis] == 1) continue;
-      if (axes_.empty() && strides[axis] == static_cast<std::int64_t>(run_bytes_)) {
-        run_bytes_ *= shape[axis];
-      } else {
-        axes_.push_back({shape[axis], strides[axis]});
-      }
-    }
+    axes_ = merged_axes(element_bytes, shape, strides);
   }
 
-  [[nodiscard]] bool contiguous() const { return axes_.empty(); }
+  [[nodiscard]] bool contiguous() const { return axes_.size() == 1; }
   [[nodiscard]] std::uint64_t size_bytes() const { return size_bytes_; }
 
   // The size of the memory from its lowest element to its highest, but at most size_bytes().
   [[nodiscard]] std::uint64_t held_bytes() const {
-    std::uint64_t span = std::min(run_bytes_, size_bytes_);
-    for (const Axis& axis : axes_) {
-      const auto bits = static_cast<std::uint64_t>(axis.stride);
-      const std::uint64_t step = axis.stride < 0 ? 0 - bits : bits;
+    std::uint64_t span = axes_.back().length;
+    for (const ViewAxis& axis : ViewAxes(axes_).first(axes_.size() - 1)) {
+      const auto bits = static_cast<std::uint64_t>(axis.stride_bytes);
+      const std::uint64_t step = axis.stride_bytes < 0 ? 0 - bits : bits;
       if (step > (size_bytes_ - span) / (axis.length - 1)) return size_bytes_;
       span += step * (axis.length - 1);
     }
@@ -51,69 +45,21 @@ public:
   }
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    walk(offset, out.size(), [&](std::byte* view, std::size_t at, auto size) {
-      std::memcpy(out.data() + at, view, size);
+    for_each_box(axes_, offset, out.size(), [&](const ViewBox& box) {
+      gather_box(box.axes, first_ + box.distance_bytes, out.data() + box.offset);
     });
   }
 
   void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
-    walk(offset, bytes.size(), [&](std::byte* view, std::size_t at, auto size) {
-      std::memcpy(view, bytes.data() + at, size);
+    for_each_box(axes_, offset, bytes.size(), [&](const ViewBox& box) {
+      scatter_box(box.axes, bytes.data() + box.offset, first_ + box.distance_bytes);
     });
   }
 
 private:
-  struct Axis {
-    std::uint64_t length;
-    std::int64_t stride;
-  };
-
-  [[nodiscard]] std::byte* address_of(std::uint64_t run) const {
-    std::int64_t distance = 0;
-    for (const Axis& axis : axes_) {
-      distance += static_cast<std::int64_t>(run % axis.length) * axis.stride;
-      run /= axis.length;
-    }
-    return first_ + distance;
-  }
-
-  // Calls copy(address in the view, offset in the range, size) over a range of row-major bytes.
-  template <class Copy> void walk(std::uint64_t offset, std::size_t size, Copy copy) const {
-    const Axis inner = axes_.front();
-    for (std::size_t done = 0; done < size;) {
-      const std::uint64_t run = (offset + done) / run_bytes_;
-      const std::uint64_t skipped = (offset + done) % run_bytes_;
-      std::byte* address = address_of(run);
-      if (skipped > 0 || size - done < run_bytes_) {
-        const std::size_t part = std::min<std::uint64_t>(run_bytes_ - skipped, size - done);
-        copy(address + skipped, done, part);
-        done += part;
-        continue;
-      }
-      const std::uint64_t count =
-          std::min(inner.length - run % inner.length, (size - done) / run_bytes_);
-      // A size known at compile time turns each memcpy into one move.
-      const auto row = [&](auto run_bytes) {
-        for (std::uint64_t i = 0; i < count; ++i) {
-          copy(address + static_cast<std::int64_t>(i) * inner.stride, done + i * run_bytes,
-               run_bytes);
-        }
-      };
-      switch (run_bytes_) {
-      case 1: row(std::integral_constant<std::size_t, 1>{}); break;
-      case 2: row(std::integral_constant<std::size_t, 2>{}); break;
-      case 4: row(std::integral_constant<std::size_t, 4>{}); break;
-      case 8: row(std::integral_constant<std::size_t, 8>{}); break;
-      default: row(run_bytes_);
-      }
-      done += count * run_bytes_;
-    }
-  }
-
   std::byte* first_;
-  std::uint64_t run_bytes_; // contiguous in the view
   std::uint64_t size_bytes_ = 0;
-  std::vector<Axis> axes_; // the others, innermost first
+  std::vector<ViewAxis> axes_;
 };
 
 void check_range(std::uint64_t offset, std::uint64_t size, std::uint64_t limit) {

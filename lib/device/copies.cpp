@@ -83,7 +83,7 @@ Copies::Queued& Copies::queued() {
 }
 
 void Copies::read(const Data& data, std::uint64_t offset, std::span<std::byte> out) {
-  if (!is_on_gpu(data) || !fits(offset, out.size(), data.size_bytes())) {
+  if (as_range(data.source()) == nullptr || !fits(offset, out.size(), data.size_bytes())) {
     return data.read(offset, out);
   }
   read(*data.source(), data.source_offset() + offset, out);
@@ -113,7 +113,5 @@ void Copies::write(Sink& sink, std::uint64_t offset, std::span<const std::byte> 
 void Copies::wait() {
   if (queued_) queued_->wait();
 }
-
-bool is_on_gpu(const Data& data) { return as_range(data.source()) != nullptr; }
 
 } // namespace dscheckpoint::device

@@ -28,6 +28,4 @@ private:
   std::unique_ptr<Queued> queued_;
 };
 
-bool is_on_gpu(const Data& data); // and contiguous
-
 } // namespace dscheckpoint::device

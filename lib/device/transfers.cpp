@@ -1,5 +1,6 @@
 #include "dscheckpoint/cuda.hpp"
 
+#include "base/failure.hpp"
 #include "device/strided.hpp"
 
 namespace dscheckpoint::cuda {
@@ -7,11 +8,23 @@ namespace {
 
 template <class View>
 View view_of(const std::shared_ptr<device::Stream>& stream, const void* first,
-             std::uint64_t size_bytes, const device::Packing* packing = nullptr) {
+             std::uint64_t size_bytes, std::vector<ViewAxis> axes = {}) {
   if (size_bytes == 0) return {};
   auto range = std::make_shared<device::Range>(stream, reinterpret_cast<std::uintptr_t>(first));
-  if (packing == nullptr || packing->is_contiguous()) return {std::move(range), 0, size_bytes};
-  return {std::make_shared<device::StridedRange>(std::move(range), *packing), 0, size_bytes};
+  if (axes.size() <= 1) return {std::move(range), 0, size_bytes};
+  return {std::make_shared<device::StridedRange>(std::move(range), std::move(axes)), 0, size_bytes};
+}
+
+template <class View>
+View strided_view_of(const std::shared_ptr<device::Stream>& stream, const void* first,
+                     std::size_t element_bytes, const Shape& shape,
+                     const std::vector<std::int64_t>& strides_bytes) {
+  const Data checked = Data::strided(nullptr, element_bytes, shape, strides_bytes);
+  std::vector<ViewAxis> axes = merged_axes(element_bytes, shape, strides_bytes);
+  for (const ViewAxis& axis : axes) {
+    if (axis.stride_bytes < 0) refuse("a view of GPU memory cannot have a negative stride");
+  }
+  return view_of<View>(stream, first, checked.size_bytes(), std::move(axes));
 }
 
 } // namespace
@@ -33,14 +46,12 @@ Target Transfers::target(void* memory, std::uint64_t size_bytes) const {
 
 Data Transfers::data(const void* first, std::size_t element_bytes, const Shape& shape,
                      const std::vector<std::int64_t>& strides_bytes) const {
-  const device::Packing packing(element_bytes, shape, strides_bytes);
-  return view_of<Data>(stream_, first, packing.size_bytes(), &packing);
+  return strided_view_of<Data>(stream_, first, element_bytes, shape, strides_bytes);
 }
 
 Target Transfers::target(void* first, std::size_t element_bytes, const Shape& shape,
                          const std::vector<std::int64_t>& strides_bytes) const {
-  const device::Packing packing(element_bytes, shape, strides_bytes);
-  return view_of<Target>(stream_, first, packing.size_bytes(), &packing);
+  return strided_view_of<Target>(stream_, first, element_bytes, shape, strides_bytes);
 }
 
 } // namespace dscheckpoint::cuda

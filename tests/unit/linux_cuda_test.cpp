@@ -159,6 +159,22 @@ TEST_CASE("A view of GPU memory is moved as one of host memory is", "[cuda][conc
   driver.check_rules_kept();
 }
 
+TEST_CASE("A part of a transposed view is moved without the rest", "[cuda]") {
+  const StandIn driver;
+  const OnGpu matrix(random_bytes(30'000, 1));
+  const Data on_host = Data::strided(matrix.bytes.data(), 1, {100, 300}, {1, 100});
+  std::string expected(3000, '\0');
+  on_host.read(600, span_of(expected));
+  std::string found(expected.size(), '\0');
+  cuda::Transfers(1, nullptr)
+      .data(matrix.memory, 1, {100, 300}, {1, 100})
+      .read(600, span_of(found));
+  CHECK(same(found, expected));
+  CHECK(stand_in_count("bytes to host") == found.size());
+  CHECK(stand_in_count("cuMemcpy2DAsync_v2") == 1);
+  driver.check_rules_kept();
+}
+
 TEST_CASE("The rows of a slice reach the GPU in one copy", "[cuda]") {
   const StandIn driver;
   Model model;

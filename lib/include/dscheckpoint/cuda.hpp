@@ -29,8 +29,7 @@ public:
   [[nodiscard]] Data data(const void* memory, std::uint64_t size_bytes) const;
   [[nodiscard]] Target target(void* memory, std::uint64_t size_bytes) const;
 
-  // As Data::strided and Target::strided, but no stride may be negative. A view that is not
-  // contiguous takes host memory of its size while it is being moved.
+  // As Data::strided and Target::strided, but no stride may be negative.
   [[nodiscard]] Data data(const void* first, std::size_t element_bytes, const Shape& shape,
                           const std::vector<std::int64_t>& strides_bytes) const;
   [[nodiscard]] Target target(void* first, std::size_t element_bytes, const Shape& shape,
