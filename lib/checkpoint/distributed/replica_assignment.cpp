@@ -1,5 +1,6 @@
 #include "checkpoint/distributed/replica_assignment.hpp"
 
+#include "aio/buffer_pool.hpp"
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
@@ -17,7 +18,7 @@ constexpr std::uint64_t digest_chunk_bytes = std::uint64_t{1} << 20; // the same
 constexpr std::uint64_t smallest_slice_bytes = std::uint64_t{2} << 20;
 
 // For each piece, the checksum of the checksums of its chunks, so that threads can share a large
-// one. Bytes that are not in host memory pass through each worker's buffer, a chunk at a time.
+// one. Bytes that are not in host memory pass through a buffer for each worker, which a GPU pins.
 std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const Data*>& pieces) {
   struct Chunk {
     const Data* data;
@@ -35,14 +36,20 @@ std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const 
   }
   std::vector<Checksum> sums(chunks.size());
   aio::WorkerGroup group(context, "compare", total_bytes);
-  const auto hash = [&](std::size_t i, std::span<std::byte> buffer) {
+  aio::BufferPool pool;
+  const auto hash = [&](std::size_t i, std::span<std::byte> /*scratch*/) {
     const auto [data, offset, size] = chunks[i];
-    if (data->memory() == nullptr) data->read(offset, buffer.first(size));
-    sums[i] = format::checksum(
-        {data->memory() == nullptr ? buffer.data() : data->memory() + offset, size});
+    if (data->memory() != nullptr) {
+      sums[i] = format::checksum({data->memory() + offset, size});
+    } else {
+      const aio::BufferPool::Loan loan(&pool, digest_chunk_bytes);
+      const std::span bytes = loan.buffer.bytes().first(size);
+      data->read(offset, bytes);
+      sums[i] = format::checksum(bytes);
+    }
     group.advance(size);
   };
-  if (!chunks.empty()) group.for_each(chunks.size(), digest_chunk_bytes, hash);
+  if (!chunks.empty()) group.for_each(chunks.size(), 0, hash);
 
   std::vector<Checksum> digests;
   std::span<const Checksum> rest(sums);
@@ -84,8 +91,7 @@ std::optional<TensorData> own_slice(const TensorData& entry) {
 
 } // namespace
 
-Holdings assign_replicas(aio::Context& context, Contents& contents, std::uint32_t group_size,
-                         Comparison /*comparison*/) {
+Holdings assign_replicas(aio::Context& context, Contents& contents, std::uint32_t group_size) {
   Holdings holdings;
   std::unordered_map<std::string, std::size_t> places;
   ManifestBuilder builder(contents, &holdings.tensors);

@@ -13,11 +13,8 @@ struct Holdings {
   std::vector<format::Claim> claims;
 };
 
-enum class Comparison { every_byte };
-
 // Refuses bad contents, hashes every replicated piece, and removes from `contents` what other
 // holders write. They all come to the same division, with no need to talk.
-Holdings assign_replicas(aio::Context& context, Contents& contents, std::uint32_t group_size,
-                         Comparison comparison = Comparison::every_byte);
+Holdings assign_replicas(aio::Context& context, Contents& contents, std::uint32_t group_size);
 
 } // namespace dscheckpoint::checkpoint
