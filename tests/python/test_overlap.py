@@ -230,3 +230,37 @@ def test_saves_do_not_recompile_a_compiled_step():
         step()
         counts.append((len(graphs), torch._dynamo.utils.counters["frames"]["total"]))
     assert counts[0][0] > 0 and counts[1:] == counts[:1] * 3
+
+
+def test_an_optimizer_that_moves_its_parameters_outside_a_step_has_them_copied_at_once():
+    from schedulefree import AdamWScheduleFree
+
+    class Swapping(AdamWScheduleFree):
+        def eval(self):
+            weight.data.zero_()  # which no version counter sees
+
+    dscheckpoint.set_staging_limit("64K")
+    for kind in (AdamWScheduleFree, Swapping):
+        weight = torch.nn.Parameter(torch.ones(MIB // 4))
+        optimizer = kind([weight], lr=1)
+        optimizer.train()
+        for _ in range(2):
+            weight.grad = torch.ones_like(weight)
+            optimizer.step()
+        expected = weight.detach().clone()
+        pending = dscheckpoint.save_async(
+            weight.detach(), "ckpt", True, overlap=optimizer, io=CRAWL
+        )
+        optimizer.eval()
+        pending.wait()
+        assert_same(dscheckpoint.load("ckpt"), expected)
+
+
+def test_a_fused_step_on_a_part_of_a_captured_tensor_waits_too():
+    dscheckpoint.set_staging_limit("64K")
+    flat = torch.nn.Parameter(torch.ones(MIB))
+    part = torch.nn.Parameter(flat.data[-8:])
+    part.grad = torch.ones(8)
+    dscheckpoint.save_async(flat, "ckpt", overlap=torch.optim.SGD([flat]), io=CRAWL)
+    torch.optim.AdamW([part], lr=1, fused=True).step()
+    assert dscheckpoint.load("ckpt").eq(1).all()

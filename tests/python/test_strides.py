@@ -10,6 +10,7 @@ import torch
 import dscheckpoint
 from dscheckpoint import PerRank, Sharded
 
+from .launch import results_of
 from .support import assert_same, manifest, replace_state, round_trip
 from .test_ranks import in_group
 
@@ -174,6 +175,20 @@ def test_ranks_may_lay_out_one_replica_differently_and_each_gets_its_own_layout(
     alone = dscheckpoint.load("ckpt")
     assert alone["replica"].stride() == alone["pieces"].stride() == own[0].stride()
     assert [each.stride() for each in alone["own"].by_rank.values()] == [x.stride() for x in own]
+
+
+def test_a_dtensor_that_is_loaded_whole_has_the_layout_of_its_shards():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    whole = dense_layouts()["channels_last"]
+
+    def work(rank):
+        spread = DTensor.from_local(whole.chunk(2)[rank], init_device_mesh("cpu", (2,)), [Shard(0)])
+        dscheckpoint.save({"w": spread}, "ckpt", group=dscheckpoint.Group())
+
+    results_of(work, 2)
+    assert_laid_out_alike(dscheckpoint.load("ckpt"), {"w": whole})
 
 
 @pytest.mark.parametrize("kernel", [1, 3])

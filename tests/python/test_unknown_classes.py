@@ -16,7 +16,7 @@ import torch
 import dscheckpoint
 from dscheckpoint import CheckpointWarning, UsageError
 
-from .support import manifest, replace_state, round_trip, run_script
+from .support import assert_same, manifest, replace_state, round_trip, run_script
 
 
 class Level(enum.IntEnum):
@@ -131,13 +131,18 @@ def test_an_unknown_member_answers_as_the_real_one_or_raises(base, members):
     assert dscheckpoint.load("again", into=[real.B])[0] is real.A
 
 
-def test_an_unknown_member_as_a_key_is_refused_until_its_enum_is_registered():
-    real = enum.IntEnum("Key", "A")
-    dscheckpoint.save({"table": {real.A: 1}}, "ckpt")
-    with pytest.warns(CheckpointWarning), pytest.raises(UsageError, match=r"table.*Key\.A"):
-        dscheckpoint.load("ckpt")
+@pytest.mark.filterwarnings("ignore:.*comes back as")
+def test_a_container_with_unknown_members_as_keys_finds_them_or_raises():
+    real = enum.IntEnum("Key", "A B C")
+    state = [{real.A: 1, real.B: 2}, frozenset([real.A])]
+    table, members = round_trip(state)
+    assert table[real.B] == 2 and table.get(real.C) is None and table == state[0]
+    assert real.A in members and real.B not in members and members == state[1]
+    with pytest.raises(UsageError, match=r"Key\.B"):
+        table.get(2)
+    dscheckpoint.save([table, members], "again")
     dscheckpoint.register(real)
-    assert dscheckpoint.load("ckpt")["table"][real.A] == 1
+    assert_same(dscheckpoint.load("again"), state)
 
 
 def test_a_record_equals_its_dataclass_and_refuses_what_it_cannot_answer():
@@ -196,3 +201,18 @@ def test_a_file_cannot_hand_a_program_a_class_that_starts_processes():
         stand_in(subprocess.Popen)(["true"])
     with torch.serialization.safe_globals([subprocess.Popen]):
         assert dscheckpoint.load("ckpt") == [subprocess.Popen]
+
+
+@pytest.mark.filterwarnings("ignore:.*left opaque")
+def test_an_opaque_value_refuses_comparison_and_may_be_a_key():
+    torch.save({"level": Level.OFF, "table": {Level.HIGH: 1, "name": 2}}, "other.pt")
+    loaded = dscheckpoint.load("other.pt")
+    assert loaded["table"]["name"] == 2
+    questions = (
+        lambda: loaded["level"] == Level.OFF,
+        lambda: bool(loaded["level"]),
+        lambda: loaded["table"].get(Level.HIGH),
+    )
+    for question in questions:
+        with pytest.raises(UsageError, match=r"pickled .*Level"):
+            question()

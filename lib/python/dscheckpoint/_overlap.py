@@ -34,6 +34,10 @@ def _stepped_tensors(optimizers: list[Any]) -> dict[int, tuple[Any, Any]]:
     return stepped
 
 
+def _storage_of(tensor: Any) -> int:
+    return int(tensor.untyped_storage().data_ptr())
+
+
 def _unwrapped(optimizer: Any) -> Any:
     """Accelerate and Lightning wrap an optimizer in one that has torch's methods for hooks, but
     never runs any itself."""
@@ -46,6 +50,17 @@ def _unwrapped(optimizer: Any) -> Any:
         seen.add(id(optimizer))
         optimizer = getattr(optimizer, "optimizer", None)
     raise UsageError("overlap was given an optimizer that runs no hooks; give the one inside it")
+
+
+def _changes_tensors_outside_step(optimizer: Any) -> bool:
+    """Whether it has methods of its own, which no hook announces. Schedule-free optimizers move the
+    parameters in eval() and train(), and others swap in averaged weights through `.data`."""
+    base = sys.modules["torch.optim.optimizer"].Optimizer
+    return any(
+        callable(member) and not name.startswith("_") and not hasattr(base, name)
+        for cls in type(optimizer).__mro__
+        for name, member in vars(cls).items()
+    )
 
 
 def _inside_step() -> bool:
@@ -79,12 +94,14 @@ class Overlap:
     def __init__(self, encoded: Encoded, optimizers: Any) -> None:
         given = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
         unwrapped = [_unwrapped(each) for each in given]
-        # In the middle of a step the hook may have run already, so everything is copied at once.
-        self._optimizers = [] if _inside_step() else unwrapped
+        # Where the hook cannot guard the tensors, everything is copied at once. In the middle of a
+        # step, it may have run already.
+        is_safe = not _inside_step() and not any(map(_changes_tensors_outside_step, unwrapped))
+        self._optimizers = unwrapped if is_safe else []
         stepped = _stepped_tensors(self._optimizers)
         self.names: list[str] = []
         self._watched: list[tuple[str, Any, int]] = []
-        self._addresses: set[int] = set()
+        self._storages: set[int] = set()
         for name, tensor in encoded.torch_tensors:
             live, outer = stepped.get(tensor.data_ptr(), (None, None))
             # A larger tensor that starts there may also hold what the forward pass changes.
@@ -97,7 +114,7 @@ class Overlap:
             except RuntimeError:
                 continue  # an inference tensor does not count its changes
             self.names.append(name)
-            self._addresses.add(tensor.data_ptr())
+            self._storages.add(_storage_of(tensor))
 
     def guard(self, fence: Callable[[], None]) -> None:
         if self._optimizers:
@@ -105,8 +122,9 @@ class Overlap:
             _guarding[self] = fence
 
     def is_changed_by(self, optimizer: Any) -> bool:
-        return any(optimizer is each for each in self._optimizers) or not (
-            self._addresses.isdisjoint(_stepped_tensors([optimizer]))
+        return any(optimizer is each for each in self._optimizers) or any(
+            _storage_of(tensor) in self._storages
+            for tensor, _ in _stepped_tensors([optimizer]).values()
         )
 
     def changed(self) -> str | None:

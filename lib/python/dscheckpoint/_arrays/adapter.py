@@ -28,6 +28,15 @@ class Allocation(NamedTuple):
     finish: Callable[[], object] | None = None
 
 
+class Extent(NamedTuple):
+    """The addresses from an array's first byte to the end of its last element."""
+
+    start: int
+    end: int
+    strides: Strides
+    is_dense: bool
+
+
 class ArrayAdapter(abc.ABC):
     """One library's arrays, during one save or load. libraries.py says which adapter serves what.
 
@@ -72,6 +81,10 @@ class ArrayAdapter(abc.ABC):
         """The dense strides that the array is to come back with. None stands for row-major."""
         return None
 
+    def extent(self, array: Any) -> Extent:
+        """For an array whose View has a `storage`."""
+        raise NotImplementedError
+
     def attributes(self, array: Any) -> dict[str, Any]:
         """What the user has set on it."""
         return {}
@@ -99,6 +112,12 @@ class ArrayAdapter(abc.ABC):
     def restrided(self, array: Any, strides: Strides) -> Any:
         """A view of a new array with other strides, which put each element in the same place."""
         return array
+
+    def view_of(
+        self, base: Any, offset_bytes: int, stored: str, shape: Shape, strides: Strides
+    ) -> Any:
+        """A view that lies inside a new array, or None if this library makes no such views."""
+        return None
 
     def finish(self, array: Any, node: Node) -> Any:
         """The value of a node, or a Later. Tied nodes come with the same allocated array."""

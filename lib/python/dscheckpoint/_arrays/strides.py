@@ -5,6 +5,7 @@ The layout matters: a fused optimizer pairs a parameter with its moments by thei
 A layout is dense if its elements fill one range of memory, with no gap and no overlap.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from .tensors import Shape
@@ -60,6 +61,7 @@ def in_order_of(shape: Shape, strides: Sequence[int]) -> Strides:
     return _packed(shape, order)
 
 
+@functools.lru_cache(maxsize=4096)  # a model has many tensors, and few shapes
 def to_record(shape: Shape, strides: Strides) -> Strides | None:
     """What the state tree records for an array with these strides. None stands for row-major."""
     plain = row_major(shape)

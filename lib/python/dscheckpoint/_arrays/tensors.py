@@ -21,6 +21,7 @@ class View(NamedTuple):
     finish: Callable[[], object] | None = None  # for a target: to call once it has been filled
     # For a source whose elements share memory, as after expand(): the size of that memory.
     repeats_bytes: int | None = None
+    storage: int | None = None  # equal for torch tensors that may be views of each other
 
 
 def check_expansion(size_bytes: int, held_bytes: int) -> None:
@@ -37,9 +38,9 @@ def repeated(size_bytes: int, span_bytes: int) -> int | None:
     return span_bytes
 
 
-def fresh_memory(address: int, size_bytes: int) -> Any:
-    """A View's `memory` for a new array. The library maps the pages of a large one ahead."""
-    return [address] if size_bytes >= 64 << 10 else address
+def fresh_memory(memory: Any, size_bytes: int) -> Any:
+    """Marks a View's `memory` as that of a new, dense array. A large one gets huge pages."""
+    return [memory] if size_bytes >= 64 << 10 else memory
 
 
 def is_torch_tensor(value: object) -> bool:

@@ -7,13 +7,14 @@ import torch
 
 from .._errors import UsageError, full_name
 from . import cuda
-from .adapter import Allocation, ArrayAdapter, Node, Replica
+from .adapter import Allocation, ArrayAdapter, Extent, Node, Replica
 from .composite import Sparse, composite_codec, sparse_from_parts, sparse_parts
 from .device import DeviceSink, DeviceSource, span_bytes, synchronize
 from .dtensor import as_sharded
 from .placeholders import Placeholders
 from .sharded import Sharded, is_dtensor
 from .strides import Strides, to_record
+from .strides import is_dense as is_dense_layout
 from .tensors import Shape, View, fresh_memory, repeated
 
 __all__ = ["composite_codec"]
@@ -99,26 +100,29 @@ def _addressed_view(tensor: Any, dtype: str, shape: Shape) -> View:
         return View(dtype, shape, 0, 0, tensor, None)
     if tensor.is_contiguous():
         storage = _checked_storage(tensor, address, size)
-        return View(dtype, shape, size, address, storage, (address, dtype, shape, None))
+        identity: Any = (address, dtype, shape, None)
+        return View(dtype, shape, size, address, storage, identity, None, None, storage._cdata)
     width, span = tensor.element_size(), span_bytes(tensor)
     strides = tuple(step * width for step in tensor.stride())
     memory = (address, width, tensor.shape, strides)
     storage = _checked_storage(tensor, address, span)
     identity = (address, dtype, shape, strides)
-    return View(dtype, shape, size, memory, storage, identity, None, repeated(size, span))
+    repeats = repeated(size, span)
+    return View(dtype, shape, size, memory, storage, identity, None, repeats, storage._cdata)
 
 
 def _device_view(tensor: Any, dtype: str, shape: Shape, memory: Any) -> View:
     if tensor.is_meta:
         raise UsageError("it is on the meta device, and has no data")
-    repeats = None
+    repeats = shared = None
     if tensor.nbytes:
         span = span_bytes(tensor)
-        _checked_storage(tensor, tensor.data_ptr(), span)
+        storage = _checked_storage(tensor, tensor.data_ptr(), span)
+        shared = None if _is_lazy(tensor) else storage._cdata
         repeats = repeated(tensor.nbytes, span)
     place = (tensor.device, tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg())
     identity = (place, dtype, shape) if tensor.nbytes else None
-    return View(dtype, shape, tensor.nbytes, memory, memory, identity, None, repeats)
+    return View(dtype, shape, tensor.nbytes, memory, memory, identity, None, repeats, shared)
 
 
 def _is_lazy(tensor: Any) -> bool:
@@ -247,6 +251,11 @@ class TorchAdapter(ArrayAdapter):
     def strides(self, array: Any) -> Strides | None:
         return to_record(array.shape, array.stride())
 
+    def extent(self, array: Any) -> Extent:
+        start, strides = array.data_ptr(), array.stride()
+        dense = is_dense_layout(array.shape, strides)
+        return Extent(start, start + span_bytes(array), strides, dense)
+
     def attributes(self, array: Any) -> dict[str, Any]:
         own = array.__dict__
         # Those of a ZeRO-3 parameter tie it to this process's DeepSpeed engine.
@@ -290,12 +299,23 @@ class TorchAdapter(ArrayAdapter):
         if not tensor.is_cpu:
             memory = None if tensor.is_meta else self._views.target(tensor).memory
             return Allocation(tensor, memory, size)
-        if tensor.is_contiguous():
-            return Allocation(tensor, fresh_memory(tensor.data_ptr(), size), size)
-        return Allocation(tensor, _addressed_view(tensor, stored, shape).memory, size)
+        memory = (
+            tensor.data_ptr() if strides is None else _addressed_view(tensor, stored, shape).memory
+        )
+        return Allocation(tensor, fresh_memory(memory, size), size)
 
     def restrided(self, array: Any, strides: Strides) -> Any:
         return array.as_strided(array.shape, strides)
+
+    def view_of(
+        self, base: Any, offset_bytes: int, stored: str, shape: Shape, strides: Strides
+    ) -> Any:
+        view = torch.empty(0, dtype=torch_dtype(stored), device=base.device)
+        start, rest = divmod(offset_bytes, view.element_size())
+        reach = sum(step * (n - 1) for step, n in zip(strides, shape, strict=True)) + 1
+        if rest or 0 in shape or (start + reach) * view.element_size() > base.nbytes:
+            raise ValueError("a view reaches outside the tensor that it is a view of")
+        return view.set_(base.untyped_storage(), start, shape, strides)
 
     def finish(self, array: Any, node: Node) -> Any:
         if len(node) == 1:

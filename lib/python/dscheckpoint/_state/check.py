@@ -4,8 +4,9 @@ from typing import Any
 
 from .._errors import UsageError
 from .._group import Group, ranks_of
-from .encode import Encoded, PlacedError, place_text
+from .encode import Encoded
 from .limits import Meter
+from .places import PlacedError, place_text
 
 
 class _LenientMeter(Meter):
@@ -32,7 +33,7 @@ class _Checker(Encoded):
             self._keys.pop()
 
     def _child(self, value: Any, name: str, depth: int) -> Any:
-        if self._in_attribute:  # which is left out with a warning, and so is no problem
+        if self._in_attribute:  # which is left out with a warning, or is its owner's problem
             return super()._child(value, name, depth)
         undo = self._mark()
         try:

@@ -128,8 +128,8 @@ class Classes:
             return registry.CLASS_VALUE._replace(decode=lambda saved, _: self._class_value(saved))
         if (found := registry.for_name(name) or self._implied(name, kind)) is not None:
             return _with_member_name(found, node)
-        if name == stand_ins.Interpolation._saved_as.name:
-            return stand_ins.Interpolation._saved_as
+        if name in stand_ins.OWN_REGISTRATIONS:
+            return stand_ins.OWN_REGISTRATIONS[name]
         if name in registry.OMEGACONF_NAMES:
             self._warn(f"a {name}", "plain dictionaries and lists; import omegaconf first")
             return Registration(name, vars, lambda plain, _: stand_ins.plain_config(plain))

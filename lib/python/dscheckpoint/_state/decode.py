@@ -7,11 +7,9 @@ classes, and the tuples around them) is built after the read.
 import base64
 import dataclasses
 import importlib.util
-import json
 import operator
 import struct
 import sys
-from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,16 +24,18 @@ from .._group import Group, checked_group
 from .._results import LoadResult
 from . import layouts, pytrees
 from .classes import Classes
-from .encode import PlacedError
 from .fill import Filler, Slices, children, holds_tensor, is_tensor
 from .matching import Matcher, Rename, wrapper_hint
+from .places import PlacedError
 from .records import NOT_RECORDED, Attributes
 from .selection import KeyIndex, Leads, Selection, patterns_of
+from .sharing import SharedValues
+from .stand_ins import MAPPINGS, mapping_of, set_of
 from .text import child_name
+from .tree import Tree, items_of, tag_of
 
 __all__ = ["Tree", "patterns_of", "read_state"]
 
-_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 _TENSOR_TAGS = ("tensor", "array")
 _LEFT_OUT = object()
 _MALFORMED = (
@@ -65,38 +65,6 @@ def _assemble(make: Callable[[list[Any]], Any], parts: list[Any]) -> Any:
     return make(parts)
 
 
-def _tag(node: Any) -> str:
-    return next(iter(node)) if type(node) is dict else ""
-
-
-class Tree:
-    """A checkpoint's parsed tree, or a flat one if Python did not write it. Loads may share it:
-    they never change its nodes, and never hand one out."""
-
-    def __init__(self, reader: _native.Reader) -> None:
-        state = reader.state()
-        root = json.loads(state) if state else None
-        self.from_python = isinstance(root, dict) and "python" in root
-        self.root: Any
-        self.layouts = root.get("layouts") if root and self.from_python else None
-        if root is not None and self.from_python:
-            self.root = root["python"]
-        else:
-            self.root = {"dict": [x for name in reader.names() for x in (name, {"tensor": name})]}
-        # For the mappings that `only` has searched, by the id of their nodes: their keys and values
-        # in turn, and an index of the keys.
-        self.searched: dict[int, tuple[list[Any], KeyIndex]] = {}
-
-
-def _items(content: Any) -> list[Any]:
-    """A mapping's keys and values, in turn."""
-    if type(content) is dict:
-        return [part for pair in content["union"].items() for part in pair]
-    if type(content) is not list or len(content) % 2:
-        raise ValueError("a mapping needs a value for each key")
-    return content
-
-
 def _has(into: Any, key: Any) -> bool:
     if isinstance(into, list | tuple):
         return isinstance(key, int) and 0 <= key < len(into)
@@ -107,9 +75,14 @@ def _is_plain_named_tuple(node: Any, tag: str) -> bool:
     return tag == "object" and node.get("kind") == "namedtuple" and "attributes" not in node
 
 
+def _is_composite(node: Any) -> bool:
+    """For an object's node: whether it is a tensor that is made of others."""
+    return bool(node.get("kind") == "tensor" or node["class"] == "torch.sparse")
+
+
 def _template_of(node: Any, tag: str, into: Any) -> pytrees.Opened | None:
     """`into`, if it is a container of its own class that the node's children are to go into."""
-    if tag not in _MAPPINGS and not _is_plain_named_tuple(node, tag):
+    if tag not in MAPPINGS and not _is_plain_named_tuple(node, tag):
         return None
     if pytrees.is_named_tuple(into) and holds_tensor(into):
         return pytrees.opened_tuple(into)
@@ -125,7 +98,7 @@ def _assigned(target: Any, value: Later, parts: Any) -> Later:
     """A tensor that is made of others is built anew, and then copied into its target."""
     if not is_torch_tensor(target):
         raise UsageError(f"it is a tensor, but into has a {type(target).__name__} there")
-    items = _items(parts["dict"])
+    items = items_of(parts["dict"])
     shape = items[items.index("shape") + 1]
     if list(target.shape) != shape:
         raise UsageError(f"it is {shape}, but its target is {list(target.shape)}")
@@ -162,14 +135,15 @@ class _Decoder:
         self._group = group
         self._outline = outline
         self._only = only
-        self._layouts: dict[str, layouts.Layout] = {}
+        self._layouts = layouts.for_rank(tree.layouts, group)
+        self._shared = SharedValues({} if filler.has_slices else tree.shared, filler.stored_as)
 
     def root(self, into: Any) -> Any:
-        self._layouts = layouts.for_rank(self._tree.layouts, self._group)
         try:
             value = self._value(self._tree.root, "", into, self._only is None)
         except UsageError as error:
             raise PlacedError(str(error)) from None
+        self._filler.place_views()
         return None if value is _LEFT_OUT else value
 
     def _at(self, key: object, node: Any, name: str, into: Any, chosen: bool) -> Any:
@@ -196,14 +170,23 @@ class _Decoder:
         return value
 
     def _value(self, node: Any, name: str, into: Any, chosen: bool) -> Any:
-        tag = _tag(node)
+        value = self._own_value(node, name, into, chosen)
+        if id(node) not in self._shared.sets or not chosen or self._outline:
+            return value
+        # A matcher may give each occurrence of a tensor another target.
+        if self._matcher is not None and (tag_of(node) != "object" or _is_composite(node)):
+            return value
+        return self._shared.share(node, value, into if holds_tensor(into) else None)
+
+    def _own_value(self, node: Any, name: str, into: Any, chosen: bool) -> Any:
+        tag = tag_of(node)
         if tag == "per_rank":
             return self._per_rank(node, name, into, chosen)
         if type(into) is PerRank and chosen:
             raise UsageError("into has a PerRank there, but it was not saved as one")
         if into is not None and (pytree := _template_of(node, tag, into)) is not None:
             return self._pytree(node[tag] if tag == "object" else node, name, pytree, chosen)
-        if tag in _MAPPINGS:
+        if tag in MAPPINGS:
             return self._mapping(node, tag, name, into, chosen)
         if type(node) is list or tag == "tuple":
             return self._sequence(
@@ -211,9 +194,7 @@ class _Decoder:
             )
         if not chosen:
             return _LEFT_OUT
-        is_composite = tag == "object" and (
-            node.get("kind") == "tensor" or node["class"] == "torch.sparse"
-        )
+        is_composite = tag == "object" and _is_composite(node)
         if self._matcher is not None and (tag in _TENSOR_TAGS or is_composite):
             into = self._matcher.take(name)
         if tag in _TENSOR_TAGS:
@@ -240,7 +221,7 @@ class _Decoder:
         return value
 
     def _pytree(self, node: Any, name: str, pytree: pytrees.Opened, chosen: bool) -> Any:
-        for key in self._keys(_items(node[_tag(node)])[::2]):
+        for key in self._keys(items_of(node[tag_of(node)])[::2]):
             if key not in pytree.children and self._wanted(name, key, chosen):
                 raise UsageError(f"into lacks {key!r}; leave it out with only=")
         values = self._value(node, name, pytree.children, chosen)
@@ -265,7 +246,7 @@ class _Decoder:
         if "attributes" not in owner:
             return NOT_RECORDED
         node = owner["attributes"]
-        if _tag(node) == "per_rank":
+        if tag_of(node) == "per_rank":
             nodes, group = node["per_rank"]["union"], self._group
             if group is not None and group.size == node["size"]:
                 node = nodes.get(str(group.rank))
@@ -313,10 +294,10 @@ class _Decoder:
             if node[tag] in self._layouts:
                 node = self._layouts[node[tag]] | node
             tensor = self._filler.new(tag, node, dtype)
-            if "attributes" not in node or not is_torch_tensor(tensor):
+            if "attributes" not in node or not self._filler.makes_torch(tag):
                 return tensor
             attributes = self._attributes(node, name)
-            return Later(lambda: _with_attributes(tensor, _now(attributes)))
+            return Later(lambda: _with_attributes(_now(tensor), _now(attributes)))
         if not is_tensor(into):
             raise UsageError(f"it is a tensor, but into has a {type(into).__name__} there")
         return self._filler.fill(node[tag], into, dtype)
@@ -326,7 +307,7 @@ class _Decoder:
         if tag in _ATOMS:
             return _ATOMS[tag](content)
         if tag in ("set", "frozenset"):
-            return (set if tag == "set" else frozenset)(self._plain(item) for item in content)
+            return set_of(tag, [self._plain(item) for item in content])
         if tag == "blob":
             return Later(self._filler.new(tag, node).tobytes)
         if tag == "numpy_dtype":
@@ -370,7 +351,9 @@ class _Decoder:
         lacking = [
             key
             for key, node in zip(keys, nodes, strict=True)
-            if key not in targets and _tag(node) in _TENSOR_TAGS and self._wanted(name, key, chosen)
+            if key not in targets
+            and tag_of(node) in _TENSOR_TAGS
+            and self._wanted(name, key, chosen)
         ]
         if lacking and any(is_tensor(target) for _, target in children(into)):
             raise UsageError(f"into lacks the tensor {lacking[0]!r}; leave it out with only=")
@@ -406,11 +389,11 @@ class _Decoder:
         return [key if type(key) is str else self._plain(key) for key in nodes]
 
     def _search(self, content: Any, leads: Leads) -> list[Any]:
-        """As _items(), but only those under which a match may lie."""
+        """As items_of(), but only those under which a match may lie."""
         if not leads.keys and not leads.key_starts:
             return []
         if id(content) not in self._tree.searched:
-            items = _items(content)
+            items = items_of(content)
             index = KeyIndex([child_name("", key) for key in self._keys(items[::2])])
             self._tree.searched[id(content)] = items, index
         items, index = self._tree.searched[id(content)]
@@ -418,7 +401,7 @@ class _Decoder:
 
     def _mapping(self, node: dict[str, Any], tag: str, name: str, into: Any, chosen: bool) -> Any:
         leads = self._leads(name, chosen)
-        items = _items(node[tag]) if leads is None else self._search(node[tag], leads)
+        items = items_of(node[tag]) if leads is None else self._search(node[tag], leads)
         keys = self._keys(items[::2])
         values = self._children(keys, items[1::2], name, into, chosen, leads)
         if not chosen:
@@ -430,7 +413,7 @@ class _Decoder:
             values.append(self._value(node["metadata"], name, None, True))
 
         def make(parts: list[Any]) -> Any:
-            mapping = _MAPPINGS[tag](dict(zip(keys, parts, strict=False)))
+            mapping = mapping_of(tag, keys, parts[: len(keys)])
             if "metadata" in node:
                 mapping._metadata = parts[-1]
             return mapping
@@ -477,10 +460,9 @@ def read_state(
     patterns = patterns_of(only)
     selection = None if patterns is None else Selection(patterns)
     matcher = None if strict and rename is None else Matcher(into, rename)
-    decoder = _Decoder(
-        tree, filler, selection, checked_group(group), outline, Classes(into), matcher
-    )
+    group = checked_group(group)
     try:
+        decoder = _Decoder(tree, filler, selection, group, outline, Classes(into), matcher)
         state = decoder.root(None if matcher else into)
     except PlacedError as error:
         raise error.usage_error("load") from None

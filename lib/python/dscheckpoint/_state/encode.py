@@ -3,7 +3,6 @@
 import base64
 import json
 import math
-import reprlib
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
@@ -26,37 +25,14 @@ from . import pytrees as _pytrees
 from . import registry as _registry
 from .files import File, describe
 from .limits import MAX_DEPTH, MOST_INLINE_BYTES, Meter
+from .places import PlacedError, brief_key
+from .sharing import Occurrences, can_change, note_shared_memory
 from .text import child_name, is_text
 
 _LARGEST_EXACT = 2**53  # above it, other JSON readers round
 _SCALARS = frozenset((type(None), bool, int, float, str))
 _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
 _COLLECTION_TAGS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset"}
-
-
-class PlacedError(Exception):
-    """Carries a refusal up the tree, gathering the keys that lead to it."""
-
-    def __init__(self, cause: str) -> None:
-        self.cause = cause
-        self.keys: list[object] = []
-
-    def usage_error(self, verb: str) -> UsageError:
-        return UsageError(f"cannot {verb} {place_text(self.keys[::-1])}: {self.cause}")
-
-
-def place_text(keys: Iterable[object]) -> str:
-    return "state" + "".join(f"[{_brief(key)}]" for key in keys)
-
-
-def _brief(key: object) -> str:
-    """A key for a message. One may be megabytes long."""
-    printer = reprlib.Repr()
-    printer.maxstring = printer.maxother = printer.maxlong = 300
-    try:
-        return printer.repr(key)
-    except ValueError:  # an integer with more digits than Python prints
-        return "..."
 
 
 class Encoded:
@@ -91,6 +67,9 @@ class Encoded:
         self._left_out_count = 0
         self._instances: dict[int, tuple[Any, str]] = {}  # tensors with attributes, by id
         self._layouts: dict[str, _layouts.Layout] = {}  # of the arrays that ranks share
+        self._arrays: list[Any] = []  # those that may be views of each other, and their storages
+        self._storages: list[int] = []
+        self._occurrences = Occurrences()
         self._warnings: dict[object, str] = {}
         labels = dict(metadata or {})
         self._meter = self._meter_class(labels)
@@ -99,19 +78,27 @@ class Encoded:
         try:
             described = [self._file(each) for each in files]
             self._measure(state, 0)
-            tree = self._child(state, "", 0)
+            root = self._root(self._child(state, "", 0), ranks)
         except PlacedError as error:
             raise error.usage_error("save") from None
         finally:
-            del self._meter, self._instances  # a background save must not keep the state alive
+            # A background save must not keep the state alive.
+            del self._meter, self._instances, self._arrays, self._occurrences
         for message in self._warnings.values():
             warn(message)
         self._adapters.follow_caller()
+        text = json.dumps(root, separators=(",", ":"), check_circular=False)
+        self.contents = _native.Contents(self._tensors, self._aliases, text, labels, described)
+
+    def _root(self, tree: Any, ranks: Ranks) -> dict[str, Any]:
+        """The ranks of a group must all give the same members."""
+        note_shared_memory(self._arrays, self._storages, self._layout)
         root = {"python": tree}
         if self._size > 1:
             root["layouts"] = _layouts.table_entry(self._layouts, ranks)
-        text = json.dumps(root, separators=(",", ":"), check_circular=False)
-        self.contents = _native.Contents(self._tensors, self._aliases, text, labels, described)
+        if self._size > 1 or self._occurrences.repeats:
+            root["shared"] = self._occurrences.table_entry(tree)
+        return root
 
     def _file(self, file: File) -> tuple[Any, ...]:
         try:
@@ -123,7 +110,7 @@ class Encoded:
         first = len(self._tensors)
         for key, array in tensors.items():
             if not is_text(key) or not can_save(array):
-                raise UsageError(f"{_brief(key)} is not a string with a tensor for its value")
+                raise UsageError(f"{brief_key(key)} is not a string with a tensor for its value")
             name, adapter = f"{path}:{key}", self._adapters.of_array(array)
             if adapter.pieces(array) is not None:
                 raise UsageError(f"{key!r} is spread over ranks; gather it first")
@@ -148,7 +135,7 @@ class Encoded:
         try:
             self._meter.add(value, depth, keys)
         except UsageError as error:
-            placed = PlacedError(str(error))
+            placed = PlacedError(str(error), isinstance(error, _registry.UnsavedStateError))
             placed.keys = keys[::-1]
             raise placed from None
         except Exception as error:  # from a registered class's own encode
@@ -160,7 +147,7 @@ class Encoded:
         try:
             return self._value(value, name, depth)
         except UsageError as error:
-            raise PlacedError(str(error)) from None
+            raise PlacedError(str(error), isinstance(error, _registry.UnsavedStateError)) from None
 
     def _at(self, key: object, value: Any, name: str, depth: int) -> Any:
         if type(value) in _SCALARS:
@@ -181,15 +168,19 @@ class Encoded:
             return _scalar(value)
         if depth > MAX_DEPTH and not can_save(value):
             raise UsageError(f"it contains itself, or is nested more than {MAX_DEPTH} deep")
+        repeats = len(self._occurrences.repeats)
         if kind in _MAPPING_TAGS:
-            return self._mapping(value, name, depth)
+            return self._occurrences.add(value, self._mapping(value, name, depth), repeats)
         if kind is list or kind is tuple:
             items = [self._at(index, item, name, depth) for index, item in enumerate(value)]
-            return items if kind is list else {"tuple": items}
+            return (
+                self._occurrences.add(value, items, repeats) if kind is list else {"tuple": items}
+            )
         if kind in _COLLECTION_TAGS:
             members = [self._key(item, depth) for item in value]
             # The order of a set differs from process to process.
-            return {_COLLECTION_TAGS[kind]: sorted(members, key=repr) if self._replica else members}
+            node = {_COLLECTION_TAGS[kind]: sorted(members, key=repr) if self._replica else members}
+            return self._occurrences.add(value, node, repeats) if kind is set else node
         if kind is bytes:
             return self._bytes(value, name)
         return self._other(value, name, depth)
@@ -199,8 +190,12 @@ class Encoded:
             return self._mapping(pytree.children, name, depth)
         is_numpy_array = type(value) is np.ndarray or type(value) is np.memmap
         registration = None if is_numpy_array else _registry.for_class(type(value))
-        if registration is not None and (self._takes_records or not registration.is_implied):
-            return self._object(registration, value, name, depth)
+        if registration is not None and (
+            self._takes_records or not registration.is_implied or registration.kind == "enum"
+        ):
+            repeats = len(self._occurrences.repeats)
+            node = self._object(registration, value, name, depth)
+            return self._occurrences.add(value, node, repeats) if can_change(value) else node
         if type(value) is Held:
             outside, self._replica = self._replica, self._replica and value.replica
             node = self._value(value.value, name, depth)
@@ -272,7 +267,10 @@ class Encoded:
             except PlacedError as error:
                 # The outermost attribute is left out whole. Otherwise objects that refer to each
                 # other would be saved once for every path between them.
-                if is_nested:
+                if error.is_vital:
+                    error.cause = f"its attribute {key!r} would be lost: {error.cause}"
+                    error.keys.clear()
+                if is_nested or error.is_vital:
                     raise
                 undo()
                 self._leave_out(owner, key, error.cause)
@@ -288,10 +286,11 @@ class Encoded:
     def _mark(self) -> Callable[[], None]:
         """Returns a function that takes the walk back to where it is now."""
         lists: list[Any] = [self._tensors, self._aliases, self._owners, self.torch_tensors]
+        lists += [self._arrays, self._storages]
         dictionaries: list[Any] = [self._names, self._holders, self._instances, self._layouts]
         lengths = [len(each) for each in (*lists, *dictionaries)]
         place = self._key_depth, self._replica, self._in_per_rank, set(self._open)
-        takes_records = self._takes_records
+        takes_records, in_attribute = self._takes_records, self._in_attribute
         totals = self._meter.totals
 
         def undo() -> None:
@@ -301,6 +300,7 @@ class Encoded:
                     remove_last()
             self._key_depth, self._replica, self._in_per_rank, self._open = place
             self._meter.totals, self._takes_records = totals, takes_records
+            self._in_attribute = in_attribute
 
         return undo
 
@@ -365,15 +365,21 @@ class Encoded:
             self.torch_tensors.append((name, array))
         node = {adapter.tag: name} if dtype is None else {adapter.tag: name, "dtype": dtype}
         self._add_strides(node, name, adapter.strides(array))
+        if view.storage is not None:
+            self._arrays.append((adapter, array, view.identity, node, name, self._in_per_rank))
+            self._storages.append(view.storage)
         if attributes := adapter.attributes(array):
             self._add_attributes(node, array, attributes, name, depth)
         node.update(adapter.traits(array, shared))
         return node
 
+    def _layout(self, node: _layouts.Layout, name: str, in_per_rank: bool) -> _layouts.Layout:
+        """Where those members of an array's node go on which ranks need not agree."""
+        return node if self._size == 1 or in_per_rank else self._layouts.setdefault(name, {})
+
     def _add_strides(self, node: Any, name: str, strides: Strides | None) -> None:
         if strides is not None:
-            is_own = self._size == 1 or self._in_per_rank
-            (node if is_own else self._layouts.setdefault(name, {}))["strides"] = strides
+            self._layout(node, name, self._in_per_rank)["strides"] = strides
 
     def _check_empty(self, adapter: ArrayAdapter, array: Any, name: str) -> None:
         if not self._allows_placeholders and adapter.check_empty(array):
@@ -386,10 +392,7 @@ class Encoded:
     def _add_attributes(
         self, node: Any, array: Any, attributes: dict[str, Any], name: str, depth: int
     ) -> None:
-        if self._replica:
-            for key in attributes:
-                self._leave_out(array, key, "the ranks of a group share that tensor")
-            return
+        node = self._layout(node, name, self._in_per_rank)
         self._enter(array)
         # Tensors that share memory may still have attributes of their own.
         node["instance"] = self._instances.setdefault(id(array), (array, name))[1]

@@ -85,12 +85,15 @@ class Filler:
         self._casts: list[_Wanted] = []
         self._reader = reader
         self._slices = dict(slices or {})
+        self.has_slices = bool(slices)
         self._adapters = Adapters(map_location)
         self._framework = framework
         self._requests: list[Any] = []
         self._finishers: list[Callable[[], object]] = []
         # The new arrays. Those in one entry share their memory, and are listed by their strides.
         self._made: dict[object, dict[_strides.Strides | None, Any]] = {}
+        self._views: dict[object, Any] = {}
+        self._unplaced: list[Callable[[], object]] = []
         self._filled: dict[object, tuple[str, Box | None]] = {}
         self._owners: list[object] = []
         self._changes_targets = False  # of the caller's
@@ -115,9 +118,51 @@ class Filler:
             self._finishers.append(view.finish)
 
     def new(self, tag: str, node: Node, recorded_dtype: Any = None) -> Any:
-        """A new array for a node, which holds the tensor's name under `tag`."""
-        name = node[tag]
+        """A new array, or a Later, for a node that holds the tensor's name under `tag`."""
         adapter = self._adapters.of_node(tag, node, self._framework)
+        if "view" not in node or node[tag] in self._slices:
+            return self._allocated(adapter, node[tag], node, recorded_dtype)
+        # Whether its base is loaded too is known only when the whole tree has been walked.
+        place = functools.cache(
+            lambda: self._view_or_allocated(adapter, node[tag], node, recorded_dtype)
+        )
+        self._unplaced.append(place)
+        return Later(lambda: made.build() if type(made := place()) is Later else made)
+
+    def _view_or_allocated(
+        self, adapter: ArrayAdapter, name: str, node: Node, recorded_dtype: Any
+    ) -> Any:
+        view = node["view"]
+        dtype, shape, holder = self._stored(view["of"])
+        shape = adapter.array_shape(dtype, shape, None)
+        order = _strides.effective(shape, _strides.from_record(view["of_strides"], shape, shape))
+        if (bases := self._made.get((holder, None, adapter, None, order))) is not None:
+            base = next(iter(bases.values()))
+            dtype, shape, holder = self._stored(name)
+            shape = adapter.array_shape(dtype, shape, None)
+            strides = _strides.whole_numbers(view["strides"], len(shape))
+            (offset,) = _strides.whole_numbers([view["offset"]], 1)
+            array = adapter.view_of(base, offset, dtype, shape, strides)
+            if array is not None:
+                return adapter.finish(self._views.setdefault((holder, strides), array), node)
+        return self._allocated(adapter, name, node, recorded_dtype)
+
+    def makes_torch(self, tag: str) -> bool:
+        return tag == "tensor" and self._framework in (None, "torch")
+
+    def place_views(self) -> None:
+        """After the walk, and before read()."""
+        for place in self._unplaced:
+            place()
+
+    def stored_as(self, name: str) -> object:
+        """Equal for tensors that are tied, or that are empty and alike."""
+        found = self._reader.find(name)
+        if found is None:
+            return name
+        return found[:2] if 0 in found[1] else found
+
+    def _allocated(self, adapter: ArrayAdapter, name: str, node: Node, recorded_dtype: Any) -> Any:
         dtype, shape, holder, box = self._locate(name)
         strides = order = None
         if "strides" in node:

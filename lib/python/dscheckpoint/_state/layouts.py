@@ -1,4 +1,4 @@
-"""Where the state tree keeps the layout of each array, which is its "strides".
+"""Where the state tree keeps the layout of each array: its strides, and what it is a view of.
 
 The layout is normally part of the array's node. The nodes that the ranks of a group share must be
 equal, but their layouts need not be. So each rank lists those layouts in a table beside the tree,
@@ -14,12 +14,19 @@ from .._group import Group, Ranks
 Layout = dict[str, Any]  # members of a node
 
 
+def digest_of(entry: object) -> str:
+    """A key under which the equal entries of several ranks become one."""
+    return hashlib.blake2b(json.dumps(entry).encode(), digest_size=16).hexdigest()
+
+
 def table_entry(layouts: dict[str, Layout], ranks: Ranks) -> Any:
     """This rank's value of the state's member "layouts"."""
     tables = {}
     if layouts:
-        digest = hashlib.blake2b(json.dumps(layouts).encode(), digest_size=16).hexdigest()
-        tables[digest] = {"ranks": {"union": {str(ranks.rank): True}}, "arrays": layouts}
+        tables[digest_of(layouts)] = {
+            "ranks": {"union": {str(ranks.rank): True}},
+            "arrays": layouts,
+        }
     return {"union": tables, "size": ranks.size}
 
 

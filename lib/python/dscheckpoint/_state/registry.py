@@ -7,8 +7,9 @@ that the file picks.
 import dataclasses
 import enum
 import functools
+import io
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -180,9 +181,18 @@ def for_class(cls: type) -> Registration | None:
     return _by_class.get(cls) or getattr(cls, "_saved_as", None) or implied_registration(cls)
 
 
+class UnsavedStateError(UsageError):
+    """Refuses a value that changes as training goes on, so that no constructor can remake it."""
+
+
+def _holds_training_state(value: object) -> bool:
+    is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+    return is_iterator or any(hasattr(type(value), name) for name in ("state_dict", "getstate"))
+
+
 def unknown_class(value: object) -> UsageError:
     hint = "its state_dict()" if hasattr(value, "state_dict") else "plain values"
-    return UsageError(
+    return (UnsavedStateError if _holds_training_state(value) else UsageError)(
         f"it is a {full_name(type(value))}; save {hint}, or call dscheckpoint.register() for that "
         "class"
     )

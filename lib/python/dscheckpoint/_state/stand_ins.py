@@ -8,9 +8,10 @@ import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
+from .._errors import UsageError
 from .._stand_in import StandIn
 from .records import Attributes, is_same
 from .registry import CLASS_VALUE, Registration
@@ -20,7 +21,7 @@ def _last_name(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-class Record(StandIn, types.SimpleNamespace):
+class Record(StandIn, types.SimpleNamespace):  # type: ignore[misc]  # its __hash__ raises
     """Stands for a dataclass that this process does not know, with its fields as attributes."""
 
     def _explanation(self) -> str:
@@ -164,3 +165,100 @@ def plain_config(value: Any) -> Any:
     if type(value) is list:
         return [plain_config(each) for each in value]
     return Interpolation(value) if type(value) is str and "${" in value else value
+
+
+class _Unhashed:
+    """A container whose keys include stand-ins, which have no hash. It searches by comparing."""
+
+    def __init__(self, keys: Iterable[Any]) -> None:
+        self._keys = list(keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def _position(self, wanted: object) -> int | None:
+        """A key is reported missing only if every stand-in could tell that it differs."""
+        doubt = None
+        for position, key in enumerate(self._keys):
+            try:
+                if key is wanted or key == wanted:
+                    return position
+            except UsageError as error:
+                doubt = error
+        if doubt is not None:
+            raise doubt
+        return None
+
+    def __contains__(self, wanted: object) -> bool:
+        return self._position(wanted) is not None
+
+
+class UnhashedSet(_Unhashed, Set[Any]):
+    _saved_as = Registration(
+        "dscheckpoint.set",
+        lambda members: (members.kind, list(members)),
+        lambda parts, _: set_of(*parts),
+    )
+
+    def __init__(self, members: Iterable[Any], kind: str = "set") -> None:
+        super().__init__(members)
+        self.kind = kind
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Set) and len(other) == len(self) and self >= other
+
+    def __repr__(self) -> str:
+        return f"{{{repr(self._keys)[1:-1]}}}"
+
+
+class UnhashedMapping(_Unhashed, Mapping[Any, Any]):
+    _saved_as = Registration(
+        "dscheckpoint.mapping",
+        lambda mapping: (mapping.kind, list(mapping), list(mapping.values())),
+        lambda parts, _: mapping_of(*parts),
+    )
+
+    def __init__(self, kind: str, keys: list[Any], values: list[Any]) -> None:
+        super().__init__(keys)
+        self.kind, self._values = kind, values
+
+    def __getitem__(self, key: object) -> Any:
+        if (position := self._position(key)) is None:
+            raise KeyError(key)
+        return self._values[position]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mapping) or len(other) != len(self):
+            return False
+        return all(item in self.items() for item in other.items())
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(f"{key!r}: {value!r}" for key, value in self.items()) + "}"
+
+
+MAPPINGS: dict[str, Any] = {
+    "dict": dict,
+    "ordered_dict": collections.OrderedDict,
+    "counter": collections.Counter,
+}
+OWN_REGISTRATIONS = {
+    cls._saved_as.name: cls._saved_as for cls in (Interpolation, UnhashedSet, UnhashedMapping)
+}
+
+
+def set_of(kind: str, members: list[Any]) -> Any:
+    try:
+        return (set if kind == "set" else frozenset)(members)
+    except UsageError:
+        return UnhashedSet(members, kind)
+
+
+def mapping_of(kind: str, keys: list[Any], values: list[Any]) -> Any:
+    try:
+        plain = dict(zip(keys, values, strict=True))
+    except UsageError:
+        return UnhashedMapping(kind, keys, values)
+    return plain if kind == "dict" else MAPPINGS[kind](plain)
