@@ -146,8 +146,13 @@ public:
   }
 
   Status permissions(const Path& path, Permissions& out) override {
-    const Status status = PosixOs::permissions(path, out);
-    return status.ok() ? read_acl(path, out.acl) : status;
+    if (const Status status = PosixOs::permissions(path, out); !status.ok()) return status;
+    const Status status = read_acl(path, out.acl);
+    // rclone's mount answers EIO when it is asked for an attribute that it does not have.
+    VolumeStatus volume;
+    const bool has_none =
+        status.code == EIO && volume_status(path, volume).ok() && volume.user_space;
+    return has_none ? Status{} : status;
   }
 
   Status set_mode(Handle handle, const Permissions& permissions) override {
