@@ -112,29 +112,6 @@ std::optional<ForeignKind> recognise_remains(const Region& file, std::string_vie
 
 } // namespace
 
-std::string_view to_string(ForeignKind kind) {
-  switch (kind) {
-  case ForeignKind::torch: return "torch";
-  case ForeignKind::torch_legacy: return "torch-legacy";
-  case ForeignKind::npz: return "npz";
-  case ForeignKind::npy: return "npy";
-  case ForeignKind::safetensors: return "safetensors";
-  case ForeignKind::sharded_set: return "sharded-set";
-  case ForeignKind::gguf: return "gguf";
-  case ForeignKind::hub_file: return "hub-file";
-  case ForeignKind::dcp: return "dcp";
-  case ForeignKind::orbax: return "orbax";
-  case ForeignKind::trainer: return "trainer";
-  case ForeignKind::deepspeed: return "deepspeed";
-  }
-  return {};
-}
-
-bool has_readable_tensors(ForeignKind kind) {
-  return kind != ForeignKind::hub_file && kind != ForeignKind::orbax &&
-         kind != ForeignKind::trainer && kind != ForeignKind::deepspeed;
-}
-
 // The length of a header that is under 4 GiB, and then its JSON. A first name may be long.
 bool starts_as_safetensors(std::string_view start) {
   if (start.size() < 10 || start.substr(4, 5) != std::string_view("\0\0\0\0{", 5)) return false;
@@ -167,6 +144,7 @@ std::optional<ForeignKind> recognise_foreign(const Region& file, std::string_vie
   if (starts_as_plain_pickle(start) && mentions(start.substr(0, 32), torch::legacy_magic)) {
     return ForeignKind::torch_legacy;
   }
+  if (start.starts_with(torch::legacy_magic_text)) return ForeignKind::torch_legacy;
   if (zip::first_name(start).ends_with(numpy::array_extension)) return ForeignKind::npz;
   if (!has_foreign_name(name)) return std::nullopt;
   if (ends_with_any(name, {safetensors::extension, ".sft"})) return ForeignKind::safetensors;

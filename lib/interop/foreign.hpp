@@ -23,9 +23,22 @@ enum class ForeignKind {
 
 std::string_view to_string(ForeignKind kind); // as docs/auditing.md has them
 bool has_readable_tensors(ForeignKind kind);
+bool is_folder_kind(ForeignKind kind);
 
 // What becomes of a pickled value that a state cannot hold.
-enum class Unknown { refused, opaque };
+struct Unknown {
+  enum Policy {
+    refused,
+    opaque,
+    inspected, // as `opaque`, and placeholders such as ZeRO-3's are not refused either
+  };
+  Unknown(Policy chosen) : policy(chosen) {} // NOLINT(*-explicit-*)
+
+  Policy policy;
+  // Whether the process that loads the state can rebuild instances of the class with this full
+  // name. It must answer alike each time. Without it, the state is converted for a later load.
+  std::function<bool(std::string_view)> knows_class;
+};
 
 // Whether the name says that a file is one, so that it counts even if its content is wrecked.
 bool has_foreign_name(std::string_view file_name);
@@ -52,6 +65,7 @@ struct ForeignReport {
   std::uint64_t size_bytes = 0;    // of the file, or of the index and its members
   std::uint64_t bytes_checked = 0; // compared with a CRC
   std::vector<aio::Path> members;  // the files that an index names, missing ones too
+  std::string unchecked; // why a part of it could not be checked at all, such as an unknown type
 };
 
 enum class Reading {

@@ -135,16 +135,13 @@ def test_whatever_torch_saves_is_sound_and_gives_up_its_tensors(cli):
     weight = torch.arange(4.0)
     ring = [weight]
     ring.append(ring)
-    ordered = collections.OrderedDict(w=weight)
-    ordered.note = 1
     odd = {
-        "sparse": weight.to_sparse(),
-        "quantised": torch.quantize_per_tensor(weight, 1, 0, torch.qint8),
+        "nested": torch.nested.nested_tensor([weight]),
+        "packed": torch.quantize_per_tensor(weight, 1, 0, torch.quint4x2),
         "subclass": weight.as_subclass(Subclass),
         "storage": weight.untyped_storage().clone(),
         "meta": torch.empty(3, device="meta"),
         "ring": ring,
-        "ordered": ordered,
         "keys": {Settings(): weight, weight: 1},
         "factory": collections.defaultdict(Settings, w=weight),
         "class": Settings,
@@ -153,7 +150,7 @@ def test_whatever_torch_saves_is_sound_and_gives_up_its_tensors(cli):
     cli.ok("verify", "--nonfinite", "odd.pt")
     found = load_with_opaque("odd.pt")
     assert_same([found["last"], found["ring"][0]], [weight + 1, weight])
-    for name in ("sparse", "quantised", "subclass", "storage", "ordered", "factory"):
+    for name in ("nested", "packed", "subclass", "storage", "factory"):
         assert found[name].tensors, name
     assert found["subclass"].name.endswith("Subclass")
 

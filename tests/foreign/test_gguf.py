@@ -1,6 +1,7 @@
 """Files that the gguf package has written."""
 
 import os
+import struct
 from pathlib import Path
 
 import gguf
@@ -9,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import dscheckpoint
-from cli.program import DAMAGED
+from cli.program import DAMAGED, USAGE
 
 from .support import cut, flip, flip_inside, found_in
 
@@ -84,3 +85,37 @@ def test_a_split_file_is_one_checkpoint_that_needs_each_part(cli, number):
     os.remove(part)
     (fault,) = cli.report("verify", "split")["faults"]
     assert (fault["path"], fault["kind"]) == (part, "damaged")
+
+
+def test_a_renamed_part_is_not_loaded_as_the_whole_model():
+    write_gguf("m.gguf", split_max_tensors=1)
+    os.rename("m-00001-of-00003.gguf", "m.gguf")
+    with pytest.raises(dscheckpoint.IncompleteError, match="one of 3 parts"):
+        dscheckpoint.load("m.gguf")
+
+
+def write_two_tensors(path, code, size_bytes):
+    """Each has 8 rows of 1024 elements. The gguf package writes only the types that it knows."""
+    header = b"GGUF" + struct.pack("<IQQ", 3, 2, 0)
+    for name, offset in ((b"a", 0), (b"b", size_bytes)):
+        header += struct.pack("<Q1sIQQIQ", 1, name, 2, 1024, 8, code, offset)
+    Path(path).write_bytes(header + bytes(-len(header) % 32 + 2 * size_bytes))
+
+
+def test_q2_0_has_ggmls_size(cli):
+    write_two_tensors("m.gguf", 42, 8 * 16 * 18)
+    assert dscheckpoint.load("m.gguf")["b"].shape == (8, 16 * 18)
+    cut("m.gguf", 1)
+    assert cli.fails(DAMAGED, "verify", "m.gguf")["tensors"] == ["b"]
+
+
+@pytest.mark.parametrize(("code", "size_bytes"), [(200, 2304), (42, 8 * 8 * 34)])
+def test_an_unknown_type_is_neither_checked_nor_loaded(cli, code, size_bytes):
+    write_two_tensors("m.gguf", code, size_bytes)
+    assert found_in(cli, "m.gguf") == {"m.gguf": ("gguf", "unchecked")}
+    assert not dscheckpoint.verify("m.gguf")
+    assert "not known" in cli.fails(USAGE, "convert", "m.gguf", "m.safetensors")["cause"]
+    with pytest.raises(dscheckpoint.UsageError, match="not known"):
+        dscheckpoint.load("m.gguf")
+    cut("m.gguf", size_bytes + 1)
+    cli.fails(DAMAGED, "verify", "m.gguf")

@@ -139,3 +139,16 @@ def test_an_npz_that_cannot_be_written_whole_is_not_written(cli):
     damage("ckpt", content)
     cli.fails(DAMAGED, "load", "ckpt", "out.npz", "--only", "w")
     assert sorted(os.listdir()) == ["ckpt", "in.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("array", "tail"),
+    [(np.array([{}, None]), b"\n"), (np.array([None]), b"more"), (np.arange(3), b"\r\n")],
+)
+def test_harmless_bytes_after_an_array_are_no_damage(array, tail):
+    np.save("a.npy", array)
+    with open("a.npy", "ab") as file:
+        file.write(tail)
+    assert np.load("a.npy", allow_pickle=True).tolist() == array.tolist()
+    assert dscheckpoint.verify("a.npy")
+    assert array.dtype == object or dscheckpoint.load("a.npy").tolist() == array.tolist()

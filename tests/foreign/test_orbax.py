@@ -43,6 +43,19 @@ WRITE = """
     root = tensorstore.ocdbt.dump(deep.base).result()["versions"][-1]
     assert root["root_height"] > 1
 """
+LOAD_FIXTURES = """
+    import json, os, pathlib
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    import orbax.checkpoint as ocp
+    def loads(path):
+        try:
+            return ocp.v1.load(path) is not None
+        except Exception:
+            return False
+    root = pathlib.Path(ocp.__file__).parent / "experimental/v1/_src/testing/compatibility"
+    paths = root.glob("checkpoints/*/*/checkpoint_metadata_*/*")
+    print(json.dumps({str(path): loads(path) for path in paths}))
+"""
 
 
 @pytest.fixture(scope="session")
@@ -101,3 +114,11 @@ def test_a_save_that_was_not_committed_is_incomplete():
     assert kinds_in("ocdbt") == {"incomplete"}
     shutil.rmtree("manager/5/state")
     assert kinds_in("manager") == {"damaged"}
+
+
+def test_orbaxs_own_fixtures_pass_if_orbax_loads_them():
+    result = run_script(LOAD_FIXTURES)
+    assert result.returncode == 0, result.stderr
+    loads = json.loads(result.stdout.splitlines()[-1])
+    assert len(loads) == 12 and set(loads.values()) == {True, False}
+    assert {path: dscheckpoint.verify(path, recursive=True).ok for path in loads} == loads

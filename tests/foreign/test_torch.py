@@ -239,7 +239,7 @@ class Subclass(torch.Tensor):
         (lambda: fractions.Fraction(1, 3), "fractions.Fraction"),
         (lambda: torch.nn.Linear(1, 1), "torch.nn.modules.linear.Linear"),
         (lambda: torch.ones(2).as_subclass(Subclass), "Subclass"),
-        (lambda: torch.eye(2).to_sparse(), "sparse"),
+        (lambda: torch.nested.nested_tensor([torch.ones(2)]), "nested"),
         (lambda: torch.ones(2, device="meta"), "meta"),
         (lambda: torch.ones(2, dtype=torch.uint8).view(torch.bits8), "torch.bits8"),
         (lambda: np.array([None]), "Python objects"),

@@ -1,6 +1,7 @@
-// check_foreign(): a file of each kind.
+// The check of a single file of each kind.
 #include "base/failure.hpp"
 #include "interop/check/file_check.hpp"
+#include "interop/cover/cover.hpp"
 #include "interop/gguf/gguf.hpp"
 #include "interop/hub/record.hpp"
 #include "interop/import/source_tree.hpp"
@@ -23,7 +24,7 @@ void check_safetensors(FileScan& scan, FileCheck& check) {
 
 void check_gguf(aio::Context& context, FileScan& scan, FileCheck& check) {
   gguf::Header header = gguf::read_header(scan.region(), [&] { context.poll(); });
-  if (!header.warning.empty()) context.warn(header.warning);
+  check.report.unchecked = header.unknown_type;
   check.metadata = std::move(header.metadata);
   std::vector<TensorSpan> spans;
   for (const gguf::Tensor& tensor : header.tensors) {
@@ -93,8 +94,9 @@ FileCheck check_file(aio::Context& context, const aio::Path& path, ForeignKind k
                      Reading reading) {
   FileCheck check{.report{.kind = kind}, .reading = reading};
   scanning(context, path, check.report, [&](FileScan& scan) {
-    const std::optional<hub::Record> record = hub::find_record(context, path);
-    if (record) check.reading = Reading::checkable; // the hash reads it all
+    std::optional<hub::Record> record = hub::find_record(context, path);
+    if (!record) record = find_recorded_hash(context, path); // through a link
+    if (record) check.reading = Reading::checkable;          // the hash reads it all
     collecting_faults(check.report, path, [&] { check_by_kind(context, scan, check); });
     if (record) hub::check_record(context, scan, *record, check.report);
   });
@@ -132,14 +134,6 @@ void scan_unchecksummed(FileScan& scan, const std::vector<TensorSpan>& spans, Fi
     }
     check.report.faults.push_back(std::move(fault));
   }
-}
-
-ForeignReport check_foreign(aio::Context& context, const aio::Path& path, ForeignKind kind,
-                            Reading reading) {
-  if (kind == ForeignKind::sharded_set) return check_set(context, path, reading);
-  if (kind == ForeignKind::gguf) return check_split_gguf(context, path, reading);
-  if (kind >= ForeignKind::dcp) return check_folder(context, path, kind, reading);
-  return check_file(context, path, kind, reading).report;
 }
 
 } // namespace dscheckpoint::interop

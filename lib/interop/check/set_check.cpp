@@ -146,7 +146,7 @@ private:
   // A file that cannot be converted has no tensors to compare.
   Contents open_member(OpenFiles& files, const std::string& shard) const {
     try {
-      return open_foreign(files, path_of(shard), kind_of(shard), Unknown::opaque);
+      return open_foreign(files, path_of(shard), kind_of(shard), Unknown::inspected);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::usage) throw;
       return {};

@@ -123,6 +123,17 @@ bool is_deepspeed_folder(const Names& names) {
                  {"*mp_rank_[0-9]*_model_states.pt", "*zero_pp_rank_[0-9]*_optim_states.pt"});
 }
 
+std::string naming_advice(const Names& names) {
+  if (has_any(names, {"zero_pp_rank_*_model_states.pt"})) return std::string(zero_3_advice);
+  const Names models = matching(names, {"mp_rank_[0-9]*_model_states.pt"});
+  if (models.size() > 1) {
+    return "Each model-parallel rank saved its own part. Merge them with the framework's own tools";
+  }
+  const Names& candidates = models.empty() ? names : models;
+  const auto file = std::ranges::find_if(candidates, has_foreign_name);
+  return file == candidates.end() ? "" : text("Name one of its files, such as {}", quote(*file));
+}
+
 void check_deepspeed_folder(aio::Context& context, const aio::Path& folder) {
   const Names names = aio::list_directory(context, folder);
   const Names models = matching(names, {"*mp_rank_[0-9]*_model_states.pt"});

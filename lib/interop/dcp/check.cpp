@@ -93,7 +93,8 @@ void check_data(aio::Context& context, FileScan& scan, const std::vector<Placed>
 } // namespace
 
 void check(aio::Context& context, const aio::Path& folder, ForeignReport& report) {
-  const std::vector<Entry> entries = read_metadata(context, folder);
+  const std::vector<Entry> entries = read_metadata(
+      context, folder, [&](const aio::Path& path) { return open_region(context, path); });
   std::map<std::string_view, std::vector<Placed>> by_file;
   for (const Entry& entry : entries) {
     report.tensor_count += entry.is_tensor ? 1 : 0;

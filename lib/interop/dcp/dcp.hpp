@@ -33,7 +33,8 @@ struct Entry {
 // Adds the entries of one metadata file to those of others, by name.
 void parse_metadata(std::string_view source, const Poll& poll, std::vector<Entry>& entries);
 // Throws ErrorKind::incomplete if the folder has no metadata, which is written last.
-std::vector<Entry> read_metadata(aio::Context& context, const aio::Path& folder);
+std::vector<Entry> read_metadata(aio::Context& context, const aio::Path& folder,
+                                 const std::function<Region(const aio::Path&)>& open_file);
 
 // The entries of an item's zip, with their offsets in the file. None if it is stored in another
 // way. Throws if it is damaged, or is not the piece that the metadata describes.
@@ -44,6 +45,6 @@ aio::FileStatus data_status(aio::Context& context, const aio::Path& path);
 
 void check(aio::Context& context, const aio::Path& folder, ForeignReport& report);
 // Whole tensors, and the state that they were saved from.
-Contents open(OpenFiles& files, const aio::Path& folder, Unknown unknown);
+Contents open(OpenFiles& files, const aio::Path& folder, const Unknown& unknown);
 
 } // namespace dscheckpoint::interop::dcp

@@ -65,7 +65,13 @@ public:
       : files_(files), folder_(folder), out_(out) {}
 
   void run() {
-    const std::vector<Entry> entries = read_metadata(files_.context(), folder_);
+    std::vector<std::shared_ptr<SourceFile>> metadata;
+    const std::vector<Entry> entries =
+        read_metadata(files_.context(), folder_, [&](const aio::Path& path) {
+          return whole_file(metadata.emplace_back(std::make_shared<SourceFile>(
+              files_, path, aio::path_status(files_.context(), path))));
+        });
+    for (const auto& file : metadata) file->check_unchanged();
     Node root;
     for (const Entry& entry : entries) {
       Node* node = &root;
@@ -147,7 +153,9 @@ private:
     });
   }
 
-  Data piece_of(const Entry& entry, const Item& item) {
+  // A piece that is not row-major also gives its strides to `whole`, which then has the same order
+  // of dimensions.
+  Data piece_of(const Entry& entry, const Item& item, ArrayView& whole) {
     Data bytes;
     with_item(entry, item, [&](Archive* archive, const Region& own) {
       bytes = own.data();
@@ -159,6 +167,11 @@ private:
         malformed("a piece is not what the metadata says");
       }
       file.note_tensor(tensor->storage.key, entry.name);
+      const bool has_every_axis = std::ranges::equal(
+          item.box.shape, entry.shape, [](auto own, auto all) { return own > 1 || own == all; });
+      if (has_every_axis && !tensor->view.recorded_strides().empty()) {
+        whole.strides = tensor->view.strides;
+      }
       const Region rows = row_major(file.storage(tensor->storage.key), tensor->view, out_.slabs);
       bytes =
           recoded(rows, {tensor->dtype, file.big_endian, tensor->conjugate, tensor->negate}).data();
@@ -172,17 +185,20 @@ private:
     const auto assembled = std::make_shared<Assembled>();
     std::set<std::pair<Shape, Shape>> seen; // ranks that save alone each write a replica
     std::vector<const Box*> boxes;
+    ArrayView layout = ArrayView::dense(element_bits(*entry.dtype) / 8, entry.shape, false);
     for (const Item& item : entry.items) {
       if (!seen.emplace(item.box.start, item.box.shape).second) continue;
       boxes.push_back(&item.box);
       check_limit("the number of pieces", boxes.size(), limits::max_pieces_per_tensor);
       assembled->add(format::Overlap::between(whole, item.box, *entry.dtype).value(),
-                     piece_of(entry, item));
+                     piece_of(entry, item, layout));
     }
     const Region bytes{assembled, 0, byte_size(*entry.dtype, entry.shape)};
     format::check_tiling(std::move(boxes), entry.shape);
     const std::string name = out_.add_tensor(entry.name, *entry.dtype, entry.shape, bytes);
-    out_.tree.begin_object().key("tensor").string(name).end_object();
+    out_.tree.begin_object().key("tensor").string(name);
+    out_.write_strides(layout);
+    out_.tree.end_object();
   }
 
   OpenFiles& files_;
@@ -194,7 +210,7 @@ private:
 
 } // namespace
 
-Contents open(OpenFiles& files, const aio::Path& folder, Unknown unknown) {
+Contents open(OpenFiles& files, const aio::Path& folder, const Unknown& unknown) {
   Contents contents;
   parsing(folder, download_advice, [&] {
     build_state(files, contents, unknown,

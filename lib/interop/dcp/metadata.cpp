@@ -185,7 +185,8 @@ void parse_metadata(std::string_view source, const Poll& poll, std::vector<Entry
   MetadataReader(source, poll).add_to(entries);
 }
 
-std::vector<Entry> read_metadata(aio::Context& context, const aio::Path& folder) {
+std::vector<Entry> read_metadata(aio::Context& context, const aio::Path& folder,
+                                 const std::function<Region(const aio::Path&)>& open_file) {
   std::vector<std::string> names = aio::list_directory(context, folder);
   std::erase_if(names, std::not_fn(is_metadata_name));
   if (names.empty()) {
@@ -198,7 +199,7 @@ std::vector<Entry> read_metadata(aio::Context& context, const aio::Path& folder)
   if (names.front() == ".metadata") names.resize(1);
   std::vector<Entry> entries;
   for (const std::string& name : names) {
-    const Region file = open_region(context, folder / name);
+    const Region file = open_file(folder / name);
     parsing(folder / name, download_advice, [&] {
       check_limit("the size of the metadata", file.size_bytes, pickle::max_bytes);
       parse_metadata(

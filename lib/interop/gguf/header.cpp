@@ -16,47 +16,49 @@ constexpr std::uint64_t most_kept_bytes = 256; // of a string
 
 struct ElementType {
   std::uint64_t code;
+  std::string_view name;
   std::uint64_t block_elements;
   std::uint64_t block_bytes;
   DType dtype = DType::u8;
 };
 
 // ggml's table of types.
-constexpr std::array<ElementType, 34> element_types{{
-    {0, 1, 4, DType::f32},
-    {1, 1, 2, DType::f16},
-    {2, 32, 18},
-    {3, 32, 20},
-    {6, 32, 22},
-    {7, 32, 24},
-    {8, 32, 34},
-    {9, 32, 40},
-    {10, 256, 84},
-    {11, 256, 110},
-    {12, 256, 144},
-    {13, 256, 176},
-    {14, 256, 210},
-    {15, 256, 292},
-    {16, 256, 66},
-    {17, 256, 74},
-    {18, 256, 98},
-    {19, 256, 50},
-    {20, 32, 18},
-    {21, 256, 110},
-    {22, 256, 82},
-    {23, 256, 136},
-    {24, 1, 1, DType::i8},
-    {25, 1, 2, DType::i16},
-    {26, 1, 4, DType::i32},
-    {27, 1, 8, DType::i64},
-    {28, 1, 8, DType::f64},
-    {29, 256, 56},
-    {30, 1, 2, DType::bf16},
-    {34, 256, 54},
-    {35, 256, 66},
-    {39, 32, 17},
-    {40, 64, 36},
-    {41, 128, 18},
+constexpr std::array<ElementType, 35> element_types{{
+    {0, "F32", 1, 4, DType::f32},
+    {1, "F16", 1, 2, DType::f16},
+    {2, "Q4_0", 32, 18},
+    {3, "Q4_1", 32, 20},
+    {6, "Q5_0", 32, 22},
+    {7, "Q5_1", 32, 24},
+    {8, "Q8_0", 32, 34},
+    {9, "Q8_1", 32, 40},
+    {10, "Q2_K", 256, 84},
+    {11, "Q3_K", 256, 110},
+    {12, "Q4_K", 256, 144},
+    {13, "Q5_K", 256, 176},
+    {14, "Q6_K", 256, 210},
+    {15, "Q8_K", 256, 292},
+    {16, "IQ2_XXS", 256, 66},
+    {17, "IQ2_XS", 256, 74},
+    {18, "IQ3_XXS", 256, 98},
+    {19, "IQ1_S", 256, 50},
+    {20, "IQ4_NL", 32, 18},
+    {21, "IQ3_S", 256, 110},
+    {22, "IQ2_S", 256, 82},
+    {23, "IQ4_XS", 256, 136},
+    {24, "I8", 1, 1, DType::i8},
+    {25, "I16", 1, 2, DType::i16},
+    {26, "I32", 1, 4, DType::i32},
+    {27, "I64", 1, 8, DType::i64},
+    {28, "F64", 1, 8, DType::f64},
+    {29, "IQ1_M", 256, 56},
+    {30, "BF16", 1, 2, DType::bf16},
+    {34, "TQ1_0", 256, 54},
+    {35, "TQ2_0", 256, 66},
+    {39, "MXFP4", 32, 17},
+    {40, "NVFP4", 64, 36},
+    {41, "Q1_0", 128, 18},
+    {42, "Q2_0", 64, 18},
 }};
 
 // The size of each type of metadata, and whether it is unsigned, signed, a float, a boolean, text
@@ -155,13 +157,14 @@ private:
     tensor.offset = in_.number(8);
     const auto type = std::ranges::find(element_types, code, &ElementType::code);
     if (type == element_types.end()) {
-      header_.warning =
-          text("the GGUF type {} is not known, so the sizes of its tensors are not checked", code);
+      header_.unknown_type =
+          text("tensor {} has the GGUF type {}, which is not known", quote(name), code);
       tensor.size_bytes = unknown_size;
       return tensor;
     }
     tensor.dtype = type->dtype;
     if (type->block_elements > 1) {
+      tensor.quantization = type->name;
       if (rank == 0 || tensor.shape.back() % type->block_elements != 0 ||
           tensor.shape.back() > limits::max_total_bytes) {
         malformed("its rows are not whole blocks of its type");
@@ -183,6 +186,23 @@ private:
     return value;
   }
 
+  // PrismML's fork of llama.cpp gives the code of Q2_0 to blocks of 128 elements in 34 bytes, where
+  // ggml needs 36. Such a file is sound, but only the distances between its tensors show that.
+  void forget_other_q2_0(std::uint64_t unit) {
+    std::vector<Tensor>& tensors = header_.tensors;
+    const auto has_other_size = [&](const Tensor& tensor, const Tensor& next) {
+      const std::uint64_t room = next.offset - tensor.offset;
+      return tensor.quantization == "Q2_0" && room < tensor.size_bytes &&
+             room == round_up(tensor.size_bytes / 36 * 34, unit);
+    };
+    if (std::ranges::adjacent_find(tensors, has_other_size) == tensors.end()) return;
+    header_.unknown_type =
+        "its Q2_0 tensors have the blocks of a fork of ggml, which are not known";
+    for (Tensor& tensor : tensors) {
+      if (tensor.quantization == "Q2_0") tensor.size_bytes = unknown_size;
+    }
+  }
+
   void place_tensors() {
     std::vector<Tensor>& tensors = header_.tensors;
     const std::uint64_t unit = alignment();
@@ -195,6 +215,7 @@ private:
     }
     std::ranges::stable_sort(
         tensors, {}, [](const Tensor& each) { return std::pair(each.offset, each.size_bytes); });
+    forget_other_q2_0(unit);
     Fault cut{.kind = ErrorKind::damaged, .offset = file_.size_bytes};
     std::uint64_t end = 0;
     for (std::size_t i = 0; i < tensors.size(); ++i) {

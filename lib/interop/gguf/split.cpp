@@ -28,16 +28,16 @@ void expect(const Metadata& metadata, const std::string& key, std::uint64_t valu
             value);
 }
 
-void check_place(aio::Context& context, const aio::Path& part, const Metadata& metadata,
-                 std::size_t index, std::size_t count) {
+// Returns a complaint if the file is a part whose name does not lead to the others.
+std::string check_place(const Metadata& metadata, std::size_t index, std::size_t count) {
   if (count > 1) {
     expect(metadata, "split.no", index);
-    return expect(metadata, "split.count", count);
+    expect(metadata, "split.count", count);
+    return {};
   }
   const auto found = metadata.find("split.count");
-  if (found == metadata.end() || found->second == "0" || found->second == "1") return;
-  context.warn(text("{} is one of {} parts, and its name does not lead to the others",
-                    to_utf8(part), found->second));
+  if (found == metadata.end() || found->second == "0" || found->second == "1") return {};
+  return text("it is one of {} parts, and its name does not lead to the others", found->second);
 }
 
 } // namespace
@@ -61,21 +61,37 @@ Contents open(OpenFiles& files, const aio::Path& file) {
   aio::Context& context = files.context();
   const std::vector<aio::Path> parts = parts_of(file);
   Contents contents;
+  json::Writer types;
+  types.begin_object();
+  bool is_quantized = false;
   for (std::size_t index = 0; index < parts.size(); ++index) {
     const aio::Path& part = parts[index];
     const Region bytes =
         whole_file(std::make_shared<SourceFile>(files, part, part_status(context, part)));
     parsing(part, download_advice, [&] {
       const Header header = read_header(bytes, [&] { files.poll(); });
-      check_place(context, part, header.metadata, index, parts.size());
+      if (!header.unknown_type.empty()) {
+        throw Error(
+            Fault{.cause = header.unknown_type,
+                  .advice = "Upgrade dscheckpoint, or use the program that wrote the file"});
+      }
+      if (std::string lone = check_place(header.metadata, index, parts.size()); !lone.empty()) {
+        throw Error(Fault{.kind = ErrorKind::incomplete,
+                          .cause = std::move(lone),
+                          .advice = "Give the parts names like model-00001-of-00003.gguf"});
+      }
       contents.metadata.insert(header.metadata.begin(), header.metadata.end());
       for (const Tensor& tensor : header.tensors) {
         const Region own = bytes.part(tensor.offset, tensor.size_bytes);
         contents.tensors.push_back({tensor.name, tensor.dtype, tensor.shape,
                                     recoded(own, {tensor.dtype, header.big_endian}).data()});
+        if (tensor.quantization.empty()) continue;
+        types.key(tensor.name).string(tensor.quantization);
+        is_quantized = true;
       }
     });
   }
+  if (is_quantized) contents.metadata[std::string(types_key)] = types.end_object().take();
   return contents;
 }
 
@@ -95,8 +111,12 @@ ForeignReport check_split_gguf(aio::Context& context, const aio::Path& part, Rea
       report.tensor_count += own.report.tensor_count;
       report.size_bytes += own.report.size_bytes;
       report.bytes_checked += own.report.bytes_checked;
+      if (!own.report.checksummed && report.unchecked.empty())
+        report.unchecked = own.report.unchecked;
       if (!own.report.faults.empty()) throw Error(own.report.faults);
-      gguf::check_place(context, parts[index], own.metadata, index, parts.size());
+      // A cache keeps each part under its hash, and the part is sound there.
+      const std::string lone = gguf::check_place(own.metadata, index, parts.size());
+      if (!lone.empty()) context.warn(text("{}: {}", to_utf8(part), lone));
       if (index == 0) first = own.metadata;
     });
   }

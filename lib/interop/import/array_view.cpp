@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 namespace dscheckpoint::interop {
 
@@ -194,6 +195,36 @@ private:
   std::size_t number_bytes_;
 };
 
+// The axes from the innermost to the outermost. As under torch.preserve_format, a broadcast axis
+// keeps its place, and so do axes that the strides do not tell apart.
+std::vector<std::size_t> axes_by_stride(const ArrayView& view) {
+  std::vector<std::size_t> order(view.shape.size());
+  std::iota(order.rbegin(), order.rend(), std::size_t{0});
+  for (std::size_t start = 1; start < order.size(); ++start) {
+    for (std::size_t moving = start, earlier = start; earlier-- > 0;) {
+      const std::pair inner(view.strides[order[earlier]], view.shape[order[earlier]]);
+      const std::pair outer(view.strides[order[moving]], view.shape[order[moving]]);
+      if (inner.first == 0 || outer.first == 0) continue;
+      if (inner.first < outer.first) break;
+      if (inner > outer) std::swap(order[earlier], order[std::exchange(moving, earlier)]);
+    }
+  }
+  return order;
+}
+
+bool has_dense_strides(const ArrayView& view) {
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> axes; // stride, length
+  for (std::size_t axis = 0; axis < view.shape.size(); ++axis) {
+    if (view.strides[axis] >= limits::max_total_bytes / 4) return false; // as readers require
+    if (view.shape[axis] != 1) axes.emplace_back(view.strides[axis], view.shape[axis]);
+  }
+  std::ranges::sort(axes);
+  std::uint64_t step = 1;
+  return std::ranges::all_of(axes, [&](const auto& axis) {
+    return axis.first == std::exchange(step, step * axis.second);
+  });
+}
+
 } // namespace
 
 ArrayView ArrayView::dense(std::uint64_t element_bytes, const Shape& shape, bool fortran_order) {
@@ -218,6 +249,17 @@ std::uint64_t ArrayView::reach_bytes() const {
   }
   if (last >= limit) malformed("its offset and strides overflow");
   return (last + 1) * element_bytes;
+}
+
+Shape ArrayView::recorded_strides() const {
+  if (strides.size() != shape.size() || std::ranges::find(shape, 0U) != shape.end()) return {};
+  Shape packed = strides;
+  if (!has_dense_strides(*this)) {
+    for (std::uint64_t step = 1; const std::size_t axis : axes_by_stride(*this)) {
+      packed[axis] = std::exchange(step, step * shape[axis]);
+    }
+  }
+  return packed == dense(element_bytes, shape, false).strides ? Shape() : packed;
 }
 
 Region row_major(const Region& storage, const ArrayView& view,

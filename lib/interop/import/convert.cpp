@@ -1,6 +1,7 @@
 #include "interop/import/convert.hpp"
 
 #include "base/failure.hpp"
+#include "interop/import/usable_weights.hpp"
 #include "interop/numpy/npy.hpp"
 #include "interop/safetensors/shard_set.hpp"
 #include "interop/torch/torch_state.hpp"
@@ -50,11 +51,13 @@ std::string write_array(StateBuilder& out, const Region& file, const std::string
   const numpy::Header header = numpy::read_header(file);
   const std::uint64_t end = header.data_offset + header.data_bytes;
   if (!header.type.has_objects && end < file.size_bytes) {
-    refuse("it holds {} arrays, one after another", numpy::check_arrays(file));
+    const std::uint64_t count = numpy::check_arrays(file);
+    if (count > 1) refuse("it holds {} arrays, one after another", count);
   }
-  std::string name = out.add_array(wanted, header.type, header.shape, header.fortran_order,
-                                   file.part(header.data_offset, header.data_bytes));
-  out.write_array_node(name, header.type);
+  const auto view = ArrayView::dense(header.type.item_bytes, header.shape, header.fortran_order);
+  std::string name =
+      out.add_array(wanted, header.type, view, file.part(header.data_offset, header.data_bytes));
+  out.write_array_node(name, header.type, view);
   return name;
 }
 
@@ -195,7 +198,7 @@ void convert_file(aio::Context& context, StateBuilder& out, const aio::Path& pat
 }
 
 void convert_sources(OpenFiles& files, const std::vector<Conversion>& conversions,
-                     Contents& contents, Unknown unknown, bool in_group) {
+                     Contents& contents, const Unknown& unknown, bool in_group) {
   // A rank lists even plain tensors: another may convert a file, and a state has all or none.
   if (conversions.empty() && (!in_group || contents.tensors.empty())) return;
   build_state(files, contents, unknown, [&](StateBuilder& out) {
@@ -205,7 +208,7 @@ void convert_sources(OpenFiles& files, const std::vector<Conversion>& conversion
   });
 }
 
-void build_state(OpenFiles& files, Contents& contents, Unknown unknown,
+void build_state(OpenFiles& files, Contents& contents, const Unknown& unknown,
                  const std::function<void(StateBuilder&)>& write) {
   aio::Context& context = files.context();
   StateBuilder out(contents,
@@ -214,6 +217,7 @@ void build_state(OpenFiles& files, Contents& contents, Unknown unknown,
   out.unknown = unknown;
   write(out);
   out.finish();
+  if (unknown.policy != Unknown::inspected) refuse_placeholders(contents);
   if (const std::string warning = out.opaque_warning(); !warning.empty()) context.warn(warning);
 }
 

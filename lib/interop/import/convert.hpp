@@ -14,10 +14,10 @@ void convert_file(aio::Context& context, StateBuilder& out, const aio::Path& pat
 // or one beside tensors that `contents` already has, become the members of a dictionary. With
 // `in_group` it is always a dictionary, which takes the members of the other ranks too.
 void convert_sources(OpenFiles& files, const std::vector<Conversion>& conversions,
-                     Contents& contents, Unknown unknown, bool in_group = false);
+                     Contents& contents, const Unknown& unknown, bool in_group = false);
 
 // Has `write` give the one node of the state of `contents`, and warns of what it leaves opaque.
-void build_state(OpenFiles& files, Contents& contents, Unknown unknown,
+void build_state(OpenFiles& files, Contents& contents, const Unknown& unknown,
                  const std::function<void(StateBuilder&)>& write);
 
 } // namespace dscheckpoint::interop

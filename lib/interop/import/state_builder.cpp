@@ -42,8 +42,9 @@ std::string StateBuilder::add_alias(const std::string& wanted, const std::string
   return contents_.aliases.back().name;
 }
 
-std::string StateBuilder::add_array(const std::string& wanted, const numpy::Type& type, Shape shape,
-                                    bool fortran_order, const Region& bytes) {
+std::string StateBuilder::add_array(const std::string& wanted, const numpy::Type& type,
+                                    const ArrayView& view, const Region& bytes) {
+  Shape shape = view.shape;
   if (type.has_objects) refuse("it is an array of Python objects, which cannot be represented");
   const std::uint64_t size = numpy::array_bytes(type, shape);
   if (bytes.size_bytes != size) {
@@ -51,16 +52,23 @@ std::string StateBuilder::add_array(const std::string& wanted, const numpy::Type
               size);
   }
   const DType dtype = type.stored.value_or(DType::u8);
-  const Region rows =
-      row_major(bytes, ArrayView::dense(type.item_bytes, shape, fortran_order), slabs);
+  const Region rows = row_major(bytes, view, slabs);
   if (!type.stored) shape.push_back(type.item_bytes);
   return add_tensor(wanted, dtype, std::move(shape), recoded(rows, {dtype, type.big_endian}));
 }
 
-void StateBuilder::write_array_node(const std::string& name, const numpy::Type& type) {
+void StateBuilder::write_array_node(const std::string& name, const numpy::Type& type,
+                                    const ArrayView& view) {
   tree.begin_object().key("array").string(name);
   if (!type.stored || type.big_endian) tree.key("dtype").raw(type.node);
+  write_strides(view);
   tree.end_object();
+}
+
+void StateBuilder::write_strides(const ArrayView& view) {
+  if (const Shape strides = view.recorded_strides(); !strides.empty()) {
+    tree.key("strides").wholes(strides);
+  }
 }
 
 void StateBuilder::note_opaque(const std::string& place, const std::string& type) {

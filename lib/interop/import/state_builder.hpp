@@ -35,10 +35,13 @@ public:
   // Each returns the name given, which is `wanted` unless that is empty or taken.
   std::string add_tensor(const std::string& wanted, DType dtype, Shape shape, const Region& bytes);
   std::string add_alias(const std::string& wanted, const std::string& target);
-  std::string add_array(const std::string& wanted, const numpy::Type& type, Shape shape,
-                        bool fortran_order, const Region& bytes);
+  // `view` is a dense layout of all of `bytes`.
+  std::string add_array(const std::string& wanted, const numpy::Type& type, const ArrayView& view,
+                        const Region& bytes);
 
-  void write_array_node(const std::string& name, const numpy::Type& type);
+  void write_array_node(const std::string& name, const numpy::Type& type, const ArrayView& view);
+  // Adds the member "strides" to the open node, unless the view is row-major.
+  void write_strides(const ArrayView& view);
   void note_opaque(const std::string& place, const std::string& type);
   [[nodiscard]] std::string opaque_warning() const; // empty if there are none
   void finish();                                    // sets the state of the contents

@@ -4,6 +4,7 @@
 #include "base/numbers.hpp"
 #include "format/endian.hpp"
 #include "interop/check/bad_download.hpp"
+#include "interop/torch/pickle_text.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -13,18 +14,6 @@ namespace {
 
 constexpr std::size_t max_header_bytes = std::size_t{1} << 20;
 constexpr std::size_t max_examined_pickle_bytes = std::size_t{64} << 20;
-
-void append_utf8(std::string& out, std::uint32_t character) {
-  if (character < 0x80) {
-    out += static_cast<char>(character);
-    return;
-  }
-  const unsigned more = character < 0x800 ? 1 : character < 0x10000 ? 2 : 3;
-  out += static_cast<char>((0xFF80U >> more) | character >> (6 * more));
-  for (unsigned i = more; i > 0; --i) {
-    out += static_cast<char>(0x80 | (character >> (6 * (i - 1)) & 0x3F));
-  }
-}
 
 // The Python literals that repr() gives for a header's values.
 class LiteralReader {
@@ -116,9 +105,9 @@ private:
     std::string out;
     for (char letter = next(); letter != closing; letter = next()) {
       if (letter == '\\') {
-        append_utf8(out, escape());
+        pickle::append_utf8(out, escape());
       } else if (latin1_) {
-        append_utf8(out, static_cast<unsigned char>(letter));
+        pickle::append_utf8(out, static_cast<unsigned char>(letter));
       } else {
         out += letter;
       }
@@ -133,6 +122,13 @@ private:
 
 [[noreturn]] void fail_cut_header() {
   malformed("it is truncated inside its .npy header, probably by an unfinished save or download");
+}
+
+// Whether only a line break or the like follows `end`, as an editor or a shell may append.
+bool is_blank_tail(const interop::Region& file, std::uint64_t end) {
+  constexpr std::uint64_t longest_bytes = 16;
+  return file.size_bytes - end <= longest_bytes &&
+         file.read_text(end, longest_bytes).find_first_not_of(" \t\r\n") == std::string::npos;
 }
 
 } // namespace
@@ -189,21 +185,29 @@ Header read_header(const interop::Region& file) {
 std::uint64_t check_arrays(const interop::Region& file, const std::function<void()>& poll) {
   std::uint64_t count = 0;
   std::uint64_t end = 0;
+  bool ends_as_pickle = false;
   do {
     if (poll) poll();
     if (end > 0 && file.read_text(end, magic.size()) != magic) {
+      // NumPy ignores whatever follows. After plain data it may also be the sign of a damaged
+      // shape.
+      if (ends_as_pickle || is_blank_tail(file, end)) break;
       malformed("{} trailing bytes follow its array", file.size_bytes - end);
     }
     const Header header = read_header(file.part(end, file.size_bytes - end));
     end += header.data_offset + header.data_bytes;
     check_limit("the count of arrays", ++count, limits::max_tensors);
+    ends_as_pickle = false;
     if (!header.type.has_objects) continue;
     // Only the pickle knows where it ends.
     if (file.size_bytes - end > max_examined_pickle_bytes) break;
     const std::string rest = file.read_text(end, max_examined_pickle_bytes);
     pickle::Graph graph;
     try {
-      end += pickle::parse(rest, graph).size_bytes;
+      const pickle::Parsed array = pickle::parse(rest, graph);
+      end += array.size_bytes;
+      ends_as_pickle = array.root->kind == pickle::Kind::object &&
+                       array.root->part(pickle::Value::state).is_sequence();
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::usage) throw;
       break;

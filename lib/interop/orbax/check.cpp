@@ -19,6 +19,7 @@ constexpr std::string_view step_metadata = "_CHECKPOINT_METADATA";
 constexpr std::string_view tree_metadata = "_METADATA";
 constexpr std::string_view database_manifest = "manifest.ocdbt";
 constexpr std::string_view commit_marker = "commit_success.txt";
+constexpr std::string_view version_1_marker = "orbax.checkpoint";
 
 bool is_unfinished(const aio::Path& folder) {
   return to_utf8(folder.filename()).find(unfinished_mark) != std::string::npos;
@@ -98,7 +99,11 @@ private:
     const std::string path(step_metadata);
     const bool is_marked = files_.contains(std::string(commit_marker));
     std::optional<json::Document> document;
-    if (!is_unfinished(folder_) && files_.contains(path)) document.emplace(document_at(path));
+    // Older checkpoints may lack the step's metadata. Orbax's v1 API refuses one of its own that
+    // does.
+    const bool has_metadata =
+        files_.contains(path) || files_.contains(std::string(version_1_marker));
+    if (!is_unfinished(folder_) && has_metadata) document.emplace(document_at(path));
     const auto time = document ? document->root().find("commit_timestamp_nsecs") : std::nullopt;
     if (is_unfinished(folder_) || (time && time->type() == json::Type::null && !is_marked)) {
       throw Error(
@@ -109,8 +114,10 @@ private:
     const auto handlers = document ? document->root().find("item_handlers") : std::nullopt;
     if (!handlers || handlers->type() == json::Type::null) return;
     if (handlers->type() != json::Type::object) return check_item("", *handlers);
-    for (const json::Member& item : handlers->members())
-      check_item(text("{}/", item.key), item.value);
+    for (const json::Member& item : handlers->members()) {
+      // The descriptor holds no saved state, and no load reads it.
+      if (item.key != "descriptor") check_item(text("{}/", item.key), item.value);
+    }
   }
 
   void check_item(const std::string& prefix, const json::Value& handler) const {
@@ -118,7 +125,8 @@ private:
     if (first == files_.end() || !first->first.starts_with(prefix))
       fail_in(prefix, "the item is missing");
     const std::string_view name = handler.type() == json::Type::string ? handler.string() : "";
-    if (name.ends_with("StandardCheckpointHandler") || name.ends_with("PyTreeCheckpointHandler")) {
+    if (name.ends_with("StandardCheckpointHandler") || name.ends_with("PyTreeCheckpointHandler") ||
+        name.ends_with(".PyTreeHandler")) {
       static_cast<void>(file_at(prefix + std::string(tree_metadata)));
     } else if (name.ends_with("JsonCheckpointHandler") && files_.contains(prefix + "metadata")) {
       static_cast<void>(document_at(prefix + "metadata"));
@@ -207,7 +215,12 @@ private:
     bool in_database = files_.contains(tree + std::string(database_manifest));
     bool has_every_chunk = false; // else one that holds only the fill value is left out
     std::set<std::string> names;
-    if (const std::string path = tree + std::string(tree_metadata); files_.contains(path)) {
+    // Early releases kept the tree's structure in a file named "checkpoint" instead.
+    const bool needs_metadata = !files_.contains(tree + "checkpoint") &&
+                                (files_.contains(tree + "_sharding") ||
+                                 files_.contains(tree + "array_metadatas/process_0"));
+    if (const std::string path = tree + std::string(tree_metadata);
+        needs_metadata || files_.contains(path)) {
       const json::Document document = document_at(path);
       const auto is_set = [&](std::string_view key) {
         const auto flag = document.root().find(key);
@@ -247,7 +260,8 @@ bool is_checkpoint(const aio::Path& folder, const std::vector<std::string>& sort
   const auto has = [&](std::string_view name) {
     return std::ranges::binary_search(sorted_names, name);
   };
-  return is_unfinished(folder) || has(step_metadata) || has(database_manifest) ||
+  return is_unfinished(folder) || has(step_metadata) || has(version_1_marker) ||
+         has(database_manifest) ||
          (has(tree_metadata) && (has("_sharding") || has(commit_marker) || has("d")));
 }
 

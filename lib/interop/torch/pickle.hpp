@@ -34,6 +34,8 @@ enum class Kind : std::uint8_t {
 // Values form a graph, which may have cycles. Asking for the wrong kind throws ErrorKind::damaged.
 struct Value {
   enum Part { callable, arguments, state, appended, assigned, part_count }; // an object's `items`
+  // An object's `number`: whether it is made by a call, by its class's __new__, or in another way.
+  enum Origin { called, allocated, other };
 
   Kind kind = Kind::none;
   std::int64_t number = 0;
@@ -81,9 +83,9 @@ struct Parsed {
 };
 
 // Reads the pickle that `source` starts with. Throws ErrorKind::damaged, with bytes_expected set if
-// `source` ends too soon, or ErrorKind::usage for the text protocol and for what is over a limit.
-// It calls `poll` now and then, which may throw to cancel it.
-// `resolve` may give the value that a persistent ID stands for.
+// `source` ends too soon, or ErrorKind::usage for an extension code, an out-of-band buffer, and
+// what is over a limit. It calls `poll` now and then, which may throw to cancel it. `resolve` may
+// give the value that a persistent ID stands for.
 Parsed parse(std::string_view source, Graph& graph, const std::function<void()>& poll = {},
              const std::function<Value*(const Value& id)>& resolve = {});
 

@@ -1,11 +1,11 @@
-// The stack machine of protocols 1 to 5, as Python's pickletools describes it. It does not recurse,
+// The stack machine of protocols 0 to 5, as Python's pickletools describes it. It does not recurse,
 // and what it builds grows only with its input.
 #include "base/failure.hpp"
-#include "interop/torch/pickle.hpp"
+#include "interop/torch/pickle_text.hpp"
 
 #include <algorithm>
 #include <array>
-#include <charconv>
+#include <bit>
 #include <map>
 
 namespace dscheckpoint::pickle {
@@ -55,10 +55,9 @@ private:
   }
 
   [[noreturn]] void fail_opcode(unsigned char opcode) const {
-    // The text protocol, the extension registry and out-of-band buffers.
-    constexpr std::string_view unsupported = "FSVPgp\x82\x83\x84\x97\x98";
-    const bool is_binary = source_.starts_with('\x80') && opcode < 0x80;
-    if (!is_binary && unsupported.find(static_cast<char>(opcode)) != std::string_view::npos) {
+    // The extension registry and out-of-band buffers.
+    constexpr std::string_view unsupported = "\x82\x83\x84\x97\x98";
+    if (unsupported.find(static_cast<char>(opcode)) != std::string_view::npos) {
       refuse("the pickle instruction 0x{:02x} is not supported; save with protocol 2", opcode);
     }
     fail_here(text("0x{:02x} is no instruction", opcode));
@@ -128,15 +127,11 @@ private:
     push_number(Kind::integer, bits);
   }
 
-  // Protocol 1 and Python 2 write some integers as text.
-  void push_decimal(std::string_view line) {
-    if (line == "00" || line == "01") return push_number(Kind::boolean, line == "01" ? 1 : 0);
-    if (line.ends_with('L')) line.remove_suffix(1);
-    std::int64_t value = 0;
-    const auto [end, error] = std::from_chars(line.data(), line.data() + line.size(), value);
-    if (error == std::errc::result_out_of_range) refuse("a pickled integer is too long");
-    if (error != std::errc{} || end != line.data() + line.size()) fail_here("it is no integer");
-    push({Kind::integer, value});
+  void push_real(std::string_view line) {
+    double value = 0;
+    const auto [end, error] = parse_real(line, value);
+    if (error != std::errc{} || end != line.data() + line.size()) fail_here("it is no number");
+    push_number(Kind::real, std::bit_cast<std::uint64_t>(value));
   }
 
   // Python 2's str, which torch.load decodes as UTF-8.
@@ -155,7 +150,10 @@ private:
     case 0x8a: push_signed(take_counted(1)); break;
     case 0x8b: push_signed(take_counted(4)); break;
     case 'I':
-    case 'L': push_decimal(take_line()); break;
+    case 'L': push(parse_decimal(take_line(), graph_)); break;
+    case 'F': push_real(take_line()); break;
+    case 'S': push_old_string(graph_.keep(unescape_quoted(take_line()))); break;
+    case 'V': push({Kind::string, 0, graph_.keep(unescape_unicode(take_line()))}); break;
     case 'G': {
       const std::string_view bytes = take(8);
       push_number(Kind::real, little_endian(std::string(bytes.rbegin(), bytes.rend())));
@@ -230,9 +228,9 @@ private:
     return global(module, take_line());
   }
 
-  void push_object(Value* callable, Value* arguments) {
+  void push_object(Value* callable, Value* arguments, Value::Origin origin) {
     if (arguments->kind != Kind::tuple) fail_here("a call has no tuple of arguments");
-    push({Kind::object, 0, {}, {callable, arguments, nullptr, nullptr, nullptr}});
+    push({Kind::object, origin, {}, {callable, arguments, nullptr, nullptr, nullptr}});
     const bool has_list = arguments->items.size() == 1 && arguments->items[0]->kind == Kind::list;
     if (!has_list || top()->callee() != "collections.OrderedDict") return;
     // Python 2 gives an OrderedDict its items as a list of pairs.
@@ -242,6 +240,27 @@ private:
       if (pair->sequence().size() != 2) fail_here("a key has no value");
       extend(Kind::dict, pair->items);
     }
+  }
+
+  // Protocols 0 and 1 cannot call __new__, and spell that as _reconstructor(class, base, value).
+  void push_call(Value* callable, Value* arguments) {
+    const std::vector<Value*>& items = arguments->items;
+    if (callable->bytes == "copyreg._reconstructor" && arguments->kind == Kind::tuple &&
+        items.size() == 3) {
+      if (items[1]->bytes == "builtins.object") {
+        return push_object(items[0], tuple_of({}), Value::allocated);
+      }
+      if (items[1]->bytes == "builtins.str") {
+        return push_object(items[0], tuple_of({items[2]}), Value::allocated);
+      }
+    }
+    push_object(callable, arguments, Value::called);
+  }
+
+  void push_persistent(Value* id) {
+    if (Value* meant = resolve_ ? resolve_(*id) : nullptr) return stack_.push_back(meant);
+    persistent_ids_.push_back(id);
+    push({Kind::persistent, 0, {}, {id}});
   }
 
   Value* tuple_of(std::vector<Value*> items) {
@@ -257,40 +276,39 @@ private:
       stack_.push_back(global(items[0]->string(), items[1]->string()));
       break;
     case 'R':
+      items = pop_many(2);
+      push_call(items[0], items[1]);
+      break;
     case 0x81:
       items = pop_many(2);
-      push_object(items[0], items[1]);
+      push_object(items[0], items[1], Value::allocated);
       break;
     case 0x92: // with keywords, which no class that we represent takes
       items = pop_many(3);
-      push_object(items[0], tuple_of({items[1], items[2]}));
+      push_object(items[0], tuple_of({items[1], items[2]}), Value::other);
       break;
     case 'i':
       items = pop_marked();
-      push_object(take_global(), tuple_of(items));
+      push_object(take_global(), tuple_of(items), Value::other);
       break;
     case 'o':
       items = pop_marked();
       if (items.empty()) fail_here("an object has no class");
-      push_object(items[0], tuple_of({items.begin() + 1, items.end()}));
+      push_object(items[0], tuple_of({items.begin() + 1, items.end()}), Value::other);
       break;
     case 'b':
       items = pop_many(1);
       if (top()->kind != Kind::object) fail_here("a state is given to what is no object");
       top()->items[Value::state] = items[0];
       break;
-    case 'Q':
-      if (Value* meant = resolve_ ? resolve_(*top()) : nullptr) {
-        stack_.back() = meant;
-        break;
-      }
-      persistent_ids_.push_back(top());
-      push({Kind::persistent, 0, {}, pop_many(1)});
-      break;
+    case 'P': push_persistent(parse_persistent_id(take_line(), graph_)); break;
+    case 'Q': push_persistent(pop()); break;
     default: return false;
     }
     return true;
   }
+
+  std::uint64_t take_index() { return parse_decimal(take_line(), graph_).whole(); }
 
   void remember(std::uint64_t index) {
     if (index >= std::min(source_.size(), max_values)) fail_here("a memo index is too large");
@@ -313,6 +331,8 @@ private:
     case '0': pop(); break;
     case '1': pop_marked(); break;
     case '2': stack_.push_back(top()); break;
+    case 'p': remember(take_index()); break;
+    case 'g': recall(take_index()); break;
     case 'q': remember(take_number(1)); break;
     case 'r': remember(take_number(4)); break;
     case 0x94: remember(memo_.size()); break;

@@ -86,16 +86,34 @@ std::optional<Tensor> parse_plain_tensor(const Value& value) {
   return tensor;
 }
 
-// A tensor with Python attributes, or of a subclass: (function, class, arguments, attributes).
-std::optional<Tensor> parse_typed_tensor(const Value& value) {
-  if (!value.callee().starts_with("torch._tensor._rebuild_from_type")) {
-    return parse_plain_tensor(value);
+// The arguments are (storage, offset, shape, strides, quantizer, requires_grad, hooks).
+Tensor parse_quantized_integers(const Value& call) {
+  if (call.argument(0).kind != Kind::persistent) malformed("a tensor has no storage");
+  Tensor tensor{parse_storage(*call.argument(0).items.front())};
+  const std::string_view type = tensor.storage.type;
+  if (type != "QInt8Storage" && type != "QUInt8Storage" && type != "QInt32Storage") {
+    refuse("tensors of {} are not supported", quote(type));
   }
-  const std::string_view type = value.argument(1).bytes;
-  if (type != "torch.Tensor") refuse("it is a {}, which cannot be represented", printable(type));
-  const std::vector<Value*>& parts = value.part(Value::arguments).items;
-  if (value.argument(2).kind != Kind::tuple) malformed("a tensor has no arguments");
-  return parse_plain_tensor({Kind::object, 0, {}, {parts[0], parts[2], nullptr, nullptr, nullptr}});
+  tensor.dtype = type == "QInt8Storage"    ? DType::i8
+                 : type == "QUInt8Storage" ? DType::u8
+                                           : DType::i32;
+  tensor.view = {tensor.storage.element_bytes, call.argument(2).wholes(), call.argument(3).wholes(),
+                 call.argument(1).whole()};
+  return tensor;
+}
+
+// XLA and similar devices have no storage: (copy on the CPU, dtype, device, requires_grad).
+std::optional<Tensor> parse_device_copy(const Value& call) {
+  std::optional<Tensor> tensor = parse_plain_tensor(call.argument(0));
+  if (!tensor || tensor->dtype != dtype_named(call.argument(1).bytes)) return std::nullopt;
+  tensor->storage.device = call.argument(2).string();
+  tensor->requires_grad = call.argument(3).flag();
+  return tensor;
+}
+
+const Value* unless_empty(const Value& state) {
+  return state.kind == Kind::none || (state.kind == Kind::dict && state.items.empty()) ? nullptr
+                                                                                       : &state;
 }
 
 // Before torch 1.0: the arguments (data, requires_grad), or a state (data, grad, hooks, the same).
@@ -136,7 +154,7 @@ private:
     uses_.push_back({std::move(name), key, reach_bytes, &value});
   }
 
-  bool add_if_tensor(const Value& value) {
+  bool add_if_tensor(const Value& value, unsigned depth) {
     std::optional<Tensor> tensor;
     try {
       tensor = parse_tensor(value);
@@ -144,6 +162,9 @@ private:
       if (error.kind() != ErrorKind::usage) throw; // else its storages are found inside it
     }
     if (tensor) add(value, tensor->storage.key, tensor->view.reach_bytes());
+    if (tensor && tensor->attributes != nullptr) {
+      visit_at({Kind::string, 0, "__dict__"}, *tensor->attributes, depth);
+    }
     return tensor.has_value();
   }
 
@@ -165,7 +186,7 @@ private:
     if (value.kind == Kind::persistent) {
       return add(value, parse_storage(*value.items.front()).key, 0);
     }
-    if (visited_.contains(&value) || add_if_tensor(value)) return;
+    if (visited_.contains(&value) || add_if_tensor(value, depth)) return;
     visited_.insert(&value);
     const std::vector<Value*>& items = value.items;
     for (std::size_t i = 0; i < items.size(); ++i) {
@@ -250,21 +271,60 @@ void check_storage_size(std::string_view key, std::uint64_t needed_bytes,
   }
 }
 
+std::optional<Unwrapped> unwrap_tensor(const Value& value) {
+  Unwrapped tensor;
+  const Value* inner = &value;
+  if (value.callee().starts_with("torch._utils._rebuild_parameter")) {
+    // (data, requires_grad, hooks[, state])
+    inner = &value.argument(0);
+    tensor.parameter_requires_grad = value.argument(1).flag();
+    if (value.callee().ends_with("_with_state")) tensor.state = unless_empty(value.argument(3));
+  }
+  if (inner->callee().starts_with("torch._tensor._rebuild_from_type")) {
+    // (function, class, arguments, state)
+    if (inner->argument(2).kind != Kind::tuple) malformed("a tensor has no arguments");
+    const std::vector<Value*>& parts = inner->part(Value::arguments).items;
+    tensor.call = {Kind::object, 0, {}, {parts[0], parts[2], nullptr, nullptr, nullptr}};
+    if (parts[1]->bytes != "torch.Tensor") tensor.class_name = parts[1]->bytes;
+    if (tensor.state == nullptr) tensor.state = unless_empty(inner->argument(3));
+  } else if (inner->kind == Kind::object) {
+    tensor.call = *inner;
+  }
+  if (!tensor.call.callee().starts_with("torch._utils._rebuild_")) return std::nullopt;
+  return tensor;
+}
+
+std::optional<Tensor> parse_dense_call(const Value& call) {
+  if (call.callee() == "torch._utils._rebuild_qtensor") return parse_quantized_integers(call);
+  if (call.callee() == "torch._utils._rebuild_device_tensor_from_cpu_tensor") {
+    return parse_device_copy(call);
+  }
+  return parse_plain_tensor(call);
+}
+
 std::optional<Tensor> parse_tensor(const Value& value) {
   if (value.callee() == "torch.nn.parameter.Parameter") return parse_old_parameter(value);
-  if (!value.callee().starts_with("torch._utils._rebuild_parameter")) {
-    return parse_typed_tensor(value);
+  const std::optional<Unwrapped> parts = unwrap_tensor(value);
+  if (!parts || !parts->class_name.empty() || parts->call.callee().ends_with("_qtensor")) {
+    return std::nullopt;
   }
-  std::optional<Tensor> tensor = parse_typed_tensor(value.argument(0));
-  if (tensor) {
-    tensor->parameter = true;
-    tensor->requires_grad = value.argument(1).flag();
+  std::optional<Tensor> tensor = parse_dense_call(parts->call);
+  if (!tensor) return std::nullopt;
+  tensor->parameter = parts->parameter_requires_grad.has_value();
+  tensor->requires_grad = parts->parameter_requires_grad.value_or(tensor->requires_grad);
+  if (parts->state != nullptr && parts->state->kind != Kind::dict) {
+    refuse("its attributes are no dictionary");
   }
+  tensor->attributes = parts->state;
   return tensor;
 }
 
 bool is_dtype_name(std::string_view global) {
-  return std::ranges::find(torch_types, global, &TorchType::name) != torch_types.end();
+  // torch.int1 to torch.uint7 have no tensors of their own. torchao describes packed ones by them.
+  const bool is_narrow = !global.empty() && global.back() >= '1' && global.back() <= '7' &&
+                         (global.substr(0, global.size() - 1) == "torch.int" ||
+                          global.substr(0, global.size() - 1) == "torch.uint");
+  return is_narrow || std::ranges::find(torch_types, global, &TorchType::name) != torch_types.end();
 }
 
 std::optional<DType> dtype_named(std::string_view global) {

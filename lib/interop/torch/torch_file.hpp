@@ -12,6 +12,8 @@ namespace dscheckpoint::torch {
 
 // The pickled number that starts a file of the format before torch 1.6, after the protocol.
 inline constexpr std::string_view legacy_magic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+// The same number in pickle protocols 0 and 1, with which such a file then starts.
+inline constexpr std::string_view legacy_magic_text = "L119547037146038801333356L\n";
 
 // The entries of an archive, by their names below its one folder.
 class Records {
@@ -51,11 +53,28 @@ struct Tensor {
   bool negate = false;
   bool requires_grad = false;
   bool parameter = false;
+  const pickle::Value* attributes = nullptr; // its __dict__, if that has any
 };
 
-// None unless `value` is a dense tensor or Parameter. Throws ErrorKind::usage for a subclass, or a
-// dtype that the format lacks.
+// What remains of a pickled tensor of any kind without the calls that wrap it, which make it a
+// Parameter, or give it a subclass or attributes.
+struct Unwrapped {
+  pickle::Value call;                          // such as that of _rebuild_tensor_v2
+  std::string_view class_name;                 // empty for torch.Tensor
+  const pickle::Value* state = nullptr;        // null if it is None or empty
+  std::optional<bool> parameter_requires_grad; // set for a Parameter
+};
+
+// None if `value` is no call of one of torch's functions that rebuild a tensor.
+std::optional<Unwrapped> unwrap_tensor(const pickle::Value& value);
+
+// None unless `value` is a dense torch.Tensor or Parameter. Throws ErrorKind::usage for a dtype
+// that the format lacks.
 std::optional<Tensor> parse_tensor(const pickle::Value& value);
+
+// The dense tensor that `call` makes, or for _rebuild_qtensor that of its integers. None for any
+// other call.
+std::optional<Tensor> parse_dense_call(const pickle::Value& call);
 
 // Whether it names a dtype, as "torch.float32" does.
 bool is_dtype_name(std::string_view global);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 namespace dscheckpoint::torch {
 namespace {
@@ -48,6 +49,27 @@ std::string path_text(const pickle::Value& parts) {
   return out;
 }
 
+// Protocol 5 gives an array as (buffer, dtype, shape, order), or with the order "K" as the shape in
+// memory, followed by the axes to transpose it by.
+interop::ArrayView buffer_layout(const pickle::Value& array) {
+  const std::string_view order = array.argument(3).string();
+  interop::ArrayView stored =
+      interop::ArrayView::dense(1, array.argument(2).wholes(), order == "F");
+  if (order == "C" || order == "F") return stored;
+  const Shape axes = array.argument(4).wholes();
+  Shape all_axes(stored.shape.size());
+  std::iota(all_axes.begin(), all_axes.end(), 0U);
+  if (!std::ranges::is_permutation(axes, all_axes)) {
+    malformed("the order of an array's axes is no permutation");
+  }
+  interop::ArrayView view;
+  for (const std::uint64_t axis : axes) {
+    view.shape.push_back(stored.shape[axis]);
+    view.strides.push_back(stored.strides[axis]);
+  }
+  return view;
+}
+
 // The state of a NumPy bit generator. NumPy 2 puts its seed sequence beside it.
 const pickle::Value& bit_generator_state(const pickle::Value& generator) {
   const pickle::Value* state = &generator.part(pickle::Value::state);
@@ -76,16 +98,16 @@ const pickle::Value* seed_sequence(const pickle::Value& generator) {
 
 void StateWriter::write_class(std::string_view registered_name,
                               const std::function<void()>& write_content,
-                              const std::function<void()>& write_attributes) {
+                              const std::function<void()>& write_extras) {
   spend(registered_name.size());
   tree_.begin_object().key("object");
   ++depth_;
   write_content();
   --depth_;
   tree_.key("class").string(registered_name);
-  if (write_attributes) {
+  if (write_extras) {
     tree_.key("attributes").begin_object().key("dict").begin_array();
-    write_attributes();
+    write_extras();
     tree_.end_array().end_object();
   }
   tree_.end_object();
@@ -120,6 +142,7 @@ void StateWriter::write_opaque(const Value& value, const std::string& type) {
 }
 
 void StateWriter::write_object(const Value& object) {
+  if (write_constant(object)) return;
   if (object.kind == pickle::Kind::global) {
     if (!is_dtype_name(object.bytes)) {
       refuse("it is {} itself, which cannot be represented", printable(object.bytes));
@@ -128,9 +151,9 @@ void StateWriter::write_object(const Value& object) {
   }
   if (object.kind == pickle::Kind::object) spend(object.part(Value::arguments).items.size());
   if (const std::optional<Tensor> tensor = parse_tensor(object))
-    return write_tensor(*tensor, name());
+    return write_tensor(*tensor, name(), &object);
   if (!write_standard(object) && !write_collection(object) && !write_numpy(object) &&
-      !write_generator(object)) {
+      !write_generator(object) && !write_composite_tensor(object) && !write_instance(object)) {
     refuse("it is a {}, which cannot be represented", class_name(object));
   }
 }
@@ -141,11 +164,8 @@ bool StateWriter::write_collection(const Value& object) {
   const Value& state = object.part(Value::state);
   const Items assigned = object.part(Value::assigned).items;
   if (callee == "collections.OrderedDict" && arguments.items.empty()) {
-    const Value* metadata = state.kind == pickle::Kind::none ? nullptr : state.find("_metadata");
-    if (state.items.size() > (metadata != nullptr ? 2 : 0)) {
-      refuse("it is an OrderedDict with attributes, which cannot be represented");
-    }
-    write_mapping("ordered_dict", assigned, metadata);
+    if (state.kind != pickle::Kind::none && state.kind != pickle::Kind::dict) return false;
+    write_mapping("ordered_dict", assigned, state.items);
   } else if (callee == "collections.Counter" && arguments.at(0).kind == pickle::Kind::dict) {
     write_mapping("counter", arguments.at(0).items);
   } else if (callee == "builtins.set" || callee == "builtins.frozenset") {
@@ -166,9 +186,10 @@ bool StateWriter::write_collection(const Value& object) {
       write(arguments.items.size() > 1 ? arguments.at(1) : Value{});
       tree_.end_array().end_object();
     });
-  } else if (callee == "argparse.Namespace") {
+  } else if (callee == "argparse.Namespace" || callee == "types.SimpleNamespace") {
     if (state.kind != pickle::Kind::none && state.kind != pickle::Kind::dict) return false;
-    write_class(callee, [&] { write_mapping("dict", state.items); });
+    write_class(callee == "argparse.Namespace" ? callee : "python.SimpleNamespace",
+                [&] { write_mapping("dict", state.items); });
   } else {
     return false;
   }
@@ -199,6 +220,11 @@ bool StateWriter::write_standard(const Value& object) {
     write_class(
         "io.BytesIO", [&] { write_bytes(state.at(0)); },
         position > 0 ? write_position : std::function<void()>());
+  } else if (callee == "decimal.Decimal") {
+    const std::string_view digits = object.argument(0).string();
+    write_class("python.Decimal", [&] { write_string(digits); });
+  } else if (callee == "datetime.timedelta") {
+    write_class("python.timedelta", [&] { write_tuple(object.part(Value::arguments).items); });
   } else if (callee == "torch.Size") {
     write_class(callee, [&] { write_items(object.argument(0).sequence()); });
   } else if (callee == "torch.device") {
@@ -211,18 +237,17 @@ bool StateWriter::write_standard(const Value& object) {
   return true;
 }
 
-void StateWriter::write_array(const Value& object, const Value& dtype, const Value& shape,
-                              bool fortran_order, const Value& bytes) {
+void StateWriter::write_array(const Value& object, const Value& dtype, interop::ArrayView view,
+                              const Value& bytes) {
   numpy::Type type = numpy::from_pickle(dtype);
   if (type.has_objects) refuse("it is an array of Python objects, which cannot be represented");
-  spend(type.node.size() + 8 * shape.items.size());
-  const auto add = [&] {
-    return out_.add_array(name(), type, shape.wholes(), fortran_order, hold(bytes.binary()));
-  };
+  spend(type.node.size() + 16 * view.shape.size());
+  view.element_bytes = type.item_bytes;
+  const auto add = [&] { return out_.add_array(name(), type, view, hold(bytes.binary())); };
   const std::string stored = store_once(object, add);
   // NumPy gives an array the machine's byte order when it sets its state.
   if (object.part(Value::state).kind != pickle::Kind::none) type.big_endian = false;
-  out_.write_array_node(stored, type);
+  out_.write_array_node(stored, type, view);
 }
 
 bool StateWriter::write_numpy(const Value& object) {
@@ -232,13 +257,11 @@ bool StateWriter::write_numpy(const Value& object) {
       refuse("it is a {}, which cannot be represented", printable(object.argument(0).bytes));
     }
     const Value& state = object.part(Value::state); // (version, shape, dtype, order, bytes)
-    write_array(object, state.at(2), state.at(1), state.at(3).flag(), state.at(4));
+    write_array(object, state.at(2),
+                interop::ArrayView::dense(1, state.at(1).wholes(), state.at(3).flag()),
+                state.at(4));
   } else if (callee == "numpy._core.numeric._frombuffer") {
-    const std::string_view order = object.argument(3).string();
-    if (order != "C" && order != "F") {
-      refuse("it is an array with permuted axes; save with pickle protocol 2");
-    }
-    write_array(object, object.argument(1), object.argument(2), order == "F", object.argument(0));
+    write_array(object, object.argument(1), buffer_layout(object), object.argument(0));
   } else if (callee == "numpy._core.multiarray.scalar" || callee == "numpy.dtype") {
     const bool is_scalar = callee != "numpy.dtype";
     const numpy::Type type = numpy::from_pickle(is_scalar ? object.argument(0) : object);

@@ -74,7 +74,7 @@ std::string view_identity(const Tensor& tensor) {
 
 StateWriter::StateWriter(interop::StateBuilder& out, Container file, std::string prefix)
     : out_(out), tree_(out.tree), file_(std::move(file)), prefix_(std::move(prefix)) {
-  if (file_.is_script && out.unknown == interop::Unknown::refused) {
+  if (file_.is_script && out.unknown.policy == interop::Unknown::refused) {
     throw Error(Fault{.cause = "it is a TorchScript archive, whose code cannot be represented",
                       .advice = std::string(interop::unknown_advice)});
   }
@@ -136,7 +136,7 @@ std::string StateWriter::name() {
 
 // A value that cannot be represented is found out before any of it has been written.
 void StateWriter::write(const Value& value) {
-  const bool allows_opaque = out_.unknown == interop::Unknown::opaque;
+  const bool allows_opaque = out_.unknown.policy != interop::Unknown::refused;
   if (allows_opaque && std::ranges::find(open_, &value) != open_.end()) {
     return write_opaque({}, "reference to a value that holds it");
   }
@@ -287,20 +287,38 @@ void StateWriter::write_set(std::string_view tag, Items items) {
   tree_.end_array().end_object();
 }
 
-void StateWriter::write_mapping(std::string_view tag, Items items, const Value* metadata) {
-  refuse_as_key();
-  tree_.begin_object().key(tag).begin_array();
+void StateWriter::write_pairs(Items items) {
+  tree_.begin_array();
   for (std::size_t i = 0; i < items.size(); i += 2) {
     write_key(*items[i]);
     write_at(*items[i], *items[i + 1]);
   }
   tree_.end_array();
-  if (metadata != nullptr) {
-    static const Value key{pickle::Kind::string, 0, "_metadata"};
-    tree_.key("metadata");
-    write_at(key, *metadata);
+}
+
+void StateWriter::write_mapping(std::string_view tag, Items items, Items attributes) {
+  refuse_as_key();
+  tree_.begin_object().key(tag);
+  write_pairs(items);
+  std::vector<Value*> others;
+  for (std::size_t i = 0; i < attributes.size(); i += 2) {
+    if (attributes[i]->bytes == "_metadata") {
+      tree_.key("metadata");
+      write_at(*attributes[i], *attributes[i + 1]);
+    } else {
+      others.insert(others.end(), {attributes[i], attributes[i + 1]});
+    }
   }
+  if (!others.empty()) write_attributes(others);
   tree_.end_object();
+}
+
+void StateWriter::write_attributes(Items items) {
+  static const Value key{pickle::Kind::string, 0, "__dict__"};
+  tree_.key("attributes");
+  path_.push_back(&key);
+  write_mapping("dict", items);
+  path_.pop_back();
 }
 
 std::string StateWriter::store(const Tensor& tensor, const std::string& wanted) {
@@ -332,12 +350,19 @@ std::string StateWriter::store(const Tensor& tensor, const std::string& wanted) 
   return stored;
 }
 
-void StateWriter::write_tensor(const Tensor& tensor, const std::string& wanted) {
+void StateWriter::write_tensor(const Tensor& tensor, const std::string& wanted,
+                               const Value* instance) {
   spend(node_cost_bytes * (tensor.view.shape.size() + 4) + tensor.storage.device.size());
-  tree_.begin_object().key("tensor").string(store(tensor, wanted));
+  const std::string stored = store(tensor, wanted);
+  tree_.begin_object().key("tensor").string(stored);
+  out_.write_strides(tensor.view);
   if (tensor.storage.device != "cpu") tree_.key("device").string(tensor.storage.device);
   if (tensor.requires_grad) tree_.key("requires_grad").boolean(true);
   if (tensor.parameter) tree_.key("parameter").boolean(true);
+  if (instance != nullptr && tensor.attributes != nullptr) {
+    tree_.key("instance").string(value_names_.try_emplace(instance, stored).first->second);
+    write_attributes(tensor.attributes->items);
+  }
   tree_.end_object();
 }
 

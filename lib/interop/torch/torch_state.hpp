@@ -35,8 +35,12 @@ private:
   void write_list(Items items);
   void write_tuple(Items items);
   void write_set(std::string_view tag, Items items);
-  void write_mapping(std::string_view tag, Items items, const Value* metadata = nullptr);
-  void write_tensor(const Tensor& tensor, const std::string& wanted);
+  void write_mapping(std::string_view tag, Items items, Items attributes = {});
+  void write_pairs(Items items);
+  void write_attributes(Items items); // as a member of the open node
+  // With `instance`, which is the tensor's value in the pickle, it also writes the attributes.
+  void write_tensor(const Tensor& tensor, const std::string& wanted,
+                    const Value* instance = nullptr);
   std::string store(const Tensor& tensor, const std::string& wanted);
   std::string store_once(const Value& identity, const std::function<std::string()>& add);
   interop::Region hold(std::string bytes);
@@ -47,13 +51,26 @@ private:
   void write_opaque(const Value& value, const std::string& type);
   static std::string type_of(const Value& value);
   void write_class(std::string_view registered_name, const std::function<void()>& write_content,
-                   const std::function<void()>& write_attributes = {});
+                   const std::function<void()>& write_extras = {});
   bool write_collection(const Value& object);
   bool write_standard(const Value& object);
   bool write_numpy(const Value& object);
   bool write_generator(const Value& object);
-  void write_array(const Value& object, const Value& dtype, const Value& shape, bool fortran_order,
+  void write_array(const Value& object, const Value& dtype, interop::ArrayView view,
                    const Value& bytes);
+
+  // torch_instances.cpp. Each returns false, having written nothing, for a value of another kind.
+  [[nodiscard]] bool can_rebuild(std::string_view class_name, bool is_likely) const;
+  void begin_record();
+  void end_record(std::string_view registered_name, bool is_tensor);
+  void write_field(std::string_view key, const Value& value);
+  void write_outer_traits(const Unwrapped& tensor, const Shape& shape, bool requires_grad);
+  bool write_composite_tensor(const Value& object);
+  bool write_sparse(const Unwrapped& tensor);
+  bool write_subclass(const Unwrapped& tensor);
+  void write_quantized(const Unwrapped& tensor);
+  bool write_constant(const Value& value);
+  bool write_instance(const Value& object);
 
   interop::StateBuilder& out_;
   json::Writer& tree_;
@@ -64,10 +81,11 @@ private:
 
   // The keys that lead to the value being written. An exception leaves them as they are.
   std::vector<const Value*> path_;
-  std::deque<Value> indices_; // those keys that are positions
+  std::deque<Value> indices_; // those keys that are positions or the fields of records
   std::uint64_t value_count_ = 0;
   unsigned depth_ = 0;
   unsigned key_depth_ = 0;
+  unsigned subclass_depth_ = 0; // how many tensor subclasses the value lies in
   // A pickle can refer to one value any number of times, and the tree spells each of them out.
   std::uint64_t tree_budget_bytes_ = 0;
   std::uint64_t held_budget_bytes_ = 0;
