@@ -23,6 +23,10 @@ std::string contents_text(const Verdict& verdict) {
 
 } // namespace
 
+bool has_only_inner_faults(const Verdict& verdict) {
+  return verdict.inner_fault_count > 0 && verdict.inner_fault_count == verdict.report.faults.size();
+}
+
 Outcome outcome_of(const Verdict& verdict) {
   const VerifyReport& report = verdict.report;
   const std::string_view status = verdict.status();
@@ -35,16 +39,25 @@ Outcome outcome_of(const Verdict& verdict) {
         text("{}{}, {}", verdict.format.empty() ? "" : ", ", verdict.format, verdict.unchecked)};
   }
   if (status == "incomplete") return {"INCOMPLETE", Tone::bad};
+  if (status == "flagged" && has_only_inner_faults(verdict)) {
+    return {"FLAGGED", Tone::bad, text(", {} inside it", counted(report.faults.size(), "finding"))};
+  }
   if (status == "flagged" && verdict.nonfinite) {
     return {"NOT FINITE", Tone::bad,
             text(", {} of {}", verdict.nonfinite->size(), counted(report.tensor_count, "tensor"))};
   }
   if (status == "flagged")
-    return {"CHANGED", Tone::bad, ", " + counted(report.faults.back().files.size(), "new file")};
+    return {
+        "CHANGED", Tone::bad,
+        ", " + counted(
+                   report.faults[report.faults.size() - verdict.inner_fault_count - 1].files.size(),
+                   "new file")};
   const auto flagged = std::ranges::count(report.faults, ErrorKind::flagged, &Fault::kind);
   return {status == "damaged" ? "DAMAGED" : "NOT VERIFIED", Tone::bad,
           text(", {}{}", counted(report.faults.size() - flagged, "fault"),
-               report.repairable ? ", repairable" : "")};
+               report.repairable                ? ", repairable"
+               : has_only_inner_faults(verdict) ? " inside it"
+                                                : "")};
 }
 
 } // namespace dscheckpoint::cli

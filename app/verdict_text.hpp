@@ -29,5 +29,7 @@ struct Outcome {
 };
 
 Outcome outcome_of(const Verdict& verdict);
+// Whether it is a folder that is sound itself, and holds something that is not.
+bool has_only_inner_faults(const Verdict& verdict);
 
 } // namespace dscheckpoint::cli

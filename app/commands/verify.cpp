@@ -11,7 +11,8 @@ namespace {
 constexpr const char* verify_details = R"(
 A PATH is a checkpoint; a sealed folder or file; a torch, NumPy, GGUF or safetensors file;
 a folder of DCP, Orbax, Trainer or DeepSpeed; a Hugging Face cache; or a folder of such.
-What has no checksums is called "structure only", never "ok".
+A folder's verdict includes all that lies in it. What has no checksums is called
+"structure only", never "ok".
 
 Changes nothing, reads past the page cache, goes on after a fault, and lists each damaged
 block with its file, offset and tensors. The exit code is that of the gravest fault found.
@@ -47,6 +48,8 @@ void write_verdict(json::Writer& out, const Verdict& verdict) {
   string_or_null(out.key("unchecked"), verdict.unchecked);
   out.key("checksummed").boolean(verdict.checksummed);
   out.key("repairable").boolean(report.repairable);
+  out.key("edited").strings(report.edited);
+  out.key("enclosed").boolean(verdict.enclosed);
   out.key("tensor_count").whole(report.tensor_count);
   out.key("shard_count").whole(report.shard_count);
   out.key("blocks_checked").whole(report.blocks_checked);
@@ -84,12 +87,13 @@ public:
     results.begin_array();
     verify_paths(paths, options_, [&](const Verdict& verdict) {
       report.add_statistics(verdict.report.statistics);
-      report.add_faults(verdict.report.faults);
+      if (!verdict.enclosed) report.add_faults(verdict.report.faults);
       if (report.json) write_verdict(results, verdict);
       if (page) page->add(verdict);
       ++counts_[verdict.status()];
       ++total_count_;
-      has_new_files_ = has_new_files_ || (verdict.status() == "flagged" && !verdict.nonfinite);
+      has_new_files_ = has_new_files_ || (verdict.status() == "flagged" && !verdict.nonfinite &&
+                                          !has_only_inner_faults(verdict));
       repairable_count_ += verdict.report.repairable ? 1 : 0;
       bytes_read_ += verdict.report.statistics.bytes_read;
       const bool alone = paths.size() == 1 && verdict.path / "" == paths[0] / "";

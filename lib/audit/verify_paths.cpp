@@ -1,12 +1,16 @@
 // verify_paths(): a verdict on each thing that the walk finds.
 #include "aio/paths.hpp"
 #include "aio/rate_limit.hpp"
+#include "audit/folder_verdicts.hpp"
 #include "audit/nonfinite.hpp"
 #include "audit/seal.hpp"
 #include "audit/walk.hpp"
 #include "base/text.hpp"
 #include "checkpoint/repair/diagnosis.hpp"
 #include "format/parity.hpp"
+#include "format/sealed.hpp"
+
+#include <algorithm>
 
 namespace dscheckpoint {
 namespace auditing {
@@ -33,6 +37,29 @@ void judge_sealed(aio::Context& context, const aio::Path& sealed, Verdict& verdi
   verdict.size_bytes = verdict.report.bytes_checked;
 }
 
+// Checks only the one file, however many its checkpoint or its seal covers.
+void judge_covered(aio::Context& context, const interop::Cover& cover, Verdict& verdict) {
+  const aio::Path owner = cover.owner();
+  verdict.format = sealed_format;
+  verdict.checksummed = true;
+  verdict.sealed = owner;
+  VerifyReport& report = verdict.report;
+  if (format::is_in_place(cover.stored->manifest)) {
+    const Seal seal(context, owner);
+    report = seal.verify(seal.is_of_folder() ? aio::path_below(owner, cover.file->path) : owner);
+  } else {
+    checkpoint::Verification found =
+        checkpoint::verify_shards(context, *cover.stored, cover.shards);
+    report = found.report.ok()
+                 ? std::move(found.report)
+                 : checkpoint::diagnose(context, checkpoint::open_or_recover(context, owner),
+                                        std::move(found));
+    report.tensor_count = cover.file->tensors.size();
+    report.shard_count = 1;
+  }
+  verdict.size_bytes = cover.file->size_bytes;
+}
+
 void judge_foreign(Session& session, interop::ForeignKind kind, bool nonfinite, Verdict& verdict) {
   verdict.format = to_string(kind);
   interop::ForeignReport found = check_foreign(session.context, verdict.path, kind);
@@ -42,7 +69,8 @@ void judge_foreign(Session& session, interop::ForeignKind kind, bool nonfinite, 
                     .tensor_count = found.tensor_count,
                     .shard_count = found.members.size(),
                     .bytes_checked = found.bytes_checked};
-  if (!nonfinite || !verdict.report.ok()) return;
+  if (verdict.report.ok()) verdict.unchecked = std::move(found.unchecked);
+  if (!nonfinite || !verdict.ok()) return;
   if (kind == interop::ForeignKind::orbax)
     session.context.warn("the arrays of Orbax are not scanned for NaN and Inf");
   if (!has_readable_tensors(kind)) return;
@@ -81,6 +109,7 @@ Verdict judge(const Find& find, const IoOptions& io, bool nonfinite) {
   }
   Session session(io);
   for (Fault& fault : faults_of([&] {
+         if (find.cover) return judge_covered(session.context, *find.cover, verdict);
          if (find.sealed) return judge_sealed(session.context, *find.sealed, verdict);
          find.kind ? judge_foreign(session, *find.kind, nonfinite, verdict)
                    : judge_ours(session.context, nonfinite, verdict);
@@ -91,6 +120,18 @@ Verdict judge(const Find& find, const IoOptions& io, bool nonfinite) {
   if (verdict.nonfinite && !verdict.nonfinite->empty()) faults.push_back(nonfinite_fault(verdict));
   verdict.report.statistics = session.context.statistics();
   return verdict;
+}
+
+bool is_folder(const Find& find) {
+  if (find.fault || find.cover || !find.unchecked.empty()) return false;
+  return !find.kind || is_folder_kind(*find.kind); // nothing lies in a sealed file
+}
+
+// Whether a seal or a checkpoint covers it, although it was checked by its own format.
+bool has_cover(aio::Context& context, const Find& find) {
+  bool found = find_covering_seal(context, find.path).has_value();
+  faults_of([&] { found = found || interop::find_cover(context, find.path); });
+  return found;
 }
 
 bool has_vanished(aio::Context& context, const aio::Path& path) {
@@ -106,7 +147,10 @@ bool has_vanished(aio::Context& context, const aio::Path& path) {
 } // namespace auditing
 
 std::string_view Verdict::status() const {
-  if (!report.ok() && report.faults.front().operation != auditing::strict_operation) {
+  const auto is_strict = [](const Fault& fault) {
+    return fault.operation == auditing::strict_operation;
+  };
+  if (!std::ranges::all_of(report.faults, is_strict)) {
     return to_string(gravest_kind(report.faults));
   }
   return !unchecked.empty() ? "unchecked" : checksummed ? "ok" : "structure_only";
@@ -119,10 +163,12 @@ void verify_paths(const std::vector<std::filesystem::path>& paths, const VerifyO
   for (const aio::Path& root : paths) {
     // A seal does not know the tensors of every format, so a scan takes each file by itself.
     const auditing::WalkOptions how{options.recursive, true, options.nonfinite};
+    auditing::FolderVerdicts verdicts(on_verdict);
     auditing::walk(context, root, how, [&](const auditing::Find& find) {
+      verdicts.move_to(find.path);
       Verdict verdict = auditing::judge(find, context.options(), options.nonfinite);
       if (options.strict && !verdict.checksummed && verdict.report.ok() &&
-          !auditing::find_covering_seal(context, find.path)) {
+          !auditing::has_cover(context, find)) {
         verdict.report.faults.push_back(auditing::strict_fault(verdict));
       }
       context.report({"verify", 0, 0});
@@ -131,9 +177,10 @@ void verify_paths(const std::vector<std::filesystem::path>& paths, const VerifyO
           auditing::has_vanished(context, find.path)) {
         return false;
       }
-      on_verdict(verdict);
+      verdicts.add(std::move(verdict), auditing::is_folder(find));
       return true;
     });
+    verdicts.finish();
   }
 }
 

@@ -2,14 +2,13 @@
 
 #include "aio/paths.hpp"
 #include "audit/seal.hpp"
+#include "audit/stand_in.hpp"
 #include "base/text.hpp"
-#include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "format/sealed.hpp"
 #include "interop/gguf/gguf.hpp"
 #include "interop/hub/record.hpp"
 #include "interop/import/source_tree.hpp"
-#include "store/file/ownership.hpp"
 #include "store/file/publishing.hpp"
 #include "store/sealed.hpp"
 
@@ -21,9 +20,22 @@ namespace dscheckpoint::auditing {
 namespace {
 
 using interop::ForeignKind;
+using EntryNames = std::vector<std::string>;
 
 // What a load is writing, or was when it was killed. It is nobody's checkpoint.
 constexpr std::string_view hidden_output_prefix = ".dscheckpoint-";
+
+// The folders that the search is inside.
+struct Surroundings {
+  bool checkpoint = false; // one of ours
+  bool own_format = false; // a checkpoint in any format, or a sealed folder
+  bool orbax = false;      // its check has covered all but other programs' files
+};
+
+bool is_own_entry(const std::string& name) {
+  return format::parse_own_name(name) || name.starts_with(hidden_output_prefix) ||
+         name.ends_with(format::seal_suffix);
+}
 
 class Walk {
 public:
@@ -31,40 +43,36 @@ public:
       : context_(context), options_(options), recursive_(options.recursive), take_(take) {}
 
   void run(const aio::Path& given) {
-    aio::Path& root = root_ = given;
-    std::optional<ForeignKind> kind;
-    bool is_checkpoint = false;
-    bool is_file = false;
-    const bool readable = trying(root, [&] {
-      root = store::locate(context_, given);
-      if (!store::is_file_path(root)) {
-        is_checkpoint = !recursive_;
+    root_ = given;
+    bool is_folder = false;
+    std::vector<Find> finds;
+    const bool readable = trying(root_, [&] {
+      root_ = store::locate(context_, given);
+      if (!store::is_file_path(root_)) {
+        is_folder = recursive_;
+        if (!recursive_) finds.push_back({root_});
         return;
       }
       const std::optional<aio::Path> sealed =
-          options_.with_seals ? find_covering_seal(context_, root) : std::nullopt;
-      const auto status = aio::status_if_present(context_, root);
-      is_file = !status || status->type != aio::FileType::directory;
-      if (sealed) add_seal(root, *sealed);
-      if (is_file && sealed) {
-        if (options_.with_sealed_files && status) kind = file_kind(root);
-      } else if (is_file) {
-        kind = named_file_kind(context_, root);
-      } else {
-        // If the manifest cannot be read, the search goes by the other files.
-        faults_of([&] { is_checkpoint = !recursive_ && starts_like_manifest(context_, root); });
-      }
+          options_.with_seals ? find_covering_seal(context_, root_) : std::nullopt;
+      const auto status = aio::status_if_present(context_, root_);
+      is_folder = status && status->type == aio::FileType::directory;
+      if (sealed) finds.push_back({.path = root_, .sealed = sealed});
+      if (!is_folder) identify_named_file(finds, status.has_value());
     });
-    if (readable && (kind || is_checkpoint)) found({root, kind});
-    if (readable && !is_file && !is_checkpoint) search(root);
+    for (const Find& find : finds) find.sealed ? add_seal(root_, *find.sealed) : found(find);
+    if (readable && is_folder) search(root_, {.own_format = !finds.empty()});
+    if (any_found_) {
+      for (const aio::Path& folder : postponed_) search(folder, {});
+    }
     if (any_found_) return;
     const char* advice = recursive_ ? "Check the path" : "Check the path, or search recursively";
-    found({.path = root,
+    found({.path = root_,
            .fault = Fault{.kind = ErrorKind::incomplete,
                           .cause = text("there is no checkpoint {}in {}this folder",
                                         any_unchecked_ ? "that can be checked " : "",
                                         recursive_ ? "or below " : ""),
-                          .path = to_utf8(root),
+                          .path = to_utf8(root_),
                           .advice = advice}});
   }
 
@@ -79,6 +87,21 @@ private:
     const std::vector<Fault> faults = faults_of(work);
     if (!faults.empty()) found({.path = path, .fault = faults.front()});
     return faults.empty();
+  }
+
+  // Adds what there is to check about the root, which is no folder. `finds` may have its seal.
+  void identify_named_file(std::vector<Find>& finds, bool exists) {
+    if (finds.empty() && options_.with_seals) {
+      std::optional<interop::Cover> cover = interop::find_cover(context_, root_);
+      const aio::Path folder = cover ? cover->owner() : aio::parent_directory(root_);
+      if (exists && is_stand_in(context_, root_) && starts_like_manifest(context_, folder)) {
+        return finds.push_back({folder}); // which holds the file's contents
+      }
+      if (cover) finds.push_back({.path = root_, .cover = std::move(cover)});
+    }
+    if (finds.empty()) return finds.push_back({root_, interop::named_file_kind(context_, root_)});
+    const auto kind = options_.with_sealed_files && exists ? file_kind(root_) : std::nullopt;
+    if (kind) finds.push_back({root_, kind});
   }
 
   // Other programs' files cannot be read there, so they are reported as not checked.
@@ -109,29 +132,55 @@ private:
     }
   }
 
-  void search(const aio::Path& folder) {
+  // Lists a folder, and hands over the find of the checkpoint of ours that it holds, if any.
+  EntryNames enter(const aio::Path& folder, bool& is_checkpoint) {
+    EntryNames names;
+    const std::vector<Fault> faults = faults_of([&] {
+      try {
+        names = aio::list_directory(context_, folder);
+      } catch (const aio::OsError& error) {
+        // A checkpoint can be read without the right to list its folder.
+        if (error.cause() != aio::Cause::permission || recursive_ || folder != root_ ||
+            !starts_like_manifest(context_, folder)) {
+          throw;
+        }
+        is_checkpoint = true;
+      }
+      is_checkpoint = is_checkpoint || store::holds_checkpoint(context_, folder, names);
+    });
+    if (!faults.empty()) found({.path = folder, .fault = faults.front()});
+    if (is_checkpoint) found({folder});
+    return names;
+  }
+
+  void search(const aio::Path& folder, Surroundings around) {
     if (!store::is_file_path(folder)) return search_bucket(folder);
-    std::vector<std::string> names;
     bool is_checkpoint = false;
+    EntryNames names = enter(folder, is_checkpoint);
+    if (is_checkpoint) std::erase(names, format::manifest_name);
+    const bool has_seal = std::ranges::binary_search(names, format::seal_suffix);
+    if (has_seal && options_.with_seals && folder != root_) add_seal(folder, folder);
+    around.checkpoint = around.checkpoint || is_checkpoint;
+    around.own_format = around.own_format || is_checkpoint || has_seal;
+    if (std::ranges::all_of(names, is_own_entry)) return add_seals_of_files(folder, names);
+    if (is_checkpoint) claim_sealed_files(folder);
+
     bool has_records = false;
     std::optional<ForeignKind> kind;
     trying(folder, [&] {
-      names = aio::list_directory(context_, folder);
-      is_checkpoint = holds_checkpoint(context_, folder, names);
       if (!is_checkpoint) kind = interop::recognise_folder(context_, folder, names);
       has_records = interop::hub::may_have_records(context_, folder);
     });
-    if (is_checkpoint) found({folder});
-    if (is_checkpoint && !recursive_) return;
-    if (is_checkpoint) claim_sealed_files(folder);
-    add_seals_in(folder, names);
-    // A folder was checked as a whole before it was sealed.
-    const auto is_sealed = [&](const std::string& name) {
-      return members_.contains((folder / from_utf8(name)).lexically_normal());
-    };
-    if (kind && (!is_under_seal(folder) || std::ranges::none_of(names, is_sealed)))
-      found({folder, kind});
+    const bool was_in_orbax = around.orbax;
+    around.orbax = around.orbax || kind == ForeignKind::orbax;
+    if (kind == ForeignKind::orbax && was_in_orbax) kind.reset();
+    if (kind && is_covered_whole(folder, names, around)) kind.reset();
+    if (kind) found({folder, kind});
+    around.own_format = around.own_format || kind;
+    add_seals_of_files(folder, names);
+    add_covered_files(folder, names, around);
     for (const std::string& name : names) claim_members(folder, name);
+
     // A cache's blobs are checked under the names that its snapshots give them.
     const auto blobs = std::ranges::find(names, "blobs");
     if (blobs != names.end() && std::ranges::binary_search(names, "snapshots"))
@@ -141,36 +190,78 @@ private:
       const aio::Path child = folder / from_utf8(name);
       if (members_.erase(child.lexically_normal()) > 0) {
         if (has_records) claim_blob(child);
-      } else if (!format::parse_own_name(name) && !name.starts_with(hidden_output_prefix) &&
-                 !name.ends_with(format::seal_suffix) && !(kind && covers_entry(*kind, name))) {
-        visit(child, name, has_records);
+      } else if (!is_own_entry(name) && !(kind && covers_entry(*kind, name))) {
+        visit(child, name, has_records, around);
       }
     }
   }
 
-  [[nodiscard]] bool is_under_seal(const aio::Path& folder) const {
-    return std::ranges::any_of(sealed_folders_, [&](const aio::Path& sealed) {
-      return std::mismatch(sealed.begin(), sealed.end(), folder.begin(), folder.end()).first ==
-             sealed.end();
-    });
+  // A folder was checked as a whole before it was sealed, and one inside a checkpoint may hold only
+  // stand-ins.
+  [[nodiscard]] bool is_covered_whole(const aio::Path& folder, const EntryNames& names,
+                                      Surroundings around) const {
+    return (around.checkpoint || is_under_seal(folder)) &&
+           std::ranges::any_of(names, [&](const std::string& name) {
+             return members_.contains((folder / from_utf8(name)).lexically_normal());
+           });
   }
 
-  void add_seals_in(const aio::Path& folder, const std::vector<std::string>& names) {
+  // Finds the files whose cover the search has not passed: it lies above the root, or behind a
+  // link.
+  void add_covered_files(const aio::Path& folder, const EntryNames& names, Surroundings around) {
+    if (!options_.with_seals) return;
+    // A cover that the search has passed reports its own damage, and checks its own files.
+    bool links_only = around.checkpoint || is_under_seal(folder);
+    if (!links_only && folder == root_) {
+      links_only = !trying(folder, [&] { interop::check_covered_files_present(context_, folder); });
+    }
+    for (const std::string& name : names) {
+      const aio::Path path = folder / from_utf8(name);
+      if (is_own_entry(name) || members_.contains(path.lexically_normal()) ||
+          std::ranges::binary_search(names, name + std::string(format::seal_suffix))) {
+        continue;
+      }
+      context_.poll();
+      std::optional<aio::FileStatus> status; // if this fails, visit() reports it
+      faults_of([&] { status = aio::status_if_present(context_, path, aio::Links::keep); });
+      const bool is_link = status && status->type == aio::FileType::link;
+      if (!is_link && (links_only || !status || status->type != aio::FileType::regular)) continue;
+      Find find{path};
+      const std::vector<Fault> faults =
+          faults_of([&] { find.cover = interop::find_cover(context_, path); });
+      if (!faults.empty() &&
+          (!is_link || interop::has_foreign_name(name) || faults.front().kind != ErrorKind::io)) {
+        find.fault = faults.front();
+        links_only = links_only || !is_link; // the other files would have the same fault
+      }
+      if (!find.cover && !find.fault) continue;
+      found(find);
+      if (find.fault || !options_.with_sealed_files) members_.insert(path.lexically_normal());
+    }
+  }
+
+  [[nodiscard]] bool is_under_seal(const aio::Path& folder) const {
+    return std::ranges::any_of(sealed_paths_,
+                               [&](const aio::Path& sealed) { return lies_in(folder, sealed); });
+  }
+
+  void add_seals_of_files(const aio::Path& folder, const EntryNames& names) {
     for (const std::string& name : names) {
       if (!options_.with_seals || !name.ends_with(format::seal_suffix)) continue;
       const std::string file = name.substr(0, name.size() - format::seal_suffix.size());
-      const aio::Path path = file.empty() ? folder : folder / from_utf8(file);
-      if (path != root_ && !interop::is_companion_name(name)) add_seal(path, path);
+      if (file.empty() || interop::is_companion_name(name)) continue;
+      add_seal(folder / from_utf8(file), folder / from_utf8(file));
     }
   }
 
   void add_seal(const aio::Path& path, const aio::Path& sealed) {
     found({.path = path, .sealed = sealed});
+    sealed_paths_.push_back(path);
     if (options_.with_sealed_files) return;
     faults_of([&] {
-      const Seal seal(context_, sealed);
-      for (const aio::Path& file : seal.files_at(path)) members_.insert(file.lexically_normal());
-      if (seal.is_of_folder()) sealed_folders_.push_back(path);
+      for (const aio::Path& file : Seal(context_, sealed).files_at(path)) {
+        members_.insert(file.lexically_normal());
+      }
     });
   }
 
@@ -194,6 +285,7 @@ private:
   void claim_members(const aio::Path& folder, const std::string& name) {
     if (!name.ends_with(".json") || !interop::has_foreign_name(name)) return;
     const aio::Path index = folder / from_utf8(name);
+    if (members_.contains(index.lexically_normal())) return; // its cover does not check the set
     faults_of([&] {
       if (file_kind(index) != ForeignKind::sharded_set) return;
       for (const aio::Path& member : interop::set_members(context_, index)) {
@@ -202,13 +294,15 @@ private:
     });
   }
 
-  void visit(const aio::Path& path, const std::string& name, bool has_records) {
+  void visit(const aio::Path& path, const std::string& name, bool has_records,
+             Surroundings around) {
     bool is_folder = false;
     Find find{path};
     const std::vector<Fault> faults = faults_of([&] {
       const auto status = aio::status_if_present(context_, path, aio::Links::keep);
       is_folder = status && status->type == aio::FileType::directory;
-      if (status && !is_folder) identify(find, name, has_records);
+      if (!status || is_folder || (around.orbax && !interop::has_foreign_name(name))) return;
+      identify(find, name, has_records, around);
     });
     // Most files are nobody's checkpoint, so one that cannot be opened is not a failure.
     if (!faults.empty() && (options_.needs_every_file || interop::has_foreign_name(name) ||
@@ -224,10 +318,13 @@ private:
         if (part != path) members_.insert(part.lexically_normal());
       }
     }
-    if (is_folder && (recursive_ || format::parse_step_name(name))) search(path);
+    if (!is_folder) return;
+    const bool may_wait = !recursive_ && !any_found_ && !format::parse_step_name(name) &&
+                          path.parent_path() / "" == root_ / "";
+    may_wait ? postponed_.push_back(path) : search(path, around);
   }
 
-  void identify(Find& find, const std::string& name, bool has_records) {
+  void identify(Find& find, const std::string& name, bool has_records, Surroundings around) {
     const aio::Path& path = find.path;
     const auto status = aio::status_if_present(context_, path);
     if (!status && has_records && interop::hub::blob_behind(context_, path)) {
@@ -237,7 +334,12 @@ private:
                         .advice = "Download it again"});
     }
     if (!status && !interop::has_foreign_name(name)) return;
-    if (aio::path_status(context_, path).type != aio::FileType::regular) return;
+    const aio::FileType type = aio::path_status(context_, path).type;
+    if (type == aio::FileType::directory && around.own_format) {
+      find.unchecked = "it is a link to a folder; verify that by itself";
+    }
+    if (type != aio::FileType::regular || (around.checkpoint && is_stand_in(context_, path)))
+      return;
     const interop::Region file = interop::open_region(context_, path);
     find.kind = interop::recognise_foreign(file, name);
     if (find.kind && name.ends_with(".incomplete")) {
@@ -263,8 +365,9 @@ private:
   const std::function<bool(const Find&)>& take_;
   bool any_found_ = false;
   bool any_unchecked_ = false;
-  std::vector<aio::Path> sealed_folders_;
-  std::set<aio::Path> members_; // of the sets and checkpoints found, and not yet passed
+  std::vector<aio::Path> sealed_paths_;
+  std::vector<aio::Path> postponed_; // subfolders of the root, to search if that holds anything
+  std::set<aio::Path> members_;      // of the sets and checkpoints found, and not yet passed
 };
 
 } // namespace
@@ -274,40 +377,10 @@ void walk(aio::Context& context, const aio::Path& root, WalkOptions options,
   Walk(context, options, take).run(root);
 }
 
-bool starts_like_manifest(aio::Context& context, const aio::Path& folder) {
-  return store::read_seal(context, folder).value_or("").starts_with(format::manifest_opening);
-}
-
-bool holds_checkpoint(aio::Context& context, const aio::Path& folder,
-                      const std::vector<std::string>& names) {
-  // Ranks that resume meet in the folder of their run, which is no checkpoint.
-  const auto has_files = [](const auto& save) {
-    const store::SaveFiles& files = save.second;
-    return files.has_marker() || !files.shards.empty();
-  };
-  if (std::ranges::any_of(
-          names, [](const auto& name) { return format::parse_own_name(name).has_value(); })) {
-    // Damage can leave shards unrecognisable, and they must not then be passed over.
-    const bool has_shard = std::ranges::any_of(
-        names, [](const auto& name) { return format::shard_number(name).has_value(); });
-    if (has_shard || std::ranges::any_of(store::list_own_saves(context, folder), has_files))
-      return true;
-  }
-  return std::ranges::find(names, format::manifest_name) != names.end() &&
-         starts_like_manifest(context, folder);
-}
-
-ForeignKind named_file_kind(aio::Context& context, const aio::Path& path) {
-  if (aio::path_status(context, path).type == aio::FileType::regular) {
-    if (const auto kind = interop::recognise_foreign(context, path)) return *kind;
-    if (interop::hub::find_record(context, path)) return ForeignKind::hub_file;
-  }
-  throw Error(Fault{
-      .kind = ErrorKind::usage,
-      .cause = "it is not a directory, nor a torch, NumPy, GGUF or safetensors file or their index",
-      .operation = "open",
-      .path = to_utf8(path),
-      .advice = "Name such a file, or the directory that holds manifest.json"});
+bool lies_in(const aio::Path& path, const aio::Path& folder) {
+  const aio::Path inner = path / "";
+  const aio::Path outer = folder / "";
+  return inner.native().starts_with(outer.native());
 }
 
 std::vector<Fault> faults_of(const std::function<void()>& work) {

@@ -1,11 +1,14 @@
 // Finding the checkpoints at or below a path.
 #pragma once
 
-#include "interop/foreign.hpp"
+#include "interop/cover/cover.hpp"
+#include "interop/open/open.hpp"
 
 #include <functional>
 
 namespace dscheckpoint::auditing {
+
+using interop::starts_like_manifest;
 
 // A checkpoint, or a place where one may be hidden from us.
 struct Find {
@@ -16,6 +19,8 @@ struct Find {
   std::string_view unchecked_format; // of something that is recognised and cannot be checked
   std::string unchecked;             // why not
   std::optional<aio::Path> sealed;   // `path`, or the folder above it, whose seal covers it
+  // Of a file that is reached by itself, or through a link, and that a checkpoint or a seal covers.
+  std::optional<interop::Cover> cover;
 };
 
 struct WalkOptions {
@@ -25,18 +30,15 @@ struct WalkOptions {
   bool needs_every_file = false;  // one that cannot be read is a fault, whatever its name
 };
 
-// Hands over each find in name order, and at least one. `take` says whether the find counts; what
-// it throws passes through. Links to files are followed, and links to folders below `root` are not.
+// Hands over each find, and at least one. A folder's find is directly followed by those inside it.
+// Without `recursive`, only a folder that directly holds something to check has its subfolders
+// searched. `take` says whether the find counts; what it throws passes through. Links to files are
+// followed, and links to folders below `root` are not.
 void walk(aio::Context& context, const aio::Path& root, WalkOptions options,
           const std::function<bool(const Find&)>& take);
 
-// Other programs write a manifest.json too, so that name alone does not make a checkpoint.
-bool starts_like_manifest(aio::Context& context, const aio::Path& folder);
-// Whether a folder with these entries has a checkpoint of ours, committed or not.
-bool holds_checkpoint(aio::Context& context, const aio::Path& folder,
-                      const std::vector<std::string>& names);
-// The kind of something that the user named and that is no folder. Refuses it if it has none.
-interop::ForeignKind named_file_kind(aio::Context& context, const aio::Path& path);
+// Whether `path` is `folder` or lies below it, going by their spelling alone.
+bool lies_in(const aio::Path& path, const aio::Path& folder);
 
 // Runs `work`, and returns its faults. A cancellation passes through.
 std::vector<Fault> faults_of(const std::function<void()>& work);

@@ -148,9 +148,10 @@ def test_an_audit_changes_nothing_and_works_on_a_read_only_mount(cli, volume):
     confined.ok("diff", volume / "ours/good.ckpt", volume / "foreign/good.pt")
 
 
-def test_a_folder_stands_for_the_files_directly_in_it(cli, volume):
+def test_a_folder_stands_for_the_files_in_it(cli, volume):
+    names = ["sets/good/model.safetensors.index.json", "ours/good.ckpt", "ours/good.ckpt/rng.npy"]
     assert classes(cli.ok("verify", volume / "sets/good", volume / "ours/good.ckpt"), volume) == {
-        name: VOLUME[name] for name in ["sets/good/model.safetensors.index.json", "ours/good.ckpt"]
+        name: VOLUME[name] for name in names
     }
     assert "recursively" in cli.fails(INCOMPLETE, "verify", volume / "sets")["advice"]
     cli.fails(USAGE, "verify", volume / "foreign/tokenizer.bin")

@@ -88,7 +88,7 @@ def test_a_folder_is_sealed_verified_and_repaired():
     report = dscheckpoint.verify("data")
     assert (report.ok, report.format, report.repairable) == (False, "sealed", True)
     kinds = [fault.kind for fault in dscheckpoint.verify("data", nonfinite=True).faults]
-    assert kinds == ["damaged", "flagged"]
+    assert set(kinds) == {"damaged"}  # a scan reads no value that fails its checksum
     with pytest.raises(dscheckpoint.DamagedError):
         dscheckpoint.seal("data")
     assert dscheckpoint.repair("data") and np.load("data/a.npy")[7] == 7

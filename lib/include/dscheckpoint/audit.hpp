@@ -12,7 +12,7 @@ inline constexpr std::string_view sealed_format = "sealed"; // files that seal()
 
 struct VerifyOptions {
   IoOptions io;
-  bool recursive = false;                 // search subfolders, following no link to a folder
+  bool recursive = false;                 // also search below a folder that holds nothing itself
   bool nonfinite = false;                 // also count NaNs and infinities
   std::uint64_t max_bytes_per_second = 0; // of all reads together; 0: no limit
   bool strict = false; // what no checksum covers gets a fault of ErrorKind::flagged
@@ -37,6 +37,10 @@ struct Verdict {
   std::string unchecked;
   std::uint64_t size_bytes = 0; // in storage, as far as that is known
   std::filesystem::path sealed; // the folder or file whose seal covers `path`
+  // The verdict of a folder includes all that lies in it: so many of its faults, at their end, are
+  // also those of later verdicts. These are `enclosed`, so leave them out when you add up faults.
+  std::size_t inner_fault_count = 0;
+  bool enclosed = false;
 
   [[nodiscard]] bool ok() const { return report.ok() && unchecked.empty(); }
   // "ok", "structure_only", "unchecked", or the gravest kind of its faults.
@@ -44,9 +48,10 @@ struct Verdict {
 };
 
 // Checks each path, which is a checkpoint, another program's file, or a folder to search for both,
-// and hands over each verdict as soon as it is known, on the calling thread. Every path gives at
-// least one: finding nothing that can be checked is a fault, as is a folder that cannot be listed.
-// It writes nothing, and throws only for bad options, or what a callback throws.
+// and hands over each verdict on the calling thread. That of a folder waits for all that lies in
+// it. Every path gives at least one: finding nothing that can be checked is a fault, as is a folder
+// that cannot be listed. It writes nothing, and throws only for bad options, or what a callback
+// throws.
 void verify_paths(const std::vector<std::filesystem::path>& paths, const VerifyOptions& options,
                   const std::function<void(const Verdict&)>& on_verdict);
 

@@ -29,9 +29,8 @@ std::optional<ForeignKind> recognise_folder(aio::Context& context, const aio::Pa
 }
 
 bool covers_entry(ForeignKind folder_kind, std::string_view name) {
-  return folder_kind == ForeignKind::orbax ||
-         (folder_kind == ForeignKind::dcp &&
-          (name.ends_with(dcp::data_extension) || dcp::is_metadata_name(name)));
+  return folder_kind == ForeignKind::dcp &&
+         (name.ends_with(dcp::data_extension) || dcp::is_metadata_name(name));
 }
 
 ForeignReport check_folder(aio::Context& context, const aio::Path& folder, ForeignKind kind,

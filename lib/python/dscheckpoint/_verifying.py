@@ -11,15 +11,7 @@ from ._results import VerifyReport, verify_report
 
 
 def verify_source(path: PathLike, options: _native.IoOptions) -> VerifyReport:
-    with showing():
-        own = verify_report(_native.verify(path, options))
-    if isinstance(path, str):  # a URL, or what could not be located
-        return own
-    if own.ok or own.shard_count or (own.faults[0].kind == "io" and os.path.exists(path)):
-        return own
-    found = verify_found(path, options, False, False, False)
-    is_nothing_more = found.format in ("", own.format) and found.path == os.fspath(path)
-    return own if is_nothing_more else found
+    return verify_found(path, options, False, False, False)
 
 
 def verify_found(
@@ -28,17 +20,20 @@ def verify_found(
     """One report for all that a search of `path` finds."""
     with showing():
         found = _native.verify_files(path, options, recursive, nonfinite, strict)
+    enclosed = [each.pop("enclosed", False) for each in found]
     reports = tuple(map(verify_report, found))
-    if len(reports) == 1:
-        return dataclasses.replace(reports[0], checkpoints=reports)
+    # The report of a folder already has the faults of those that it encloses.
+    outermost = [each for each, is_inner in zip(reports, enclosed, strict=True) if not is_inner]
+    if len(outermost) == 1:
+        return dataclasses.replace(outermost[0], checkpoints=reports)
     counts = ("tensor_count", "shard_count", "blocks_checked", "bytes_checked")
     totals: dict[str, Any] = {name: sum(getattr(each, name) for each in reports) for name in counts}
-    faulty = [report for report in reports if report.faults]
+    faulty = [report for report in outermost if report.faults]
     return dataclasses.replace(
         reports[0],
-        faults=tuple(fault for report in reports for fault in report.faults),
+        faults=tuple(fault for report in outermost for fault in report.faults),
         format="folder",
-        checksummed=all(report.checksummed for report in reports),
+        checksummed=all(report.checksummed for report in outermost),
         repairable=bool(faulty) and all(report.repairable for report in faulty),
         path=os.fspath(path),
         unchecked="",
