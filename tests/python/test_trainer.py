@@ -357,7 +357,7 @@ def test_accelerate_saves_to_a_named_folder_and_checks_it(jobs):
         counter.step = 0
         accelerator.load_state("state")
         assert counter.step == 3 and dscheckpoint.Reader("state").read_file("hook.txt") == b"hook"
-        assert dscheckpoint.load("state")["average.pt"] == {"decay": 0.5}
+        assert torch.load("state/average.pt") == {"decay": 0.5}
         accelerator.save_state("state")
         handle.wait()
         flip("state/model.safetensors")

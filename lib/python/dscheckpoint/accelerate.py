@@ -1,5 +1,6 @@
 """Accelerate's save_state and load_state: atomic, checksummed and in the background."""
 
+import contextlib
 import functools
 import os
 from pathlib import Path
@@ -10,10 +11,14 @@ from accelerate import Accelerator
 
 from . import _audit
 from ._completion import OnDone
-from ._errors import ExistsError, NotFoundError, Preempted, UsageError
+from ._errors import Error, ExistsError, NotFoundError, Preempted, UsageError
 from ._hugging_face import folders
-from ._hugging_face.interception import serving
-from ._hugging_face.saver import Saver, require_methods
+from ._hugging_face.overlap import late_optimizers
+from ._hugging_face.parts import Part
+from ._hugging_face.saver import Exposure, Saver, require_methods
+from ._hugging_face.serving import serving
+from ._hugging_face.user_code import overriders
+from ._moments import match_parameter_layouts
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from ._paths import locate
 from ._schedule import Preemption, Schedule
@@ -50,6 +55,8 @@ class Installation:
         self._schedule = Schedule(
             locate(accelerator.project_dir or "."), saver.group, preemption=preemption
         )
+        self._is_overridden = bool(overriders(accelerator, "save_state"))
+        self._last_parts: list[Part] = []
         self._originals = {name: getattr(accelerator, name) for name in _RELIED_ON}
         for name, original in self._originals.items():
             ours = functools.partial(getattr(self, f"_{name}"))
@@ -57,7 +64,45 @@ class Installation:
 
     def wait(self) -> None:
         """Returns when the last save is durable, or raises why it is not. Every rank calls it."""
-        self._saver.gather(self._writer.wait_here)
+        self._saver.gather(self._settle_here)
+
+    def fence(self) -> None:
+        """With `overlap`, call it before changing an optimizer's state outside its step."""
+        self._writer.fence()
+
+    def _settle_here(self) -> None:
+        self._writer.settle_here(self._last_parts)
+
+    def _parts(self) -> list[Part]:
+        """What load_state() will look for. A hook may store the weights in its own way."""
+        accelerator = self._accelerator
+        if accelerator.distributed_type.value == "DEEPSPEED":
+            return [Part("the random state", ("random_states_0.pkl",))]
+
+        def each(objects: list[Any], description: str, *names: str) -> list[Part]:
+            endings = [f"_{index}." if index else "." for index in range(len(objects))]
+            return [
+                Part(description, tuple(name.replace(".", ending) for name in names))
+                for ending in endings
+            ]
+
+        models = [] if accelerator._save_model_state_pre_hook else accelerator._models
+        return [
+            *each(models, "a model's weights", "model.safetensors", "pytorch_model.bin"),
+            *each(accelerator._optimizers, "an optimizer's state", "optimizer.bin"),
+            *each(accelerator._schedulers, "a scheduler's state", "scheduler.bin"),
+            Part("the random state", ("random_states_0.pkl",)),
+            *(
+                Part("a registered object", (f"custom_checkpoint_{index}.pkl",))
+                for index in range(len(accelerator._custom_objects))
+            ),
+        ]
+
+    def _exposure(self) -> Exposure:
+        has_hooks = bool(self._accelerator._save_model_state_pre_hook)
+        # DeepSpeed writes before the hooks run. Accelerate itself writes after them.
+        is_deepspeed = self._accelerator.distributed_type.value == "DEEPSPEED"
+        return Exposure(has_hooks or self._is_overridden, has_hooks and is_deepspeed)
 
     def save_if_preempted(self, step: int, output_dir: PathLike | None = None) -> None:
         """Call it after every step, on every rank. After a pre-emption signal, all ranks save the
@@ -92,23 +137,23 @@ class Installation:
         settings = accelerator.project_configuration
         if self._writer is not self._saver and not accelerator.is_main_process:
             raise UsageError("with main_process_only, no other rank may call save_state()")
-        self._writer.wait()
+        self._writer.gather(self._settle_here)
         if run is None:
             target = locate(output_dir)
         else:
             target = run / f"{_PREFIX}{accelerator.save_iteration}"
             self._writer.decide(lambda: self._refuse_taken(target))
+        if target in self._passed_over:
+            self._writer.decide(lambda: folders.keep_edits(target, self._saver.options.io))
 
-        def write(scratch: Path) -> Path:
+        def write(scratch: Path) -> None:
             settings.automatic_checkpoint_naming = False  # it would delete before it has saved
             try:
                 self._originals["save_state"](os.fspath(scratch), *positional, **named)
             finally:
                 settings.automatic_checkpoint_naming = run is not None
-            return scratch
 
         def rotate() -> None:
-            self._passed_over.discard(target)
             if run is not None:
                 found = [
                     each for each in folders.numbered(run, _PREFIX) if each not in self._passed_over
@@ -116,13 +161,18 @@ class Installation:
                 limit = settings.total_limit
                 folders.rotate(found, None if limit is None else max(limit, 1), {target})
 
+        # The script may change the parameters as soon as this returns, as to swap an average out.
+        optimizers = accelerator._optimizers if self._overlap else []
+        self._last_parts = self._parts()
+        self._passed_over.discard(target)
         # Scripts put files of their own into the folder when this returns, so it is there at once.
         self._writer.save(
             target,
             write,
             hidden=False,
-            copying=bool(accelerator._save_model_state_pre_hook),
-            overlap=accelerator._optimizers if self._overlap else None,
+            exposure=self._exposure(),
+            parts=self._last_parts,
+            overlap=late_optimizers(optimizers, with_parameters=False),
             after=rotate,
             on_done=self._on_done,
         )
@@ -160,13 +210,20 @@ class Installation:
         settings.iteration = max(settings.iteration, int(chosen.name.removeprefix(_PREFIX)) + 1)
         return chosen
 
+    def _settle_before_load(self) -> None:
+        self._writer.wait_here()
+        with contextlib.suppress(Error):  # a checkpoint that an edit has broken counts as damaged
+            self._settle_here()
+
     def _load_state(
         self, input_dir: PathLike | None = None, *positional: Any, **named: Any
     ) -> None:
-        self.wait()
+        self._saver.gather(self._settle_before_load)
         folder = self._choose(input_dir)
         with serving(folder, self._saver.options.io):
             self._originals["load_state"](os.fspath(folder), *positional, **named)
+        for optimizer in self._accelerator._optimizers:
+            match_parameter_layouts(optimizer)
 
     def _end_training(self) -> None:
         self.wait()

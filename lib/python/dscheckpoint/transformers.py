@@ -1,8 +1,6 @@
 """transformers.Trainer's checkpoints: atomic, checksummed and written in the background."""
 
 import contextlib
-import inspect
-import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,19 +11,22 @@ from transformers import Trainer, TrainerCallback
 
 from . import _native
 from ._completion import OnDone
-from ._errors import Error, Preempted, UsageError, full_name, warn
-from ._hugging_face import folders
-from ._hugging_face.interception import serving
+from ._errors import Preempted, UsageError, warn
+from ._hugging_face import folders, trainer_survey
+from ._hugging_face.edits import Watch
 from ._hugging_face.mirror import Mirror
 from ._hugging_face.saver import Saver, require_methods
+from ._hugging_face.serving import serving, serving_placeholders
+from ._hugging_face.trainer_resume import Chooser
+from ._hugging_face.trainer_survey import PREFIX, STATE_NAME
+from ._hugging_face.user_code import overriders
+from ._moments import match_parameter_layouts
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from ._paths import locate_place
 from ._schedule import Preemption, Schedule
 
 __all__ = ["install"]
 
-_PREFIX = "checkpoint-"
-_STATE_NAME = "trainer_state.json"
 _RELIED_ON = {
     "train": ("resume_from_checkpoint", "trial", "ignore_keys_for_eval"),
     "save_model": ("output_dir", "_internal_call"),
@@ -48,51 +49,6 @@ _RELIED_ON = {
         "learning_rate",
     ),
 }
-# An override of one of these may change tensors that it has just saved, as to swap in an average.
-_WRITERS = ("save_model", "_save", "_save_optimizer_and_scheduler")
-
-
-def _overriders(cls: type, method: str) -> list[type]:
-    return [each for each in cls.__mro__[: cls.__mro__.index(Trainer)] if method in vars(each)]
-
-
-def _refuse_unserved(trainer: Any) -> None:
-    arguments = trainer.args
-    plugin = trainer.accelerator.state.deepspeed_plugin if trainer.is_deepspeed_enabled else None
-    unserved = {
-        "FSDP is not served": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
-        "SageMaker's model parallelism is not served": transformers.utils.is_sagemaker_mp_enabled(),
-        "save_on_each_node is not served: all ranks must share one folder": (
-            arguments.save_on_each_node and arguments.world_size > 1
-        ),
-        "enable_jit_checkpoint is not served on several ranks; give install() preemption=True": (
-            getattr(arguments, "enable_jit_checkpoint", False) and arguments.world_size > 1
-        ),
-        "ZeRO-3 is served only with stage3_gather_16bit_weights_on_model_save": (
-            plugin and plugin.zero_stage == 3 and not plugin.zero3_save_16bit_model
-        ),
-    }
-    for message, applies in unserved.items():
-        if applies:
-            raise UsageError(message)
-    for cls in _overriders(type(trainer), "_save_checkpoint"):
-        code = getattr(inspect.unwrap(vars(cls)["_save_checkpoint"]), "__code__", None)
-        if code is None or not {"super", "_save_checkpoint"} <= set(code.co_names):
-            raise UsageError(
-                f"{full_name(cls)} is not served: its _save_checkpoint must call that of super()"
-            )
-
-
-def _acts_on_save(callback: Any) -> bool:
-    if type(callback).on_save is TrainerCallback.on_save:
-        return False
-    # The trackers that come with transformers upload a checkpoint only if they are told to.
-    if type(callback).__module__.startswith("transformers.integrations"):
-        for setting in ("_log_model", "_log_artifacts"):
-            if hasattr(callback, setting):
-                value = getattr(callback, setting)
-                return bool(getattr(value, "is_enabled", value))
-    return True
 
 
 class _Adapter(TrainerCallback):  # type: ignore[misc]
@@ -111,7 +67,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         self.saver = saver
         self.scratch: Path | None = None  # while Trainer's own code writes a checkpoint
         self.signal = 0
-        self._trainer, self._own_class = trainer, type(trainer)
+        self._trainer = trainer
         self._background, self._overlap = background, overlap
         self._preemption, self._on_done = preemption, on_done
         self._schedule: Schedule | None = None
@@ -120,6 +76,8 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         self._mirror_place = mirror
         self._mirror: Mirror | None = None  # on rank 0, during train()
         self._rotate: Callable[[], None] = lambda: None  # as after the last save
+        self._send: Callable[[], None] = lambda: None  # gives the mirror the last checkpoint
+        self._watches: list[Watch] | None = None  # while callbacks run; empty but on rank 0
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._mirror:
@@ -130,44 +88,8 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
     def serving(self, folder: Any) -> contextlib.AbstractContextManager[None]:
         return serving(folder, self.saver.options.io)
 
-    def _lacks(self, folder: Path) -> str | None:
-        try:
-            json.loads((folder / _STATE_NAME).read_bytes())
-        except (FileNotFoundError, ValueError):
-            return f"a whole {_STATE_NAME}"
-        if (folder / "checkpoint-is-incomplete.txt").exists():
-            return "the end of its just-in-time save"
-        weights = "*.safetensors", "*model*.bin", "*/adapter_model.*", "global_step*"
-        needed: dict[str, tuple[str, ...]] = {"weights": weights}
-        if not self._trainer.args.save_only_model:
-            needed["the optimizer's state"] = ("optimizer.*", "global_step*")
-            needed["the scheduler's state"] = ("scheduler.pt", "global_step*")
-            needed["a random state"] = ("rng_state*.pth",)
-        for what, patterns in needed.items():
-            if not any(any(folder.glob(pattern)) for pattern in patterns):
-                return what
-        return None
-
-    def _vet(self, folder: Path, lacks: folders.Lacks) -> None:
-        if self._mirror:
-            self._mirror.vet(Path(os.path.abspath(folder)), lacks)
-        else:
-            folders.vet(folder, lacks, self.saver.options.io)
-
-    def _newest_whole(self, run: Path) -> tuple[Path | None, list[Path]]:
-        found = folders.numbered(run, _PREFIX)
-        if self._mirror is None:
-            return folders.newest_whole(found, lambda each: self._vet(each, self._lacks))
-        chosen, passed_over = self._mirror.newest_whole(found, self._lacks)
-        if chosen:
-            best = json.loads((chosen / _STATE_NAME).read_bytes()).get("best_global_step")
-            if best and not (run / f"{_PREFIX}{best}").exists():
-                try:
-                    self._vet(run / f"{_PREFIX}{best}", self._lacks)
-                except Error as error:
-                    warn(f"the best checkpoint could not be fetched from the mirror: {error}")
-            self._mirror.send(chosen, None, is_new=False)
-        return chosen, passed_over
+    def _chooser(self) -> Chooser:
+        return Chooser(self._trainer, self._mirror, self.saver.options.io)
 
     def choose(self, wanted: Any) -> str:
         """The checkpoint to resume from, which has been read whole."""
@@ -175,18 +97,13 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         if wanted is not True:
             # Without a mirror, Trainer says that it is missing.
             if self._mirror_place or os.path.isdir(wanted):
-                self.saver.decide(lambda: self._vet(Path(wanted), self._warn_of_lack))
+                self.saver.decide(lambda: self._chooser().vet_named(Path(wanted)))
             return os.fsdecode(wanted)
-        chosen, passed_over = self.saver.decide(lambda: self._newest_whole(run))
+        chosen, passed_over = self.saver.decide(lambda: self._chooser().newest_whole(run))
         self._passed_over.update(passed_over)
         if chosen is None:  # in Trainer's own words, which scripts look for
             raise UsageError(f"No valid checkpoint found in output directory ({run})")
         return os.path.join(self._trainer.args.output_dir, chosen.name)
-
-    def _warn_of_lack(self, folder: Path) -> None:
-        """A folder that the user has named may be meant for its weights alone."""
-        if (lacking := self._lacks(folder)) is not None:
-            warn(f"{folder} lacks {lacking}")
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
@@ -196,10 +113,31 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
             stack.callback(self._end_schedule)
             if self._mirror_place and self.saver.rank == 0:
                 limit = self._trainer.args.save_total_limit
-                self._mirror = Mirror(run, self._mirror_place, _PREFIX, limit, self.saver.options)
+                self._mirror = Mirror(run, self._mirror_place, PREFIX, limit, self.saver.options)
                 stack.callback(self._finish_mirror)
-            stack.callback(self.saver.wait_here)  # after a failure the other ranks may never come
+            stack.callback(self._settle_here)  # after a failure the other ranks may never come
+            if self._overlap:
+                stack.enter_context(self._fencing_callbacks())
             yield
+
+    @contextlib.contextmanager
+    def _fencing_callbacks(self) -> Iterator[None]:
+        """A user's callback may change any tensor, so an overlapped copy must end before it."""
+        handler = self._trainer.callback_handler
+        call_event, own = handler.call_event, vars(handler).get("call_event")
+
+        def fenced(event: str, *positional: Any, **named: Any) -> Any:
+            if any(overriders(callback, event) for callback in handler.callbacks):
+                self.saver.fence()
+            return call_event(event, *positional, **named)
+
+        handler.call_event = fenced
+        try:
+            yield
+        finally:
+            del handler.call_event
+            if own:
+                handler.call_event = own
 
     def _end_schedule(self) -> None:
         if self._schedule:
@@ -217,91 +155,131 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         if self._mirror_place:
             self.saver.decide(self._finish_mirror)
 
-    def _reason_to_wait(self) -> str | None:
-        """Something that may use the folder as soon as the save returns."""
-        if self._trainer.args.push_to_hub:
-            return "push_to_hub"
-        for callback in filter(_acts_on_save, self._trainer.callback_handler.callbacks):
-            return f"{type(callback).__name__}.on_save"
-        for cls in _overriders(self._own_class, "_save_checkpoint"):
-            if not cls.__module__.startswith("trl.trainer."):  # those only write a model card first
-                return f"{cls.__name__}._save_checkpoint"
-        return None
+    def _settle_here(self) -> None:
+        self._accept_edits_here()
+        if self.saver.settle_here(trainer_survey.required_parts(self._trainer)):
+            self._send()
 
-    def _must_wait(self) -> bool:
+    def settle(self) -> None:
+        """Waits for the last save, and takes in what user code has done to its folder since."""
+        self.accept_edits()
+        self.saver.wait()
+        self.saver.decide(self._settle_here)
+
+    def _accept_edits_here(self) -> None:
+        watches, self._watches = self._watches, None
+        if watches:
+            newest, *earlier = watches
+            self.saver.accept_edits(newest, trainer_survey.required_parts(self._trainer))
+            for watch in earlier:
+                self.saver.accept_edits(watch, None)
+            self._send()
+
+    def accept_edits(self) -> None:
+        """After the code that may use a new checkpoint's folder has run on this rank."""
+        if self._watches is not None:
+            self.saver.gather(lambda: None)
+            self.saver.decide(self._accept_edits_here)
+            self._watches = None
+
+    def _watch(self, target: Path) -> None:
+        earlier = filter(folders.is_ours, folders.numbered(target.parent, PREFIX).keys() - {target})
+        self._watches = [Watch(target, is_brief=True), *map(Watch, earlier)]
+
+    def _must_wait(self, users: list[str]) -> bool:
         if self._background is not None:
             return not self._background or bool(self._trainer.args.push_to_hub)
-        reasons = [each for each in self.saver.gather(self._reason_to_wait) if each]
-        if reasons and not self._told_why:
+        if users and not self._told_why:
             self._told_why = True
             warn(
-                f"training waits for each checkpoint, as {reasons[0]} may use its folder. If it "
+                f"training waits for each checkpoint, as {users[0]} may use its folder. If it "
                 "does not, give install() background=True"
             )
-        return bool(reasons)
+        return bool(users)
 
-    def save(self, write_checkpoint: Any, trial: Any) -> None:
+    def _make_way(self, target: Path) -> bool:
+        """Returns whether the save finds a folder there, and so commits in place."""
+        if target in self._passed_over:
+            folders.keep_edits(target, self.saver.options.io)
+        return os.path.lexists(target)
+
+    def _write(self, write_checkpoint: Callable[[], None], scratch: Path, run: str) -> None:
+        state = self._trainer.state
+        self.scratch, best = scratch.parent, state.best_model_checkpoint
+        try:
+            write_checkpoint()
+        finally:
+            self.scratch, state.best_model_checkpoint = None, best
+        # Trainer has looked for the best checkpoint in the scratch folder.
+        if state.best_global_step:
+            best = os.path.join(run, f"{PREFIX}{state.best_global_step}")
+            if state.best_global_step == state.global_step or os.path.exists(best):
+                state.best_model_checkpoint = best
+        if self._trainer.args.should_save:
+            state.save_to_json(os.fspath(scratch / STATE_NAME))
+
+    def save(self, write_checkpoint: Callable[[], None], trial: Any) -> None:
         trainer, state = self._trainer, self._trainer.state
         run_as_given = trainer._get_output_dir(trial=trial)
-        name = f"{_PREFIX}{state.global_step}"
+        name = f"{PREFIX}{state.global_step}"
         target = Path(os.path.abspath(run_as_given), name)
-        self.saver.wait()
-        is_taken = self.saver.decide(lambda: os.path.lexists(target))
+        self.settle()
+        is_taken = self.saver.decide(lambda: self._make_way(target))
+        self._passed_over.discard(target)
+        users = list(
+            filter(None, self.saver.gather(lambda: trainer_survey.user_of_folder(trainer)))
+        )
+        waits = self._must_wait(users) or is_taken or bool(self.signal)
+        is_watched = waits and bool(users)
         protected = {target}
         mirror = self._mirror
 
-        def write(scratch: Path) -> Path:
-            self.scratch = scratch
-            best = state.best_model_checkpoint
-            try:
-                write_checkpoint()
-            finally:
-                self.scratch, state.best_model_checkpoint = None, best
-            # Trainer has looked for the best checkpoint in the scratch folder.
-            if state.best_global_step:
-                best = os.path.join(run_as_given, f"{_PREFIX}{state.best_global_step}")
-                if state.best_global_step == state.global_step or os.path.exists(best):
-                    state.best_model_checkpoint = best
+        def write(scratch: Path) -> None:
+            self._write(write_checkpoint, scratch, run_as_given)
             if state.best_model_checkpoint:
                 protected.add(Path(os.path.abspath(state.best_model_checkpoint)))
-            if trainer.args.should_save:
-                state.save_to_json(os.fspath(scratch / name / _STATE_NAME))
-            return scratch / name
 
         def rotate() -> None:
-            self._passed_over.discard(target)
             found = [
                 each
-                for each in folders.numbered(target.parent, _PREFIX)
+                for each in folders.numbered(target.parent, PREFIX)
                 if each not in self._passed_over
             ]
             found.sort(key=os.path.getmtime)  # as Trainer does, for a new run among old folders
             limit = trainer.args.save_total_limit
             folders.rotate(found, limit, protected, lambda each: not mirror or mirror.release(each))
 
-        def after() -> None:
+        def send() -> None:
             if mirror:
                 mirror.send(target, min(protected - {target}, default=target), is_new=True)
-                self._rotate = rotate
+
+        def after() -> None:
+            self._send, self._rotate = send, rotate
+            if not is_watched:  # else the upload waits for the callbacks' edits
+                send()
             rotate()
 
         self.saver.save(
             target,
             write,
             hidden=not is_taken,
-            copying=any(_overriders(self._own_class, method) for method in _WRITERS),
-            overlap=trainer.optimizer if self._overlap else None,
+            exposure=trainer_survey.exposure(trainer),
+            parts=trainer_survey.required_parts(trainer),
+            overlap=trainer_survey.overlap(trainer) if self._overlap and not users else None,
             after=after,
             on_done=self._on_done,
         )
-        if self._must_wait() or is_taken or self.signal:
+        if waits:
             self.saver.wait()
+        if is_watched:
+            self._watches = []
+            self.saver.decide(lambda: self._watch(target))
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(os.path.join(run_as_given, name))
 
     def vet_best(self) -> None:
         best = Path(self._trainer.state.best_model_checkpoint)
-        self.saver.decide(lambda: self._vet(best, lambda _: None))
+        self.saver.decide(lambda: self._chooser().vet(best, lambda _: None))
 
 
 class _Below(Trainer):  # type: ignore[misc]
@@ -323,11 +301,12 @@ class _Below(Trainer):  # type: ignore[misc]
     def _maybe_log_save_evaluate(self, *positional: Any, **named: Any) -> None:
         super()._maybe_log_save_evaluate(*positional, **named)
         if self._dscheckpoint.signal:
+            self._dscheckpoint.settle()
             self._dscheckpoint.await_mirror()
             raise Preempted(self.state.global_step, self._dscheckpoint.signal)
 
     def _finalize_training(self, *positional: Any, **named: Any) -> Any:
-        self._dscheckpoint.saver.wait()
+        self._dscheckpoint.settle()
         return super()._finalize_training(*positional, **named)
 
 
@@ -336,6 +315,8 @@ class _Above:
 
     _dscheckpoint: _Adapter
     args: Any
+    control: Any
+    optimizer: Any
     state: Any
 
     def _original(self, method: str) -> Any:
@@ -344,6 +325,15 @@ class _Above:
     def _get_output_dir(self, trial: Any) -> Any:
         scratch = self._dscheckpoint.scratch
         return os.fspath(scratch) if scratch else self._original("_get_output_dir")(trial)
+
+    def _maybe_log_save_evaluate(self, *positional: Any, **named: Any) -> None:
+        adapter = self._dscheckpoint
+        with contextlib.ExitStack() as stack:
+            may_save = self.control.should_save or self.control.should_evaluate
+            if may_save and trainer_survey.user_of_folder(self):
+                stack.enter_context(serving_placeholders(adapter.saver.options.io))
+            self._original("_maybe_log_save_evaluate")(*positional, **named)
+        adapter.accept_edits()
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if self._dscheckpoint.scratch is None:
@@ -371,9 +361,12 @@ class _Above:
         self, max_steps: Any, train_dataloader: Any, resume_from_checkpoint: Any
     ) -> Any:
         with self._dscheckpoint.serving(resume_from_checkpoint):
-            return self._original("_prepare_for_training")(
+            prepared = self._original("_prepare_for_training")(
                 max_steps, train_dataloader, resume_from_checkpoint
             )
+        if resume_from_checkpoint is not None:
+            match_parameter_layouts(self.optimizer)
+        return prepared
 
     def _load_rng_state(self, checkpoint: Any) -> None:
         with self._dscheckpoint.serving(checkpoint):
@@ -413,7 +406,7 @@ def install(
     if isinstance(trainer, _Above):
         raise UsageError("dscheckpoint is installed in this Trainer already")
     require_methods(Trainer, transformers, _RELIED_ON)
-    _refuse_unserved(trainer)
+    trainer_survey.refuse_unserved(trainer)
     options = SaveOptions(True, compress, verify, shard_size, parity, io=io)
     place = None if mirror is None else locate_place(mirror)
     saver = Saver(trainer.accelerator, options, timeout)

@@ -1,20 +1,117 @@
-"""A framework's numbered checkpoint folders: which are whole, and which are deleted."""
+"""A framework's checkpoint folders: what lies in them, which are whole, and which are deleted."""
 
+import contextlib
+import itertools
 import os
 import re
-import shutil
+import stat
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import _audit, _native
-from .._errors import DamagedError, Fault, IncompleteError, from_faults, warn
-from .._opening import has_sealed_files
+from .._errors import DamagedError, Error, Fault, IncompleteError, from_faults, warn
 from .._options import IoOptions
+from .._publish import is_folder
 
 # What a checkpoint that the framework wrote by itself lacks; None if it lacks nothing.
 Lacks = Callable[[Path], str | None]
 
-_DELETED = ".dscheckpoint-deleted"
+# The content of a file such as optimizer.pt, whose value is stored in the shards. The frameworks
+# pass over a missing file in silence. With this in its place, a program that lacks the adapter
+# fails to resume instead.
+PLACEHOLDER = b"This file's contents are in the dscheckpoint checkpoint around it.\n"
+
+
+class Signature(NamedTuple):
+    """What changes when a file is written or replaced."""
+
+    inode: int
+    size_bytes: int
+    modified_ns: int
+
+
+def signature(path: Path) -> Signature | None:
+    try:
+        found = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return Signature(found.st_ino, found.st_size, found.st_mtime_ns)
+
+
+def is_placeholder(path: Path) -> bool:
+    has_its_size = path.is_file() and path.stat().st_size == len(PLACEHOLDER)
+    return has_its_size and path.read_bytes() == PLACEHOLDER
+
+
+def is_own_name(name: str) -> bool:
+    """Whether it is that of a checkpoint's manifest, or of one of its shards or markers."""
+    return name == "manifest.json" or re.match(r"[0-9a-f]{32}[.-]", name) is not None
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether an adapter has written the checkpoint, and not the framework by itself. Only the
+    start of the manifest is read, so it may still be damaged."""
+    try:
+        with open(folder / "manifest.json", "rb") as manifest:
+            start = manifest.read(256)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return False
+    return start.startswith(b'{"checksum":') and b'"sealed-files"' in start
+
+
+def name_in(folder: Path, file: object) -> str | None:
+    """The path from `folder` of a file below it, also if links lead to either folder."""
+    if not isinstance(file, str | os.PathLike):
+        return None
+    given = Path(os.fsdecode(file))
+    path, folder = Path(os.path.realpath(given.parent), given.name), folder.resolve()
+    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else None
+
+
+def entries(folder: Path, *, with_folders: bool = False) -> dict[str, Path]:
+    """Everything below `folder` by its path from there, each folder before its contents. Links
+    are listed and not followed."""
+    found = {}
+    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
+        if with_folders or not is_folder(path):
+            found[path.name] = path
+        if is_folder(path):
+            below = entries(path, with_folders=with_folders)
+            found |= {f"{path.name}/{name}": each for name, each in below.items()}
+    return found
+
+
+def free_name(path: Path) -> Path:
+    """`path`, or if that is taken the first of `path`.2, `path`.3 and so on that is not."""
+    numbered_names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(2))
+    return next(itertools.filterfalse(os.path.lexists, itertools.chain([path], numbered_names)))
+
+
+def set_aside(folder: Path) -> Path:
+    """Renames a checkpoint that is about to be replaced, and returns its new path."""
+    aside = free_name(folder.with_name(f"damaged-{folder.name}"))
+    _native.rename_durably(folder, aside)
+    return aside
+
+
+class Workspace:
+    """A hidden, private folder in `home` with a name of its own. A lock shows that it is in use,
+    and making one clears away those of jobs that were killed."""
+
+    def __init__(self, home: Path) -> None:
+        self._native: _native.DraftFolder | None = _native.DraftFolder(home)
+        self.path = Path(self._native.path())
+        # A checkpoint that passes through here may be more private than `home`.
+        with contextlib.suppress(PermissionError):  # as on a file system without modes
+            self.path.chmod(stat.S_IMODE(self.path.stat().st_mode) & ~0o077)
+        self._warnings = _native.clear_abandoned_drafts(home)
+
+    def close(self) -> None:
+        """Removes it with all that is in it. A failure is a warning."""
+        native, self._native = self._native, None
+        for message in (*self._warnings, *native.close()) if native else ():
+            warn(message)
 
 
 def numbered(parent: Path, prefix: str) -> dict[Path, int]:
@@ -31,7 +128,7 @@ def is_uncommitted(folder: Path) -> bool:
     """Whether it holds nothing but what a save that was cut short has left."""
     names = os.listdir(folder)
     has_marker = any(name.endswith((".tmp", ".pending", ".dead", ".meeting")) for name in names)
-    return not names or (has_marker and all(re.match(r"[0-9a-f]{32}[.-]", name) for name in names))
+    return not names or (has_marker and all(map(is_own_name, names)) and not is_ours(folder))
 
 
 def vet(folder: Path, lacks: Lacks, io: IoOptions | None) -> None:
@@ -49,7 +146,7 @@ def vet(folder: Path, lacks: Lacks, io: IoOptions | None) -> None:
         warn(f"{folder} was damaged, and its parity has repaired {', '.join(mended.repaired)}")
     elif not report:
         raise from_faults(report.faults)
-    elif has_sealed_files(folder) and any(folder.glob("*.sealed")):  # a kill came after the commit
+    elif is_ours(folder) and any(folder.glob("*.sealed")):  # a kill came after the commit
         _audit.repair(folder, io=io)
 
 
@@ -77,10 +174,11 @@ def newest_whole(
     return None, passed_over
 
 
-def clear(folder: Path) -> None:
-    """Removes a folder that is the adapter's own."""
-    if os.path.lexists(folder):
-        shutil.rmtree(folder)
+def keep_edits(folder: Path, io: IoOptions | None) -> None:
+    """Moves a checkpoint that a resume has passed over out of a save's way, if someone has edited
+    one of its files. One that is only damaged stays, and the save replaces it."""
+    if is_ours(folder) and (edited := _audit.verify(folder, io=io).edited):
+        warn(f"{folder} is now {set_aside(folder).name}, since {edited[0]} in it was edited")
 
 
 def rotate(
@@ -97,8 +195,7 @@ def rotate(
         if folder.is_symlink() or not release(folder):
             continue
         try:
-            clear(folder.with_name(_DELETED))
-            _native.rename_durably(folder, folder.with_name(_DELETED))  # so it is never half there
-            clear(folder.with_name(_DELETED))
-        except OSError as error:
+            with contextlib.closing(Workspace(folder.parent)) as trash:
+                _native.rename_durably(folder, trash.path / "deleted")  # so it is never half there
+        except (Error, OSError) as error:
             warn(f"{folder} was not removed: {error}")

@@ -1,16 +1,14 @@
 """The mirror of a framework's numbered folders, as rank 0 keeps it."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from .. import _api, _native
 from .._errors import DamagedError, Error, IncompleteError, UsageError, warn
-from .._opening import has_sealed_files
 from .._options import SaveOptions
 from . import folders
-
-_FETCHED = ".dscheckpoint-fetched"
 
 
 class Mirror:
@@ -35,10 +33,10 @@ class Mirror:
     def send(self, latest: Path, best: Path | None, *, is_new: bool) -> None:
         """The first call also sends the earlier ones, which may not have arrived."""
         number = self._number(latest)
-        if number is None or not has_sealed_files(latest):
+        if number is None or not folders.is_ours(latest):
             return
         found = {} if self._has_sent else folders.numbered(self._run, self._prefix)
-        earlier = [n for each, n in found.items() if n < number and has_sealed_files(each)]
+        earlier = [n for each, n in found.items() if n < number and folders.is_ours(each)]
         self._has_sent = True
         self._native.add([*earlier, number], self._number(best), is_new)
 
@@ -88,15 +86,14 @@ class Mirror:
     def _vet(self, folder: Path, lacks: folders.Lacks) -> None:
         if self._number(folder) not in self._held:
             return folders.vet(folder, lacks, self._io)
-        aside = folder.with_name(f"damaged-{folder.name}")
         if os.path.lexists(folder):
             try:
                 return folders.vet(folder, lacks, self._io)
             except (DamagedError, IncompleteError) as error:
                 warn(f"the mirror's copy of {folder.name} is tried in place of this one: {error}")
-        fetched = folder.with_name(_FETCHED)
-        _api.copy(f"{self._place}/{folder.name}", fetched, overwrite=True, io=self._io)
-        if os.path.lexists(folder):
-            folders.clear(aside)
-            _native.rename_durably(folder, aside)
-        _native.rename_durably(fetched, folder)
+        with contextlib.closing(folders.Workspace(self._run)) as workspace:
+            fetched = workspace.path / "fetched"
+            _api.copy(f"{self._place}/{folder.name}", fetched, io=self._io)
+            if os.path.lexists(folder):
+                folders.set_aside(folder)
+            _native.rename_durably(fetched, folder)

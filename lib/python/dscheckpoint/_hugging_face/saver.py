@@ -1,27 +1,31 @@
 """Turning what a framework writes for one checkpoint into one background save of all ranks."""
 
+import dataclasses
 import importlib
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import _api, _native
+from .. import _api
 from .._arrays.placeholders import WithPlaceholders
 from .._arrays.sharded import Held, PerRank
 from .._background import PendingSave
-from .._completion import OnDone
+from .._completion import OnDone, Stopwatch
 from .._errors import UsageError
-from .._group import Group
+from .._group import Group, ranks_of
 from .._options import SaveOptions
 from .._results import SaveResult
+from .._state.encode import Encoded
+from .._state.files import list_files
+from .capture import Capture
+from .edits import Watch
 from .exchange import Exchange
-from .folders import clear
-from .interception import Capture
+from .folders import PLACEHOLDER, entries
+from .parts import Part, refuse_shadowed, refuse_unusable
+from .scratch import Scratch, real_files
 
-_UNFINISHED = ".dscheckpoint-unfinished"
-_SCRATCH = ".dscheckpoint-scratch"
 _UNUSABLE_SCRIPT = "zero_to_fp32.py"  # DeepSpeed's; it calls torch.load
 
 
@@ -36,6 +40,58 @@ def require_methods(owner: type, library: Any, parameters: Mapping[str, tuple[st
                 f"{library.__name__} {library.__version__} is not served: the adapter needs "
                 f"{owner.__name__}.{name}({', '.join(wanted)}), and this release {change}"
             )
+
+
+@dataclasses.dataclass(frozen=True)
+class Exposure:
+    """How far user code takes part in writing a checkpoint."""
+
+    sees_folder: bool  # it is given the path of the scratch folder
+    follows_framework: bool  # it may then look for files that the framework has written before
+
+
+class _Running:
+    """One background save, on a queue that nobody else uses until its outcome is known."""
+
+    def __init__(
+        self,
+        objects: dict[str, Any],
+        sealed: dict[str, Any],
+        place: Path,
+        options: SaveOptions,
+        group: Group | None,
+        overlap: Any = None,
+        on_done: OnDone | None = None,
+    ) -> None:
+        def finish(result: SaveResult) -> None:
+            if on_done:
+                on_done(result)
+            self._return_queue()
+
+        saver = _api.borrow_saver()
+        self._borrowed = [saver]
+        stopwatch, ranks = Stopwatch(place), ranks_of(group)
+        try:
+            with ranks._calling(place):
+                native = options.native(ranks._native)
+                encoded = Encoded(objects, None, ranks, list_files(None, sealed, ranks.rank))
+                self.pending: PendingSave = saver.start(
+                    encoded, place, native, ranks, stopwatch, overlap, finish
+                )
+        except Exception:
+            self._return_queue()
+            raise
+
+    def _return_queue(self) -> None:
+        while self._borrowed:
+            _api.return_saver(self._borrowed.pop())
+
+    def wait(self) -> None:
+        try:
+            self.pending.wait()
+        except Exception:
+            self._return_queue()
+            raise
 
 
 class Saver:
@@ -70,82 +126,130 @@ class Saver:
         self.rank = self.group.rank if self.group else 0
         exchange = Exchange(self.group, f"Every rank must make the same calls{advice}")
         self.gather, self.decide = exchange.gather, exchange.decide
-        self._pending: PendingSave | None = None
+        self._running: _Running | None = None
+        self._scratch: Scratch | None = None  # on rank 0
+        self._watch: Watch | None = None  # on rank 0, over the last checkpoint
 
-    def wait_here(self) -> SaveResult | None:
-        pending, self._pending = self._pending, None
-        return pending.wait() if pending else None
+    def fence(self) -> None:
+        """Returns when an overlapped save has copied all its tensors."""
+        if self._running:
+            self._running.pending.fence()
+
+    def wait_here(self) -> None:
+        """After Ctrl-C the save is still running, and the next call waits for it again."""
+        try:
+            if self._running:
+                self._running.wait()
+        except Exception:
+            self._running = None
+            self._close_scratch()
+            raise
+        self._running = None
 
     def wait(self) -> None:
         """Until rank 0 has also named the folder and deleted old ones."""
         self.gather(self.wait_here)
 
+    def settle_here(self, parts: Collection[Part]) -> bool:
+        """Waits for the last save, and ends the time in which user code may still write to it.
+        Returns whether that code has changed the checkpoint, which has then been saved again."""
+        self.wait_here()
+        self._close_scratch()
+        watch, self._watch = self._watch, None
+        return watch is not None and self.accept_edits(watch, parts)
+
+    def accept_edits(self, watch: Watch, parts: Collection[Part] | None) -> bool:
+        """As Watch.accept(). Only rank 0 calls it."""
+
+        def save_again(folder: Path, objects: dict[str, Any], files: dict[str, Any]) -> None:
+            _Running(self._state_of(objects), files, folder, self.options, None).wait()
+
+        is_saved_again = watch.accept(parts, self.options.io, save_again)
+        if self._watch and self._watch.folder == watch.folder:
+            self._watch = Watch(watch.folder)
+        return is_saved_again
+
+    def _close_scratch(self) -> None:
+        scratch, self._scratch = self._scratch, None
+        if scratch:
+            scratch.close()
+
     def save(
         self,
         target: Path,
-        write: Callable[[Path], Path],
+        write: Callable[[Path], None],
         *,
         hidden: bool,
-        copying: bool,
+        exposure: Exposure,
+        parts: Collection[Part],
         overlap: Any,
         after: Callable[[], None],
         on_done: OnDone | None,
     ) -> None:
-        """`write` gets a scratch folder, and returns the one in it that is to become `target`. With
-        `hidden`, `target` appears only when it is whole. Rank 0 calls `after` once it is."""
-        scratch = target.with_name(_SCRATCH)  # one for all ranks, as the framework expects
-        place = target.with_name(_UNFINISHED) if hidden else target
-        capture = Capture(scratch, copying)
+        """Starts a save. Call settle_here() on every rank first.
 
-        def make_scratch() -> None:
-            clear(scratch)
-            scratch.mkdir(parents=True)
+        `write` gets a scratch folder that has the name of `target`. With `hidden`, `target` appears
+        only when it is whole. Rank 0 calls `after` once it is. If user code has left out one of
+        `parts`, nothing is saved.
+        """
 
-        def make_place() -> None:
-            if self.rank == 0:
-                clear(place) if hidden else place.mkdir(exist_ok=True)
+        def make_scratch() -> tuple[Path, Path]:
+            self._scratch = Scratch(target)
+            return self._scratch.root / target.name, self._scratch.draft if hidden else target
+
+        written, place = self.decide(make_scratch)  # one for all ranks, as the framework expects
+        scratch, capture = self._scratch, Capture(written)
+        files: dict[str, Any] = {}
+
+        def collect() -> list[str]:
+            (written / _UNUSABLE_SCRIPT).unlink(missing_ok=True)
+            files.update(dict.fromkeys(capture.objects, PLACEHOLDER) | capture.tensor_files)
+            files.update(real_files(written, may_be_open=exposure.sees_folder))
+            return list(files)
 
         def finish(result: SaveResult) -> None:
-            if self.rank == 0:
-                if hidden:
-                    _native.rename_durably(place, target)
+            if scratch:
+                try:
+                    scratch.publish(is_draft=hidden, forward=exposure.sees_folder)
+                finally:
+                    scratch.linger() if exposure.sees_folder else scratch.close()
+                if exposure.sees_folder or not hidden:
+                    self._watch = Watch(target)
                 after()
             if on_done:
                 on_done(result)
 
-        def start() -> None:
-            self._pending = _api.save_async(
-                state,
-                place,
-                overlap=overlap,
-                on_done=finish,
-                sealed=sealed,
-                group=self.group,
-                **self.options.arguments(),
+        def prepare(names: list[str]) -> None:
+            if scratch:
+                scratch.note_sealed(names)
+                if exposure.sees_folder:
+                    refuse_unusable(target, dict.fromkeys(names) | entries(written), parts)
+                if not hidden:
+                    refuse_shadowed(target, names, self.options.io)
+                    target.mkdir(exist_ok=True)
+
+        def start(taken: set[str]) -> None:
+            own = {name: each for name, each in files.items() if name not in taken}
+            objects = {name: capture.objects[name] for name in own if own[name] is PLACEHOLDER}
+            sealed = {name: PerRank(each) for name, each in own.items()}
+            self._running = _Running(
+                self._state_of(objects), sealed, place, self.options, self.group, overlap, finish
             )
 
-        self.decide(make_scratch)
         try:
-            with capture.active():
-                written = write(scratch)
-            self.gather(make_place)  # every rank has written
-            objects, files = capture.collect(written)
-            files.pop(_UNUSABLE_SCRIPT, None)
-            names = self.gather(lambda: list(files))
-            state, sealed = self._own_share(objects, files, names)
-            self.gather(start)  # every rank has copied
-        finally:
-            if self.rank == 0:
-                clear(scratch)
+            write(written) if exposure.follows_framework else capture.run(lambda: write(written))
+            self.gather(lambda: None)  # every rank has written
+            names = self.gather(collect)
+            self.gather(lambda: prepare([name for theirs in names for name in theirs]))
+            # A file that several ranks have found is the first one's to save.
+            self.gather(lambda: start({name for theirs in names[: self.rank] for name in theirs}))
+        except BaseException:
+            if self._running is None:
+                self._close_scratch()
+            raise
 
-    def _own_share(
-        self, objects: dict[str, Any], files: dict[str, Any], names: list[list[str]]
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """A file that several ranks have found is the first one's to save."""
-        taken = {name for theirs in names[: self.rank] for name in theirs}
-        state = {
+    def _state_of(self, objects: dict[str, Any]) -> dict[str, Any]:
+        return {
             name: Held(WithPlaceholders(value) if self._uses_deepspeed else value, None)
             for name, value in objects.items()
-            if name not in taken
         }
-        return state, {name: PerRank(each) for name, each in files.items() if name not in taken}

@@ -1,0 +1,563 @@
+"""Trainer and Accelerate beside hooks, callbacks, subclasses, threads and other jobs."""
+
+import importlib
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+from safetensors.torch import load_file, save_file
+
+import dscheckpoint
+from dscheckpoint import DamagedError, UsageError
+
+from .launch import results_of, run_ranks
+from .support import assert_same, names_in
+from .test_trainer import alone, flip, run
+
+pytestmark = pytest.mark.xdist_group("trainer")
+TENSORS = {"average": torch.arange(6.0)}
+
+
+@pytest.fixture
+def jobs():
+    return importlib.import_module(".trainer_jobs", __package__)
+
+
+def weights_in(folder):
+    return sorted(load_file(folder / "model.safetensors").items())
+
+
+def installed(jobs, hook=None, **options):
+    """An Accelerator whose optimizer has moments, its model, and what install() returns."""
+    accelerator, model, optimizer, *_ = jobs.prepared("project")
+    tokens = torch.randint(64, (2, 16))
+    accelerator.backward(model(tokens, labels=tokens).loss)
+    optimizer.step()
+    if hook:
+        accelerator.register_save_state_pre_hook(lambda _, __, folder: hook(Path(folder)))
+    return accelerator, model, dscheckpoint.accelerate.install(accelerator, **options)
+
+
+def train(jobs, folder, steps=2, resume=None, install=None, **settings):
+    trainer = jobs.make_trainer(folder, steps, lr_scheduler_type="constant", **settings)
+    if install is not False:
+        dscheckpoint.transformers.install(trainer, **(install or {}))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", dscheckpoint.CheckpointWarning)
+        warnings.filterwarnings("ignore", "training waits")
+        trainer.train(resume_from_checkpoint=resume)
+    return jobs.fingerprint(trainer.model, trainer.optimizer)
+
+
+def acting(jobs, where, act):
+    """Settings for a Trainer that calls act(folder) in on_save, or after a method of super()."""
+
+    def folder_of(arguments, state):
+        return Path(arguments.output_dir, f"checkpoint-{state.global_step}")
+
+    class Callback(jobs.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            act(folder_of(args, state))
+
+    def override(self, *positional, **named):
+        getattr(super(cls, self), where)(*positional, **named)
+        act(Path(positional[0]))
+
+    class Checkpointing(jobs.Trainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            act(folder_of(self.args, self.state))
+
+    if where == "on_save":
+        return {"callbacks": [Callback()]}
+    cls = type("Own", (jobs.Trainer,), {where: override})
+    return {"cls": Checkpointing if where == "_save_checkpoint" else cls}
+
+
+def test_what_a_hook_writes_is_a_real_file_at_once(jobs):
+    def hook(folder):
+        save_file(TENSORS, folder / "early import.safetensors")
+        safetensors.torch.save_file(TENSORS, folder / "average.safetensors")
+        thread = threading.Thread(target=lambda: torch.save(TENSORS, folder / "thread.pt"))
+        thread.start()
+        thread.join()
+        torch.save(TENSORS, folder / "average.pt")
+        jobs.language_model().save_pretrained(folder / "model")
+        assert_same(load_file(folder / "average.safetensors"), TENSORS)
+        shutil.copy(folder / "average.pt", folder / "copy.pt")
+        shutil.copytree(folder, "backup")
+
+    def save():
+        accelerator, _, handle = installed(jobs, hook)
+        accelerator.save_state("state")
+        handle.wait()
+        jobs.GPT2LMHeadModel.from_pretrained("backup/model")
+        accelerator.load_state("state")
+
+    alone(save)
+    for folder in (Path("state"), Path("backup")):
+        for name in ("average.pt", "copy.pt", "thread.pt"):
+            assert_same(torch.load(folder / name), TENSORS)
+        for name in ("early import.safetensors", "average.safetensors"):
+            assert_same(load_file(folder / name), TENSORS)
+    reader = dscheckpoint.Reader("state")
+    assert "model/model.safetensors" in reader.files and "optimizer.bin" in reader.outline()
+    assert names_in(".") == ["backup", "state"]
+
+
+def test_links_folders_neighbours_and_late_writes_of_a_hook_reach_the_real_folder(jobs):
+    remembered = []
+
+    def hook(folder):
+        remembered.extend([folder, (folder / "open.log").open("w")])
+        (folder / "empty").mkdir()
+        (folder / "weights").symlink_to(folder / "model.safetensors")
+        (folder / "data").symlink_to(Path("data").absolute())
+        (folder.parent / f"{folder.name}.txt").write_text("beside")
+        Path("runs/latest").symlink_to(folder)
+
+    def save():
+        accelerator, _, handle = installed(jobs, hook)
+        accelerator.save_state("runs/a")
+        folder, log = remembered
+        (folder / "soon.txt").write_text("soon")
+        dscheckpoint.wait()
+        (folder / "later.txt").write_text("later")
+        with log:
+            log.write("line")
+        handle.wait()
+        accelerator.load_state("runs/latest")
+
+    Path("data").mkdir()
+    alone(save)
+    assert names_in("runs") == ["a", "a.txt", "latest"] and dscheckpoint.verify("runs/a")
+    folder = Path("runs/a")
+    texts = [(folder / name).read_text() for name in ("soon.txt", "later.txt", "open.log")]
+    assert texts == ["soon", "later", "line"] and (folder / "empty").is_dir()
+    assert (folder / "weights").samefile(folder / "model.safetensors")
+    assert (folder / "data").samefile("data")
+
+
+def test_a_file_that_changes_during_its_save_fails_that_save_and_is_kept(jobs):
+    remembered = []
+
+    def hook(folder):
+        remembered.append(folder / "notes.txt")
+        remembered[0].write_text("first")
+
+    def save():
+        accelerator, _, handle = installed(jobs, hook, overlap=True)  # no commit before the fence
+        accelerator.save_state("state")
+        remembered[0].write_text("second")
+        with pytest.raises(UsageError, match=r"notes\.txt\.late"):
+            handle.wait()
+
+    alone(save)
+    assert Path("state/notes.txt.late").read_text() == "second" and dscheckpoint.verify("state")
+
+
+def test_a_script_that_rewrites_the_weights_after_save_state_resumes_or_is_told(jobs):
+    def save():
+        accelerator, model, handle = installed(jobs, background=False)
+        bias = model.transformer.ln_f.bias.data
+        accelerator.save_state("state")
+        bias.fill_(7)
+        safetensors.torch.save_model(model, "state/model.safetensors", {"of": "the script"})
+        bias.fill_(0)
+        accelerator.load_state("state")
+        assert set(bias.tolist()) == {7} and dscheckpoint.verify("state")
+
+        accelerator.save_state("state")
+        flip("state/model.safetensors")  # this could be damage, and so is never sealed
+        with pytest.raises(DamagedError, match="was changed after its save"):
+            handle.wait()
+
+    alone(save)
+    assert not dscheckpoint.verify("state")
+
+
+def rework(folder):
+    """Reads, rewrites, copies and deletes what Trainer has written so far."""
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: each.clone() for name, each in weights.items()}, folder / "new", {"my": "key"})
+    del weights
+    os.replace(folder / "new", folder / "model.safetensors")
+    shutil.copy(folder / "model.safetensors", folder / "copy.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"mine": 1}))
+    (folder / "generation_config.json").unlink()
+    (folder / "notes.pt").write_text("not what its name suggests")
+    if (folder / "scheduler.pt").exists():
+        torch.save(torch.load(folder / "scheduler.pt"), folder / "scheduler.pt")
+
+
+PLACES = ["_save", "save_model", "_save_rng_state", "_save_checkpoint", "on_save"]
+
+
+@pytest.mark.parametrize("where", PLACES)
+def test_a_checkpoint_whose_files_user_code_has_reworked_resumes_exactly(jobs, where):
+    def check():
+        train(jobs, "run", **acting(jobs, where, rework))
+        assert train(jobs, "run", 3, resume=True) == train(jobs, "stock", 3, install=False)
+
+    alone(check)
+    folder = Path("run/checkpoint-2")
+    assert names_in("run") == ["checkpoint-2", "checkpoint-3"] and dscheckpoint.verify(folder)
+    assert json.loads((folder / "config.json").read_text())["mine"] == 1
+    assert_same(load_file(folder / "copy.safetensors"), load_file(folder / "model.safetensors"))
+    # Only an override that runs after the optimizer's write keeps that from being taken over.
+    assert ("optimizer.pt" in dscheckpoint.load(folder)) == (where != "_save_rng_state")
+
+
+def test_two_ranks_resume_after_a_callback_has_reworked_the_files(jobs):
+    def on_first_rank(folder):
+        if torch.distributed.get_rank() == 0:
+            rework(folder)
+
+    def check(rank):
+        train(jobs, "run", **acting(jobs, "on_save", on_first_rank))
+        assert train(jobs, "run", 3, resume=True) == train(jobs, "stock", 3, install=False)
+
+    results_of(check, 2)
+
+
+BREAKAGES = {
+    "lacks weights": lambda folder: (folder / "model.safetensors").rename(folder / "w.safetensors"),
+    "save_only_model=True": lambda folder: (folder / "optimizer.pt").unlink(),
+    "model.safetensors is malformed": lambda folder: os.truncate(folder / "model.safetensors", 99),
+    "optimizer.pt is not a file": lambda folder: (folder / "optimizer.pt").write_text("junk"),
+}
+
+
+@pytest.mark.parametrize("where", ["_save_rng_state", "on_save"])
+def test_user_code_that_breaks_a_checkpoint_fails_that_save(jobs, where):
+    def check():
+        for number, (message, act) in enumerate(BREAKAGES.items()):
+            with pytest.raises(UsageError, match=f"checkpoint-2 would not resume.*{message}"):
+                train(jobs, f"run{number}", 4, **acting(jobs, where, act))
+            assert names_in(f"run{number}") == (["checkpoint-2"] if where == "on_save" else [])
+
+    alone(check)
+
+
+def test_a_callback_that_copies_a_placeholder_over_a_file_or_deletes_shards_fails(jobs):
+    def copy(folder):
+        (folder / "optimizer.pt").rename(folder / "old.pt")
+        shutil.copy(folder / "old.pt", folder / "optimizer.pt")
+
+    def delete(pattern):
+        return lambda folder: [each.unlink() for each in folder.glob(pattern)]
+
+    def check():
+        with pytest.raises(UsageError, match=r"old\.pt is a copy of a placeholder"):
+            train(jobs, "copied", **acting(jobs, "on_save", copy))
+        for pattern in ("*.shard", "manifest.json"):
+            with pytest.raises(DamagedError, match="after (its|the) save"):
+                train(jobs, pattern[2:], **acting(jobs, "on_save", delete(pattern)))
+
+    alone(check)
+
+
+def test_damage_in_a_file_that_a_callback_has_not_edited_is_not_sealed(jobs):
+    def edit_beside_damage(folder):
+        weights = folder / "model.safetensors"
+        times = weights.stat()
+        flip(weights)
+        os.utime(weights, ns=(times.st_atime_ns, times.st_mtime_ns))
+        (folder / "config.json").write_text("{}")
+
+    def check():
+        with (
+            mock.patch("dscheckpoint._hugging_face.edits._LARGEST_HASHED_BYTES", 0),
+            pytest.raises(DamagedError, match=r"model\.safetensors"),
+        ):
+            train(jobs, "run", **acting(jobs, "on_save", edit_beside_damage))
+
+    alone(check)
+
+
+def test_weights_that_a_callback_adds_are_sealed_and_its_other_files_are_no_damage(jobs):
+    def add(folder):
+        (folder / "junk.npy").write_text("junk")
+        (folder / "second").mkdir()
+        shutil.copy(folder / "adapter_model.safetensors", folder / "second")
+        shutil.copy(folder / "adapter_config.json", folder / "second")
+
+    def check():
+        train(jobs, "run", lora=True, **acting(jobs, "on_save", add))
+        train(jobs, "run", 3, resume=True, lora=True)
+
+    alone(check)
+    assert "second/adapter_model.safetensors" in dscheckpoint.Reader("run/checkpoint-2").files
+
+
+def test_a_save_leaves_no_older_weights_that_a_resume_would_prefer(jobs):
+    def check():
+        accelerator, *_ = jobs.prepared("project")
+        accelerator.save_state("stock")
+        dscheckpoint.accelerate.install(accelerator, background=False)
+        with pytest.raises(dscheckpoint.ExistsError, match=r"older model\.safetensors"):
+            accelerator.save_state("stock", safe_serialization=False)
+        Path("stock/model.safetensors").unlink()
+        for is_safe in (False, True, False):
+            accelerator.save_state("stock", safe_serialization=is_safe)
+
+    alone(check)
+    assert names_in(".") == ["stock"] and "model.safetensors" not in names_in("stock")
+
+
+def test_a_callback_may_clear_the_optimizer_from_earlier_checkpoints(jobs):
+    def clear_earlier(folder):
+        if folder.name == "checkpoint-4":
+            folder.with_name("checkpoint-2").joinpath("optimizer.pt").unlink()
+
+    def check():
+        train(jobs, "run", 4, **acting(jobs, "on_save", clear_earlier))
+        with pytest.raises(dscheckpoint.CheckpointWarning, match="lacks the optimizer's state"):
+            train(jobs, "run", 4, resume="run/checkpoint-2")
+
+    alone(check)
+    assert dscheckpoint.verify("run/checkpoint-2")
+    assert "optimizer.pt" not in dscheckpoint.load("run/checkpoint-2")
+
+
+def test_a_subclass_that_makes_the_real_folder_during_the_save_keeps_its_files(jobs):
+    def write(_):
+        Path("run/checkpoint-2/notes").mkdir(parents=True)
+        Path("run/checkpoint-2/notes/mine.txt").write_text("mine")
+
+    alone(lambda: train(jobs, "run", **acting(jobs, "_save", write)))
+    assert Path("run/checkpoint-2/notes/mine.txt").read_text() == "mine"
+    assert dscheckpoint.verify("run/checkpoint-2") and names_in("run") == ["checkpoint-2"]
+
+
+def test_no_patch_outlives_its_call_or_reaches_another_thread(jobs):
+    def functions():
+        return torch.save, torch.load, safetensors.torch.save_file, safetensors.torch.load_file
+
+    imports = "from torch import save, load\nfrom safetensors.torch import save_file, load_file\n"
+    for name in ("while_saving", "while_loading"):
+        Path(f"{name}.py").write_text(f"{imports}kept = [save, load, save_file, load_file]\n")
+
+    def hook(folder):
+        save, _, save_tensors, _ = importlib.import_module("while_saving").kept
+        save(TENSORS, folder / "average.pt")
+        save_tensors(TENSORS, folder / "average.safetensors")
+
+    def check():
+        sys.path.insert(0, os.getcwd())
+        before = functions()
+        accelerator, _, handle = installed(jobs, hook)
+        accelerator.register_load_state_pre_hook(lambda *_: __import__("while_loading"))
+        accelerator.save_state("first")
+        accelerator.load_state("first")
+        torch.save(TENSORS, "first/average.pt")  # a kept loader must see the new file
+        accelerator.save_state("second")
+        handle.wait()
+        for module in map(sys.modules.get, ("while_saving", "while_loading")):
+            assert (module.save, module.load, module.save_file, module.load_file) == before
+            assert_same(module.kept[1]("first/average.pt"), TENSORS)
+            assert_same(module.kept[3]("second/average.safetensors"), TENSORS)
+        assert functions() == before
+
+    alone(check)
+    assert {"average.pt", "average.safetensors"} <= set(dscheckpoint.Reader("second").files)
+
+
+def test_two_jobs_in_one_process_save_to_sibling_folders_at_once(jobs):
+    def check():
+        real_save, both_inside = torch.save, threading.Barrier(2, timeout=30)
+
+        def hook(folder):
+            (folder / "name.txt").write_text(folder.name)
+            both_inside.wait()
+
+        def save(job, folder):
+            job[0].save_state(folder)
+            job[2].wait()
+
+        threads = [
+            threading.Thread(target=save, args=(installed(jobs, hook), f"runs/{name}"))
+            for name in "ab"
+        ]
+        for step in ("start", "join"):
+            for thread in threads:
+                getattr(thread, step)()
+        assert torch.save is real_save
+
+    alone(check)
+    assert names_in("runs") == ["a", "b"]
+    for name in "ab":
+        reader = dscheckpoint.Reader(f"runs/{name}")
+        assert reader.read_file("name.txt") == name.encode() and "optimizer.bin" in reader.outline()
+
+
+def test_a_save_clears_the_scratch_of_a_killed_job_and_not_that_of_a_live_one(jobs):
+    def save(name, hook=None):
+        accelerator, _, handle = installed(jobs, hook)
+        accelerator.save_state(f"runs/{name}")
+        handle.wait()
+
+    def die(folder):
+        (folder / "left.txt").touch()
+        signal.raise_signal(signal.SIGKILL)
+
+    def let_others_run(folder):
+        (folder / "mine.txt").write_text("mine")
+        run_ranks(lambda _: save("killed", die), 1, gloo=False)
+        assert list(Path("runs").rglob("left.txt"))
+        alone(lambda: save("other"))
+        assert not list(Path("runs").rglob("left.txt"))
+
+    alone(lambda: save("live", let_others_run))
+    assert names_in("runs") == ["live", "other"]
+    assert dscheckpoint.Reader("runs/live").read_file("mine.txt") == b"mine"
+
+
+def test_a_background_failure_is_raised_by_the_accelerator_whose_save_failed(jobs):
+    def check():
+        (first, _, failing), (second, _, healthy) = installed(jobs, overlap=True), installed(jobs)
+        first.save_state("a")
+        shutil.rmtree("a", ignore_errors=True)
+        while not Path("a").is_file():  # the save may still be creating files
+            shutil.rmtree("a", ignore_errors=True)
+            if not Path("a").exists():
+                Path("a").touch()
+        failing.fence()
+        second.save_state("b")
+        second.load_state("b")
+        healthy.wait()
+        dscheckpoint.save(1, "unrelated")
+        with pytest.raises(dscheckpoint.Error):
+            first.save_state("c")
+        first.save_state("c")
+        failing.wait()
+
+    alone(check)
+    assert names_in(".") == ["a", "b", "c", "unrelated"]
+
+
+def in_place_changes(jobs):
+    """Settings of Trainers that change tensors between a save and the next step."""
+
+    def halve(tensors):
+        for each in tensors:
+            each.data.mul_(0.5)  # which torch's version counters do not see
+            with torch.no_grad():
+                each.add_(0.01)
+
+    class Pruning(jobs.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, optimizer, **_):
+            halve([*model.parameters(), *(each["exp_avg"] for each in optimizer.state.values())])
+
+    class Clamping(jobs.Trainer):
+        def compute_loss(self, model, *positional, **named):
+            halve(model.parameters())
+            return super().compute_loss(model, *positional, **named)
+
+    evaluating = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+    return {
+        "schedule-free": {"optim": "schedule_free_adamw"} | evaluating,
+        "callback": {"callbacks": [Pruning()]},
+        "subclass": {"cls": Clamping},
+        "best model": evaluating,
+    }
+
+
+@pytest.mark.parametrize("kind", ["schedule-free", "callback", "subclass", "best model"])
+def test_an_overlapped_save_holds_the_state_of_its_step_whatever_changes_next(jobs, kind):
+    def check():
+        settings = in_place_changes(jobs)[kind]
+        wanted = train(jobs, "stock", 4, install=False, **settings)
+        assert train(jobs, "run", 4, install={"overlap": True}, **settings) == wanted
+
+    alone(check)
+    for step in ("checkpoint-2", "checkpoint-4"):
+        ours, stock = Path("run", step), Path("stock", step)
+        assert_same(dscheckpoint.load(ours)["optimizer.pt"], torch.load(stock / "optimizer.pt"))
+        assert_same(weights_in(ours), weights_in(stock))
+
+
+def test_a_script_may_swap_weights_around_an_overlapped_save_state(jobs):
+    def check():
+        accelerator, model, handle = installed(jobs, overlap=True)
+        bias = model.transformer.ln_f.bias
+        with torch.no_grad():
+            bias.fill_(7)
+            accelerator.save_state("state")
+            bias.fill_(0)
+        assert not Path("state/manifest.json").exists()  # the moments wait for the fence
+        accelerator._optimizers[0].step()
+        handle.wait()
+
+    alone(check)
+    assert set(load_file("state/model.safetensors")["transformer.ln_f.bias"].tolist()) == {7}
+    assert dscheckpoint.load("state")["optimizer.bin"]["state"][0]["step"] == 1
+
+
+def test_a_resume_gives_stored_moments_their_parameters_layout(jobs):
+    def check():
+        jobs.describe_launch()
+        accelerator = jobs.Accelerator(cpu=True)
+        model = torch.nn.Conv2d(3, 4, 3)
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        model(torch.ones(1, 3, 5, 5)).sum().backward()
+        optimizer.step()
+        dscheckpoint.accelerate.install(accelerator)
+        accelerator.save_state("state", safe_serialization=False)
+        wanted = optimizer.state[model.weight]["exp_avg"].clone()
+        model.to(memory_format=torch.channels_last)
+        accelerator.load_state("state")
+        moment = optimizer.state[model.weight]["exp_avg"]
+        assert moment.stride() == model.weight.stride() != wanted.stride() and moment.equal(wanted)
+
+    alone(check)
+
+
+def test_a_real_pickle_is_checked_as_it_is_loaded(jobs):
+    def check():
+        accelerator, *_ = installed(jobs)
+        accelerator.save_state("state", safe_serialization=False)
+        accelerator.load_state("state")
+        flip("state/pytorch_model.bin")
+        with mock.patch("dscheckpoint._hugging_face.folders.vet"), pytest.raises(DamagedError):
+            accelerator.load_state("state")
+
+    alone(check)
+
+
+def test_a_resume_erases_no_edit(jobs):
+    run(jobs.train, 1, "run", 4, install={"parity": "20%"})
+    config = Path("run/checkpoint-4/config.json")
+    config.write_text(edited := config.read_text().replace("{", '{"mine": 1,', 1))
+    Path("run/damaged-checkpoint-4").mkdir()
+    _, first, (passing, moving) = run(jobs.train, 1, "run", 4, resume=True)
+    assert first == 3 and passing.startswith("passing over checkpoint-4") and "edited" in moving
+    assert Path("run/damaged-checkpoint-4.2/config.json").read_text() == edited
+    assert dscheckpoint.verify("run/checkpoint-4")
+
+
+def test_the_scratch_folder_is_private_and_the_checkpoint_has_the_usual_mode(jobs):
+    def hook(folder):
+        assert not all(each.stat().st_mode & 0o011 for each in folder.parents[:2])
+
+    def check():
+        os.umask(0o022)
+        train(jobs, "run")
+        accelerator, _, handle = installed(jobs, hook)
+        accelerator.save_state("state")
+        handle.wait()
+
+    alone(check)
+    for folder in (Path("run/checkpoint-2"), Path("state")):
+        assert folder.stat().st_mode & 0o777 == 0o755
+        assert {each.stat().st_mode & 0o777 for each in folder.iterdir()} == {0o644}
