@@ -84,7 +84,8 @@ std::vector<aio::Path> set_members(aio::Context& context, const aio::Path& index
 // The tensors, aliases and state of a file or set, named as a save would name them, row-major and
 // little-endian. `files` must outlive the result. Any Data may be read at any offset, from any
 // thread; rising offsets are the fastest. Throws ErrorKind::usage for what cannot be represented.
-Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind, Unknown unknown);
+Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind,
+                      const Unknown& unknown);
 
 // What a save of this folder would store.
 Contents open_folder(OpenFiles& files, const aio::Path& folder);

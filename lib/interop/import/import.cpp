@@ -141,7 +141,7 @@ std::set<std::string> files_to_qualify(const SourceTree& tree, const TensorFiles
 
 } // namespace
 
-Contents describe_sources(OpenFiles& files, const SourceTree& tree, Unknown unknown,
+Contents describe_sources(OpenFiles& files, const SourceTree& tree, const Unknown& unknown,
                           bool in_group) {
   TensorFiles tensor_files = read_headers(files.context(), tree);
   const SecondCopies copies = check_sets(files.context(), tree, tensor_files);
@@ -168,7 +168,8 @@ Contents describe_sources(OpenFiles& files, const SourceTree& tree, Unknown unkn
   return contents;
 }
 
-Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind, Unknown unknown) {
+Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind,
+                      const Unknown& unknown) {
   switch (kind) {
   case ForeignKind::safetensors:
   case ForeignKind::sharded_set:

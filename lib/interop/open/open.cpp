@@ -3,6 +3,7 @@
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "format/manifest.hpp"
+#include "interop/check/training_folders.hpp"
 #include "interop/cover/cover.hpp"
 #include "interop/import/source_tree.hpp"
 #include "store/sealed_scope.hpp"
@@ -39,12 +40,12 @@ std::optional<ForeignPath> find_in_folder(aio::Context& context, const aio::Path
   for (const char* weights : {"pytorch_model.bin.index.json", "pytorch_model.bin"}) {
     if (std::ranges::binary_search(names, weights)) return find_foreign(context, folder / weights);
   }
-  const auto other = std::ranges::find_if(names, has_foreign_name);
-  if (other == names.end()) return std::nullopt;
+  const std::string advice = naming_advice(names);
+  if (advice.empty()) return std::nullopt;
   amending([&] { store::open_stored(context, folder); },
            [&](Fault& fault) {
              if (fault.kind != ErrorKind::incomplete) return;
-             fault.advice = text("Name one of its files, such as {}", quote(*other));
+             fault.advice = advice;
            });
   return std::nullopt;
 }

@@ -4,7 +4,7 @@ that returns holds no wrong byte."""
 import importlib
 from types import ModuleType
 
-from . import _credentials, _gateway, _native, _shutdown
+from . import _credentials, _gateway, _native, _pickled, _shutdown
 from ._api import copy, load, metadata, save, save_async, set_staging_limit, wait
 from ._arrays.sharded import PerRank, Sharded
 from ._audit import convert, diff, inspect, repair, seal, verify
@@ -54,6 +54,7 @@ _native.set_last_credential_process(_credentials.command())
 if _gateway.is_available():
     _native.serve_through_gateway(_gateway.command())
 _standard.register_all()
+_pickled.register_all()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -62,8 +62,22 @@ void read_file(const Reader& reader, std::string path, nb::handle address,
   without_gil([&] { reader.read({}, {&request, 1}); });
 }
 
+// Asks the Python package about each class of a torch file once. Every read parses the file again,
+// and must get the same answers.
+std::function<bool(std::string_view)> class_knowledge() {
+  using Answers = std::map<std::string, bool, std::less<>>; // guarded by the GIL
+  return [answers = std::make_shared<Answers>()](std::string_view name) {
+    const HeldGil held;
+    if (const auto known = answers->find(name); known != answers->end()) return known->second;
+    const nb::object ask = nb::module_::import_("dscheckpoint._pickled").attr("knows_class");
+    const bool answer = nb::cast<bool>(call_python(ask, std::string(name)));
+    return answers->emplace(name, answer).first->second;
+  };
+}
+
 void open_reader(Reader* self, const Path& path, const IoOptions& options, bool opaque) {
-  const interop::OpenOptions how{opaque ? interop::Unknown::opaque : interop::Unknown::refused};
+  interop::OpenOptions how{opaque ? interop::Unknown::opaque : interop::Unknown::refused};
+  how.unknown.knows_class = class_knowledge();
   new (self)
       Reader(without_gil([&] { return interop::open_reader(path, interruptible(options), how); }));
 }
