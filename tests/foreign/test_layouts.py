@@ -75,3 +75,15 @@ def test_pickled_arrays_have_the_strides_that_pickle_gives(protocol):
     torch.save(arrays, "a.pt", pickle_protocol=protocol)
     wanted = pickle.loads(pickle.dumps(arrays, protocol))
     assert_same_layouts(dscheckpoint.load("a.pt"), wanted)
+
+
+def test_views_and_repeated_objects_are_shared_again(cli):
+    flat, groups, generator = torch.zeros(12), [{"lr": 1}], torch.Generator()
+    views = {"w": flat[:6].view(2, 3).T, "odd": flat[7::2]}
+    torch.save(views | {"flat": flat, "a": (groups, generator), "b": [groups, generator]}, "a.pt")
+    for found in (dscheckpoint.torch.load("a.pt"), converted(cli, "a.pt")):
+        found["flat"] += torch.arange(12.0)
+        assert found["w"].tolist() == [[0, 3], [1, 4], [2, 5]]
+        assert found["odd"].tolist() == [7, 9, 11]
+        assert found["a"][0] is found["b"][0] and found["a"][1] is found["b"][1]
+    assert dscheckpoint.load("a.pt", only="b")["b"][0] == groups

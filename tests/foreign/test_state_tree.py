@@ -98,6 +98,7 @@ def masked(node, expected):
 def assert_holds(expected):
     written = manifest("ckpt")
     state = {"python": expected["tree"]}
+    written["state"].pop("shared", None)  # its keys are each writer's own digests
     # As text, because == overlooks the order of members, and takes -0.0 for 0.0 and 1.0 for 1.
     assert json.dumps(masked(written["state"], state)) == json.dumps(state)
     tensors = written["tensors"]

@@ -212,19 +212,6 @@ std::vector<std::size_t> axes_by_stride(const ArrayView& view) {
   return order;
 }
 
-bool has_dense_strides(const ArrayView& view) {
-  std::vector<std::pair<std::uint64_t, std::uint64_t>> axes; // stride, length
-  for (std::size_t axis = 0; axis < view.shape.size(); ++axis) {
-    if (view.strides[axis] >= limits::max_total_bytes / 4) return false; // as readers require
-    if (view.shape[axis] != 1) axes.emplace_back(view.strides[axis], view.shape[axis]);
-  }
-  std::ranges::sort(axes);
-  std::uint64_t step = 1;
-  return std::ranges::all_of(axes, [&](const auto& axis) {
-    return axis.first == std::exchange(step, step * axis.second);
-  });
-}
-
 } // namespace
 
 ArrayView ArrayView::dense(std::uint64_t element_bytes, const Shape& shape, bool fortran_order) {
@@ -251,10 +238,23 @@ std::uint64_t ArrayView::reach_bytes() const {
   return (last + 1) * element_bytes;
 }
 
+bool ArrayView::is_dense() const {
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> axes; // stride, length
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (strides[axis] >= limits::max_total_bytes / 4) return false; // as readers require
+    if (shape[axis] != 1) axes.emplace_back(strides[axis], shape[axis]);
+  }
+  std::ranges::sort(axes);
+  std::uint64_t step = 1;
+  return std::ranges::all_of(axes, [&](const auto& axis) {
+    return axis.first == std::exchange(step, step * axis.second);
+  });
+}
+
 Shape ArrayView::recorded_strides() const {
   if (strides.size() != shape.size() || std::ranges::find(shape, 0U) != shape.end()) return {};
   Shape packed = strides;
-  if (!has_dense_strides(*this)) {
+  if (!is_dense()) {
     for (std::uint64_t step = 1; const std::size_t axis : axes_by_stride(*this)) {
       packed[axis] = std::exchange(step, step * shape[axis]);
     }

@@ -16,8 +16,10 @@ struct ArrayView {
 
   // How much of its storage it needs. Throws ErrorKind::damaged if that overflows.
   [[nodiscard]] std::uint64_t reach_bytes() const;
+  // Whether its elements fill one range of the storage, with no gap and no overlap.
+  [[nodiscard]] bool is_dense() const;
 
-  // The strides that the state tree records, which leave no gap and no overlap. A dense view keeps
+  // The strides that the state tree records, which are dense. A dense view keeps
   // its own, and any other keeps its order of dimensions. Empty if the result is row-major.
   [[nodiscard]] Shape recorded_strides() const;
 };

@@ -155,6 +155,7 @@ void write_dictionary(aio::Context& context, StateBuilder& out,
   const auto write_key = [&](std::string_view key) {
     in_group ? out.tree.key(key) : out.tree.string(key);
   };
+  out.marks_repeats = !in_group;
   std::map<std::string, std::size_t> uses;
   out.tree.begin_object().key("dict");
   in_group ? out.tree.begin_object().key("union").begin_object() : out.tree.begin_array();

@@ -86,6 +86,6 @@ std::string StateBuilder::opaque_warning() const {
               opaque_names_);
 }
 
-void StateBuilder::finish() { contents_.state = tree.end_object().take(); }
+void StateBuilder::finish() { contents_.state = shared.finish(tree.end_object().take()); }
 
 } // namespace dscheckpoint::interop

@@ -4,6 +4,7 @@
 #include "format/json.hpp"
 #include "interop/foreign.hpp"
 #include "interop/import/array_view.hpp"
+#include "interop/import/shared_values.hpp"
 #include "interop/numpy/numpy_type.hpp"
 
 #include <unordered_map>
@@ -29,6 +30,8 @@ public:
 
   Unknown unknown = Unknown::refused;
   json::Writer tree; // takes exactly one node
+  SharedValues shared;
+  bool marks_repeats = true; // not in a group, whose ranks' states must have the same members
   const Poll poll;
   const std::shared_ptr<SlabCache> slabs;
 

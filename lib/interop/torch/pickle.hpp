@@ -41,6 +41,7 @@ struct Value {
   std::int64_t number = 0;
   std::string_view bytes;
   std::vector<Value*> items;
+  bool is_repeated = false; // the pickle refers to it more than once
 
   [[nodiscard]] bool is_sequence() const { return kind == Kind::tuple || kind == Kind::list; }
   [[nodiscard]] bool flag() const;

@@ -318,6 +318,7 @@ private:
 
   void recall(std::uint64_t index) {
     if (index >= memo_.size() || memo_[index] == nullptr) fail_here("a memo entry is missing");
+    memo_[index]->is_repeated = true;
     stack_.push_back(memo_[index]);
   }
 

@@ -70,6 +70,21 @@ std::string view_identity(const Tensor& tensor) {
               tensor.storage.key);
 }
 
+// Whether a change through one reference to the value would show through the others. Tensors and
+// arrays are tied in the manifest instead.
+bool is_mutable(const pickle::Value& value) {
+  using pickle::Kind;
+  if (value.kind != Kind::object) {
+    return value.kind == Kind::list || value.kind == Kind::dict || value.kind == Kind::set ||
+           value.kind == Kind::bytearray;
+  }
+  const std::string_view callee = value.callee();
+  if (callee == "numpy.dtype" || callee.starts_with("numpy._core.")) return false;
+  return callee.starts_with("collections.") || callee.starts_with("numpy.random.") ||
+         callee == "builtins.set" || callee == "builtins.bytearray" ||
+         value.part(pickle::Value::state).kind != Kind::none;
+}
+
 } // namespace
 
 StateWriter::StateWriter(interop::StateBuilder& out, Container file, std::string prefix)
@@ -100,6 +115,7 @@ void StateWriter::placing_errors(const std::function<void()>& work) {
 
 void StateWriter::write_root() {
   placing_errors([&] { write(*file_.root); });
+  note_views();
 }
 
 void StateWriter::write_root_items(const std::function<bool(std::string_view)>& takes) {
@@ -113,6 +129,11 @@ void StateWriter::write_root_items(const std::function<bool(std::string_view)>& 
       write_at(*items[i], *items[i + 1]);
     }
   });
+  note_views();
+}
+
+void StateWriter::note_views() {
+  for (auto& [key, tensors] : storage_tensors_) out_.shared.add_storage(std::move(tensors));
 }
 
 void StateWriter::spend(std::uint64_t bytes) {
@@ -134,8 +155,21 @@ std::string StateWriter::name() {
   return out;
 }
 
-// A value that cannot be represented is found out before any of it has been written.
 void StateWriter::write(const Value& value) {
+  if (!value.is_repeated || key_depth_ > 0 || !out_.marks_repeats || !is_mutable(value) ||
+      std::ranges::find(open_, &value) != open_.end()) {
+    return write_or_leave_opaque(value);
+  }
+  spend(node_cost_bytes * (depth_ + 2)); // for its path
+  const auto [marker, is_new] = marker_numbers_.try_emplace(&value);
+  if (is_new) marker->second = out_.shared.new_number();
+  interop::SharedValues::begin_marker(tree_, marker->second);
+  write_or_leave_opaque(value);
+  interop::SharedValues::end_marker(tree_);
+}
+
+// A value that cannot be represented is found out before any of it has been written.
+void StateWriter::write_or_leave_opaque(const Value& value) {
   const bool allows_opaque = out_.unknown.policy != interop::Unknown::refused;
   if (allows_opaque && std::ranges::find(open_, &value) != open_.end()) {
     return write_opaque({}, "reference to a value that holds it");
@@ -356,6 +390,11 @@ void StateWriter::write_tensor(const Tensor& tensor, const std::string& wanted,
   const std::string stored = store(tensor, wanted);
   tree_.begin_object().key("tensor").string(stored);
   out_.write_strides(tensor.view);
+  // These come back with other bytes than their storage has.
+  const bool is_recoded = file_.big_endian || tensor.conjugate || tensor.negate;
+  if (!is_recoded && tensor.view.reach_bytes() > 0) {
+    storage_tensors_[tensor.storage.key].push_back({stored, tensor.dtype, tensor.view});
+  }
   if (tensor.storage.device != "cpu") tree_.key("device").string(tensor.storage.device);
   if (tensor.requires_grad) tree_.key("requires_grad").boolean(true);
   if (tensor.parameter) tree_.key("parameter").boolean(true);

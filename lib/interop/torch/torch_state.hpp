@@ -23,9 +23,11 @@ private:
 
   // torch_state.cpp
   void placing_errors(const std::function<void()>& work);
+  void note_views();
   void spend(std::uint64_t bytes);
   [[nodiscard]] std::string name();
   void write(const Value& value);
+  void write_or_leave_opaque(const Value& value);
   void write_known(const Value& value);
   void write_at(const Value& key, const Value& value);
   void write_key(const Value& key);
@@ -92,6 +94,8 @@ private:
   std::uint64_t tensor_budget_bytes_ = 0;
   std::unordered_map<std::string, std::string> view_names_;
   std::unordered_map<const Value*, std::string> value_names_;
+  std::unordered_map<const Value*, std::uint64_t> marker_numbers_;
+  std::unordered_map<std::string_view, std::vector<interop::PlacedTensor>> storage_tensors_;
 };
 
 } // namespace dscheckpoint::torch
