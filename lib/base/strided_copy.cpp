@@ -52,9 +52,9 @@ void copy_plane_by_runs(const CopyPlane& plane, const std::byte* from, std::byte
 
 // The compiler maps these vectors to SSE2 or NEON, which every supported processor has.
 template <class Element> struct SquareTile {
-  typedef Element Row __attribute__((vector_size(16))); // NOLINT(modernize-use-using)
+  typedef Element Row __attribute__((vector_size(16)));
   static constexpr std::size_t edge = 16 / sizeof(Element);
-  using Rows = Row[edge]; // NOLINT(*-avoid-c-arrays): std::array would drop the attribute
+  using Rows = Row[edge]; // std::array would drop the attribute
 
   template <std::size_t Half, std::size_t... Lane>
   static Row interleaved(Row one, Row other, std::index_sequence<Lane...> /*lanes*/) {
@@ -154,7 +154,7 @@ void copy_view_box(ViewAxes box, bool reads_view, const std::byte* from, std::by
 
   // The plane has the axis that is innermost in row-major order, and that which is innermost in the
   // view, if it is another.
-  std::array<CopyAxis, most_view_axes> axes; // NOLINT(*-member-init)
+  std::array<CopyAxis, most_view_axes> axes;
   std::size_t closest = count - 1;
   auto row_stride = static_cast<std::int64_t>(run_bytes);
   for (std::size_t i = count; i-- > 0;) {
@@ -198,7 +198,7 @@ std::vector<ViewAxis> merged_axes(std::size_t element_bytes, const Shape& shape,
 
 void for_each_box(ViewAxes view, std::uint64_t offset, std::size_t size_bytes,
                   const std::function<void(const ViewBox&)>& visit) {
-  std::array<ViewAxis, most_view_axes> axes; // NOLINT(*-member-init)
+  std::array<ViewAxis, most_view_axes> axes;
   for (std::size_t done = 0; done < size_bytes;) {
     // The box takes whole axes, from the innermost outwards, and a part of the next.
     std::size_t axis = view.size() - 1;

@@ -28,7 +28,7 @@ public:
       size_bytes_ *= length;
     }
     // Pinning memory for one use would cost more than it gains.
-    bytes_.reset(new std::byte[size_bytes_]); // NOLINT(modernize-make-unique): no zeroes needed
+    bytes_.reset(new std::byte[size_bytes_]); // make_unique would zero it
   }
 
   [[nodiscard]] ViewAxes host_axes() const { return host_axes_; }

@@ -130,3 +130,18 @@ def test_bench_moves_its_file_through_the_gpu(cli_binary):
         b"NVIDIA's driver" in result.stderr or b"cuInit" in result.stderr
     )
     assert os.listdir() == []
+
+
+def test_a_background_save_refuses_replicas_that_differ_in_one_byte(cli_binary):
+    if "libcuda.so.1" in Path("/proc/self/maps").read_text():
+        pytest.skip("the real driver is loaded")
+
+    def work(rank):
+        values = torch.zeros(4 << 20, dtype=torch.uint8)
+        values[2048] = rank
+        replica = StandIn(cli_binary.parent / "stand-in").holding(values)
+        group = dscheckpoint.Group(rank=rank, size=2, job="job", timeout=60)
+        with pytest.raises(dscheckpoint.UsageError, match="differ"):
+            dscheckpoint.save_async({"w": replica}, "ckpt", group=group).wait()
+
+    results_of(work, 2, gloo=False)

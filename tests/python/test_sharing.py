@@ -48,6 +48,7 @@ def test_a_view_is_loaded_by_itself_when_its_base_is_not_made():
     dscheckpoint.save(state, "ckpt")
     column = dscheckpoint.load("ckpt", only="column")["column"]
     assert torch.equal(column, state["column"]) and column.untyped_storage().nbytes() == 16
+    assert dscheckpoint.load("ckpt", map_location="meta")["column"].is_meta
     for options in ({"slices": {"flat": slice(1), "turned": slice(1)}}, {"framework": "numpy"}):
         loaded = dscheckpoint.load("ckpt", **options)
         assert loaded["column"].tolist() == state["column"].tolist()

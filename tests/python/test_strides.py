@@ -141,6 +141,12 @@ def test_another_framework_gets_the_same_layout():
     saved = dense_layouts()["channels_last"]
     dscheckpoint.save(saved, "ckpt")
     assert dscheckpoint.load("ckpt", framework="numpy").strides == saved.numpy().strides
+    turned = permuted((2, 1, 3, 4), (0, 1, 3, 2), torch.bfloat16)
+    tied = [turned, turned.as_strided(turned.shape, (12, 5, 1, 3))]
+    dscheckpoint.save(tied, "tied")
+    loaded = dscheckpoint.load("tied", framework="numpy")
+    assert [each.strides for each in loaded] == [(24, 24, 2, 6), (24, 10, 2, 6)]
+    assert [each.astype("f4").tolist() for each in loaded] == [turned.tolist()] * 2
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import os
 import sys
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from . import pytrees, registry, stand_ins
 from .records import Attributes
 from .registry import Registration
 
+_MOST_DOTS = 32  # bounds the search for a name that a file has made up
 _MAIN_NAMES = ("__main__", "__mp_main__")  # multiprocessing runs the script under the second
 # A program may call a class that it has loaded, with arguments from the same file. So of the
 # standard library, which has classes such as subprocess.Popen, a file can name only plain values.
@@ -35,12 +37,10 @@ _MODULES_OF_VALUES = {
 
 def _namespace(owner: object) -> Mapping[str, Any]:
     """Reads the names of a module or a class without running its __getattr__, which may import."""
-    if issubclass(type(owner), type):
-        return type.__dict__["__dict__"].__get__(owner)  # type: ignore[no-any-return]
-    try:
-        return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:
-        return {}
+    for kind in (type, types.ModuleType):
+        if issubclass(type(owner), kind):
+            return vars(kind)["__dict__"].__get__(owner)  # type: ignore[no-any-return]
+    return {}
 
 
 def _modules_named(name: str) -> Iterator[object]:
@@ -55,7 +55,7 @@ def _modules_named(name: str) -> Iterator[object]:
 
 def _imported_class(name: str) -> type | None:
     """The class with that full name, if its module has been imported."""
-    parts = name.split(".")
+    parts = name.split(".", _MOST_DOTS)
     for cut in range(len(parts) - 1, 0, -1):
         for found in _modules_named(".".join(parts[:cut])):
             for part in parts[cut:]:

@@ -176,7 +176,8 @@ class _Decoder:
         # A matcher may give each occurrence of a tensor another target.
         if self._matcher is not None and (tag_of(node) != "object" or _is_composite(node)):
             return value
-        return self._shared.share(node, value, into if holds_tensor(into) else None)
+        is_target = holds_tensor(into) or pytrees.opened(into) is not None
+        return self._shared.share(node, value, into if is_target else None)
 
     def _own_value(self, node: Any, name: str, into: Any, chosen: bool) -> Any:
         tag = tag_of(node)
@@ -224,10 +225,13 @@ class _Decoder:
         for key in self._keys(items_of(node[tag_of(node)])[::2]):
             if key not in pytree.children and self._wanted(name, key, chosen):
                 raise UsageError(f"into lacks {key!r}; leave it out with only=")
-        values = self._value(node, name, pytree.children, chosen)
+        values = self._own_value(node, name, pytree.children, chosen)
         if values is _LEFT_OUT:
             return values
-        return _assemble(lambda parts: pytree.rebuilt(parts[0]), [values])
+        static = self._plain(node["static"]) if chosen and "static" in node else {}
+        return _assemble(
+            lambda parts: pytrees.with_static_fields(pytree.rebuilt(parts[0]), static), [values]
+        )
 
     def _whole(self, node: Any, name: str) -> Any:
         """A part of another value. It is read even for an outline, and never filled in place."""

@@ -187,7 +187,10 @@ class Encoded:
 
     def _other(self, value: Any, name: str, depth: int) -> Any:
         if (pytree := _pytrees.opened(value)) is not None:
-            return self._mapping(pytree.children, name, depth)
+            node = self._mapping(pytree.children, name, depth)
+            if static := _pytrees.static_fields(value):
+                node["static"] = self._mapping(static, name, depth)
+            return node
         is_numpy_array = type(value) is np.ndarray or type(value) is np.memmap
         registration = None if is_numpy_array else _registry.for_class(type(value))
         if registration is not None and (

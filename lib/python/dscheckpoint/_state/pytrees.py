@@ -1,6 +1,9 @@
 """The classes that JAX knows as containers, such as Flax's. Such a node is saved as a dictionary of
-its children. What JAX holds to be static, such as a function, comes from the template of a load."""
+its children. A dataclass's static numbers and strings are saved beside them. What else JAX holds to
+be static, such as a function, comes from the template of a load."""
 
+import copy
+import dataclasses
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -18,6 +21,28 @@ class Opened(NamedTuple):
     def rebuilt(self, values: Mapping[Any, Any]) -> Any:
         """The children that `values` lacks stay as they are."""
         return self.make([values.get(key, child) for key, child in self.children.items()])
+
+
+def _static_names(value: Any) -> list[str]:
+    pytree = opened(value) if dataclasses.is_dataclass(value) else None
+    if pytree is None:
+        return []
+    return [each.name for each in dataclasses.fields(value) if each.name not in pytree.children]
+
+
+def static_fields(value: Any) -> dict[str, Any]:
+    """Those that may count something, such as an epoch or a phase of training."""
+    values = {name: getattr(value, name, None) for name in _static_names(value)}
+    return {name: each for name, each in values.items() if type(each) in (bool, int, float, str)}
+
+
+def with_static_fields(value: Any, saved: Mapping[str, Any]) -> Any:
+    names = [name for name in _static_names(value) if name in saved] if saved else []
+    if names:
+        value = copy.copy(value)  # unflatten may hand out an instance that it keeps
+    for name in names:
+        object.__setattr__(value, name, saved[name])
+    return value
 
 
 def is_named_tuple(value: object) -> bool:

@@ -135,13 +135,14 @@ class SharedValues:
     def __init__(self, sets: dict[int, int], stored_as: Callable[[str], object]) -> None:
         self.sets = sets
         self._stored_as = stored_as  # equal for the names of tied tensors
-        self._made: dict[object, tuple[Any, Any]] = {}
+        self._made: dict[object, tuple[Any, Any, object]] = {}  # holds the targets, by id
 
     def share(self, node: Any, value: Any, target: object) -> Any:
         """Returns the value of an earlier node of the same set, with the same target, if any."""
         if type(value) is Later:
             value = Later(functools.cache(value.build))
-        first, made = self._made.setdefault((self.sets[id(node)], id(target)), (node, value))
+        key = self.sets[id(node)], id(target)
+        first, made, _ = self._made.setdefault(key, (node, value, target))
         # Other ranks may have added different keys to two dictionaries that one rank shares.
         return made if first is node or self._are_alike(first, node) else value
 
