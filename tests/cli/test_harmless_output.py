@@ -121,3 +121,16 @@ def test_a_conversion_does_not_replace_its_own_source(cli, source):
     error = cli.fails(USAGE, "convert", source, "m/model.safetensors", "--overwrite", "--only", "a")
     assert "and the destination" in error["cause"]
     assert tree(Path("m")) == before
+
+
+def test_a_saved_file_does_not_replace_another_checkpoints_manifest(cli, checkpoint):
+    saved(cli, "manifest.json")
+    error = cli.fails(USAGE, "load", "c", checkpoint, "--overwrite")
+    assert "part of the checkpoint" in error["cause"]
+    cli.ok("verify", checkpoint)
+
+
+def test_a_saved_checkpoint_is_restored_over_itself(cli, checkpoint):
+    cli.ok("save", checkpoint, "archive")
+    cli.ok("load", "archive", checkpoint, "--overwrite")
+    cli.ok("verify", checkpoint)

@@ -1,8 +1,10 @@
 #include "interop/export/destination_check.hpp"
 
 #include "base/failure.hpp"
+#include "format/names.hpp"
 #include "format/sealed.hpp"
 #include "interop/cover/cover.hpp"
+#include "store/file/ownership.hpp"
 #include "store/file/rival_weights.hpp"
 #include "store/sealed.hpp"
 
@@ -64,6 +66,23 @@ void check_not_covered(aio::Context& context, const aio::Path& path, const FileS
                     "Choose a path outside that checkpoint");
 }
 
+// A saved checkpoint may be restored over itself, but another one would lose its manifest.
+void check_no_checkpoint_lost(aio::Context& context, const aio::Path& path,
+                              const FileSet& replaced) {
+  const aio::Path folder = aio::parent_directory(path);
+  if (path != store::manifest_path(folder) ||
+      to_utf8(folder.filename()).ends_with(format::seal_suffix))
+    return;
+  for (const auto& [id, files] : store::list_own_saves(context, folder)) {
+    const auto is_replaced = [&](const std::string& name) {
+      return replaced.contains(folder / name);
+    };
+    if (files.has_marker() || std::ranges::all_of(files.shards, is_replaced)) continue;
+    refuse_to_replace(path, text("it is part of the checkpoint {}", to_utf8(folder)),
+                      "Choose a path outside that checkpoint");
+  }
+}
+
 } // namespace
 
 void check_harmless(aio::Context& context, const AtomicOutput::Layout& layout) {
@@ -88,6 +107,7 @@ void check_harmless(aio::Context& context, const AtomicOutput::Layout& layout) {
   for (const aio::Path& path : outputs) {
     if (!aio::status_if_present(context, path, aio::Links::keep)) continue;
     check_not_covered(context, path, replaced);
+    check_no_checkpoint_lost(context, path, replaced);
     if (sources.contains(path)) {
       refuse_to_replace(path, "it is both a source and the destination", "Choose another path");
     }

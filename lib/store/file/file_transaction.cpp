@@ -147,7 +147,8 @@ std::shared_ptr<ObjectWriter> FileTransaction::create(std::string_view name, Wri
 
 bool FileTransaction::clone(const Path& original, std::string_view name) {
   if (!aio::is_within_limit(context_, original)) { // a link would share the original's mode
-    context_.note_fallback("the base is less private than this save; writing the blocks afresh");
+    context_.note_fallback(
+        "a shard to be linked is readable by too many; writing the blocks afresh");
     return false;
   }
   const Path path = claim(name);
