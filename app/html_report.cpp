@@ -88,6 +88,7 @@ std::string remedy_for(const Verdict& verdict) {
   };
   const std::string own = shell_word(verdict.sealed.empty() ? verdict.path : verdict.sealed);
   const std::string_view status = verdict.status();
+  if (has_only_inner_faults(verdict)) return {}; // the findings inside it have the remedies
   if (verdict.report.repairable) return command("This mends it:", "repair " + own);
   if (status == "structure_only" || status == "unchecked")
     return command("This gives it checksums:", "seal " + own);

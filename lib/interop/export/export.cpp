@@ -6,6 +6,7 @@
 #include "interop/export/destination_check.hpp"
 #include "interop/export/omissions.hpp"
 #include "interop/export/output_writer.hpp"
+#include "interop/import/usable_weights.hpp"
 #include "interop/numpy/npy.hpp"
 #include "interop/safetensors/safetensors.hpp"
 
@@ -25,7 +26,8 @@ bool names_one_file(const aio::Path& destination) {
 }
 
 ExportResult export_opened(const checkpoint::SetOpener& open, const aio::Path& destination,
-                           const ExportOptions& options, std::string_view loose_name) {
+                           const ExportOptions& options, std::string_view loose_name,
+                           bool is_salvage) {
   // Files are written a few at a time, and progress is reported for all of them together.
   ExportResult result;
   std::uint64_t finished_bytes = 0;
@@ -42,6 +44,7 @@ ExportResult export_opened(const checkpoint::SetOpener& open, const aio::Path& d
   store::add_source(context, source->path(), source->manifest());
   ExportPlan plan = merged ? plan_merged(source->manifest(), name, options)
                            : plan_folder(source->manifest(), options, loose_name);
+  if (!is_salvage) refuse_unusable_export(source->manifest(), plan);
   leave_out_placeholders(*source, plan);
   warn_of_plain_values(source->manifest(), options.only, plan);
   for (const std::string& warning : plan.warnings) context.warn(warning);
@@ -93,7 +96,7 @@ ExportResult export_stored(const store::Stored& stored, const aio::Path& destina
                            const ExportOptions& options, std::string_view loose_name) {
   return export_opened(
       [&](aio::Context& context) { return checkpoint::stored_tensors(context, stored); },
-      destination, options, loose_name);
+      destination, options, loose_name, true);
 }
 
 } // namespace interop

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 namespace dscheckpoint::store {
 namespace {
@@ -25,7 +26,9 @@ struct WeightsName {
   std::string stem;    // the one for safetensors
   std::string variant; // such as "fp16"; a loader is told which one to take
 
-  auto operator<=>(const WeightsName&) const = default;
+  bool operator<(const WeightsName& other) const {
+    return std::tie(stem, variant) < std::tie(other.stem, other.variant);
+  }
 };
 
 bool remove_suffix(std::string& name, std::string_view suffix) {
