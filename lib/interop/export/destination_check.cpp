@@ -5,6 +5,7 @@
 #include "format/sealed.hpp"
 #include "interop/cover/cover.hpp"
 #include "store/file/ownership.hpp"
+#include "store/file/publishing.hpp"
 #include "store/file/rival_weights.hpp"
 #include "store/sealed.hpp"
 
@@ -119,6 +120,21 @@ void check_harmless(aio::Context& context, const AtomicOutput::Layout& layout) {
   };
   store::check_no_rival_weights(context, layout.folder, {layout.files.begin(), layout.files.end()},
                                 "load", is_converted);
+}
+
+void check_sources_outlast_save(aio::Context& context, const aio::Path& checkpoint) {
+  if (!store::is_file_path(checkpoint)) return;
+  const std::optional<store::Stored> old = store::open_if_sealing(context, checkpoint);
+  if (!old) return;
+  FileSet sealed(context);
+  for (const SealedPart& file : format::sealed_files(old->manifest)) {
+    sealed.add(store::sealed_path(checkpoint, file));
+  }
+  for (const aio::Path& source : context.privacy().sources()) {
+    if (!sealed.contains(source)) continue;
+    refuse("{} is both a source and a part of the checkpoint {}; choose another path",
+           to_utf8(source), to_utf8(checkpoint));
+  }
 }
 
 } // namespace dscheckpoint::interop

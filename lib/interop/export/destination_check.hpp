@@ -1,4 +1,4 @@
-// What an export must not do to the files that are at its destination, even when asked to
+// What a write must not do to the files that are at its destination, even when asked to
 // overwrite.
 #pragma once
 
@@ -10,5 +10,9 @@ namespace dscheckpoint::interop {
 // or a seal covers, or that would leave older weights where a loader could take them. The sources
 // are those in the context's Privacy.
 void check_harmless(aio::Context& context, const AtomicOutput::Layout& layout);
+
+// Refuses a save of files to `checkpoint` if one of them is a sealed file of the checkpoint that is
+// there, since replacing that checkpoint would delete the source and all that was saved with it.
+void check_sources_outlast_save(aio::Context& context, const aio::Path& checkpoint);
 
 } // namespace dscheckpoint::interop
