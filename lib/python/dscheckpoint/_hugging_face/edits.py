@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from .. import _audit, _native
+from .. import _native
 from .._errors import DamagedError, UsageError
 from .._options import IoOptions
 from .._reader import Reader
@@ -24,6 +24,7 @@ from .folders import (
     is_own_name,
     is_placeholder,
     signature,
+    verify_own_files,
 )
 from .parts import Part, refuse_unusable
 from .serving import load_object
@@ -98,7 +99,7 @@ class Watch:
         loaded = [name for name in added if any(part.is_among([name]) for part in parts or ())]
         if not changed and not loaded:
             return False
-        report = _audit.verify(self.folder, io=options)
+        report = verify_own_files(self.folder, options)
         if report:  # only other files have changed, or the same bytes were written again
             changed.clear()
         reader = Reader(self.folder, options)

@@ -9,10 +9,12 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import _audit, _native
+from .. import _api, _audit, _native
 from .._errors import DamagedError, Error, Fault, IncompleteError, from_faults, warn
-from .._options import IoOptions
+from .._options import IoOptions, io_options
+from .._progress import showing
 from .._publish import is_folder
+from .._results import VerifyReport, verify_report
 
 # What a checkpoint that the framework wrote by itself lacks; None if it lacks nothing.
 Lacks = Callable[[Path], str | None]
@@ -131,9 +133,16 @@ def is_uncommitted(folder: Path) -> bool:
     return not names or (has_marker and all(map(is_own_name, names)) and not is_ours(folder))
 
 
+def verify_own_files(folder: Path, io: IoOptions | None) -> VerifyReport:
+    """Checks one of our checkpoints, and none of the files that a user has put beside its own."""
+    _api.settle(folder)
+    with showing():
+        return verify_report(_native.verify(folder, io_options(io)))
+
+
 def vet(folder: Path, lacks: Lacks, io: IoOptions | None) -> None:
     """Reads all of a checkpoint, ours or the framework's own, and raises unless it is whole."""
-    report = _audit.verify(folder, io=io)
+    report = verify_own_files(folder, io) if is_ours(folder) else _audit.verify(folder, io=io)
     if report.format != "dscheckpoint":
         # A limit of ours says nothing against a file that the framework will read.
         if faults := [fault for fault in report.faults if fault.kind != "usage"]:
@@ -177,7 +186,7 @@ def newest_whole(
 def keep_edits(folder: Path, io: IoOptions | None) -> None:
     """Moves a checkpoint that a resume has passed over out of a save's way, if someone has edited
     one of its files. One that is only damaged stays, and the save replaces it."""
-    if is_ours(folder) and (edited := _audit.verify(folder, io=io).edited):
+    if is_ours(folder) and (edited := verify_own_files(folder, io).edited):
         warn(f"{folder} is now {set_aside(folder).name}, since {edited[0]} in it was edited")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .user_code import is_known_module, overriders
+from .user_code import is_known_module
 
 
 class _MomentsOf(torch.optim.Optimizer):  # type: ignore[misc]
@@ -23,7 +23,8 @@ def _has_modes(optimizer: Any) -> bool:
     seen = set()
     while optimizer is not None and id(optimizer) not in seen:
         seen.add(id(optimizer))
-        if any(overriders(optimizer, method) for method in ("train", "eval")):
+        is_wrapper = type(optimizer).__module__.startswith("accelerate.")
+        if not is_wrapper and any(hasattr(optimizer, method) for method in ("train", "eval")):
             return True
         optimizer = getattr(optimizer, "optimizer", None)
     return False
