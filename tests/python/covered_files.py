@@ -223,8 +223,8 @@ class Readers:
 
     ERRORS = {"damaged": dscheckpoint.DamagedError, "incomplete": dscheckpoint.IncompleteError}
 
-    def __init__(self, program, w, name):
-        self.program, self.w, self.name = program, w, name
+    def __init__(self, program, w, name, only_crcs):
+        self.program, self.w, self.name, self.only_crcs = program, w, name, only_crcs
         self.out = Path("out").absolute()
         self.reference = Path("reference.safetensors").absolute()
         safetensors.torch.save_file({name: w}, self.reference)
@@ -232,7 +232,11 @@ class Readers:
     def all(self, path):
         """Yields the name of each reader that takes `path`, and a function that runs it."""
         is_ours = (path / "manifest.json").exists()
+        # A file that is stored as plain bytes gives no value, and keeps its CRCs for a later read.
+        copiers = ["foreign_attach", *(["read_command_save"] if path.is_dir() else [])]
         for method in dir(self):
+            if self.only_crcs and method in copiers:
+                continue
             if method.startswith(("read_", "checkpoint_" if is_ours else "foreign_")):
                 shutil.rmtree(self.out, ignore_errors=True)
                 yield method, lambda method=method: getattr(self, method)(path)

@@ -41,7 +41,8 @@ class Case:
         self.path, self.holder = (folder / path.relative_to("m") for path in (opened, holder))
         self.holder = self.holder.absolute()
         self.by_folder = write in each.OPENED_BY_FOLDER
-        self.readers = Readers(program, self.w, "value" if write is each.npy else "w")
+        only_crcs = cover is each.nothing_more and write is not each.checkpoint
+        self.readers = Readers(program, self.w, "value" if write is each.npy else "w", only_crcs)
 
     def names(self):
         return names_of(self.path, self.by_folder)
