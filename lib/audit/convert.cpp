@@ -2,6 +2,7 @@
 #include "base/failure.hpp"
 #include "checkpoint/distributed/save.hpp"
 #include "dscheckpoint/audit.hpp"
+#include "interop/export/destination_check.hpp"
 #include "interop/export/export.hpp"
 
 namespace dscheckpoint {
@@ -35,7 +36,9 @@ ExportResult convert_to_checkpoint(const aio::Path& source, const aio::Path& des
     refuse("{} is a checkpoint already; copy it", to_utf8(source));
   }
   interop::OpenFiles files(save.context());
-  const SaveResult saved = save.run(open_contents(files, *place, unknown_classes(options)));
+  const Contents contents = open_contents(files, *place, unknown_classes(options));
+  interop::check_sources_outlast_save(save.context(), save.directory());
+  const SaveResult saved = save.run(contents);
   return {saved.tensor_count, saved.file_count, saved.content_bytes, saved.statistics};
 }
 

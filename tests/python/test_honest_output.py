@@ -134,6 +134,14 @@ def test_an_export_does_not_replace_a_checkpoints_sealed_file(cli, source):
     assert dscheckpoint.verify("c").ok
 
 
+@pytest.mark.parametrize("command", ["save", "convert"])
+def test_a_checkpoint_is_not_replaced_by_one_of_its_own_files(cli, command):
+    dscheckpoint.save({"m": np.ones(3)}, "c", sealed={"model.safetensors": {"w": np.ones(2)}})
+    report = cli(command, "c/model.safetensors", "c", "--overwrite")
+    assert "both a source and a part of the checkpoint" in report["error"]["cause"]
+    assert_same(dscheckpoint.load("c"), {"m": np.ones(3)})
+
+
 def test_torch_weights_are_converted_in_their_own_folder(cli):
     Path("m").mkdir()
     torch.save({"w": torch.ones(2)}, "m/pytorch_model.bin")

@@ -2,6 +2,7 @@
 #include "aio/location.hpp"
 #include "checkpoint/distributed/save.hpp"
 #include "dscheckpoint/files.hpp"
+#include "interop/export/destination_check.hpp"
 #include "interop/import/import.hpp"
 #include "interop/import/source_checkpoints.hpp"
 #include "store/registry.hpp"
@@ -25,6 +26,7 @@ SaveResult save_files(const std::vector<std::filesystem::path>& sources,
     contents = describe_sources(
         files, tree, options.skip_unknown ? interop::Unknown::opaque : interop::Unknown::refused,
         !save.is_alone());
+    interop::check_sources_outlast_save(context, save.directory());
     check_source_checkpoints(context, tree, paths, options.verify);
   });
   contents.metadata = metadata;
