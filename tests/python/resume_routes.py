@@ -4,6 +4,7 @@ A route trains a case, saves it under `folder`, calls `between()`, and resumes i
 returns their outcome. Frameworks are imported late, as each takes seconds.
 """
 
+import functools
 import importlib
 from unittest import mock
 
@@ -14,12 +15,28 @@ import dscheckpoint
 from .trainings import STEPS, Model, Training, make_optimizer, outcome
 
 
-def stand_in(case, folder, between):
-    dscheckpoint.torch.save(Training(case).advance().state_dict(), folder)
+def _by_hand(case, between, save, load):
+    save(Training(case).advance().state_dict())
     between()
     training = Training(case, start=1)
-    training.load_state_dict(dscheckpoint.torch.load(folder))
+    training.load_state_dict(load())
     return outcome(training.advance().model, training.optimizer)
+
+
+def load(case, folder, between):
+    save = functools.partial(dscheckpoint.save, path=folder)
+    return _by_hand(case, between, save, lambda: dscheckpoint.load(folder))
+
+
+def manager(case, folder, between):
+    with dscheckpoint.Manager(folder) as run:
+        save = functools.partial(run.save, 1)
+        return _by_hand(case, between, save, lambda: run.restore_latest()[1])
+
+
+def stand_in(case, folder, between):
+    save = functools.partial(dscheckpoint.torch.save, f=folder)
+    return _by_hand(case, between, save, lambda: dscheckpoint.torch.load(folder))
 
 
 def dcp(case, folder, between):

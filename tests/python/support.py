@@ -91,9 +91,9 @@ def manifest(folder):
     return json.loads(Path(folder, "manifest.json").read_text())
 
 
-def replace_state(folder, state):
-    """Puts another state into a manifest, under a correct checksum."""
-    members = manifest(folder) | {"state": state}
+def replace_state(folder, state, **others):
+    """Puts another state, and other members, into a manifest under a correct checksum."""
+    members = manifest(folder) | {"state": state} | others
     del members["checksum"]
     body = json.dumps(members).encode()[1:]
     seal = f'{{"checksum":"{xxhash.xxh3_128_hexdigest(body)}",'

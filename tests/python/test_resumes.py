@@ -97,7 +97,8 @@ def after_the_save(folder, keeps_strides):
     paths = list(Path(folder).rglob("manifest.json"))
     assert paths
     for path in () if keeps_strides else paths:
-        replace_state(path.parent, without_strides(manifest(path.parent)["state"]))
+        state = without_strides(manifest(path.parent)["state"])
+        replace_state(path.parent, state, writer="dscheckpoint 0.1.0")
 
 
 STRIDES = pytest.mark.parametrize("keeps_strides", [True, False], ids=["strides", "no strides"])
@@ -105,13 +106,13 @@ STRIDES = pytest.mark.parametrize("keeps_strides", [True, False], ids=["strides"
 
 @STRIDES
 @pytest.mark.parametrize(
-    "name", ["stand_in", "dcp", "lightning", "fabric", "accelerate", "trainer"]
+    "name", ["load", "manager", "stand_in", "dcp", "lightning", "fabric", "accelerate", "trainer"]
 )
 def test_an_adapter_resumes_as_through_torch_save(name, keeps_strides):
     # safetensors, in which Trainer and Accelerate keep the weights, has no complex128.
     dtypes = DTYPES[:-1] if name in ("accelerate", "trainer") else DTYPES
-    # The stand-in restores the layouts of such a checkpoint only for a fused optimizer.
-    only_fused = name == "stand_in" and not keeps_strides
+    # A plain load restores the layouts of such a checkpoint only for a fused optimizer.
+    only_fused = name in ("load", "manager", "stand_in") and not keeps_strides
     for index, case in enumerate(sample(seeded_random(), dtypes, only_fused)):
         between = functools.partial(after_the_save, folder := f"{index}.ckpt", keeps_strides)
         actual = getattr(resume_routes, name)(case, folder, between)

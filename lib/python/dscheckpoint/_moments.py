@@ -75,6 +75,12 @@ def match_at_next_load() -> None:
             _hook_once(optimizer)
 
 
+def match_fused_at_next_load(state: Any) -> None:
+    """Does match_at_next_load() if `state` holds that of a fused optimizer."""
+    if any(group.get("fused") for group in saved_groups(state)):
+        match_at_next_load()
+
+
 def _with_subclasses(cls: type) -> set[type]:
     return {cls}.union(*map(_with_subclasses, cls.__subclasses__()))
 

@@ -22,9 +22,12 @@ def _target(f: object) -> Path | str:
             f"f is a {type(f).__name__}, but a checkpoint is a folder and cannot go through a file "
             "object; give a path"
         )
-    place = locate_place(f)
-    # torch writes through a link.
-    return place if isinstance(place, str) else Path(os.path.realpath(place))
+    return locate_place(f)
+
+
+def _behind_links(path: Path) -> Path:
+    """torch writes through a link, and so does save()."""
+    return Path(os.path.realpath(path))
 
 
 def _is_special_file(path: Path) -> bool:
@@ -56,6 +59,7 @@ def save(
     options["overwrite"] = True
     if isinstance(path, str):
         return _api.save(obj, path, **options)
+    path = _behind_links(path)
     if _is_special_file(path):
         raise UsageError(f"{path} is neither a file nor a folder, and is not replaced")
     with _publish.destination(path, options) as (folder, options):
@@ -79,8 +83,9 @@ def load(
     for name in _TAKEN_BY_PICKLE:
         options.pop(name, None)
     path = _target(f)
-    source = path if isinstance(path, str) else _publish.surviving(path)
-    state = _api.load(source, map_location=map_location, **{"opaque": False, **options})
-    if any(group.get("fused") for group in _moments.saved_groups(state)):
-        _moments.match_at_next_load()
+    # A seal may cover a link and not its target, so a path that exists is opened as it was given.
+    if isinstance(path, Path) and not path.exists():
+        path = _publish.surviving(_behind_links(path))
+    state = _api.load(path, map_location=map_location, **{"opaque": False, **options})
+    _moments.match_fused_at_next_load(state)
     return state

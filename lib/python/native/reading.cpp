@@ -116,6 +116,7 @@ void bind_reading(nb::module_& module) {
   nb::class_<Reader>(module, "Reader")
       .def("__init__", open_reader)
       .def("id", [](const Reader& self) { return self.manifest().id; })
+      .def("writer", [](const Reader& self) { return to_python(self.manifest().writer); })
       .def("names", tensor_names)
       .def("find", find_tensor)
       .def("state", [](const Reader& self) { return to_python(self.manifest().state); })

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .. import _native
+from .. import _moments, _native
 from .._arrays import numpy as _numpy
 from .._arrays.adapter import Later
 from .._arrays.libraries import Adapters, jax_support
@@ -38,6 +38,7 @@ __all__ = ["Tree", "patterns_of", "read_state"]
 
 _TENSOR_TAGS = ("tensor", "array")
 _LEFT_OUT = object()
+_WRITER_WITHOUT_STRIDES = "dscheckpoint 0.1.0"
 _MALFORMED = (
     LookupError,
     TypeError,
@@ -478,6 +479,8 @@ def read_state(
         warn(mismatch)
     filler.read()
     state = matcher.filled(into) if matcher and matcher.has_templates else _now(state)
+    if reader.writer() == _WRITER_WITHOUT_STRIDES and not outline:
+        _moments.match_fused_at_next_load(state)
     if matcher is None or strict:
         return state
     return LoadResult(state, matcher.missing, matcher.unexpected)
