@@ -7,6 +7,7 @@
 #include "base/failure.hpp"
 #include "checkpoint/write/parity_writer.hpp"
 #include "checkpoint/write/seal_writer.hpp"
+#include "format/manifest.hpp"
 #include "format/parity.hpp"
 #include "format/sealed.hpp"
 #include "interop/check/file_scan.hpp"
@@ -70,7 +71,10 @@ public:
       if (old_ && !force_) refuse_blessing(old_->verify(path_).faults);
       refuse("{} holds no file to seal", to_utf8(path_));
     }
-    if (!force_ && !old_) check_own_formats();
+    if (!force_ && !old_) {
+      check_outer_seal();
+      check_own_formats();
+    }
     const std::vector<FileToSeal> described = describe(files, access);
 
     const store::Call call;
@@ -163,14 +167,25 @@ private:
     return share;
   }
 
+  // The new seal takes these files over from the seal of a folder above, which must still match.
+  void check_outer_seal() {
+    const std::optional<aio::Path> outer = find_covering_seal(context_, path_);
+    if (!outer || *outer == path_) return;
+    std::vector<Fault> faults = Seal(context_, *outer).verify(path_).faults;
+    std::erase_if(faults, [](const Fault& fault) { return fault.kind == ErrorKind::flagged; });
+    refuse_blessing(std::move(faults));
+  }
+
   // Afterwards the seal speaks for the files, so it must not hide what they show now.
   void check_own_formats() {
     std::vector<Fault> faults;
     walk(
         context_, path_, {.recursive = true, .with_seals = false, .needs_every_file = true},
         [&](const Find& find) {
+          // A folder need hold no checkpoint, and a file need have no known format.
           const bool found_nothing =
-              find.named && find.fault && find.fault->kind == ErrorKind::incomplete;
+              find.named && find.fault &&
+              (find.fault->kind == ErrorKind::incomplete || find.fault->kind == ErrorKind::usage);
           if (find.fault && !found_nothing) faults.push_back(*find.fault);
           if (!find.kind) return true;
           for (Fault& fault :
@@ -229,6 +244,7 @@ private:
   static SealResult summary(const Manifest& manifest, bool renewed) {
     SealResult result{renewed, manifest.files.size(), manifest.tensors.size(),
                       content_bytes(manifest)};
+    result.seal_bytes = format::encode_manifest(manifest).size() * (manifest.has_spare ? 2 : 1);
     for (const ShardInfo& shard : manifest.shards) {
       result.seal_bytes +=
           format::stored_bytes(shard) - (shard.sealed ? shard.sealed->size_bytes : 0);

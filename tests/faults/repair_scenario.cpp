@@ -72,6 +72,12 @@ Scenario sealed_repair_scenario() {
   scenario.name = "repair of a sealed file";
   scenario.start = damaged;
   scenario.observe = [=, &bytes](const Place& place) {
+    const auto is_former = [&](const auto& file) {
+      return file.second == damaged.at("checkpoint/weight.bin");
+    };
+    if (std::ranges::none_of(read_tree(*place.io.os, place.root), is_former)) {
+      throw Wrong("the content of the replaced file is gone");
+    }
     // The mended file may be waiting under its own name.
     const bool waiting = read_tree(*place.io.os, place.root).at("checkpoint/weight.bin") != bytes &&
                          verify(place.root / "checkpoint", place.io).ok();

@@ -53,7 +53,8 @@ def read_manifest(path):
     manifest = json.loads(text.decode())
     require((manifest["format"], manifest["version"]) == ("dscheckpoint", 1), "format and version")
     require(
-        set(manifest["requires"]) <= {"tiered-codec", "sealed-files", "sealed-in-place"},
+        set(manifest["requires"])
+        <= {"tiered-codec", "sealed-files", "sealed-in-place", "small-files"},
         f"unknown in {manifest['requires']}",
     )
     return manifest
@@ -235,6 +236,7 @@ class Checkpoint:
     """Reads and checks everything, into `tensors` and `files`, which map names to bytes."""
 
     def __init__(self, folder):
+        self.folder = Path(folder)
         self.manifest = read_manifest(Path(folder, "manifest.json"))
         self.streams = []
         self.codecs = []
@@ -289,7 +291,17 @@ class Checkpoint:
         digits = "".join(elements[place] for place in places)
         return bytes(int(digits[at : at + 8][::-1], 2) for at in range(0, len(digits), 8))
 
+    def small_file_bytes(self, file):
+        require({"sealed-in-place", "small-files"} <= set(self.manifest["requires"]), "features")
+        data = sealed_path(self.folder, {"in_place": True, "path": file["path"]}).read_bytes()
+        require(len(data) == file["size"] <= 32_768, "small file's size")
+        require(xxhash.xxh3_128_hexdigest(data) == file["checksum"], "small file's checksum")
+        require(not file["data"] or self.join(file["data"]) == data, "small file's copy")
+        return data
+
     def file_bytes(self, file):
+        if "checksum" in file:
+            return self.small_file_bytes(file)
         names = [self.manifest["tensors"][index]["name"] for index in file.get("tensors", [])]
         data = self.join(file["data"]) + b"".join(self.tensors[name] for name in names)
         require(len(data) == file["size"], "file size")

@@ -143,6 +143,27 @@ def test_the_fixture_of_a_seal_holds_its_known_values():
     assert checkpoint.manifest["shards"][-1]["xor_parity"]["covers"] == [3, 2, 1]
 
 
+def test_the_fixture_with_small_files_holds_its_known_values(tmp_path):
+    folder = shutil.copytree(FIXTURE.with_name("format-1-small-files"), tmp_path / "sealed")
+    expected = {f"{'sub/' * (i % 2)}{i:02}": noise(3 * i, i) for i in range(33)}
+    checkpoint = Checkpoint(folder / ".dscheckpoint-seal")
+    assert checkpoint.files == expected
+    assert checkpoint.manifest["requires"] == ["sealed-in-place", "small-files"]
+    shutil.rmtree(folder / "sub")
+    run("repair", folder)
+    assert Checkpoint(folder / ".dscheckpoint-seal").files == expected
+
+
+@pytest.mark.parametrize("parity", [[], ["--parity=20%"]])
+def test_it_reads_a_seal_of_small_large_and_private_files(tmp_path, parity):
+    files = {f"{i}": noise(i * 800, i) for i in range(50)}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+        (tmp_path / name).chmod(0o600 if name in ("3", "45") else 0o644)
+    run("seal", tmp_path, *parity)
+    assert Checkpoint(tmp_path / ".dscheckpoint-seal").files == files
+
+
 def test_the_program_loads_the_same_from_the_fixture(tmp_path):
     checkpoint = Checkpoint(FIXTURE)
     run("load", FIXTURE, tmp_path / "folder")

@@ -56,7 +56,7 @@ std::vector<std::string> manifest_seeds() {
   const std::string id(32, 'a');
   Manifest manifest{.id = id, .shards = {{format::shard_name(id, 0), 4 * page, 2, {1, 2}}}};
   const TensorInfo plain{"w", DType::f32, {2, 3}, {{{}, {{0, 0, 20}, {0, 30, 4}}}}};
-  std::vector<Manifest> manifests(4, manifest);
+  std::vector<Manifest> manifests(5, manifest);
   manifests[0].tensors = {plain, {"tied", DType::f32, {2, 3}, {}, 0}};
   manifests[1].tensors = {{"grid",
                            DType::f4,
@@ -70,6 +70,11 @@ std::vector<std::string> manifest_seeds() {
   manifests[2].directories = {"a/.c"};
   manifests[3] = {.id = id, .metadata = {{"k", "é"}}, .state = R"({"a":[1,-2.5,null,true]})"};
   manifests[3].run = {id, 100, 2, 0.25};
+  manifests[4].in_place = true;
+  manifests[4].shards = {{format::shard_name(id, 0), 3 * page, 1, {1, 2}}};
+  manifests[4].files = {{"packed", 5, {{0, 0, 5}}, {}, {}, true, Checksum{3, 4}},
+                        {"sub/next", 2, {{0, 5, 2}}, {}, {}, true, Checksum{5, 6}},
+                        {"plain", 9, {}, {}, {}, true, Checksum{7, 8}}};
   std::vector<std::string> seeds{format::encode_manifest(manifest)};
   for (const Manifest& each : manifests) {
     seeds.push_back(format::encode_manifest(each).substr(format::manifest_seal_bytes));

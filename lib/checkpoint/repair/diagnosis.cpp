@@ -1,6 +1,5 @@
 #include "checkpoint/repair/diagnosis.hpp"
 
-#include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/repair/manifest_backup.hpp"
 #include "checkpoint/repair/mending_plan.hpp"
@@ -13,19 +12,25 @@ namespace dscheckpoint {
 namespace checkpoint {
 namespace {
 
-// Without parity, a repair can only restore a manifest, or cut a shard that has grown.
+// Without parity, a repair can only give a file its size back, as when it has grown or was empty.
+// So for any other fault there is no need to read the damaged shards again.
 bool may_be_mended(const Manifest& manifest, const Verification& verification) {
-  const auto has_grown = [](const Fault& fault) {
-    return fault.bytes_done && fault.bytes_expected && *fault.bytes_done > *fault.bytes_expected;
-  };
-  return manifest.has_spare || std::ranges::all_of(verification.report.faults, has_grown);
+  for (std::size_t i = 0; !manifest.has_spare && i < verification.findings.size(); ++i) {
+    const Finding& finding = verification.findings[i];
+    if (finding.part == Finding::Part::small_file || verification.report.faults[i].bytes_done)
+      continue;
+    const std::optional<SealedPart>& part = manifest.shards[finding.shard].sealed;
+    if (!part || part->file_bytes > 0) return false;
+  }
+  return true;
 }
 
 // The folder or the file that a seal belongs to.
 std::string sealed_subject(const store::Stored& seal) {
-  return to_utf8(seal.directory.filename() == format::seal_suffix
-                     ? aio::parent_directory(seal.directory)
-                     : aio::Path(seal.directory).replace_extension());
+  if (seal.directory.filename() != format::seal_suffix) {
+    return to_utf8(aio::Path(seal.directory).replace_extension());
+  }
+  return seal.directory.has_parent_path() ? to_utf8(seal.directory.parent_path()) : ".";
 }
 
 std::string mending_advice(const store::Stored& stored, bool mends_all) {

@@ -42,34 +42,6 @@ private:
   std::string rest_; // from the first byte that is not part of a valid character
 };
 
-// Returns false if the object does not have the range, or has lost it.
-bool read_if_there(const std::shared_ptr<store::Object>& object, std::uint64_t offset,
-                   std::span<std::byte> out) {
-  if (!object || !object->status().regular ||
-      !fits(offset, out.size(), object->status().size_bytes)) {
-    return false;
-  }
-  try {
-    if (!out.empty()) object->read(offset, out);
-    return true;
-  } catch (const Error& error) {
-    if (!loses_bytes(error)) throw;
-    return false;
-  }
-}
-
-bool holds_text(aio::Context& context, const std::shared_ptr<store::Object>& file) {
-  const std::uint64_t size_bytes = file->status().size_bytes;
-  std::vector<std::byte> chunk;
-  TextCheck check;
-  for (std::uint64_t offset = 0; offset < size_bytes; offset += chunk.size()) {
-    context.poll();
-    chunk.resize(std::min(comparison_chunk_bytes, size_bytes - offset));
-    if (!read_if_there(file, offset, chunk) || !check.add(chunk)) return false;
-  }
-  return check.is_text();
-}
-
 Fault beyond_repair(const DamageScan& scan, const aio::Path& path, const ShardInfo& shard) {
   for (const Patchwork* file : {&scan.content, &scan.parity}) {
     if (file->read_fault() && file->read_fault()->kind == ErrorKind::io) return *file->read_fault();
@@ -104,6 +76,35 @@ MendingPlan::MendingPlan(aio::Context& context, const store::Stored& stored,
     if (!format::is_small(files[index]) || files[index].data.empty()) continue;
     packs_[files[index].data.front().shard].push_back(index);
   }
+}
+
+bool MendingPlan::read_if_there(const std::shared_ptr<store::Object>& object, std::uint64_t offset,
+                                std::span<std::byte> out) {
+  if (!object || !object->status().regular ||
+      !fits(offset, out.size(), object->status().size_bytes)) {
+    return false;
+  }
+  try {
+    if (!out.empty()) object->read(offset, out);
+    return true;
+  } catch (const Error& error) {
+    if (!loses_bytes(error)) throw;
+    read_fault_ = error.fault();
+    context_.warn(text("taking what cannot be read for lost: {}", error.what()));
+    return false;
+  }
+}
+
+bool MendingPlan::holds_text(const std::shared_ptr<store::Object>& file) {
+  const std::uint64_t size_bytes = file->status().size_bytes;
+  std::vector<std::byte> chunk;
+  TextCheck check;
+  for (std::uint64_t offset = 0; offset < size_bytes; offset += chunk.size()) {
+    context_.poll();
+    chunk.resize(std::min(comparison_chunk_bytes, size_bytes - offset));
+    if (!read_if_there(file, offset, chunk) || !check.add(chunk)) return false;
+  }
+  return check.is_text();
 }
 
 bool MendingPlan::try_to_mend(std::size_t shard, bool from_others) {
@@ -176,7 +177,17 @@ MendedShard* MendingPlan::mended(std::size_t shard) {
 
 Fault MendingPlan::why_not(std::size_t shard) const { return failures_.at(shard); }
 
+Fault MendingPlan::why_no_copy(const aio::Path& path) const {
+  return read_fault_.value_or(
+      Fault{.kind = ErrorKind::damaged,
+            .cause = "beyond repair: no intact copy of a small file is left",
+            .operation = "repair",
+            .path = to_utf8(path),
+            .advice = "Repair it from another copy"});
+}
+
 std::optional<SmallOriginal> MendingPlan::original_small_file(std::size_t file) {
+  read_fault_.reset();
   context_.poll();
   const FileInfo& info = stored_.manifest.files[file];
   std::string content(info.size_bytes, '\0');
@@ -276,7 +287,7 @@ bool MendingPlan::looks_edited(const SuspectFile& file) {
     return false;
   }
   if (object->status().size_bytes > file.part.file_bytes) return true;
-  if (!holds_text(context_, object) || !differs(file)) return false;
+  if (!holds_text(object) || !differs(file)) return false;
   TextCheck original;
   const bool is_known = visit_original(
       file, [&](std::uint64_t /*offset*/, auto piece) { return original.add(piece); });

@@ -40,6 +40,7 @@ public:
   // Each is none if it is beyond repair.
   std::optional<std::vector<std::byte>> original_pack(std::size_t shard);
   std::optional<SmallOriginal> original_small_file(std::size_t file);
+  [[nodiscard]] Fault why_no_copy(const aio::Path& path) const; // after one of them has given none
 
   [[nodiscard]] std::vector<SuspectFile> suspect_files() const;
   // Whether the file's own bytes are wrong. Otherwise only its shards are damaged.
@@ -57,6 +58,10 @@ private:
     std::size_t turn; // it is worked out only from shards that had an earlier turn
   };
 
+  // Returns false if the object does not have the range, or has lost it.
+  bool read_if_there(const std::shared_ptr<store::Object>& object, std::uint64_t offset,
+                     std::span<std::byte> out);
+  bool holds_text(const std::shared_ptr<store::Object>& file);
   void scan_damaged();
   bool try_to_mend(std::size_t shard, bool from_others);
   void scan_unverified_beside(std::size_t shard);
@@ -74,6 +79,7 @@ private:
   bool has_scanned_ = false;
   std::map<std::size_t, Mended> mended_;
   std::map<std::size_t, Fault> failures_;
+  std::optional<Fault> read_fault_; // the last of read_if_there()
 };
 
 // The fault for work that needs Reed-Solomon coding in a build without it.

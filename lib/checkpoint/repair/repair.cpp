@@ -231,7 +231,10 @@ private:
   void mend_small_file(MendingPlan& plan, std::size_t index) {
     SealedPart part = format::whole_part(stored_.manifest.files[index]);
     const std::optional<SmallOriginal> original = plan.original_small_file(index);
-    if (!original) return report_no_copy(store::sealed_path(stored_.directory, part));
+    if (!original) {
+      return report_.faults.push_back(
+          plan.why_no_copy(store::sealed_path(stored_.directory, part)));
+    }
     const Drafts::Wanted wanted = drafts_.access().for_file(part, std::nullopt);
     part.name = format::sealed_name(drafts_.new_name());
     write_checked(part.name, bytes_of(original->content));
@@ -245,20 +248,12 @@ private:
   void mend_pack(MendingPlan& plan, std::size_t index) {
     const std::string& name = stored_.manifest.shards[index].name;
     const std::optional<std::vector<std::byte>> bytes = plan.original_pack(index);
-    if (!bytes) return report_no_copy(stored_.directory / name);
+    if (!bytes) return report_.faults.push_back(plan.why_no_copy(stored_.directory / name));
     const Drafts::Wanted wanted = drafts_.access().for_shard(index);
     const std::string draft = drafts_.new_name();
     write_checked(draft, *bytes);
     drafts_.promote(draft, name, wanted);
     note_repaired(name);
-  }
-
-  void report_no_copy(const aio::Path& path) {
-    report_.faults.push_back({.kind = ErrorKind::damaged,
-                              .cause = "beyond repair: no intact copy of a small file is left",
-                              .operation = "repair",
-                              .path = to_utf8(path),
-                              .advice = "Repair it from another copy"});
   }
 
   void write_checked(const std::string& draft, std::span<const std::byte> bytes) {
@@ -366,6 +361,7 @@ RepairReport repair_path(aio::Context& context, const aio::Path& path,
     return Repair(context, path, copies, force, is_inner).run();
   }
   std::vector<aio::Path> seals;
+  seals.reserve(copies.size());
   for (const aio::Path& copy : copies) seals.push_back(store::seal_path(copy, is_folder));
   RepairReport report = Repair(context, *seal, seals, force, is_inner).run();
   if (!is_folder) return report;

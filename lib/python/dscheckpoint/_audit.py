@@ -24,7 +24,7 @@ from ._results import (
     repair_report,
 )
 from ._state.text import is_text
-from ._verifying import verify_found, verify_source
+from ._verifying import verify_found
 
 
 def _with_statistics(fields: dict[str, Any]) -> dict[str, Any]:
@@ -57,9 +57,7 @@ def verify(
     settle(path)
     with contextlib.suppress(Error):  # a bad path is reported too
         path = locate_place(path)
-    if recursive or nonfinite or strict:
-        return verify_found(path, io_options(io), bool(recursive), bool(nonfinite), bool(strict))
-    return verify_source(path, io_options(io))
+    return verify_found(path, io_options(io), bool(recursive), bool(nonfinite), bool(strict))
 
 
 def repair(

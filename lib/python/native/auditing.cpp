@@ -37,6 +37,7 @@ nb::dict verdict_to_python(const Verdict& verdict) {
   out["format"] = verdict.format;
   out["checksummed"] = verdict.checksummed;
   out["path"] = to_python(hide_secrets(to_utf8(verdict.path)));
+  out["enclosed"] = verdict.enclosed;
   out["unchecked"] = to_python(verdict.unchecked);
   return out;
 }
