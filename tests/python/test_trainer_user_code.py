@@ -136,6 +136,11 @@ def test_links_folders_neighbours_and_late_writes_of_a_hook_reach_the_real_folde
             log.write("line")
         handle.wait()
         accelerator.load_state("runs/latest")
+        with pytest.raises(FileNotFoundError):
+            (folder / "last.txt").write_text("last")
+        folder.mkdir(parents=True)
+        (folder / "last.txt").write_text("last")
+        handle.wait()
 
     Path("data").mkdir()
     alone(save)
@@ -143,6 +148,7 @@ def test_links_folders_neighbours_and_late_writes_of_a_hook_reach_the_real_folde
     folder = Path("runs/a")
     texts = [(folder / name).read_text() for name in ("soon.txt", "later.txt", "open.log")]
     assert texts == ["soon", "later", "line"] and (folder / "empty").is_dir()
+    assert (folder / "last.txt").read_text() == "last"
     assert (folder / "weights").samefile(folder / "model.safetensors")
     assert (folder / "data").samefile("data")
 
@@ -216,6 +222,17 @@ def test_a_checkpoint_whose_files_user_code_has_reworked_resumes_exactly(jobs, w
     assert_same(load_file(folder / "copy.safetensors"), load_file(folder / "model.safetensors"))
     # Only an override that runs after the optimizer's write keeps that from being taken over.
     assert ("optimizer.pt" in dscheckpoint.load(folder)) == (where != "_save_rng_state")
+
+
+def test_the_mirror_gets_a_callbacks_edits_and_replaces_no_earlier_damaged_folder(jobs):
+    mirrored = {"install": {"mirror": "mirror"}}
+    alone(lambda: train(jobs, "run", **mirrored, **acting(jobs, "on_save", rework)))
+    flip("run/checkpoint-2/model.safetensors")
+    Path("run/damaged-checkpoint-2").mkdir()
+    Path("run/damaged-checkpoint-2/mine").touch()
+    assert run(jobs.train, 1, "run", 3, resume=True, **mirrored)[1] == 3
+    assert json.loads(Path("run/checkpoint-2/config.json").read_text())["mine"] == 1
+    assert names_in("run/damaged-checkpoint-2") == ["mine"] and len(names_in("run")) == 4
 
 
 def test_two_ranks_resume_after_a_callback_has_reworked_the_files(jobs):

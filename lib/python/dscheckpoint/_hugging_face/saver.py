@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import os
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -128,6 +129,7 @@ class Saver:
         self.gather, self.decide = exchange.gather, exchange.decide
         self._running: _Running | None = None
         self._scratch: Scratch | None = None  # on rank 0
+        self._earlier_scratches: deque[Scratch] = deque(maxlen=64)  # whose paths user code knows
         self._watch: Watch | None = None  # on rank 0, over the last checkpoint
 
     def fence(self) -> None:
@@ -155,6 +157,7 @@ class Saver:
         Returns whether that code has changed the checkpoint, which has then been saved again."""
         self.wait_here()
         self._close_scratch()
+        self._deliver_stragglers()
         watch, self._watch = self._watch, None
         return watch is not None and self.accept_edits(watch, parts)
 
@@ -173,6 +176,11 @@ class Saver:
         scratch, self._scratch = self._scratch, None
         if scratch:
             scratch.close()
+
+    def _deliver_stragglers(self) -> None:
+        for scratch in self._earlier_scratches:
+            if scratch is not self._scratch:
+                scratch.deliver_stragglers()
 
     def save(
         self,
@@ -213,6 +221,9 @@ class Saver:
                     scratch.publish(is_draft=hidden, forward=exposure.sees_folder)
                 finally:
                     scratch.linger() if exposure.sees_folder else scratch.close()
+                if exposure.sees_folder:
+                    self._earlier_scratches.append(scratch)
+                    self._deliver_stragglers()  # before a new workspace clears them away
                 if exposure.sees_folder or not hidden:
                     self._watch = Watch(target)
                 after()

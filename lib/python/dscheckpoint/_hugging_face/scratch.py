@@ -73,10 +73,23 @@ class Scratch:
         if forward:
             for link in filter(Path.is_symlink, self._target.parent.iterdir()):
                 self._redirect(link)
+        self._refuse(rejected)
+
+    def deliver_stragglers(self) -> None:
+        """After close(), code that remembers the path may create it anew and write there."""
+        if self.root.is_dir():
+            sealed = dict.fromkeys(f"{self._target.name}/{name}" for name in self._sealed)
+            rejected = self._move(self.root, self._target.parent, sealed)
+            with contextlib.suppress(OSError):  # more has been written meanwhile
+                self.root.rmdir()
+                self.root.parent.rmdir()
+            self._refuse(rejected)
+
+    def _refuse(self, rejected: list[Path]) -> None:
         if rejected:
             raise UsageError(
                 f"{self._target} was saved without a change that was made to one of its files "
-                f"during the save. The changed file is {rejected[0]}. Finish writing it before the "
+                f"too late. The changed file is {rejected[0]}. Finish writing it before the "
                 "hook or method returns, or give it a name of its own"
             )
 
