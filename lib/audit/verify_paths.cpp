@@ -60,7 +60,33 @@ void judge_covered(aio::Context& context, const interop::Cover& cover, Verdict& 
   verdict.size_bytes = cover.file->size_bytes;
 }
 
-void judge_foreign(Session& session, interop::ForeignKind kind, bool nonfinite, Verdict& verdict) {
+// Holds the files of a sharded set or a split file to their covers. Unless the user named the set,
+// the walk has found the covers of the files beside it.
+void check_covers_of_set(aio::Context& context, const Find& set, std::vector<aio::Path> files,
+                         Verdict& verdict) {
+  if (set.kind == interop::ForeignKind::sharded_set) files.push_back(set.path);
+  std::vector<Fault> faults;
+  bool is_all_covered = true;
+  for (const aio::Path& file : files) {
+    Verdict own{.path = file};
+    if (set.named || file.parent_path() != set.path.parent_path()) {
+      const std::vector<Fault> failure = faults_of([&] {
+        if (const auto cover = interop::find_cover(context, file))
+          judge_covered(context, *cover, own);
+      });
+      if (!failure.empty()) own.report.faults = failure;
+    }
+    std::ranges::move(own.report.faults, std::back_inserter(faults));
+    verdict.report.blocks_checked += own.report.blocks_checked;
+    verdict.report.bytes_checked += own.report.bytes_checked;
+    is_all_covered = is_all_covered && own.checksummed;
+  }
+  verdict.checksummed = verdict.checksummed || is_all_covered;
+  verdict.report.faults.insert(verdict.report.faults.begin(), faults.begin(), faults.end());
+}
+
+void judge_foreign(Session& session, const Find& find, bool nonfinite, Verdict& verdict) {
+  const interop::ForeignKind kind = find.kind.value();
   verdict.format = to_string(kind);
   interop::ForeignReport found = check_foreign(session.context, verdict.path, kind);
   verdict.checksummed = found.checksummed;
@@ -69,7 +95,11 @@ void judge_foreign(Session& session, interop::ForeignKind kind, bool nonfinite, 
                     .tensor_count = found.tensor_count,
                     .shard_count = found.members.size(),
                     .bytes_checked = found.bytes_checked};
-  if (verdict.report.ok()) verdict.unchecked = std::move(found.unchecked);
+  if (kind == interop::ForeignKind::sharded_set ||
+      (kind == interop::ForeignKind::gguf && !found.members.empty())) {
+    check_covers_of_set(session.context, find, std::move(found.members), verdict);
+  }
+  if (verdict.report.ok() && !verdict.checksummed) verdict.unchecked = std::move(found.unchecked);
   if (!nonfinite || !verdict.ok()) return;
   if (kind == interop::ForeignKind::orbax)
     session.context.warn("the arrays of Orbax are not scanned for NaN and Inf");
@@ -111,7 +141,7 @@ Verdict judge(const Find& find, const IoOptions& io, bool nonfinite) {
   for (Fault& fault : faults_of([&] {
          if (find.cover) return judge_covered(session.context, *find.cover, verdict);
          if (find.sealed) return judge_sealed(session.context, *find.sealed, verdict);
-         find.kind ? judge_foreign(session, *find.kind, nonfinite, verdict)
+         find.kind ? judge_foreign(session, find, nonfinite, verdict)
                    : judge_ours(session.context, nonfinite, verdict);
        })) {
     if (fault.path.empty()) fault.path = to_utf8(find.path);

@@ -37,6 +37,12 @@ bool is_own_entry(const std::string& name) {
          name.ends_with(format::seal_suffix);
 }
 
+// Whether it is named like the index of a sharded set, or like a part of a split GGUF file.
+bool may_have_parts(const aio::Path& file) {
+  return (file.extension() == ".json" && interop::has_foreign_name(to_utf8(file.filename()))) ||
+         interop::gguf::parts_of(file).size() > 1;
+}
+
 class Walk {
 public:
   Walk(aio::Context& context, WalkOptions options, const std::function<bool(const Find&)>& take)
@@ -91,6 +97,11 @@ private:
 
   // Adds what there is to check about the root, which is no folder. `finds` may have its seal.
   void identify_named_file(std::vector<Find>& finds, bool exists) {
+    const auto kind = exists && may_have_parts(root_) ? file_kind(root_) : std::nullopt;
+    if (kind == ForeignKind::sharded_set || kind == ForeignKind::gguf) {
+      finds = {{root_, kind}}; // it stands for all of its files, each of which may have a cover
+      return;
+    }
     if (finds.empty() && options_.with_seals) {
       std::optional<interop::Cover> cover = interop::find_cover(context_, root_);
       const aio::Path folder = cover ? cover->owner() : aio::parent_directory(root_);
@@ -100,8 +111,8 @@ private:
       if (cover) finds.push_back({.path = root_, .cover = std::move(cover)});
     }
     if (finds.empty()) return finds.push_back({root_, interop::named_file_kind(context_, root_)});
-    const auto kind = options_.with_sealed_files && exists ? file_kind(root_) : std::nullopt;
-    if (kind) finds.push_back({root_, kind});
+    const auto own = options_.with_sealed_files && exists ? file_kind(root_) : std::nullopt;
+    if (own) finds.push_back({root_, own});
   }
 
   // Other programs' files cannot be read there, so they are reported as not checked.

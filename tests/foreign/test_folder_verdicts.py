@@ -13,6 +13,7 @@ import dscheckpoint
 from cli.program import DAMAGED
 
 from .support import flip, flip_inside, found_in
+from .test_gguf import write_gguf
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
 WEIGHT = torch.arange(4000.0)
@@ -183,3 +184,14 @@ def test_a_file_is_held_to_its_cover_under_every_name(cli, cover, name):
     flip(file, 9000)
     os.truncate(next(Path("top").rglob("manifest.json")), 0)
     cli.fails(DAMAGED, "verify", name)
+
+
+@pytest.mark.parametrize("sealed", ["m", "m/m-00002-of-00003.gguf"])
+def test_a_split_file_is_held_to_the_cover_of_each_part(cli, sealed):
+    Path("m").mkdir()
+    write_gguf("m/m.gguf", split_max_tensors=1)
+    dscheckpoint.seal(sealed)
+    cli.ok("verify", "m/m-00001-of-00003.gguf")
+    part = Path("m/m-00002-of-00003.gguf")
+    flip(part, part.stat().st_size - 40)
+    assert cli.fails(DAMAGED, "verify", "m/m-00001-of-00003.gguf")["path"].endswith(str(part))
