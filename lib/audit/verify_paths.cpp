@@ -50,10 +50,10 @@ void judge_covered(aio::Context& context, const interop::Cover& cover, Verdict& 
   } else {
     checkpoint::Verification found =
         checkpoint::verify_shards(context, *cover.stored, cover.shards);
-    report = found.report.ok()
-                 ? std::move(found.report)
-                 : checkpoint::diagnose(context, checkpoint::open_or_recover(context, owner),
-                                        std::move(found));
+    report =
+        found.report.ok()
+            ? std::move(found.report)
+            : checkpoint::diagnose(context, checkpoint::open_or_recover(context, owner), found);
     report.tensor_count = cover.file->tensors.size();
     report.shard_count = 1;
   }

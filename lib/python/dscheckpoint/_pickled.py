@@ -7,7 +7,7 @@ is imported, and no function that a file names is called.
 
 import enum
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ._errors import UsageError, full_name
@@ -82,7 +82,7 @@ def _values_in(value: Any, seen: set[int]) -> Iterator[Any]:
         return
     seen.add(id(value))
     yield value
-    items = value.values() if isinstance(value, dict) else ()
+    items: Iterable[Any] = value.values() if isinstance(value, dict) else ()
     items = value if isinstance(value, list | tuple) else items
     for item in (*items, *getattr(value, "__dict__", {}).values()):
         yield from _values_in(item, seen)
