@@ -46,7 +46,7 @@ public:
       : context_(context), path_(std::move(path)), force_(options.force),
         is_folder_(aio::path_status(context, path_).type == aio::FileType::directory),
         directory_(store::seal_path(path_, is_folder_)) {
-    if (is_folder_ && starts_like_manifest(context, path_)) {
+    if (is_folder_ && interop::starts_like_manifest(context, path_)) {
       refuse("{} has checksums already: it is a checkpoint or a seal", to_utf8(path_));
     }
     open_old_seal();

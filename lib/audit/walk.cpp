@@ -20,6 +20,7 @@ namespace dscheckpoint::auditing {
 namespace {
 
 using interop::ForeignKind;
+using interop::starts_like_manifest;
 using EntryNames = std::vector<std::string>;
 
 // What a load is writing, or was when it was killed. It is nobody's checkpoint.

@@ -8,8 +8,6 @@
 
 namespace dscheckpoint::auditing {
 
-using interop::starts_like_manifest;
-
 // A checkpoint, or a place where one may be hidden from us.
 struct Find {
   aio::Path path;

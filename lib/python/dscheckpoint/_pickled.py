@@ -12,7 +12,7 @@ from typing import Any
 
 from ._errors import UsageError, full_name
 from ._results import Opaque
-from ._state.classes import _imported_class
+from ._state.classes import imported_class
 from ._state.registry import register
 
 _Fields = Mapping[str, Any]
@@ -24,7 +24,7 @@ def _find_class(name: str) -> type | None:
             cls, alias = entry if type(entry) is tuple else (entry, None)
             if isinstance(cls, type) and name == (alias or full_name(cls)):
                 return cls
-    found = _imported_class(name)
+    found = imported_class(name)
     return found if isinstance(found, enum.EnumMeta) else None
 
 

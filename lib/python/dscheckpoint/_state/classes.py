@@ -53,7 +53,7 @@ def _modules_named(name: str) -> Iterator[object]:
         yield main
 
 
-def _imported_class(name: str) -> type | None:
+def imported_class(name: str) -> type | None:
     """The class with that full name, if its module has been imported."""
     parts = name.split(".", _MOST_DOTS)
     for cut in range(len(parts) - 1, 0, -1):
@@ -148,7 +148,7 @@ class Classes:
     def _implied(self, name: str, kind: str | None) -> Registration | None:
         candidates = [self._offered_class(name)]
         if kind == "enum":
-            candidates.append(_imported_class(name))
+            candidates.append(imported_class(name))
         for cls in candidates:
             implied = None if cls is None else registry.implied_registration(cls)
             if implied and kind in (None, implied.kind):
@@ -162,7 +162,7 @@ class Classes:
         if cls is None and (
             package in _MODULES_OF_VALUES or package not in sys.stdlib_module_names
         ):
-            cls = _imported_class(name)
+            cls = imported_class(name)
         if cls is None and (cls := self._offered_class(name)) is None:
             self._warn(f"the class {name}", "a stand-in; import its module first")
             return stand_ins.UnknownClass(name)
