@@ -118,6 +118,7 @@ TEST_CASE("parity or a copy mends a sealed file, also one of several shards", "[
   flip(checkpoint / "weights.bin", 43 * page + 10);
   flip(shard_of(checkpoint, 0), page + 1);
   fs::remove_all(checkpoint / "notes");
+  const std::string flipped = read_file(checkpoint / "weights.bin");
   CHECK(verify(checkpoint).repairable == !from_copy);
 
   RepairOptions how;
@@ -126,6 +127,9 @@ TEST_CASE("parity or a copy mends a sealed file, also one of several shards", "[
   CHECK(report.ok());
   CHECK(report.repaired == std::vector<std::string>{"weights.bin", "notes/config.json"});
   model.check_at(checkpoint);
+  REQUIRE(report.kept.size() == 1);
+  CHECK(read_file(report.kept[0].path) == flipped);
+  fs::remove(report.kept[0].path);
   CHECK(names_in(checkpoint) == names);
 }
 
