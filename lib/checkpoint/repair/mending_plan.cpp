@@ -257,26 +257,28 @@ bool MendingPlan::visit_original(const SuspectFile& file, const Visit& visit) {
   return true;
 }
 
-bool MendingPlan::differs(const SuspectFile& file) {
-  if (file.small_file) return true;
+std::optional<bool> MendingPlan::equals_original(const SuspectFile& file) {
   const auto object =
       store::open_sealed(context_, stored_.directory, file.part, {.from_storage = true});
   if (!object || !object->status().regular || object->status().size_bytes != file.part.file_bytes) {
-    return true;
+    return false;
   }
-  const std::string path = to_utf8(object->path());
-  if (std::ranges::find(found_.report.faults, path, &Fault::path) != found_.report.faults.end()) {
-    return true;
-  }
-  // A damaged table has kept the verification from looking at the file.
   bool is_same = true;
   std::vector<std::byte> present;
-  visit_original(file, [&](std::uint64_t offset, std::span<const std::byte> original) {
+  const bool is_known = visit_original(file, [&](std::uint64_t offset, auto original) {
     present.resize(original.size());
-    return is_same =
-               read_if_there(object, offset, present) && std::ranges::equal(present, original);
+    is_same = read_if_there(object, offset, present) && std::ranges::equal(present, original);
+    return is_same;
   });
-  return !is_same;
+  return is_known ? std::optional(is_same) : std::nullopt;
+}
+
+bool MendingPlan::differs(const SuspectFile& file) {
+  const std::vector<Fault>& faults = found_.report.faults;
+  const std::string path = to_utf8(store::sealed_path(stored_.directory, file.part));
+  if (file.small_file || std::ranges::find(faults, path, &Fault::path) != faults.end()) return true;
+  // A damaged table may have kept the verification from looking at the file.
+  return !equals_original(file).value_or(true);
 }
 
 bool MendingPlan::looks_edited(const SuspectFile& file) {
@@ -288,6 +290,7 @@ bool MendingPlan::looks_edited(const SuspectFile& file) {
   }
   if (object->status().size_bytes > file.part.file_bytes) return true;
   if (!holds_text(object) || !differs(file)) return false;
+  if (equals_original(file).value_or(false)) return false; // only a read of it had failed
   TextCheck original;
   const bool is_known = visit_original(
       file, [&](std::uint64_t /*offset*/, auto piece) { return original.add(piece); });

@@ -62,6 +62,7 @@ private:
   bool read_if_there(const std::shared_ptr<store::Object>& object, std::uint64_t offset,
                      std::span<std::byte> out);
   bool holds_text(const std::shared_ptr<store::Object>& file);
+  std::optional<bool> equals_original(const SuspectFile& file); // none if that is not known
   void scan_damaged();
   bool try_to_mend(std::size_t shard, bool from_others);
   void scan_unverified_beside(std::size_t shard);
