@@ -80,7 +80,9 @@ void publish_keeping(aio::Context& context, const Path& directory, const Manifes
       continue;
     }
     const Path name = keep_aside(context, keeping_folder(context, directory, file), path, *there);
-    folders.insert(aio::parent_directory(name));
+    // Publishing syncs a seal's folder before it removes a file from its path.
+    const Path folder = aio::parent_directory(name);
+    if (!file.in_place || folder != directory) folders.insert(folder);
     names[{there->device, there->inode}] = name;
     kept.push_back({file.path, name});
   }

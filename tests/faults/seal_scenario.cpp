@@ -16,9 +16,9 @@ const Tree& users_files() {
 
 // Enough for a seal to give them no shards.
 Tree many_small_files() {
-  Tree files{{"data/", ""}};
+  Tree files{{"data/", ""}, {"data/small/", ""}};
   for (char letter = 'A'; letter <= 'a'; ++letter) {
-    files["data/" + std::to_string(letter)] = std::string(50, letter) + '\0';
+    files["data/small/" + std::to_string(letter)] = std::string(50, letter) + '\0';
   }
   return files;
 }
@@ -112,13 +112,13 @@ Scenario lost_file_scenario() {
 
 Scenario small_repair_scenario() {
   Tree damaged = sealed_with_parity(many_small_files());
-  damaged.erase("data/70");
-  damaged.at("data/80").at(3) ^= 1;
+  damaged.erase("data/small/70");
+  damaged.at("data/small/80").at(3) ^= 1;
   const auto pack = std::ranges::find_if(
       damaged, [](const auto& file) { return file.first.ends_with(".shard"); });
   pack->second.at(4096) ^= 1;
   Scenario scenario =
-      mending_of("repair of small files", many_small_files(), damaged, damaged.at("data/80"));
+      mending_of("repair of small files", many_small_files(), damaged, damaged.at("data/small/80"));
   scenario.uses_queue = false;
   return scenario;
 }

@@ -39,9 +39,8 @@ public:
     drafts_.clear();
     try {
       mend_all(found);
-      if (!small_drafts_.shards.empty()) publish(small_drafts_);
       // Even with nothing replaced: an earlier repair may have been killed before its sync.
-      publish(stored_.manifest);
+      publish();
     } catch (...) {
       drafts_.clear();
       throw;
@@ -139,23 +138,22 @@ private:
     note_repaired(name);
   }
 
-  void publish(const Manifest& manifest) {
-    for (const SealedPart& file : format::sealed_files(manifest)) {
+  // Moves each mended file from its own name to its path.
+  void publish() {
+    Manifest waiting{.id = stored_.manifest.id, .shards = stored_.manifest.shards};
+    for (const SealedPart& file : small_drafts_) waiting.shards.push_back({.sealed = file});
+    const auto is_blocked = [&](const ShardInfo& shard) {
+      return shard.sealed && store::obstacle_to(context_, stored_.directory, *shard.sealed);
+    };
+    // Publishing would stop at an obstacle that has been reported already.
+    if (is_blocked_) std::erase_if(waiting.shards, is_blocked);
+    for (const SealedPart& file : format::sealed_files(waiting)) {
       if (store::object_status(context_, stored_.directory / file.name) &&
           !store::obstacle_to(context_, stored_.directory, file)) {
         drafts_.access().make_folders(file);
       }
     }
-    if (is_blocked_ && !format::is_in_place(manifest)) return publish_unblocked(manifest);
-    store::publish_keeping(context_, stored_.directory, manifest, report_.kept);
-  }
-
-  // Publishing a checkpoint examines the path of every sealed file, and would stop at an obstacle.
-  void publish_unblocked(Manifest manifest) {
-    std::erase_if(manifest.shards, [&](const ShardInfo& shard) {
-      return shard.sealed && store::obstacle_to(context_, stored_.directory, *shard.sealed);
-    });
-    store::publish_keeping(context_, stored_.directory, manifest, report_.kept);
+    store::publish_keeping(context_, stored_.directory, waiting, report_.kept);
   }
 
   void mend_file(MendingPlan& plan, const SuspectFile& file, const std::set<std::size_t>& damaged) {
@@ -242,7 +240,7 @@ private:
     (original->from_copy ? report_.bytes_from_copies : report_.bytes_from_parity) +=
         part.size_bytes;
     note_repaired(part.path);
-    small_drafts_.shards.push_back({.sealed = std::move(part)});
+    small_drafts_.push_back(std::move(part));
   }
 
   void mend_pack(MendingPlan& plan, std::size_t index) {
@@ -328,8 +326,8 @@ private:
   bool is_inner_;
   RepairSources sources_;
   std::set<std::string> settled_; // the files whose faults are mended, or reported as an edit
-  Manifest small_drafts_;         // lists the mended small files, to publish them as sealed files
-  bool is_blocked_ = false;       // something that is no file is at the path of a sealed file
+  std::vector<SealedPart> small_drafts_; // the mended small files, named as their drafts
+  bool is_blocked_ = false; // something that is no file is at the path of a sealed file
   RepairReport report_;
 };
 
