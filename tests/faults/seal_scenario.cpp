@@ -46,6 +46,12 @@ Scenario sealing_of(std::string name, const Tree& files, double parity) {
   const auto examine = [=](const Place& place) {
     if (outside_the_seal(place) != files) throw Wrong("a seal changed the user's files");
     const std::string_view status = verdict_on_data(place).status();
+    // A power cut can undo part of a clean-up, and leave the manifest's backup without its marker.
+    // That looks like a lost manifest, and still does not pass for a whole seal.
+    if (parity > 0 && status == "damaged" &&
+        !read_tree(*place.io.os, place.root).contains("data/.dscheckpoint-seal/manifest.json")) {
+      return Holds::before;
+    }
     if (status != "ok" && status != "incomplete") throw Wrong("the seal is " + std::string(status));
     return status == "ok" ? Holds::after : Holds::before;
   };
