@@ -2,13 +2,13 @@
 
 #include "aio/paths.hpp"
 #include "audit/seal.hpp"
-#include "audit/stand_in.hpp"
 #include "base/text.hpp"
 #include "format/names.hpp"
 #include "format/sealed.hpp"
 #include "interop/gguf/gguf.hpp"
 #include "interop/hub/record.hpp"
 #include "interop/import/source_tree.hpp"
+#include "interop/placeholder.hpp"
 #include "store/file/publishing.hpp"
 #include "store/sealed.hpp"
 
@@ -106,7 +106,8 @@ private:
     if (finds.empty() && options_.with_seals) {
       std::optional<interop::Cover> cover = interop::find_cover(context_, root_);
       const aio::Path folder = cover ? cover->owner() : aio::parent_directory(root_);
-      if (exists && is_stand_in(context_, root_) && starts_like_manifest(context_, folder)) {
+      if (exists && interop::is_placeholder(context_, root_) &&
+          starts_like_manifest(context_, folder)) {
         return finds.push_back({folder}); // which holds the file's contents
       }
       if (cover) finds.push_back({.path = root_, .cover = std::move(cover)});
@@ -209,7 +210,7 @@ private:
   }
 
   // A folder was checked as a whole before it was sealed, and one inside a checkpoint may hold only
-  // stand-ins.
+  // placeholders.
   [[nodiscard]] bool is_covered_whole(const aio::Path& folder, const EntryNames& names,
                                       Surroundings around) const {
     return (around.checkpoint || is_under_seal(folder)) &&
@@ -350,7 +351,8 @@ private:
     if (type == aio::FileType::directory && around.own_format) {
       find.unchecked = "it is a link to a folder; verify that by itself";
     }
-    if (type != aio::FileType::regular || (around.checkpoint && is_stand_in(context_, path)))
+    if (type != aio::FileType::regular ||
+        (around.checkpoint && interop::is_placeholder(context_, path)))
       return;
     const interop::Region file = interop::open_region(context_, path);
     find.kind = interop::recognise_foreign(file, name);

@@ -1,5 +1,4 @@
 // The parsers of other programs' files, and the conversion behind them.
-#include "audit/plain_values.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/write/manifest_builder.hpp"
 #include "checkpoint/write/sources.hpp"
@@ -12,6 +11,7 @@
 #include "interop/import/convert.hpp"
 #include "interop/orbax/ocdbt.hpp"
 #include "interop/orbax/zarr.hpp"
+#include "interop/plain_values.hpp"
 #include "interop/torch/torch_file.hpp"
 #include "support/foreign_files.hpp"
 
@@ -38,7 +38,7 @@ void convert_and_read(std::string file, ForeignKind kind) {
   out.unknown = file.size() % 4 == 3 ? interop::Unknown::refused : interop::Unknown::opaque;
   interop::convert_file(context, out, "input", Region::holding(std::move(file)), kind, "");
   out.finish();
-  surely([&] { return auditing::plain_values(contents.state); });
+  surely([&] { return interop::plain_values(contents.state); });
   const checkpoint::ManifestBuilder catalog(contents);
   std::size_t budget = 8;
   for (const TensorData& tensor : contents.tensors) {

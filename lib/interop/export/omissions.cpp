@@ -2,16 +2,13 @@
 
 #include "base/text.hpp"
 #include "checkpoint/read/pattern_set.hpp"
+#include "interop/placeholder.hpp"
 #include "interop/plain_values.hpp"
 
 #include <set>
 
 namespace dscheckpoint::interop {
 namespace {
-
-// Stored checkpoints hold this text, so it cannot change.
-constexpr std::string_view placeholder_text =
-    "This file's contents are in the dscheckpoint checkpoint around it.\n";
 
 constexpr std::size_t most_names_listed = 16;
 

@@ -2,6 +2,7 @@
 #include "python/native/binding.hpp"
 
 #include "base/failure.hpp"
+#include "interop/placeholder.hpp"
 
 #include <cstdio>
 #include <cstdlib>
@@ -248,6 +249,7 @@ NB_MODULE(_native, module) {
   python::bind_transfers(module);
   python::bind_paths(module);
   python::bind_drafts(module);
+  module.attr("PLACEHOLDER") = python::to_python(interop::placeholder_text);
   module.def("version", version);
   module.def("parse_size", parse_size);
   module.def("matches", matches);

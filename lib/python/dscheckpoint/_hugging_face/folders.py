@@ -22,7 +22,7 @@ Lacks = Callable[[Path], str | None]
 # The content of a file such as optimizer.pt, whose value is stored in the shards. The frameworks
 # pass over a missing file in silence. With this in its place, a program that lacks the adapter
 # fails to resume instead.
-PLACEHOLDER = b"This file's contents are in the dscheckpoint checkpoint around it.\n"
+PLACEHOLDER = _native.PLACEHOLDER.encode()
 
 
 class Signature(NamedTuple):

@@ -122,7 +122,7 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
 
         def publish() -> None:
             if rank == 0:
-                tags.Tag(folder).remove_old_stand_ins()  # DeepSpeed would count them
+                tags.Tag(folder).remove_old_placeholders()  # DeepSpeed would count them
                 if self._save_latest:
                     publish_file(root / "latest", lambda draft: draft.write_text(name))
 
@@ -132,7 +132,7 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
     def load(self, path: PathLike, map_location: Any = None) -> Any:
         """DeepSpeed always asks for the CPU."""
         file = Path(path)
-        if not tags.is_stand_in(file):
+        if not tags.is_placeholder(file):
             if file not in self._checked:
                 check_file(file, self._options.io)
             return tags.load_torch_file(file)
@@ -190,7 +190,7 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
                 self._check_stock_tag(root / name, with_optimizer or is_universal)
                 return name, None
             self._tag = tags.Tag(root / name, self._options.io)
-            self._tag.check_stand_ins(self._group.rank)
+            self._tag.check_placeholders(self._group.rank)
             self._tag.check_offloaded(self._group.rank)
             own = self._tag.files_by_rank.get(self._group.rank, [])
             own = [each for each in own if with_optimizer or not each.endswith("_optim_states.pt")]

@@ -1,5 +1,5 @@
 """A DeepSpeed tag's folder: one checkpoint that holds the state of every .pt file, and a small
-stand-in under each of those names, because DeepSpeed looks for them."""
+placeholder under each of those names, because DeepSpeed looks for them."""
 
 import contextlib
 import re
@@ -20,7 +20,6 @@ from .._options import IoOptions
 from .._reader import Reader
 from .._state.registry import register
 
-_STAND_IN = "This file's contents are in the dscheckpoint checkpoint around it.\n"
 _WRITERS = "writers"
 
 
@@ -46,15 +45,16 @@ def _register_classes() -> list[type]:
 _CLASSES = _register_classes()
 
 
-def is_stand_in(path: Path) -> bool:
+def is_placeholder(path: Path) -> bool:
     with open(path, "rb") as file:
-        return _STAND_IN.encode().startswith(file.read(len(_STAND_IN) + 1))  # a kill may cut it
+        start = file.read(len(_native.PLACEHOLDER) + 1)
+    return _native.PLACEHOLDER.encode().startswith(start)  # a kill may have cut it
 
 
 def is_foreign(folder: Path) -> bool:
     """Whether DeepSpeed's own engine saved this tag last. Every save writes one of these files."""
     firsts = [folder / f"{stage}mp_rank_00_model_states.pt" for stage in ("", "zero_pp_rank_0_")]
-    return any(path.is_file() and not is_stand_in(path) for path in firsts)
+    return any(path.is_file() and not is_placeholder(path) for path in firsts)
 
 
 def load_torch_file(path: Path) -> Any:
@@ -64,14 +64,14 @@ def load_torch_file(path: Path) -> Any:
 
 
 def prepare(folder: Path, files: dict[str, Any], rank: int) -> dict[str, Any]:
-    """Makes this rank's stand-ins durable, and returns its part of the checkpoint's state."""
+    """Makes this rank's placeholders durable, and returns its part of the checkpoint's state."""
     if is_foreign(folder):  # a kill would leave half a checkpoint of each kind
         raise ExistsError(f"{folder} was saved without dscheckpoint; use another tag")
     folder.mkdir(parents=True, exist_ok=True)
     for name in files:
         with contextlib.suppress(ExistsError):
-            _native.write_new_file(folder / name, _STAND_IN)
-        if not is_stand_in(folder / name):
+            _native.write_new_file(folder / name, _native.PLACEHOLDER)
+        if not is_placeholder(folder / name):
             raise ExistsError(f"{folder / name} was saved without dscheckpoint; use another tag")
     _native.sync_path(folder)
     # Under ZeRO-3 a model's file holds placeholders, and the optimizer's files hold the weights.
@@ -112,7 +112,7 @@ class Tag:
         self._writer = {name: r for r, names in self.files_by_rank.items() for name in names}
         self.names = list(self._writer)
 
-    def check_stand_ins(self, rank: int) -> None:
+    def check_placeholders(self, rank: int) -> None:
         for name in self.files_by_rank.get(rank, ()):
             if not (self.folder / name).is_file():
                 raise DamagedError(
@@ -125,9 +125,9 @@ class Tag:
             if _is_offloaded_by(rank, name):
                 self.reader.read_file(name)
 
-    def remove_old_stand_ins(self) -> None:
+    def remove_old_placeholders(self) -> None:
         for path in self.folder.glob("*_states.pt"):
-            if path.name not in self._writer and is_stand_in(path):
+            if path.name not in self._writer and is_placeholder(path):
                 path.unlink()
 
     def load(self, name: str) -> Any:
