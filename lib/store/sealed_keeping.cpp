@@ -8,6 +8,7 @@
 #include "store/file/publishing.hpp"
 #include "store/sealed.hpp"
 
+#include <algorithm>
 #include <set>
 
 namespace dscheckpoint::store {
@@ -100,6 +101,26 @@ void publish_keeping(aio::Context& context, const Path& directory, const Manifes
   }
   for (const Path& folder : folders) aio::sync_directory(context, folder);
   open(context, directory)->publish(manifest);
+}
+
+void sync_after_killed_repair(aio::Context& context, const Stored& stored) {
+  const auto is_draft = [](const std::string& name) { return name.ends_with(".sealed"); };
+  if (std::ranges::none_of(stored.manifest.files, format::is_small) ||
+      std::ranges::none_of(open(context, stored.directory)->list(), is_draft)) {
+    return;
+  }
+  const Path root = aio::parent_directory(stored.directory);
+  std::set<Path> folders{root};
+  for (const FileInfo& file : stored.manifest.files) {
+    const std::string& path = file.path;
+    for (std::size_t end = path.find('/'); end != path.npos; end = path.find('/', end + 1)) {
+      if (format::is_small(file)) folders.insert(aio::path_below(root, path.substr(0, end)));
+    }
+  }
+  for (const Path& folder : folders) {
+    const auto status = aio::status_if_present(context, folder);
+    if (status && status->type == aio::FileType::directory) aio::sync_directory(context, folder);
+  }
 }
 
 } // namespace dscheckpoint::store

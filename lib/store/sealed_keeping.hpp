@@ -16,4 +16,8 @@ std::optional<Fault> obstacle_to(aio::Context& context, const Path& directory,
 void publish_keeping(aio::Context& context, const Path& directory, const Manifest& manifest,
                      std::vector<KeptFile>& kept);
 
+// A repair that was killed may have put small files at their paths without a sync, and only its
+// drafts show that. If the seal has such drafts, this syncs the folders of all its small files.
+void sync_after_killed_repair(aio::Context& context, const Stored& stored);
+
 } // namespace dscheckpoint::store

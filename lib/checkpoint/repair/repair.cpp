@@ -36,13 +36,14 @@ public:
   RepairReport run() {
     const Verification found = verify_stored(context_, stored_);
     if (is_inner_ && found.report.ok() && !found_.fault) return {};
+    store::sync_after_killed_repair(context_, stored_);
     drafts_.clear();
     try {
       mend_all(found);
       // Even with nothing replaced: an earlier repair may have been killed before its sync.
       publish();
     } catch (...) {
-      drafts_.clear();
+      if (small_drafts_.empty()) drafts_.clear(); // else they tell the next repair what to sync
       throw;
     }
     return std::move(report_);
