@@ -1,6 +1,7 @@
 """A copy, an export or a save never passes off damaged, partial or older data as the new."""
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -154,3 +155,53 @@ def test_a_checkpoint_whose_id_has_no_check_digits_is_replaced_without_a_trace(f
     shutil.copytree(FIXTURES / fixture, "c")
     new = dscheckpoint.save({"w": np.ones(2)}, "c", overwrite=True)
     assert names_in("c") == sorted([f"{new.id}-00000.shard", "manifest.json"])
+
+
+def test_a_folder_with_a_part_of_a_numbered_set_is_not_taken_for_a_model():
+    Path("m").mkdir()
+    safetensors.torch.save_file({"a": torch.ones(2)}, "m/model-00001-of-00002.safetensors")
+    for read in (dscheckpoint.load, lambda path: dscheckpoint.convert(path, "out.safetensors")):
+        with pytest.raises(dscheckpoint.IncompleteError, match="1 of the 2 files"):
+            read("m")
+    assert list(dscheckpoint.load("m/model-00001-of-00002.safetensors")) == ["a"]
+    safetensors.torch.save_file({"b": torch.ones(2)}, "m/model-00002-of-00002.safetensors")
+    assert list(dscheckpoint.load("m")) == ["a", "b"]
+
+
+def test_a_part_of_a_model_is_not_written_beside_the_whole():
+    Path("m").mkdir()
+    torch.save({"a": torch.ones(2), "b": torch.ones(2)}, "m/pytorch_model.bin")
+    with pytest.raises(dscheckpoint.ExistsError, match="pytorch_model.bin"):
+        dscheckpoint.convert("m/pytorch_model.bin", "m/model.safetensors", only="a")
+
+
+@pytest.mark.parametrize("save", [dscheckpoint.save, dscheckpoint.torch.save])
+def test_a_checkpoint_is_not_named_as_weights_beside_older_ones(save):
+    Path("m").mkdir()
+    safetensors.torch.save_file({"w": torch.zeros(2)}, "m/model.safetensors")
+    with pytest.raises(dscheckpoint.ExistsError, match="model.safetensors"):
+        save({"w": torch.ones(2)}, "m/pytorch_model.bin")
+    assert os.listdir("m") == ["model.safetensors"]
+    save({"w": torch.ones(2)}, "m/optimizer.pt")
+
+
+@pytest.mark.parametrize("name", ["z.gguf", "z.npy", "pytorch_model.bin", "z.pt"])
+def test_no_folder_is_made_under_the_name_of_a_file(cli, name):
+    torch.save({"w": torch.ones(2)}, "a.pt")
+    cli("convert", "a.pt", "c")
+    for arguments in (("convert", "a.pt"), ("load", "c")):
+        assert "cannot be written" in cli(*arguments, name)["error"]["cause"]
+    assert not Path(name).exists()
+
+
+def test_an_export_neither_takes_a_part_of_a_seal_nor_falls_under_an_old_one(cli):
+    Path("m").mkdir()
+    safetensors.torch.save_file({"w": torch.zeros(2)}, "m/model.safetensors")
+    Path("m/config.json").write_text("{}")
+    cli("seal", "m")
+    cli("save", "m", "c")
+    cli("load", "c", "part", "--only", "*.json")
+    assert os.listdir("part") == ["config.json"]
+    os.remove("m/model.safetensors")
+    dscheckpoint.save({"w": torch.ones(2)}, "new")
+    assert "sealed" in cli("load", "new", "m", "--overwrite")["error"]["cause"]

@@ -322,7 +322,7 @@ def test_a_save_leaves_no_older_weights_that_a_resume_would_prefer(jobs):
         accelerator, *_ = jobs.prepared("project")
         accelerator.save_state("stock")
         dscheckpoint.accelerate.install(accelerator, background=False)
-        with pytest.raises(dscheckpoint.ExistsError, match=r"older model\.safetensors"):
+        with pytest.raises(dscheckpoint.ExistsError, match=r"stock.model\.safetensors"):
             accelerator.save_state("stock", safe_serialization=False)
         Path("stock/model.safetensors").unlink()
         for is_safe in (False, True, False):

@@ -86,7 +86,7 @@ void check_no_checkpoint_lost(aio::Context& context, const aio::Path& path,
 
 } // namespace
 
-void check_harmless(aio::Context& context, const AtomicOutput::Layout& layout) {
+void check_harmless(aio::Context& context, const AtomicOutput::Layout& layout, bool is_whole) {
   std::vector<aio::Path> outputs;
   outputs.reserve(layout.files.size());
   // path_below() refuses a name that would lead elsewhere.
@@ -106,8 +106,8 @@ void check_harmless(aio::Context& context, const AtomicOutput::Layout& layout) {
   FileSet replaced(context);
   for (const aio::Path& path : outputs) replaced.add(path);
   for (const aio::Path& path : outputs) {
+    check_not_covered(context, path, replaced); // a seal may also list a file that is gone
     if (!aio::status_if_present(context, path, aio::Links::keep)) continue;
-    check_not_covered(context, path, replaced);
     check_no_checkpoint_lost(context, path, replaced);
     if (sources.contains(path)) {
       refuse_to_replace(path, "it is both a source and the destination", "Choose another path");
@@ -115,11 +115,25 @@ void check_harmless(aio::Context& context, const AtomicOutput::Layout& layout) {
   }
   // Weights that are converted in their own folder are no older than the output.
   const auto is_converted = [&](const std::string& rival) {
-    return converts_torch_weights && (sources.contains(layout.folder / from_utf8(rival)) ||
-                                      rival.ends_with(".bin.index.json"));
+    return is_whole && converts_torch_weights &&
+           (sources.contains(layout.folder / from_utf8(rival)) ||
+            rival.ends_with(".bin.index.json"));
   };
   store::check_no_rival_weights(context, layout.folder, {layout.files.begin(), layout.files.end()},
                                 "load", is_converted);
+}
+
+void check_not_named_as_file(aio::Context& context, const aio::Path& folder) {
+  constexpr std::array extensions{".pt", ".pth", ".bin", ".npy", ".gguf", ".onnx", ".h5"};
+  const std::string extension = to_utf8(folder.extension());
+  if (std::ranges::count(extensions, extension) == 0 || !store::is_file_path(folder)) return;
+  const auto status = aio::status_if_present(context, folder);
+  if (status && status->type == aio::FileType::directory) return;
+  throw Error(Fault{.cause = text("a {} file cannot be written, and no program would open a folder "
+                                  "of that name",
+                                  extension),
+                    .path = to_utf8(folder),
+                    .advice = "Name a .safetensors or .npz file, or a folder without that ending"});
 }
 
 void check_sources_outlast_save(aio::Context& context, const aio::Path& checkpoint) {

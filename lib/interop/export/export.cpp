@@ -40,6 +40,7 @@ ExportResult export_opened(const checkpoint::SetOpener& open, const aio::Path& d
   const aio::Path target = aio::locate(context, destination);
   const std::string name = to_utf8(destination.filename());
   const bool merged = names_one_file(destination);
+  check_not_named_as_file(context, target);
   const std::unique_ptr<TensorSet> source = open(context);
   store::add_source(context, source->path(), source->manifest());
   ExportPlan plan = merged ? plan_merged(source->manifest(), name, options)
@@ -65,7 +66,7 @@ ExportResult export_opened(const checkpoint::SetOpener& open, const aio::Path& d
   if (folder && aio::same_file(*folder, layout.source)) {
     refuse("{} is both the checkpoint and the destination", to_utf8(target));
   }
-  check_harmless(context, layout);
+  check_harmless(context, layout, options.only.empty());
 
   return context.with_statistics([&] {
     AtomicOutput staged(context, std::move(layout), options.overwrite);

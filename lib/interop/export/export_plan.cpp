@@ -1,4 +1,5 @@
 #include "interop/export/export_plan.hpp"
+#include "format/names.hpp"
 
 #include "base/failure.hpp"
 #include "checkpoint/read/pattern_set.hpp"
@@ -169,7 +170,9 @@ ExportPlan plan_folder(const Manifest& manifest, const ExportOptions& options,
   std::vector<bool> loose = choose_tensors(manifest, selection);
   ExportPlan plan;
   for (const FileInfo& file : manifest.files) {
-    if (!selection.takes(file.path)) continue;
+    // A part of a seal would call the output damaged.
+    const bool is_of_seal = file.path.find(text("{}/", format::seal_suffix)) != std::string::npos;
+    if ((is_of_seal && !options.only.empty()) || !selection.takes(file.path)) continue;
     plan.files.push_back({file.path, file.size_bytes, &file});
     for (const std::size_t index : file.tensors) loose[index] = false;
   }

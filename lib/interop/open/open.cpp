@@ -6,6 +6,7 @@
 #include "interop/check/training_folders.hpp"
 #include "interop/cover/cover.hpp"
 #include "interop/import/source_tree.hpp"
+#include "interop/safetensors/shard_set.hpp"
 #include "store/sealed_scope.hpp"
 
 #include <algorithm>
@@ -35,6 +36,9 @@ std::optional<ForeignPath> find_in_folder(aio::Context& context, const aio::Path
   if (kind == ForeignKind::dcp || kind == ForeignKind::orbax) return ForeignPath{folder, kind};
   if (std::ranges::any_of(names,
                           [](auto& name) { return name.ends_with(safetensors::extension); })) {
+    if (std::ranges::none_of(names, safetensors::is_index_name)) {
+      parsing(folder, {}, [&] { check_numbered_shards(names); });
+    }
     return ForeignPath{folder, std::nullopt};
   }
   for (const char* weights : {"pytorch_model.bin.index.json", "pytorch_model.bin"}) {

@@ -1,8 +1,9 @@
 #include "interop/safetensors/shard_set.hpp"
 
-#include "base/text.hpp"
+#include "base/failure.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <set>
 #include <unordered_map>
 
@@ -78,6 +79,24 @@ std::vector<std::string> leftover_shards(const safetensors::WeightMap& weights,
     }
   }
   return leftovers;
+}
+
+void check_numbered_shards(const std::vector<std::string>& names) {
+  std::map<std::pair<std::string, std::uint64_t>, std::vector<std::string_view>> sets;
+  for (const std::string& name : names) {
+    const std::string pattern = without_numbers(name);
+    if (pattern.empty() || !name.ends_with(safetensors::extension)) continue;
+    std::uint64_t total = 0;
+    std::from_chars(name.data() + name.rfind("-of-") + 4, name.data() + name.size(), total);
+    sets[{pattern, total}].push_back(name);
+  }
+  for (const auto& [set, members] : sets) {
+    if (members.size() >= set.second) continue;
+    throw Error(Fault{.kind = ErrorKind::incomplete,
+                      .cause = text("it has {} of the {} files of the set of {}, and no index",
+                                    members.size(), set.second, quote(members.front())),
+                      .advice = "Finish the download, or name the one file that you want"});
+  }
 }
 
 std::string duplicates_text(const Duplicates& duplicates) {

@@ -28,6 +28,10 @@ Surplus find_surplus(const safetensors::WeightMap& weights, const ShardContents&
 std::vector<std::string> leftover_shards(const safetensors::WeightMap& weights,
                                          const std::vector<std::string>& names);
 
+// Throws ErrorKind::incomplete if the file `names` include some of a numbered set of safetensors
+// files, as an interrupted download leaves them, but fewer than the count in their names.
+void check_numbered_shards(const std::vector<std::string>& names);
+
 // "'b.bin' holds a second copy of 1 tensor ('w') of 'a.bin'"
 std::string duplicates_text(const Duplicates& duplicates);
 // "'b.bin' holds 2 tensors ('v', 'w') that the index does not list"

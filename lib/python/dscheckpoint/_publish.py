@@ -42,6 +42,7 @@ def destination(path: Path, options: dict[str, Any]) -> Iterator[tuple[Path, dic
     if is_folder(path):
         yield path, options
         return
+    _native.check_no_rival_weights(path.parent, [path.name], [])
     io = options.get("io")
     io_options(io)  # refuses a wrong value before it is used
     if (old := surviving(path)).exists():

@@ -5,6 +5,7 @@
 #include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "base/secrets.hpp"
+#include "store/file/rival_weights.hpp"
 #include "store/registry.hpp"
 
 namespace dscheckpoint::python {
@@ -55,6 +56,14 @@ std::vector<std::string> remove_checkpoint(const aio::Path& path) {
   return context.statistics().warnings;
 }
 
+void check_no_rival_weights(const aio::Path& folder, const std::vector<std::string>& written,
+                            const std::vector<std::string>& leaving) {
+  aio::Context context({});
+  store::check_no_rival_weights(
+      context, folder, {written.begin(), written.end()}, "save",
+      [&](const std::string& path) { return std::ranges::count(leaving, path) > 0; });
+}
+
 } // namespace
 
 nb::object place_to_python(const std::filesystem::path& place) {
@@ -79,6 +88,7 @@ void bind_paths(nb::module_& module) {
   });
   module.def("write_new_file", write_new_file, nb::arg("path"), nb::arg("content"),
              nb::arg("replaces") = nb::none(), Released());
+  module.def("check_no_rival_weights", check_no_rival_weights, Released());
   module.def("sync_path", sync_path, Released());
   module.def("rename_durably", rename_durably, Released());
   module.def("exchange_durably", exchange_durably, Released());

@@ -54,6 +54,9 @@ FileTransaction::FileTransaction(aio::Context& context, Path directory, Call cal
       new_directories_(std::in_place, context, as_destination(context, directory_)),
       volume_(aio::volume_status(context, directory_)) {
   check_destination(overwrite);
+  // A checkpoint may be saved under a name such as pytorch_model.bin.
+  check_no_rival_weights(context, aio::parent_directory(directory_),
+                         {to_utf8(directory_.filename())}, "save", {});
   try {
     place_marker(overwrite);
     id_ = lease_.id();

@@ -121,7 +121,8 @@ void check_no_rival_weights(aio::Context& context, const aio::Path& folder,
     for (const std::string& name : names) {
       const std::optional<WeightsName> found = parse_weights_name(name);
       const std::string* ours = found ? rival_of(weights, *found, has_old_adapter_config) : nullptr;
-      if (ours == nullptr || written.contains(prefix + name) || is_harmless(prefix + name))
+      if (ours == nullptr || written.contains(prefix + name) ||
+          (is_harmless && is_harmless(prefix + name)))
         continue;
       throw Error(
           Fault{.kind = ErrorKind::exists,

@@ -17,8 +17,8 @@ bool is_usual_weights_name(std::string_view name);
 bool is_weights_index(std::string_view name);
 
 // Throws ErrorKind::exists if `folder` holds a rival of one of the `written` files. Paths are
-// relative to `folder`, with '/' between their parts. `is_harmless` can excuse a rival, such as one
-// that the write removes.
+// relative to `folder`, with '/' between their parts. `is_harmless`, if set, can excuse a rival,
+// such as one that the write removes.
 void check_no_rival_weights(aio::Context& context, const aio::Path& folder,
                             const std::set<std::string>& written, std::string_view operation,
                             const std::function<bool(const std::string& path)>& is_harmless);

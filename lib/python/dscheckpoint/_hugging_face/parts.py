@@ -10,16 +10,11 @@ from typing import Any, NamedTuple
 
 import safetensors
 
-from .._errors import Error, ExistsError, UsageError
+from .. import _native
+from .._errors import Error, UsageError
 from .._options import IoOptions
 from .._reader import Reader
 from .folders import is_ours, is_placeholder
-
-# The frameworks load a model from the first of these that exists.
-_WEIGHTS_BY_PRECEDENCE = (
-    ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json"),
-    ("adapter_model.safetensors", "adapter_model.bin"),
-)
 
 
 class Part(NamedTuple):
@@ -60,18 +55,13 @@ def refuse_unusable(target: Path, files: Mapping[str, Any], parts: Collection[Pa
 
 
 def refuse_shadowed(target: Path, names: Collection[str], io: IoOptions | None) -> None:
-    """Raises ExistsError if a resume would prefer older weights in `target` to those in `names`."""
-    for ranking in _WEIGHTS_BY_PRECEDENCE:
-        own = next((index for index, name in enumerate(ranking) if name in names), 0)
-        older = {name for name in ranking[:own] if (target / name).exists()}
-        if older and is_ours(target):
-            with contextlib.suppress(Error):  # the commit removes the old checkpoint's own files
-                older -= Reader(target, io).files.keys()
-        if older:
-            raise ExistsError(
-                f"{target} holds an older {min(older)}, which a resume would load in place of the "
-                f"new {ranking[own]}. Remove that file, or save to another folder"
-            )
+    """Raises ExistsError if a loader could prefer older weights in `target` to those in `names`.
+    The commit would refuse them too, but only in the background."""
+    leaving: list[str] = []
+    if is_ours(target):
+        with contextlib.suppress(Error):  # the commit removes the old checkpoint's own files
+            leaving = list(Reader(target, io).files)
+    _native.check_no_rival_weights(target, list(names), leaving)
 
 
 def _malformation(path: Path, name: str, names: Collection[str]) -> str | None:
