@@ -5,12 +5,14 @@
 #include "aio/paths.hpp"
 #include "audit/walk.hpp"
 #include "base/failure.hpp"
+#include "checkpoint/read/verify.hpp"
 #include "checkpoint/write/parity_writer.hpp"
 #include "checkpoint/write/seal_writer.hpp"
 #include "format/manifest.hpp"
 #include "format/parity.hpp"
 #include "format/sealed.hpp"
 #include "interop/check/file_scan.hpp"
+#include "interop/cover/cover.hpp"
 #include "interop/gguf/gguf.hpp"
 #include "interop/import/source_tree.hpp"
 #include "store/sealed.hpp"
@@ -46,7 +48,8 @@ public:
       : context_(context), path_(std::move(path)), force_(options.force),
         is_folder_(aio::path_status(context, path_).type == aio::FileType::directory),
         directory_(store::seal_path(path_, is_folder_)) {
-    if (is_folder_ && interop::starts_like_manifest(context, path_)) {
+    if (is_folder_ && interop::starts_like_manifest(context, path_) &&
+        !store::find_seal(context, path_)) {
       refuse("{} has checksums already: it is a checkpoint or a seal", to_utf8(path_));
     }
     open_old_seal();
@@ -82,6 +85,7 @@ public:
     const std::unique_ptr<store::Transaction> transaction = place->begin(call, force_ || old_);
     // Shards that outlived their marker would look like a seal that has lost its manifest.
     if (!old_) transaction->persist();
+    if (!force_ && !old_) check_present_covers(paths); // the marker keeps this seal from being one
     const checkpoint::Destination destination{directory_, *place, *transaction, call};
     checkpoint::Written written = checkpoint::write_seal(context_, destination, described, parity_);
     written.manifest.metadata[share_key] = text("{}", parity_);
@@ -171,9 +175,27 @@ private:
   void check_outer_seal() {
     const std::optional<aio::Path> outer = find_covering_seal(context_, path_);
     if (!outer || *outer == path_) return;
-    std::vector<Fault> faults = Seal(context_, *outer).verify(path_).faults;
+    const Seal seal(context_, *outer);
+    outer_id_ = seal.manifest().id;
+    std::vector<Fault> faults = seal.verify(path_).faults;
     std::erase_if(faults, [](const Fault& fault) { return fault.kind == ErrorKind::flagged; });
     refuse_blessing(std::move(faults));
+  }
+
+  // A file may also be a checkpoint's sealed file, or a link to a file that another seal covers.
+  void check_present_covers(const std::vector<std::string>& paths) {
+    std::map<std::shared_ptr<const store::Stored>, std::set<std::string>> covered;
+    for (const std::string& path : paths) {
+      const std::optional<interop::Cover> cover =
+          interop::find_cover(context_, is_folder_ ? aio::path_below(path_, path) : path_);
+      if (cover && cover->stored->manifest.id != outer_id_)
+        covered[cover->stored].insert(cover->file->path);
+    }
+    for (const auto& cover : covered) {
+      const auto is_wanted = [&](const std::string& path) { return cover.second.contains(path); };
+      refuse_blessing(
+          checkpoint::verify_sealed_files(context_, *cover.first, is_wanted).report.faults);
+    }
   }
 
   // Afterwards the seal speaks for the files, so it must not hide what they show now.
@@ -258,6 +280,7 @@ private:
   bool is_folder_;
   aio::Path directory_;
   std::optional<Seal> old_;
+  std::string outer_id_; // of the seal above, once that has been checked
   double parity_ = 0;
 };
 

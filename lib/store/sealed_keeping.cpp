@@ -6,6 +6,7 @@
 #include "format/names.hpp"
 #include "format/sealed.hpp"
 #include "store/file/publishing.hpp"
+#include "store/file/rival_weights.hpp"
 #include "store/sealed.hpp"
 
 #include <algorithm>
@@ -61,6 +62,25 @@ std::optional<Fault> obstacle_to(aio::Context& context, const Path& directory,
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::exists) throw;
     return error.fault();
+  }
+}
+
+std::optional<Path> find_unlisted_rival(aio::Context& context, const Stored& stored,
+                                        const SealedPart& file) {
+  if (!is_file_path(stored.directory)) return std::nullopt;
+  const auto [root, path] = sealed_place(stored.directory, file);
+  // The seal of one file does not say which others belong beside it.
+  if (file.in_place && stored.directory.filename() != format::seal_suffix) return std::nullopt;
+  const auto is_listed = [&](const std::string& rival) {
+    const std::vector<FileInfo>& files = stored.manifest.files;
+    return std::ranges::find(files, rival, &FileInfo::path) != files.end();
+  };
+  try {
+    check_no_rival_weights(context, root.empty() ? "." : root, {path}, "repair", is_listed);
+    return std::nullopt;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::exists) throw;
+    return from_utf8(error.fault().path);
   }
 }
 

@@ -10,6 +10,11 @@ namespace dscheckpoint::store {
 std::optional<Fault> obstacle_to(aio::Context& context, const Path& directory,
                                  const SealedPart& file);
 
+// A weights file that the manifest does not list, and that a loader could take in place of the
+// sealed file or the other way round; none if there is no such file.
+std::optional<Path> find_unlisted_rival(aio::Context& context, const Stored& stored,
+                                        const SealedPart& file);
+
 // Store::publish(), but each file that would be replaced is first given a durable second name, and
 // is added to `kept`. It keeps its inode, and so its owner and its mode. The target of a link is
 // not touched, so its own path is reported.

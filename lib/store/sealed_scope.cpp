@@ -7,6 +7,7 @@
 #include "format/names.hpp"
 #include "format/sealed.hpp"
 #include "store/file/ownership.hpp"
+#include "store/file/publishing.hpp"
 
 #include <algorithm>
 
@@ -52,6 +53,10 @@ std::vector<std::string> names_if_present(aio::Context& context, const Path& fol
   }
 }
 
+bool is_checkpoints_name(std::string_view name) {
+  return name == format::manifest_name || format::parse_own_name(name);
+}
+
 void add_seal_contents(aio::Context& context, const Path& path, const std::string& name,
                        SealContents& contents) {
   context.poll();
@@ -68,19 +73,26 @@ void add_seal_contents(aio::Context& context, const Path& path, const std::strin
   }
   const std::vector<std::string> names = names_if_present(context, path);
   const std::set<std::string> sealed = seal_subjects(context, path, names);
-  if (!name.empty() && (sealed.contains("") || holds_checkpoint(context, path, names))) {
+  const bool has_checkpoint = holds_checkpoint(context, path, names);
+  if (!name.empty() && (sealed.contains("") || has_checkpoint)) {
     return contents.inner.push_back(path);
   }
   std::set<std::string> entries(names.begin(), names.end());
   entries.insert(sealed.upper_bound(""), sealed.end()); // a sealed file may be lost
   for (const std::string& entry : entries) {
-    if (format::is_bookkeeping_name(entry)) continue;
+    if (format::is_bookkeeping_name(entry) || (has_checkpoint && is_checkpoints_name(entry)))
+      continue;
     if (sealed.contains(entry)) {
       contents.inner.push_back(path / from_utf8(entry));
     } else {
       add_seal_contents(context, path / from_utf8(entry),
                         name.empty() ? entry : text("{}/{}", name, entry), contents);
     }
+  }
+  // A checkpoint has been saved into the sealed folder itself.
+  if (const auto stored = has_checkpoint ? open_if_sealing(context, path) : std::nullopt) {
+    for (const SealedPart& file : format::sealed_files(stored->manifest))
+      contents.files.erase(file.path);
   }
 }
 
@@ -166,9 +178,7 @@ bool SealScope::covers(const std::string& path) {
       return false;
     }
     const bool was_checkpoint = listed_checkpoints_.contains(above);
-    if (was_checkpoint || (folder.has_checkpoint && start > 0)) {
-      if (name == format::manifest_name || format::parse_own_name(name)) return false;
-    }
+    if ((was_checkpoint || folder.has_checkpoint) && is_checkpoints_name(name)) return false;
     if (folder.checkpoint_files && folder.checkpoint_files->contains(path.substr(start))) {
       return false;
     }

@@ -179,3 +179,14 @@ def test_verify_knows_that_a_lost_empty_file_needs_no_parity(cli, model):
     (model / ".gitattributes").unlink()
     assert cli.report("verify", model)["summary"]["repairable"] == 1
     assert cli.ok("repair", model)["repaired"] == [".gitattributes"]
+
+
+@pytest.mark.parametrize("newer", ["pytorch_model.bin", "model-00001-of-00001.safetensors"])
+def test_old_weights_do_not_come_back_beside_newer_ones(cli, sealed, newer):
+    shutil.copytree(sealed, "backup")
+    (sealed / "model.safetensors").rename(sealed / newer)
+    report = cli.report("repair", sealed, "--from", "backup")
+    assert report["edited"] == ["model.safetensors"] and newer in report["error"]["cause"]
+    assert not (sealed / "model.safetensors").exists()
+    cli.ok("repair", sealed, "--from", "backup", "--force")
+    assert (sealed / "model.safetensors").exists()

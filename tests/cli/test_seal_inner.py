@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from .files import shards_of, tree
-from .program import DAMAGED
+from .program import DAMAGED, needs_linux
 from .test_seal import SEAL, flip
 
 OLDER_SEAL = Path(__file__).parents[1] / "fixtures" / "format-1-seal-over-checkpoint"
@@ -81,3 +81,29 @@ def test_an_inner_seal_does_not_take_in_damage_that_the_outer_one_shows(cli, mod
     flip(model / "tokenizer" / "vocab.txt", 0)
     cli.fails(DAMAGED, "seal", model / "tokenizer")
     cli.fails(DAMAGED, "verify", model)
+
+
+def test_a_first_seal_does_not_take_in_a_damaged_file_through_a_link(cli, model):
+    needs_linux()
+    cli.ok("seal", model)
+    Path("links").mkdir()
+    Path("links/model.safetensors").symlink_to(model / "model.safetensors")
+    flip(model / "model.safetensors", 9000)
+    for path in ("links", "links/model.safetensors", model / "model.safetensors"):
+        cli.fails(DAMAGED, "seal", path)
+    assert [path.name for path in Path("links").iterdir()] == ["model.safetensors"]
+    flip(model / "model.safetensors", 9000)
+    cli.ok("seal", "links")
+
+
+def test_a_checkpoint_in_the_sealed_folder_itself_is_mended_with_the_seal(cli, model):
+    cli.ok("seal", model, "--parity", "10%")
+    cli.ok("save", model / "config.json", model, "--parity", "10%")
+    cli.ok("verify", model)
+    shard = shards_of(model)[0]
+    flip(model / "model.safetensors", 9000)
+    flip(shard, 4100)
+    assert cli.ok("repair", model)["repaired"] == ["model.safetensors", shard.name]
+    assert cli.ok("seal", model, "--force")["file_count"] == 4
+    cli.ok("save", model / "tokenizer", model, "--overwrite")
+    cli.ok("verify", model)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import dscheckpoint
 
@@ -40,3 +41,12 @@ def test_a_run_rotates_inside_a_sealed_folder(tmp_path):
     assert dscheckpoint.repair(tmp_path).repaired == ()
     assert sorted(tmp_path.rglob("*")) == before
     assert not dscheckpoint.seal(tmp_path).renewed
+
+
+def test_a_first_seal_checks_a_link_to_a_checkpoints_sealed_file(tmp_path):
+    dscheckpoint.save(state(1), tmp_path / "ckpt", sealed={"table.bin": b"\0\1"})
+    (tmp_path / "ckpt" / "table.bin").write_bytes(b"\0\2")
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links" / "table.bin").symlink_to(tmp_path / "ckpt" / "table.bin")
+    with pytest.raises(dscheckpoint.Error, match="checksum mismatch"):
+        dscheckpoint.seal(tmp_path / "links")

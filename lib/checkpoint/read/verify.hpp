@@ -38,7 +38,7 @@ Verification verify_shards(aio::Context& context, const store::Stored& stored,
 Verification verify_stored(aio::Context& context, const store::Stored& stored,
                            const BlockWatch& watch = {});
 
-// Checks those of a seal's files whose paths are `wanted`, and that it answers for.
+// Checks the sealed files whose paths are `wanted`, if the seal or the checkpoint answers for them.
 Verification verify_sealed_files(aio::Context& context, const store::Stored& stored,
                                  const std::function<bool(const std::string& path)>& wanted);
 

@@ -79,12 +79,16 @@ VerifyReport diagnose(aio::Context& context, const Recovered& found,
   if (report.ok() && !found.fault) return report;
   bool mends_rest = false; // all but the edited files
   std::set<std::string> edited;
+  std::map<std::string, std::string> signs; // of each edit
   try {
     const RepairSources no_copies;
     MendingPlan plan(context, found.stored, verification, no_copies);
     if (std::ranges::all_of(verification.findings, &Finding::loses_bytes)) {
       for (const SuspectFile& file : plan.suspect_files()) {
-        if (plan.looks_edited(file)) edited.insert(file.part.path);
+        const std::optional<std::string> sign = plan.sign_of_edit(file);
+        if (!sign) continue;
+        edited.insert(file.part.path);
+        signs[file.part.path] = *sign;
       }
       mends_rest = may_be_mended(found.stored.manifest, verification) && plan.mends_all_but(edited);
     }
@@ -101,8 +105,9 @@ VerifyReport diagnose(aio::Context& context, const Recovered& found,
   for (std::size_t i = 0; i < verification.findings.size(); ++i) {
     Fault& fault = report.faults[i];
     advise(fault);
-    if (!edited.contains(name_of(found.stored.manifest, verification.findings[i]))) continue;
-    fault.cause += "; the file looks edited";
+    const auto sign = signs.find(name_of(found.stored.manifest, verification.findings[i]));
+    if (sign == signs.end()) continue;
+    fault.cause += "; " + sign->second;
     fault.advice = edit_advice(found.stored);
   }
   if (found.fault) advise(*report.faults.insert(report.faults.begin(), *found.fault));

@@ -297,6 +297,14 @@ bool MendingPlan::looks_edited(const SuspectFile& file) {
   return !is_known || original.is_text();
 }
 
+std::optional<std::string> MendingPlan::sign_of_edit(const SuspectFile& file) {
+  if (looks_edited(file)) return "the file looks edited";
+  if (store::sealed_status(context_, stored_.directory, file.part)) return std::nullopt;
+  const std::optional<aio::Path> rival = store::find_unlisted_rival(context_, stored_, file.part);
+  if (!rival) return std::nullopt;
+  return text("the file looks replaced by {}", quote(to_utf8(rival->filename())));
+}
+
 bool MendingPlan::mends_all_but(const std::set<std::string>& left) {
   const auto has_original = [&](const Finding& finding) {
     if (left.contains(name_of(stored_.manifest, finding))) return true;

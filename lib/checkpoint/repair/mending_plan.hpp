@@ -45,9 +45,9 @@ public:
   [[nodiscard]] std::vector<SuspectFile> suspect_files() const;
   // Whether the file's own bytes are wrong. Otherwise only its shards are damaged.
   bool differs(const SuspectFile& file);
-  // Whether somebody may have written the difference: the file has grown, or it is still valid
-  // text and is not known to have been anything else.
-  bool looks_edited(const SuspectFile& file);
+  // Why somebody may have meant the difference, or none. The file may have grown, may still be
+  // valid text, or may be gone because other weights have taken its place.
+  std::optional<std::string> sign_of_edit(const SuspectFile& file);
 
   // Whether every fault can be mended, other than those of the sealed files with these paths.
   bool mends_all_but(const std::set<std::string>& left);
@@ -63,6 +63,7 @@ private:
                      std::span<std::byte> out);
   bool holds_text(const std::shared_ptr<store::Object>& file);
   std::optional<bool> equals_original(const SuspectFile& file); // none if that is not known
+  bool looks_edited(const SuspectFile& file);
   void scan_damaged();
   bool try_to_mend(std::size_t shard, bool from_others);
   void scan_unverified_beside(std::size_t shard);

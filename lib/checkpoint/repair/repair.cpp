@@ -7,7 +7,6 @@
 #include "checkpoint/repair/drafts.hpp"
 #include "checkpoint/repair/mending_plan.hpp"
 #include "format/galois.hpp"
-#include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "format/sealed.hpp"
 #include "store/sealed.hpp"
@@ -20,14 +19,18 @@ namespace dscheckpoint {
 namespace checkpoint {
 namespace {
 
+enum class Standing {
+  named,  // it is all that the user named, so a copy that has none of it is a mistake
+  shared, // the named folder has both a seal and a checkpoint, and a copy may have only one
+  inner,  // it lies in the named folder, where a save may be at work, so only damage is touched
+};
+
 class Repair {
 public:
-  // An inner checkpoint lies in the sealed folder that the user named. A save may be at work there
-  // and a copy may hold another save, so it is only touched if it is damaged.
   Repair(aio::Context& context, const aio::Path& directory, const std::vector<aio::Path>& copies,
-         bool force, bool is_inner)
+         bool force, Standing standing)
       : context_(context), found_(open_or_recover(context, directory, copies)),
-        stored_(found_.stored), drafts_(context, found_), force_(force), is_inner_(is_inner) {
+        stored_(found_.stored), drafts_(context, found_), force_(force), standing_(standing) {
     for (const aio::Path& copy : copies) {
       format::is_in_place(stored_.manifest) ? add_plain_copy(copy) : add_copy(copy);
     }
@@ -35,7 +38,7 @@ public:
 
   RepairReport run() {
     const Verification found = verify_stored(context_, stored_);
-    if (is_inner_ && found.report.ok() && !found_.fault) return {};
+    if (standing_ == Standing::inner && found.report.ok() && !found_.fault) return {};
     store::sync_after_killed_repair(context_, stored_);
     drafts_.clear();
     try {
@@ -103,7 +106,7 @@ private:
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::incomplete) throw;
     }
-    bool related = is_inner_ || stored_.manifest.shards.empty();
+    bool related = standing_ != Standing::named || stored_.manifest.shards.empty();
     for (const ShardInfo& shard : stored_.manifest.shards) {
       const auto same = theirs.find(shard.table_checksum.low);
       const ShardInfo& there = same == theirs.end() ? shard : same->second;
@@ -129,7 +132,8 @@ private:
     const auto is_there = [&](const FileInfo& file) {
       return store::sealed_status(context_, seal, format::whole_part(file)).has_value();
     };
-    if (is_inner_ || files.empty() || std::ranges::any_of(files, is_there)) return;
+    if (standing_ != Standing::named || files.empty() || std::ranges::any_of(files, is_there))
+      return;
     refuse("the copy has no file of this seal, such as {}",
            to_utf8(store::sealed_path(seal, format::whole_part(files.front()))));
   }
@@ -159,11 +163,11 @@ private:
 
   void mend_file(MendingPlan& plan, const SuspectFile& file, const std::set<std::size_t>& damaged) {
     const aio::Path path = store::sealed_path(stored_.directory, file.part);
-    if (!force_ && plan.looks_edited(file)) {
+    if (const auto sign = force_ ? std::nullopt : plan.sign_of_edit(file)) {
       report_.edited.push_back(file.part.path);
       settled_.insert(file.part.path);
       return report_.faults.push_back({.kind = ErrorKind::flagged,
-                                       .cause = "the file looks edited, so it was left as it is",
+                                       .cause = *sign + ", so it was left as it is",
                                        .operation = "repair",
                                        .path = to_utf8(path),
                                        .files = {file.part.path},
@@ -324,20 +328,13 @@ private:
   store::Stored& stored_;
   Drafts drafts_;
   bool force_;
-  bool is_inner_;
+  Standing standing_;
   RepairSources sources_;
   std::set<std::string> settled_; // the files whose faults are mended, or reported as an edit
   std::vector<SealedPart> small_drafts_; // the mended small files, named as their drafts
   bool is_blocked_ = false; // something that is no file is at the path of a sealed file
   RepairReport report_;
 };
-
-bool has_committed_files(aio::Context& context, const aio::Path& path) {
-  const std::unique_ptr<store::Store> place =
-      store::open(context, store::find_seal(context, path).value_or(path));
-  return place->presence() == store::Presence::present &&
-         std::ranges::any_of(place->saves(), &store::SaveTrace::committed);
-}
 
 // Adds the report on what lies at `prefix` inside the sealed folder.
 void add_inner_report(RepairReport& all, RepairReport inner, const std::string& prefix) {
@@ -349,21 +346,42 @@ void add_inner_report(RepairReport& all, RepairReport inner, const std::string& 
   all.bytes_from_copies += inner.bytes_from_copies;
 }
 
+// The same for the repair that `work` makes in `directory`, whose failure does not stop the others.
+void add_outcome(aio::Context& context, RepairReport& all, const aio::Path& directory,
+                 const std::string& prefix, const std::function<RepairReport()>& work) {
+  try {
+    add_inner_report(all, work(), prefix);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::interrupted) throw;
+    // A save that is running or was abandoned, or a step that has just been deleted, is no damage.
+    const std::unique_ptr<store::Store> place = store::open(context, directory);
+    if (error.kind() == ErrorKind::incomplete &&
+        (place->presence() != store::Presence::present ||
+         std::ranges::none_of(place->saves(), &store::SaveTrace::committed))) {
+      return;
+    }
+    std::ranges::copy(error.faults(), std::back_inserter(all.faults));
+  }
+}
+
 // Repairs a checkpoint, or a sealed file or folder with all that has its own checksums inside it.
 RepairReport repair_path(aio::Context& context, const aio::Path& path,
-                         const std::vector<aio::Path>& copies, bool force, bool is_inner) {
+                         const std::vector<aio::Path>& copies, bool force, Standing standing) {
   const std::optional<aio::Path> seal = store::find_seal(context, path);
   const bool is_folder = seal && seal->filename() == format::seal_suffix;
-  if (!seal ||
-      (is_folder &&
-       store::read_seal(context, path).value_or("").starts_with(format::manifest_opening))) {
-    return Repair(context, path, copies, force, is_inner).run();
-  }
+  if (!seal) return Repair(context, path, copies, force, standing).run();
+  const bool has_checkpoint =
+      is_folder && store::holds_checkpoint(context, path, store::open(context, path)->list());
+  if (has_checkpoint && standing == Standing::named) standing = Standing::shared;
   std::vector<aio::Path> seals;
   seals.reserve(copies.size());
   for (const aio::Path& copy : copies) seals.push_back(store::seal_path(copy, is_folder));
-  RepairReport report = Repair(context, *seal, seals, force, is_inner).run();
+  RepairReport report = Repair(context, *seal, seals, force, standing).run();
   if (!is_folder) return report;
+  if (has_checkpoint) {
+    add_outcome(context, report, path, "",
+                [&] { return Repair(context, path, copies, force, standing).run(); });
+  }
   for (const aio::Path& inner : store::list_seal_contents(context, path).inner) {
     const aio::Path relative = inner.lexically_relative(path);
     std::vector<aio::Path> inner_copies;
@@ -377,15 +395,8 @@ RepairReport repair_path(aio::Context& context, const aio::Path& path,
     for (const aio::Path& part : is_file ? relative.parent_path() : relative) {
       prefix += to_utf8(part) + '/';
     }
-    try {
-      add_inner_report(report, repair_path(context, inner, inner_copies, force, true), prefix);
-    } catch (const Error& error) {
-      if (error.kind() == ErrorKind::interrupted) throw;
-      // A save that is running or was abandoned, or a step that has just been deleted, is no
-      // damage.
-      if (error.kind() == ErrorKind::incomplete && !has_committed_files(context, inner)) continue;
-      std::ranges::copy(error.faults(), std::back_inserter(report.faults));
-    }
+    add_outcome(context, report, store::find_seal(context, inner).value_or(inner), prefix,
+                [&] { return repair_path(context, inner, inner_copies, force, Standing::inner); });
   }
   return report;
 }
@@ -400,8 +411,10 @@ RepairReport repair(const std::filesystem::path& path, const RepairOptions& opti
   std::vector<aio::Path> copies;
   copies.reserve(options.copies.size());
   for (const aio::Path& copy : options.copies) copies.push_back(store::locate(context, copy));
-  return context.with_statistics(
-      [&] { return checkpoint::repair_path(context, located, copies, options.force, false); });
+  return context.with_statistics([&] {
+    return checkpoint::repair_path(context, located, copies, options.force,
+                                   checkpoint::Standing::named);
+  });
 }
 
 } // namespace dscheckpoint

@@ -40,7 +40,8 @@ struct RepairReport {
 // then renamed over the damaged one, whose owner and mode it gets. So an exception, a kill or a
 // power cut makes nothing worse.
 //
-// A sealed file counts as edited if it has grown, or if it was text and is still valid text. It is
+// A sealed file counts as edited if it has grown, or if it was text and is still valid text. So
+// does a missing weights file beside which there are new weights in another form. Such a file is
 // left unless `force` is set. Every sealed file that is replaced is kept aside.
 [[nodiscard]] RepairReport repair(const std::filesystem::path& path,
                                   const RepairOptions& options = {});
