@@ -376,9 +376,11 @@ RepairReport repair_path(aio::Context& context, const aio::Path& path,
   std::vector<aio::Path> seals;
   seals.reserve(copies.size());
   for (const aio::Path& copy : copies) seals.push_back(store::seal_path(copy, is_folder));
-  RepairReport report = Repair(context, *seal, seals, force, standing).run();
+  const auto repair_seal = [&] { return Repair(context, *seal, seals, force, standing).run(); };
+  RepairReport report = has_checkpoint ? RepairReport() : repair_seal();
   if (!is_folder) return report;
   if (has_checkpoint) {
+    add_outcome(context, report, *seal, "", repair_seal);
     add_outcome(context, report, path, "",
                 [&] { return Repair(context, path, copies, force, standing).run(); });
   }
