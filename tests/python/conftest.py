@@ -1,3 +1,4 @@
+import importlib
 import json
 import shutil
 import subprocess
@@ -21,6 +22,12 @@ def work(tmp_path, monkeypatch):
         dscheckpoint.set_staging_limit(None)
     finally:
         shutil.rmtree(tmp_path, ignore_errors=True)
+
+
+@pytest.fixture
+def jobs():
+    """The module with the Trainer's and Accelerate's jobs, which takes seconds to import."""
+    return importlib.import_module(".trainer_jobs", __package__)
 
 
 @pytest.fixture

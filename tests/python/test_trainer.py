@@ -24,11 +24,6 @@ pytestmark = pytest.mark.xdist_group("trainer")
 STEPS = 30
 
 
-@pytest.fixture
-def jobs():
-    return importlib.import_module(".trainer_jobs", __package__)
-
-
 def run(function, ranks, folder, steps=STEPS, **job):
     return results_of(function, ranks, folder, steps, job, gloo=ranks > 1)[0]
 

@@ -27,11 +27,6 @@ pytestmark = pytest.mark.xdist_group("trainer")
 TENSORS = {"average": torch.arange(6.0)}
 
 
-@pytest.fixture
-def jobs():
-    return importlib.import_module(".trainer_jobs", __package__)
-
-
 def weights_in(folder):
     return sorted(load_file(folder / "model.safetensors").items())
 
@@ -44,7 +39,11 @@ def installed(jobs, hook=None, **options):
     optimizer.step()
     if hook:
         accelerator.register_save_state_pre_hook(lambda _, __, folder: hook(Path(folder)))
-    return accelerator, model, dscheckpoint.accelerate.install(accelerator, **options)
+    return (
+        accelerator,
+        model,
+        dscheckpoint.accelerate.install(accelerator, **{"background": True} | options),
+    )
 
 
 def train(jobs, folder, steps=2, resume=None, install=None, **settings):

@@ -1,4 +1,4 @@
-"""Accelerate's save_state and load_state: atomic, checksummed and in the background."""
+"""Accelerate's save_state and load_state: atomic, checksummed, and in the background if asked."""
 
 import contextlib
 import functools
@@ -41,7 +41,7 @@ class Installation:
         accelerator: Any,
         saver: Saver,
         writer: Saver,
-        background: bool,
+        background: bool | None,
         overlap: bool,
         preemption: Preemption,
         on_done: OnDone | None,
@@ -176,7 +176,9 @@ class Installation:
             after=rotate,
             on_done=self._on_done,
         )
-        if not self._background:
+        # A script that names the folder may copy, rename or fill it as soon as this returns.
+        may_return = run is not None or self._overlap
+        if not (may_return if self._background is None else self._background):
             self._writer.wait()
         return target
 
@@ -235,7 +237,7 @@ def install(
     accelerator: Any,
     *,
     main_process_only: bool = False,
-    background: bool = True,
+    background: bool | None = None,
     overlap: bool = False,
     preemption: Preemption = False,
     on_done: OnDone | None = None,
@@ -249,7 +251,9 @@ def install(
     """Makes `save_state` and `load_state` of an Accelerator use dscheckpoint.
 
     Every rank calls it, and then those two. With `main_process_only`, only the main process calls
-    `save_state`. The other arguments are those of dscheckpoint.transformers.install().
+    `save_state`. By default a save is in the background only with `overlap` or with automatic
+    checkpoint naming, since a script may use a folder that it has named as soon as the call
+    returns. The other arguments are those of dscheckpoint.transformers.install().
     """
     if not isinstance(accelerator, Accelerator):
         raise UsageError(f"install() needs an Accelerator, not a {type(accelerator).__name__}")

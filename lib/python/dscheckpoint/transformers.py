@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from transformers import Trainer, TrainerCallback
 
-from . import _native
+from . import _api, _native
 from ._completion import OnDone
 from ._errors import Preempted, UsageError, warn
 from ._hugging_face import folders, trainer_survey
@@ -182,6 +182,18 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
             self.saver.decide(self._accept_edits_here)
             self._watches = None
 
+    @contextlib.contextmanager
+    def editing(self, folder: Path) -> Iterator[None]:
+        """Around a write to `folder` outside a save. If that is a checkpoint, the write is saved
+        into it, as a callback's would be."""
+        watch = None
+        if self.scratch is None and self._watches is None and self.saver.rank == 0:
+            _api.settle(folder)
+            watch = Watch(folder.absolute(), is_brief=True) if folders.is_ours(folder) else None
+        yield
+        if watch:
+            self.saver.accept_edits(watch, trainer_survey.required_parts(self._trainer))
+
     def _watch(self, target: Path) -> None:
         earlier = filter(folders.is_ours, folders.numbered(target.parent, PREFIX).keys() - {target})
         self._watches = [Watch(target, is_brief=True), *map(Watch, earlier)]
@@ -340,8 +352,9 @@ class _Above:
             self._original("_push_from_checkpoint")(checkpoint_folder)
 
     def save_model(self, output_dir: Any = None, *positional: Any, **named: Any) -> None:
-        self._original("save_model")(output_dir, *positional, **named)
         folder = Path(output_dir or self.args.output_dir)
+        with self._dscheckpoint.editing(folder):
+            self._original("save_model")(output_dir, *positional, **named)
         if self._dscheckpoint.scratch is None and self.args.should_save and folder.is_dir():
             writable = (
                 each for each in folder.iterdir() if each.is_file() and os.access(each, os.W_OK)

@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import json
+import sys
 import zipfile
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import safetensors
 
 from .. import _native
-from .._errors import Error, UsageError
+from .._errors import Error, ExistsError, UsageError
 from .._options import IoOptions
 from .._reader import Reader
 from .folders import is_ours, is_placeholder
@@ -26,6 +27,10 @@ class Part(NamedTuple):
 
     def is_among(self, names: Iterable[str]) -> bool:
         return any(fnmatch.fnmatchcase(name, each) for name in names for each in self.patterns)
+
+
+_ADAPTER = Part("an adapter", ("adapter_model.safetensors", "adapter_model.bin"))
+_WHOLE_MODEL = Part("a model", ("model.safetensors*", "pytorch_model.bin*"))
 
 
 def refuse_unusable(target: Path, files: Mapping[str, Any], parts: Collection[Part]) -> None:
@@ -62,6 +67,14 @@ def refuse_shadowed(target: Path, names: Collection[str], io: IoOptions | None) 
         with contextlib.suppress(Error):  # the commit removes the old checkpoint's own files
             leaving = list(Reader(target, io).files)
     _native.check_no_rival_weights(target, list(names), leaving)
+    # A resume takes a whole model in preference to an adapter.
+    if _ADAPTER.is_among(names) and not _WHOLE_MODEL.is_among(names) and target.is_dir():
+        for path in sorted(target.iterdir()):
+            if path.name not in leaving and _WHOLE_MODEL.is_among([path.name]):
+                raise ExistsError(
+                    f"a resume would load the older {path} in place of the new adapter. Remove "
+                    "that file, or save to another folder"
+                )
 
 
 def _malformation(path: Path, name: str, names: Collection[str]) -> str | None:
@@ -71,10 +84,12 @@ def _malformation(path: Path, name: str, names: Collection[str]) -> str | None:
                 return None
         if name.endswith(".json"):
             content = json.loads(path.read_bytes())
+            if name == "trainer_state.json":  # Trainer takes no key but its own
+                sys.modules["transformers"].TrainerState(**content)
             shards = content["weight_map"].values() if name.endswith(".index.json") else ()
             missing = sorted(set(shards) - set(names))
             return f"lists {missing[0]}, which is missing" if missing else None
-    except (safetensors.SafetensorError, ValueError, KeyError) as error:
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         return f"is malformed ({error})"
     if name.endswith((".pt", ".pth", ".bin", ".pkl")) and not zipfile.is_zipfile(path):
         with path.open("rb") as file:
