@@ -407,3 +407,14 @@ def load_a_stage_each():
 
 def test_ranks_may_share_the_values_of_one_key_between_them():
     succeed(load_a_stage_each, 2)
+
+
+def test_a_plain_state_dict_gets_its_moments_as_the_error_advises_and_never_zeros():
+    model, optimizer = stepped_optimizer()
+    save({"optimizer": optimizer.state_dict()})
+    fresh = torch.optim.Adam((other := nn.Linear(3, 2)).parameters())
+    by_name = {"optimizer": get_state_dict(other, fresh)[1]}
+    with pytest.raises(dcp.CheckpointException, match=r"state\.0\.exp_avg"):
+        load(by_name, planner=lambda: LoadPlanner(allow_partial_load=True))
+    fresh.load_state_dict(load({"optimizer": fresh.state_dict()})["optimizer"])
+    assert_same(fresh.state[other.weight]["exp_avg"], optimizer.state[model.weight]["exp_avg"])

@@ -189,7 +189,9 @@ def test_an_unknown_class_comes_back_as_a_stand_in_that_saves_as_it_was():
         pass
 
     loaded = stand_in(Local)
-    assert loaded == Local and loaded != dict  # noqa: E721
+    assert loaded == Local
+    with pytest.raises(UsageError, match="cannot be compared"):
+        operator.eq(loaded, dict)  # the class may have been renamed
     with pytest.raises(UsageError, match="Local; import its module"):
         loaded()
     dscheckpoint.save([loaded], "again")
@@ -204,9 +206,11 @@ def test_a_file_cannot_hand_a_program_a_class_that_starts_processes():
 
 
 @pytest.mark.filterwarnings("ignore:.*left opaque")
-def test_an_opaque_value_refuses_comparison_and_may_be_a_key():
+def test_an_opaque_value_refuses_comparison_and_may_be_a_key(monkeypatch):
     torch.save({"level": Level.OFF, "table": {Level.HIGH: 1, "name": 2}}, "other.pt")
-    loaded = dscheckpoint.load("other.pt")
+    with monkeypatch.context() as patch:
+        patch.delitem(globals(), "Level")
+        loaded = dscheckpoint.load("other.pt")
     assert loaded["table"]["name"] == 2
     questions = (
         lambda: loaded["level"] == Level.OFF,
@@ -216,3 +220,26 @@ def test_an_opaque_value_refuses_comparison_and_may_be_a_key():
     for question in questions:
         with pytest.raises(UsageError, match=r"pickled .*Level"):
             question()
+
+
+def test_a_part_of_a_configuration_keeps_an_interpolation_that_cannot_be_resolved():
+    from omegaconf import OmegaConf
+
+    model = {"rate": "${rate}", "paths": ["${oc.env:NO_SUCH_VARIABLE}", "${sizes}"], "name": "???"}
+    part = OmegaConf.create({"rate": 0.5, "sizes": [1, 2], "model": model}).model
+    assert OmegaConf.to_container(round_trip(part)) == {
+        "rate": 0.5,
+        "paths": ["${oc.env:NO_SUCH_VARIABLE}", [1, 2]],
+        "name": "???",
+    }
+
+
+def test_a_torch_file_may_hold_a_registered_class():
+    torch.save({"settings": Settings(3)}, "old.pt")
+    assert dscheckpoint.torch.load("old.pt") == {"settings": Settings(3)}
+
+
+@dscheckpoint.register
+@dataclasses.dataclass
+class Settings:
+    size: int

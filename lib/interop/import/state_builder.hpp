@@ -20,8 +20,9 @@ std::string hex_text(std::string_view bytes);
 // for, and a dictionary of the tensors that were inside that.
 inline constexpr std::string_view opaque_class = "dscheckpoint.Opaque";
 inline constexpr std::string_view unknown_advice =
-    "To keep its tensors and leave the rest of it out, ask to skip unknown classes. To store the "
-    "file as it is, save the folder that holds it";
+    "To keep its tensors and leave the rest of it out, ask to skip unknown classes "
+    "(--skip-unknown, "
+    "or opaque=True in a load). To store the file as it is, save the folder that holds it";
 
 class StateBuilder {
 public:

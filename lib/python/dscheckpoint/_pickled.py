@@ -1,8 +1,8 @@
 """Rebuilds the values of a torch file that need a class: tensor subclasses, enums and instances.
 
 The library reads the pickle as data, and records each such value with the name of its class. The
-class must be one of torch's safe globals, or an enum of a module that is already imported. Nothing
-is imported, and no function that a file names is called.
+class must be registered, one of torch's safe globals, or an enum of a module that is already
+imported. Nothing is imported, and no function that a file names is called.
 """
 
 import enum
@@ -13,7 +13,7 @@ from typing import Any
 from ._errors import UsageError, full_name
 from ._results import Opaque
 from ._state.classes import imported_class
-from ._state.registry import register
+from ._state.registry import register, registered_classes
 
 _Fields = Mapping[str, Any]
 
@@ -24,6 +24,8 @@ def _find_class(name: str) -> type | None:
             cls, alias = entry if type(entry) is tuple else (entry, None)
             if isinstance(cls, type) and name == (alias or full_name(cls)):
                 return cls
+    if registered := [each for each in registered_classes() if full_name(each) == name]:
+        return registered[0]
     found = imported_class(name)
     return found if isinstance(found, enum.EnumMeta) else None
 

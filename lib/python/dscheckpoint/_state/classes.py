@@ -135,7 +135,7 @@ class Classes:
             return Registration(name, vars, lambda plain, _: stand_ins.plain_config(plain))
         if kind in ("dataclass", "namedtuple", "enum"):
             remedy = "import its module first" if kind == "enum" else "give an instance in `into`"
-            self._warn(f"a {name}", f"a plain record; {remedy}, or register() its class")
+            self._warn(f"a {name}", f"a plain record; {remedy}, or call register(CLASS, {name!r})")
             return stand_ins.record_registration(node)
         library = "import its library, or " if kind == "tensor" else ""
         raise UsageError(

@@ -126,9 +126,24 @@ def _add_torch_classes() -> None:
 def _add_omegaconf_classes() -> None:
     library = sys.modules["omegaconf"]
 
+    def resolved(node: Any) -> Any:
+        """An interpolation that cannot be resolved, as of an unset variable, stays as it is."""
+        try:
+            if isinstance(node, library.Container):
+                return library.OmegaConf.to_container(node, resolve=True)
+            target = node._dereference_node()
+            return resolved(target) if isinstance(target, library.Container) else target._value()
+        except library.errors.InterpolationResolutionError:
+            if node._is_interpolation():
+                return node._value()
+        if isinstance(node, library.ListConfig):
+            return [resolved(node._get_node(index)) for index in range(len(node))]
+        return {key: resolved(node._get_node(key)) for key in node}
+
     def encode(config: Any) -> Any:
         # A part of a configuration may refer to the rest, which is not saved with it.
-        return library.OmegaConf.to_container(config, resolve=config._get_parent() is not None)
+        is_part = config._get_parent() is not None
+        return resolved(config) if is_part else library.OmegaConf.to_container(config)
 
     def decode(plain: Any) -> Any:
         return library.OmegaConf.create(plain, flags={"allow_objects": True})

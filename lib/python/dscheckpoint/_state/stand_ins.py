@@ -131,12 +131,8 @@ class UnknownClass(StandIn):
     def _equals(self, other: Any) -> bool | None:
         if type(other) is UnknownClass:
             return self.name == other.name
-        if isinstance(other, type):
-            if self.name == CLASS_VALUE.encode(other):
-                return True
-            # A class of the same name in another module may be this one, after a move.
-            return None if _last_name(self.name) == other.__name__ else False
-        return None
+        # Any other class may be this one, after a move or a renaming.
+        return True if isinstance(other, type) and self.name == CLASS_VALUE.encode(other) else None
 
     __call__ = StandIn._refuse
 

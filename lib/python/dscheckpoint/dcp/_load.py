@@ -56,6 +56,15 @@ def _is_whole(value: Any) -> bool:
     return all(_is_whole(child) for _, child in children(value))
 
 
+def _optimizer_states(node: Any, prefix: str = "") -> Iterator[str]:
+    """The starts of the dotted names of each optimizer's moments below `node`."""
+    if isinstance(node, Mapping) and "state" in node and "param_groups" in node:
+        yield f"{prefix}state."
+    elif isinstance(node, Mapping | list):
+        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from _optimizer_states(child, f"{prefix}{key}.")
+
+
 def _empty_dictionaries(node: Any, prefix: str = "") -> Iterator[str]:
     """The dotted names of those below `node`."""
     for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
@@ -173,6 +182,13 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         if getattr(planner, "allow_partial_load", False) or getattr(planner, "keys", None):
             # The caller has chosen a part, but an empty dictionary still asks for its contents.
             loaded = tuple(f"{name}." for name in _empty_dictionaries(state))
+            # So does an optimizer whose moments are all under other keys than the saved ones.
+            read = self._leaves.keys() - set(unread)
+            loaded += tuple(
+                moments
+                for moments in _optimizer_states(state)
+                if not any(name.startswith(moments) for name in read)
+            )
         else:
             loaded = tuple(f"{key}." for key in state)
         if dropped := [name for name in unread if name.startswith(loaded)]:
@@ -180,10 +196,11 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
             raise UsageError(
                 f"{self.checkpoint_id} holds {', '.join(map(repr, dropped[:_MOST_NAMED]))}{more}, "
                 "for which the state that is being loaded has no place. An optimizer has no "
-                "moments before its first step: take its state from "
-                "torch.distributed.checkpoint.state_dict.get_state_dict(), which creates them. To "
-                "load only a part of what a key holds, leave the rest out of the state and give "
-                "the planner allow_partial_load=True"
+                "moments before its first step, and torch.distributed.checkpoint.state_dict."
+                "get_state_dict(model, optimizer) creates them. Then load into the form that was "
+                "saved: that call's result, or optimizer.state_dict(). To load only a part of what "
+                "a key holds, leave the rest out of the state and give the planner "
+                "allow_partial_load=True"
             )
 
     def _flatten(self, state: Any) -> dict[str, tuple[tuple[Any, ...], Any]]:
