@@ -190,11 +190,8 @@ void HtmlReport::add(const Verdict& verdict) {
       text(R"(<b title="{}">{}</b>)",
            html_text(outcome.details.empty() ? "" : outcome.details.substr(2)), outcome.word);
   // The page names the checkpoint's tensors and files.
-  if (store::is_file_path(verdict.path)) {
-    for (const aio::Path& source : {verdict.path, store::manifest_path(verdict.path)}) {
-      aio::FileStatus unused;
-      if (context_.os().status(source, true, unused).ok()) context_.privacy().add_source(source);
-    }
+  for (const aio::Path& source : {verdict.path, store::manifest_path(verdict.path)}) {
+    store::add_source_if_readable(context_, source);
   }
   ++counts_[verdict.status()];
   size_bytes_ += verdict.size_bytes;

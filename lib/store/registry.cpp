@@ -93,6 +93,13 @@ std::optional<ObjectStatus> object_status(aio::Context& context, const Path& pat
   return open(context, path.parent_path())->status(to_utf8(path.filename()));
 }
 
+void add_source_if_readable(aio::Context& context, const Path& path) {
+  aio::FileStatus unused;
+  if (is_file_path(path) && context.os().status(path, true, unused).ok()) {
+    context.privacy().add_source(path);
+  }
+}
+
 void add_source(aio::Context& context, const Path& directory, const Manifest& manifest) {
   if (!is_file_path(directory)) return;
   // A damaged checkpoint may lack any of these.

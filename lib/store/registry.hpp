@@ -33,5 +33,8 @@ std::optional<ObjectStatus> object_status(aio::Context& context, const Path& pat
 // Keeps what the context creates from now on as private as the checkpoint in `directory`: its
 // manifest, shards and sealed files. A bucket has no modes, and sets no limit.
 void add_source(aio::Context& context, const Path& directory, const Manifest& manifest);
+// The same for one file or folder. One that cannot be examined gives the operation nothing, and is
+// passed over.
+void add_source_if_readable(aio::Context& context, const Path& path);
 
 } // namespace dscheckpoint::store

@@ -508,6 +508,8 @@ std::vector<Scenario> make_scenarios() {
     all.push_back(repair_scenario());
     all.push_back(sealed_repair_scenario());
     all.push_back(lost_file_scenario());
+    all.push_back(small_seal_scenario());
+    all.push_back(small_repair_scenario());
   }
   return all;
 }

@@ -47,6 +47,8 @@ Scenario repair_scenario();        // it needs ISA-L
 Scenario sealed_repair_scenario(); // so does this
 Scenario lost_file_scenario();     // and this
 Scenario seal_scenario();
+Scenario small_seal_scenario();   // it needs ISA-L
+Scenario small_repair_scenario(); // so does this
 Scenario covered_read_scenario();
 
 const std::vector<Scenario>& scenarios();

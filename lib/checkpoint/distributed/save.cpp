@@ -7,7 +7,7 @@
 #include "format/names.hpp"
 #include "format/part_merge.hpp"
 #include "format/sealed.hpp"
-#include "store/registry.hpp"
+#include "store/manifest.hpp"
 
 #include <array>
 
@@ -85,16 +85,6 @@ void await_marker(aio::Context& context, Coordinator& coordinator, const CallId&
                     .advice = text("All ranks must name one folder on a shared file system, or "
                                    "one place in a bucket. {}",
                                    caching_advice)});
-}
-
-// A linked shard may also hold blocks that the new state no longer has.
-void add_base_as_source(aio::Context& context, const aio::Path& base) {
-  const aio::Path manifest = base / format::manifest_name;
-  aio::FileStatus unused;
-  // A base that cannot be examined is not used either, and that is only a warning.
-  if (store::is_file_path(base) && context.os().status(manifest, true, unused).ok()) {
-    context.privacy().add_source(manifest);
-  }
 }
 
 // The others stop before this rank's transaction is undone, so that they add nothing to it later.
@@ -176,7 +166,8 @@ SaveResult Save::lead(Coordinator& coordinator, const Contents& contents) {
   std::optional<RunRecord> run;
   if (duties_.before) run = duties_.before(context(), options_, {call_.job_id});
   has_base_ = !options_.base.empty();
-  if (has_base_) add_base_as_source(context(), options_.base);
+  // A linked shard may also hold blocks that the new state no longer has.
+  if (has_base_) store::add_source_if_readable(context(), store::manifest_path(options_.base));
   const std::unique_ptr<store::Store> place = store::open(context(), directory());
   if (!call_.key_value_store) return transact(coordinator, *place, contents, builder, run);
   // Where the ranks meet in the place itself, the last one to leave clears it.
