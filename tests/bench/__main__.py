@@ -9,6 +9,7 @@ from . import (
     auditing,
     buckets,
     foreign,
+    layouts,
     loaders,
     orbax,
     parity,
@@ -24,6 +25,7 @@ SUITES = {
     for module in (
         suites,
         loaders,
+        layouts,
         storage,
         parity,
         auditing,
