@@ -23,6 +23,7 @@ from .._group import ALONE, Ranks
 from . import layouts as _layouts
 from . import pytrees as _pytrees
 from . import registry as _registry
+from .collector import collector_paused
 from .files import File, describe
 from .limits import MAX_DEPTH, MOST_INLINE_BYTES, Meter
 from .places import PlacedError, brief_key
@@ -78,7 +79,8 @@ class Encoded:
         try:
             described = [self._file(each) for each in files]
             self._measure(state, 0)
-            root = self._root(self._child(state, "", 0), ranks)
+            with collector_paused():
+                root = self._root(self._child(state, "", 0), ranks)
         except PlacedError as error:
             raise error.usage_error("save") from None
         finally:
