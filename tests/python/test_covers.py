@@ -152,9 +152,9 @@ def test_a_folder_that_has_lost_a_sealed_file_does_not_load_as_a_smaller_model()
 
 
 def test_the_advice_for_a_damaged_file_and_for_a_replaced_one_works(cli):
-    w = torch.randn(100_000)
+    w = torch.randn(1_000_000)
     sealed_model(model={"w": w})
-    flip("m/model.safetensors", 9000)
+    flip("m/model.safetensors", 2_000_000)
     with pytest.raises(dscheckpoint.DamagedError, match="dscheckpoint repair") as caught:
         dscheckpoint.load("m")
     assert "w" in caught.value.tensors

@@ -46,6 +46,20 @@ const Cover* cover_of(const Data& data) {
   return cover != nullptr && !cover->shards.empty() ? cover : nullptr;
 }
 
+// The manifest of a seal does not name the tensors of a private file, but the file's header does.
+void name_tensors_hit(const Contents& contents, Fault& fault) {
+  if (!fault.tensors.empty() || !fault.offset || fault.bytes_done) return;
+  for (const TensorData& tensor : contents.tensors) {
+    const Cover* cover = cover_of(tensor.data);
+    const std::uint64_t start = tensor.data.source_offset();
+    if (cover != nullptr && std::ranges::count(fault.files, cover->file->path) > 0 &&
+        start < *fault.offset + fault.bytes_expected.value_or(0) &&
+        *fault.offset < start + tensor.data.size_bytes()) {
+      fault.tensors.push_back(tensor.name);
+    }
+  }
+}
+
 // The tensors that lie in the files of one cover. They go through the read pipeline of shards.
 struct CoveredLoad {
   const Cover* cover;
@@ -167,7 +181,11 @@ private:
     }
     for (auto& entry : covered) {
       CoveredLoad& part = entry.second;
-      amending([&] { part.load.run(context_); }, [&](Fault& fault) { part.cover->advise(fault); });
+      amending([&] { part.load.run(context_); },
+               [&](Fault& fault) {
+                 part.cover->advise(fault);
+                 name_tensors_hit(contents, fault);
+               });
     }
     copy_from_sources(copies, clip);
   }
