@@ -124,7 +124,7 @@ TEST_CASE("the spare stands in for a manifest that cannot be read", "[mounts]") 
   const Call failing = GENERATE(Call::read, Call::open);
   std::atomic<bool> replaced = false;
   const IoOptions io = small_io(watch_real_os([&](const Event& event) {
-    if (event.path.filename() != "manifest.json") return Fate{};
+    if (event.path != checkpoint / "manifest.json") return Fate{};
     if (event.call == Call::rename) replaced = true;
     return event.call == failing && !replaced ? Fate::fail(aio::Cause::other, EIO) : Fate{};
   }));

@@ -91,19 +91,28 @@ Holds holds(const Scenario& scenario, const Workspace& workspace) {
   return scenario.observe({workspace.root(), small_io(watch_real_os())});
 }
 
+// Where there are no hard links, a repair keeps the file that it replaces in that file's folder.
+std::multiset<std::string> result_names(const Workspace& workspace) {
+  std::multiset<std::string> names;
+  for (const std::string& name : names_in(workspace.tree())) {
+    names.insert(name.ends_with(".kept") ? name.substr(name.rfind('/')) : name);
+  }
+  return names;
+}
+
 TEST_CASE("a file system that lacks an optional call gives the same result and says so",
           "[refusal]") {
   const Workspace workspace;
   for (const Scenario& scenario : scenarios()) {
     REQUIRE(run_on(without({}), scenario, workspace).ending.succeeded());
-    const std::multiset<std::string> usual_names = names_in(workspace.tree());
+    const std::multiset<std::string> usual_names = result_names(workspace);
     for (const FileSystem& file_system : file_systems()) {
       INFO(scenario.name << ", " << file_system.name);
       const Run run = run_on(file_system.hook, scenario, workspace);
       CHECK(run.ending.describe() == "success");
       if (!run.ending.succeeded()) continue;
       if (scenario.writes()) CHECK(holds(scenario, workspace) == Holds::after);
-      CHECK(names_in(workspace.tree()) == usual_names);
+      CHECK(result_names(workspace) == usual_names);
       if (!run.refused || file_system.fallback.empty()) continue;
       if (file_system.fallback == "direct I/O" && !scenario.uses_queue) continue;
       if (file_system.fallback == "direct I/O") CHECK_FALSE(run.ending.statistics.direct_io);

@@ -157,7 +157,7 @@ TEST_CASE("a read moves only the blocks that it needs, each once", "[slice]") {
   const auto bytes_read = [&](const std::vector<TensorRead>& requests) {
     const Reader reader(scratch.path());
     const std::uint64_t opening = reader.statistics().bytes_read;
-    CHECK(opening == fs::file_size(scratch / "manifest.json"));
+    CHECK(opening <= fs::file_size(scratch / "manifest.json") + 64); // its start tells the format
     reader.read(requests);
     return reader.statistics().bytes_read - opening;
   };
