@@ -271,6 +271,8 @@ void sweep_all(Backend backend) {
     INFO(name);
     CHECK(result.report == "");
     CHECK(result.fault_count > result.point_count);
+    // A sample of a short read may have no run in which one transfer overtakes another.
+    if (!Stride().is_full() && !scenarios()[index].writes()) continue;
     CHECK((result.overtakings > 0) == scenarios()[index].uses_queue);
   }
 }

@@ -19,10 +19,9 @@ std::vector<aio::Path> spellings_of(aio::Context& context, const aio::Path& path
   constexpr unsigned most_links = 40; // Linux's limit, past which the file cannot be opened
   aio::Path resolved;                 // the parts so far, none of which is a link
   std::deque<aio::Path> rest;
-  const auto go_through = [&](const aio::Path& next) {
-    if (next.has_root_path()) resolved = next.root_path();
-    const aio::Path parts = next.relative_path();
-    rest.insert(rest.begin(), parts.begin(), parts.end());
+  const auto go_through = [&](aio::Path next) {
+    for (; !aio::is_root(next); next = next.parent_path()) rest.push_front(next.filename());
+    if (!next.empty()) resolved = next;
     std::erase_if(rest, [](const aio::Path& part) { return part.empty() || part == "."; });
   };
   go_through(aio::absolute_path(path));
