@@ -7,7 +7,7 @@
 #include "diagnostics/bucket.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "dscheckpoint/save.hpp"
-#include "interop/export/workspace.hpp"
+#include "store/file/workspace.hpp"
 
 namespace dscheckpoint::diagnostics {
 namespace {
@@ -165,7 +165,7 @@ std::vector<Finding> examine(const std::filesystem::path& folder, std::uint64_t 
   examination.attempt("memory lock", try_memory_lock);
   examination.attempt(
       "space", [&](aio::Context& context) { return try_space(context, home, needed_bytes); });
-  std::optional<interop::Workspace> workspace;
+  std::optional<store::Workspace> workspace;
   examination.attempt("folder", [&](aio::Context& /*context*/) {
     workspace.emplace(lasting, home);
     return text("{} is writable", to_utf8(home));

@@ -11,7 +11,7 @@
 #include "diagnostics/bucket.hpp"
 #include "diagnostics/timing.hpp"
 #include "dscheckpoint/cuda.hpp"
-#include "interop/export/workspace.hpp"
+#include "store/file/workspace.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -144,8 +144,8 @@ void measure_writing(aio::Context& context, const Workload& workload, Throughput
   }
   const aio::Path home = kept.empty() ? workload.folder : aio::parent_directory(kept);
   aio::path_status(context, home);
-  interop::clear_abandoned_workspaces(context, home);
-  const interop::Workspace workspace(context, home);
+  store::clear_abandoned_workspaces(context, home);
+  const store::Workspace workspace(context, home);
   const aio::Path path = workspace.path() / "data";
   const Fill pattern = std::bind_front(&Pattern::fill, Pattern(context.options().block_size_bytes));
   out.written_bytes =

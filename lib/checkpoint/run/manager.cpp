@@ -3,7 +3,7 @@
 #include "base/failure.hpp"
 #include "checkpoint/background/background.hpp"
 #include "checkpoint/run/restore.hpp"
-#include "checkpoint/run/run_writer.hpp"
+#include "checkpoint/run/run.hpp"
 #include "store/manifest.hpp"
 
 #include <cstdio>
@@ -38,8 +38,8 @@ ManagerOptions checked_options(const aio::Path& root, ManagerOptions options) {
 
 } // namespace
 
-struct Manager::State : checkpoint::RunWriter {
-  using RunWriter::RunWriter;
+struct Manager::State : checkpoint::Run {
+  using Run::Run;
 };
 
 Manager::Manager(const std::filesystem::path& root, const ManagerOptions& options)

@@ -54,10 +54,10 @@ AtomicOutput::AtomicOutput(aio::Context& context, Layout layout, bool overwrite)
       layout_.owns_folder && !aio::status_if_present(context, layout_.folder, aio::Links::keep);
   const aio::Path home = new_folder_ ? aio::parent_directory(layout_.folder) : layout_.folder;
   parents_.emplace(context, home, aio::Audience{});
-  clear_abandoned_workspaces(context, home);
+  store::clear_abandoned_workspaces(context, home);
   // An export that made this folder worked beside it.
   if (layout_.owns_folder && !new_folder_)
-    clear_abandoned_workspaces(context, aio::parent_directory(home));
+    store::clear_abandoned_workspaces(context, aio::parent_directory(home));
   if (!new_folder_) check_destination();
   make_workspace();
 }
@@ -66,7 +66,7 @@ void AtomicOutput::make_workspace() {
   // The files of a private subfolder, old and new, pass through the workspace.
   aio::Audience limit;
   for (const std::string& directory : directories_) limit.intersect(limit_for(directory));
-  workspace_ = std::make_unique<Workspace>(
+  workspace_ = std::make_unique<store::Workspace>(
       context_, new_folder_ ? aio::parent_directory(layout_.folder) : layout_.folder, limit);
   for (const std::string& directory : directories_) {
     aio::make_directory(context_, path_for(directory));

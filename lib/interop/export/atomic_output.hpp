@@ -2,7 +2,7 @@
 #pragma once
 
 #include "aio/paths.hpp"
-#include "interop/export/workspace.hpp"
+#include "store/file/workspace.hpp"
 
 #include <set>
 
@@ -63,8 +63,8 @@ private:
   std::set<std::string> directories_; // all that the output needs; a parent sorts before its child
   bool new_folder_ = false;
   std::optional<aio::NewDirectories> parents_;
-  std::unique_ptr<Workspace> given_up_;
-  std::unique_ptr<Workspace> workspace_;
+  std::unique_ptr<store::Workspace> given_up_;
+  std::unique_ptr<store::Workspace> workspace_;
   std::vector<aio::Path> made_directories_; // in the destination
   std::vector<Move> moves_;
   std::size_t first_index_ = 0;        // in layout_.files, which ends with the indexes

@@ -3,7 +3,7 @@
 #include "python/native/binding.hpp"
 
 #include "aio/paths.hpp"
-#include "interop/export/workspace.hpp"
+#include "store/file/workspace.hpp"
 
 namespace dscheckpoint::python {
 namespace {
@@ -43,7 +43,7 @@ private:
 
     aio::Context context;
     aio::NewDirectories parents; // those that stay empty are removed again
-    std::optional<interop::Workspace> workspace;
+    std::optional<store::Workspace> workspace;
   };
 
   [[nodiscard]] State& open() const {
@@ -106,7 +106,7 @@ void bind_drafts(nb::module_& module) {
       .def("release", &NameLock::release, Released());
   module.def("clear_abandoned_drafts", [](const aio::Path& home) {
     aio::Context context({});
-    without_gil([&] { interop::clear_abandoned_workspaces(context, home); });
+    without_gil([&] { store::clear_abandoned_workspaces(context, home); });
     return warnings_of(context);
   });
 }

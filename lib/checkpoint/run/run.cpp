@@ -1,4 +1,4 @@
-#include "checkpoint/run/run_writer.hpp"
+#include "checkpoint/run/run.hpp"
 
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
@@ -26,7 +26,7 @@ void away_from_signals(aio::Context& context, const aio::Path& root,
 
 } // namespace
 
-RunWriter::RunWriter(const aio::Path& root, ManagerOptions options)
+Run::Run(const aio::Path& root, ManagerOptions options)
     : folder_(root), options_(std::move(options)), cache_(root) {
   const std::shared_ptr<Group>& group = options_.save.group;
   if (options_.mirror.empty() || (group && group->rank() != 0)) return;
@@ -35,7 +35,7 @@ RunWriter::RunWriter(const aio::Path& root, ManagerOptions options)
                              std::bind_front(&Mirror::upload, mirror_));
 }
 
-Duties RunWriter::begin_save(std::uint64_t step, std::optional<double> metric) {
+Duties Run::begin_save(std::uint64_t step, std::optional<double> metric) {
   tell_of_mirror();
   std::unique_lock lock(mutex_);
   const auto save = std::make_shared<Save>(Save{++call_count_, step, metric});
@@ -66,13 +66,13 @@ Duties RunWriter::begin_save(std::uint64_t step, std::optional<double> metric) {
           }};
 }
 
-void RunWriter::note_damaged(const Step& step) {
+void Run::note_damaged(const Step& step) {
   if (step.in_mirror) return mirror_->note_damaged(step.step);
   const std::lock_guard lock(mutex_);
   found_damaged_.insert(step.step);
 }
 
-void RunWriter::note_resumed(const Step& step, std::uint64_t highest_sequence) {
+void Run::note_resumed(const Step& step, std::uint64_t highest_sequence) {
   if (!uploader_ || !step.of_this_run) return;
   const std::lock_guard lock(mutex_);
   last_sequence_ = std::max(last_sequence_, highest_sequence);
@@ -80,12 +80,12 @@ void RunWriter::note_resumed(const Step& step, std::uint64_t highest_sequence) {
   if (!step.in_mirror) uploader_->add({step.step}); // the last launch may have ended before that
 }
 
-void RunWriter::tell_of_mirror() const {
+void Run::tell_of_mirror() const {
   if (!uploader_) return;
   for (const std::string& warning : uploader_->take_warnings()) options_.on_warning(warning);
 }
 
-void RunWriter::wait_for_mirror() {
+void Run::wait_for_mirror() {
   uploader_->wait(options_.background.on_wait);
   aio::Context context(options_.save.io);
   away_from_signals(context, folder_.root(), [&] { // for the step that its upload has held back
@@ -98,12 +98,11 @@ void RunWriter::wait_for_mirror() {
   tell_of_mirror();
 }
 
-void RunWriter::send_to_mirror(std::uint64_t step) {
+void Run::send_to_mirror(std::uint64_t step) {
   mirror_->note_saved(step);
   std::vector<std::uint64_t> steps;
   if (!last_save_) { // those of earlier launches may not have arrived
-    steps =
-        divide_steps(cache_, mirror_->rules(), std::bind_front(&RunWriter::is_sound, this)).kept;
+    steps = divide_steps(cache_, mirror_->rules(), std::bind_front(&Run::is_sound, this)).kept;
     std::erase(steps, step);
   }
   steps.push_back(step);
@@ -111,11 +110,11 @@ void RunWriter::send_to_mirror(std::uint64_t step) {
 }
 
 // Only sound steps count for retention. A damaged one is kept, for its owner to examine.
-bool RunWriter::is_sound(const Step& step) const {
+bool Run::is_sound(const Step& step) const {
   return step.owned && step.status == StepStatus::complete && !found_damaged_.contains(step.step);
 }
 
-void RunWriter::warn_of_higher_steps(const Save& save) {
+void Run::warn_of_higher_steps(const Save& save) {
   aio::Context context(options_.save.io);
   const RunFolder folder(folder_.root());
   std::vector<Step> found;
@@ -142,8 +141,8 @@ void RunWriter::warn_of_higher_steps(const Save& save) {
   for (const std::uint64_t step : higher) warned_of_.try_emplace(step, save.call);
 }
 
-std::string RunWriter::higher_steps_warning(const Save& save,
-                                            const std::vector<std::uint64_t>& higher) const {
+std::string Run::higher_steps_warning(const Save& save,
+                                      const std::vector<std::uint64_t>& higher) const {
   return text("saving step {} in {}, which holds {}, up to step {}. The latest step is the one "
               "saved last, so {}. To keep them, move or rename their folders, or give this run a "
               "folder of its own",
@@ -155,8 +154,8 @@ std::string RunWriter::higher_steps_warning(const Save& save,
 }
 
 // Makes the folder ready for a step, and decides what it may replace and build on.
-RunRecord RunWriter::prepare(aio::Context& context, const std::shared_ptr<Save>& save,
-                             SaveOptions& settings, const store::Spared& spared) {
+RunRecord Run::prepare(aio::Context& context, const std::shared_ptr<Save>& save,
+                       SaveOptions& settings, const store::Spared& spared) {
   const std::lock_guard lock(mutex_);
   RunRecord record{{}, save->step, last_sequence_ + 1, save->metric};
   store::open(context, folder_.root())->with_place([&] {
@@ -193,7 +192,7 @@ RunRecord RunWriter::prepare(aio::Context& context, const std::shared_ptr<Save>&
 }
 
 // The save has succeeded whatever happens here, and the next one tries again.
-void RunWriter::rotate(aio::Context& context, const Save& save) {
+void Run::rotate(aio::Context& context, const Save& save) {
   const std::lock_guard lock(mutex_);
   std::erase_if(unfinished_, [&](const auto& entry) { return entry.lock().get() == &save; });
   found_damaged_.erase(save.step);
@@ -206,11 +205,11 @@ void RunWriter::rotate(aio::Context& context, const Save& save) {
   delete_surplus(context, save);
 }
 
-void RunWriter::delete_surplus(aio::Context& context, const Save& save) {
+void Run::delete_surplus(aio::Context& context, const Save& save) {
   if (options_.retention.keep_last == 0) return;
   std::vector<std::uint64_t> unannounced;
-  for (const std::uint64_t step : find_surplus(context, cache_, options_.retention,
-                                               std::bind_front(&RunWriter::is_sound, this))) {
+  for (const std::uint64_t step :
+       find_surplus(context, cache_, options_.retention, std::bind_front(&Run::is_sound, this))) {
     if (step == save.step) continue;
     if (step > save.step) {
       // A higher step of an earlier launch is kept for one save after the warning, so that the user

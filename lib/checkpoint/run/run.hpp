@@ -12,9 +12,9 @@
 namespace dscheckpoint::checkpoint {
 
 // Saves may overlap, as when a signal handler saves in the middle of a blocking save.
-class RunWriter : public std::enable_shared_from_this<RunWriter> {
+class Run : public std::enable_shared_from_this<Run> {
 public:
-  RunWriter(const aio::Path& root, ManagerOptions options);
+  Run(const aio::Path& root, ManagerOptions options);
 
   [[nodiscard]] const RunFolder& folder() const { return folder_; }
   [[nodiscard]] const ManagerOptions& options() const { return options_; }

@@ -1,9 +1,9 @@
-// The hidden folder in which an export is written.
+// A hidden folder for work that nobody may see half done, such as an export.
 #pragma once
 
 #include "store/file/lease.hpp"
 
-namespace dscheckpoint::interop {
+namespace dscheckpoint::store {
 
 // The folder is .dscheckpoint-ID, and a lock on .dscheckpoint-ID.lock shows that it is in use. The
 // destructor removes both, with all that is still in the folder.
@@ -24,12 +24,12 @@ private:
 
   aio::Context& context_;
   aio::Path home_;
-  store::Lease lease_;
+  Lease lease_;
   bool left_behind_ = false;
 };
 
-// Removes the workspaces of exports that were killed, and nothing that only has such a name.
+// Removes the workspaces of processes that were killed, and nothing that only has such a name.
 // Failures are warnings.
 void clear_abandoned_workspaces(aio::Context& context, const aio::Path& home);
 
-} // namespace dscheckpoint::interop
+} // namespace dscheckpoint::store

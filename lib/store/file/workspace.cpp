@@ -1,4 +1,4 @@
-#include "interop/export/workspace.hpp"
+#include "store/file/workspace.hpp"
 
 #include "aio/paths.hpp"
 #include "base/text.hpp"
@@ -8,7 +8,7 @@
 
 #include <set>
 
-namespace dscheckpoint::interop {
+namespace dscheckpoint::store {
 namespace {
 
 constexpr std::string_view workspace_prefix = aio::work_folder_prefix;
@@ -101,11 +101,11 @@ void clear_abandoned_workspaces(aio::Context& context, const aio::Path& home) {
     const aio::Path path = home / text("{}{}", workspace_prefix, id);
     store::tidying(context, [&] {
       if (!is_workspace(context, path, id)) return;
-      const auto fence = store::Lease::fence(context, lock_of(path), path, draft_name_of(path));
-      if (fence == store::Lease::Fence::held) return;
+      const auto fence = Lease::fence(context, lock_of(path), path, draft_name_of(path));
+      if (fence == Lease::Fence::held) return;
       if (remove_tree(context, draft_name_of(path))) aio::discard_file(context, lock_of(path));
     });
   }
 }
 
-} // namespace dscheckpoint::interop
+} // namespace dscheckpoint::store
