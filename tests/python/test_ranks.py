@@ -126,7 +126,7 @@ def test_what_differs_between_ranks_is_refused_on_all_of_them():
     assert_clean("ckpt")
 
 
-def test_each_rank_gets_its_own_values_back_and_another_size_gets_none():
+def test_each_rank_gets_its_own_values_back_and_another_size_gets_all():
     def own(rank):
         return {"seed": rank, "state": torch.full((rank + 1,), rank)}
 
@@ -147,7 +147,7 @@ def test_each_rank_gets_its_own_values_back_and_another_size_gets_none():
     assert_same(dscheckpoint.load("ckpt")["rng"].by_rank, {rank: own(rank) for rank in range(3)})
     assert dscheckpoint.load("ckpt", only="rng.seed")["rng"].by_rank[2] == {"seed": 2}
     other = dscheckpoint.load("ckpt", group=Group(rank=0, size=2, job="j"))["rng"]
-    assert (other.has_value, other.by_rank, other.size) == (False, {}, 3)
+    assert (other.has_value, list(other.by_rank), other.size) == (False, [0, 1, 2], 3)
     with pytest.raises(dscheckpoint.UsageError, match="a group of 3 saved it"):
         dscheckpoint.save(other, "again")
     with pytest.raises(dscheckpoint.UsageError, match="wrap its target in a PerRank"):

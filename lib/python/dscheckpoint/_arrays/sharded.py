@@ -89,8 +89,8 @@ class PerRank:
     """A value that each rank has for itself, such as a random state. All of them are kept.
 
     A load gives back a PerRank. With a group of the size that saved it, `value` is this rank's.
-    With a group of another size there is none, and `has_value` is False. With no group, `by_rank`
-    maps every rank to its value. `size` is that of the group that saved it.
+    With a group of another size there is none, and `has_value` is False. Then, and with no group,
+    `by_rank` maps every rank to its value. `size` is that of the group that saved it.
     """
 
     def __init__(self, value: Any) -> None:

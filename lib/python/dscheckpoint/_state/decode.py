@@ -267,12 +267,12 @@ class _Decoder:
             raise UsageError("it was saved for each rank; wrap its target in a PerRank")
         size, group = operator.index(node["size"]), self._group
         union = node["per_rank"]["union"]
-        if group is None:
-            own = 0 if size == 1 else None
-            nodes = {int(rank): each for rank, each in union.items()}
-        else:
-            own = group.rank if group.size == size else None
+        if group is not None and group.size == size:
+            own: int | None = group.rank
             nodes = {group.rank: union[str(own)]} if str(own) in union else {}
+        else:
+            own = 0 if group is None and size == 1 else None
+            nodes = {int(rank): each for rank, each in union.items()}
         target = into.value if type(into) is PerRank and into.has_value else None
         values = {
             rank: self._value(each, name, target, chosen)
