@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 import torch.distributed as distributed
 
-from .._errors import Error, IncompleteError
+from .._errors import Error, IncompleteError, StorageError
 from .._group import Group
 
 _Result = TypeVar("_Result")
+_PARTING_SECONDS = 5.0
 
 
 class Exchange:
@@ -29,10 +30,16 @@ class Exchange:
             self._store = distributed.PrefixStore(f"dscheckpoint/{group._job}", store)
 
     def _wait(self, group: Group, absent: Callable[[], list[int]]) -> None:
+        """Raises the failure of any other rank. The heartbeats of one that is still at work start
+        the timeout anew."""
         start, beats = time.monotonic(), None
         while ranks := absent():
+            if self._store.check([key := f"{self._round}/failure"]):
+                failure = pickle.loads(self._store.get(key))
+                self._store.add(f"{self._round}/informed", 1)
+                raise failure
             waited = time.monotonic() - start
-            if waited > group.timeout / 2 and group.rank != 0:
+            if waited > group.timeout / 2:
                 earlier, beats = beats, self._store.add("beats", 0)
                 if earlier is not None and earlier != beats:
                     start = time.monotonic()
@@ -46,7 +53,6 @@ class Exchange:
 
     def _share(self, group: Group, value: Any) -> list[Any]:
         """Rank 0 collects the values and hands them out. It goes last, as it may hold the store."""
-        self._round += 1
         store, result = self._store, f"{self._round}/all"
         keys = {rank: f"{self._round}/{rank}" for rank in range(1, group.size)}
         if group.rank != 0:
@@ -62,24 +68,20 @@ class Exchange:
         store.delete_key(result)
         return values
 
-    def gather(self, work: Callable[[], _Result]) -> list[_Result]:
-        """The results of all ranks. If `work` raises on any, this does on all."""
-        if self._group is None:
-            return [work()]
-        outcome: tuple[Any, Any]
-        try:
-            outcome = work(), None
-        except (Error, OSError, ValueError) as error:
-            outcome = None, error
-        outcomes = self._share(self._group, outcome)
-        for _, failure in (outcome, *outcomes):
-            if failure is not None:
-                raise failure
-        return [result for result, _ in outcomes]
+    def _announce(self, group: Group, error: BaseException) -> None:
+        """The failed rank waits only briefly, since the others may be blocked in a collective."""
+        if not isinstance(error, Error):
+            words = f"on rank {group.rank}: {error!r}"
+            error = StorageError(words) if isinstance(error, OSError) else Error(words)
+        with contextlib.suppress(RuntimeError):  # the store has gone, and the others see that
+            self._store.set(f"{self._round}/failure", pickle.dumps(error))
+            informed, deadline = f"{self._round}/informed", time.monotonic() + _PARTING_SECONDS
+            self._store.add(informed, 1)
+            while self._store.add(informed, 0) < group.size and time.monotonic() < deadline:
+                time.sleep(0.005)
 
     @contextlib.contextmanager
     def _beating(self, group: Group) -> Iterator[None]:
-        """Signs of life, which start the other ranks' timeout anew."""
         ended = threading.Event()
 
         def beat() -> None:
@@ -94,16 +96,24 @@ class Exchange:
             ended.set()
             thread.join()
 
-    def decide(self, work: Callable[[], _Result]) -> _Result:
-        """Rank 0 does it for all, however long it takes."""
+    def gather(self, work: Callable[[], _Result]) -> list[_Result]:
+        """The results of all ranks, however long they take. If `work` raises on any rank, this
+        does on all."""
         group = self._group
         if group is None:
-            return work()
-
-        def lead() -> _Result:
+            return [work()]
+        self._round += 1
+        try:
             with self._beating(group):
-                return work()
+                result = work()
+        except BaseException as error:
+            self._announce(group, error)
+            raise
+        return self._share(group, result)
 
-        results: list[Any] = self.gather(lead if group.rank == 0 else lambda: None)
+    def decide(self, work: Callable[[], _Result]) -> _Result:
+        """Rank 0 does the work, and every rank gets its result."""
+        is_leader = self._group is None or self._group.rank == 0
+        results: list[Any] = self.gather(work if is_leader else lambda: None)
         decision: _Result = results[0]
         return decision
