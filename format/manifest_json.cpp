@@ -91,6 +91,13 @@ void write_run(json::Writer& out, const RunRecord& run) {
   out.key("run").begin_object().key("id").string(run.id);
   out.key("step").whole(run.step).key("sequence").whole(run.sequence);
   if (run.metric) out.key("metric").string(text("{}", *run.metric));
+  if (!run.lineage.empty()) {
+    out.key("lineage").begin_array();
+    for (const LaunchSpan& span : run.lineage) {
+      out.begin_array().string(span.launch).whole(span.first).whole(span.last).end_array();
+    }
+    out.end_array();
+  }
   out.end_object();
 }
 
@@ -220,6 +227,14 @@ RunRecord read_run(const json::Value& entry) {
     const char* end = digits.data() + digits.size();
     const auto parsed = parse_real(digits, run.metric.emplace());
     if (parsed.ec != std::errc() || parsed.ptr != end) malformed("the metric is not a number");
+  }
+  if (const auto lineage = entry.find("lineage")) {
+    for (const json::Value& span : lineage->elements()) {
+      const std::vector<json::Value> fields = span.elements();
+      if (fields.size() < 3) malformed("a span of the lineage has fewer than three fields");
+      run.lineage.push_back(
+          {std::string(fields[0].string()), fields[1].whole(), fields[2].whole()});
+    }
   }
   return run;
 }

@@ -1,12 +1,15 @@
 #include "app/command.hpp"
 #include "base/text.hpp"
+#include "dscheckpoint/audit.hpp"
 #include "dscheckpoint/manager.hpp"
+
+#include <algorithm>
 
 namespace dscheckpoint::cli {
 namespace {
 
 constexpr const char* latest_details = R"help(
-Prints the path of the checkpoint that a Manager would resume from, and warns of each later one
+Prints the path of the checkpoint that the run would resume from, and warns of each later one
 that it passes over. Exits 3 if none was ever committed, and 1 if all are damaged.
 
 Examples:
@@ -25,7 +28,14 @@ public:
   void run(const std::vector<std::string>& operands, const IoOptions& io, Report& report) override {
     const auto check = [&](const StepInfo& info) {
       if (!verify_) return;
-      VerifyReport result = verify(info.path, io);
+      VerifyReport result;
+      if (info.plain) {
+        verify_paths({info.path}, {.io = io}, [&](const Verdict& verdict) {
+          std::ranges::copy(verdict.report.faults, std::back_inserter(result.faults));
+        });
+      } else {
+        result = verify(info.path, io);
+      }
       report.add_statistics(result.statistics);
       if (result.ok()) return;
       const ErrorKind gravest = gravest_kind(result.faults);

@@ -7,8 +7,8 @@ namespace dscheckpoint::cli {
 namespace {
 
 constexpr const char* list_details = R"(
-Lists the steps of a Manager's folder, the latest save last. It reads manifests and the sizes
-of shards; only 'verify' reads the data.
+Lists the steps of a Manager's, a Trainer's or Accelerate's folder, the latest save last.
+It reads manifests and the sizes of shards; only 'verify' reads the data.
 
 Examples:
   dscheckpoint list runs/gpt2
@@ -18,6 +18,7 @@ Examples:
 std::string remarks(const StepInfo& info) {
   if (info.fault) return info.fault->describe();
   if (info.status != StepStatus::complete) return {};
+  if (info.plain) return "written by the framework, without checksums";
   return text("{:>10}  {}{}{}", human_size(info.stored_bytes), info.created,
               info.metric ? text("  metric {}", *info.metric) : "",
               info.owned ? "" : "  not saved by this run");
@@ -36,10 +37,12 @@ public:
     out.begin_array();
     for (const StepInfo& info : steps) {
       const bool running = info.status == StepStatus::in_progress;
-      report.line(text("{}  {:<11}  {}", to_utf8(info.path.filename()),
-                       running ? "in progress" : to_string(info.status), remarks(info)));
+      report.line(text("{}  {:<11}  {}{}", info.name,
+                       running ? "in progress" : to_string(info.status), remarks(info),
+                       info.superseded ? "  superseded" : ""));
       out.begin_object().key("step").whole(info.step).key("path").string(to_utf8(info.path));
       out.key("status").string(to_string(info.status)).key("owned").boolean(info.owned);
+      out.key("superseded").boolean(info.superseded);
       out.key("created").string(info.created).key("stored_bytes").whole(info.stored_bytes);
       info.metric ? out.key("metric").real(*info.metric) : out.key("metric").null();
       info.fault ? write_json(out.key("fault"), *info.fault) : void(out.key("fault").null());

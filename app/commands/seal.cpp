@@ -9,7 +9,8 @@ constexpr const char* seal_details = R"(
 Writes block checksums to PATH/.dscheckpoint-seal, or for a file to PATH.dscheckpoint-seal,
 and changes nothing else. From then on verify and repair use them. Sealing again fails if
 a file is changed, missing or new, unless you give --force. A checkpoint or another seal
-inside PATH is left to its own checksums.
+inside PATH is left to its own checksums. If PATH is a checkpoint, --force saves it again
+with its sealed files, such as config.json, as they are now.
 
 Examples:
   dscheckpoint seal models/gpt2 --parity 2%

@@ -6,6 +6,7 @@
 #include "audit/walk.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/read/verify.hpp"
+#include "checkpoint/repair/edits.hpp"
 #include "checkpoint/write/parity_writer.hpp"
 #include "checkpoint/write/seal_writer.hpp"
 #include "format/manifest.hpp"
@@ -48,10 +49,6 @@ public:
       : context_(context), path_(std::move(path)), force_(options.force),
         is_folder_(aio::path_status(context, path_).type == aio::FileType::directory),
         directory_(store::seal_path(path_, is_folder_)) {
-    if (is_folder_ && interop::starts_like_manifest(context, path_) &&
-        !store::find_seal(context, path_)) {
-      refuse("{} has checksums already: it is a checkpoint or a seal", to_utf8(path_));
-    }
     open_old_seal();
     parity_ = options.parity.value_or(old_parity());
     checkpoint::check_parity_share(parity_);
@@ -309,12 +306,40 @@ std::vector<FileToSeal::Tensor> tensors_in(aio::Context& context, const aio::Pat
   return tensors;
 }
 
+namespace {
+
+SealResult seal_checkpoint(aio::Context& context, const aio::Path& path,
+                           const SealOptions& options) {
+  if (!options.force || format::is_in_place(store::open_stored(context, path).manifest)) {
+    refuse("{} has checksums already: it is a checkpoint or a seal. To accept an edit of a "
+           "checkpoint's sealed file, give --force",
+           to_utf8(path));
+  }
+  const std::optional<SaveResult> saved = checkpoint::accept_edits(context, path, options.parity);
+  if (saved) {
+    for (const std::string& warning : saved->statistics.warnings) context.warn(warning);
+  }
+  const store::Stored stored = store::open_stored(context, path);
+  return {.renewed = saved.has_value(),
+          .file_count = stored.manifest.files.size(),
+          .tensor_count = stored.manifest.tensors.size(),
+          .content_bytes = content_bytes(stored.manifest),
+          .seal_bytes = stored.manifest_bytes};
+}
+
+} // namespace
 } // namespace auditing
 
 SealResult seal(const std::filesystem::path& path, const SealOptions& options) {
   aio::Context context(options.io);
-  return context.with_statistics(
-      [&] { return auditing::Sealing(context, aio::locate(context, path), options).run(); });
+  return context.with_statistics([&] {
+    const aio::Path place = aio::locate(context, path);
+    const bool has_manifest = aio::path_status(context, place).type == aio::FileType::directory &&
+                              interop::starts_like_manifest(context, place) &&
+                              !store::find_seal(context, place);
+    return has_manifest ? auditing::seal_checkpoint(context, place, options)
+                        : auditing::Sealing(context, place, options).run();
+  });
 }
 
 } // namespace dscheckpoint

@@ -1,8 +1,10 @@
 """Runs whose mirror is a bucket."""
 
 import importlib
+import os
 import shutil
 import threading
+from functools import partial
 
 import pytest
 
@@ -55,7 +57,58 @@ def test_a_trainer_whose_folder_is_deleted_resumes_exactly_from_its_mirror(serve
     assert run(train, ranks, "run", 14, until=10, resume=True, **job)[1] == 7
     flip(state_shard("run/checkpoint-10"))
     found, first, warned = run(train, ranks, "run", 14, resume=True, **job)
-    assert (found, first) == (wanted, 11) and "the mirror's copy of checkpoint-10" in warned[0]
+    assert (found, first) == (wanted, 11) and "passing over step 10" in warned[0]
     kept = ["checkpoint-12", "checkpoint-14"]
-    assert names_in("run") == [*kept, "damaged-checkpoint-10"]
-    assert sorted({name.split("/")[0] for name in server.names(url)}) == kept
+    assert names_in("run") == ["_superseded-1-checkpoint-10", *kept]
+    assert sorted({name.split("/")[0] for name in server.names(url) if "/" in name}) == kept
+
+
+def test_a_trainer_resumes_from_a_url_that_it_names(server, url):
+    train = importlib.import_module("python.trainer_jobs").train
+    wanted, _, _ = run(train, 1, "stock", 8, install=None)
+    run(train, 1, "run", 8, until=6, install={"mirror": url})
+    assert run(train, 1, "one", 8, resume=url)[:2] == (wanted, 7)
+    assert names_in("one") == ["checkpoint-8"]
+    job = {"resume": f"{url}/checkpoint-4", "install": {"mirror": url}}
+    assert run(train, 1, "two", 8, **job)[:2] == (wanted, 5)
+    steps = dscheckpoint.Manager(url).steps()
+    assert [each.step for each in steps if each.superseded] == [6]
+
+
+@pytest.mark.filterwarnings("ignore::dscheckpoint.CheckpointWarning")
+@pytest.mark.parametrize("kept", [20, int(os.environ.get("DSCHECKPOINT_KEPT_STEPS", 100))])
+def test_a_resume_and_a_mirrored_save_take_few_requests_however_many_steps_are_kept(
+    url, proxy, kept
+):
+    def launch(folder):
+        return dscheckpoint.Manager(folder, mirror=url, keep_last=kept, keep_best=2)
+
+    def requests_of(work):
+        before = len(proxy.seen)
+        work()
+        manager.wait_for_mirror()
+        return [each for each in proxy.seen[before:] if ".shard" not in each.target]
+
+    with launch("run") as manager:
+        for step in range(kept):
+            manager.save(step, generation(step), metric=-step)
+    for step, folder in enumerate(["run", "new disk"], kept):
+        with launch(folder) as manager:
+            assert len(requests_of(manager.restore_latest)) <= 40
+            assert len(requests_of(partial(manager.save, step, generation(step)))) <= 40
+    assert [each.step for each in dscheckpoint.Manager(url).steps()] == list(range(2, kept + 2))
+
+
+@pytest.mark.filterwarnings("ignore::dscheckpoint.CheckpointWarning")
+def test_the_index_never_hides_a_step_that_was_saved_again(url):
+    def latest():
+        step, state = dscheckpoint.Manager(url).restore_latest()
+        return step, state["job"]
+
+    manager = dscheckpoint.Manager(url)
+    for step in range(8):
+        manager.save(step, {"job": "first"})
+    dscheckpoint.Manager(url).save(2, {"job": "second"})
+    assert latest() == (2, "second")
+    assert dscheckpoint.load(f"{url}/_superseded-1-step-00000002") == {"job": "first"}
+    assert dscheckpoint.Manager(url).restore(5) == (5, {"job": "first"})

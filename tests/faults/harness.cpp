@@ -65,9 +65,16 @@ std::string without_ids(const std::string& name) {
   return out;
 }
 
+Tree without_writer_marks(Tree tree) {
+  std::erase_if(tree, [](const auto& entry) {
+    return entry.first.find("/.dscheckpoint-writer-") != std::string::npos;
+  });
+  return tree;
+}
+
 std::multiset<std::string> names_in(const Tree& tree) {
   std::multiset<std::string> names;
-  for (const auto& entry : tree) names.insert(without_ids(entry.first));
+  for (const auto& entry : without_writer_marks(tree)) names.insert(without_ids(entry.first));
   return names;
 }
 

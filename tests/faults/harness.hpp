@@ -17,6 +17,8 @@ void write_tree(aio::Os& os, const Path& root, const Tree& tree); // into an emp
 
 // `name` with each random id replaced by '#', so that runs can be compared.
 std::string without_ids(const std::string& name);
+// A launch takes a run over before its first save, and so even if that save fails.
+Tree without_writer_marks(Tree tree);
 std::multiset<std::string> names_in(const Tree& tree); // without their ids
 // The same, less the empty folder of a step. A power cut that loses a tombstone leaves one, and it
 // stays, as nothing then shows that it is not the user's.

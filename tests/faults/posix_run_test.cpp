@@ -68,7 +68,7 @@ TEST_CASE("200 saves with rotation leave descriptors, memory and the folder flat
   const auto early = cycle(20);
   const auto late = cycle(200);
   CHECK(late.first == early.first);
-  CHECK(entry_count(workspace.root()) == 3); // with the run's marker
+  CHECK(entry_count(workspace.root()) == 4); // with the marks of the run and its writer
   // A sanitizer holds freed memory back, and those builds thin the sweeps.
   if (Stride().is_full()) CHECK(late.second - early.second < 8 << 20); // of 50 MiB saved
 }

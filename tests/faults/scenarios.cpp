@@ -1,7 +1,6 @@
 #include "faults/scenarios.hpp"
 
 #include "aio/forwarding_os.hpp"
-#include "checkpoint/run/mirror.hpp"
 #include "dscheckpoint/copy.hpp"
 #include "faults/simulated_disk.hpp"
 #include "format/galois.hpp"
@@ -12,17 +11,14 @@
 #include <algorithm>
 
 namespace dscheckpoint::testing {
-namespace {
-
-// Every scenario goes from generation 1, or from nothing, to generation 2.
-constexpr unsigned old_generation = 1;
-constexpr unsigned new_generation = 2;
 
 Holds judge(unsigned found, unsigned before) {
   if (found == new_generation) return Holds::after;
   if (found == before) return Holds::before;
   throw Wrong(found == 0 ? "what was there is gone" : "an unexpected generation is there");
 }
+
+namespace {
 
 Tree joined(Tree first, Tree second) {
   first.merge(second);
@@ -171,69 +167,6 @@ Scenario sealing_over_sealed() {
   };
   scenario.moves_old_files = true;
   return scenario;
-}
-
-// Each generation is saved as the step of its number, and only the last is kept.
-Manager manager_at(const Place& place) {
-  return {place.root / "run",
-          {.retention = {.keep_last = 1},
-           .save = small_save(place.io, false),
-           .on_warning = [](const std::string&) {}}};
-}
-
-Statistics save_step(const Place& place, unsigned generation) {
-  return manager_at(place).save(generation, model(generation).contents()).statistics;
-}
-
-Holds examine_run(const Place& place) {
-  for (const StepInfo& info : list_run(place.root / "run", place.io)) {
-    // Whatever has a manifest must be whole, and what is being deleted must not pass for damage.
-    const unsigned found = generation_at(info.path, place.io);
-    if (found != (info.status == StepStatus::complete ? info.step : 0)) {
-      throw Wrong("a step is not what the list says");
-    }
-    if (info.step == old_generation && info.fault) throw Wrong("the old step is half deleted");
-  }
-  unsigned restored = 0;
-  manager_at(place).restore_latest(
-      [&](std::uint64_t, const Reader& reader) { restored = read_generation(reader); });
-  return judge(restored, old_generation);
-}
-
-Scenario rotating(std::string name, const Contents& old) {
-  const auto disk = std::make_shared<SimulatedDisk>();
-  manager_at({"/", small_io(disk)}).save(old_generation, old);
-  const auto run = [](const Place& place) { return save_step(place, new_generation); };
-  return {.name = std::move(name),
-          .start = read_tree(*disk, "/"),
-          .run = run,
-          .observe = examine_run,
-          .run_again = run,
-          .spare_folder = "step-00000001"};
-}
-
-// The run has the new step, and its mirror the old one.
-Scenario mirroring() {
-  const auto disk = std::make_shared<SimulatedDisk>();
-  const Place start{"/local", small_io(disk)};
-  save_step(start, old_generation);
-  copy_checkpoints("/local/run", "/run", {start.io});
-  save_step(start, new_generation);
-  const auto run = [](const Place& place) {
-    checkpoint::Mirror mirror(place.root / "local/run",
-                              {.retention = {.keep_last = 1}, .mirror = place.root / "run"});
-    mirror.note_saved(new_generation);
-    aio::Context context(place.io);
-    return context
-        .with_statistics([&] { return mirror.upload(context, new_generation), CopyResult{}; })
-        .statistics;
-  };
-  return {.name = "upload to a mirror",
-          .start = read_tree(*disk, "/"),
-          .run = run,
-          .observe = examine_run,
-          .run_again = run,
-          .spare_folder = "step-00000001"};
 }
 
 Scenario exporting(std::string name, const Tree& present, const Path& destination,
@@ -483,9 +416,6 @@ std::vector<Scenario> make_scenarios() {
       saving_incrementally(),
       copying(),
       sealing_over_sealed(),
-      rotating("Manager save with rotation", model(old_generation).contents()),
-      rotating("rotation of sealed files", model(old_generation).sealed_contents()),
-      mirroring(),
       seal_scenario(),
       converting_to_a_file(),
       {"read", saved(new_generation), read_checkpoint},
@@ -503,6 +433,7 @@ std::vector<Scenario> make_scenarios() {
       {.name = "engine write", .run = engine_write, .observe = examine_plain_file, .atomic = false},
       {"engine read", {{"plain.bin", plain_bytes()}}, engine_read},
   };
+  for (Scenario& each : run_scenarios()) all.push_back(std::move(each));
   if (format::galois::available()) {
     all.push_back(saving("save with parity", {}, "checkpoint", save_with_parity));
     all.push_back(repair_scenario());

@@ -19,6 +19,11 @@ enum class Holds {
   after,
 };
 
+// Every scenario goes from generation 1, or from nothing, to generation 2.
+inline constexpr unsigned old_generation = 1;
+inline constexpr unsigned new_generation = 2;
+Holds judge(unsigned found, unsigned before); // throws Wrong for any other generation
+
 struct Scenario {
   std::string name;
   Tree start;
@@ -31,7 +36,7 @@ struct Scenario {
   bool atomic = true; // false: a failure may leave the work part way, as with a plain file
   // A folder in which a failure costs only space or time, and so may end in a warning.
   std::string spare_folder = {};
-  bool survives_reads = false; // what it cannot read it may rebuild, with a warning
+  bool survives_reads = false; // what it cannot read it may read again, or rebuild
   bool has_tensors = true;
   bool uses_queue = true;       // false: plain calls, without direct I/O
   bool moves_old_files = false; // and cannot move them back while a fault lasts
@@ -50,6 +55,7 @@ Scenario seal_scenario();
 Scenario small_seal_scenario();   // it needs ISA-L
 Scenario small_repair_scenario(); // so does this
 Scenario covered_read_scenario();
+std::vector<Scenario> run_scenarios();
 
 const std::vector<Scenario>& scenarios();
 const Scenario& scenario_named(std::string_view name);

@@ -194,7 +194,9 @@ private:
     touched_shards = touched_shards || injector.hits.front().path.extension() == ".shard";
     named_tensors = named_tensors || (ending.error && !ending.error->fault().tensors.empty());
     if (!scenario_.writes()) return findings_.expect(fresh_, "reading changed the files");
-    if (fresh_) return findings_.expect(!ending.succeeded(), "success, with nothing written");
+    if (without_writer_marks(tree_) == without_writer_marks(scenario_.start)) {
+      return findings_.expect(!ending.succeeded(), "success, with nothing written");
+    }
     check_destination(trial);
   }
 

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import signal
 import struct
 import subprocess
@@ -80,7 +81,9 @@ def round_trip(state):
 
 
 def names_in(folder):
-    return sorted(os.listdir(folder))
+    """Without the empty files that mark a run and its writer."""
+    marks = re.compile(r"run-[0-9a-f]{32}|\.dscheckpoint-writer-.*")
+    return sorted(name for name in os.listdir(folder) if not marks.fullmatch(name))
 
 
 def steps_in(folder):
@@ -95,7 +98,11 @@ def replace_state(folder, state, **others):
     """Puts another state, and other members, into a manifest under a correct checksum."""
     members = manifest(folder) | {"state": state} | others
     del members["checksum"]
-    body = json.dumps(members).encode()[1:]
+    write_manifest(folder, json.dumps(members).encode()[1:])
+
+
+def write_manifest(folder, body):
+    """`body` is all that follows the checksum."""
     seal = f'{{"checksum":"{xxhash.xxh3_128_hexdigest(body)}",'
     Path(folder, "manifest.json").write_bytes(seal.encode() + body)
 

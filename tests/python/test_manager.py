@@ -264,6 +264,7 @@ def test_list_tells_the_four_states_apart_and_gc_removes_only_the_abandoned(cli)
     DAMAGE["no_shard"](run.path_of(2), 2)
     kill_during_save("run", 3)
     os.rename(run.path_of(3), "aside")  # the next save would clear it away
+    run = Manager("run")  # the killed job has taken the run over
     weight = torch.nn.Parameter(torch.ones(MIB))
     pending = run.save_async(4, weight, overlap=torch.optim.SGD([weight]))
     wait_until(lambda: has_shard(run.path_of(4)))

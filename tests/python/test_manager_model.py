@@ -1,4 +1,5 @@
-"""A random history of a run folder, checked against a model of what it must hold."""
+"""A random history of a run folder in which every launch resumes, checked against a model of what
+it must hold. test_run_model.py has the histories that branch."""
 
 import multiprocessing
 import os
@@ -72,7 +73,9 @@ class History:
             "keep_best": self.random.choice([0, 1, 2]),
         }
         self.manager = Manager(ROOT, incremental=self.random.random() < 0.3, **self.rules)
-        self.warned = False
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.manager.restore_latest()
 
     def kept_by_rules(self):
         own = {step: saved for step, saved in self.steps.items() if not saved.linked}
@@ -105,7 +108,6 @@ class History:
         gone = {step for step in self.steps if not (folder_of(step) / "manifest.json").exists()}
         assert not gone & self.kept_by_rules()
         self.steps = {step: saved for step, saved in self.steps.items() if step not in gone}
-        return gone
 
     def save(self):
         step, metric = self.next_save()
@@ -116,11 +118,9 @@ class History:
             else:
                 self.manager.save_async(step, state_of(step, self.serial), metric=metric).wait()
         assert all("higher step" in str(each.message) for each in caught)
-        self.warned = self.warned or bool(caught)
         self.note_commit(step, metric)
-        assert self.warned or all(each < step for each in self.note_deletions())
         self.note_deletions()
-        assert all(each > step for each in self.steps.keys() - self.kept_by_rules())
+        assert self.steps.keys() == self.kept_by_rules()
 
     def kill(self):
         step, metric = self.next_save()
@@ -128,8 +128,10 @@ class History:
         def save_until_killed():
             warnings.simplefilter("ignore")
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            manager = Manager(ROOT, io=CRAWL, **self.rules)
+            manager.restore_latest()
             signal.setitimer(signal.ITIMER_REAL, delay)
-            Manager(ROOT, io=CRAWL, **self.rules).save(step, state, metric=metric)
+            manager.save(step, state, metric=metric)
 
         state, delay = state_of(step, self.serial), self.random.uniform(0.001, 0.03)
         code = exit_code(started(save_until_killed))
@@ -138,7 +140,7 @@ class History:
         there = (folder_of(step) / "manifest.json").exists()
         if there and dscheckpoint.load(folder_of(step))["serial"] == self.serial:
             self.note_commit(step, metric)
-            assert all(each < step for each in self.note_deletions())
+            self.note_deletions()
         else:
             assert code != 0
         self.restart()

@@ -54,7 +54,9 @@ def newest(folder):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("kind", ["full", "lora", "accelerate"])
-def test_a_run_with_kills_and_flipped_bits_ends_as_a_stock_one_that_had_none(jobs, kind, ranks):
+def test_a_run_with_kills_and_flipped_bits_ends_as_a_stock_one_that_had_none(
+    jobs, cli, kind, ranks
+):
     function = jobs.accelerate_loop if kind == "accelerate" else jobs.train
     job = {} if kind == "accelerate" else {"lora": kind == "lora", "save_total_limit": 3}
     steps, generator = 80, seeded_random()
@@ -78,7 +80,8 @@ def test_a_run_with_kills_and_flipped_bits_ends_as_a_stock_one_that_had_none(job
                 **job,
             )
             assert first == until - 3 - 10 * turn
-            assert [each.split(":")[0] for each in warned] == [f"passing over {damaged.name}"]
+            assert warned[0].startswith(f"passing over step {damaged.name[11:]}:")
+            assert all("superseded-1" in each for each in warned[1:])
         else:
             ended = outcomes(
                 function,
@@ -92,7 +95,9 @@ def test_a_run_with_kills_and_flipped_bits_ends_as_a_stock_one_that_had_none(job
             assert ended[0].exit_code == -signal.SIGKILL, ended[0].trace
     found, first, _ = run(function, ranks, "run", steps, resume=True, **job)
     assert first > 20 and found == wanted
-    kept = names_in("run/checkpoints" if kind == "accelerate" else "run")
+    root = "run/checkpoints" if kind == "accelerate" else "run"
+    assert len(cli("gc", root, "--superseded")["files"]) == 2  # the damaged ones
+    kept = names_in(root)
     assert kept == names_in("stock/checkpoints" if kind == "accelerate" else "stock")
 
 
@@ -118,8 +123,11 @@ def test_stock_checkpoints_resume_and_a_torn_one_is_passed_over(jobs, kind):
     run(function, 1, "run", 8 if kind == "trainer" else 6, install=None, until=6)
     torn = newest("run")
     (torn / ("optimizer.pt" if kind == "trainer" else "random_states_0.pkl")).unlink()
-    found, first, (warned,) = run(function, 1, "run", 8, resume=True)
-    assert (found, first) == (wanted, 5) and warned.startswith(f"passing over {torn.name}")
+    found, first, (warned, *_) = run(function, 1, "run", 8, resume=True)
+    assert (found, first) == (wanted, 5) and warned.startswith(
+        f"passing over step {torn.name[11:]}"
+    )
+    assert (torn.with_name(f"_superseded-1-{torn.name}") / "model.safetensors").exists()
     assert dscheckpoint.verify(torn).format == "dscheckpoint"
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import dscheckpoint
 
-from .test_trainer import alone
+from .test_trainer import alone, run
 from .test_trainer_user_code import acting, train
 
 pytestmark = pytest.mark.xdist_group("trainer")
@@ -41,12 +41,10 @@ def test_save_model_into_a_checkpoint_leaves_one_that_resumes(jobs):
 
 
 def test_an_adapter_is_not_saved_beside_an_older_whole_model(jobs):
-    def check():
-        train(jobs, "run", install=False)
-        with pytest.raises(dscheckpoint.ExistsError, match="older.*model.safetensors"):
-            train(jobs, "run", lora=True)
-
-    alone(check)
+    run(jobs.train, 1, "run", 2, install=None)
+    run(jobs.train, 1, "run", 2, lora=True)
+    assert not Path("run/checkpoint-2/model.safetensors").exists()
+    assert Path("run/_superseded-1-checkpoint-2/model.safetensors").exists()
 
 
 def test_a_key_that_trainer_would_refuse_in_its_state_fails_the_save(jobs):

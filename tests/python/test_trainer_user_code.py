@@ -227,11 +227,11 @@ def test_the_mirror_gets_a_callbacks_edits_and_replaces_no_earlier_damaged_folde
     mirrored = {"install": {"mirror": "mirror"}}
     alone(lambda: train(jobs, "run", **mirrored, **acting(jobs, "on_save", rework)))
     flip("run/checkpoint-2/model.safetensors")
-    Path("run/damaged-checkpoint-2").mkdir()
-    Path("run/damaged-checkpoint-2/mine").touch()
+    Path("run/_superseded-1-checkpoint-2").mkdir()
+    Path("run/_superseded-1-checkpoint-2/mine").touch()
     assert run(jobs.train, 1, "run", 3, resume=True, **mirrored)[1] == 3
     assert json.loads(Path("run/checkpoint-2/config.json").read_text())["mine"] == 1
-    assert names_in("run/damaged-checkpoint-2") == ["mine"] and len(names_in("run")) == 4
+    assert names_in("run/_superseded-1-checkpoint-2") == ["mine"] and len(names_in("run")) == 4
 
 
 def test_two_ranks_resume_after_a_callback_has_reworked_the_files(jobs):
@@ -549,17 +549,6 @@ def test_a_real_pickle_is_checked_as_it_is_loaded(jobs):
             accelerator.load_state("state")
 
     alone(check)
-
-
-def test_a_resume_erases_no_edit(jobs):
-    run(jobs.train, 1, "run", 4, install={"parity": "20%"})
-    config = Path("run/checkpoint-4/config.json")
-    config.write_text(edited := config.read_text().replace("{", '{"mine": 1,', 1))
-    Path("run/damaged-checkpoint-4").mkdir()
-    _, first, (passing, moving) = run(jobs.train, 1, "run", 4, resume=True)
-    assert first == 3 and passing.startswith("passing over checkpoint-4") and "edited" in moving
-    assert Path("run/damaged-checkpoint-4.2/config.json").read_text() == edited
-    assert dscheckpoint.verify("run/checkpoint-4")
 
 
 def test_the_scratch_folder_is_private_and_the_checkpoint_has_the_usual_mode(jobs):

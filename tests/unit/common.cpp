@@ -117,7 +117,8 @@ std::string compressible_bytes(std::size_t size, std::uint64_t seed) {
 Names names_in(const fs::path& directory) {
   Names names;
   for (const auto& entry : fs::directory_iterator(directory)) {
-    names.insert(entry.path().filename().string());
+    const std::string name = entry.path().filename().string();
+    if (!name.starts_with(".dscheckpoint-writer-")) names.insert(name);
   }
   return names;
 }

@@ -60,7 +60,7 @@ std::string cut_box(const std::string& whole, const Shape& shape, std::size_t el
 // Bytes that zstd can shrink, but which still differ from place to place.
 std::string compressible_bytes(std::size_t size, std::uint64_t seed);
 
-Names names_in(const fs::path& directory);
+Names names_in(const fs::path& directory);         // without the mark of a run's writer
 Names committed_names(const fs::path& checkpoint); // the manifest and the shards that it lists
 
 // DSCHECKPOINT_SWEEP_STRIDE, or 1: exhaustive loops try every nth case.

@@ -38,9 +38,11 @@ struct TrainingRun {
     });
   }
 
-  [[nodiscard]] Steps listed() const {
+  [[nodiscard]] Steps listed() const { // without those that were set aside
     Steps steps;
-    for (const StepInfo& info : list_run(root)) steps.push_back(info.step);
+    for (const StepInfo& info : list_run(root)) {
+      if (info.path == at(info.step)) steps.push_back(info.step);
+    }
     return steps;
   }
 
@@ -102,10 +104,10 @@ TEST_CASE("the latest is the last one saved, whatever its number and the files' 
   fs::last_write_time(run.at(600) / "manifest.json", future);
   run.restart({.keep_last = 2});
   run.save({100});
-  CHECK(run.listed() == Steps{600, 700, 100}); // they outlast the save that warns of them
+  CHECK(run.listed() == Steps{600, 700, 100});
   CHECK(run.restore() == 100);
   run.save({700});
-  CHECK(run.listed() == Steps{100, 700});
+  CHECK(run.listed() == Steps{600, 100, 700});
   CHECK(names_in(run.at(700)) == committed_names(run.at(700)));
 }
 
@@ -178,6 +180,9 @@ TEST_CASE("resuming passes over a killed or damaged step, which can then be save
   CHECK(run.listed() == Steps{3, 2});
   CHECK(run.restore() == 2);
   CHECK(names_in(run.at(2)) == committed_names(run.at(2)));
+  CHECK(fs::exists(run.root / "_superseded-1-step-00000002") == (status != StepStatus::abandoned));
+  CHECK(remove_superseded(run.root, false).statistics.warnings.empty());
+  CHECK(names_in(run.root).size() == 3); // with the run's mark
 }
 
 TEST_CASE("a failure that is not damage stops the resume, so that no progress is lost",
@@ -274,25 +279,45 @@ TEST_CASE("a rotated step that holds a user's file is no step", "[manager]") {
   CHECK(run.warnings.empty());
 }
 
-TEST_CASE("a fresh run warns of higher steps one save before it deletes any",
-          "[manager][concurrent]") {
+TEST_CASE("a launch that does not resume keeps the steps that it supersedes", "[manager]") {
   TrainingRun run;
   run.save({99'000, 100'000});
   run.restart({.keep_last = 1});
-  const Model model = model_of_step(10);
-  run.manager->save_async(10, model.contents);
-  REQUIRE(run.warnings.size() == 1);
-  CHECK(run.warnings[0].find("up to step 100000") != std::string::npos);
-  CHECK(run.warnings[0].find("move or rename") != std::string::npos);
-  run.manager->wait();
-  CHECK(run.listed() == Steps{99'000, 100'000, 10});
+  const Statistics first = run.manager->save(10, model_of_step(10).contents).statistics;
+  REQUIRE(first.warnings.size() == 1);
+  CHECK(first.warnings[0].find("up to step 100000") != std::string::npos);
+  run.save({20, 200'000});
+  CHECK(run.listed() == Steps{99'000, 100'000, 200'000});
+  for (const bool dry_run : {true, false}) {
+    CHECK(remove_superseded(run.root, dry_run).files.size() == 2);
+    CHECK(fs::exists(run.at(99'000)) == dry_run);
+  }
+  CHECK(run.restore() == 200'000);
+}
 
-  const fs::path kept = run.root / "kept";
-  fs::rename(run.at(100'000), kept); // as the warning advises
-  run.save({20});
-  CHECK(run.listed() == Steps{20});
-  CHECK(run.warnings.size() == 1);
-  check_holds(kept, model_of_step(100'000));
+TEST_CASE("a Manager for every save keeps a short lineage, and all its ancestors", "[manager]") {
+  TrainingRun run;
+  for (std::uint64_t step = 1; step <= 40; ++step) {
+    run.restart({.keep_last = 1, .keep_every = 15});
+    run.save({step});
+  }
+  CHECK(run.listed() == Steps{15, 30, 40});
+  CHECK(Reader(run.at(40)).manifest().run.value().lineage.size() < 20);
+  CHECK(remove_superseded(run.root, true).files.empty());
+}
+
+TEST_CASE("a save that is under way when its run is taken over deletes nothing",
+          "[manager][concurrent]") {
+  const TrainingRun run({.keep_last = 1});
+  run.save({1});
+  const Model late = model_of_step(3);
+  const PendingSave pending = run.manager->save_async(3, late.contents, {}, {"weight"});
+  while (!fs::exists(run.at(3))) {}
+  Manager(run.root).save(2, model_of_step(2).contents);
+  pending.fence();
+  CHECK(pending.wait().statistics.warnings.size() == 1);
+  CHECK(run.listed().size() == 3);
+  CHECK(mentions(error_of([&] { run.save({4}); }), "taken this run over"));
 }
 
 TEST_CASE("the list gives what each step was saved with", "[manager]") {

@@ -163,18 +163,17 @@ SaveResult Save::write(const Contents& contents) {
 
 SaveResult Save::lead(Coordinator& coordinator, const Contents& contents) {
   ManifestBuilder builder(contents, holdings_ ? &holdings_->tensors : nullptr);
-  std::optional<RunRecord> run;
-  if (duties_.before) run = duties_.before(context(), options_, {call_.job_id});
+  if (duties_.before) duties_.before(context(), options_, {call_.job_id});
   has_base_ = !options_.base.empty();
   // A linked shard may also hold blocks that the new state no longer has.
   if (has_base_) store::add_source_if_readable(context(), store::manifest_path(options_.base));
   const std::unique_ptr<store::Store> place = store::open(context(), directory());
-  if (!call_.key_value_store) return transact(coordinator, *place, contents, builder, run);
+  if (!call_.key_value_store) return transact(coordinator, *place, contents, builder);
   // Where the ranks meet in the place itself, the last one to leave clears it.
   SaveResult result;
   place->with_place([&] {
     try {
-      result = transact(coordinator, *place, contents, builder, run);
+      result = transact(coordinator, *place, contents, builder);
     } catch (...) {
       if (coordinator.await_departures()) store::tidying(context(), [&] { place->clear_undone(); });
       throw;
@@ -184,7 +183,7 @@ SaveResult Save::lead(Coordinator& coordinator, const Contents& contents) {
 }
 
 SaveResult Save::transact(Coordinator& coordinator, store::Store& place, const Contents& contents,
-                          ManifestBuilder& builder, const std::optional<RunRecord>& run) {
+                          ManifestBuilder& builder) {
   const std::unique_ptr<store::Transaction> transaction = place.begin(call_, options_.overwrite);
   const Destination destination{directory(), place, *transaction, call_};
   return telling_first(coordinator, [&] {
@@ -194,7 +193,7 @@ SaveResult Save::transact(Coordinator& coordinator, store::Store& place, const C
     coordinator.broadcast(transaction->id() +
                           (duties_.before ? to_utf8(options_.base.filename()) : ""));
     Written written = write_data(context(), destination, contents, builder, options_);
-    written.manifest.run = run;
+    written.manifest.run = options_.run;
     merge_parts(coordinator, place, written);
 
     const SaveResult result = stage(context(), destination, written, options_);

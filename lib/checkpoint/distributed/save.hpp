@@ -9,8 +9,8 @@ namespace dscheckpoint::checkpoint {
 
 // What a Manager adds to a save. Rank 0 alone does it, while the others wait.
 struct Duties {
-  // It may set `overwrite`, and for all ranks a `base` that lies beside the checkpoint.
-  std::function<RunRecord(aio::Context&, SaveOptions&, const store::Spared&)> before;
+  // It may set `run`, `overwrite`, and for all ranks a `base` that lies beside the checkpoint.
+  std::function<void(aio::Context&, SaveOptions&, const store::Spared&)> before;
   std::function<bool()> may_replace; // a checkpoint that has come since; asked at the commit
   std::function<void(aio::Context&)> after;
 };
@@ -40,7 +40,7 @@ private:
   void add_origins(const Contents& contents);
   SaveResult lead(Coordinator& coordinator, const Contents& contents);
   SaveResult transact(Coordinator& coordinator, store::Store& place, const Contents& contents,
-                      ManifestBuilder& builder, const std::optional<RunRecord>& run);
+                      ManifestBuilder& builder);
   SaveResult follow(Coordinator& coordinator, const Contents& contents);
   void merge_parts(Coordinator& coordinator, store::Store& place, Written& written);
 

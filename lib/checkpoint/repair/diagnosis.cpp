@@ -69,8 +69,8 @@ std::string edit_advice(const store::Stored& stored) {
                 "`dscheckpoint repair --force`",
                 sealed_subject(stored));
   }
-  return "To keep the edit, make a new checkpoint with it. To undo it, run `dscheckpoint repair "
-         "--force` on the checkpoint";
+  return "To accept the edit, run `dscheckpoint seal --force` on the checkpoint. To undo it, run "
+         "`dscheckpoint repair --force`";
 }
 
 VerifyReport diagnose(aio::Context& context, const Recovered& found,

@@ -3,22 +3,65 @@
 #include "base/failure.hpp"
 #include "checkpoint/copy/checkpoint_copy.hpp"
 #include "checkpoint/run/step_copy.hpp"
+#include "checkpoint/run/step_index.hpp"
+
+#include <algorithm>
 
 namespace dscheckpoint {
 namespace checkpoint {
 namespace {
 
+// With the marks, a Manager takes the copies for its own steps. Returns the names in `to`.
+RunFolder::Names copy_marks(aio::Context& context, const RunFolder& from, const RunFolder& to,
+                            bool may_mix) {
+  const std::set<std::string> ours = from.marks(context, from.read_names(context));
+  RunFolder::Names names;
+  store::open(context, to.root())->with_place([&] {
+    names = to.read_names(context);
+    if (!may_mix && !std::ranges::includes(ours, to.marks(context, names))) {
+      throw Error(Fault{.kind = ErrorKind::exists,
+                        .cause = "it holds another run, whose steps would mix with these",
+                        .operation = "copy",
+                        .path = to_utf8(to.root()),
+                        .advice = "Choose another path, or ask to overwrite"});
+    }
+    for (const std::string& id : ours) {
+      if (names.run_ids.insert(id).second) to.mark(context, id);
+    }
+  });
+  return names;
+}
+
+// An earlier save of the step makes way. Any other is replaced only if the user has asked for that.
+bool may_overwrite(aio::Context& context, const RunFolder& to, const RunFolder::Names& names,
+                   const Step& step) {
+  if (!std::ranges::binary_search(names.steps, step.step)) return false;
+  const std::optional<Step> there = to.describe(context, names, step.step);
+  return there && there->owned && !step.run_id.empty() && there->run_id == step.run_id &&
+         there->sequence < step.sequence && to.make_way(context, *there, step.lineage);
+}
+
 CopyResult copy_run(aio::Context& context, const RunFolder& from, const RunFolder& to,
                     const CopyOptions& options) {
   const std::vector<Step> steps = from.list(context);
-  copy_marks(context, from, to, options.overwrite, "Choose another path, or ask to overwrite");
+  RunFolder::Names names = copy_marks(context, from, to, options.overwrite);
+  remove_index(context, to, names);
   CopyResult result;
   std::vector<Fault> faults;
   for (const Step& step : steps) {
     try {
+      if (step.is_aside && step.superseded) {
+        fail(ErrorKind::incomplete, text("{} is superseded, and its name is another's", step.name));
+      }
       if (step.fault) throw Error(*step.fault);
       if (step.status != StepStatus::complete) fail(ErrorKind::incomplete, "it was not committed");
-      copy_step(context, step.path, to.path_of(step.step), options, result,
+      if (step.plain) {
+        refuse("{} has no manifest, as the framework wrote it by itself; copy it with cp -r",
+               to_utf8(step.path));
+      }
+      CopyOptions settings = options;
+      settings.overwrite = options.overwrite || may_overwrite(context, to, names, step);
+      copy_step(context, step.path, to.path_of(step.step), settings, result,
                 options.overwrite ? ChangedFiles::replace : ChangedFiles::report);
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::incomplete) {
@@ -49,9 +92,9 @@ CopyResult copy_checkpoints(const std::filesystem::path& source,
   return context.with_statistics([&] {
     if (!store::read_seal(context, from)) {
       store::open(context, from)->check_present();
-      const checkpoint::RunFolder run(from);
+      const auto run = checkpoint::RunFolder::detect(context, from);
       if (!run.read_names(context).steps.empty()) {
-        return checkpoint::copy_run(context, run, checkpoint::RunFolder(to), options);
+        return checkpoint::copy_run(context, run, checkpoint::RunFolder(to, run.naming()), options);
       }
     }
     CopyResult result;

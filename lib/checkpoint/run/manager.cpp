@@ -4,46 +4,33 @@
 #include "checkpoint/background/background.hpp"
 #include "checkpoint/run/restore.hpp"
 #include "checkpoint/run/run.hpp"
-#include "store/manifest.hpp"
-
-#include <cstdio>
 
 namespace dscheckpoint {
-namespace {
-
-void print_warning(const std::string& message) {
-  static_cast<void>(std::fprintf(stderr, "dscheckpoint: %s\n", printable(message).c_str()));
-}
-
-ManagerOptions checked_options(const aio::Path& root, ManagerOptions options) {
-  static_cast<void>(aio::Context(options.save.io)); // refuses bad options at once
-  checkpoint::check_options(options.save);
-  const Retention& rules = options.retention;
-  if (rules.keep_last == 0 && (rules.keep_every != 0 || rules.keep_best != 0)) {
-    refuse("keep_every and keep_best need keep_last, as without it every checkpoint is kept");
-  }
-  if (!options.mirror.empty()) {
-    options.mirror = store::locate(options.mirror);
-    if (store::key_of(options.mirror) == store::key_of(root)) {
-      refuse("the run {} cannot be its own mirror", to_utf8(options.mirror));
-    }
-  } else if (options.mirror_keep_last != 0) {
-    refuse("mirror_keep_last needs a mirror");
-  }
-  options.save.overwrite = false;
-  options.save.base.clear();
-  if (!options.on_warning) options.on_warning = print_warning;
-  return options;
-}
-
-} // namespace
 
 struct Manager::State : checkpoint::Run {
   using Run::Run;
+
+  std::optional<std::uint64_t> restore(checkpoint::SaveQueue& queue,
+                                       const checkpoint::StepChoice& wanted, const Load& load) {
+    return checkpoint::restore(folder(), options(), wanted,
+                               {.prepare = [&] { queue.wait(); },
+                                .load = load,
+                                .on_damage = std::bind_front(&State::note_damaged, this),
+                                .on_resumed = std::bind_front(&State::note_resumed, this)});
+  }
+
+  [[noreturn]] void lacks(std::string_view what) const {
+    throw Error(Fault{.kind = ErrorKind::incomplete,
+                      .cause = text("the run has no {}", what),
+                      .operation = "resume",
+                      .path = to_utf8(folder().root()),
+                      .advice = "Run `dscheckpoint list` to see its steps"});
+  }
 };
 
 Manager::Manager(const std::filesystem::path& root, const ManagerOptions& options)
-    : state_(std::make_shared<State>(store::locate(root), checked_options(root, options))),
+    : state_(std::make_shared<State>(checkpoint::RunFolder(store::locate(root)),
+                                     checkpoint::checked_options(root, options))),
       queue_(checkpoint::SaveQueue::make(options.background)) {}
 
 SaveResult Manager::save(std::uint64_t step, const Contents& contents,
@@ -59,13 +46,20 @@ PendingSave Manager::save_async(std::uint64_t step, Contents contents, std::opti
                                         [&] { return state_->begin_save(step, metric); });
 }
 
-std::optional<std::uint64_t>
-Manager::restore_latest(const std::function<void(std::uint64_t step, const Reader&)>& load) {
-  return checkpoint::restore(state_->folder(), state_->options(),
-                             {.prepare = [&] { queue_->wait(); },
-                              .load = load,
-                              .on_damage = std::bind_front(&State::note_damaged, state_),
-                              .on_resumed = std::bind_front(&State::note_resumed, state_)});
+std::optional<std::uint64_t> Manager::restore_latest(const Load& load) {
+  return state_->restore(*queue_, {}, load);
+}
+
+void Manager::restore(std::uint64_t step, const Load& load) {
+  if (!state_->restore(*queue_, {.step = step}, load)) state_->lacks(text("step {}", step));
+}
+
+std::uint64_t Manager::restore_best(const Load& load) {
+  const bool higher_is_better = state_->options().retention.higher_is_better;
+  const auto step =
+      state_->restore(*queue_, {.best = true, .higher_is_better = higher_is_better}, load);
+  if (!step) state_->lacks("step with a metric");
+  return *step;
 }
 
 std::filesystem::path Manager::path_of(std::uint64_t step) const {

@@ -1,36 +1,63 @@
-// A run's mirror: copying a step there, and its own retention.
+// A run's mirror: taking it over, copying a step there, and its own retention.
 #pragma once
 
 #include "checkpoint/run/retention.hpp"
+#include "checkpoint/run/writer_mark.hpp"
 
-#include <atomic>
 #include <mutex>
 
 namespace dscheckpoint::checkpoint {
 
+// What a mirror needs to know of the launch that saves to the run's folder.
+struct Launch {
+  std::string id;
+  Lineage lineage;         // of its last save, or of the step that it resumed
+  bool resumed = false;    // from a step of this run
+  std::string folder_mark; // the name of its WriterMark in the folder; empty until it writes there
+  bool has_committed = false;          // until then it deletes nothing
+  std::optional<std::uint64_t> pinned; // see Rules
+};
+
+// Only one thread at a time may call upload(). Any may call the other functions.
 class Mirror {
 public:
-  Mirror(const aio::Path& root, const ManagerOptions& options);
+  Mirror(const RunFolder& folder, const ManagerOptions& options);
 
-  [[nodiscard]] const Retention& rules() const { return rules_; }
-  void upload(aio::Context& context, std::uint64_t step); // one thread at a time
+  [[nodiscard]] const Rules& rules() const { return rules_; }
+  void follow(Launch launch);
+  // Makes the launch the mirror's writer, as its first upload otherwise would. It throws if the
+  // mirror holds steps of another run, or is the run's own folder.
+  void take_over(aio::Context& context);
+  void throw_if_taken_over(); // if an upload has found that another launch has done so
 
-  void note_saved(std::uint64_t step); // a Manager that has saved nothing deletes nothing
+  void upload(aio::Context& context, std::uint64_t step);
+  // A copy of these steps that seems complete is not read again.
+  void note_earlier(const std::vector<std::uint64_t>& steps);
+  void note_saved(std::uint64_t step);
   void note_damaged(std::uint64_t step);
 
 private:
+  RunFolder::Names claim(aio::Context& context, const Launch& launch);
+  void share_marks(aio::Context& context, RunFolder::Names& names, const Launch& launch) const;
+  void check_writer(const RunFolder::Names& names);
   void rotate(aio::Context& context, std::uint64_t uploaded);
+  Launch current_launch();
   bool is_damaged(std::uint64_t step);
+  bool is_earlier(std::uint64_t step);
 
-  const RunFolder from_;
-  const RunFolder to_;
-  Retention rules_;
+  const RunFolder from_; // only for its names
+  const RunFolder to_;   // likewise
+  Rules rules_;
   const bool verify_;
   StepCache cache_;
-  std::set<std::uint64_t> warned_of_;
 
-  std::atomic<bool> has_saved_{false};
-  std::mutex mutex_;
+  std::mutex claim_mutex_; // for the next one; it is held while requests are sent
+  WriterMark mark_;
+
+  std::mutex mutex_; // for all below
+  Launch launch_;
+  std::optional<Error> takeover_;
+  std::set<std::uint64_t> earlier_;
   std::set<std::uint64_t> found_damaged_;
 };
 

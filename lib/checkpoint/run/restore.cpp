@@ -12,11 +12,12 @@ struct Proposal {
   std::optional<std::uint64_t> step; // none: the run has no checkpoint
   std::string id;
   bool in_mirror = false;
+  std::string name; // of its folder
 };
 
 std::string encode_proposal(const Proposal& proposal) {
   json::Writer out;
-  out.begin_object().key("restore").string(proposal.id);
+  out.begin_object().key("restore").string(proposal.id).key("name").string(proposal.name);
   if (proposal.step) out.key("step").whole(*proposal.step);
   if (proposal.in_mirror) out.key("mirror").whole(1);
   return out.end_object().take();
@@ -27,15 +28,17 @@ Proposal decode_proposal(const std::string& body) {
   const auto step = document.root().find("step");
   return {step ? std::optional(step->whole()) : std::nullopt,
           std::string(document.root().at("restore").string()),
-          document.root().find("mirror").has_value()};
+          document.root().find("mirror").has_value(),
+          std::string(document.root().at("name").string())};
 }
 
 // Each candidate has a call of its own, whose outcome is empty if every rank has loaded it.
 class Restoration {
 public:
-  Restoration(const RunFolder& folder, const ManagerOptions& options, const RestoreWork& work)
-      : folder_(folder), options_(options), work_(work), context_(options.save.io),
-        candidates_(context_, folder.root(), options.on_warning, options.mirror) {}
+  Restoration(const RunFolder& folder, const ManagerOptions& options, const StepChoice& wanted,
+              const RestoreWork& work)
+      : folder_(folder), options_(options), wanted_(wanted), work_(work),
+        context_(options.save.io) {}
 
   std::optional<std::uint64_t> run() {
     for (bool first = true, settled = false; !settled; first = false) {
@@ -56,20 +59,25 @@ private:
     if (proposal_.in_mirror && options_.mirror.empty()) {
       refuse("rank 0 resumes from its mirror, and this rank's Manager has none");
     }
-    const RunFolder place(proposal_.in_mirror ? options_.mirror : folder_.root());
-    return open_step(place.path_of(proposal_.step.value()), io);
+    const aio::Path& root = proposal_.in_mirror ? options_.mirror : folder_.root();
+    return open_step(root / from_utf8(proposal_.name), io);
   }
 
   // The latest step whose manifest can be read.
   std::optional<Reader> propose() {
     proposal_ = {};
-    if (options_.mirror.empty() &&
-        store::open(context_, folder_.root())->presence() == store::Presence::absent) {
-      return {};
+    if (options_.mirror.empty() && !folder_.exists(context_)) return {};
+    if (!candidates_) {
+      // It can load a framework's steps too, but only those that have a manifest.
+      Naming naming = folder_.naming();
+      if (options_.mirror.empty())
+        naming = {RunFolder::detect(context_, folder_.root()).naming().prefix, ""};
+      candidates_.emplace(context_, RunFolder(folder_.root(), naming), options_.on_warning,
+                          options_.mirror, wanted_);
     }
-    while (const Step* step = candidates_.next()) {
+    while (const Step* step = candidates_->next()) {
       candidate_ = *step;
-      proposal_ = {step->step, {}, step->in_mirror};
+      proposal_ = {step->step, {}, step->in_mirror, step->name};
       try {
         Reader reader = open();
         proposal_.id = reader.manifest().id;
@@ -102,8 +110,8 @@ private:
       if (!note.faults.empty()) note_failure(note.rank, Error(note.faults));
     });
     if (reader && !found) {
-      candidates_.accept();
-      work_.on_resumed(candidate_, candidates_.highest_sequence());
+      candidates_.value().accept();
+      work_.on_resumed(candidate_, candidates_.value());
     }
     coordinator.prepare_outcome(found ? found->describe() : "");
     coordinator.conclude();
@@ -112,7 +120,7 @@ private:
 
   // Throws the error unless it is damage, or a writer has replaced the step.
   void pass_over(const Error& error) {
-    if (candidates_.reject(error)) work_.on_damage(candidate_);
+    if (candidates_.value().reject(error)) work_.on_damage(candidate_);
   }
 
   bool follow(Coordinator& coordinator) {
@@ -138,9 +146,10 @@ private:
 
   const RunFolder& folder_;
   const ManagerOptions& options_;
+  const StepChoice& wanted_;
   const RestoreWork& work_;
   aio::Context context_;
-  Candidates candidates_; // only rank 0 asks it
+  std::optional<Candidates> candidates_; // only on rank 0
   Step candidate_;
   Proposal proposal_;
 };
@@ -148,8 +157,8 @@ private:
 } // namespace
 
 std::optional<std::uint64_t> restore(const RunFolder& folder, const ManagerOptions& options,
-                                     const RestoreWork& work) {
-  return Restoration(folder, options, work).run();
+                                     const StepChoice& wanted, const RestoreWork& work) {
+  return Restoration(folder, options, wanted, work).run();
 }
 
 } // namespace dscheckpoint::checkpoint

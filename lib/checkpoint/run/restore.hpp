@@ -1,4 +1,4 @@
-// Manager::restore_latest(), for a group of any size: all its ranks take the same step.
+// A Manager's resume, for a group of any size: all its ranks take the same step.
 #pragma once
 
 #include "checkpoint/run/resume.hpp"
@@ -10,12 +10,12 @@ struct RestoreWork {
   std::function<void(std::uint64_t step, const Reader&)> load;
   // These two only on rank 0.
   std::function<void(const Step&)> on_damage;
-  std::function<void(const Step&, std::uint64_t highest_sequence)> on_resumed;
+  std::function<void(const Step&, const Candidates&)> on_resumed;
 };
 
 // As find_latest(), but a step counts only if `load` works on every rank. Rank 0 gives the
 // warnings.
 std::optional<std::uint64_t> restore(const RunFolder& folder, const ManagerOptions& options,
-                                     const RestoreWork& work);
+                                     const StepChoice& wanted, const RestoreWork& work);
 
 } // namespace dscheckpoint::checkpoint

@@ -2,7 +2,9 @@
 
 #include "base/failure.hpp"
 #include "checkpoint/read/tensor_set.hpp"
-#include "store/manifest.hpp"
+#include "checkpoint/repair/edits.hpp"
+#include "checkpoint/run/retention.hpp"
+#include "checkpoint/run/step_copy.hpp"
 
 #include <algorithm>
 
@@ -13,45 +15,111 @@ bool is_damage(const Error& error) {
   return error.kind() == ErrorKind::damaged || error.kind() == ErrorKind::incomplete;
 }
 
+std::vector<Step> Candidates::list_place(const RunFolder& place) {
+  std::vector<Step> steps = place.list(context_, use_index_);
+  for (const Step& step : steps) {
+    if (step.of_this_run) highest_sequence_ = std::max(highest_sequence_, step.sequence);
+  }
+  std::erase_if(steps, [](const Step& step) {
+    return step.is_aside && (step.superseded || !step.is_own_and_complete());
+  });
+  return steps;
+}
+
 void Candidates::list() {
   const bool has_mirror = !mirror_.root().empty();
-  const bool is_new =
-      has_mirror && store::open(context_, folder_.root())->presence() == store::Presence::absent;
-  steps_ = is_new ? std::vector<Step>() : folder_.list(context_);
+  steps_ = has_mirror && !folder_.exists(context_) ? std::vector<Step>() : list_place(folder_);
   faults_.clear();
   unreadable_.reset();
-  if (!has_mirror || mirror_failure_) return;
+  if (has_mirror && !mirror_failure_) {
+    const std::vector<Step> mirrored = list_mirror();
+    check_same_run(mirrored);
+    // Of the two copies of a save, the local one comes last, and so is tried first.
+    steps_.insert(steps_.begin(), mirrored.begin(), mirrored.end());
+    std::ranges::stable_sort(steps_, saved_before);
+  }
+  if (!wanted_.is_latest()) keep_wanted();
+}
+
+std::vector<Step> Candidates::list_mirror() {
+  const aio::Path& root = mirror_.root();
   try {
-    add_mirrored();
+    if (mirror_.exists(context_)) {
+      std::vector<Step> mirrored = list_place(mirror_);
+      for (Step& step : mirrored) step.in_mirror = true;
+      mirrors_marks_ = mirror_.marks(context_, mirror_.read_names(context_));
+      return mirrored;
+    }
+    if (steps_.empty() && store::is_file_path(root) &&
+        !RunFolder(root.parent_path()).exists(context_)) {
+      warn_(text("there is no step in {}, and the parent folder of the mirror {} is missing. If "
+                 "that is a volume that is not mounted, stop now and mount it",
+                 to_utf8(folder_.root()), to_utf8(root)));
+    }
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::interrupted) throw;
     mirror_failure_ = error.fault();
     mirror_failure_->cause = text("the mirror cannot be read: {}", error.fault().cause);
-    if (steps_.empty()) return;
+    if (steps_.empty()) return {};
     warn_(text("resuming without the mirror, which may have a later step: {}", error.what()));
   }
+  return {};
 }
 
-void Candidates::add_mirrored() {
-  if (store::open(context_, mirror_.root())->presence() == store::Presence::absent) return;
-  std::vector<Step> mirrored = mirror_.list(context_);
-  if (std::ranges::any_of(steps_, &Step::of_this_run)) {
-    const std::set<std::string> ours = folder_.read_names(context_).run_ids;
-    const auto is_foreign = [&](const Step& step) {
-      return step.has_manifest() && !ours.contains(step.run_id);
-    };
-    if (std::erase_if(mirrored, is_foreign) > 0) {
-      warn_(
-          text("passing over the steps of another run in the mirror {}", to_utf8(mirror_.root())));
+void Candidates::check_same_run(const std::vector<Step>& mirrored) const {
+  const auto is_own = std::mem_fn(&Step::of_this_run);
+  if (std::ranges::none_of(steps_, is_own) || std::ranges::none_of(mirrored, is_own)) return;
+  const std::set<std::string> ours = folder_.read_names(context_).run_ids;
+  if (!mirrors_marks_.empty() &&
+      std::ranges::find_first_of(mirrors_marks_, ours) == mirrors_marks_.end()) {
+    throw Error(another_run_in(mirror_.root()));
+  }
+  const Step* here = latest_own(steps_);
+  const Step* there = latest_own(mirrored);
+  if (wanted_.step || here == nullptr || there == nullptr || !have_forked(*here, *there)) return;
+  throw Error(Fault{
+      .kind = ErrorKind::exists,
+      .cause = text("the run has forked: {} and {} come from two jobs that ran at the same time",
+                    to_utf8(here->path), to_utf8(there->path)),
+      .operation = "resume",
+      .advice = "To go on with the first, resume that step by name. To go on with the second, move "
+                "the run's folder away"});
+}
+
+// Leaves only the copies of the one save that is asked for.
+void Candidates::keep_wanted() {
+  std::vector<const Step*> matches;
+  const Step* latest = latest_own(steps_);
+  for (const Step& step : steps_) {
+    if (wanted_.best ? latest != nullptr && is_in(latest->lineage, step)
+                     : step.step == wanted_.step) {
+      matches.push_back(&step);
     }
   }
-  for (Step& step : mirrored) step.in_mirror = true;
-  // Of the two copies of a save, the local one comes last, and so is tried first.
-  steps_.insert(steps_.begin(), mirrored.begin(), mirrored.end());
-  std::ranges::stable_sort(steps_, saved_before);
-  for (const Step& step : steps_) {
-    if (step.of_this_run) highest_sequence_ = std::max(highest_sequence_, step.sequence);
+  if (wanted_.best) {
+    matches = by_metric(std::move(matches), wanted_.higher_is_better);
+  } else {
+    std::ranges::stable_sort(matches, {}, [&](const Step* step) {
+      return std::tuple(!step->has_manifest() && !step->plain,
+                        step->in_mirror != wanted_.from_mirror, step->is_aside);
+    });
   }
+  if (matches.empty()) return steps_.clear();
+  const Step wanted = *matches.front();
+  std::erase_if(steps_, [&](const Step& step) {
+    return !is_same_save(step, wanted) &&
+           !(step.step == wanted.step && !step.has_manifest() && !step.plain);
+  });
+}
+
+// Replaces a hint by what the step is now. Returns false if the index was out of date.
+bool Candidates::confirm_hint(Step& step) {
+  const RunFolder& place = step.in_mirror ? mirror_ : folder_;
+  std::optional<Step> now = place.describe(context_, place.read_names(context_), step.step);
+  if (!now || now->status != StepStatus::complete || !is_same_save(*now, step)) return false;
+  now->in_mirror = step.in_mirror;
+  step = std::move(*now);
+  return true;
 }
 
 const Step* Candidates::next() {
@@ -66,32 +134,44 @@ const Step* Candidates::next() {
       throw Error(step.fault.value());
   }
   for (; !steps_.empty(); steps_.pop_back()) {
-    const Step& step = steps_.back();
+    Step& step = steps_.back();
+    if (step.is_hint && !confirm_hint(step)) {
+      listed_ = use_index_ = false;
+      return next();
+    }
     const auto earlier = passed_over_.find({step.path, step.version});
+    const bool is_tried = wanted_.tries_damaged && step.status == StepStatus::damaged &&
+                          !step.in_mirror && (step.has_manifest() || step.plain);
     if (earlier != passed_over_.end()) {
       pass_over(step, earlier->second);
-    } else if (step.status == StepStatus::complete) {
+    } else if (step.status == StepStatus::complete || is_tried) {
       if (unreadable_ && unreadable_->step > step.step) break;
       return &step;
-    } else if (step.fault ||
-               step.step > latest) { // else it may be an old one that is being deleted
+    } else if (step.fault) {
+      if (step.has_manifest() && !step.in_mirror) refuse_edited(context_, step.path);
       pass_over(step, step.fault);
+    } else if (step.status == StepStatus::abandoned && step.step > latest) {
+      pass_over(step, std::nullopt); // a lower one may be an old step that is being deleted
     }
   }
+  throw_unless_new();
+  return nullptr;
+}
+
+void Candidates::throw_unless_new() {
   if (unreadable_) throw Error(unreadable_->fault.value());
   if (mirror_failure_) { // to start afresh might lose all progress
     faults_.insert(faults_.begin(), *mirror_failure_);
-    throw Error(std::move(faults_));
+  } else if (!faults_.empty() && wanted_.is_latest()) {
+    faults_.insert(
+        faults_.begin(),
+        {.kind = ErrorKind::damaged,
+         .cause = text("every checkpoint of this run is damaged ({} in all)", faults_.size()),
+         .operation = "resume",
+         .path = to_utf8(folder_.root()),
+         .advice = "Bring back a good copy, or move these away to start afresh"});
   }
-  if (faults_.empty()) return nullptr;
-  faults_.insert(
-      faults_.begin(),
-      {.kind = ErrorKind::damaged,
-       .cause = text("every checkpoint of this run is damaged ({} in all)", faults_.size()),
-       .operation = "resume",
-       .path = to_utf8(folder_.root()),
-       .advice = "Bring back a good copy, or move these away to start afresh"});
-  throw Error(std::move(faults_));
+  if (!faults_.empty()) throw Error(std::move(faults_));
 }
 
 void Candidates::pass_over(const Step& step, const std::optional<Fault>& fault) {
@@ -100,13 +180,26 @@ void Candidates::pass_over(const Step& step, const std::optional<Fault>& fault) 
   }
   if (fault) faults_.push_back(*fault);
   if (!passed_over_.try_emplace({step.path, step.version}, fault).second) return;
+  if (!wanted_.is_latest() && steps_.empty()) return; // the error says it
   warn_(text("passing over step {}: {}", step.step,
              fault ? fault->describe() : text("{} was not committed", to_utf8(step.path))));
 }
 
+std::optional<std::uint64_t> Candidates::mirrored_step() const {
+  const auto found = std::find_if(steps_.rbegin(), steps_.rend(), [&](const Step& step) {
+    return step.in_mirror && step.status == StepStatus::complete &&
+           is_in(steps_.back().lineage, step);
+  });
+  return found == steps_.rend() ? std::nullopt : std::optional(found->step);
+}
+
 void Candidates::accept() {
   const Step& chosen = steps_.back();
-  const Step& highest = *std::ranges::max_element(steps_, {}, &Step::step);
+  std::vector<const Step*> saved;
+  for (const Step& step : steps_) {
+    if (step.status != StepStatus::in_progress) saved.push_back(&step);
+  }
+  const Step& highest = **std::ranges::max_element(saved, {}, &Step::step);
   if (highest.step == chosen.step) return;
   std::set<std::uint64_t> higher;
   for (const Step& step : steps_) {
@@ -129,7 +222,7 @@ bool Candidates::reject(const Error& error) {
   Step step = std::move(steps_.back());
   steps_.pop_back();
   const std::optional<Step> now =
-      (step.in_mirror ? mirror_ : folder_).describe(context_, {}, step.step);
+      (step.in_mirror ? mirror_ : folder_).describe(context_, {}, step.step, step.name);
   if (!now || (now->version != step.version && now->status != StepStatus::unreadable)) {
     listed_ = false;
     if (++listing_count_ < most_listings) return false;
@@ -143,6 +236,9 @@ bool Candidates::reject(const Error& error) {
     if (std::ranges::count(steps_, step.step, &Step::step) == 0) throw error;
     step.status = StepStatus::unreadable; // its other copy may serve, but no earlier step
     step.fault = error.fault();
+  }
+  if (kind == ErrorKind::damaged && step.has_manifest() && !step.in_mirror) {
+    refuse_edited(context_, step.path);
   }
   pass_over(step, error.fault());
   return kind == ErrorKind::damaged;
@@ -171,7 +267,8 @@ std::optional<StepInfo> find_latest(const std::filesystem::path& root,
                                     const std::function<void(const std::string&)>& warn,
                                     const IoOptions& options) {
   aio::Context context(options);
-  checkpoint::Candidates candidates(context, store::locate(context, root), warn);
+  checkpoint::Candidates candidates(
+      context, checkpoint::RunFolder::detect(context, store::locate(context, root)), warn);
   while (const checkpoint::Step* step = candidates.next()) {
     try {
       use(*step);

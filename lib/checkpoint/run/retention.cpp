@@ -2,36 +2,41 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace dscheckpoint::checkpoint {
-namespace {
 
-// The best first, and of equal ones the oldest.
-std::vector<const Step*> by_metric(std::vector<const Step*> steps, const Retention& rules) {
+std::vector<const Step*> by_metric(std::vector<const Step*> steps, bool higher_is_better) {
   std::erase_if(steps, [](const Step* step) { return !step->metric || std::isnan(*step->metric); });
   std::ranges::stable_sort(steps, {}, [&](const Step* step) {
-    return rules.higher_is_better ? -*step->metric : *step->metric;
+    return higher_is_better ? -*step->metric : *step->metric;
   });
   return steps;
 }
 
-} // namespace
-
-Division divide_steps(const StepCache& cache, const Retention& rules, const IsSound& is_sound) {
-  constexpr std::size_t most_relied_on = 8;
+Division divide_steps(const StepCache& cache, const Rules& rules, const IsSound& is_sound) {
+  const std::size_t most_relied_on = store::is_file_path(cache.folder().root()) ? 8 : 1;
   std::vector<const Step*> steps = cache.steps();
   std::erase_if(steps, [&](const Step* step) { return !is_sound(*step); });
   Division division;
   std::set<std::uint64_t> best;
-  for (const Step* step : by_metric(rules.keep_best == 0 ? decltype(steps)() : steps, rules)) {
+  for (const Step* step :
+       by_metric(rules.keep_best == 0 ? decltype(steps)() : steps, rules.higher_is_better)) {
     if (best.size() == rules.keep_best) break;
     if (best.size() < most_relied_on) division.relied_on.push_back(step->step);
     best.insert(step->step);
   }
+  std::uint64_t keep_last = rules.keep_last;
+  const auto pinned =
+      std::ranges::find_if(steps, [&](const Step* step) { return step->step == rules.pinned; });
+  if (pinned != steps.end()) {
+    best.insert((*pinned)->step);
+    if (keep_last > 1 && std::cmp_greater(steps.end() - pinned, keep_last)) --keep_last;
+  }
   for (std::size_t i = 0; i < steps.size(); ++i) {
     const std::uint64_t step = steps[i]->step;
     const std::size_t age = steps.size() - i;
-    const bool recent = rules.keep_last == 0 || age <= rules.keep_last;
+    const bool recent = keep_last == 0 || age <= keep_last;
     const bool milestone = rules.keep_every != 0 && step % rules.keep_every == 0;
     (recent || milestone || best.contains(step) ? division.kept : division.surplus).push_back(step);
     if (recent && age <= most_relied_on) division.relied_on.push_back(step);
@@ -39,8 +44,8 @@ Division divide_steps(const StepCache& cache, const Retention& rules, const IsSo
   return division;
 }
 
-std::vector<std::uint64_t> find_surplus(aio::Context& context, StepCache& cache,
-                                        const Retention& rules, const IsSound& is_sound) {
+std::vector<std::uint64_t> find_surplus(aio::Context& context, StepCache& cache, const Rules& rules,
+                                        const IsSound& is_sound) {
   while (true) {
     const Division division = divide_steps(cache, rules, is_sound);
     if (division.surplus.empty()) return {};

@@ -2,10 +2,11 @@
 
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
-#include "store/manifest.hpp"
+#include "store/saves.hpp"
 
 #include <algorithm>
 #include <chrono>
+#include <cstdio>
 
 namespace dscheckpoint::checkpoint {
 namespace {
@@ -17,43 +18,164 @@ std::uint64_t clock_us() {
 }
 
 // A request to a bucket looks for signals, and a signal handler may save. On the thread that holds
-// the writer's mutex, that save would wait for ever.
-void away_from_signals(aio::Context& context, const aio::Path& root,
-                       const std::function<void()>& work) {
-  if (store::is_file_path(root)) return work();
+// the run's mutex, that save would wait for ever.
+void away_from_signals(aio::Context& context, const Run& run, const std::function<void()>& work) {
+  if (store::is_file_path(run.folder().root()) && store::is_file_path(run.options().mirror)) {
+    return work();
+  }
   aio::WorkerGroup(context, "list", 0).run(1, [&](unsigned /*worker*/) { work(); });
+}
+
+void print_warning(const std::string& message) {
+  static_cast<void>(std::fprintf(stderr, "dscheckpoint: %s\n", printable(message).c_str()));
 }
 
 } // namespace
 
-Run::Run(const aio::Path& root, ManagerOptions options)
-    : folder_(root), options_(std::move(options)), cache_(root) {
+ManagerOptions checked_options(const aio::Path& root, ManagerOptions options) {
+  static_cast<void>(aio::Context(options.save.io)); // refuses bad options at once
+  check_options(options.save);
+  const Retention& rules = options.retention;
+  if (rules.keep_last == 0 && (rules.keep_every != 0 || rules.keep_best != 0)) {
+    refuse("keep_every and keep_best need keep_last, as without it every checkpoint is kept");
+  }
+  if (!options.mirror.empty()) {
+    options.mirror = store::locate(options.mirror);
+    if (store::key_of(options.mirror) == store::key_of(root)) {
+      refuse("the run {} cannot be its own mirror", to_utf8(options.mirror));
+    }
+  } else if (options.mirror_keep_last != 0) {
+    refuse("mirror_keep_last needs a mirror");
+  }
+  options.save.overwrite = false;
+  options.save.base.clear();
+  if (!options.on_warning) options.on_warning = print_warning;
+  return options;
+}
+
+Run::Run(RunFolder folder, ManagerOptions options)
+    : folder_(std::move(folder)), options_(std::move(options)),
+      cache_(folder_), launch_{store::new_id()} {
   const std::shared_ptr<Group>& group = options_.save.group;
   if (options_.mirror.empty() || (group && group->rank() != 0)) return;
-  mirror_ = std::make_shared<Mirror>(root, options_);
+  mirror_ = std::make_shared<Mirror>(folder_, options_);
   uploader_ = Uploader::make(options_.mirror, options_.save.io, options_.retention.keep_last,
                              std::bind_front(&Mirror::upload, mirror_));
 }
 
+void Run::note_damaged(const Step& step) {
+  if (step.in_mirror) return mirror_->note_damaged(step.step);
+  const std::lock_guard lock(mutex_);
+  if (step.path == folder_.path_of(step.step)) found_damaged_.insert(step.step);
+}
+
+void Run::note_replaced(std::uint64_t step) {
+  const std::lock_guard lock(mutex_);
+  found_damaged_.erase(step);
+}
+
+void Run::note_resumed(const Step& step, const Candidates& found) {
+  const std::lock_guard lock(mutex_);
+  launch_ = {store::new_id(), step.of_this_run ? step.lineage : Lineage(), step.of_this_run};
+  knows_parent_ = true;
+  has_sent_ = false;
+  last_prepared_ = last_committed_ = std::nullopt;
+  last_sequence_ = std::max(last_sequence_, found.highest_sequence());
+  if (!mirror_) return;
+  if (step.in_mirror) known_ids_ = found.mirrors_marks();
+  mirror_->follow(launch_);
+  uploader_->note_arrived(found.mirrored_step());
+  // The last launch may have ended before its upload.
+  if (step.of_this_run && !step.plain && step.path == folder_.path_of(step.step)) {
+    uploader_->add({step.step});
+  }
+}
+
+void Run::start(aio::Context& context, bool is_fresh) {
+  away_from_signals(context, *this, [&] {
+    const std::lock_guard lock(mutex_);
+    knows_parent_ = knows_parent_ || is_fresh;
+    if (!mirror_) return; // a job that never saves leaves the folder alone
+    enter(context, UINT64_MAX, {});
+    take_over_mirror(context);
+  });
+}
+
+// Takes the folder over, or checks that it is still this launch's, and reads its steps.
+void Run::enter(aio::Context& context, std::uint64_t step, const store::Spared& spared) {
+  if (mirror_) mirror_->throw_if_taken_over();
+  store::open(context, folder_.root())->with_place([&] {
+    RunFolder::Names names = folder_.read_names(context);
+    if (mark_.is_held_by(launch_.id)) mark_.check(folder_, names);
+    std::set<std::string> ids = folder_.marks(context, names);
+    if (ids.empty() && known_ids_.empty()) known_ids_ = {store::new_id()};
+    for (const std::string& id : known_ids_) {
+      if (ids.insert(id).second) folder_.mark(context, id);
+      names.run_ids.insert(id);
+    }
+    run_id_ = known_ids_.empty() ? *ids.begin() : *known_ids_.begin();
+    known_ids_ = {run_id_};
+    mark_.hold(context, folder_, names, launch_.id);
+    cache_.update(context, std::move(names), step, spared);
+  });
+  launch_.folder_mark = mark_.name();
+  if (mirror_) mirror_->follow(launch_);
+}
+
+void Run::take_over_mirror(aio::Context& context) {
+  try {
+    mirror_->take_over(context);
+  } catch (const Error& error) {
+    // The uploads will try again and report a mirror that does not work.
+    const bool is_refusal = error.fault().operation == "mirror" || error.kind() == ErrorKind::usage;
+    if (is_refusal || error.kind() == ErrorKind::interrupted) throw;
+  }
+}
+
+// A script may have loaded a step by its path. So a launch that has not resumed continues the run
+// if its first step is higher than all, unless the highest one is superseded.
+void Run::find_lineage(aio::Context& context, std::uint64_t first_step) {
+  std::vector<const Step*> own;
+  do {
+    own = cache_.steps();
+    std::erase_if(own, [](const Step* step) { return !step->is_own_and_complete(); });
+    if (own.empty()) return;
+  } while (cache_.refresh(context, own.back()->step));
+  const Step& highest = **std::ranges::max_element(own, {}, &Step::step);
+  if (highest.step < first_step && is_in(own.back()->lineage, highest)) {
+    launch_.lineage = own.back()->lineage;
+  }
+}
+
+void Run::warn_of_higher_steps(aio::Context& context, std::uint64_t step) {
+  std::vector<std::uint64_t> ancestors;
+  std::vector<std::uint64_t> others;
+  for (const Step* each : cache_.steps()) {
+    if (each->step <= step || !each->is_own_and_complete()) continue;
+    (is_in(launch_.lineage, *each) ? ancestors : others).push_back(each->step);
+  }
+  const auto warn = [&](const std::vector<std::uint64_t>& higher, std::string_view outcome) {
+    if (higher.empty()) return;
+    context.warn(
+        text("saving step {} in {}, which holds {}, up to step {}. A resume takes the step "
+             "that was saved last. {}",
+             step, to_utf8(folder_.root()), counted(higher.size(), "higher step"),
+             std::ranges::max(higher), outcome));
+  };
+  warn(others, "This launch does not descend from them, so they stay until you run `dscheckpoint "
+               "gc --superseded`");
+  if (options_.retention.keep_last == 0) return;
+  warn(ancestors, "The new step descends from them, so retention will delete them as older ones");
+}
+
 Duties Run::begin_save(std::uint64_t step, std::optional<double> metric) {
   tell_of_mirror();
-  std::unique_lock lock(mutex_);
-  const auto save = std::make_shared<Save>(Save{++call_count_, step, metric});
-  const bool may_go_back = !last_step_ || step < *last_step_;
-  lock.unlock();
-  const std::shared_ptr<Group>& group = options_.save.group;
-  if (may_go_back && (!group || group->rank() == 0)) warn_of_higher_steps(*save);
-  lock.lock();
-  last_step_ = step;
-
+  const auto save = std::make_shared<Save>(Save{step, metric});
   const auto self = shared_from_this();
   return {
       .before =
           [self, save](aio::Context& context, SaveOptions& settings, const store::Spared& spared) {
-            RunRecord record;
-            away_from_signals(context, self->folder_.root(),
-                              [&] { record = self->prepare(context, save, settings, spared); });
-            return record;
+            self->prepare(context, save, settings, spared);
           },
       .may_replace =
           [self, save] {
@@ -62,22 +184,130 @@ Duties Run::begin_save(std::uint64_t step, std::optional<double> metric) {
           },
       .after =
           [self, save](aio::Context& context) {
-            away_from_signals(context, self->folder_.root(), [&] { self->rotate(context, *save); });
+            self->note_committed(context, *save, std::nullopt);
+            self->send_to_mirror(save->step);
+            self->delete_surplus(context);
           }};
 }
 
-void Run::note_damaged(const Step& step) {
-  if (step.in_mirror) return mirror_->note_damaged(step.step);
-  const std::lock_guard lock(mutex_);
-  found_damaged_.insert(step.step);
+void Run::prepare(aio::Context& context, const std::shared_ptr<Save>& save, SaveOptions& settings,
+                  const store::Spared& spared) {
+  away_from_signals(context, *this, [&] {
+    const std::lock_guard lock(mutex_);
+    enter(context, save->step, spared);
+    if (!knows_parent_) find_lineage(context, save->step);
+    const std::vector<const Step*> steps = cache_.steps();
+    // Once the folder has a step, it would be another run than the mirror's for good.
+    if (mirror_ && !launch_.resumed && !last_prepared_ &&
+        std::ranges::none_of(steps, &Step::is_own_and_complete)) {
+      take_over_mirror(context);
+    }
+    if (!last_prepared_ || save->step < *last_prepared_) warn_of_higher_steps(context, save->step);
+
+    RunRecord record{run_id_, save->step, last_sequence_ + 1, save->metric};
+    for (const Step* step : steps) {
+      if (step->of_this_run) record.sequence = std::max(record.sequence, step->sequence + 1);
+      if (options_.incremental && step->owned && step->is_own_and_complete() &&
+          !found_damaged_.contains(step->step) && (step->step != save->step || is_sound(*step))) {
+        settings.base = step->path;
+      }
+    }
+    // A framework's step without a record has its number for a sequence number.
+    if (folder_.naming().is_frameworks()) record.sequence = std::max(record.sequence, save->step);
+    // Some sequence numbers were not read, or may be in the mirror alone. The time in microseconds
+    // is above any count of saves.
+    if (!cache_.knows_order() || mirror_) record.sequence = std::max(record.sequence, clock_us());
+
+    cache_.before_writing(context, save->step);
+    if (const Step* there = cache_.find(save->step)) {
+      if (is_sound(*there) && !record.metric) record.metric = there->metric;
+      // User code may make a step's folder and put files into it before the framework saves there.
+      const bool is_users = there->plain && there->fault && !found_damaged_.contains(save->step);
+      settings.overwrite = is_users || folder_.make_way(context, *there, launch_.lineage);
+    }
+    record.lineage = launch_.lineage = extended(launch_.lineage, launch_.id, record.sequence);
+    knows_parent_ = true;
+    last_sequence_ = record.sequence;
+    last_prepared_ = save->step;
+    settings.run = std::move(record);
+
+    std::erase_if(unfinished_, [](const auto& other) { return other.expired(); });
+    for (const std::weak_ptr<Save>& entry : unfinished_) {
+      const std::shared_ptr<Save> other = entry.lock();
+      if (other && other->step == save->step) other->overlapped = save->overlapped = true;
+    }
+    unfinished_.push_back(save);
+  });
 }
 
-void Run::note_resumed(const Step& step, std::uint64_t highest_sequence) {
-  if (!uploader_ || !step.of_this_run) return;
+void Run::note_committed(aio::Context& context, const Save& save,
+                         std::optional<std::uint64_t> pinned) {
+  away_from_signals(context, *this, [&] {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(unfinished_, [&](const auto& entry) { return entry.lock().get() == &save; });
+    found_damaged_.erase(save.step);
+    last_committed_ = save.step;
+    launch_.has_committed = true;
+    launch_.pinned = pinned;
+    if (mirror_) mirror_->follow(launch_);
+    cache_.expire();
+    cache_.refresh(context, save.step);
+  });
+}
+
+void Run::send_to_mirror(std::uint64_t step) {
+  if (!mirror_) return;
   const std::lock_guard lock(mutex_);
-  last_sequence_ = std::max(last_sequence_, highest_sequence);
-  mirrored_id_ = step.run_id;
-  if (!step.in_mirror) uploader_->add({step.step}); // the last launch may have ended before that
+  mirror_->note_saved(step);
+  std::vector<std::uint64_t> steps;
+  if (!std::exchange(has_sent_, true)) { // those of earlier launches may not have arrived
+    Rules rules = mirror_->rules();
+    rules.pinned = launch_.pinned;
+    steps = divide_steps(cache_, rules, std::bind_front(&Run::is_sound, this)).kept;
+    std::erase_if(steps,
+                  [&](std::uint64_t each) { return each == step || cache_.find(each)->plain; });
+    mirror_->note_earlier(steps);
+  }
+  steps.push_back(step);
+  uploader_->add(steps);
+}
+
+// Only sound steps count for retention. A damaged one is kept, for its owner to examine.
+bool Run::is_sound(const Step& step) const {
+  return step.owned && step.status == StepStatus::complete && is_in(launch_.lineage, step) &&
+         !found_damaged_.contains(step.step);
+}
+
+std::vector<std::uint64_t> Run::ancestors() {
+  const std::lock_guard lock(mutex_);
+  return divide_steps(cache_, {}, std::bind_front(&Run::is_sound, this)).kept;
+}
+
+bool Run::descends_from(const Step& step) {
+  const std::lock_guard lock(mutex_);
+  return is_in(launch_.lineage, step);
+}
+
+void Run::delete_surplus(aio::Context& context) {
+  away_from_signals(context, *this, [&] {
+    const std::lock_guard lock(mutex_);
+    store::tidying(context, [&] { delete_surplus_locked(context); });
+  });
+}
+
+void Run::delete_surplus_locked(aio::Context& context) {
+  if (!last_committed_) return;
+  const std::vector<std::uint64_t> surplus = find_surplus(
+      context, cache_, {options_.retention, launch_.pinned}, std::bind_front(&Run::is_sound, this));
+  if (!surplus.empty()) mark_.check(folder_, folder_.read_names(context));
+  for (const std::uint64_t step : surplus) {
+    if (step == last_committed_ || (uploader_ && !uploader_->release(step))) continue;
+    store::tidying(context, [&] {
+      RunFolder::remove(context, folder_.path_of(step), folder_.naming().is_frameworks());
+    });
+    cache_.forget(step);
+  }
+  cache_.store_index(context);
 }
 
 void Run::tell_of_mirror() const {
@@ -88,144 +318,14 @@ void Run::tell_of_mirror() const {
 void Run::wait_for_mirror() {
   uploader_->wait(options_.background.on_wait);
   aio::Context context(options_.save.io);
-  away_from_signals(context, folder_.root(), [&] { // for the step that its upload has held back
+  away_from_signals(context, *this, [&] { // for the step that its upload has held back
     const std::lock_guard lock(mutex_);
     std::erase_if(unfinished_, [](const auto& save) { return save.expired(); });
     cache_.expire();
-    if (last_save_ && unfinished_.empty()) delete_surplus(context, *last_save_);
+    if (unfinished_.empty()) store::tidying(context, [&] { delete_surplus_locked(context); });
   });
   for (const std::string& warning : context.statistics().warnings) options_.on_warning(warning);
   tell_of_mirror();
-}
-
-void Run::send_to_mirror(std::uint64_t step) {
-  mirror_->note_saved(step);
-  std::vector<std::uint64_t> steps;
-  if (!last_save_) { // those of earlier launches may not have arrived
-    steps = divide_steps(cache_, mirror_->rules(), std::bind_front(&Run::is_sound, this)).kept;
-    std::erase(steps, step);
-  }
-  steps.push_back(step);
-  uploader_->add(steps);
-}
-
-// Only sound steps count for retention. A damaged one is kept, for its owner to examine.
-bool Run::is_sound(const Step& step) const {
-  return step.owned && step.status == StepStatus::complete && !found_damaged_.contains(step.step);
-}
-
-void Run::warn_of_higher_steps(const Save& save) {
-  aio::Context context(options_.save.io);
-  const RunFolder folder(folder_.root());
-  std::vector<Step> found;
-  try {
-    const RunFolder::Names names = folder.read_names(context);
-    for (const std::uint64_t number : names.steps) {
-      std::optional<Step> step =
-          number > save.step ? folder.describe(context, names, number) : std::nullopt;
-      if (step) found.push_back(std::move(*step));
-    }
-  } catch (const Error&) {
-    return; // there is no folder yet, or the save itself will meet the failure
-  }
-  std::vector<std::uint64_t> higher;
-  std::unique_lock lock(mutex_);
-  for (const Step& step : found) {
-    const bool at_risk = options_.retention.keep_last != 0 || !saved_here_.contains(step.step);
-    if (at_risk && is_sound(step) && !warned_of_.contains(step.step)) higher.push_back(step.step);
-  }
-  if (higher.empty()) return;
-  lock.unlock();
-  options_.on_warning(higher_steps_warning(save, higher));
-  lock.lock();
-  for (const std::uint64_t step : higher) warned_of_.try_emplace(step, save.call);
-}
-
-std::string Run::higher_steps_warning(const Save& save,
-                                      const std::vector<std::uint64_t>& higher) const {
-  return text("saving step {} in {}, which holds {}, up to step {}. The latest step is the one "
-              "saved last, so {}. To keep them, move or rename their folders, or give this run a "
-              "folder of its own",
-              save.step, to_utf8(folder_.root()), counted(higher.size(), "higher step"),
-              std::ranges::max(higher),
-              options_.retention.keep_last != 0
-                  ? "keep_last will delete them as older ones"
-                  : "a resume will pass over them, and saving them again will replace them");
-}
-
-// Makes the folder ready for a step, and decides what it may replace and build on.
-RunRecord Run::prepare(aio::Context& context, const std::shared_ptr<Save>& save,
-                       SaveOptions& settings, const store::Spared& spared) {
-  const std::lock_guard lock(mutex_);
-  RunRecord record{{}, save->step, last_sequence_ + 1, save->metric};
-  store::open(context, folder_.root())->with_place([&] {
-    if (!mirrored_id_.empty() && !folder_.is_marked(context, mirrored_id_)) {
-      folder_.mark(context, mirrored_id_);
-    }
-    record.id = cache_.update(context, save->step, spared);
-  });
-  if (mirror_) mirrored_id_ = record.id;
-  const Step* base = nullptr;
-  for (const Step* step : cache_.steps()) {
-    if (step->of_this_run) record.sequence = std::max(record.sequence, step->sequence + 1);
-    if (is_sound(*step)) base = step;
-  }
-  // Some sequence numbers could not be read, or may be in the mirror alone. The time in
-  // microseconds is above any count of saves.
-  if (!cache_.knows_order() || mirror_) record.sequence = std::max(record.sequence, clock_us());
-  last_sequence_ = record.sequence;
-  if (options_.incremental && base != nullptr) settings.base = base->path;
-
-  if (const Step* earlier = cache_.find(save->step)) {
-    if (earlier->status == StepStatus::unreadable) throw Error(earlier->fault.value());
-    // A manifest that can be read and is another's protects its folder, even a damaged one.
-    settings.overwrite = earlier->owned || !earlier->has_manifest();
-    if (earlier->owned && !record.metric) record.metric = earlier->metric;
-  }
-  std::erase_if(unfinished_, [](const auto& other) { return other.expired(); });
-  for (const std::weak_ptr<Save>& entry : unfinished_) {
-    const std::shared_ptr<Save> other = entry.lock();
-    if (other && other->step == save->step) other->overlapped = save->overlapped = true;
-  }
-  unfinished_.push_back(save);
-  return record;
-}
-
-// The save has succeeded whatever happens here, and the next one tries again.
-void Run::rotate(aio::Context& context, const Save& save) {
-  const std::lock_guard lock(mutex_);
-  std::erase_if(unfinished_, [&](const auto& entry) { return entry.lock().get() == &save; });
-  found_damaged_.erase(save.step);
-  warned_of_.erase(save.step);
-  saved_here_.insert(save.step);
-  cache_.expire();
-  cache_.refresh(context, save.step);
-  if (mirror_) send_to_mirror(save.step);
-  last_save_ = save;
-  delete_surplus(context, save);
-}
-
-void Run::delete_surplus(aio::Context& context, const Save& save) {
-  if (options_.retention.keep_last == 0) return;
-  std::vector<std::uint64_t> unannounced;
-  for (const std::uint64_t step :
-       find_surplus(context, cache_, options_.retention, std::bind_front(&Run::is_sound, this))) {
-    if (step == save.step) continue;
-    if (step > save.step) {
-      // A higher step of an earlier launch is kept for one save after the warning, so that the user
-      // has time to move it.
-      const auto [warning, is_new] = warned_of_.try_emplace(step, save.call);
-      if (is_new) unannounced.push_back(step);
-      if (is_new || (warning->second >= save.call && !saved_here_.contains(step))) continue;
-    }
-    if (uploader_ && !uploader_->release(step)) continue;
-    store::tidying(context,
-                   [&] { store::open(context, folder_.path_of(step))->delete_checkpoint(); });
-    cache_.forget(step);
-    saved_here_.erase(step);
-    warned_of_.erase(step);
-  }
-  if (!unannounced.empty()) context.warn(higher_steps_warning(save, unannounced));
 }
 
 } // namespace dscheckpoint::checkpoint

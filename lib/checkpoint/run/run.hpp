@@ -1,4 +1,5 @@
-// What a Manager does around each save: its place in the run before, and retention after.
+// A training run as one launch saves to it: the step's place in the run before each save, and
+// retention and the mirror after it. The Manager and the framework adapters are built on it.
 #pragma once
 
 #include "checkpoint/distributed/save.hpp"
@@ -11,58 +12,76 @@
 
 namespace dscheckpoint::checkpoint {
 
-// Saves may overlap, as when a signal handler saves in the middle of a blocking save.
+// Refuses bad options, and returns them as a Run takes them.
+ManagerOptions checked_options(const aio::Path& root, ManagerOptions options);
+
+// In a group, only rank 0 may call the functions that read or write the folder. Saves may overlap,
+// as when a signal handler saves in the middle of a blocking save.
 class Run : public std::enable_shared_from_this<Run> {
 public:
-  Run(const aio::Path& root, ManagerOptions options);
+  struct Save {
+    std::uint64_t step;
+    std::optional<double> metric;
+    bool overlapped = false; // by another save of the same step
+  };
 
-  [[nodiscard]] const RunFolder& folder() const { return folder_; }
+  Run(RunFolder folder, ManagerOptions options);
+
+  [[nodiscard]] const RunFolder& folder() const { return folder_; } // only for its paths
   [[nodiscard]] const ManagerOptions& options() const { return options_; }
 
-  // Call it on the caller's thread, which hears of any higher steps that the save puts at risk.
-  Duties begin_save(std::uint64_t step, std::optional<double> metric);
-  void note_damaged(const Step& step); // by a read, where a listing cannot see it
-  void note_resumed(const Step& step, std::uint64_t highest_sequence);
+  void note_damaged(const Step& step);    // by a read, where a listing cannot see it
+  void note_replaced(std::uint64_t step); // by a sound copy
+  // Begins a new launch, whose saves descend from the step that `found` has accepted.
+  void note_resumed(const Step& step, const Candidates& found);
+  // Takes over the folder and the mirror now, so that a refusal comes before any training. With
+  // `is_fresh`, the launch is known to descend from no step, whatever number it saves first.
+  void start(aio::Context& context, bool is_fresh);
 
+  // The three steps below, for a save that runs them itself. Call it on the thread that is to hear
+  // the warnings.
+  Duties begin_save(std::uint64_t step, std::optional<double> metric);
+  // Frees the step's name, and sets `run`, `overwrite` and `base`.
+  void prepare(aio::Context& context, const std::shared_ptr<Save>& save, SaveOptions& settings,
+               const store::Spared& spared);
+  void note_committed(aio::Context& context, const Save& save, std::optional<std::uint64_t> pinned);
+  void send_to_mirror(std::uint64_t step);
+  // Deletes what no rule keeps. A failure is a warning, as the next save tries again.
+  void delete_surplus(aio::Context& context);
+
+  [[nodiscard]] std::vector<std::uint64_t> ancestors(); // the steps that retention may delete
+  [[nodiscard]] bool descends_from(const Step& step);
   // Null without a mirror, and on every rank but 0.
   [[nodiscard]] Uploader* uploader() const { return uploader_.get(); }
   void tell_of_mirror() const; // on the caller's thread
   void wait_for_mirror();
 
 private:
-  struct Save {
-    std::uint64_t call;
-    std::uint64_t step;
-    std::optional<double> metric;
-    bool overlapped = false; // by another save of the same step
-  };
-
-  void warn_of_higher_steps(const Save& save);
-  [[nodiscard]] std::string higher_steps_warning(const Save& save,
-                                                 const std::vector<std::uint64_t>& higher) const;
-  RunRecord prepare(aio::Context& context, const std::shared_ptr<Save>& save, SaveOptions& settings,
-                    const store::Spared& spared);
-  void rotate(aio::Context& context, const Save& save);
-  void delete_surplus(aio::Context& context, const Save& save);
-  void send_to_mirror(std::uint64_t step);
+  void enter(aio::Context& context, std::uint64_t step, const store::Spared& spared);
+  void take_over_mirror(aio::Context& context);
+  void find_lineage(aio::Context& context, std::uint64_t first_step);
+  void warn_of_higher_steps(aio::Context& context, std::uint64_t step);
+  void delete_surplus_locked(aio::Context& context);
   [[nodiscard]] bool is_sound(const Step& step) const;
 
-  const RunFolder folder_; // only for its paths
+  const RunFolder folder_;
   const ManagerOptions options_;
   std::shared_ptr<Mirror> mirror_;
   std::shared_ptr<Uploader> uploader_;
 
   std::mutex mutex_; // for all below; no callback runs while it is held
   StepCache cache_;
-  std::uint64_t call_count_ = 0;
+  WriterMark mark_;
+  Launch launch_;
+  bool knows_parent_ = false; // else the first save has to find the lineage
+  bool has_sent_ = false;     // any step of this launch to the mirror
+  std::string run_id_;
+  std::set<std::string> known_ids_; // which a new or emptied folder has to take over
   std::uint64_t last_sequence_ = 0;
-  std::optional<std::uint64_t> last_step_; // that a call named
-  std::optional<Save> last_save_;          // that was committed
-  std::string mirrored_id_; // the run's, which a new or emptied folder has to take over
+  std::optional<std::uint64_t> last_prepared_;
+  std::optional<std::uint64_t> last_committed_;
   std::list<std::weak_ptr<Save>> unfinished_;
   std::set<std::uint64_t> found_damaged_;
-  std::set<std::uint64_t> saved_here_;
-  std::map<std::uint64_t, std::uint64_t> warned_of_; // higher steps, and the call that warned
 };
 
 } // namespace dscheckpoint::checkpoint

@@ -1,19 +1,46 @@
 #include "checkpoint/run/run_folder.hpp"
 
 #include "base/failure.hpp"
+#include "checkpoint/copy/checkpoint_copy.hpp"
+#include "checkpoint/run/step_index.hpp"
 #include "format/checksum.hpp"
 #include "format/names.hpp"
 #include "format/parity.hpp"
 #include "format/sealed.hpp"
+#include "store/folders.hpp"
 #include "store/saves.hpp"
 #include "store/sealed.hpp"
 
 #include <algorithm>
+#include <charconv>
 
 namespace dscheckpoint::checkpoint {
 namespace {
 
-constexpr std::string_view run_prefix = "run-";
+constexpr std::string_view run_prefix = format::run_mark_prefix;
+// Trainer leaves names that start with an underscore out of its uploads to the Hub.
+constexpr std::string_view aside_prefix = "_superseded-";
+constexpr std::size_t serial_digits = 16;
+
+// The naming is part of it, as a Manager and a Trainer may keep their steps in one folder.
+std::string start_of_names(std::string_view kind, const Naming& naming) {
+  return text(".dscheckpoint-{}-{}", kind, naming.prefix);
+}
+
+std::optional<std::uint64_t> parse_aside_name(const Naming& naming, std::string_view name) {
+  const std::size_t end = name.find_first_not_of("0123456789", aside_prefix.size());
+  if (!name.starts_with(aside_prefix) || end == std::string_view::npos || name[end] != '-') {
+    return std::nullopt;
+  }
+  return naming.parse(name.substr(end + 1));
+}
+
+// Without a record, a framework's steps count as one lineage in the order of their numbers.
+void take_as_unrecorded(Step& info) {
+  info.of_this_run = true;
+  info.sequence = info.step;
+  info.lineage = {{"", 0, info.step}};
+}
 
 void mark_damaged(StepInfo& info, const aio::Path& path, std::string cause) {
   info.status = StepStatus::damaged;
@@ -63,39 +90,70 @@ std::optional<Fault> find_wrong_size(aio::Context& context, const aio::Path& dir
   return fault;
 }
 
-bool saved_before(const Step& one, const Step& other) {
-  const auto place = [](const Step& step) {
-    return std::tuple(!step.has_manifest(), step.of_this_run, step.sequence, step.step);
-  };
-  return place(one) < place(other);
+const Step* latest_own(const std::vector<Step>& steps) {
+  const auto found =
+      std::find_if(steps.rbegin(), steps.rend(), std::mem_fn(&Step::is_own_and_complete));
+  return found == steps.rend() ? nullptr : &*found;
 }
 
-aio::Path RunFolder::path_of(std::uint64_t step) const { return root_ / format::step_name(step); }
+RunFolder RunFolder::detect(aio::Context& context, const aio::Path& root) {
+  const std::vector<std::string> names = store::open(context, root)->list();
+  for (const Naming& naming : namings) {
+    const auto is_step = [&](const std::string& name) {
+      return naming.parse(name) || parse_aside_name(naming, name);
+    };
+    if (std::ranges::any_of(names, is_step)) return RunFolder(root, naming);
+  }
+  return RunFolder(root);
+}
+
+aio::Path RunFolder::path_of(std::uint64_t step) const { return root_ / naming_.name_of(step); }
+
+bool RunFolder::exists(aio::Context& context) const {
+  return store::open(context, root_)->presence() != store::Presence::absent;
+}
 
 RunFolder::Names RunFolder::read_names(aio::Context& context) const {
+  const std::string writer_start = start_of_names("writer", naming_);
+  const std::string index_start = start_of_names("index", naming_);
   Names names;
   for (const std::string& name : store::open(context, root_)->list()) {
     if (name.starts_with(run_prefix) && format::from_hex(name.substr(run_prefix.size()))) {
       names.run_ids.insert(name.substr(run_prefix.size()));
-    } else if (const std::optional<std::uint64_t> step = format::parse_step_name(name)) {
+    } else if (const std::optional<std::uint64_t> step = naming_.parse(name)) {
       names.steps.push_back(*step);
     } else if (format::rendezvous_serial(name) || format::parse_tombstone_name(name)) {
       names.leftovers.push_back(name);
+    } else if (parse_aside_name(naming_, name)) {
+      names.asides.push_back(name);
+    } else if (name.starts_with(writer_start)) {
+      names.writers.push_back(name);
+    } else if (name.starts_with(index_start)) {
+      names.indexes.push_back(name);
     }
   }
   std::ranges::sort(names.steps);
   return names;
 }
 
-// Other programs name their runs so too, and the user may remove such a folder.
-bool RunFolder::is_marked(aio::Context& context, const std::string& id) const {
-  const auto status = store::open(context, root_)->status(text("{}{}", run_prefix, id));
-  return status && status->regular && status->size_bytes == 0;
+std::string RunFolder::next_name(std::string_view kind,
+                                 const std::vector<std::string>& present) const {
+  const std::string start = start_of_names(kind, naming_);
+  std::uint64_t serial = 0;
+  if (!present.empty()) {
+    const std::string digits = present.back().substr(start.size(), serial_digits);
+    std::from_chars(digits.data(), digits.data() + digits.size(), serial, 16);
+  }
+  return text("{}{:0{}x}{}", start, serial + 1, serial_digits, store::new_id());
 }
 
+// Other programs name their runs' folders so too, and the user may remove such a folder.
 std::set<std::string> RunFolder::marks(aio::Context& context, const Names& names) const {
   std::set<std::string> ids = names.run_ids;
-  std::erase_if(ids, [&](const std::string& id) { return !is_marked(context, id); });
+  std::erase_if(ids, [&](const std::string& id) {
+    const auto status = store::open(context, root_)->status(text("{}{}", run_prefix, id));
+    return !status || !status->regular || status->size_bytes != 0;
+  });
   return ids;
 }
 
@@ -105,12 +163,8 @@ void RunFolder::mark(aio::Context& context, const std::string& id) const {
   root->persist();
 }
 
-std::string RunFolder::claim(aio::Context& context, Names& names) const {
-  if (const std::set<std::string> ids = marks(context, names); !ids.empty()) return *ids.begin();
-  std::string id = store::new_id();
-  mark(context, id);
-  names.run_ids.insert(id);
-  return id;
+void RunFolder::unmark(aio::Context& context, const std::string& id) const {
+  store::open(context, root_)->remove(text("{}{}", run_prefix, id));
 }
 
 void RunFolder::collect_leftovers(aio::Context& context, const Names& names,
@@ -142,19 +196,36 @@ void RunFolder::describe_committed(aio::Context& context, const Names& names, St
     info.run_id = summary.run->id;
     info.sequence = summary.run->sequence;
     info.metric = summary.run->metric;
+    info.lineage = summary.run->lineage;
+    if (info.lineage.empty()) info.lineage = {{"", 0, info.sequence}};
+    info.launch = info.lineage.back().launch;
+  } else if (naming_.is_frameworks()) {
+    take_as_unrecorded(info);
   }
   for (const ShardInfo& shard : summary.shards) info.stored_bytes += format::stored_bytes(shard);
   info.fault = find_wrong_size(context, info.path, summary.shards);
   if (info.fault) info.status = StepStatus::damaged;
 }
 
-std::optional<Step> RunFolder::look(aio::Context& context, const Names& names,
-                                    std::uint64_t step) const {
-  Step info{{step, path_of(step)}};
+// Returns whether the folder counts as a step that the framework wrote by itself.
+bool RunFolder::describe_plain(store::Store& place, Step& info) const {
+  if (naming_.last_file.empty() || place.list().empty()) return false;
+  take_as_unrecorded(info);
+  info.plain = true;
+  info.version = "plain";
+  info.status = StepStatus::complete;
+  if (!place.status(naming_.last_file)) {
+    mark_damaged(info, info.path, text("it lacks {}, so its save did not end", naming_.last_file));
+  }
+  return true;
+}
+
+std::optional<Step> RunFolder::look(aio::Context& context, const Names& names, Step info) const {
   try {
     using store::Presence;
     const std::unique_ptr<store::Store> place = store::open(context, info.path);
-    const Presence presence = place->presence();
+    // A bucket has no links, and there the question would cost a request.
+    const Presence presence = store::is_file_path(root_) ? place->presence() : Presence::present;
     if (presence == Presence::dangling) {
       info.version = "dangling";
       mark_damaged(info, info.path, "it is a link to a folder that is not there");
@@ -162,9 +233,15 @@ std::optional<Step> RunFolder::look(aio::Context& context, const Names& names,
     }
     if (presence == Presence::absent || presence == Presence::other) return std::nullopt;
     const std::optional<std::string> seal = store::read_seal(context, info.path);
-    if (!seal) return describe_uncommitted(*place, info) ? std::optional(info) : std::nullopt;
-    info.version = *seal;
-    describe_committed(context, names, info);
+    // A framework's own folder may hold some other program's manifest.json.
+    const bool may_be_plain =
+        !naming_.last_file.empty() && seal && !seal->starts_with(R"({"checksum":)");
+    if (!seal || (may_be_plain && place->saves().empty())) {
+      if (!describe_uncommitted(*place, info) && !describe_plain(*place, info)) return std::nullopt;
+    } else {
+      info.version = *seal;
+      describe_committed(context, names, info);
+    }
     info.owned = info.of_this_run && presence != Presence::linked;
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::interrupted) throw;
@@ -181,12 +258,15 @@ std::optional<Step> RunFolder::look(aio::Context& context, const Names& names,
 // A commit or a deletion in the middle of a look can pass for damage, or for nothing at all. So
 // any other finding than a complete step counts only when the next look finds the same.
 std::optional<Step> RunFolder::describe(aio::Context& context, const Names& names,
-                                        std::uint64_t step) const {
+                                        std::uint64_t step, std::string name) const {
   constexpr unsigned most_looks = 16;
-  std::optional<Step> found = look(context, names, step);
+  if (name.empty()) name = naming_.name_of(step);
+  Step blank{{.step = step, .path = root_ / name, .name = name}};
+  blank.is_aside = name.starts_with(aside_prefix);
+  std::optional<Step> found = look(context, names, blank);
   for (unsigned looks = 1; looks < most_looks; ++looks) {
     if (found && found->status == StepStatus::complete) break;
-    const std::optional<Step> earlier = std::exchange(found, look(context, names, step));
+    const std::optional<Step> earlier = std::exchange(found, look(context, names, blank));
     if (version_of(found) == version_of(earlier)) break;
   }
   return found;
@@ -194,12 +274,14 @@ std::optional<Step> RunFolder::describe(aio::Context& context, const Names& name
 
 // A writer may commit a step just after the names were read, and delete the one before it before
 // that is looked at. So the names are read again while any of them seems to be on its way out.
-std::vector<Step> RunFolder::list(aio::Context& context) const {
+std::vector<Step> RunFolder::list_in_place(aio::Context& context, Names& names,
+                                           bool use_index) const {
   constexpr unsigned most_rounds = 1000;
   std::map<std::uint64_t, Step> complete;
   std::optional<std::map<std::uint64_t, std::string>> earlier_doubts;
   for (unsigned round = 0; round < most_rounds; ++round) {
-    const Names names = read_names(context);
+    names = read_names(context);
+    if (use_index && round == 0) complete = read_index(context, *this, names);
     std::vector<Step> steps;
     std::map<std::uint64_t, std::string> doubts; // the versions of the steps that are not complete
     bool any_complete = false;
@@ -217,10 +299,7 @@ std::vector<Step> RunFolder::list(aio::Context& context) const {
       }
       if (step) steps.push_back(std::move(*step));
     }
-    if ((any_complete && !any_ending) || doubts == earlier_doubts) {
-      std::ranges::sort(steps, saved_before);
-      return steps;
-    }
+    if ((any_complete && !any_ending) || doubts == earlier_doubts) return steps;
     earlier_doubts = std::move(doubts);
   }
   throw Error(Fault{.kind = ErrorKind::incomplete,
@@ -230,38 +309,62 @@ std::vector<Step> RunFolder::list(aio::Context& context) const {
                     .advice = "Try again, or have the run keep more steps"});
 }
 
+std::vector<Step> RunFolder::list(aio::Context& context, bool use_index) const {
+  Names names;
+  std::vector<Step> steps = list_in_place(context, names, use_index);
+  for (const std::string& name : names.asides) {
+    const std::uint64_t number = parse_aside_name(naming_, name).value();
+    if (auto step = describe(context, names, number, name)) steps.push_back(std::move(*step));
+  }
+  // Of a step and a copy that was set aside, the first is to come last.
+  std::ranges::reverse(steps);
+  std::ranges::stable_sort(steps, saved_before);
+  const Step* latest = latest_own(steps);
+  if (latest != nullptr && latest->is_hint) return list(context);
+  // A step that was set aside is the latest if the save that needed its name never committed.
+  for (Step& step : steps) {
+    step.superseded =
+        latest != nullptr && &step != latest &&
+        (step.is_aside || (step.of_this_run && &step < latest && !is_in(latest->lineage, step)));
+  }
+  return steps;
+}
+
+bool RunFolder::make_way(aio::Context& context, const Step& there, const Lineage& lineage) const {
+  if (there.status == StepStatus::unreadable) throw Error(there.fault.value());
+  if (there.status == StepStatus::in_progress) return false;
+  if (there.status == StepStatus::abandoned) return true;
+  // A Manager leaves copies and links to their owner, and so its save is refused.
+  if (!naming_.is_frameworks() && there.has_manifest() && !there.owned) return false;
+  return (is_in(lineage, there) && !there.plain) || !set_aside(context, there);
+}
+
+bool RunFolder::set_aside(aio::Context& context, const Step& step) const {
+  aio::Path aside;
+  for (std::uint64_t number = 1; aside.empty(); ++number) {
+    aside = root_ / text("{}{}-{}", aside_prefix, number, step.name);
+    if (store::open(context, aside)->presence() != store::Presence::absent) aside.clear();
+  }
+  if (store::is_file_path(root_)) {
+    store::rename_folder(context, step.path, aside);
+  } else {
+    try {
+      CopyResult unused;
+      copy_checkpoint(context, store::open_stored(context, step.path), aside, {}, unused);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::incomplete) throw;
+      return false;
+    }
+    remove(context, step.path, false);
+  }
+  context.warn(text("{} is now {}, as another save of step {} needs its name", to_utf8(step.path),
+                    to_utf8(aside.filename()), step.step));
+  return true;
+}
+
+void RunFolder::remove(aio::Context& context, const aio::Path& step, bool whole) {
+  if (!whole || !store::is_file_path(step)) return store::open(context, step)->delete_checkpoint();
+  store::remove_folder(context, step);
+}
+
 } // namespace dscheckpoint::checkpoint
-
-namespace dscheckpoint {
-
-std::string_view to_string(StepStatus status) {
-  switch (status) {
-  case StepStatus::complete: return "complete";
-  case StepStatus::in_progress: return "in_progress";
-  case StepStatus::abandoned: return "abandoned";
-  case StepStatus::damaged: return "damaged";
-  case StepStatus::unreadable: return "unreadable";
-  }
-  return "unknown";
-}
-
-Garbage collect_garbage(const std::filesystem::path& root, bool dry_run, const IoOptions& options) {
-  aio::Context context(options);
-  const checkpoint::RunFolder folder(store::locate(context, root));
-  const checkpoint::RunFolder::Names names = folder.read_names(context);
-  store::Collection collection{dry_run};
-  folder.collect_leftovers(context, names, collection);
-  for (const std::uint64_t step : names.steps) {
-    store::open(context, folder.path_of(step))->collect_saves(collection);
-  }
-  collection.garbage.statistics = context.statistics();
-  return std::move(collection.garbage);
-}
-
-std::vector<StepInfo> list_run(const std::filesystem::path& root, const IoOptions& options) {
-  aio::Context context(options);
-  const auto steps = checkpoint::RunFolder(store::locate(context, root)).list(context);
-  return {steps.begin(), steps.end()};
-}
-
-} // namespace dscheckpoint

@@ -1,18 +1,24 @@
 #include "checkpoint/run/step_cache.hpp"
 
 #include "base/text.hpp"
-#include "store/manifest.hpp"
+#include "checkpoint/run/step_index.hpp"
 
 #include <algorithm>
 
 namespace dscheckpoint::checkpoint {
 
-std::string StepCache::update(aio::Context& context, std::uint64_t step,
-                              const store::Spared& spared) {
-  constexpr std::size_t steps_per_update = 24;
+void StepCache::update(aio::Context& context, RunFolder::Names names, std::uint64_t step,
+                       const store::Spared& spared) {
+  // In a bucket, each examination takes several requests.
+  const std::size_t steps_per_update = store::is_file_path(folder_.root()) ? 24 : 0;
+  if (names.indexes != names_.indexes) {
+    for (auto& [number, hint] : read_index(context, folder_, names)) {
+      indexed_.insert(number);
+      entries_[number] = {std::move(hint), round_};
+    }
+  }
   expire();
-  names_ = folder_.read_names(context);
-  std::string run_id = folder_.claim(context, names_);
+  names_ = std::move(names);
   folder_.forget_all_but(names_);
   std::erase_if(entries_, [&](const auto& entry) {
     return !std::ranges::binary_search(names_.steps, entry.first);
@@ -29,25 +35,39 @@ std::string StepCache::update(aio::Context& context, std::uint64_t step,
       settled.emplace_back(entry.round, number);
     }
   }
-  knows_order_ = settled.size() <= steps_per_update;
-  if (!knows_order_) {
-    std::ranges::nth_element(settled, settled.begin() + steps_per_update);
+  knows_order_ = settled.size() <= steps_per_update && names_.asides.empty();
+  if (settled.size() > steps_per_update) {
+    std::ranges::nth_element(settled,
+                             settled.begin() + static_cast<std::ptrdiff_t>(steps_per_update));
     settled.resize(steps_per_update);
   }
   for (const auto& [round, number] : settled) due.push_back(number);
 
   store::Collection collection{.spared = spared};
-  folder_.collect_leftovers(context, names_, collection);
+  // The ranks of an adapter may be voting in the folder, outside any save.
+  if (!folder_.naming().is_frameworks()) folder_.collect_leftovers(context, names_, collection);
   for (const std::uint64_t number : due) {
     refresh(context, number);
     const Step* found = find(number);
     if (found == nullptr) continue;
-    if (found->status != StepStatus::unreadable) {
+    if (found->status != StepStatus::unreadable && !found->plain) {
       store::open(context, found->path)->collect_saves(collection);
     }
-    if (found->fault && !found->has_manifest()) knows_order_ = false;
+    if (found->fault && !found->has_manifest() && !found->plain) knows_order_ = false;
   }
-  return run_id;
+}
+
+void StepCache::before_writing(aio::Context& context, std::uint64_t step) {
+  if (!indexed_.contains(step)) return;
+  remove_index(context, folder_, names_);
+  indexed_.clear();
+}
+
+void StepCache::store_index(aio::Context& context) {
+  if (store::is_file_path(folder_.root())) return;
+  const std::vector<const Step*> all = steps();
+  for (const Step* step : all) indexed_.insert(step->step);
+  store::tidying(context, [&] { write_index(context, folder_, names_, all); });
 }
 
 bool StepCache::refresh(aio::Context& context, std::uint64_t step) {

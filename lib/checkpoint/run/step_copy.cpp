@@ -20,11 +20,6 @@ bool is_copy_of(const Manifest& one, const Manifest& other) {
                             &ShardInfo::table_checksum);
 }
 
-bool is_earlier_save(const Manifest& one, const Manifest& other) {
-  return one.run && other.run && one.run->id == other.run->id && one.run->step == other.run->step &&
-         one.run->sequence < other.run->sequence;
-}
-
 std::optional<store::Stored> open_if_sound(aio::Context& context, const aio::Path& path) {
   if (!store::read_seal(context, path)) return std::nullopt;
   try {
@@ -59,22 +54,14 @@ bool is_intact_copy(aio::Context& context, const store::Stored& copy, ChangedFil
 
 } // namespace
 
-void copy_marks(aio::Context& context, const RunFolder& from, const RunFolder& to, bool mix,
-                std::string_view advice) {
-  const std::set<std::string> ours = from.marks(context, from.read_names(context));
-  store::open(context, to.root())->with_place([&] {
-    const std::set<std::string> there = to.marks(context, to.read_names(context));
-    if (!std::ranges::includes(ours, there) && !mix) {
-      throw Error(Fault{.kind = ErrorKind::exists,
-                        .cause = "it holds another run, whose steps would mix with these",
-                        .operation = "copy",
-                        .path = to_utf8(to.root()),
-                        .advice = std::string(advice)});
-    }
-    for (const std::string& id : ours) {
-      if (!there.contains(id)) to.mark(context, id);
-    }
-  });
+Fault another_run_in(const aio::Path& mirror) {
+  return {.kind = ErrorKind::exists,
+          .cause = "the mirror holds another run, whose steps would mix with these",
+          .operation = "mirror",
+          .path = to_utf8(mirror),
+          .advice =
+              "To go on with that run, resume it in a folder that has no step of another. For "
+              "a new run, choose another mirror"};
 }
 
 void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to,
@@ -90,8 +77,7 @@ void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to
       ++result.present_count;
       return;
     }
-    options.overwrite =
-        options.overwrite || same || is_earlier_save(there->manifest, source.manifest);
+    options.overwrite = options.overwrite || same;
   }
   copy_checkpoint(context, source, to, options, result);
 }

@@ -162,6 +162,11 @@ void Uploader::note_failure(const Error& error) {
                               to_utf8(mirror_), describe_latest(), error.fault().describe());
 }
 
+void Uploader::note_arrived(std::optional<std::uint64_t> step) {
+  const std::lock_guard lock(mutex_);
+  arrived_ = step ? std::optional(Entry{0, *step}) : std::nullopt;
+}
+
 std::optional<std::uint64_t> Uploader::latest() {
   const std::lock_guard lock(mutex_);
   return arrived_ ? std::optional(arrived_->step) : std::nullopt;

@@ -28,7 +28,8 @@ public:
   // Before a step is deleted. Returns false if it is being uploaded, and so has to stay for now.
   [[nodiscard]] bool release(std::uint64_t step);
 
-  [[nodiscard]] std::optional<std::uint64_t> latest(); // of the steps that have arrived
+  void note_arrived(std::optional<std::uint64_t> step); // the latest that a resume found there
+  [[nodiscard]] std::optional<std::uint64_t> latest();  // of the steps that have arrived
   std::vector<std::string> take_warnings();
   // Returns when every step has arrived, or throws at the first attempt that fails from now on.
   void wait(const std::function<void()>& on_wait);

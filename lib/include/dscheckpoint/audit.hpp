@@ -146,7 +146,8 @@ struct SealResult {
 
 // Gives a folder or a file block checksums, which verify_paths() and repair() then use, and changes
 // none of it. Without `force` it throws if anything differs from an earlier seal, or fails a check
-// of its own format. The seal is committed as a save is.
+// of its own format. The seal is committed as a save is. With `force`, `path` may be a checkpoint,
+// which is then saved again with its sealed files as they are now.
 SealResult seal(const std::filesystem::path& path, const SealOptions& options = {});
 
 struct ConvertOptions {

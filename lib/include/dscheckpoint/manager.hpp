@@ -1,4 +1,8 @@
 // A training run's folder of checkpoints: saving by step, retention and resuming.
+//
+// A launch is one stretch of training, from a fresh start or a resume on. Each step descends from
+// the step that its launch resumed or saved before. A step that the latest one does not descend
+// from is superseded: it stays until remove_superseded() is called.
 #pragma once
 
 #include "dscheckpoint/background.hpp"
@@ -18,16 +22,20 @@ struct StepInfo {
   // reading the data can find a flipped bit.
   StepStatus status = StepStatus::abandoned;
   bool owned = false; // this run saved it here, and it is no link; nothing else is ever deleted
+  bool superseded = false;
+  bool plain = false; // Trainer or Accelerate wrote it by itself, so it has no manifest
   std::uint64_t sequence = 0;
   std::optional<double> metric;
   std::string created;
   std::uint64_t stored_bytes = 0;
   std::optional<Fault> fault; // why it is damaged or unreadable
+  std::string name;           // of its folder
 };
 
 // The steps in a run folder, from the oldest save to the latest. Checkpoints that were copied in
 // count as older than the run's own. Times of files play no part. A folder that holds nothing of a
-// save is no step.
+// save is no step. A run folder without any step-N may be Trainer's, with checkpoint-N, or
+// Accelerate's, with checkpoint_N; so it may for the next three functions.
 std::vector<StepInfo> list_run(const std::filesystem::path& root, const IoOptions& options = {});
 
 // Calls `use` with the latest complete step. If that throws ErrorKind::damaged or incomplete, or a
@@ -51,6 +59,11 @@ struct Garbage {
 Garbage collect_garbage(const std::filesystem::path& root, bool dry_run,
                         const IoOptions& options = {});
 
+// Deletes the superseded steps, whose folders it gives as the `files`. With `dry_run` it only
+// reports them.
+Garbage remove_superseded(const std::filesystem::path& root, bool dry_run,
+                          const IoOptions& options = {});
+
 // A checkpoint stays if any rule keeps it. The one just saved always stays.
 struct Retention {
   std::uint64_t keep_last = 0;  // the latest N saves; 0 keeps everything
@@ -61,12 +74,12 @@ struct Retention {
 
 struct ManagerOptions {
   Retention retention;
-  SaveOptions save; // the Manager sets `overwrite` and `base` itself
+  SaveOptions save; // the Manager sets `overwrite`, `base` and `run` itself
   BackgroundOptions background;
   bool incremental = false; // each save takes the latest checkpoint as its base
-  // Told, on the caller's thread, of each step that restore_latest() passes over, of higher
-  // steps that a save puts at risk, and of a mirror that fails or is behind. The default prints to
-  // stderr.
+  // Told, on the caller's thread, of each step that restore_latest() passes over, and of a
+  // mirror that fails or is behind. The default prints to stderr. A save's own warnings, such as of
+  // steps that it supersedes, are in its result.
   std::function<void(const std::string&)> on_warning;
   // A folder or a URL that gets a copy of each step in the background, the latest first. It has the
   // same retention, and restore_latest() takes the latest step of either place.
@@ -75,30 +88,36 @@ struct ManagerOptions {
 };
 
 // Saves step N as ROOT/step-0000000N. It deletes a checkpoint only after a later commit, and only
-// if this run saved it under that name. Threads, forks and failures are as for BackgroundSaver.
+// if the new step descends from it. Its first save takes the run over, and from then on the saves
+// of any earlier Manager throw ErrorKind::exists.
+// Threads, forks and failures are as for BackgroundSaver.
 // With `save.group`, every rank has a Manager and makes the same calls. Rank 0's retention and
 // metric count, and restore_latest() passes over a step on all ranks if one of them meets damage.
 class Manager {
 public:
   Manager(const std::filesystem::path& root, const ManagerOptions& options = {});
 
-  // Saving a step again replaces it, and keeps its metric unless there is a new one. Either way it
-  // becomes the latest. Higher steps from before this Manager outlast the save that warns of them.
+  // The step becomes the latest. If it descends from a step with its number, it replaces that one,
+  // and keeps its metric unless there is a new one. Any other is renamed _superseded-K-NAME first.
   SaveResult save(std::uint64_t step, const Contents& contents, std::optional<double> metric = {});
   PendingSave save_async(std::uint64_t step, Contents contents, std::optional<double> metric = {},
                          const Deferred& deferred = {});
 
   // find_latest(), with each candidate opened for `load`. It must overwrite all that an earlier
   // call, which met damage, may have filled. Returns the step.
-  std::optional<std::uint64_t>
-  restore_latest(const std::function<void(std::uint64_t step, const Reader&)>& load);
+  using Load = std::function<void(std::uint64_t step, const Reader&)>;
+  std::optional<std::uint64_t> restore_latest(const Load& load);
+  // The same for one step, or for the one with the best metric that is not superseded. They throw
+  // if there is none, or it is damaged. The next save supersedes the steps that came after it.
+  void restore(std::uint64_t step, const Load& load);
+  std::uint64_t restore_best(const Load& load);
 
   [[nodiscard]] std::filesystem::path path_of(std::uint64_t step) const;
   void check();
   void wait(); // for the saves, and not for the mirror
 
-  // Gives the mirror's warnings, as each save does. Returns the latest step that this Manager has
-  // brought there; none on any rank but 0.
+  // Gives the mirror's warnings, as each save does. Returns the latest step of this launch's
+  // lineage that is known to be there; none on any rank but 0.
   std::optional<std::uint64_t> mirrored_step();
   // Does wait(), and returns when the mirror has every step that it is to keep. It throws when an
   // upload fails, and the uploads go on. Every rank calls it, unless `with_group` is false: then

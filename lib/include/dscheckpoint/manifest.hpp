@@ -91,12 +91,22 @@ struct FileInfo {
   std::optional<Checksum> checksum = std::nullopt;
 };
 
-// A checkpoint's place in the run of the Manager that saved it.
+// The saves of one launch whose sequence numbers lie from `first` to `last`.
+struct LaunchSpan {
+  std::string launch; // its ID; empty for the saves of any launch
+  std::uint64_t first = 0;
+  std::uint64_t last = 0;
+};
+
+// A checkpoint's place in the training run that saved it.
 struct RunRecord {
   std::string id;
   std::uint64_t step = 0;
   std::uint64_t sequence = 0; // the order of saving, which need not be that of the steps
   std::optional<double> metric;
+  // The saves that this one descends from, the oldest first. The last span is that of its own
+  // launch. If this is empty, it descends from every save with a lower sequence number.
+  std::vector<LaunchSpan> lineage;
 };
 
 struct Manifest {

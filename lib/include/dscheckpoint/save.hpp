@@ -129,6 +129,7 @@ struct SaveOptions {
   std::shared_ptr<Group> group;
   // For save_files(): of a pickled class that is not known, keeps only its name and its tensors.
   bool skip_unknown = false;
+  std::optional<RunRecord> run; // for the manifest; a Manager sets it, and rank 0's counts
 };
 
 struct SaveResult {

@@ -253,6 +253,8 @@ class MirroredQueue(Queue):
 
 
 _active: set[Queue] = set()
+# The exit calls these once the queues are empty, as a save that ends there may start an upload.
+unfinished_uploads: set[Callable[[], None]] = set()
 _exit_hooked = False
 _exiting = False  # an exit handler that runs after ours may still start a save
 
@@ -283,11 +285,12 @@ def _watch(queue: Queue) -> None:
 
 def _finish_all() -> bool:
     succeeded = True
-    waited: set[Queue] = set()
-    while queues := _active - waited:  # a signal handler may add one
-        waited.add(queue := queues.pop())
+    waited: set[Callable[[], None]] = set()
+    # A signal handler may add a queue.
+    while left := {each.finish for each in _active.copy()} - waited or unfinished_uploads - waited:
+        waited.add(finish := left.pop())
         try:
-            queue.finish()
+            finish()
         except BaseException as error:  # Ctrl-C too: the save is then not known to be durable
             succeeded = False
             with contextlib.suppress(Exception):
@@ -315,6 +318,7 @@ def _finish_interpreter() -> None:
 def _forget_parent() -> None:
     global _exit_hooked
     _active.clear()
+    unfinished_uploads.clear()
     _exit_hooked = False
 
 

@@ -21,8 +21,8 @@ logger.addHandler(logging.NullHandler())
 class Stopwatch:
     """Times one save, from the call on."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = path
+    def __init__(self, path: PathLike, step: int | None = None) -> None:
+        self.path, self._step = path, step
         self._start = time.perf_counter()
         self._lead_seconds = 0.0  # before the library had the save
         self._stall_seconds = 0.0
@@ -44,7 +44,9 @@ class Stopwatch:
     def result(self, fields: dict[str, Any]) -> SaveResult:
         fields["statistics"] = Statistics(**fields["statistics"])
         fields["seconds"] += self._lead_seconds
-        return SaveResult(**fields, stall_seconds=self._stall_seconds)
+        return SaveResult(
+            **fields, stall_seconds=self._stall_seconds, path=self.path, step=self._step
+        )
 
     def log(self, result: SaveResult) -> None:
         logger.info("saved %s: %s", self.path, result)

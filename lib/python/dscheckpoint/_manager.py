@@ -19,6 +19,8 @@ from ._schedule import Preemption, Schedule
 from ._state.decode import patterns_of, read_state
 from ._state.encode import Encoded
 from ._state.files import Files, list_files
+from ._state.fill import Slices
+from ._state.matching import Rename
 
 
 def _metric(value: SupportsFloat | None) -> float | None:
@@ -29,7 +31,8 @@ class Manager:
     """Saves step N as `root`/step-0000000N, and deletes old steps after each commit.
 
     It keeps the last `keep_last` saves (None: all), every step that is a multiple of `keep_every`,
-    and the `keep_best` with the lowest or highest metric. It deletes only what this run saved.
+    and the `keep_best` with the lowest or highest metric. It deletes only the steps that the new
+    one descends from, and its first save takes the run over from any earlier Manager.
     With `incremental`, each save links the unchanged shards of the one before.
 
     maybe_save() saves each step that is a multiple of `every_steps`, and when `every_seconds` have
@@ -122,12 +125,12 @@ class Manager:
     ) -> SaveResult:
         """Returns when the step is durable. It becomes the latest, whatever its number.
 
-        Saving a step again without a `metric` keeps the one that it has.
+        A step that this launch saves again without a `metric` keeps the one that it has.
         """
         native, queue = self._parts()
         queue.check_caller()
         number = whole("step", step)
-        stopwatch = Stopwatch(native.path_of(number))
+        stopwatch = Stopwatch(native.path_of(number), number)
         with self._ranks._calling(stopwatch.path), queue.lock, queue.uploading():
             score, encoded = _metric(metric), self._encode(state, metadata, files, sealed)
             return self._ranks._after(
@@ -151,7 +154,7 @@ class Manager:
         native, queue = self._parts()
         queue.check_caller()
         number = whole("step", step)
-        stopwatch = Stopwatch(native.path_of(number))
+        stopwatch = Stopwatch(native.path_of(number), number)
         with self._ranks._calling(stopwatch.path), queue.uploading():
             score, encoded = _metric(metric), self._encode(state, metadata, files, sealed)
             return queue.start(
@@ -194,16 +197,47 @@ class Manager:
         into: Any = None,
         only: str | Iterable[str] | None = None,
         map_location: Any = None,
-        *,
-        framework: Framework | None = None,
+        **options: Any,
     ) -> tuple[int, Any] | None:
         """Returns (step, state) of the latest save that loads, or None if there never was one.
 
         It warns of each incomplete, damaged or higher step that it passes over, and raises
-        DamagedError if no committed one is left. The arguments are those of dscheckpoint.load().
+        DamagedError if no committed one is left. The arguments are those of dscheckpoint.load(),
+        but the `group` and the `io` are the Manager's.
         With a mirror it takes the latest save of either place, and the local copy if that loads.
         In a group all ranks return the same step, even if only one of them meets damage.
         """
+        return self._restore(None, into, only, map_location, **options)
+
+    def restore(
+        self,
+        step: SupportsIndex | Literal["best"],
+        into: Any = None,
+        only: str | Iterable[str] | None = None,
+        map_location: Any = None,
+        **options: Any,
+    ) -> tuple[int, Any]:
+        """As restore_latest(), for one step or for the one with the best metric. It raises if that
+        step is missing or damaged. The next save supersedes the steps that came after it."""
+        wanted = step if step == "best" else whole("step", step)
+        found = self._restore(wanted, into, only, map_location, **options)
+        assert found is not None
+        return found
+
+    def _restore(
+        self,
+        wanted: Any,
+        into: Any,
+        only: str | Iterable[str] | None,
+        map_location: Any,
+        *,
+        strict: bool = True,
+        cast: bool = False,
+        rename: Rename | None = None,
+        slices: Slices | None = None,
+        framework: Framework | None = None,
+        opaque: bool = True,  # it concerns only other programs' files
+    ) -> tuple[int, Any] | None:
         native, queue = self._parts()
         queue.check_caller()
         state = None
@@ -214,7 +248,16 @@ class Manager:
             fatal.clear()  # the library tries again if a writer has replaced the step
             try:
                 state = read_state(
-                    reader, into, patterns, map_location, None, framework, self._group
+                    reader,
+                    into,
+                    patterns,
+                    map_location,
+                    slices,
+                    framework,
+                    self._group,
+                    strict=strict,
+                    cast=cast,
+                    rename=rename,
                 )
             except BaseException as error:  # the library tells the other ranks
                 if not isinstance(error, DamagedError | IncompleteError):
@@ -228,7 +271,7 @@ class Manager:
                 fence_all()
             queue.wait()
             try:
-                step = native.restore_latest(load)
+                step = native.restore(load, None if wanted == "best" else wanted, wanted == "best")
             except Error:
                 if not fatal:
                     raise
@@ -254,7 +297,8 @@ class Manager:
         self._parts()[1].wait()
 
     def mirrored_step(self) -> int | None:
-        """The latest step that this Manager has brought to the mirror. Only rank 0 knows it."""
+        """The latest step of this launch, or of those it descends from, that is known to be in the
+        mirror. Only rank 0 knows it."""
         return self._parts()[0].mirrored_step()
 
     def wait_for_mirror(self) -> None:

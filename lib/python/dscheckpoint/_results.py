@@ -41,6 +41,8 @@ class SaveResult:
     statistics: Statistics
     seconds: float = field(default=0.0, compare=False)  # from the call until it was durable
     stall_seconds: float = field(default=0.0, compare=False)  # for which it held the caller up
+    path: Any = field(default=None, compare=False)  # a Path, or in a bucket the URL as text
+    step: int | None = field(default=None, compare=False)  # None outside a run
 
     @property
     def bytes_per_second(self) -> float:
@@ -253,6 +255,7 @@ class StepInfo:
     status: str  # "complete", "in_progress", "abandoned", "damaged" or "unreadable"
     owned: bool
     metric: float | None
+    superseded: bool = False  # the latest step does not descend from it
 
 
 def verify_report(fields: dict[str, Any]) -> VerifyReport:

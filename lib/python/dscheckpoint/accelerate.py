@@ -9,18 +9,19 @@ from typing import Any
 import accelerate
 from accelerate import Accelerator
 
-from . import _audit
+from . import _audit, _native
 from ._completion import OnDone
 from ._errors import Error, ExistsError, NotFoundError, Preempted, UsageError
 from ._hugging_face import folders
 from ._hugging_face.overlap import late_optimizers
 from ._hugging_face.parts import Part
+from ._hugging_face.run import Run
 from ._hugging_face.saver import Exposure, Saver, require_methods
 from ._hugging_face.serving import serving
 from ._hugging_face.user_code import overriders
 from ._moments import match_parameter_layouts
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
-from ._paths import locate
+from ._paths import locate, locate_place
 from ._schedule import Preemption, Schedule
 
 __all__ = ["Installation", "install"]
@@ -45,11 +46,17 @@ class Installation:
         overlap: bool,
         preemption: Preemption,
         on_done: OnDone | None,
+        mirror: Path | str | None,
     ) -> None:
         self._accelerator, self._saver = accelerator, saver
         self._writer = writer  # the same, unless only the main process saves
         self._background, self._overlap, self._on_done = background, overlap, on_done
-        self._passed_over: set[Path] = set()
+        self._mirror = mirror
+        self._run: Run | None = None  # on the main process, with automatic naming
+        self._record: _native.RunRecord | None = None  # there too, for the next save
+        self._has_resumed_latest = False
+        if mirror is not None and self._automatic_folder() is None:
+            raise UsageError("a mirror needs automatic_checkpoint_naming, which numbers the steps")
         if preemption and saver.group and accelerator.project_dir is None:
             raise UsageError("preemption needs a project_dir, where the ranks agree on a step")
         self._schedule = Schedule(
@@ -65,6 +72,13 @@ class Installation:
     def wait(self) -> None:
         """Returns when the last save is durable, or raises why it is not. Every rank calls it."""
         self._saver.gather(self._settle_here)
+
+    def wait_for_mirror(self) -> None:
+        """Does wait(), and returns when the mirror has caught up, or raises why it cannot. Every
+        rank calls it, as end_training() does."""
+        self.wait()
+        if self._mirror is not None:
+            self._saver.decide(lambda: self._run.finish_mirror() if self._run else None)
 
     def fence(self) -> None:
         """With `overlap`, call it before changing an optimizer's state outside its step."""
@@ -112,23 +126,29 @@ class Installation:
         if due := self._schedule.due(step):
             if self._writer is self._saver or self._accelerator.is_main_process:
                 self._accelerator.save_state(output_dir)
-            self.wait()
+            self.wait_for_mirror()
             raise Preempted(step, due.signal)
 
     def _automatic_folder(self) -> Path | None:
         is_automatic = self._accelerator.project_configuration.automatic_checkpoint_naming
         return locate(self._accelerator.project_dir) / "checkpoints" if is_automatic else None
 
-    def _refuse_taken(self, target: Path) -> None:
-        if (
-            target.exists()
-            and target not in self._passed_over
-            and not folders.is_uncommitted(target)
-        ):
+    def _run_in(self, root: Path) -> Run:
+        if self._run is None or self._run.root != root:
+            limit = self._accelerator.project_configuration.total_limit
+            keep_last = 0 if limit is None else max(limit, 1)
+            self._run = Run(root, _PREFIX, self._saver.options, keep_last, self._mirror)
+        return self._run
+
+    def _prepare(self, root: Path, step: int) -> None:
+        """As Accelerate does, it refuses a taken name, unless a resume has passed over it."""
+        run = self._run_in(root)
+        if (run.path_of(step) / "random_states_0.pkl").exists() and not self._has_resumed_latest:
             raise ExistsError(
-                f"{target} already exists. Call load_state() first, or set the iteration of the "
-                "project_configuration"
+                f"{run.path_of(step)} already exists. Call load_state() first, or set the "
+                "iteration of the project_configuration"
             )
+        self._record = run.native.prepare(step)
 
     def _save_state(
         self, output_dir: PathLike | None = None, *positional: Any, **named: Any
@@ -138,13 +158,10 @@ class Installation:
         if self._writer is not self._saver and not accelerator.is_main_process:
             raise UsageError("with main_process_only, no other rank may call save_state()")
         self._writer.gather(self._settle_here)
-        if run is None:
-            target = locate(output_dir)
-        else:
-            target = run / f"{_PREFIX}{accelerator.save_iteration}"
-            self._writer.decide(lambda: self._refuse_taken(target))
-        if target in self._passed_over:
-            self._writer.decide(lambda: folders.keep_edits(target, self._saver.options.io))
+        step = accelerator.save_iteration
+        target = locate(output_dir) if run is None else run / f"{_PREFIX}{step}"
+        if run is not None:
+            self._writer.decide(lambda: self._prepare(run, step))
 
         def write(scratch: Path) -> None:
             settings.automatic_checkpoint_naming = False  # it would delete before it has saved
@@ -153,27 +170,26 @@ class Installation:
             finally:
                 settings.automatic_checkpoint_naming = run is not None
 
-        def rotate() -> None:
-            if run is not None:
-                found = [
-                    each for each in folders.numbered(run, _PREFIX) if each not in self._passed_over
-                ]
-                limit = settings.total_limit
-                folders.rotate(found, None if limit is None else max(limit, 1), {target})
+        def after() -> None:
+            if run and self._run:
+                self._run.native.note_committed(None)
+                self._run.send_to_mirror(step)
+                self._run.native.delete_surplus()
 
         # The script may change the parameters as soon as this returns, as to swap an average out.
         optimizers = accelerator._optimizers if self._overlap else []
         self._last_parts = self._parts()
-        self._passed_over.discard(target)
         # Scripts put files of their own into the folder when this returns, so it is there at once.
         self._writer.save(
             target,
             write,
+            record=self._record if run else None,
+            step=step if run else None,
             hidden=False,
             exposure=self._exposure(),
             parts=self._last_parts,
             overlap=late_optimizers(optimizers, with_parameters=False),
-            after=rotate,
+            after=after,
             on_done=self._on_done,
         )
         # A script that names the folder may copy, rename or fill it as soon as this returns.
@@ -191,25 +207,31 @@ class Installation:
                 return f"a whole {name}"
         return None
 
+    def _check(self, folder: Path) -> None:
+        folders.vet(folder, self._lacks, self._saver.options.io)
+
+    def _choose_named(self, folder: Path) -> Path:
+        root = self._automatic_folder()
+        run = self._run_in(root) if root else None
+        step = run.step_at(folder) if run else None
+        chosen = run.resume(self._check, step) if run and step is not None else None
+        if chosen is None and folder.is_dir():  # else Accelerate says that it is missing
+            self._check(folder)
+        return chosen or folder
+
     def _choose(self, input_dir: PathLike | None) -> Path:
-        io, run = self._saver.options.io, self._automatic_folder()
         if input_dir is not None:
             folder = locate(input_dir)
-            if folder.is_dir():  # else Accelerate says so
-                self._saver.decide(lambda: folders.vet(folder, self._lacks, io))
-            return folder
-        if run is None:
+            return self._saver.decide(lambda: self._choose_named(folder))
+        root = self._automatic_folder()
+        if root is None:
             raise UsageError("load_state() needs a folder, as automatic checkpoint naming is off")
-        chosen, passed_over = self._saver.decide(
-            lambda: folders.newest_whole(
-                folders.numbered(run, _PREFIX), lambda each: folders.vet(each, self._lacks, io)
-            )
-        )
-        self._passed_over.update(passed_over)
+        chosen = self._saver.decide(lambda: self._run_in(root).resume(self._check))
         if chosen is None:
-            raise NotFoundError(f"there is no checkpoint in {run}")
+            raise NotFoundError(f"there is no checkpoint in {root}")
+        self._has_resumed_latest = True
         settings = self._accelerator.project_configuration
-        settings.iteration = max(settings.iteration, int(chosen.name.removeprefix(_PREFIX)) + 1)
+        settings.iteration = max(settings.iteration, int(chosen.name.rpartition(_PREFIX)[2]) + 1)
         return chosen
 
     def _settle_before_load(self) -> None:
@@ -228,7 +250,7 @@ class Installation:
             match_parameter_layouts(optimizer)
 
     def _end_training(self) -> None:
-        self.wait()
+        self.wait_for_mirror()
         self._schedule.close()
         self._originals["end_training"]()
 
@@ -247,6 +269,7 @@ def install(
     parity: Share = 0,
     io: IoOptions | None = None,
     timeout: float = 600.0,
+    mirror: PathLike | None = None,
 ) -> Installation:
     """Makes `save_state` and `load_state` of an Accelerator use dscheckpoint.
 
@@ -266,4 +289,5 @@ def install(
     advice = "; if only the main process calls save_state(), give install() main_process_only=True"
     saver = Saver(accelerator, options, timeout, advice=advice)
     writer = Saver(accelerator, options, timeout, alone=True) if main_process_only else saver
-    return Installation(accelerator, saver, writer, background, overlap, preemption, on_done)
+    place = None if mirror is None else locate_place(mirror)
+    return Installation(accelerator, saver, writer, background, overlap, preemption, on_done, place)

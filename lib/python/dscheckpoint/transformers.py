@@ -1,6 +1,7 @@
 """transformers.Trainer's checkpoints: atomic, checksummed and written in the background."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +15,8 @@ from ._completion import OnDone
 from ._errors import Preempted, UsageError, warn
 from ._hugging_face import folders, trainer_survey
 from ._hugging_face.edits import Watch
-from ._hugging_face.mirror import Mirror
+from ._hugging_face.patches import SORT_CHECKPOINTS
+from ._hugging_face.run import Run
 from ._hugging_face.saver import Saver, require_methods
 from ._hugging_face.serving import serving, serving_placeholders
 from ._hugging_face.trainer_resume import Chooser
@@ -71,54 +73,64 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         self._background, self._overlap = background, overlap
         self._preemption, self._on_done = preemption, on_done
         self._schedule: Schedule | None = None
-        self._passed_over: set[Path] = set()
         self._told_why = False
-        self._mirror_place = mirror
-        self._mirror: Mirror | None = None  # on rank 0, during train()
-        self._rotate: Callable[[], None] = lambda: None  # as after the last save
+        self._mirror = mirror
+        self._run: Run | None = None  # on rank 0; that of the last call of train()
         self._send: Callable[[], None] = lambda: None  # gives the mirror the last checkpoint
         self._watches: list[Watch] | None = None  # while callbacks run; empty but on rank 0
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._mirror:
-            self._mirror.tell()
+        if self._run:
+            self._run.native.tell_of_mirror()
         if self._schedule and (due := self._schedule.due(state.global_step)):
             self.signal, control.should_save = due.signal, True
 
     def serving(self, folder: Any) -> contextlib.AbstractContextManager[None]:
         return serving(folder, self.saver.options.io)
 
-    def _chooser(self) -> Chooser:
-        return Chooser(self._trainer, self._mirror, self.saver.options.io)
+    def _run_in(self, folder: Any) -> Run:
+        """A search for hyperparameters gives each trial a folder, which is not mirrored."""
+        root, args = Path(os.path.abspath(folder)), self._trainer.args
+        if self._run is None or self._run.root != root:
+            self._finish_mirror()
+            mirror = self._mirror if root == Path(os.path.abspath(args.output_dir)) else None
+            limit = max(args.save_total_limit or 0, 0)
+            self._run = Run(root, PREFIX, self.saver.options, limit, mirror)
+        return self._run
 
-    def choose(self, wanted: Any) -> str:
-        """The checkpoint to resume from, which has been read whole."""
-        run = Path(os.path.abspath(self._trainer.args.output_dir))
-        if wanted is not True:
-            # Without a mirror, Trainer says that it is missing.
-            if self._mirror_place or os.path.isdir(wanted):
-                self.saver.decide(lambda: self._chooser().vet_named(Path(wanted)))
-            return os.fsdecode(wanted)
-        chosen, passed_over = self.saver.decide(lambda: self._chooser().newest_whole(run))
-        self._passed_over.update(passed_over)
-        if chosen is None:  # in Trainer's own words, which scripts look for
-            raise UsageError(f"No valid checkpoint found in output directory ({run})")
-        return os.path.join(self._trainer.args.output_dir, chosen.name)
+    def _chooser(self) -> Chooser:
+        run = self._run or self._run_in(self._trainer.args.output_dir)
+        return Chooser(self._trainer, run, self.saver.options.io)
+
+    def _launch(self, wanted: Any, cleanup: contextlib.ExitStack) -> str | None:
+        """Returns the checkpoint to resume from, which has been read whole."""
+        self._finish_mirror()
+        self._run, chosen = None, None
+        output_dir = self._trainer.args.output_dir
+        run = self._run_in(output_dir)
+        if wanted is True or wanted == "auto":
+            if found := self._chooser().latest():
+                chosen = os.path.join(output_dir, found.name)
+            elif wanted is True:  # in Trainer's own words, which scripts look for
+                raise UsageError(f"No valid checkpoint found in output directory ({run.root})")
+        elif wanted:
+            chosen = self._chooser().named(wanted, cleanup)
+        run.native.start(chosen is None)
+        return chosen
 
     @contextlib.contextmanager
-    def training(self) -> Iterator[None]:
+    def training(self, wanted: Any) -> Iterator[str | None]:
+        """Around train(). It gives the folder that `resume_from_checkpoint` stands for."""
         run = Path(os.path.abspath(self._trainer.args.output_dir))
+        self.settle()
         self._schedule = Schedule(run, self.saver.group, preemption=self._preemption)
         with contextlib.ExitStack() as stack:
             stack.callback(self._end_schedule)
-            if self._mirror_place and self.saver.rank == 0:
-                limit = self._trainer.args.save_total_limit
-                self._mirror = Mirror(run, self._mirror_place, PREFIX, limit, self.saver.options)
-                stack.callback(self._finish_mirror)
+            stack.callback(self._finish_mirror)
             stack.callback(self._settle_here)  # after a failure the other ranks may never come
             if self._overlap:
                 stack.enter_context(self._fencing_callbacks())
-            yield
+            yield self.saver.decide(lambda: self._launch(wanted, stack))
 
     @contextlib.contextmanager
     def _fencing_callbacks(self) -> Iterator[None]:
@@ -145,14 +157,12 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         self._schedule, self.signal = None, 0
 
     def _finish_mirror(self) -> None:
-        mirror, self._mirror = self._mirror, None
-        if mirror:
-            mirror.finish()
-            self._rotate()  # for the folder that its upload has held back
+        if self._run:
+            self._run.finish_mirror()
 
     def await_mirror(self) -> None:
         """On every rank, so that none exits and has its launcher end rank 0."""
-        if self._mirror_place:
+        if self._mirror:
             self.saver.decide(self._finish_mirror)
 
     def _settle_here(self) -> None:
@@ -195,7 +205,8 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
             self.saver.accept_edits(watch, trainer_survey.required_parts(self._trainer))
 
     def _watch(self, target: Path) -> None:
-        earlier = filter(folders.is_ours, folders.numbered(target.parent, PREFIX).keys() - {target})
+        others = sorted(set(target.parent.glob(f"{PREFIX}*")) - {target})
+        earlier = filter(folders.is_ours, others)
         self._watches = [Watch(target, is_brief=True), *map(Watch, earlier)]
 
     def _must_wait(self, users: list[str]) -> bool:
@@ -208,12 +219,6 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
                 "does not, give install() background=True"
             )
         return bool(users)
-
-    def _make_way(self, target: Path) -> bool:
-        """Returns whether the save finds a folder there, and so commits in place."""
-        if target in self._passed_over:
-            folders.keep_edits(target, self.saver.options.io)
-        return os.path.lexists(target)
 
     def _write(self, write_checkpoint: Callable[[], None], scratch: Path, run: str) -> None:
         state = self._trainer.state
@@ -236,44 +241,43 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         name = f"{PREFIX}{state.global_step}"
         target = Path(os.path.abspath(run_as_given), name)
         self.settle()
-        is_taken = self.saver.decide(lambda: self._make_way(target))
-        self._passed_over.discard(target)
+        step = state.global_step
+        run: Run | None = None  # on rank 0, as are the next two
+        record = best = None
+
+        def make_way() -> bool:
+            """Returns whether the save finds a folder there, and so commits in place."""
+            nonlocal record, run
+            run = self._run_in(run_as_given)
+            record = run.native.prepare(step)
+            return os.path.lexists(target)
+
+        is_taken = self.saver.decide(make_way)
         users = list(
             filter(None, self.saver.gather(lambda: trainer_survey.user_of_folder(trainer)))
         )
         waits = self._must_wait(users) or is_taken or bool(self.signal)
         is_watched = waits and bool(users)
-        protected = {target}
-        mirror = self._mirror
 
         def write(scratch: Path) -> None:
+            nonlocal best
             self._write(write_checkpoint, scratch, run_as_given)
-            if state.best_model_checkpoint:
-                protected.add(Path(os.path.abspath(state.best_model_checkpoint)))
-
-        def rotate() -> None:
-            found = [
-                each
-                for each in folders.numbered(target.parent, PREFIX)
-                if each not in self._passed_over
-            ]
-            found.sort(key=os.path.getmtime)  # as Trainer does, for a new run among old folders
-            limit = trainer.args.save_total_limit
-            folders.rotate(found, limit, protected, lambda each: not mirror or mirror.release(each))
-
-        def send() -> None:
-            if mirror:
-                mirror.send(target, min(protected - {target}, default=target), is_new=True)
+            if run and state.best_model_checkpoint:
+                best = run.step_at(Path(os.path.abspath(state.best_model_checkpoint)))
 
         def after() -> None:
-            self._send, self._rotate = send, rotate
+            assert run
+            run.native.note_committed(best)
+            self._send = functools.partial(run.send_to_mirror, step)
             if not is_watched:  # else the upload waits for the callbacks' edits
-                send()
-            rotate()
+                self._send()
+            run.native.delete_surplus()
 
         self.saver.save(
             target,
             write,
+            record=record,
+            step=step,
             hidden=not is_taken,
             exposure=trainer_survey.exposure(trainer),
             parts=trainer_survey.required_parts(trainer),
@@ -291,7 +295,24 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
 
     def vet_best(self) -> None:
         best = Path(self._trainer.state.best_model_checkpoint)
-        self.saver.decide(lambda: self._chooser().vet(best, lambda _: None))
+        self.saver.decide(lambda: self._chooser().check_best(best))
+
+    @contextlib.contextmanager
+    def finalizing(self) -> Iterator[None]:
+        """With save_total_limit=1, Trainer ends by deleting all that it lists but the best. It is
+        shown only the steps that this launch descends from, once the mirror has them."""
+        self.settle()
+        if self._trainer.args.save_total_limit == 1:
+            self.await_mirror()
+
+        def list_ancestors(original: Any, *positional: Any, **named: Any) -> list[str]:
+            run = self._run
+            ours = set(run.native.ancestors()) if run else set()
+            found = original(*positional, **named)
+            return [each for each in found if run and run.step_at(Path(each).absolute()) in ours]
+
+        with SORT_CHECKPOINTS.handled_by(list_ancestors):
+            yield
 
 
 class _Below(Trainer):  # type: ignore[misc]
@@ -301,8 +322,7 @@ class _Below(Trainer):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: Any = None, *positional: Any, **named: Any) -> Any:
         adapter = self._dscheckpoint
-        with adapter.training():
-            chosen = adapter.choose(resume_from_checkpoint) if resume_from_checkpoint else None
+        with adapter.training(resume_from_checkpoint) as chosen:
             result = super().train(chosen, *positional, **named)
             adapter.await_mirror()
             return result
@@ -318,8 +338,8 @@ class _Below(Trainer):  # type: ignore[misc]
             raise Preempted(self.state.global_step, self._dscheckpoint.signal)
 
     def _finalize_training(self, *positional: Any, **named: Any) -> Any:
-        self._dscheckpoint.settle()
-        return super()._finalize_training(*positional, **named)
+        with self._dscheckpoint.finalizing():
+            return super()._finalize_training(*positional, **named)
 
 
 class _Above:
@@ -413,6 +433,9 @@ def install(
     makes all ranks save the same step and exit. `mirror` is a URL or a folder that gets a copy of
     each checkpoint in the background, and serves a resume. `timeout` is that of a Group, and the
     rest are as for save_async().
+
+    train(resume_from_checkpoint="auto") then resumes from the folder or the mirror, and starts
+    afresh only if neither holds a checkpoint.
     """
     if not isinstance(trainer, Trainer):
         raise UsageError(f"install() needs a Trainer, not a {type(trainer).__name__}")

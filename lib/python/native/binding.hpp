@@ -44,7 +44,7 @@ struct SharedGroup {
 void bind_groups(nb::module_& module);
 void bind_contents(nb::module_& module);
 void bind_saving(nb::module_& module);
-void bind_mirroring(nb::module_& module);
+void bind_runs(nb::module_& module);
 void bind_auditing(nb::module_& module);
 void bind_reading(nb::module_& module);
 void bind_state_meter(nb::module_& module);

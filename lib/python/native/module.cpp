@@ -242,7 +242,7 @@ NB_MODULE(_native, module) {
   python::bind_contents(module);
   python::bind_groups(module);
   python::bind_saving(module);
-  python::bind_mirroring(module);
+  python::bind_runs(module);
   python::bind_reading(module);
   python::bind_auditing(module);
   python::bind_state_meter(module);

@@ -96,25 +96,12 @@ nb::dict copy_between(const Path& source, const Path& destination, const IoOptio
   return out;
 }
 
-nb::list list_steps(const Path& root) {
-  nb::list steps;
-  for (const StepInfo& info : without_gil([&] { return list_run(root); })) {
-    nb::dict out;
-    out["step"] = info.step;
-    out["path"] = place_to_python(info.path);
-    out["status"] = to_string(info.status);
-    out["owned"] = info.owned;
-    out["metric"] = info.metric;
-    steps.append(out);
-  }
-  return steps;
-}
-
 } // namespace
 
 void bind_reading(nb::module_& module) {
   nb::class_<Reader>(module, "Reader")
       .def("__init__", open_reader)
+      .def("run", [](const Reader& self) { return self.manifest().run; })
       .def("id", [](const Reader& self) { return self.manifest().id; })
       .def("writer", [](const Reader& self) { return to_python(self.manifest().writer); })
       .def("names", tensor_names)
@@ -130,7 +117,6 @@ void bind_reading(nb::module_& module) {
       .def("match", &checkpoint::PatternSet::match)
       .def("first_unmatched", &checkpoint::PatternSet::first_unmatched);
   module.def("copy", copy_between);
-  module.def("list_run", list_steps);
 }
 
 } // namespace dscheckpoint::python

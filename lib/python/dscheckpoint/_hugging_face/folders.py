@@ -1,16 +1,16 @@
-"""A framework's checkpoint folders: what lies in them, which are whole, and which are deleted."""
+"""A framework's checkpoint folders: what lies in them, and which are whole."""
 
 import contextlib
 import itertools
 import os
 import re
 import stat
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from .. import _api, _audit, _native
-from .._errors import DamagedError, Error, Fault, IncompleteError, from_faults, warn
+from .._errors import Fault, IncompleteError, from_faults, warn
 from .._options import IoOptions, io_options
 from .._progress import showing
 from .._publish import is_folder
@@ -90,13 +90,6 @@ def free_name(path: Path) -> Path:
     return next(itertools.filterfalse(os.path.lexists, itertools.chain([path], numbered_names)))
 
 
-def set_aside(folder: Path) -> Path:
-    """Renames a checkpoint that is about to be replaced, and returns its new path."""
-    aside = free_name(folder.with_name(f"damaged-{folder.name}"))
-    _native.rename_durably(folder, aside)
-    return aside
-
-
 class Workspace:
     """A hidden, private folder in `home` with a name of its own. A lock shows that it is in use,
     and making one clears away those of jobs that were killed."""
@@ -114,23 +107,6 @@ class Workspace:
         native, self._native = self._native, None
         for message in (*self._warnings, *native.close()) if native else ():
             warn(message)
-
-
-def numbered(parent: Path, prefix: str) -> dict[Path, int]:
-    """In the order of their numbers."""
-    pattern = re.compile(rf"{prefix}([0-9]+)")
-    found = {
-        each: pattern.fullmatch(each.name) for each in parent.glob(f"{prefix}*") if each.is_dir()
-    }
-    numbers = {folder: int(match[1]) for folder, match in found.items() if match}
-    return dict(sorted(numbers.items(), key=lambda item: item[1]))
-
-
-def is_uncommitted(folder: Path) -> bool:
-    """Whether it holds nothing but what a save that was cut short has left."""
-    names = os.listdir(folder)
-    has_marker = any(name.endswith((".tmp", ".pending", ".dead", ".meeting")) for name in names)
-    return not names or (has_marker and all(map(is_own_name, names)) and not is_ours(folder))
 
 
 def verify_own_files(folder: Path, io: IoOptions | None) -> VerifyReport:
@@ -157,54 +133,3 @@ def vet(folder: Path, lacks: Lacks, io: IoOptions | None) -> None:
         raise from_faults(report.faults)
     elif is_ours(folder) and any(folder.glob("*.sealed")):  # a kill came after the commit
         _audit.repair(folder, io=io)
-
-
-def newest_whole(
-    folders: Collection[Path], check: Callable[[Path], None]
-) -> tuple[Path | None, list[Path]]:
-    """That of the last `folders` which is whole, if any was ever saved, and those passed over."""
-    passed_over: list[Path] = []
-    faults: list[Fault] = []
-    for folder in reversed(list(folders)):
-        try:
-            check(folder)
-        except (DamagedError, IncompleteError) as error:
-            warn(f"passing over {folder.name}: {error}")
-            passed_over.append(folder)
-            faults += [] if folder.exists() and is_uncommitted(folder) else error.faults
-        else:
-            return folder, passed_over
-    if faults:
-        raise DamagedError(
-            f"no checkpoint in {passed_over[0].parent} is whole. Bring back a good copy, or move "
-            "them away to start afresh",
-            faults,
-        )
-    return None, passed_over
-
-
-def keep_edits(folder: Path, io: IoOptions | None) -> None:
-    """Moves a checkpoint that a resume has passed over out of a save's way, if someone has edited
-    one of its files. One that is only damaged stays, and the save replaces it."""
-    if is_ours(folder) and (edited := verify_own_files(folder, io).edited):
-        warn(f"{folder} is now {set_aside(folder).name}, since {edited[0]} in it was edited")
-
-
-def rotate(
-    oldest_first: list[Path],
-    limit: int | None,
-    protected: Collection[Path],
-    release: Callable[[Path], bool] = lambda _: True,
-) -> None:
-    """As the frameworks do, it deletes whole folders, whoever wrote them, but follows no link."""
-    if limit is None or limit <= 0:
-        return
-    surplus = [folder for folder in oldest_first if folder not in protected]
-    for folder in surplus[: max(0, len(oldest_first) - limit)]:
-        if folder.is_symlink() or not release(folder):
-            continue
-        try:
-            with contextlib.closing(Workspace(folder.parent)) as trash:
-                _native.rename_durably(folder, trash.path / "deleted")  # so it is never half there
-        except (Error, OSError) as error:
-            warn(f"{folder} was not removed: {error}")

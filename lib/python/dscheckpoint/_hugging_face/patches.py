@@ -94,3 +94,4 @@ LOAD_FILE = Patch(
         "peft.utils.save_and_load": "safe_load_file",
     }
 )
+SORT_CHECKPOINTS = Patch({"transformers.trainer": "sort_checkpoints"})

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import _api
+from .. import _api, _native
 from .._arrays.placeholders import WithPlaceholders
 from .._arrays.sharded import Held, PerRank
 from .._background import PendingSave
@@ -61,6 +61,7 @@ class _Running:
         place: Path,
         options: SaveOptions,
         group: Group | None,
+        record: _native.RunRecord | None,
         overlap: Any = None,
         on_done: OnDone | None = None,
     ) -> None:
@@ -75,6 +76,7 @@ class _Running:
         try:
             with ranks._calling(place):
                 native = options.native(ranks._native)
+                native.run = record
                 encoded = Encoded(objects, None, ranks, list_files(None, sealed, ranks.rank))
                 self.pending: PendingSave = saver.start(
                     encoded, place, native, ranks, stopwatch, overlap, finish
@@ -165,7 +167,8 @@ class Saver:
         """As Watch.accept(). Only rank 0 calls it."""
 
         def save_again(folder: Path, objects: dict[str, Any], files: dict[str, Any]) -> None:
-            _Running(self._state_of(objects), files, folder, self.options, None).wait()
+            record = _api.open_reader(folder, self.options.io).run()
+            _Running(self._state_of(objects), files, folder, self.options, None, record).wait()
 
         is_saved_again = watch.accept(parts, self.options.io, save_again)
         if self._watch and self._watch.folder == watch.folder:
@@ -187,6 +190,8 @@ class Saver:
         target: Path,
         write: Callable[[Path], None],
         *,
+        record: _native.RunRecord | None,
+        step: int | None,
         hidden: bool,
         exposure: Exposure,
         parts: Collection[Part],
@@ -197,8 +202,8 @@ class Saver:
         """Starts a save. Call settle_here() on every rank first.
 
         `write` gets a scratch folder that has the name of `target`. With `hidden`, `target` appears
-        only when it is whole. Rank 0 calls `after` once it is. If user code has left out one of
-        `parts`, nothing is saved.
+        only when it is whole. Rank 0 calls `after` once it is, and only its `record` counts.
+        If user code has left out one of `parts`, nothing is saved.
         """
 
         def make_scratch() -> tuple[Path, Path]:
@@ -208,6 +213,9 @@ class Saver:
         written, place = self.decide(make_scratch)  # one for all ranks, as the framework expects
         scratch, capture = self._scratch, Capture(written)
         files: dict[str, Any] = {}
+
+        def write_here() -> None:
+            write(written) if exposure.follows_framework else capture.run(lambda: write(written))
 
         def collect() -> list[str]:
             (written / _UNUSABLE_SCRIPT).unlink(missing_ok=True)
@@ -228,7 +236,7 @@ class Saver:
                     self._watch = Watch(target)
                 after()
             if on_done:
-                on_done(result)
+                on_done(dataclasses.replace(result, path=target, step=step))
 
         def prepare(names: list[str]) -> None:
             if scratch:
@@ -244,12 +252,18 @@ class Saver:
             objects = {name: capture.objects[name] for name in own if own[name] is PLACEHOLDER}
             sealed = {name: PerRank(each) for name, each in own.items()}
             self._running = _Running(
-                self._state_of(objects), sealed, place, self.options, self.group, overlap, finish
+                self._state_of(objects),
+                sealed,
+                place,
+                self.options,
+                self.group,
+                record,
+                overlap,
+                finish,
             )
 
         try:
-            write(written) if exposure.follows_framework else capture.run(lambda: write(written))
-            self.gather(lambda: None)  # every rank has written
+            self.gather(write_here)
             names = self.gather(collect)
             self.gather(lambda: prepare([name for theirs in names for name in theirs]))
             # A file that several ranks have found is the first one's to save.

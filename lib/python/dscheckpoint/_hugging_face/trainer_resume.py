@@ -1,21 +1,24 @@
 """Which of a Trainer's checkpoints a resume takes. Only rank 0 looks."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from .._errors import Error, warn
+from .. import _api, _native
+from .._errors import Error, NotFoundError, warn
 from .._options import IoOptions
+from .._paths import locate_place
 from . import folders
-from .mirror import Mirror
-from .trainer_survey import PREFIX, STATE_NAME, parts
+from .run import Run
+from .trainer_survey import STATE_NAME, parts
 from .user_code import overriders
 
 
 class Chooser:
-    def __init__(self, trainer: Any, mirror: Mirror | None, io: IoOptions | None) -> None:
-        self._trainer, self._mirror, self._io = trainer, mirror, io
+    def __init__(self, trainer: Any, run: Run, io: IoOptions | None) -> None:
+        self._trainer, self._run, self._io = trainer, run, io
 
     def _lacks(self, folder: Path) -> str | None:
         try:
@@ -42,38 +45,52 @@ class Chooser:
         if (lacking := self._lacks(folder)) is not None:
             warn(f"{folder} lacks {lacking}")
 
-    def vet(self, folder: Path, lacks: folders.Lacks) -> None:
-        if self._mirror:
-            self._mirror.vet(Path(os.path.abspath(folder)), lacks)
-        else:
-            folders.vet(folder, lacks, self._io)
-
-    def vet_named(self, folder: Path) -> None:
+    def _check_named(self, folder: Path) -> None:
         """A folder that the user has named may be meant for its weights alone."""
-        self.vet(folder, lambda _: None)
-        self._warn_of_lack(folder)
+        folders.vet(folder, lambda _: None, self._io)
 
-    def newest_whole(self, run: Path) -> tuple[Path | None, list[Path]]:
-        """As folders.newest_whole(), with the mirror's checkpoints among them."""
-        found = folders.numbered(run, PREFIX)
-        if self._mirror is None:
-            chosen, passed_over = folders.newest_whole(
-                found, lambda each: self.vet(each, self._lacks)
-            )
-        else:
-            chosen, passed_over = self._mirror.newest_whole(found, self._lacks)
+    def check_best(self, folder: Path) -> None:
+        self._run.check_or_fetch(Path(os.path.abspath(folder)), self._check_named)
+
+    def latest(self) -> Path | None:
+        chosen = self._run.resume(lambda each: folders.vet(each, self._lacks, self._io))
         if chosen:
-            self._warn_of_lack(chosen)  # one of ours is whole without it, as with save_only_model
-            if self._mirror:
-                self._fetch_best(chosen)
-                self._mirror.send(chosen, None, is_new=False)
-        return chosen, passed_over
+            self._follow_up(chosen)
+        return chosen
 
-    def _fetch_best(self, chosen: Path) -> None:
+    def named(self, wanted: Any, cleanup: contextlib.ExitStack) -> str:
+        """The folder to give Trainer for a path or a URL. A download lasts until `cleanup` ends."""
+        place = locate_place(wanted)
+        if isinstance(place, str) and (steps := _native.list_run(place)):
+            complete = [each["path"] for each in steps if each["status"] == "complete"]
+            if not complete:
+                raise NotFoundError(f"there is no whole checkpoint in {place}")
+            place = complete[-1]
+        parent, name = os.path.split(os.fspath(place).rstrip("/"))
+        from_mirror = self._run.mirror is not None and parent == os.fspath(self._run.mirror)
+        if from_mirror or isinstance(place, Path):
+            step = self._run.step_at(self._run.root / name if from_mirror else Path(place))
+            if step is not None and (
+                chosen := self._run.resume(self._check_named, step, from_mirror=from_mirror)
+            ):
+                self._follow_up(chosen)
+                return os.fsdecode(wanted if chosen == place else chosen)
+        if isinstance(place, str):
+            workspace = cleanup.enter_context(contextlib.closing(folders.Workspace(self._run.root)))
+            wanted = workspace.path / "download"
+            _api.copy(place, wanted, io=self._io)
+        if os.path.isdir(wanted):  # else Trainer says that it is missing
+            self._check_named(Path(wanted))
+            self._warn_of_lack(Path(wanted))
+        return os.fsdecode(wanted)
+
+    def _follow_up(self, chosen: Path) -> None:
+        self._warn_of_lack(chosen)  # one of ours is whole without it, as with save_only_model
+        if self._run.mirror is None or not (chosen / STATE_NAME).exists():
+            return
         step = json.loads((chosen / STATE_NAME).read_bytes()).get("best_global_step")
-        best = chosen.with_name(f"{PREFIX}{step}")
-        if step and not best.exists():
+        if step and not self._run.path_of(step).exists():
             try:
-                self.vet(best, self._lacks)
+                self.check_best(self._run.path_of(step))
             except Error as error:
                 warn(f"the best checkpoint could not be fetched from the mirror: {error}")

@@ -1,0 +1,60 @@
+// What users can do with a run folder without a Manager: list it and clear it.
+#include "checkpoint/run/run_folder.hpp"
+#include "store/folders.hpp"
+
+namespace dscheckpoint {
+
+std::string_view to_string(StepStatus status) {
+  switch (status) {
+  case StepStatus::complete: return "complete";
+  case StepStatus::in_progress: return "in_progress";
+  case StepStatus::abandoned: return "abandoned";
+  case StepStatus::damaged: return "damaged";
+  case StepStatus::unreadable: return "unreadable";
+  }
+  return "unknown";
+}
+
+Garbage collect_garbage(const std::filesystem::path& root, bool dry_run, const IoOptions& options) {
+  aio::Context context(options);
+  const auto folder = checkpoint::RunFolder::detect(context, store::locate(context, root));
+  const checkpoint::RunFolder::Names names = folder.read_names(context);
+  store::Collection collection{dry_run};
+  folder.collect_leftovers(context, names, collection);
+  for (const std::uint64_t step : names.steps) {
+    store::open(context, folder.path_of(step))->collect_saves(collection);
+  }
+  if (folder.naming().is_frameworks() && store::is_file_path(folder.root()) && !dry_run) {
+    store::clear_unfinished_folders(context, folder.root());
+  }
+  collection.garbage.statistics = context.statistics();
+  return std::move(collection.garbage);
+}
+
+Garbage remove_superseded(const std::filesystem::path& root, bool dry_run,
+                          const IoOptions& options) {
+  aio::Context context(options);
+  const auto folder = checkpoint::RunFolder::detect(context, store::locate(context, root));
+  Garbage garbage;
+  for (const checkpoint::Step& step : folder.list(context)) {
+    if (!step.superseded || !(step.owned || step.is_aside)) continue;
+    store::tidying(context, [&] {
+      // Without its manifest, nothing tells a step's own files from the user's.
+      const bool whole = folder.naming().is_frameworks() || !step.has_manifest();
+      if (!dry_run) checkpoint::RunFolder::remove(context, step.path, whole);
+      garbage.files.push_back(step.path);
+      garbage.size_bytes += step.stored_bytes;
+    });
+  }
+  garbage.statistics = context.statistics();
+  return garbage;
+}
+
+std::vector<StepInfo> list_run(const std::filesystem::path& root, const IoOptions& options) {
+  aio::Context context(options);
+  const auto steps =
+      checkpoint::RunFolder::detect(context, store::locate(context, root)).list(context);
+  return {steps.begin(), steps.end()};
+}
+
+} // namespace dscheckpoint

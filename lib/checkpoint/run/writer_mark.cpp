@@ -1,0 +1,28 @@
+#include "checkpoint/run/writer_mark.hpp"
+
+#include "base/text.hpp"
+
+namespace dscheckpoint::checkpoint {
+
+void WriterMark::hold(aio::Context& context, const RunFolder& folder, const RunFolder::Names& names,
+                      const std::string& launch) {
+  if (is_held_by(launch) && !names.writers.empty()) return check(folder, names);
+  const std::unique_ptr<store::Store> root = store::open(context, folder.root());
+  std::string name = folder.next_name("writer", names.writers);
+  root->create(name, {})->finish();
+  name_ = std::move(name);
+  launch_ = launch;
+  for (const std::string& earlier : names.writers) root->remove(earlier);
+}
+
+void WriterMark::check(const RunFolder& folder, const RunFolder::Names& names) const {
+  if (names.writers.empty() || names.writers.back() == name_) return;
+  throw Error(Fault{.kind = ErrorKind::exists,
+                    .cause = "another launch has taken this run over",
+                    .operation = "save",
+                    .path = to_utf8(folder.root()),
+                    .advice = "Only one job may save to a run. Stop this one, or give each job a "
+                              "folder and a mirror of its own"});
+}
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,27 @@
+// One writer at a time: the empty file by which a launch takes over a run folder or a mirror.
+//
+// Each launch adds a file whose name sorts after all that it found. The launch with the last name
+// is the writer. So a crashed job never blocks its restart, and of two live jobs only one goes on.
+#pragma once
+
+#include "checkpoint/run/run_folder.hpp"
+
+namespace dscheckpoint::checkpoint {
+
+class WriterMark {
+public:
+  // Takes the folder over unless `launch` has done so already, and then it does check().
+  void hold(aio::Context& context, const RunFolder& folder, const RunFolder::Names& names,
+            const std::string& launch);
+  // Throws ErrorKind::exists if another launch has taken the folder over since hold().
+  void check(const RunFolder& folder, const RunFolder::Names& names) const;
+
+  [[nodiscard]] bool is_held_by(const std::string& launch) const { return launch_ == launch; }
+  [[nodiscard]] const std::string& name() const { return name_; }
+
+private:
+  std::string launch_;
+  std::string name_;
+};
+
+} // namespace dscheckpoint::checkpoint

@@ -1,0 +1,89 @@
+"""A framework's numbered checkpoints as a run. The library's Run decides what is resumed, replaced,
+deleted and mirrored; this module tells it which folders the framework could resume from."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from .. import _native
+from .._background import unfinished_uploads
+from .._errors import DamagedError, Error, IncompleteError
+from .._group import fault_of
+from .._options import SaveOptions
+
+# Reads a checkpoint's folder, and raises unless it is whole.
+Check = Callable[[Path], None]
+
+
+class Run:
+    """One launch. Only rank 0 may call its methods."""
+
+    def __init__(
+        self,
+        root: Path,
+        prefix: str,
+        options: SaveOptions,
+        keep_last: int,
+        mirror: Path | str | None,
+    ) -> None:
+        self.root, self.mirror, self._prefix = root, mirror, prefix
+        self.native = _native.FrameworkRun(root, prefix, options.native(), keep_last, mirror)
+
+    def path_of(self, step: int) -> Path:
+        return self.root / f"{self._prefix}{step}"
+
+    def step_at(self, folder: Path) -> int | None:
+        """The number of a folder that has the place and the name of one of the run's steps."""
+        is_inside = os.path.realpath(folder.parent) == os.path.realpath(self.root)
+        return self.native.step_named(folder.name) if is_inside else None
+
+    def resume(
+        self, check: Check, step: int | None = None, *, from_mirror: bool = False
+    ) -> Path | None:
+        """The folder of `step`, or of the latest step that is whole. None if there is no such step.
+        The saves that follow descend from it."""
+        failures: list[BaseException] = []
+        self._await_at_exit()
+
+        def attempt(folder: Path) -> tuple[str, str] | None:
+            try:
+                check(folder)
+            except BaseException as error:
+                failures.append(error)
+                return fault_of(error)
+            return None
+
+        try:
+            return self.native.resume(attempt, step, from_mirror)
+        except Error as error:
+            is_damage = (DamagedError, IncompleteError)
+            # The check's own exception says more than the library's copy of it.
+            if failures and not isinstance(failures[-1], is_damage):
+                raise failures.pop() from None
+            if failures and step is not None and isinstance(error, is_damage):
+                raise failures.pop() from None
+            raise
+
+    def check_or_fetch(self, folder: Path, check: Check) -> None:
+        """Takes an ancestor of this launch from the mirror, if the folder's copy is not whole."""
+        try:
+            check(folder)
+        except Error:
+            step = self.step_at(folder)
+            if step is None or not self.native.fetch(step):
+                raise
+            check(folder)
+
+    def _await_at_exit(self) -> None:
+        if self.mirror is not None:
+            unfinished_uploads.add(self.finish_mirror)
+
+    def send_to_mirror(self, step: int) -> None:
+        self._await_at_exit()
+        self.native.send_to_mirror(step)
+
+    def finish_mirror(self) -> None:
+        """Waits for the uploads. If one fails, it stops them and raises, once."""
+        if self.finish_mirror in unfinished_uploads:
+            unfinished_uploads.discard(self.finish_mirror)
+            self.native.finish_mirror()

@@ -1,0 +1,156 @@
+// Runs: the Manager, the run of a framework's adapter, and the list of a run's steps.
+#include "python/native/binding.hpp"
+
+#include "base/failure.hpp"
+#include "checkpoint/run/framework_run.hpp"
+#include "format/notes.hpp"
+
+namespace dscheckpoint::python {
+namespace {
+
+using checkpoint::FrameworkRun;
+
+ManagerOptions run_options(const SaveOptions& save, const std::optional<aio::Path>& mirror,
+                           const Retention& retention) {
+  const auto warn = [](const std::string& message) {
+    const HeldGil held;
+    call_python(nb::module_::import_("dscheckpoint._errors").attr("warn"), to_python(message));
+  };
+  return {.retention = retention,
+          .save = save,
+          .background = {.on_wait = check_signals},
+          .on_warning = warn,
+          .mirror = mirror.value_or(aio::Path())};
+}
+
+void make_manager(Manager* self, const aio::Path& root, const SaveOptions& save,
+                  std::uint64_t keep_last, std::uint64_t keep_every, std::uint64_t keep_best,
+                  bool higher_is_better, bool incremental, std::uint64_t staging_bytes,
+                  const std::optional<aio::Path>& mirror, std::uint64_t mirror_keep_last) {
+  ManagerOptions options =
+      run_options(save, mirror, {keep_last, keep_every, keep_best, higher_is_better});
+  options.background = {staging_bytes, check_signals};
+  options.incremental = incremental;
+  options.mirror_keep_last = mirror_keep_last;
+  new (self) Manager(root, options);
+}
+
+// A Python function that tries a step returns None, or the kind and the words of its failure.
+void throw_if_failed(const nb::object& failure) {
+  if (failure.is_none()) return;
+  fail(format::error_kind_named(nb::cast<std::string>(failure[0])),
+       nb::cast<std::string>(failure[1]));
+}
+
+// `load` takes a Reader that lasts only for the call.
+std::optional<std::uint64_t> restore_step(Manager& manager, nb::handle load,
+                                          std::optional<std::uint64_t> step, bool best) {
+  const ReleasedGil released;
+  const Manager::Load call = [&](std::uint64_t /*step*/, const Reader& reader) {
+    const HeldGil held;
+    throw_if_failed(call_python(load, nb::cast(&reader, nb::rv_policy::reference)));
+  };
+  if (!step) return best ? manager.restore_best(call) : manager.restore_latest(call);
+  manager.restore(*step, call);
+  return step;
+}
+
+std::optional<aio::Path> resume_framework(FrameworkRun& run, nb::handle check,
+                                          std::optional<std::uint64_t> step, bool from_mirror) {
+  const ReleasedGil released;
+  return run.resume({.step = step, .from_mirror = from_mirror}, [&](const aio::Path& folder) {
+    const HeldGil held;
+    throw_if_failed(call_python(check, nb::cast(folder)));
+  });
+}
+
+void finish_mirror(const FrameworkRun& self) {
+  checkpoint::Uploader* uploader = self.run().uploader();
+  if (uploader == nullptr) return;
+  try {
+    self.run().wait_for_mirror();
+  } catch (...) {
+    uploader->stop();
+    throw;
+  }
+}
+
+nb::list list_steps(const aio::Path& root) {
+  nb::list steps;
+  for (const StepInfo& info : without_gil([&] { return list_run(root); })) {
+    nb::dict out;
+    out["step"] = info.step;
+    out["path"] = place_to_python(info.path);
+    out["status"] = to_string(info.status);
+    out["owned"] = info.owned;
+    out["metric"] = info.metric;
+    out["superseded"] = info.superseded;
+    steps.append(out);
+  }
+  return steps;
+}
+
+} // namespace
+
+void bind_runs(nb::module_& module) {
+  module.def("list_run", list_steps);
+
+  nb::class_<Manager>(module, "Manager")
+      .def("__init__", make_manager, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def(
+          "save",
+          [](Manager& self, std::uint64_t step, const Contents& contents,
+             std::optional<double> metric) {
+            return to_python(without_gil([&] { return self.save(step, contents, metric); }));
+          },
+          nb::arg(), nb::arg(), nb::arg().none())
+      .def(
+          "save_async",
+          [](Manager& self, std::uint64_t step, Contents& contents, std::optional<double> metric,
+             const std::vector<std::string>& deferred) {
+            return self.save_async(step, std::move(contents), metric,
+                                   {deferred.begin(), deferred.end()});
+          },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), Released())
+      .def("restore", restore_step, nb::arg(), nb::arg().none(), nb::arg())
+      .def("path_of", [](const Manager& self,
+                         std::uint64_t step) { return place_to_python(self.path_of(step)); })
+      .def("check", &Manager::check, Released())
+      .def("wait", &Manager::wait, Released())
+      .def("mirrored_step", &Manager::mirrored_step)
+      .def("wait_for_mirror", &Manager::wait_for_mirror, Released())
+      .def("stop_mirror", &Manager::stop_mirror, Released());
+
+  const nb::class_<RunRecord> opaque(module, "RunRecord");
+
+  nb::class_<FrameworkRun>(module, "FrameworkRun")
+      .def(
+          "__init__",
+          [](FrameworkRun* self, const aio::Path& root, std::string_view prefix,
+             const SaveOptions& save, std::uint64_t keep_last,
+             const std::optional<aio::Path>& mirror) {
+            new (self) FrameworkRun(root, prefix, run_options(save, mirror, {keep_last}));
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("step_named",
+           [](const FrameworkRun& self, const aio::Path& name) {
+             return self.run().folder().naming().parse(to_utf8(name));
+           })
+      .def("resume", resume_framework, nb::arg(), nb::arg().none(), nb::arg())
+      .def("fetch", &FrameworkRun::fetch, Released())
+      .def("start", &FrameworkRun::start, Released())
+      .def("prepare", &FrameworkRun::prepare, Released())
+      .def("note_committed", &FrameworkRun::note_committed, nb::arg().none(), Released())
+      .def("delete_surplus", &FrameworkRun::delete_surplus, Released())
+      .def(
+          "send_to_mirror",
+          [](const FrameworkRun& self, std::uint64_t step) { self.run().send_to_mirror(step); },
+          Released())
+      .def(
+          "ancestors", [](const FrameworkRun& self) { return self.run().ancestors(); }, Released())
+      .def("tell_of_mirror", [](const FrameworkRun& self) { self.run().tell_of_mirror(); })
+      .def("finish_mirror", finish_mirror, Released());
+}
+
+} // namespace dscheckpoint::python
