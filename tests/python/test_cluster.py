@@ -31,7 +31,7 @@ def test_maybe_save_goes_by_steps_and_builds_the_state_only_then():
 
 def test_maybe_save_goes_by_the_time_since_the_last_save(monkeypatch):
     now = 0
-    monkeypatch.setattr("dscheckpoint._schedule.time.monotonic", lambda: now)
+    monkeypatch.setattr("dscheckpoint._runs.schedule.time.monotonic", lambda: now)
     with Manager("run", every_seconds=25) as run:
         for step in range(1, 10):
             now = 10 * step

@@ -12,7 +12,7 @@ import pytest
 
 import dscheckpoint
 from dscheckpoint import ExistsError, Manager, _native
-from dscheckpoint._hugging_face.run import Run
+from dscheckpoint._adapters.hugging_face.run import Run
 from dscheckpoint._options import SaveOptions
 from dscheckpoint._state.encode import Encoded
 
@@ -51,7 +51,7 @@ class AdapterJob:
     def save(self, step, state):
         options = self.options.native()
         options.run = self.run.native.prepare(step)
-        encoded = Encoded(state, None, dscheckpoint._group.ALONE, [])
+        encoded = Encoded(state, None, dscheckpoint._ranks.group.ALONE, [])
         _native.save(encoded.contents, self.run.path_of(step), options)
         self.run.native.note_committed(None)
         self.run.send_to_mirror(step)

@@ -159,7 +159,7 @@ def test_damage_never_lets_training_start(jobs):
     for resume in (True, "run/checkpoint-4"):
         (ended,) = outcomes(jobs.train, 1, "run", 6, resume=resume)
         assert isinstance(ended.error, DamagedError), ended.trace
-    with mock.patch("dscheckpoint._hugging_face.folders.vet"):  # as if it came after that
+    with mock.patch("dscheckpoint._adapters.hugging_face.folders.vet"):  # as if it came after that
         flip("run/checkpoint-4/model.safetensors")
         for resume in ("run/checkpoint-2", "run/checkpoint-4"):
             (ended,) = outcomes(jobs.train, 1, "run", 6, resume=resume)

@@ -293,7 +293,7 @@ def test_damage_in_a_file_that_a_callback_has_not_edited_is_not_sealed(jobs):
 
     def check():
         with (
-            mock.patch("dscheckpoint._hugging_face.edits._LARGEST_HASHED_BYTES", 0),
+            mock.patch("dscheckpoint._adapters.hugging_face.edits._LARGEST_HASHED_BYTES", 0),
             pytest.raises(DamagedError, match=r"model\.safetensors"),
         ):
             train(jobs, "run", **acting(jobs, "on_save", edit_beside_damage))
@@ -545,7 +545,10 @@ def test_a_real_pickle_is_checked_as_it_is_loaded(jobs):
         accelerator.save_state("state", safe_serialization=False)
         accelerator.load_state("state")
         flip("state/pytorch_model.bin")
-        with mock.patch("dscheckpoint._hugging_face.folders.vet"), pytest.raises(DamagedError):
+        with (
+            mock.patch("dscheckpoint._adapters.hugging_face.folders.vet"),
+            pytest.raises(DamagedError),
+        ):
             accelerator.load_state("state")
 
     alone(check)

@@ -2,7 +2,8 @@
 // and quantised tensors, tensor subclasses, enums and instances of torch's safe globals.
 //
 // The tree only names the class, beside the values that the pickle gives it. The Python package's
-// _pickled.py rebuilds such a record, and only with a class that the loading process has allowed.
+// _loading/pickled.py rebuilds such a record, and only with a class that the loading process has
+// allowed.
 #include "base/failure.hpp"
 #include "interop/torch/torch_state.hpp"
 

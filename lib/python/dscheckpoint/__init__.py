@@ -4,11 +4,10 @@ that returns holds no wrong byte."""
 import importlib
 from types import ModuleType
 
-from . import _credentials, _gateway, _native, _pickled, _shutdown
+from . import _credentials, _gateway, _native, _shutdown
 from ._api import copy, load, metadata, save, save_async, set_staging_limit, wait
 from ._arrays.sharded import PerRank, Sharded
 from ._audit import convert, diff, inspect, repair, seal, verify
-from ._background import PendingSave
 from ._errors import (
     CheckpointWarning,
     DamagedError,
@@ -21,11 +20,11 @@ from ._errors import (
     StorageError,
     UsageError,
 )
-from ._group import Group
-from ._manager import Manager
+from ._loading import pickled as _pickled
+from ._loading.reader import Reader
 from ._options import IoOptions
 from ._progress import set_progress
-from ._reader import Reader
+from ._ranks.group import Group
 from ._results import (
     ConvertResult,
     CopyResult,
@@ -43,6 +42,8 @@ from ._results import (
     TensorDifference,
     VerifyReport,
 )
+from ._runs.manager import Manager
+from ._saving.background import PendingSave
 from ._state import standard as _standard
 from ._state.check import check
 from ._state.registry import register

@@ -10,10 +10,7 @@ from typing import Any
 
 from . import _native
 from ._arrays.libraries import Framework
-from ._background import PendingSave, Queue, fence_all
-from ._completion import OnDone, Stopwatch, in_callback, logger
 from ._errors import warn
-from ._group import Group, Ranks, ranks_of
 from ._options import (
     Compress,
     IoOptions,
@@ -26,7 +23,10 @@ from ._options import (
 )
 from ._paths import checked_path, locate_place
 from ._progress import showing
+from ._ranks.group import Group, Ranks, ranks_of
 from ._results import CopyResult, SaveResult, Statistics
+from ._saving.background import PendingSave, Queue, fence_all
+from ._saving.completion import OnDone, Stopwatch, in_callback, logger
 from ._state.decode import read_state
 from ._state.encode import Encoded
 from ._state.files import Files, list_files

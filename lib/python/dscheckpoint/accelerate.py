@@ -10,19 +10,19 @@ import accelerate
 from accelerate import Accelerator
 
 from . import _audit, _native
-from ._completion import OnDone
+from ._adapters.hugging_face import folders
+from ._adapters.hugging_face.overlap import late_optimizers
+from ._adapters.hugging_face.parts import Part
+from ._adapters.hugging_face.run import Run
+from ._adapters.hugging_face.saver import Exposure, Saver, require_methods
+from ._adapters.hugging_face.serving import serving
+from ._adapters.hugging_face.user_code import overriders
 from ._errors import Error, ExistsError, NotFoundError, Preempted, UsageError
-from ._hugging_face import folders
-from ._hugging_face.overlap import late_optimizers
-from ._hugging_face.parts import Part
-from ._hugging_face.run import Run
-from ._hugging_face.saver import Exposure, Saver, require_methods
-from ._hugging_face.serving import serving
-from ._hugging_face.user_code import overriders
-from ._moments import match_parameter_layouts
+from ._loading.moments import match_parameter_layouts
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from ._paths import locate, locate_place
-from ._schedule import Preemption, Schedule
+from ._runs.schedule import Preemption, Schedule
+from ._saving.completion import OnDone
 
 __all__ = ["Installation", "install"]
 

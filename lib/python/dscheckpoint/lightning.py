@@ -19,12 +19,14 @@ from typing import Any
 
 import torch
 
-from . import _api, _lightning_callers, _moments, _native
-from ._checked_torch import check_file
+from . import _api, _native
+from ._adapters import lightning_callers
+from ._adapters.checked_torch import check_file
+from ._adapters.publish import destination, remove, surviving
 from ._errors import NotFoundError, UsageError, warn
+from ._loading import moments
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from ._paths import locate_place
-from ._publish import destination, remove, surviving
 from ._state import registry as _registry
 
 if importlib.util.find_spec("lightning") or not importlib.util.find_spec("lightning_fabric"):
@@ -189,7 +191,7 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
     ) -> None:
         """`storage_options` holds arguments of save() for this call, such as `metadata`."""
-        _lightning_callers.find_strategy()
+        lightning_callers.find_strategy()
         options = {**self._options.arguments(), **(storage_options or {}), "overwrite": True}
         target = _place(path)
         _register_classes()
@@ -223,12 +225,12 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
     ) -> Any:
         """Tensors come to the CPU, unless `map_location` says otherwise.
         A plain file is checked and then left to torch.load, where `weights_only` applies."""
-        strategy = _lightning_callers.find_strategy()
+        strategy = lightning_callers.find_strategy()
         checkpoint = self._read(path, map_location or "cpu", weights_only is not False)
-        if (trainer := _lightning_callers.trainer_of(strategy)) is not None:
-            _lightning_callers.match_layouts_when_training_starts(trainer)
-        elif any(_moments.saved_groups(checkpoint)):
-            _moments.match_at_next_load()
+        if (trainer := lightning_callers.trainer_of(strategy)) is not None:
+            lightning_callers.match_layouts_when_training_starts(trainer)
+        elif any(moments.saved_groups(checkpoint)):
+            moments.match_at_next_load()
         return checkpoint
 
     def _read(self, path: PathLike, map_location: Any, weights_only: bool) -> Any:
@@ -250,10 +252,10 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
 
     def remove_checkpoint(self, path: PathLike) -> None:
         """Removes a link and not its target. Other files in a checkpoint's folder stay."""
-        _lightning_callers.find_strategy()
+        lightning_callers.find_strategy()
         target = _place(path)
         must_block = isinstance(target, Path) and _must_block(target)
-        _lightning_callers.after_queued_saves(lambda: self._remove(target), must_block)
+        lightning_callers.after_queued_saves(lambda: self._remove(target), must_block)
 
     def _remove(self, target: Path | str) -> None:
         if self._background and Path(target).name != _HANDOVER_NAME:

@@ -5,8 +5,10 @@ import stat
 from pathlib import Path
 from typing import Any
 
-from . import _api, _moments, _publish
+from . import _api
+from ._adapters import publish as _publish
 from ._errors import UsageError
+from ._loading import moments as _moments
 from ._options import PathLike
 from ._paths import locate_place
 from ._results import SaveResult

@@ -11,21 +11,21 @@ import transformers
 from transformers import Trainer, TrainerCallback
 
 from . import _api, _native
-from ._completion import OnDone
+from ._adapters.hugging_face import folders, trainer_survey
+from ._adapters.hugging_face.edits import Watch
+from ._adapters.hugging_face.patches import SORT_CHECKPOINTS
+from ._adapters.hugging_face.run import Run
+from ._adapters.hugging_face.saver import Saver, require_methods
+from ._adapters.hugging_face.serving import serving, serving_placeholders
+from ._adapters.hugging_face.trainer_resume import Chooser
+from ._adapters.hugging_face.trainer_survey import PREFIX, STATE_NAME
+from ._adapters.hugging_face.user_code import overriders
 from ._errors import Preempted, UsageError, warn
-from ._hugging_face import folders, trainer_survey
-from ._hugging_face.edits import Watch
-from ._hugging_face.patches import SORT_CHECKPOINTS
-from ._hugging_face.run import Run
-from ._hugging_face.saver import Saver, require_methods
-from ._hugging_face.serving import serving, serving_placeholders
-from ._hugging_face.trainer_resume import Chooser
-from ._hugging_face.trainer_survey import PREFIX, STATE_NAME
-from ._hugging_face.user_code import overriders
-from ._moments import match_parameter_layouts
+from ._loading.moments import match_parameter_layouts
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from ._paths import locate_place
-from ._schedule import Preemption, Schedule
+from ._runs.schedule import Preemption, Schedule
+from ._saving.completion import OnDone
 
 __all__ = ["install"]
 

@@ -1,5 +1,5 @@
-// What _publish.py needs to share a folder with other processes: a hidden folder of its own for
-// each draft, and a lock under which one process at a time gives a draft its name.
+// What _adapters/publish.py needs to share a folder with other processes: a hidden folder of its
+// own for each draft, and a lock under which one process at a time gives a draft its name.
 #include "python/native/binding.hpp"
 
 #include "aio/paths.hpp"

@@ -69,7 +69,8 @@ std::function<bool(std::string_view)> class_knowledge() {
   return [answers = std::make_shared<Answers>()](std::string_view name) {
     const HeldGil held;
     if (const auto known = answers->find(name); known != answers->end()) return known->second;
-    const nb::object ask = nb::module_::import_("dscheckpoint._pickled").attr("knows_class");
+    const nb::object ask =
+        nb::module_::import_("dscheckpoint._loading.pickled").attr("knows_class");
     const bool answer = nb::cast<bool>(call_python(ask, std::string(name)));
     return answers->emplace(name, answer).first->second;
   };

@@ -45,7 +45,7 @@ class ArrayAdapter(abc.ABC):
     """
 
     tag: str  # of its nodes in the state tree
-    can_overlap = False  # whether an optimizer may own its arrays; see _overlap.py
+    can_overlap = False  # whether an optimizer may own its arrays; see _saving/overlap.py
 
     def follow_caller(self) -> None:
         """Just before the copies begin: makes them wait for the work queued on devices so far.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._errors import UsageError
-from .._group import Group, ranks_of
+from .._ranks.group import Group, ranks_of
 from .encode import Encoded
 from .limits import Meter
 from .places import PlacedError, place_text

@@ -13,14 +13,15 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .. import _moments, _native
+from .. import _native
 from .._arrays import numpy as _numpy
 from .._arrays.adapter import Later
 from .._arrays.libraries import Adapters, jax_support
 from .._arrays.sharded import PerRank
 from .._arrays.tensors import is_jax_template, is_torch_tensor
 from .._errors import DamagedError, UsageError, warn
-from .._group import Group, checked_group
+from .._loading import moments
+from .._ranks.group import Group, checked_group
 from .._results import LoadResult
 from . import layouts, pytrees
 from .classes import Classes
@@ -480,7 +481,7 @@ def read_state(
     filler.read()
     state = matcher.filled(into) if matcher and matcher.has_templates else _now(state)
     if reader.writer() == _WRITER_WITHOUT_STRIDES and not outline:
-        _moments.match_fused_at_next_load(state)
+        moments.match_fused_at_next_load(state)
     if matcher is None or strict:
         return state
     return LoadResult(state, matcher.missing, matcher.unexpected)

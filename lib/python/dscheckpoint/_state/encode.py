@@ -19,7 +19,7 @@ from .._arrays.sharded import Held, PerRank, Sharded, box_of, stored_shape
 from .._arrays.strides import Strides, effective, in_order_of, to_record
 from .._arrays.tensors import View
 from .._errors import UsageError, full_name, warn
-from .._group import ALONE, Ranks
+from .._ranks.group import ALONE, Ranks
 from . import layouts as _layouts
 from . import pytrees as _pytrees
 from . import registry as _registry

@@ -9,7 +9,7 @@ import hashlib
 import json
 from typing import Any
 
-from .._group import Group, Ranks
+from .._ranks.group import Group, Ranks
 
 Layout = dict[str, Any]  # members of a node
 

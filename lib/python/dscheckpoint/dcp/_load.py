@@ -14,9 +14,9 @@ from torch.distributed.checkpoint.planner import LoadItemType
 
 from .._arrays.sharded import PerRank, Sharded
 from .._errors import Error, IncompleteError, UsageError
-from .._group import Group
+from .._loading.reader import Reader
 from .._options import IoOptions, PathLike
-from .._reader import Reader
+from .._ranks.group import Group
 from .._results import StoredTensor
 from .._state.fill import children
 from ._save import Value, is_served, located

@@ -16,9 +16,9 @@ from torch.distributed.checkpoint.storage import WriteResult
 from .. import _api
 from .._arrays.sharded import Held, Sharded
 from .._errors import UsageError
-from .._group import Group
 from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from .._paths import locate_place
+from .._ranks.group import Group
 from .._results import SaveResult
 
 Replica = tuple[int, int]  # index, count

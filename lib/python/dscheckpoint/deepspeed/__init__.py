@@ -14,13 +14,13 @@ from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointEngi
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 
 from .. import _api
-from .._checked_torch import check_file
+from .._adapters.checked_torch import check_file
+from .._adapters.publish import publish_file
 from .._errors import Error, IncompleteError, StorageError, UsageError
-from .._group import Group
-from .._moments import layouts_of, match_parameter_layouts
+from .._loading.moments import layouts_of, match_parameter_layouts
 from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from .._paths import locate
-from .._publish import publish_file
+from .._ranks.group import Group
 from ..aio import _engine_settings
 from . import _tag as tags
 from ._weights import fp32_state_dict, latest_tag

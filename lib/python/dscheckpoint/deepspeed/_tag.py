@@ -15,9 +15,9 @@ from .. import _native
 from .._arrays.placeholders import WithPlaceholders
 from .._arrays.sharded import PerRank
 from .._errors import DamagedError, ExistsError, IncompleteError, UsageError
-from .._group import Group
+from .._loading.reader import Reader
 from .._options import IoOptions
-from .._reader import Reader
+from .._ranks.group import Group
 from .._state.registry import register
 
 _WRITERS = "writers"

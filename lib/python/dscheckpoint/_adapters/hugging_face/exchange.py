@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as distributed
 
-from .._errors import Error, IncompleteError, StorageError
-from .._group import Group
+from ..._errors import Error, IncompleteError, StorageError
+from ..._ranks.group import Group
 
 _Result = TypeVar("_Result")
 _PARTING_SECONDS = 5.0

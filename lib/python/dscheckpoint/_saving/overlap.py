@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from ._arrays.dtensor import local_of
-from ._arrays.libraries import torch_support
-from ._arrays.sharded import is_dtensor
-from ._errors import UsageError
-from ._state.encode import Encoded
+from .._arrays.dtensor import local_of
+from .._arrays.libraries import torch_support
+from .._arrays.sharded import is_dtensor
+from .._errors import UsageError
+from .._state.encode import Encoded
 
 _STEP_WRAPPER = ("torch.optim.optimizer", "wrapper")
 

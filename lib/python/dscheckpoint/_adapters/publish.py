@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from . import _native
-from ._errors import Error, StorageError, warn
-from ._options import IoOptions, io_options
+from .. import _native
+from .._errors import Error, StorageError, warn
+from .._options import IoOptions, io_options
 
 # A process holds a name's lock for a few renames and syncs.
 _LOCK_TIMEOUT_SECONDS = 600

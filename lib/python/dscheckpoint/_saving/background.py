@@ -16,14 +16,14 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import _native
-from ._completion import OnDone, Stopwatch, Watcher, in_callback, logger, with_warnings_shown
-from ._errors import Error, UsageError
-from ._group import Ranks
-from ._jax_store import jax_client
-from ._overlap import Overlap
-from ._results import SaveResult
-from ._state.encode import Encoded
+from .. import _native
+from .._errors import Error, UsageError
+from .._ranks.group import Ranks
+from .._ranks.jax_store import jax_client
+from .._results import SaveResult
+from .._state.encode import Encoded
+from .completion import OnDone, Stopwatch, Watcher, in_callback, logger, with_warnings_shown
+from .overlap import Overlap
 
 
 class PendingSave:

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import _native, _progress
-from ._errors import Error, warn
-from ._options import PathLike
-from ._results import SaveResult, Statistics
+from .. import _native, _progress
+from .._errors import Error, warn
+from .._options import PathLike
+from .._results import SaveResult, Statistics
 
 OnDone = Callable[[SaveResult], object]
 

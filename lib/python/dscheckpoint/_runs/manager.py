@@ -6,21 +6,21 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, SupportsFloat, SupportsIndex
 
-from . import _native
-from ._arrays.libraries import Framework
-from ._background import MirroredQueue, PendingSave, Queue, fence_all
-from ._completion import OnDone, Stopwatch, logger
-from ._errors import DamagedError, Error, IncompleteError, Preempted, UsageError
-from ._group import Group, fault_of, ranks_of
-from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, size_bytes, whole
-from ._paths import locate_place
-from ._results import SaveResult, StepInfo
-from ._schedule import Preemption, Schedule
-from ._state.decode import patterns_of, read_state
-from ._state.encode import Encoded
-from ._state.files import Files, list_files
-from ._state.fill import Slices
-from ._state.matching import Rename
+from .. import _native
+from .._arrays.libraries import Framework
+from .._errors import DamagedError, Error, IncompleteError, Preempted, UsageError
+from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, size_bytes, whole
+from .._paths import locate_place
+from .._ranks.group import Group, fault_of, ranks_of
+from .._results import SaveResult, StepInfo
+from .._saving.background import MirroredQueue, PendingSave, Queue, fence_all
+from .._saving.completion import OnDone, Stopwatch, logger
+from .._state.decode import patterns_of, read_state
+from .._state.encode import Encoded
+from .._state.files import Files, list_files
+from .._state.fill import Slices
+from .._state.matching import Rename
+from .schedule import Preemption, Schedule
 
 
 def _metric(value: SupportsFloat | None) -> float | None:

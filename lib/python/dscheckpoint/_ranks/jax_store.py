@@ -7,7 +7,7 @@ import time
 from typing import Any
 from urllib.parse import quote
 
-from ._errors import IncompleteError
+from .._errors import IncompleteError
 
 _group_numbers = itertools.count()
 

@@ -9,17 +9,17 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import _api, _native
-from .._arrays.placeholders import WithPlaceholders
-from .._arrays.sharded import Held, PerRank
-from .._background import PendingSave
-from .._completion import OnDone, Stopwatch
-from .._errors import UsageError
-from .._group import Group, ranks_of
-from .._options import SaveOptions
-from .._results import SaveResult
-from .._state.encode import Encoded
-from .._state.files import list_files
+from ... import _api, _native
+from ..._arrays.placeholders import WithPlaceholders
+from ..._arrays.sharded import Held, PerRank
+from ..._errors import UsageError
+from ..._options import SaveOptions
+from ..._ranks.group import Group, ranks_of
+from ..._results import SaveResult
+from ..._saving.background import PendingSave
+from ..._saving.completion import OnDone, Stopwatch
+from ..._state.encode import Encoded
+from ..._state.files import list_files
 from .capture import Capture
 from .edits import Watch
 from .exchange import Exchange
@@ -117,7 +117,7 @@ class Saver:
             raise UsageError("tensor, context and sequence parallelism are not served")
         self._uses_deepspeed = kind == "DEEPSPEED"
         if self._uses_deepspeed:
-            importlib.import_module("..deepspeed", __package__)  # registers its classes
+            importlib.import_module("...deepspeed", __package__)  # registers its classes
             size = int(os.environ.get("WORLD_SIZE", 1))
             if size != accelerator.num_processes:
                 raise UsageError(

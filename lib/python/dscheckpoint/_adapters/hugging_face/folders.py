@@ -9,12 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import _api, _audit, _native
-from .._errors import Fault, IncompleteError, from_faults, warn
-from .._options import IoOptions, io_options
-from .._progress import showing
-from .._publish import is_folder
-from .._results import VerifyReport, verify_report
+from ... import _api, _audit, _native
+from ..._errors import Fault, IncompleteError, from_faults, warn
+from ..._options import IoOptions, io_options
+from ..._progress import showing
+from ..._results import VerifyReport, verify_report
+from ..publish import is_folder
 
 # What a checkpoint that the framework wrote by itself lacks; None if it lacks nothing.
 Lacks = Callable[[Path], str | None]

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import safetensors
 
-from .. import _native
-from .._errors import Error, ExistsError, UsageError
-from .._options import IoOptions
-from .._reader import Reader
+from ... import _native
+from ..._errors import Error, ExistsError, UsageError
+from ..._loading.reader import Reader
+from ..._options import IoOptions
 from .folders import is_ours, is_placeholder
 
 

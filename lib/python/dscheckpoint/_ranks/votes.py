@@ -13,8 +13,8 @@ import re
 import time
 from pathlib import Path
 
-from ._errors import IncompleteError, UsageError
-from ._group import Group
+from .._errors import IncompleteError, UsageError
+from .group import Group
 
 _PREFIX = ".dscheckpoint-votes-"
 _ENTRY = re.compile(r"(\d+)\.(?:left|(\d+)-(\d+)-(\d+))")  # rank; round, count, reason

@@ -8,11 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, SupportsIndex, TypeVar
 
-from . import _native
-from ._errors import Error, UsageError
-from ._jax_store import JaxStore, jax_client
-from ._options import PathLike, whole
-from ._torch_store import TorchStore, find_process_group, has_process_group, is_destroyed
+from .. import _native
+from .._errors import Error, UsageError
+from .._options import PathLike, whole
+from .jax_store import JaxStore, jax_client
+from .torch_store import TorchStore, find_process_group, has_process_group, is_destroyed
 
 _Result = TypeVar("_Result")
 

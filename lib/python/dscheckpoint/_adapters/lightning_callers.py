@@ -11,8 +11,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ._errors import UsageError
-from ._moments import match_parameter_layouts
+from .._errors import UsageError
+from .._loading.moments import match_parameter_layouts
 
 # These strategies write or read some checkpoints by themselves, and fail on a folder of ours.
 _BYPASSING = ("FSDPStrategy", "XLAFSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy")

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ._audit import verify
-from ._errors import from_faults
-from ._options import IoOptions
+from .._audit import verify
+from .._errors import from_faults
+from .._options import IoOptions
 
 
 def check_file(path: Path, io: IoOptions | None = None) -> None:

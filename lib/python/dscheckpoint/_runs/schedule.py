@@ -11,11 +11,11 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from ._completion import logger
-from ._errors import UsageError
-from ._group import Group
-from ._options import whole
-from ._votes import votes_of
+from .._errors import UsageError
+from .._options import whole
+from .._ranks.group import Group
+from .._ranks.votes import votes_of
+from .._saving.completion import logger
 
 Preemption = bool | Iterable[int]  # True stands for SIGTERM, and Slurm's usual SIGUSR1
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ._errors import IncompleteError, UsageError
+from .._errors import IncompleteError, UsageError
 
 _MISSING = b"\xff no such key"
 _CHUNK_BYTES = 4 << 20  # TCPStore takes no more than 8 MiB at a time

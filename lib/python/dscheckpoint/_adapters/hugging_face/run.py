@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from .. import _native
-from .._background import unfinished_uploads
-from .._errors import DamagedError, Error, IncompleteError
-from .._group import fault_of
-from .._options import SaveOptions
+from ... import _native
+from ..._errors import DamagedError, Error, IncompleteError
+from ..._options import SaveOptions
+from ..._ranks.group import fault_of
+from ..._saving.background import unfinished_uploads
 
 # Reads a checkpoint's folder, and raises unless it is whole.
 Check = Callable[[Path], None]

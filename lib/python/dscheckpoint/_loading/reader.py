@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ._api import open_reader
-from ._arrays.libraries import Framework
-from ._background import fence_all
-from ._errors import UsageError
-from ._group import Group
-from ._options import IoOptions, PathLike
-from ._results import Statistics, StoredFile, StoredTensor
-from ._state.decode import Tree, read_state
-from ._state.fill import Filler, Slices, is_tensor
-from ._state.matching import Rename
-from ._state.text import is_text
+from .._api import open_reader
+from .._arrays.libraries import Framework
+from .._errors import UsageError
+from .._options import IoOptions, PathLike
+from .._ranks.group import Group
+from .._results import Statistics, StoredFile, StoredTensor
+from .._saving.background import fence_all
+from .._state.decode import Tree, read_state
+from .._state.fill import Filler, Slices, is_tensor
+from .._state.matching import Rename
+from .._state.text import is_text
 
 
 class Reader:

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from ._errors import UsageError, full_name
-from ._results import Opaque
-from ._state.classes import imported_class
-from ._state.registry import register, registered_classes
+from .._errors import UsageError, full_name
+from .._results import Opaque
+from .._state.classes import imported_class
+from .._state.registry import register, registered_classes
 
 _Fields = Mapping[str, Any]
 

@@ -11,9 +11,9 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from .._errors import Error
-from .._options import IoOptions
-from .._reader import Reader
+from ..._errors import Error
+from ..._loading.reader import Reader
+from ..._options import IoOptions
 from .folders import PLACEHOLDER, is_ours, is_placeholder, name_in
 from .patches import LOAD_FILE, TORCH_LOAD
 

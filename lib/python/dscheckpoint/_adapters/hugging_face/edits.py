@@ -12,10 +12,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from .. import _native
-from .._errors import DamagedError, UsageError
-from .._options import IoOptions
-from .._reader import Reader
+from ... import _native
+from ..._errors import DamagedError, UsageError
+from ..._loading.reader import Reader
+from ..._options import IoOptions
 from .folders import (
     PLACEHOLDER,
     Workspace,

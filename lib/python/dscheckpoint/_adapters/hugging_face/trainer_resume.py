@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .. import _api, _native
-from .._errors import Error, NotFoundError, warn
-from .._options import IoOptions
-from .._paths import locate_place
+from ... import _api, _native
+from ..._errors import Error, NotFoundError, warn
+from ..._options import IoOptions
+from ..._paths import locate_place
 from . import folders
 from .run import Run
 from .trainer_survey import STATE_NAME, parts

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from transformers import Trainer, TrainerCallback
 
-from .._errors import UsageError, full_name
+from ..._errors import UsageError, full_name
 from .overlap import late_optimizers, may_change_its_weights
 from .parts import Part
 from .saver import Exposure

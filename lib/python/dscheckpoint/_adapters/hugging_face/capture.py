@@ -14,7 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
-from .._state.files import Safetensors
+from ..._state.files import Safetensors
 from .folders import name_in
 from .patches import SAVE_FILE, TORCH_SAVE
 from .user_code import has_user_frame

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil  # type: ignore[import-untyped]
 
-from .. import _native
-from .._errors import UsageError
-from .._publish import is_folder
+from ... import _native
+from ..._errors import UsageError
+from ..publish import is_folder
 from .folders import Signature, Workspace, entries, free_name, signature
 
 

@@ -1,0 +1,1 @@
+"""What the public modules for each framework are built from."""

@@ -1,0 +1,1 @@
+"""Groups of ranks, and the stores through which they talk."""

@@ -1,0 +1,1 @@
+"""The Manager of a run, and the schedule of its saves."""

@@ -1,0 +1,1 @@
+"""Background saves: their queue, their overlap with training, and what follows each."""
