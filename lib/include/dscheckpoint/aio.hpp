@@ -9,8 +9,8 @@
 
 namespace dscheckpoint::aio {
 
-// Zeroed, page-aligned memory, backed by huge pages where it is large enough. A forked child does
-// not inherit it, which is what makes it safe for direct I/O.
+// Zeroed, page-aligned memory, backed by huge pages if it is large enough. A forked child does not
+// inherit the mapping, which makes the buffer safe for direct I/O in a process that forks.
 class Buffer {
 public:
   Buffer() = default;
@@ -19,7 +19,7 @@ public:
   Buffer& operator=(Buffer&& other) noexcept;
   ~Buffer();
 
-  // Keeps the pages out of swap. Returns the OS code of a refusal, or 0.
+  // Locks the pages in memory, out of swap. Returns 0, or the OS error code if that fails.
   [[nodiscard]] int lock();
 
   [[nodiscard]] std::byte* data() const { return data_; }
@@ -29,7 +29,7 @@ public:
 private:
   std::byte* data_ = nullptr;
   std::size_t size_ = 0;
-  std::uint64_t process_ = 0; // a forked child must not unmap what it was never given
+  std::uint64_t process_ = 0; // the owner's process ID; a forked child must not unmap the buffer
 };
 
 struct Outcome {
@@ -40,7 +40,8 @@ struct Outcome {
   [[nodiscard]] bool ok() const { return faults.empty(); }
 };
 
-// A read or write in progress. Its memory must stay valid until it is done. Destroying it waits.
+// A read or write in progress. The memory that it uses must stay valid until the request is done.
+// The destructor waits for the request to finish.
 class [[nodiscard]] Request {
 public:
   struct State;
@@ -51,7 +52,7 @@ public:
 
   [[nodiscard]] bool done() const;
   [[nodiscard]] Outcome outcome() const; // waits, and does not throw on failure
-  void wait() const;                     // throws unless every byte was moved
+  void wait() const;                     // waits, and throws unless every byte was transferred
 
 private:
   std::shared_ptr<State> state_;
@@ -70,10 +71,11 @@ public:
   struct State;
   explicit Stream(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
-  // Bytes pass through the engine's own buffers. Reading past the end is a failure.
+  // These overloads copy through the engine's own buffers. Reading past the end of the file fails.
   Request read(std::uint64_t offset, std::span<std::byte> out);
   Request write(std::uint64_t offset, std::span<const std::byte> bytes);
-  // The same for the start of a Buffer, with no copy if `offset` is a multiple of 4096.
+  // These overloads transfer the first `size_bytes` of a Buffer, with no copy if `offset` is a
+  // multiple of 4096.
   Request read(std::uint64_t offset, Buffer& out, std::size_t size_bytes);
   Request write(std::uint64_t offset, const Buffer& bytes, std::size_t size_bytes);
 
@@ -83,8 +85,9 @@ public:
   void reserve(std::uint64_t size_bytes);
   void resize(std::uint64_t size_bytes);
 
-  // Both wait for the file's requests, and throw if any write or sync ever failed, whether or not
-  // its request was looked at. Data is durable, a new file's name too, once sync() returns.
+  // sync() and close() wait for the file's requests, and throw if any write or sync ever failed,
+  // whether or not the caller checked that request. Once sync() returns, the data is durable, and
+  // so is the name of a new file.
   void sync();
   void close();
 
@@ -92,8 +95,8 @@ private:
   std::shared_ptr<State> state_;
 };
 
-// Worker threads with a queue each. They run until the Engine and its Streams are gone. None of
-// these objects can be used in a forked child.
+// A set of worker threads, each with an I/O queue. The threads run until the Engine and its Streams
+// are destroyed. None of the engine's objects can be used in a forked child.
 class Engine {
 public:
   struct State;

@@ -6,16 +6,16 @@
 
 namespace dscheckpoint {
 
-// Give it to operations in IoOptions::cancellation. They check it about twenty times a second, and
-// once more just before a result is committed. One that is cancelled cleans up and throws.
+// Pass a token to operations in IoOptions::cancellation. They check it about twenty times a second,
+// and once more just before committing a result. A cancelled operation cleans up and throws.
 class CancellationToken {
 public:
   CancellationToken() = default;
-  // For a reason to stop that has to be looked for. `poll` runs at each check, on the thread that
-  // runs the operation. If it throws, the operation stops with that exception.
+  // Makes a token for a stop condition that must be polled. `poll` runs at each check, on the
+  // thread that runs the operation. If `poll` throws, the operation stops with that exception.
   explicit CancellationToken(std::function<void()> poll) : poll_(std::move(poll)) {}
 
-  // Any thread may call it, and so may a signal handler. It cannot be undone.
+  // Requests cancellation, which cannot be undone. Safe on any thread and in a signal handler.
   void cancel() noexcept { cancelled_ = true; }
   void check() const; // throws ErrorKind::interrupted after cancel(), or what `poll` throws
 

@@ -14,16 +14,16 @@ class Stream;
 
 namespace cuda {
 
-// Makes the Data and Targets of one save or load, for memory on one device. Their bytes move on a
-// stream of their own, in the device's primary context, which is the one that the CUDA runtime
-// uses. The memory is borrowed as host memory is, and a load has filled it when it returns.
-// A failure of the driver is an ErrorKind::io. It cannot be used in a forked child.
+// Makes the Data and Target objects of one save or load, for memory on one device. The bytes are
+// copied on a separate CUDA stream in the device's primary context, which the CUDA runtime also
+// uses. Device memory is borrowed as host memory is, and is filled by the time a load returns. A
+// driver failure throws ErrorKind::io. A Transfers object cannot be used in a forked child.
 class Transfers {
 public:
   // The copies wait for the work that has been queued on `stream`; null is the default stream.
   Transfers(int device, CUstream_st* stream);
 
-  // They also wait for what this stream holds now. Call it before the save or load begins.
+  // Makes the copies also wait for the work now queued on `stream`. Call before the save or load.
   void follow(CUstream_st* stream) const;
 
   [[nodiscard]] Data data(const void* memory, std::uint64_t size_bytes) const;

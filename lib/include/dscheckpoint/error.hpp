@@ -53,7 +53,7 @@ public:
   [[nodiscard]] ErrorKind kind() const { return fault().kind; }
   [[nodiscard]] const Fault& fault() const { return faults_->front(); }
   [[nodiscard]] const std::vector<Fault>& faults() const { return *faults_; }
-  // What a failed save or export had done, with its fallbacks and warnings; else null.
+  // The statistics of a failed save or export, with its fallbacks and warnings. Otherwise null.
   [[nodiscard]] const Statistics* statistics() const { return statistics_.get(); }
   void set_statistics(const Statistics& value) {
     statistics_ = std::make_shared<Statistics>(value);

@@ -1,4 +1,4 @@
-// Between checkpoints and the files that models are published as.
+// Converting between checkpoints and ordinary model files, such as safetensors.
 #pragma once
 
 #include "dscheckpoint/reader.hpp"
@@ -6,14 +6,15 @@
 
 namespace dscheckpoint {
 
-// Saves safetensors files, sharded sets named by their index, folders and any other files,
-// streaming them. Torch, .npz and .npy files named in `sources` become tensors and state: see
-// docs/conversion.md. A source that changes meanwhile is an error. docs/cli.md gives the naming
-// rules. A checkpoint among the sources is verified, and stored as plain files.
+// Streams `sources` into a checkpoint: safetensors files, sharded sets named by their index,
+// folders and any other files. Torch, .npz and .npy files named in `sources` become tensors and
+// state: see docs/conversion.md. A source that changes during the save is an error. docs/cli.md
+// gives the naming rules. A checkpoint among the sources is verified, and stored as plain files.
 //
-// With `options.group` the ranks make one checkpoint of all their sources. A rank may give none. A
-// stored path or a tensor name that two ranks give fails the save on all, as does a source that one
-// cannot read. Converted files always become members of one dictionary, under their names.
+// With `options.group`, the ranks make one checkpoint of all their sources, and a rank may give
+// none. The save fails on every rank if two ranks give the same stored path or tensor name, or if a
+// rank cannot read a source. In a group, converted files always become members of one dictionary,
+// under their names.
 SaveResult save_files(const std::vector<std::filesystem::path>& sources,
                       const std::filesystem::path& checkpoint, const SaveOptions& options = {},
                       const Metadata& metadata = {});
@@ -33,9 +34,9 @@ struct ExportResult {
   Statistics statistics;
 };
 
-// Writes a checkpoint's tensors to one file if `destination` ends in .safetensors or .npz, and else
-// its saved files, byte for byte, to a folder. The output is synced. An exception leaves none of
-// it, or all of it if only the last sync failed.
+// If `destination` ends in .safetensors or .npz, writes the checkpoint's tensors to that file.
+// Otherwise writes the checkpoint's saved files, byte for byte, to that folder. The output is
+// synced. An exception leaves no output, or the complete output if only the last sync failed.
 ExportResult export_files(const std::filesystem::path& checkpoint,
                           const std::filesystem::path& destination,
                           const ExportOptions& options = {});

@@ -30,21 +30,21 @@ struct ParityInfo {
   Checksum table_checksum;
 };
 
-// The range of a sealed file that holds one shard's blocks. Only the shard's header and its table
-// are then in the file that has the shard's name.
+// The range of a sealed file (see FileData::sealed) that holds one shard's blocks. The file with
+// the shard's own name then holds only the shard's header and block table.
 struct SealedPart {
-  std::string path; // of the file, in the checkpoint's folder
-  std::string name; // what the file is called until its save has committed
+  std::string path; // the sealed file's path in the checkpoint's folder
+  std::string name; // the file's temporary name, used until its save has committed
   std::uint64_t file_bytes = 0;
   std::uint64_t offset = 0;
   std::uint64_t size_bytes = 0;
   bool in_place = false; // the checkpoint is a seal, and the file lies beside its folder
 };
 
-// A shard whose stream is the XOR of earlier shards, and brings back one that is lost whole.
+// Describes a shard whose stream is the XOR of earlier shards, and can rebuild one that is lost.
 struct XorParity {
-  std::string id;                    // in its header
-  std::vector<std::uint64_t> covers; // how far before it in the manifest each of them is
+  std::string id;                    // the ID in the XOR shard's header
+  std::vector<std::uint64_t> covers; // for each covered shard, this shard's index minus its index
 };
 
 struct ShardInfo {
@@ -53,7 +53,7 @@ struct ShardInfo {
   std::uint64_t block_count = 0;
   Checksum table_checksum;
   std::optional<ParityInfo> parity = std::nullopt;
-  bool tiered = false; // it has blocks of the tiered codec
+  bool tiered = false; // some blocks use the tiered codec
   std::optional<SealedPart> sealed = std::nullopt;
   std::optional<XorParity> xor_parity = std::nullopt;
 };
@@ -85,7 +85,7 @@ struct FileInfo {
   std::vector<Extent> data;
   std::vector<std::size_t> tensors;
   Metadata metadata;   // a safetensors file's __metadata__
-  bool sealed = false; // it lies in the checkpoint's folder as an ordinary file
+  bool sealed = false; // stored in the checkpoint's folder as an ordinary file
   // Set for a small file of a seal, which has no shard of its own and is checked as a whole. `data`
   // is then empty, or names a copy of the file that only a repair reads.
   std::optional<Checksum> checksum = std::nullopt;
@@ -93,7 +93,7 @@ struct FileInfo {
 
 // The saves of one launch whose sequence numbers lie from `first` to `last`.
 struct LaunchSpan {
-  std::string launch; // its ID; empty for the saves of any launch
+  std::string launch; // the launch's ID; empty means any launch
   std::uint64_t first = 0;
   std::uint64_t last = 0;
 };
@@ -104,8 +104,8 @@ struct RunRecord {
   std::uint64_t step = 0;
   std::uint64_t sequence = 0; // the order of saving, which need not be that of the steps
   std::optional<double> metric;
-  // The saves that this one descends from, the oldest first. The last span is that of its own
-  // launch. If this is empty, it descends from every save with a lower sequence number.
+  // The saves that this save descends from, oldest first. The last span belongs to this save's own
+  // launch. An empty list means every save with a lower sequence number.
   std::vector<LaunchSpan> lineage;
 };
 
@@ -117,11 +117,11 @@ struct Manifest {
   std::vector<ShardInfo> shards;
   std::vector<TensorInfo> tensors;
   std::vector<FileInfo> files;
-  std::vector<std::string> directories; // the empty ones; a file's path implies the others
+  std::vector<std::string> directories; // only empty directories; file paths imply the others
   std::string state;                    // JSON text; empty if there is none
   std::optional<RunRecord> run;
-  bool has_spare = false; // a copy of the manifest lies beside it
-  bool in_place = false;  // it is a seal, whose files lie outside its folder
+  bool has_spare = false; // a spare copy of the manifest is stored beside it
+  bool in_place = false;  // this is a seal's manifest: the files lie outside its folder
 };
 
 // The bytes of all tensors and files, with aliases and the tensors inside files counted once.

@@ -29,7 +29,8 @@ std::optional<Backend> parse_backend(std::string_view name);
 struct Progress {
   // "save", "load", "verify", "copy"
   // "compare"        hashing blocks, to find those that a base or another rank has too
-  // "parity"         checking a parity file
+  // "seal"           hashing the files that a seal will cover
+  // "parity"         checking a parity file, or writing an XOR shard
   // "survey"         finding the sound pages of a damaged shard
   // "repair"         writing that shard anew
   // "list"           looking through, or rotating, the steps of a run in a bucket
@@ -46,16 +47,15 @@ struct Progress {
 struct IoOptions {
   Backend backend = Backend::automatic;
   std::size_t block_size_bytes = std::size_t{1} << 20; // a multiple of 4096
-  unsigned queue_depth = 0;                            // transfers in flight in all; 0 chooses
-  unsigned threads = 0;                                // workers; 0 chooses
-  bool direct_io = true;                               // bypass the page cache where possible
-  bool lock_memory = false;                            // keep the buffers out of swap
-  bool batch_submit = true;                            // false: one system call per transfer
-  bool overlap = true; // false: a full queue empties completely before it is refilled
+  unsigned queue_depth = 0; // total transfers in flight; 0 means automatic
+  unsigned threads = 0;     // worker threads; 0 means automatic
+  bool direct_io = true;    // bypass the page cache where possible
+  bool lock_memory = false; // keep the buffers out of swap
+  bool batch_submit = true; // false: one system call per transfer
+  bool overlap = true;      // false: a full queue empties completely before it is refilled
 
   // Called on the thread that runs the operation, about twenty times a second and once more just
-  // before a result is committed. An exception from it cancels the operation, which cleans up and
-  // lets that exception pass.
+  // before a result is committed. If the callback throws, the operation cleans up and rethrows.
   std::function<void(const Progress&)> on_progress;
 
   // The operating system to use; null means the real one. The type is not part of the public API.
@@ -63,19 +63,20 @@ struct IoOptions {
 
   std::shared_ptr<const CancellationToken> cancellation; // none if null
 
-  // Other processes on this machine load the same checkpoint now. A load of whole tensors then goes
-  // through the page cache, so that storage is read once. A job's launcher implies it.
+  // Set this if other processes on this machine are loading the same checkpoint. Whole tensors are
+  // then read through the page cache, so that storage is read once. It is implied when the job's
+  // launcher reports several ranks on this machine.
   bool shared_reads = false;
 
-  std::shared_ptr<aio::RateLimit> rate_limit; // nor is this type part of the public API
+  std::shared_ptr<aio::RateLimit> rate_limit; // the type is not part of the public API
 
-  // What the operation writes is readable by no more people than each of these files and folders.
-  // Its own sources, and what it replaces, count without being named here.
+  // Restricts the operation's output to be no more readable than each of these files and folders.
+  // The operation's own sources, and the files that it replaces, apply without being listed here.
   std::vector<std::filesystem::path> private_as;
 };
 
 struct Statistics {
-  Backend backend = Backend::automatic; // the one that ran; `automatic` if none was needed
+  Backend backend = Backend::automatic; // the backend used; `automatic` if none was needed
   bool direct_io = false;               // every block bypassed the page cache
   bool memory_locked = false;
   std::uint64_t bytes_read = 0;

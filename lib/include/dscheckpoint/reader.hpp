@@ -54,8 +54,8 @@ struct FileRead {
   Target target; // exactly FileInfo::size_bytes
 };
 
-// An open checkpoint, ours or another program's. It holds no file open between calls, and threads
-// may share it.
+// An open checkpoint, ours or another program's. A Reader holds no file open between calls, and
+// threads may share it.
 class Reader {
 public:
   // Reads and checks the manifest, and nothing else. `path` may also be anything that inspect()
@@ -77,8 +77,9 @@ public:
   // any target is touched. A block is checked before a byte of it is handed over, so after an
   // exception the targets are partly filled but hold no wrong byte.
   void read(std::span<const TensorRead> tensors, std::span<const FileRead> files = {}) const;
-  // The same for memory that the caller discards if the call throws, which may then hold wrong
-  // bytes. Where a checksum is of a whole file or zip entry, this spares read()'s second pass.
+  // Like read(), for memory that the caller discards if the call throws: the targets may then hold
+  // wrong bytes. This avoids the second pass that read() needs when a checksum covers a whole file
+  // or zip entry.
   void read_fresh(std::span<const TensorRead> tensors) const;
 
   // Reads one tensor, or a slice of it, into a vector, array or span.
@@ -99,24 +100,25 @@ private:
 bool matches(std::string_view pattern, std::string_view name);
 
 struct VerifyReport {
-  std::vector<Fault> faults; // every one found, in file order
+  std::vector<Fault> faults; // every fault found, in file order
   std::uint64_t tensor_count = 0;
   std::uint64_t shard_count = 0;
   std::uint64_t blocks_checked = 0;
   std::uint64_t bytes_checked = 0;
-  bool repairable = false; // there are faults, and repair() needs no other copy to mend them all
+  bool repairable = false; // there are faults, and repair() can fix them all without another copy
   Statistics statistics;
-  std::vector<std::string>
-      edited; // sealed files that look edited, which repair() leaves unless forced
+  // Sealed files that look edited. repair() leaves these alone unless it is forced.
+  std::vector<std::string> edited;
 
   [[nodiscard]] bool ok() const { return faults.empty(); }
 };
 
-// Checks every byte of a checkpoint, reading past the page cache and going on after a fault.
-// What is wrong with the checkpoint, or with reading it, is reported and not thrown.
+// Checks every byte of a checkpoint, bypassing the page cache and continuing after a fault. Damage
+// and read errors are returned in the report, not thrown.
 [[nodiscard]] VerifyReport verify(const std::filesystem::path& path, const IoOptions& options = {});
 
-// The first of damaged, io, incomplete and usage that is among the faults; else the first kind.
+// Returns the first of damaged, io, incomplete and usage that occurs among `faults`, or else the
+// kind of the first fault.
 ErrorKind gravest_kind(std::span<const Fault> faults);
 
 } // namespace dscheckpoint

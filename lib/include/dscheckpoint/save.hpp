@@ -31,8 +31,9 @@ public:
   Data(std::shared_ptr<const Source> source, std::uint64_t offset, std::uint64_t size_bytes)
       : source_(std::move(source)), offset_(offset), size_bytes_(size_bytes) {}
 
-  // A view whose element i is at first + sum(i[d] * strides_bytes[d]), saved in row-major order.
-  // Strides may be zero or negative. It may take 16 GiB plus 64 times the memory that it views.
+  // Describes a view whose element i is at first + sum(i[d] * strides_bytes[d]). It is saved in
+  // row-major order. Strides may be zero or negative. The saved size may be at most 16 GiB plus 64
+  // times the size of the memory viewed.
   static Data strided(const void* first, std::size_t element_bytes, const Shape& shape,
                       const std::vector<std::int64_t>& strides_bytes);
 
@@ -50,8 +51,8 @@ private:
   std::uint64_t size_bytes_ = 0;
 };
 
-// Says that `holders` ranks of a group give the same bytes, and which of them this rank is. They
-// share the writing, and the save fails if any of their bytes differ.
+// Declares that `holders` ranks of a group supply the same bytes, and that this rank is number
+// `index` among them. The holders share the writing, and the save fails if their bytes differ.
 struct Replica {
   std::uint32_t index = 0;
   std::uint32_t holders = 1;
@@ -62,8 +63,8 @@ struct TensorData {
   DType dtype = DType::u8;
   Shape shape;
   Data data;
-  // With a box, `data` is only that piece. The entries of one name, those of all ranks in a group,
-  // must tile the tensor exactly.
+  // If set, `data` holds only this piece of the tensor. The entries with one name, across all ranks
+  // of a group, must tile the tensor exactly.
   std::optional<Box> box = std::nullopt;
   std::optional<Replica> replica = std::nullopt;
 };
@@ -79,9 +80,9 @@ struct FileData {
   Data data;
   std::vector<std::string> tensors = {}; // their bytes follow `data` in the file
   Metadata metadata = {};
-  // Writes it to `path` in the checkpoint's folder, uncompressed, for other programs to open. It is
-  // checked, committed and deleted with the rest. Its tensors are stored there and nowhere else, so
-  // each must be whole, and in no other sealed file.
+  // If set, the file is written uncompressed to `path` in the checkpoint's folder, for other
+  // programs to open. It is checked, committed and deleted with the checkpoint. Its tensors are
+  // stored only there, so each must be whole, and in no other sealed file.
   bool sealed = false;
 };
 
@@ -91,10 +92,10 @@ struct Contents {
   std::vector<FileData> files;
   std::vector<std::string> directories;
   Metadata metadata;
-  // Any JSON text, or empty. The ranks of a group must give the same, except that an object under
-  // the key "union" takes the members of all of them, as the metadata does.
+  // Any JSON text, or empty. All ranks of a group must give the same state, except that an object
+  // under the key "union" is merged from the members that each rank gives, as the metadata is.
   std::string state;
-  // The files that the contents come from. The checkpoint is readable by no more people than these.
+  // The files that the contents come from. The checkpoint is made no more readable than these.
   std::vector<std::filesystem::path> origins;
 
   // Adds a tensor that is the whole of a vector, array or span. The values are borrowed.
@@ -118,18 +119,19 @@ struct SaveOptions {
   bool verify = false; // read everything back from storage before the commit
   Compression compression = Compression::automatic;
   std::uint64_t shard_size_bytes = std::uint64_t{4} << 30; // of content, before compression
-  // An earlier checkpoint whose shards are checked and hard-linked where they hold the same blocks.
-  // The new checkpoint is whole by itself. A base that cannot be used is a warning.
+  // An earlier checkpoint, for an incremental save. Its shards are checked and hard-linked where
+  // they hold the same blocks, and the new checkpoint does not depend on the base afterwards. A
+  // base that cannot be used causes a warning, not a failure.
   std::filesystem::path base;
-  // Reed-Solomon parity as a share of the content, such as 0.02, and a spare manifest: what
-  // repair() rebuilds from. 0 for none.
+  // The size of the Reed-Solomon parity as a fraction of the content, such as 0.02, or 0 for none.
+  // Parity also adds a spare copy of the manifest. repair() rebuilds from both.
   double parity = 0;
-  // Makes it one rank's part of a save that the whole group makes. Rank 0's `overwrite` counts, and
-  // the result describes the whole on every rank, but for its statistics.
+  // If set, the call is this rank's part of a save by the whole group. Only rank 0's `overwrite`
+  // applies. On every rank the result describes the whole checkpoint, except for its statistics.
   std::shared_ptr<Group> group;
-  // For save_files(): of a pickled class that is not known, keeps only its name and its tensors.
+  // Makes save_files() keep only the name and the tensors of an unknown pickled class.
   bool skip_unknown = false;
-  std::optional<RunRecord> run; // for the manifest; a Manager sets it, and rank 0's counts
+  std::optional<RunRecord> run; // for the manifest; a Manager sets it, and only rank 0's is used
 };
 
 struct SaveResult {
@@ -138,7 +140,7 @@ struct SaveResult {
   std::uint64_t file_count = 0;
   std::uint64_t shard_count = 0;
   std::uint64_t content_bytes = 0;
-  std::uint64_t stored_bytes = 0; // shards and manifest
+  std::uint64_t stored_bytes = 0; // the shards, their parity and the manifest
   std::uint64_t reused_bytes = 0; // the part of stored_bytes that was linked from the base
   Statistics statistics;
   double seconds = 0; // from the call until the checkpoint was durable
