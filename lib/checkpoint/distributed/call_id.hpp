@@ -1,4 +1,4 @@
-// Which call this is: the n-th that a group makes for a path, or one process's own.
+// Identifies one collective call: the n-th that a group makes for a path, or a lone process's call.
 #pragma once
 
 #include "dscheckpoint/group.hpp"
@@ -7,13 +7,13 @@
 namespace dscheckpoint::checkpoint {
 
 struct CallId : store::Call {
-  // Counts the call in `group`, which may be null. With other ranks, the path is made absolute.
+  // Counts a new call in `group`, which may be null. With several ranks, the path is made absolute.
   CallId(Group* group, aio::Path path);
 
   [[nodiscard]] bool is_alone() const { return size == 1; }
 
   aio::Path directory;
-  std::shared_ptr<KeyValueStore> key_value_store; // null if the ranks meet in `directory`
+  std::shared_ptr<KeyValueStore> key_value_store; // null if the ranks communicate in `directory`
   std::string key_prefix;
 };
 

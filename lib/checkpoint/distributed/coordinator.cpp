@@ -61,7 +61,7 @@ void withdraw(const CallId& call, const std::exception_ptr& why,
     aio::Context context(options);
     make_coordinator(context, call, "withdraw")->attend([&] { std::rethrow_exception(why); });
   } catch (...) {
-    // The caller has `why`. If the others could not be told, their timeout names this rank.
+    // The caller already has `why`. If the other ranks could not be told, they will time out.
   }
 }
 

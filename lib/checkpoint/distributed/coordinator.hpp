@@ -5,31 +5,32 @@
 
 namespace dscheckpoint::checkpoint {
 
-// Rank 0 broadcasts what is to be done, each other rank reports, and all learn one outcome. Every
-// call that waits throws as soon as another rank has failed, or has given no heartbeat for too
-// long.
+// Rank 0 broadcasts what is to be done, each other rank reports, and all ranks learn one outcome.
+// Every method that waits throws as soon as another rank has failed or its heartbeat times out.
 class Coordinator {
 public:
   virtual ~Coordinator() = default;
 
-  // Runs `work`, which makes the calls below, and tells the others if it throws. Meanwhile the
-  // context's operation is cancelled when another rank fails.
+  // Joins the call and runs `work`, which uses the methods below. If `work` throws, the other ranks
+  // are told. If another rank fails meanwhile, the context's operation is cancelled.
   virtual void attend(const std::function<void()>& work) = 0;
-  virtual void
-  abort(const std::exception_ptr& why) noexcept = 0; // tells them before attend() would
-  virtual void check() = 0;                          // throws if another has failed
+  // Tells the other ranks of a failure now, before the exception reaches attend().
+  virtual void abort(const std::exception_ptr& why) noexcept = 0;
+  virtual void check() = 0; // throws if another rank has failed
   // Waits for `done`, and returns false if that takes longer than the group's timeout.
   virtual bool wait_for(const std::function<bool()>& done) = 0;
 
-  // Rank 0, in this order. Preparing takes the space, so that a full disk cannot stop conclude().
+  // Rank 0 calls these four in order. gather() passes the reports to `take` in rank order.
+  // prepare_outcome() writes the outcome in advance, so that a full disk cannot stop conclude().
   virtual void broadcast(std::string body) = 0;
-  virtual void gather(const std::function<void(const format::Note&)>& take) = 0; // by rank
+  virtual void gather(const std::function<void(const format::Note&)>& take) = 0;
   virtual void prepare_outcome(std::string body) = 0;
   virtual void conclude() = 0;
-  // Rank 0, after abort(): whether the ranks that may be writing have stopped within a few seconds.
+  // For rank 0, after abort(). Waits a few seconds at most for the ranks that may still be writing,
+  // and returns whether they have all stopped.
   virtual bool await_departures() noexcept = 0;
 
-  // The other ranks, in this order.
+  // Every other rank calls these three in order.
   virtual std::string await_broadcast() = 0;
   virtual void report(std::string body, std::vector<Fault> findings) = 0;
   virtual std::string await_outcome() = 0;
@@ -39,10 +40,11 @@ public:
 std::unique_ptr<Coordinator> make_coordinator(aio::Context& context, const CallId& call,
                                               std::string_view phase);
 
-// Inside attend(), in place of its other calls. It returns when every rank has come this far.
+// Returns when every rank has reached this barrier. Call it inside attend(), in place of the
+// coordinator's other methods.
 void pass_barrier(Coordinator& coordinator, const CallId& call);
 
-// Stands in for a call that this rank cannot make, so that the others fail at once with `why`.
+// Takes the place of a call that this rank cannot make, so that the others fail at once with `why`.
 void withdraw(const CallId& call, const std::exception_ptr& why, const IoOptions& options) noexcept;
 
 } // namespace dscheckpoint::checkpoint

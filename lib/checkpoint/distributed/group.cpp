@@ -45,7 +45,7 @@ checkpoint::CallId::CallId(Group* group, aio::Path path) : directory(std::move(p
   const std::lock_guard lock(group->mutex_);
   serial = group->call_counts_[key]++;
   if (is_alone() || !group->store_) return;
-  // The ranks may have mounted one file system at different paths.
+  // Keys use only the last path component, as ranks may mount one file system at different paths.
   const aio::Path name = key.filename();
   key_value_store = group->store_;
   key_prefix = text("{}/{}-{}/", job_id, format::to_hex(format::checksum(bytes_of(to_utf8(name)))),

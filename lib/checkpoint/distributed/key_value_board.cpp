@@ -1,5 +1,6 @@
-// A store cannot be listed, so a note is set under a key of its own and then announced by a line in
-// a log. Every rank reads the log `news`. Only rank 0 reads `ranks`, which grows with the group.
+// A key-value store cannot be listed, so each note is set under its own key and then announced by a
+// line in a log. Every rank reads the log `news`. Only rank 0 reads the log `ranks`, whose size
+// grows with the group.
 #include "checkpoint/distributed/key_value_board.hpp"
 
 #include "aio/ticker.hpp"
@@ -15,7 +16,7 @@ namespace {
 
 constexpr std::chrono::seconds parting_timeout(10);
 
-// The ranks that a log names, in its order, by the word that their line starts with.
+// A parsed log. Maps the first word of a line to the ranks on such lines, in the log's order.
 using Log = std::map<std::string, std::vector<std::uint32_t>>;
 
 Log parse_log(const std::string& lines) {
@@ -26,12 +27,13 @@ Log parse_log(const std::string& lines) {
   return log;
 }
 
-// One call's keys. Each request has a thread of its own, so that a store that hangs can be left.
+// Sends one call's requests to the key-value store. Each request runs on a detached thread, so that
+// the caller can give up on a store that hangs.
 class Keys {
 public:
   explicit Keys(const CallId& call) : call_(call) {}
 
-  using Stop = std::function<void()>; // throws if the wait is to end
+  using Stop = std::function<void()>; // throws to end the wait for an answer
 
   template <class Request> auto ask(Clock::duration timeout, const Stop& stop, Request request) {
     using Result = decltype(request(*call_.key_value_store, std::string()));
@@ -42,7 +44,7 @@ public:
         });
     std::future<Result> answer = task.get_future();
     aio::start_thread(std::move(task)).detach();
-    // It counts waits, and not the time, so that a job can be suspended.
+    // Count wait intervals, not elapsed time, so that suspending the job causes no timeout.
     for (Clock::duration waited{};
          answer.wait_for(aio::report_interval) != std::future_status::ready;
          waited += aio::report_interval) {
@@ -84,7 +86,7 @@ public:
 
   [[nodiscard]] const aio::Path& path() const override { return call_.directory; }
 
-  // A request from Python's side takes the GIL from the training loop.
+  // Poll less often, as a request to a store implemented in Python takes the training loop's GIL.
   [[nodiscard]] std::chrono::milliseconds least_poll_interval() const override {
     return std::chrono::milliseconds(10);
   }
@@ -95,7 +97,7 @@ public:
     append(alive, nonce);
     if (!get(alive).value_or("").starts_with(nonce)) return false;
     if (call_.rank != 0) announce("ranks", "entered");
-    // No two beats are equal, as a store may append by compare-and-set.
+    // Each heartbeat appends a different value, as a store may implement append by compare-and-set.
     heartbeat_.emplace(Clock::duration(call_.timeout) / store::heartbeats_per_timeout,
                        [this, alive, count = 0U](const std::atomic<bool>& ending) mutable {
                          const auto stop = [&] {
@@ -107,7 +109,7 @@ public:
     return true;
   }
 
-  // The logs and the verdict of a call that has failed stay, for ranks that come late.
+  // After a failed call, the logs and the verdict stay in the store for ranks that arrive late.
   void leave(const Departure& departure) override {
     heartbeat_.reset();
     if (keys_.is_down()) return;
@@ -182,7 +184,8 @@ private:
     };
   }
 
-  // Context::poll() would look for other ranks' failures, with requests of its own.
+  // Checks only the caller's token while waiting. Context::poll() would also look for other ranks'
+  // failures, and so make further requests to the store.
   template <class Request>
   std::invoke_result_t<Request, KeyValueStore&, std::string> ask(Request request) {
     const auto stop = [&] {
@@ -217,7 +220,7 @@ private:
   CallId call_;
   Keys keys_;
   std::string draft_;
-  bool is_parting_ = false; // the outcome is settled, so a cancellation no longer counts
+  bool is_parting_ = false; // the outcome is settled, so cancellation is ignored
   std::optional<aio::Ticker> heartbeat_;
 };
 

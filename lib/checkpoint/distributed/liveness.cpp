@@ -14,7 +14,8 @@ Liveness::State Liveness::check(store::NoteBoard& board, std::uint32_t rank) {
   try {
     now = board.heartbeat(rank);
   } catch (const Error& error) {
-    if (error.kind() != ErrorKind::incomplete) throw; // else no news, until the next check
+    // An `incomplete` error counts as no new heartbeat. The next check tries again.
+    if (error.kind() != ErrorKind::incomplete) throw;
   }
   record.quiet_checks = now == record.heartbeat ? record.quiet_checks + 1 : 0;
   record.heartbeat = now;

@@ -9,8 +9,8 @@ namespace dscheckpoint::checkpoint {
 
 using Clock = std::chrono::steady_clock;
 
-// It counts the checks that found no new heartbeat, and not the time since the last one. So when a
-// whole job is suspended and resumed, no rank is taken for dead.
+// Counts the checks that found no new heartbeat, rather than the time since the last heartbeat, so
+// that no rank is taken for dead when a whole job is suspended and resumed.
 class Liveness {
 public:
   explicit Liveness(std::chrono::milliseconds timeout)

@@ -78,7 +78,8 @@ void Rendezvous::leave() noexcept {
   context_.also_obey(nullptr);
   if (!entered_) return;
   try {
-    // After a success the others are about to go, and rank 0 returns to a place that is clean.
+    // After a success the other ranks are about to leave. Rank 0 waits briefly for them, so that it
+    // can remove the board before its call returns.
     const bool last = call_.rank == 0 && outcome_ &&
                       wait([&] { return board_->others_have_left(); }, parting_wait());
     board_->leave({outcome_.has_value(), last, given_up_on_});
@@ -134,7 +135,7 @@ void Rendezvous::note_others(const store::NoteBoard::Listing& listing) {
   }
   for (const std::uint32_t rank : listing.left) {
     if (outcome_) return;
-    read_verdict(); // it may have come since the listing
+    read_verdict(); // the verdict may have been posted since the listing
     if (outcome_) continue;
     fail_here(ErrorKind::io, text("rank {} has failed, and could not write down why", rank),
               "See that rank's own error; its disk may be full");
@@ -184,7 +185,7 @@ void Rendezvous::check() {
   if (!outcome_ && liveness_.is_due()) check_heartbeats();
 }
 
-// However large the group, it asks the storage at most 2,000 times a second.
+// The interval grows with the group, so that all ranks together poll at most 2,000 times a second.
 Clock::duration Rendezvous::poll_interval() const {
   return std::max<Clock::duration>(milliseconds(2) + microseconds(500) * call_.size,
                                    board_->least_poll_interval());
@@ -240,14 +241,14 @@ void Rendezvous::conclude() {
   try {
     board_->post(Slot::verdict);
   } catch (const Error&) {
-    check(); // a rank that has given up meanwhile was first
+    check(); // throws if another rank has posted a failure first
     if (!outcome_) throw;
   }
   told_ = true;
   outcome_.emplace();
 }
 
-// A rank that enters later finds the verdict before it writes.
+// Only ranks that have entered matter: one that enters later finds the verdict before it writes.
 bool Rendezvous::await_departures() noexcept {
   if (session_.empty()) return true; // nothing was broadcast
   try {
@@ -257,7 +258,7 @@ bool Rendezvous::await_departures() noexcept {
       std::set<std::uint32_t> present(listing.entered.begin(), listing.entered.end());
       for (const std::uint32_t rank : listing.left) present.erase(rank);
       if (present.empty()) return listing.has_verdict;
-      if (!given_up_on_.empty()) break; // such a rank may only be paused
+      if (!given_up_on_.empty()) break; // a timed-out rank may only be paused, and write later
     }
   } catch (const std::exception&) { // NOLINT(*-empty-catch)
   }
@@ -291,7 +292,7 @@ void Rendezvous::abort(const std::exception_ptr& why) noexcept {
     board_->post(Slot::verdict);
     told_ = true;
   } catch (const std::exception&) {
-    // Another rank was first; or the others see this one leave; or their timeout names it.
+    // Another rank posted a verdict first, or the others will see this rank leave or time out.
   }
 }
 

@@ -47,7 +47,7 @@ private:
 
   aio::Context& context_;
   CallId call_;
-  Progress progress_; // repeated while this rank waits
+  Progress progress_; // reported repeatedly while this rank waits
   std::unique_ptr<store::NoteBoard> board_;
   CancellationToken others_failure_;
   Liveness liveness_;
@@ -59,8 +59,8 @@ private:
   bool done_own_part_ = false;
   std::vector<bool> reported_; // by rank; only rank 0 keeps it
   std::optional<std::string> outcome_;
-  std::exception_ptr failure_; // another rank's
-  bool told_ = false;          // a verdict is there
+  std::exception_ptr failure_; // another rank's failure, once it is known
+  bool told_ = false;          // some rank has posted the verdict
   std::vector<std::uint32_t> given_up_on_;
 };
 

@@ -17,8 +17,9 @@ namespace {
 constexpr std::uint64_t digest_chunk_bytes = std::uint64_t{1} << 20; // the same on every rank
 constexpr std::uint64_t smallest_slice_bytes = std::uint64_t{2} << 20;
 
-// For each piece, the checksum of the checksums of its chunks, so that threads can share a large
-// one. Bytes that are not in host memory pass through a buffer for each worker, which a GPU pins.
+// Returns a digest of each piece: the checksum of its chunks' checksums, so that several threads
+// can hash one large piece. Bytes outside host memory pass through a per-worker buffer, which can
+// be pinned for a GPU copy.
 std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const Data*>& pieces) {
   struct Chunk {
     const Data* data;
@@ -64,7 +65,9 @@ std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const 
 
 Box box_of(const TensorData& entry) { return entry.box.value_or(format::whole_box(entry.shape)); }
 
-// A large piece is cut into slices of rows, for as many holders. Its name picks the first of them.
+// Returns the part of a replicated piece that this rank writes, if any. A large piece is cut into
+// slices of rows, at most one per holder. A hash of the piece's name and position picks the holder
+// of the first slice, which spreads small pieces over the ranks.
 std::optional<TensorData> own_slice(const TensorData& entry) {
   const auto [index, holders] = entry.replica.value();
   Box box = box_of(entry);
@@ -96,7 +99,7 @@ Holdings assign_replicas(aio::Context& context, Contents& contents, std::uint32_
   std::unordered_map<std::string, std::size_t> places;
   ManifestBuilder builder(contents, &holdings.tensors);
   for (TensorInfo& tensor : builder.manifest.tensors) {
-    if (tensor.alias_of) break; // they come last
+    if (tensor.alias_of) break; // aliases come last
     places.emplace(tensor.name, holdings.tensors.size());
     holdings.tensors.push_back({std::move(tensor.name), tensor.dtype, std::move(tensor.shape)});
   }

@@ -7,14 +7,14 @@
 
 namespace dscheckpoint::checkpoint {
 
-// What the rank holds, whether or not it writes it.
+// The tensors and replicas that a rank holds, including those that other ranks write.
 struct Holdings {
   std::vector<TensorInfo> tensors; // without pieces or aliases
   std::vector<format::Claim> claims;
 };
 
-// Refuses bad contents, hashes every replicated piece, and removes from `contents` what other
-// holders write. They all come to the same division, with no need to talk.
+// Validates `contents`, hashes every replicated piece, and removes from `contents` the parts that
+// other holders write. All holders compute the same division without communicating.
 Holdings assign_replicas(aio::Context& context, Contents& contents, std::uint32_t group_size);
 
 } // namespace dscheckpoint::checkpoint

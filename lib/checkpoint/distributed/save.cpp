@@ -35,7 +35,8 @@ SaveResult decode_outcome(const std::string& id, const std::string& body) {
   return result;
 }
 
-// The others' shards are durable, but this machine may see them late, or not share their folder.
+// Waits until rank 0 sees every shard of the manifest. The other ranks' shards are durable, but
+// this machine may see them late, or may not share their folder at all.
 void await_shards(Coordinator& coordinator, const CallId& call, store::Store& place,
                   const Manifest& manifest) {
   auto shard = manifest.shards.begin();
@@ -47,7 +48,7 @@ void await_shards(Coordinator& coordinator, const CallId& call, store::Store& pl
           (!shard->parity || place.status(format::parity_name(shard->name)))) {
         continue;
       }
-      static_cast<void>(place.list()); // makes an NFS client look again
+      static_cast<void>(place.list()); // a listing refreshes an NFS client's cache
       return false;
     }
     return true;
@@ -62,13 +63,14 @@ void await_shards(Coordinator& coordinator, const CallId& call, store::Store& pl
             .advice = text("Check that nothing else removes files there. {}", caching_advice)});
 }
 
-// Ranks that meet in a key-value store have not yet shown that they share the place.
+// Waits until this rank sees rank 0's pending marker. Ranks that communicate through a key-value
+// store have no other proof that they share the destination.
 void await_marker(aio::Context& context, Coordinator& coordinator, const CallId& call,
                   store::Store& place, const std::string& id) {
   const auto is_there = [&] {
     if (place.status(format::marker_name(id, format::Role::pending))) return true;
     if (!store::is_file_path(call.directory)) return false;
-    // A listing makes an NFS client look again, also for a folder that it has missed.
+    // Listing the nearest existing folder makes an NFS client forget its cached failed lookups.
     for (aio::Path path = call.directory; path.has_relative_path(); path = path.parent_path()) {
       const std::unique_ptr<store::Store> outer = store::open(context, path);
       if (outer->presence() == store::Presence::absent) continue;
@@ -87,7 +89,8 @@ void await_marker(aio::Context& context, Coordinator& coordinator, const CallId&
                                    caching_advice)});
 }
 
-// The others stop before this rank's transaction is undone, so that they add nothing to it later.
+// Runs `work`. If it throws, tells the other ranks before the caller's transaction is rolled back,
+// so that they stop adding files to the transaction.
 template <class Work> SaveResult telling_first(Coordinator& coordinator, Work&& work) {
   try {
     return work();
@@ -121,7 +124,7 @@ void Save::prepare(const std::function<void()>& work) {
   }
 }
 
-// The origins are examined at once, as those of a background save may be gone when it writes.
+// Reads the origins' permissions now, as a background save's origins may be gone when it writes.
 void Save::add_origins(const Contents& contents) {
   if (contents.origins.empty() || !store::is_file_path(directory())) return;
   aio::Privacy& privacy = context().privacy();
@@ -135,7 +138,7 @@ void Save::divide(Contents& contents) {
 }
 
 SaveResult Save::run(const Contents& contents) {
-  if (is_alone()) { // which spares a copy of the list of tensors
+  if (is_alone()) { // avoids copying the list of tensors
     add_origins(contents);
     return write(contents);
   }
@@ -145,7 +148,7 @@ SaveResult Save::run(const Contents& contents) {
 }
 
 SaveResult Save::write(const Contents& contents) {
-  // A withdrawal has told the others that this rank will not come. Alone, there is nobody to tell.
+  // A withdrawal has told the other ranks that this rank will not join. A lone process can go on.
   if (attended_.exchange(true) && !is_alone()) {
     fail(ErrorKind::interrupted, "the save was withdrawn");
   }
@@ -165,11 +168,12 @@ SaveResult Save::lead(Coordinator& coordinator, const Contents& contents) {
   ManifestBuilder builder(contents, holdings_ ? &holdings_->tensors : nullptr);
   if (duties_.before) duties_.before(context(), options_, {call_.job_id});
   has_base_ = !options_.base.empty();
-  // A linked shard may also hold blocks that the new state no longer has.
+  // Inherit the base's privacy, as a linked shard may hold blocks that the new state has dropped.
   if (has_base_) store::add_source_if_readable(context(), store::manifest_path(options_.base));
   const std::unique_ptr<store::Store> place = store::open(context(), directory());
   if (!call_.key_value_store) return transact(coordinator, *place, contents, builder);
-  // Where the ranks meet in the place itself, the last one to leave clears it.
+  // With a key-value store, rank 0 must clean up after a failure. When the ranks communicate
+  // through the destination itself, the last rank to leave does that.
   SaveResult result;
   place->with_place([&] {
     try {
@@ -210,7 +214,7 @@ SaveResult Save::transact(Coordinator& coordinator, store::Store& place, const C
 }
 
 void Save::merge_parts(Coordinator& coordinator, store::Store& place, Written& written) {
-  if (!holdings_) return; // the manifest is whole already
+  if (!holdings_) return; // a lone process's manifest is already complete
   format::PartMerger merger;
   merger.add(0, {std::move(written.manifest), holdings_->claims});
   coordinator.gather([&](const format::Note& note) {

@@ -1,4 +1,4 @@
-// The one path of every save: one rank's side of it, in a group of any size.
+// The code path that every save takes: one rank's side of the save, in a group of any size.
 #pragma once
 
 #include "checkpoint/distributed/coordinator.hpp"
@@ -7,24 +7,27 @@
 
 namespace dscheckpoint::checkpoint {
 
-// What a Manager adds to a save. Rank 0 alone does it, while the others wait.
+// Hooks that a Manager adds to a save. Only rank 0 runs them, while the other ranks wait.
 struct Duties {
-  // It may set `run`, `overwrite`, and for all ranks a `base` that lies beside the checkpoint.
+  // Runs before anything is written. It may set the options `run` and `overwrite`, and `base`,
+  // which then applies to all ranks and must be in the same folder as the checkpoint.
   std::function<void(aio::Context&, SaveOptions&, const store::Spared&)> before;
-  std::function<bool()> may_replace; // a checkpoint that has come since; asked at the commit
+  // Asked at the commit: whether to replace a checkpoint that has appeared since the save began.
+  std::function<bool()> may_replace;
   std::function<void(aio::Context&)> after;
 };
 
-// Making one counts as the group's next call for the path, and refuses bad options. However it
-// fails from then on, the other ranks are told.
+// Constructing a Save counts as the group's next call for the path, and validates the options. From
+// then on, any failure is also reported to the other ranks.
 class Save {
 public:
   Save(const aio::Path& path, SaveOptions options);
 
   [[nodiscard]] bool is_alone() const { return call_.is_alone(); }
-  [[nodiscard]] aio::Context& context() { return context_.value(); } // it keeps the statistics
+  [[nodiscard]] aio::Context& context() { return context_.value(); } // holds the statistics
   [[nodiscard]] const aio::Path& directory() const { return call_.directory; }
-  // Whether the contents are read twice. It is known once the first read has begun.
+  // Whether the save is incremental, and so reads the contents twice. The answer is valid once the
+  // first read of the contents has begun.
   [[nodiscard]] bool has_base() const { return has_base_; }
 
   // Runs `work`, which comes before write(). If it throws, this rank withdraws from the save.
@@ -32,7 +35,8 @@ public:
   void set_duties(Duties duties) { duties_ = std::move(duties); }
 
   SaveResult run(const Contents& contents);
-  // Its two steps. The first, inside prepare(), removes what other ranks write.
+  // The two steps of run(). divide() removes from `contents` what other ranks write, and must be
+  // called inside prepare().
   void divide(Contents& contents);
   SaveResult write(const Contents& contents);
 
@@ -47,11 +51,11 @@ private:
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   CallId call_;
   SaveOptions options_;
-  std::optional<aio::Context> context_; // made in prepare(), as it refuses bad options
+  std::optional<aio::Context> context_; // made in prepare(), because bad options make it throw
   Duties duties_;
-  std::optional<Holdings> holdings_;  // only with other ranks
-  std::atomic<bool> has_base_{false}; // rank 0 may name one after the capture has begun
-  std::atomic<bool> attended_{false}; // by the writer or by a withdrawal, whichever came first
+  std::optional<Holdings> holdings_;  // set only in a group of several ranks
+  std::atomic<bool> has_base_{false}; // rank 0 may choose a base after the capture has begun
+  std::atomic<bool> attended_{false}; // set by write() or a withdrawal, whichever comes first
 };
 
 } // namespace dscheckpoint::checkpoint
