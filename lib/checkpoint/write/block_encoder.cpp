@@ -7,12 +7,12 @@ namespace dscheckpoint::checkpoint {
 void BlockEncoder::write(const PlannedBlock& block, std::size_t index, ShardOutput& output) {
   const std::size_t padded = round_up(block.size_bytes);
   if (gathered_.size() < padded) gathered_ = aio::Buffer(padded);
-  // The checksum is of this private copy, whatever happens to the original.
+  // Hash a private copy, so that the checksum matches what is written even if the original changes.
   block_plan_.gather(block, gathered_.bytes());
   const Checksum sum = format::pad_and_checksum(gathered_.bytes(), block.size_bytes);
   format::BlockEntry entry{
       0, block.stream_offset, block.size_bytes, block.size_bytes, format::Codec::raw, sum, sum};
-  // The tiered code outruns storage. zstd may not, so it gets only the time that storage leaves.
+  // The tiered codec is faster than storage. zstd may not be, so it runs only when writes back up.
   const bool encoding = compression_ == Compression::automatic
                             ? format::has_tiered_code(block.dtype) || output.has_backlog()
                             : compression_ == Compression::zstd;

@@ -1,21 +1,22 @@
-// From a planned block to the bytes that are stored, with or without a codec.
+// Turning a planned block into the bytes that are stored, with or without a codec.
 #pragma once
 
 #include "checkpoint/write/shard_output.hpp"
 
 namespace dscheckpoint::checkpoint {
 
-// Each worker has one.
+// Gathers, hashes and compresses blocks. Each worker has its own encoder, with its own buffers.
 class BlockEncoder {
 public:
   BlockEncoder(const BlockPlan& block_plan, Compression compression)
       : block_plan_(block_plan), compression_(compression) {}
 
-  // Adds the block, which has this index in its shard, to `output`.
+  // Encodes `block` and adds it to `output`. `index` is the block's position in its shard.
   void write(const PlannedBlock& block, std::size_t index, ShardOutput& output);
 
 private:
-  // From `gathered_` to `encoded_`. Returns false, with `entry` as it was, if that does not pay.
+  // Compresses `gathered_` into `encoded_`, and updates `entry`. Returns false, with `entry`
+  // unchanged, if that would not save a page.
   bool encode(DType dtype, format::BlockEntry& entry);
 
   const BlockPlan& block_plan_;

@@ -19,7 +19,7 @@ struct PlannedBlock {
   std::size_t first_segment = 0;
   std::size_t segment_count = 0;
   std::uint32_t size_bytes = 0;
-  DType dtype = DType::u8; // that of its largest segment
+  DType dtype = DType::u8; // the dtype of the largest segment
   // Where the block is stored, once that is decided.
   std::uint64_t shard = 0;
   std::uint64_t stream_offset = 0;
@@ -28,9 +28,9 @@ struct PlannedBlock {
 struct PlannedShard {
   std::uint64_t number = 0;
   std::vector<PlannedBlock*> blocks;
-  std::optional<SealedPart> sealed = std::nullopt; // but for its name
+  std::optional<SealedPart> sealed = std::nullopt; // `name` is filled in when writing
 
-  [[nodiscard]] std::uint64_t raw_bytes() const; // its size if no block is compressed
+  [[nodiscard]] std::uint64_t raw_bytes() const; // the shard's size with no block compressed
 };
 
 // A large item has blocks of its own, so that it is cut in the same places from save to save and
@@ -41,7 +41,8 @@ public:
   BlockPlan(const ManifestBuilder& builder, std::size_t block_bytes);
 
   [[nodiscard]] std::vector<PlannedBlock*> unsealed_blocks();
-  // Adds the shards of the sealed files. `part_bytes` says how much of a file one shard may cover.
+  // Appends the sealed files' shards to `shards`. `part_bytes` returns how many bytes of a file of
+  // the given size one shard may cover.
   void place_sealed(const std::function<std::uint64_t(std::uint64_t file_bytes)>& part_bytes,
                     std::uint64_t first_number, std::vector<PlannedShard>& shards);
   [[nodiscard]] std::span<const Segment> segments(const PlannedBlock& block) const {
@@ -50,7 +51,8 @@ public:
 
   void gather(const PlannedBlock& block, std::span<std::byte> out) const;
   void name_contents(const PlannedBlock& block, Fault& fault) const;
-  void record_extents() const; // in each item, once every block has its place
+  // Fills in each item's extents. Call it once every block has been assigned to a shard.
+  void record_extents() const;
 
 private:
   struct SealedFile {
@@ -62,14 +64,15 @@ private:
   void add_sealed(const SealedItems& file, std::size_t block_bytes);
 
   std::vector<Segment> segments_;
-  std::vector<PlannedBlock> blocks_; // those of sealed files first
+  std::vector<PlannedBlock> blocks_; // the blocks of sealed files come first
   std::vector<SealedFile> sealed_;
 };
 
-// Deals `blocks` into new shards of at most `shard_bytes`. That at the front has `first_number`.
+// Assigns `blocks` to new shards of at most `shard_bytes`, which are appended to `shards`.
+// `first_number` is the shard number of `shards[0]`.
 void place_in_shards(const std::vector<PlannedBlock*>& blocks, std::uint64_t shard_bytes,
                      std::uint64_t first_number, std::vector<PlannedShard>& shards);
-// The same for the blocks of a sealed file, which `part` names.
+// Like place_in_shards(), for the blocks of the sealed file that `part` names.
 void place_file(SealedPart part, const std::vector<PlannedBlock*>& blocks,
                 std::uint64_t shard_bytes, std::uint64_t first_number,
                 std::vector<PlannedShard>& shards);

@@ -16,7 +16,8 @@ struct Destination {
   [[nodiscard]] std::string shard_name(std::uint64_t index) const {
     return format::shard_name(transaction.id(), index * call.size + call.rank);
   }
-  // Whether this rank would give a shard that number. A base's other shards are other ranks'.
+  // Whether the shard's number is one that this rank would use. In an incremental save, each rank
+  // reuses only such shards of the base.
   [[nodiscard]] bool is_own_number(std::string_view shard_name) const {
     return format::shard_number(shard_name).value_or(0) % call.size == call.rank;
   }

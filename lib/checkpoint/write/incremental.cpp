@@ -19,7 +19,7 @@ BlockKey key_of(const Checksum& decoded, std::uint32_t size_bytes) {
   return {decoded.high, decoded.low, size_bytes};
 }
 
-// Runs `work` on the base. Returns false, with a warning, if the base is at fault.
+// Runs `work`, which reads the base. Turns any Error but a cancellation into a warning and `false`.
 bool using_base(aio::Context& context, const std::function<void()>& work) {
   try {
     work();
@@ -31,7 +31,7 @@ bool using_base(aio::Context& context, const std::function<void()>& work) {
   }
 }
 
-// Maps the content of each block to the blocks that have it.
+// Hashes `blocks`, and indexes them by checksum and size.
 std::multimap<BlockKey, PlannedBlock*> hash_blocks(aio::Context& context,
                                                    const BlockPlan& block_plan,
                                                    const std::vector<PlannedBlock*>& blocks) {
@@ -81,7 +81,7 @@ void check_shard(aio::Context& context, const store::Stored& base, std::size_t i
   if (!report.ok()) throw Error(std::move(report.faults));
 }
 
-// With its parity, or not at all.
+// Clones a shard and its parity file, if any. On failure, returns false and keeps neither.
 bool clone_shard(store::Transaction& transaction, const aio::Path& base, const ShardInfo& shard,
                  const std::string& name) {
   if (!transaction.clone(base / shard.name, name)) return false;
@@ -103,7 +103,7 @@ std::vector<ShardInfo> reuse_shards(aio::Context& context, const Destination& de
   std::multimap<BlockKey, PlannedBlock*> wanted = hash_blocks(context, block_plan, blocks);
   std::vector<ShardInfo> cloned;
   for (std::size_t index = 0; index < stored.manifest.shards.size(); ++index) {
-    if (stored.manifest.shards[index].sealed) continue; // its user may change it in place
+    if (stored.manifest.shards[index].sealed) continue; // users may edit a sealed file in place
     if (stored.manifest.shards[index].xor_parity) continue;
     if (!destination.is_own_number(stored.manifest.shards[index].name)) continue;
     if (!with_parity) stored.manifest.shards[index].parity.reset();
@@ -132,7 +132,7 @@ std::vector<ShardInfo> reuse_shards(aio::Context& context, const Destination& de
   }
   blocks.clear();
   for (const auto& [key, block] : wanted) blocks.push_back(block);
-  std::ranges::sort(blocks); // they lie in one array, so this is the plan's order
+  std::ranges::sort(blocks); // pointers into one array, so this restores the plan's order
   return cloned;
 }
 

@@ -6,10 +6,10 @@
 
 namespace dscheckpoint::checkpoint {
 
-// Clones, as the transaction's first shards, those of `base` that are mostly still wanted and
-// that check out byte for byte. The blocks found in them get their places and leave `blocks`.
-// Whatever is wrong with the base is a warning or a fallback, and its blocks are then written
-// afresh.
+// Clones each shard of `base` that verifies and at least half of whose bytes are still wanted, and
+// returns the clones, which are the transaction's first shards. Blocks found in a clone are
+// assigned to it and removed from `blocks`. A problem with the base is recorded as a warning or a
+// fallback, and the affected blocks stay in `blocks` to be written.
 std::vector<ShardInfo> reuse_shards(aio::Context& context, const Destination& destination,
                                     const BlockPlan& block_plan, const aio::Path& base,
                                     std::vector<PlannedBlock*>& blocks, bool with_parity = false);

@@ -40,7 +40,7 @@ PiecePlace add_piece(Manifest& manifest, TensorIndex& index, const TensorData& e
   if (tensor.dtype != entry.dtype || tensor.shape != entry.shape) {
     refuse("its pieces differ in dtype or shape");
   }
-  if (in_group && size == 0) return {found->second, 0}; // it only declares the tensor
+  if (in_group && size == 0) return {found->second, 0}; // the entry only declares the tensor
   tensor.pieces.push_back({entry.box, {}});
   return {found->second, tensor.pieces.size() - 1};
 }
@@ -75,7 +75,7 @@ FileInfo describe_file(const Manifest& manifest, const TensorIndex& index, const
   return file;
 }
 
-using SealedTensors = std::unordered_map<std::size_t, std::optional<Item>>; // by their indexes
+using SealedTensors = std::unordered_map<std::size_t, std::optional<Item>>; // by tensor index
 
 void take_tensors(const Manifest& manifest, const FileInfo& file, SealedTensors& available,
                   std::vector<Item>& items) {

@@ -11,7 +11,7 @@ struct Item {
   DType dtype;
   const std::string* name;
   bool is_file;
-  std::vector<Extent>* extents; // in the builder's manifest
+  std::vector<Extent>* extents; // points into the builder's manifest
 };
 
 // A sealed file, whose bytes are its items one after another.
@@ -20,9 +20,10 @@ struct SealedItems {
   std::vector<Item> items;
 };
 
-// It points into `contents`, and into itself.
+// The items point into `contents` and into `manifest`, so a builder must not outlive `contents`.
 struct ManifestBuilder {
-  // With `held` it is one rank's part, which lists those tensors first and need not fill any.
+  // With `held`, builds one rank's part of a group's manifest. The part lists the `held` tensors
+  // first, and its pieces need not cover any tensor completely.
   explicit ManifestBuilder(const Contents& contents, const std::vector<TensorInfo>* held = nullptr);
   ManifestBuilder(const ManifestBuilder&) = delete;
   ManifestBuilder& operator=(const ManifestBuilder&) = delete;

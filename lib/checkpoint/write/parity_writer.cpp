@@ -20,7 +20,7 @@ void check_parity_share(double share) {
 
 std::uint64_t shard_bytes_with_parity(std::uint64_t total_bytes, std::uint64_t limit,
                                       std::uint64_t block_bytes, double share) {
-  // Half of what the format allows leaves room for padding, and for the one block more below.
+  // Half of the format's limit leaves room for padding, and for the extra block added below.
   const auto most = static_cast<std::uint64_t>(format::max_parity_bytes / 2.0 / share);
   const std::uint64_t count = divide_up(total_bytes, std::min(limit, most));
   if (count <= 1) return limit;

@@ -7,10 +7,11 @@
 
 namespace dscheckpoint::checkpoint {
 
-void check_parity_share(double share); // as in SaveOptions
+void check_parity_share(double share); // throws unless valid as SaveOptions::parity
 
-// The content for each shard, at most `limit`. A shard's parity is held in memory, which bounds
-// it, and it only mends that shard, so the last one must not be much smaller than the rest.
+// Returns how much content to put in each shard, at most `limit`. A shard's parity is held in
+// memory, which bounds the shard's size. Parity repairs only its own shard, so the sizes are evened
+// out to keep the last shard from being much smaller than the rest.
 std::uint64_t shard_bytes_with_parity(std::uint64_t total_bytes, std::uint64_t limit,
                                       std::uint64_t block_bytes, double share);
 
@@ -22,7 +23,8 @@ public:
   explicit ParityWriter(const format::ParityShape& shape)
       : shape_(shape), rows_(shape.parity_bytes()), coder(shape, rows_.bytes()) {}
 
-  // With all of `shard` added to the coder: writes and finishes `out`, and sets `shard.parity`.
+  // Writes the parity to `out`, finishes `out`, and sets `shard.parity`. All of the shard's bytes
+  // must have been added to `coder`.
   void write(store::ObjectWriter& out, ShardInfo& shard) const;
 
   format::ParityCoder coder;

@@ -40,11 +40,11 @@ public:
   }
 
 private:
-  // It lasts until the last of its blocks has been added.
+  // A shard being written. It lives until its last block has been added.
   struct OpenShard {
     const PlannedShard& planned;
     std::shared_ptr<store::Object> file;
-    std::shared_ptr<store::Object> tail; // the same, for an end that is no whole page
+    std::shared_ptr<store::Object> tail; // the same file, for a last block that ends mid-page
     ShardOutput output;
     std::atomic<std::size_t> left_count;
   };
@@ -98,7 +98,8 @@ private:
     };
     const bool has_tail = part.size_bytes % limits::page_bytes != 0;
     const bool has_pages = planned.blocks.size() > (has_tail ? 1 : 0);
-    // The table's checksum is in the manifest. A secret ID in the header makes it tell nothing.
+    // The manifest holds the table's checksum. For a private file, a secret ID in the shard's
+    // header keeps that checksum from revealing anything about the content.
     ShardOutput::Settings settings{.raw = true, .parity = parity_.own_share};
     if (private_paths_.contains(part.path)) settings.header_id = store::new_id();
     return std::shared_ptr<OpenShard>(new OpenShard{
@@ -106,7 +107,8 @@ private:
         ShardOutput(destination_, planned, std::move(settings)), planned.blocks.size()});
   }
 
-  // The next block. That of an empty file has an index past the end.
+  // Returns the next block's shard and index, or a null shard when none is left. An empty file's
+  // shard is returned once, with an index past the end.
   std::pair<std::shared_ptr<OpenShard>, std::size_t> claim() {
     const std::lock_guard lock(mutex_);
     if (!current_ && next_shard_ == planned_.size()) return {};
@@ -174,13 +176,14 @@ private:
   std::uint64_t total_bytes_ = 0;
   format::ParityPlan parity_;
 
-  std::mutex mutex_; // for the rest
+  std::mutex mutex_; // guards the members below
   std::size_t next_shard_ = 0;
   std::size_t next_block_ = 0;
   std::shared_ptr<OpenShard> current_;
 };
 
-// With `with_copies`, their contents also go into packs.
+// Adds each file's checksum to the manifest. With `with_copies`, also stores the files' contents in
+// packs: shards that hold copies for repair() to use.
 void add_small_files(aio::Context& context, const Destination& destination, store::Stored& stored,
                      const std::vector<const FileToSeal*>& files, bool with_copies) {
   Manifest& manifest = stored.manifest;

@@ -14,13 +14,15 @@ struct FileToSeal {
   std::string path;
   std::uint64_t size_bytes = 0;
   std::vector<Tensor> tensors;
-  bool is_small = false; // it gets a checksum in the manifest, and no shard
-  // Not every reader of the manifest may read it, so the manifest must not let them test a guess.
+  bool is_small = false; // the file gets a checksum in the manifest, and no shard
+  // Some readers of the manifest may not read this file, so the manifest's checksums must not let
+  // them confirm a guess at its content.
   bool is_private = false;
   std::size_t group = 0; // only files of one group share an XOR shard
 };
 
-// As write_data(). It reads each file once, and those that an XOR shard covers twice.
+// The counterpart of write_data() for a seal. Reads each file once, or twice if an XOR shard covers
+// it.
 Written write_seal(aio::Context& context, const Destination& destination,
                    const std::vector<FileToSeal>& files, double parity);
 

@@ -5,7 +5,7 @@ namespace dscheckpoint::checkpoint {
 SealedOutput::SealedOutput(aio::Context& context, store::Transaction& transaction, std::string name,
                            std::uint64_t size_bytes, store::WriteHints hints)
     : context_(context), name_(std::move(name)), unfinished_bytes_(size_bytes) {
-  // A file of one block, as most configurations are, is not worth a queue.
+  // A file of at most one block, such as a typical configuration file, does not need a write queue.
   if (size_bytes <= context.options().block_size_bytes) hints = {};
   writer_ = transaction.create(name_, std::move(hints));
 }

@@ -1,4 +1,4 @@
-// A sealed file on its way to the store.
+// Writing a sealed file to the store.
 #pragma once
 
 #include "store/transaction.hpp"
@@ -7,16 +7,18 @@
 
 namespace dscheckpoint::checkpoint {
 
-// The shards that cover the file share one. Threads may add blocks side by side.
+// All shards that cover the file share one SealedOutput. Threads may add blocks concurrently.
 class SealedOutput {
 public:
   SealedOutput(aio::Context& context, store::Transaction& transaction, std::string name,
                std::uint64_t size_bytes, store::WriteHints hints);
 
   [[nodiscard]] const std::string& name() const { return name_; }
-  // Waits until all bytes before `offset` have their places, so the blocks must be taken in order.
+  // Appends `bytes` at `offset`. Waits until all earlier bytes have been added, so workers must
+  // claim the blocks in file order.
   void add(std::uint64_t offset, std::span<const std::byte> bytes);
-  void finish_part(std::uint64_t size_bytes); // the last one makes the file durable
+  // Records that one shard's part is complete. The call for the last part makes the file durable.
+  void finish_part(std::uint64_t size_bytes);
 
 private:
   aio::Context& context_;

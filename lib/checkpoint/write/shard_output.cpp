@@ -31,7 +31,8 @@ ShardOutput::ShardOutput(const Destination& destination, const PlannedShard& pla
   }
 }
 
-// All of them, unless the fault has a range that lies before the table.
+// Returns the blocks that overlap the failed write, or every block if the fault has no range or its
+// range reaches the table.
 std::vector<std::size_t> ShardOutput::blocks_lost_by(const Fault& fault) {
   const std::uint64_t begin = fault.offset.value_or(0);
   const std::uint64_t end = fault.bytes_expected ? begin + *fault.bytes_expected : UINT64_MAX;

@@ -1,4 +1,4 @@
-// One shard on its way to the store: its header, its blocks, its table and its parity.
+// Writing one shard to the store: its header, its blocks, its table and its parity.
 #pragma once
 
 #include "checkpoint/write/block_plan.hpp"
@@ -9,17 +9,17 @@
 
 namespace dscheckpoint::checkpoint {
 
-// Threads may add blocks side by side, in any order.
+// Threads may add blocks concurrently, in any order.
 class ShardOutput {
 public:
   struct Settings {
     bool raw = false;   // no block will be compressed
     double parity = 0;  // as in SaveOptions
     unsigned depth = 1; // see store::WriteHints
-    // Hears of a failed write, on any thread, with the indexes of the blocks that it has cost.
+    // Called on any thread when a write fails, with the indexes of the blocks that were lost.
     std::function<void(Fault, const std::vector<std::size_t>&)> on_failure;
-    std::shared_ptr<SealedOutput> sealed; // takes a sealed file's blocks, unless it is in place
-    std::string header_id;                // if empty, that of the save
+    std::shared_ptr<SealedOutput> sealed; // receives a sealed file's blocks; null for a seal
+    std::string header_id;                // if empty, the save's ID is used
   };
 
   // Creates the object, and appends its header.
@@ -29,7 +29,7 @@ public:
   void add(std::size_t index, format::BlockEntry entry, std::span<const std::byte> stored);
   [[nodiscard]] bool is_sealed() const { return sealed_ != nullptr; }
   [[nodiscard]] bool has_backlog() const { return writer_->has_backlog(); }
-  ShardInfo finish(); // once every block has been added
+  ShardInfo finish(); // call once every block has been added
 
 private:
   [[nodiscard]] std::vector<std::size_t> blocks_lost_by(const Fault& fault);
@@ -38,7 +38,7 @@ private:
   std::string name_;
   std::optional<SealedPart> part_;
   std::shared_ptr<SealedOutput> sealed_;
-  std::mutex mutex_; // for the table
+  std::mutex mutex_; // guards `table_` and `table_offset_`
   format::BlockTable table_;
   std::uint64_t table_offset_ = UINT64_MAX;
   std::optional<ParityWriter> parity_;

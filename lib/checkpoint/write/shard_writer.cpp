@@ -13,9 +13,9 @@
 namespace dscheckpoint::checkpoint {
 namespace {
 
-// A shard's output exists only from its first block to its last.
+// The state of one shard. `output` exists only from the shard's first block to its last.
 struct ShardSlot {
-  // That of an empty file has no block, and one ticket to write the rest.
+  // The shard of an empty file has no blocks, but needs one ticket to write its header and table.
   ShardSlot(const aio::WorkerGroup& group, const PlannedShard& shard)
       : planned(shard), tickets(group, std::max<std::size_t>(1, shard.blocks.size())),
         unwritten(shard.blocks.size()) {}
@@ -23,7 +23,7 @@ struct ShardSlot {
   const PlannedShard& planned;
   aio::WorkerGroup::Tickets tickets;
   std::atomic<std::size_t> unwritten;
-  std::mutex mutex; // for opening
+  std::mutex mutex; // guards the creation of `output`
   bool opened = false;
   std::unique_ptr<ShardOutput> output;
   ShardInfo info;
@@ -57,14 +57,16 @@ public:
     const bool in_lanes = traits_.serial_writes && options_.parity == 0;
     const unsigned lanes = in_lanes ? staffing.workers : 1;
     depth_ = staffing.depth * staffing.workers / lanes;
-    // Where a write is a copy, the worker that has the block in its cache does it fastest.
+    // On in-memory storage a write is only a copy, which is fastest on the worker that has the
+    // block in its cache. A depth of 0 makes the workers write directly.
     const IoOptions& io = context_.options();
     if (traits_.in_memory && io.queue_depth == 0 && io.backend == Backend::automatic) depth_ = 0;
     const std::uint64_t output_bytes =
         std::min(largest_bytes_, depth_ * std::uint64_t{block_bytes});
     free_outputs_ =
         std::max<std::uint64_t>(lanes + 1, most_buffered_bytes / (output_bytes + 9 * block_bytes));
-    // After a failure the outputs end first, so that every write that fails with it is reported.
+    // The last argument closes the outputs before run() throws, so that the error also includes the
+    // writes that were in flight and failed.
     group_.run(
         shards_.empty() ? 0 : staffing.workers,
         [&](unsigned worker) { work(worker % lanes * shards_.size() / staffing.workers); },
@@ -87,7 +89,7 @@ private:
   }
 
   void work(std::size_t first_shard) {
-    // In memory a byte that is written costs no more than one that is encoded.
+    // On in-memory storage, writing a byte costs no more than encoding it, so do not compress.
     const bool pointless = traits_.in_memory && options_.compression == Compression::automatic;
     BlockEncoder encoder(block_plan_, pointless ? Compression::none : options_.compression);
     for (std::size_t i = 0; i < shards_.size(); ++i) {
@@ -111,11 +113,13 @@ private:
     std::unique_lock lock(shard.mutex);
     if (std::exchange(shard.opened, true) && !shard.output) {
       lock.unlock();
-      wait_until([] { return false; }); // for the failure of the worker that could not open it
+      // Another worker failed to open this shard, so wait until that failure stops the group.
+      wait_until([] { return false; });
     }
     if (shard.output) return *shard.output;
     const std::optional<SealedPart>& part = shard.planned.sealed;
-    // A part cannot end before the one ahead of it, so it must not take that one's output.
+    // Open a sealed file's shards in order. A shard cannot finish before its predecessor, so taking
+    // the last free output ahead of the predecessor would deadlock.
     if (part && part->offset > 0) {
       wait_until([&] {
         const auto file = sealed_files_.find(part->path);
@@ -156,7 +160,7 @@ private:
     return file;
   }
 
-  // Returns with the mutex held, or leaves the work if the group stops.
+  // Waits for `done`, and returns with `mutex_` held. Unwinds the worker if the group is stopping.
   std::unique_lock<std::mutex> wait_until(const std::function<bool()>& done) {
     std::unique_lock lock(mutex_);
     while (!output_freed_.wait_for(lock, std::chrono::milliseconds(5), done)) {
@@ -191,15 +195,15 @@ private:
   const BlockPlan& block_plan_;
   const SaveOptions& options_;
   store::Traits traits_;
-  aio::WorkerGroup group_; // before the shards, whose failures it takes until they are gone
+  aio::WorkerGroup group_; // must outlive `shards_`, which report failures to it
   std::deque<ShardSlot> shards_;
   std::uint64_t block_count_ = 0;
-  std::uint64_t largest_bytes_ = 0; // of a shard
+  std::uint64_t largest_bytes_ = 0; // the content size of the largest shard
   unsigned depth_ = 1;
 
   std::mutex mutex_;
   std::condition_variable output_freed_;
-  std::uint64_t free_outputs_ = 0; // each has buffers, so only this many more may be opened
+  std::uint64_t free_outputs_ = 0; // how many more may be opened; bounds the buffer memory
   std::map<std::string_view, SharedFile> sealed_files_; // by path
 };
 

@@ -1,4 +1,4 @@
-// Dealing the blocks of a save to workers, which encode and write them.
+// Distributing the blocks of a save among workers, which encode and write them.
 #pragma once
 
 #include "checkpoint/write/block_plan.hpp"

@@ -7,7 +7,7 @@
 
 namespace dscheckpoint::checkpoint {
 
-// Asks each source once whether it has changed, which throws if it has.
+// Calls check_unchanged() once on each distinct source, and so throws if a source has changed.
 class SourceCheck {
 public:
   void operator()(const Data& data) {
@@ -18,8 +18,8 @@ private:
   std::unordered_set<const Source*> checked_{nullptr};
 };
 
-// Call it after the last read of the contents, and before trusting any. A source that has a CRC
-// reads the rest of its bytes now.
+// Throws if any source has changed. Call it after the last read of `contents`, and before trusting
+// the bytes read. A source that has a CRC reads its remaining bytes now.
 inline void check_sources_unchanged(const Contents& contents) {
   SourceCheck check;
   for (const TensorData& tensor : contents.tensors) check(tensor.data);

@@ -30,7 +30,8 @@ std::string time_now() {
               time.hours().count(), time.minutes().count(), time.seconds().count());
 }
 
-// Where an object takes one write at a time, each worker gets a shard of its own.
+// Returns the content size for each shard. If the store takes only one write at a time per object,
+// the size is chosen to give each worker its own shard.
 std::uint64_t shard_bytes_for(const aio::Context& context, const store::Traits& traits,
                               const std::vector<PlannedBlock*>& blocks,
                               const SaveOptions& options) {
@@ -81,7 +82,7 @@ Written write_data(aio::Context& context, const Destination& destination, const 
   }
   const std::uint64_t shard_bytes =
       shard_bytes_for(context, destination.transaction.traits(), blocks, options);
-  // Only the memory for its parity is a reason to cover a sealed file with several shards.
+  // A sealed file is split among several shards only to bound the memory that parity needs.
   const auto part_bytes = [&](std::uint64_t file_bytes) {
     if (options.parity == 0) return file_bytes;
     return shard_bytes_with_parity(file_bytes, options.shard_size_bytes,

@@ -8,21 +8,21 @@ namespace dscheckpoint::checkpoint {
 
 void check_options(const SaveOptions& options);
 
-void sign(Manifest& manifest, const Destination& destination); // its ID, time and writer
+void sign(Manifest& manifest, const Destination& destination); // sets ID, time and writer
 
 struct Written {
   Manifest manifest;
   std::uint64_t reused_bytes = 0;
 };
 
-// Returns when the shards are durable. It takes the builder's manifest.
+// Writes this rank's shards, and returns when they are durable. Takes the builder's manifest.
 Written write_data(aio::Context& context, const Destination& destination, const Contents& contents,
                    ManifestBuilder& builder, const SaveOptions& options);
-// Leaves nothing to do but the commit.
+// Writes the manifest, and its spare copy if there is parity, so that only the commit remains.
 SaveResult stage(aio::Context& context, const Destination& destination, Written& written,
                  const SaveOptions& options);
 
-void write_manifest_copy(store::ObjectWriter& out, std::string_view encoded); // and finishes it
+void write_manifest_copy(store::ObjectWriter& out, std::string_view encoded); // finishes `out`
 // Throws unless the copy reads back from storage as `encoded`.
 void check_manifest_copy(aio::Context& context, const aio::Path& path, std::string_view encoded);
 

@@ -1,4 +1,4 @@
-// Adding the shard that brings back any other that is lost whole.
+// Writing the XOR shard, from which a completely lost shard can be rebuilt.
 #pragma once
 
 #include "checkpoint/write/block_plan.hpp"
@@ -8,12 +8,12 @@
 
 namespace dscheckpoint::checkpoint {
 
-// For a save whose shards are `reused` and then `planned`.
+// Plans the parity of a save whose shards are `reused` followed by `planned`.
 format::ParityPlan plan_parity(std::vector<ShardInfo> reused,
                                const std::vector<PlannedShard>& planned, double share);
 
-// It covers shards from `first_shard` on, and adds nothing if the plan covers none of those. It
-// reads them back from storage, so all must be finished.
+// Appends an XOR shard over the shards from `first_shard` on, or does nothing if `plan` covers none
+// of them. The shards are read back from storage, so they must all be finished.
 void add_xor_shard(aio::Context& context, const Destination& destination,
                    const format::ParityPlan& plan, store::Stored& stored,
                    std::size_t first_shard = 0);
