@@ -1,4 +1,4 @@
-// From a range of a shard back to the tensors and files stored there.
+// Maps a range of a shard back to the tensors and files that are stored there.
 #pragma once
 
 #include "dscheckpoint/error.hpp"
@@ -6,20 +6,20 @@
 
 namespace dscheckpoint::checkpoint {
 
-// It builds its index when it is first asked, so a read that meets no fault pays nothing.
+// The index is built on first use, so a read that meets no fault pays nothing for it.
 class ExtentIndex {
 public:
   explicit ExtentIndex(const Manifest& manifest) : manifest_(manifest) {}
 
-  // Fills in the fault's tensors, with their aliases, and its files.
+  // Adds to `fault` the tensors, aliases and files that have bytes in `lost`.
   void name_affected(const Extent& lost, Fault& fault);
 
 private:
   struct Range {
     std::uint64_t begin;
     std::uint64_t end;
-    std::uint64_t furthest_end; // of this range and those before it
-    std::size_t owner;          // a tensor's index, or the tensor count plus a file's
+    std::uint64_t furthest_end; // the largest `end` of this range and those before it
+    std::size_t owner;          // a tensor's index, or the tensor count plus a file's index
   };
 
   void build_index();

@@ -49,7 +49,7 @@ bool take_element(std::string_view& pattern, char32_t character) {
 
 bool matches(std::string_view pattern, std::string_view name) {
   if (pattern == name) return true;
-  // Where to go on if the last `*` has to swallow one more character.
+  // The backtracking point, for when the last `*` has to match one more character.
   std::optional<std::string_view> after_star;
   std::string_view swallowed_to;
   while (!name.empty()) {

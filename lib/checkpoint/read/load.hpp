@@ -1,4 +1,4 @@
-// From requests for tensors, slices and files to the blocks that hold them.
+// Loading: turns requests for tensors, slices and files into reads of the blocks that hold them.
 #pragma once
 
 #include "checkpoint/read/shard_reader.hpp"
@@ -9,7 +9,7 @@
 
 namespace dscheckpoint::checkpoint {
 
-// Adding validates a request and touches nothing. Targets are borrowed until run() returns.
+// The add methods only validate and record a request. Targets are borrowed until run() returns.
 class Load {
 public:
   explicit Load(const store::Stored& stored) : stored_(stored) {}
@@ -17,14 +17,14 @@ public:
   // The bytes go to `target` from `offset` on; the caller has checked that they fit.
   void add_tensor(const TensorInfo& tensor, const std::optional<Box>& slice, const Target& target,
                   std::uint64_t offset);
-  // `file` is an entry of the manifest, or lasts until run() returns.
+  // `file` must be an entry of the manifest, or otherwise stay valid until run() returns.
   void add_file(const FileInfo& file, const Target& target);
-  // Of what is added after this, only the bytes for the offsets [begin, end) of a target are read.
+  // Limits the requests added after this call to the offsets [begin, end) of their targets.
   void clip(std::uint64_t begin, std::uint64_t end) { window_ = {begin, end}; }
   void run(aio::Context& context);
 
 private:
-  // An extent that some target needs, all of it or only what `overlap` picks out.
+  // An extent that a target needs: all of it if `overlap` is null, or else the selected bytes.
   struct Want {
     Extent extent;
     std::uint64_t piece_offset; // of the extent, within its piece
@@ -34,7 +34,8 @@ private:
     bool of_slice;
     std::pair<std::uint64_t, std::uint64_t> window; // see clip()
 
-    // Calls deliver(piece offset, target offset, size) for what it needs of the piece's [from, to).
+    // Calls deliver(piece offset, target offset, size) for each needed range of piece bytes in the
+    // interval [from, to).
     template <class Deliver>
     void for_each(std::uint64_t from, std::uint64_t to, Deliver deliver) const;
   };
@@ -55,7 +56,7 @@ private:
     std::vector<Want> wants;
 
   private:
-    std::vector<std::vector<const Want*>> served_; // by each chosen block
+    std::vector<std::vector<const Want*>> served_; // for each chosen block, the wants it serves
   };
 
   void add_extents(const std::vector<Extent>& extents, const format::Overlap* overlap,

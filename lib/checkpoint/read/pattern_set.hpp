@@ -12,18 +12,18 @@
 
 namespace dscheckpoint::checkpoint {
 
-// Each pattern means what it does to matches(). Whole names are looked up in a hash table and globs
-// share a trie, so a name costs its length times the globs that fit it so far, however many
-// patterns there are. One thread at a time may use it.
+// Patterns have the same meaning as in matches(). Literal names are looked up in a hash table and
+// globs share a trie, so the cost of a name is its length times the number of globs that match a
+// prefix of it, however many patterns there are. Only one thread at a time may use a PatternSet.
 class PatternSet {
 public:
   explicit PatternSet(std::vector<std::string> patterns);
-  PatternSet(const PatternSet&) = delete; // it holds views of its own strings
+  PatternSet(const PatternSet&) = delete; // members hold views into `patterns_`
   PatternSet& operator=(const PatternSet&) = delete;
 
   [[nodiscard]] bool empty() const { return patterns_.empty(); }
 
-  // Whether any pattern matches `name`. It remembers all those that do.
+  // Returns whether any pattern matches `name`, and records every pattern that does.
   bool match(std::string_view name);
   [[nodiscard]] bool has_matched(std::string_view pattern) const { return matched_.at(pattern); }
   // The first pattern that no name has matched so far.
@@ -36,7 +36,7 @@ private:
   struct Node {
     std::map<char32_t, std::size_t> by_character;
     std::map<std::string_view, std::size_t> by_set; // `?` and `[...]`
-    // For each character met so far, the children in `by_set` that it leads to.
+    // A cache: for each character seen so far, the children in `by_set` whose set contains it.
     std::map<char32_t, std::vector<std::size_t>> sets_holding;
     std::size_t after_star = 0; // 0, the root, stands for none
     bool is_star = false;
@@ -52,7 +52,7 @@ private:
   std::unordered_map<std::string_view, bool> matched_;
   std::vector<Node> nodes_;
   std::vector<std::size_t> active_;
-  std::vector<std::size_t> reached_; // in this round, which is one character of a name
+  std::vector<std::size_t> reached_; // nodes reached in this round; a round consumes one character
   std::uint64_t round_ = 0;
   std::uint64_t step_count_ = 0;
 };

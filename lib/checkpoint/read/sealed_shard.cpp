@@ -9,8 +9,8 @@
 namespace dscheckpoint::checkpoint {
 namespace {
 
-// Calls visit(is in the sealed file, offset there, bytes) for each stretch of a range of the shard.
-// The padding is in neither file.
+// Splits a range of a joined shard by the file that stores it, and calls visit(whether that is the
+// sealed file, offset in that file, bytes) for each stretch. The padding is stored in neither file.
 template <class Bytes, class Visit>
 void for_each_stretch(const SealedPart& part, std::uint64_t offset, Bytes bytes, Visit visit) {
   const auto stretch = [&](bool in_file, std::uint64_t begin, std::uint64_t end,

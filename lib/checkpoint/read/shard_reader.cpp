@@ -73,25 +73,25 @@ std::shared_ptr<store::Object> as_recorded(aio::Context& context, const store::S
   return file;
 }
 
-// One transfer, of the blocks from `begin` to before `end` in the order of reading.
+// One transfer, which reads the blocks at positions [begin, end) of ShardInput::order.
 struct Read {
   std::size_t begin;
   std::size_t end;
   std::size_t size_bytes;
 };
 
-// A shard being read. It lasts, with its file, until the last of its blocks has been handled.
+// A shard being read. It lives, and keeps its file open, until its last block has been handled.
 struct ShardInput {
   std::size_t index;
   ShardJob* job;
-  std::shared_ptr<store::Object> file; // that holds its blocks
+  std::shared_ptr<store::Object> file; // holds the blocks: the shard or its sealed file
   const SealedPart* sealed;
-  std::shared_ptr<store::Object> tail; // a sealed file again, for an end that is no whole page
+  std::shared_ptr<store::Object> tail; // the sealed file, for a last block that ends mid-page
   format::BlockTable table;
   std::vector<std::size_t> chosen;
-  std::vector<std::size_t> order; // the positions in `chosen`, as they are read
+  std::vector<std::size_t> order; // positions in `chosen`, in the order of reading
   std::vector<Read> reads;
-  std::size_t largest_bytes = 0; // of a read
+  std::size_t largest_bytes = 0; // the size of the largest read
   std::size_t next_read = 0;
 
   [[nodiscard]] const format::BlockEntry& block_at(std::size_t place) const {
@@ -129,7 +129,8 @@ void plan_reads(ShardInput& shard, std::size_t joined_bytes) {
   }
 }
 
-// A worker's, with a buffer that a GPU can copy from.
+// Checks and decodes blocks for one worker. The output buffer is page-aligned, so it can be pinned
+// for a GPU copy.
 class BufferedOpener {
 public:
   std::span<const std::byte> open(const format::BlockEntry& block,
@@ -181,7 +182,7 @@ private:
 
   [[nodiscard]] unsigned depth_for(std::uint64_t block_count, std::size_t buffer_bytes,
                                    unsigned workers) const {
-    // A request waits long for its first byte, so a bucket needs this many for its full speed.
+    // Object storage has a long time to first byte, and needs this many requests for full speed.
     constexpr unsigned least_requests = 24;
     const auto staffing = context_.staffing(block_count, buffer_bytes);
     const unsigned depth = staffing.read_depth * std::min(staffing.workers, workers) / workers;
@@ -214,7 +215,7 @@ private:
                     [this, &opener, claim = *claim](const store::Channel::Outcome& outcome) {
                       take_blocks(opener, claim, outcome);
                     });
-      channel->acquire(); // wait here, so that no claimed block lies idle meanwhile
+      channel->acquire(); // wait for a free buffer first, so that the next claim is read at once
     }
     if (channel) channel->drain();
   }
@@ -311,8 +312,9 @@ private:
     shard.file = shard.tail && shard.table.blocks.size() == 1 ? shard.tail : open(true);
   }
 
-  // Network mounts fail the reads of a file that another machine has removed, with any code, or end
-  // them early. And a later save puts its sealed files at the same paths.
+  // Returns a "replaced" fault instead of `fault` if a later save or a deletion explains it. On a
+  // network mount, reading a file that another machine has removed can fail with any code or end
+  // early. A later save also puts its sealed files at the same paths.
   [[nodiscard]] Fault unless_replaced(Fault fault, std::size_t shard) const {
     try {
       if (fault.kind == ErrorKind::io || fault.bytes_done ||
@@ -330,7 +332,8 @@ private:
     const std::lock_guard lock(fault_mutex_);
     extent_index_.name_affected(lost, fault);
     const std::optional<SealedPart>& part = stored_.manifest.shards[lost.shard].sealed;
-    if (part && part->file_bytes == 0) fault.files.push_back(part->path); // it has no extent
+    // An empty sealed file has no extent, so the index cannot name it.
+    if (part && part->file_bytes == 0) fault.files.push_back(part->path);
     if (!plan_.verifying) return group_.fail(std::move(fault));
     const bool replaced = fault.kind == ErrorKind::incomplete;
     faults_.push_back({lost.shard, std::move(fault), loses_bytes(error) && !replaced});

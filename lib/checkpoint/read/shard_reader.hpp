@@ -12,18 +12,19 @@ namespace dscheckpoint::checkpoint {
 class ShardJob {
 public:
   virtual ~ShardJob() = default;
-  // Whether it takes much of the shard as whole tensors. Slices differ from rank to rank.
+  // Whether the job reads a large part of the shard as whole tensors, which other ranks probably
+  // read too. Slices do not count, as they differ from rank to rank.
   [[nodiscard]] virtual bool takes_much_of(const ShardInfo& /*shard*/) const { return false; }
   // Called once, with the shard's checked table. Returns the indexes of the blocks to read.
   virtual std::vector<std::size_t> choose(const format::BlockTable& table) = 0;
-  // Takes the checked content of the block at `position` in that list, on any thread. Returns the
-  // bytes to count as progress.
+  // Receives, on any thread, the checked content of the block at `position` in the list that
+  // choose() returned. Returns the number of bytes to count as progress.
   virtual std::uint64_t take(std::size_t position, const format::BlockEntry& block,
                              std::span<const std::byte> content) = 0;
 };
 
 struct ReadPlan {
-  std::vector<std::pair<std::size_t, ShardJob*>> jobs; // by index in the manifest's shards
+  std::vector<std::pair<std::size_t, ShardJob*>> jobs; // each with its shard's index
   std::string_view phase;
   std::uint64_t total_bytes = 0;
   // A verification also checks headers, never reads from the page cache, and goes on after a fault.
@@ -31,22 +32,23 @@ struct ReadPlan {
 };
 
 struct ShardFault {
-  std::size_t shard; // its index
+  std::size_t shard; // the index in the manifest's shards
   Fault fault;
   bool loses_bytes;
 };
 
-// Whether the error shows that stored bytes are wrong or cannot be had. A missing permission, for
-// one, says nothing against them.
+// Whether the error shows that stored bytes are wrong or unreadable. A permission error, for
+// example, does not: the bytes may be intact.
 bool loses_bytes(const Error& error);
 
-// Returns a verification's faults in file order. Otherwise the first fault stops the work and is
-// thrown. Each fault names the tensors and files that it affects.
+// Runs the plan's jobs. With `plan.verifying`, returns all faults in file order. Otherwise the
+// first fault stops the work and is thrown. Each fault names the tensors and files that it affects.
 std::vector<ShardFault> read_shards(aio::Context& context, const store::Stored& stored,
                                     const ReadPlan& plan);
 
 Fault damage_in(const aio::Path& path, std::string cause);
-// For when a file is missing: throws ErrorKind::incomplete if a save or a deletion explains it.
+// Throws ErrorKind::incomplete if the checkpoint has been replaced or deleted since it was opened.
+// Call it before reporting a missing file as damage.
 void check_not_replaced(aio::Context& context, const store::Stored& stored);
 
 // Opens a shard or a parity file for bulk reads, and checks that it has the recorded size.

@@ -7,8 +7,8 @@
 namespace dscheckpoint::checkpoint {
 namespace {
 
-// The same bytes as a U8 tensor, in which every range of bytes is a few boxes, even where it would
-// cut an element. The innermost axis that pieces divide becomes the last, and is counted in bytes.
+// Describes the tensor as a U8 tensor, in which any byte range is a few boxes, even if it cuts an
+// element. The innermost axis that the pieces divide becomes the last axis, counted in bytes.
 TensorInfo as_bytes(const TensorInfo& tensor) {
   std::size_t last = 0;
   for (const Piece& piece : tensor.pieces) {
@@ -35,8 +35,8 @@ TensorInfo as_bytes(const TensorInfo& tensor) {
   return out;
 }
 
-// The largest box that starts at the row-major element `first`, and has at most `most` elements
-// with no gap between them.
+// Returns the largest box that starts at element `first` and holds at most `most` elements that are
+// contiguous in row-major order.
 Box box_from(const Shape& shape, std::uint64_t first, std::uint64_t most) {
   Box box{Shape(shape.size()), Shape(shape.size(), 1)};
   bool growing = true;

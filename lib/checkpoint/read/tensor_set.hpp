@@ -23,12 +23,12 @@ struct Wanted {
 
 // A range of one tensor's bytes, which may cut through elements.
 struct TensorRange {
-  std::size_t tensor; // its index in the manifest; not an alias
+  std::size_t tensor; // the tensor's index in the manifest; not an alias
   std::uint64_t offset;
   std::span<std::byte> out;
 };
 
-// Whether the caller of a read that fails will go on using the targets.
+// Whether the caller will keep using the targets after a failed read (`in_use`) or discard them.
 enum class Targets { in_use, fresh };
 
 class TensorSet {
@@ -53,8 +53,8 @@ public:
   virtual void read(std::span<const TensorRange> ranges) const = 0;
   virtual void confirm() const {}
 
-  // A load that confirms itself, and leaves no file open. After a failure, targets that are in use
-  // hold no wrong byte, which for such checksums takes a second pass.
+  // Loads and confirms in one call, and leaves no file open. After a failure, `in_use` targets hold
+  // no wrong byte, which takes a second pass for the checksums described above.
   virtual void load_confirmed(std::span<const Wanted> wanted, Targets /*targets*/) const {
     load(wanted, std::nullopt);
   }
@@ -63,7 +63,7 @@ public:
   [[nodiscard]] virtual bool can_stream(std::size_t /*tensor*/) const { return false; }
 
   [[nodiscard]] const std::vector<TensorInfo>& tensors() const { return manifest().tensors; }
-  // The index of the tensor that holds this one's bytes, which differs only for an alias.
+  // Returns the index of the tensor that stores the bytes: an alias's target, or else `tensor`.
   [[nodiscard]] std::size_t holder(std::size_t tensor) const {
     return tensors()[tensor].alias_of.value_or(tensor);
   }
@@ -72,10 +72,10 @@ public:
   }
 };
 
-// The set of one of our checkpoints, which checks each block before it delivers a byte of it.
+// Returns a TensorSet for one of our checkpoints. It checks each block before delivering any of it.
 std::unique_ptr<TensorSet> stored_tensors(aio::Context& context, store::Stored stored);
 
-// A Reader of the set that `open` makes in the Reader's own context.
+// make_reader() calls `open` with the new Reader's context, and reads from the set that it returns.
 using SetOpener = std::function<std::unique_ptr<TensorSet>(aio::Context&)>;
 Reader make_reader(const IoOptions& options, const SetOpener& open);
 

@@ -39,14 +39,14 @@ struct VerifyJob final : ShardJob {
   }
 
   std::size_t shard = 0;
-  bool is_sealed = false; // so its padding is not stored
+  bool is_sealed = false; // a sealed file does not store its blocks' padding
   const BlockWatch* watch = nullptr;
   std::uint64_t used_bytes = 0; // how far into the stream the manifest's extents reach
   std::atomic<std::uint64_t> blocks_checked{0};
   std::atomic<std::uint64_t> bytes_checked{0};
 };
 
-// Runs `work`, which checks an object of this size, and adds its outcome.
+// Runs `work`, which checks one object, and adds the object's size or fault to `verification`.
 void checking_into(Verification& verification, Finding::Part part, std::size_t shard,
                    std::uint64_t size_bytes, const std::function<void()>& work) {
   try {
@@ -68,7 +68,8 @@ void check_backup(aio::Context& context, const store::Stored& stored) {
                                    encoded.empty() ? "missing or empty" : "damaged")));
 }
 
-// With `wanted` null, it also checks the shards that hold no sealed file.
+// Checks the sealed files in scope that `wanted` accepts. If `wanted` is null, checks all of those,
+// and also the shards that cover no sealed file.
 Verification verify_covered(aio::Context& context, const store::Stored& stored,
                             const std::function<bool(const std::string&)>& wanted,
                             const BlockWatch& watch) {
@@ -173,7 +174,7 @@ Verification verify_shards(aio::Context& context, const store::Stored& stored,
   VerifyReport& report = verification.report;
   for (ShardFault& found : read_shards(context, stored, plan)) {
     if (format::is_in_place(manifest) && !manifest.shards[found.shard].sealed) {
-      found.fault.files.clear(); // a pack holds only copies of them
+      found.fault.files.clear(); // a pack holds only copies, so the files are unharmed
     }
     report.faults.push_back(std::move(found.fault));
     verification.findings.push_back({Finding::Part::shard, found.shard, found.loses_bytes});
@@ -196,7 +197,8 @@ Verification verify_shards(aio::Context& context, const store::Stored& stored,
 Verification verify_stored(aio::Context& context, const store::Stored& stored,
                            const BlockWatch& watch) {
   Verification verification = verify_covered(context, stored, nullptr, watch);
-  if (stored.manifest.has_spare && stored.manifest_bytes > 0) { // a save checks its own backup
+  // `manifest_bytes` is 0 before the commit, when the save checks its own spare manifest.
+  if (stored.manifest.has_spare && stored.manifest_bytes > 0) {
     checking_into(verification, Finding::Part::manifest_backup, 0, stored.manifest_bytes,
                   [&] { check_backup(context, stored); });
   }

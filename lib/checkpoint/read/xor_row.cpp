@@ -75,7 +75,8 @@ void WorkedOutShard::add_shard(std::size_t shard, std::uint64_t offset, std::spa
   }
 }
 
-// Adds those columns of every row, but for the wanted shard.
+// XORs into `sum` the bytes from `column` on of every row, skipping the wanted shard. The rows are
+// the covered shards laid end to end and cut every `row_bytes_`.
 void WorkedOutShard::add_columns(std::uint64_t column, std::span<std::byte> sum) {
   for (std::uint64_t start = column; start < total_bytes_; start += row_bytes_) {
     const std::uint64_t end = start + sum.size();

@@ -1,4 +1,4 @@
-// Working out a shard from the others that share an XOR parity with it.
+// Reconstructing a shard from the other shards that share an XOR parity with it.
 #pragma once
 
 #include "checkpoint/read/sealed_shard.hpp"
@@ -7,15 +7,17 @@
 
 namespace dscheckpoint::checkpoint {
 
-// The shards that another is worked out from.
+// The shards from which another shard is reconstructed.
 struct XorSource {
   const store::Stored* stored;
-  // If set, it may give an object to read in the place of a damaged shard, or else null.
+  // Optional. Returns an object to read in place of a damaged shard, or null to read the stored
+  // one.
   std::function<std::shared_ptr<store::Object>(std::size_t shard)> substitute;
 };
 
-// Reads as the shard `wanted`, which is the XOR shard itself or one that it covers. Nothing is
-// checked: where another of them is missing or damaged, the bytes are wrong. For one thread.
+// An object whose reads compute the shard `wanted`, which is the XOR shard itself or a shard that
+// it covers. Nothing is checked, so the bytes are wrong wherever one of the other shards is missing
+// or damaged. Not thread-safe.
 class WorkedOutShard final : public store::Object {
 public:
   WorkedOutShard(aio::Context& context, const XorSource& others, std::size_t xor_shard,
@@ -23,16 +25,16 @@ public:
 
   [[nodiscard]] const aio::Path& path() const override { return path_; }
   [[nodiscard]] const store::ObjectStatus& status() const override { return status_; }
-  void read(std::uint64_t offset, std::span<std::byte> out) override; // whole pages
+  void read(std::uint64_t offset, std::span<std::byte> out) override; // in whole pages only
 
-  // The bytes that the others have in storage.
+  // How many bytes of the shards needed for the reconstruction are present in storage.
   [[nodiscard]] std::uint64_t present_bytes() const;
   [[nodiscard]] bool has_met_a_gap() const { return has_met_a_gap_; }
 
 private:
   struct Member {
     std::size_t shard;
-    std::uint64_t start; // among all of them, end to end
+    std::uint64_t start; // the shard's offset when all covered shards are laid end to end
   };
 
   [[nodiscard]] JoinedShard open_shard(std::size_t shard) const;
@@ -54,7 +56,7 @@ private:
   std::uint64_t own_start_ = 0;
   aio::Buffer scratch_;
   std::vector<std::byte> header_;
-  format::BlockTable table_; // with an entry for each block of the row that has been worked out
+  format::BlockTable table_; // gains an entry as each block of the XOR row is computed
   bool has_met_a_gap_ = false;
 };
 
