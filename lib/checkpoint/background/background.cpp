@@ -26,9 +26,10 @@ PendingSave save_in_background(SaveQueue& queue, const aio::Path& path, const Sa
   std::optional<PendingSave> pending;
   save->prepare([&] {
     if (plan) save->set_duties(plan());
-    // First, so that what other ranks write is not captured.
+    // Divide before capturing, so that the parts that other ranks write are not copied.
     save->divide(contents);
-    // Only the writer asks `rereads`, and a PendingSave that holds it must not keep the save alive.
+    // `rereads` holds a raw pointer, so that a PendingSave does not keep the Save alive through its
+    // snapshot. That is safe because only the writer, which owns the Save, calls it.
     pending = queue.add(std::move(contents), deferred,
                         {.write = [save](const Contents& all) { return save->write(all); },
                          .threads = options.io.threads,
@@ -38,7 +39,7 @@ PendingSave save_in_background(SaveQueue& queue, const aio::Path& path, const Sa
   try {
     if (!save->is_alone()) queue.throw_unnoticed();
   } catch (...) {
-    pending.value().fence(); // the caller gets no handle to do that with
+    pending.value().fence(); // the caller gets no PendingSave with which to fence
     throw;
   }
   return pending.value();

@@ -26,7 +26,7 @@ bool is_ready(const QueuedSave& save, std::chrono::milliseconds longest = {}) {
   return save.result.wait_for(longest) == std::future_status::ready;
 }
 
-// Returns only when the snapshot has let go of the caller's memory.
+// Fails the save, and returns only when the snapshot no longer uses the caller's memory.
 void abandon(Snapshot& snapshot, const std::exception_ptr& why) {
   snapshot.reject(why);
   while (!snapshot.wait_captured(wait_interval)) {}
@@ -85,7 +85,7 @@ SaveQueue::~SaveQueue() {
     while (!entry.save->snapshot->wait_captured(wait_interval)) {}
     entry.save->snapshot->approve();
     entry.thread.join();
-    entry.save->snapshot->take_buffers(); // a PendingSave that lives on must not hold them
+    entry.save->snapshot->take_buffers(); // a surviving PendingSave must not keep the buffers
     unchecked_.push_back(entry.save);
   }
   unfinished_.clear();
@@ -104,7 +104,8 @@ void SaveQueue::check_process() const { check_same_process(process_); }
 void SaveQueue::retire_oldest() {
   const std::shared_ptr<QueuedSave> oldest = unfinished_.front().save;
   oldest->wait_done();
-  if (unfinished_.empty() || unfinished_.front().save != oldest) return; // `on_wait` has retired it
+  // `on_wait` may have retired this save during the wait.
+  if (unfinished_.empty() || unfinished_.front().save != oldest) return;
   Entry& entry = unfinished_.front();
   entry.thread.join();
   for (aio::Buffer& buffer : entry.save->snapshot->take_buffers()) {
@@ -192,7 +193,7 @@ PendingSave SaveQueue::add(Contents contents, const Deferred& deferred, SaveTask
   if (!task.in_group) {
     check();
     static_cast<void>(
-        ManifestBuilder(contents)); // refuses bad contents while the caller is listening
+        ManifestBuilder(contents)); // throws for bad contents now, on the caller's thread
   }
 
   const auto save = std::make_shared<QueuedSave>();
@@ -209,7 +210,7 @@ PendingSave SaveQueue::add(Contents contents, const Deferred& deferred, SaveTask
   try {
     save->fence();
   } catch (...) {
-    save->noticed = true; // this exception tells the caller
+    save->noticed = true; // this exception reports the failure, so do not throw it again
     throw;
   }
   return PendingSave(save);

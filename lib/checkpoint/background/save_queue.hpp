@@ -14,7 +14,8 @@ struct SaveTask {
   std::function<SaveResult(const Contents&)> write;
   unsigned threads = 0;
   std::function<bool()> rereads; // see Snapshot::adopt()
-  bool in_group = false; // the caller checks the contents, and earlier saves' failures stay unseen
+  // If set, add() neither validates the contents nor throws earlier failures. Its caller does both.
+  bool in_group = false;
 };
 
 struct QueuedSave {
@@ -30,11 +31,11 @@ struct QueuedSave {
   std::atomic<bool> noticed{false};
 };
 
-// While a call waits, `on_wait` may make any other call, as a Python signal handler does. So no
-// reference into the queue is held across a wait.
+// While a method waits, `on_wait` may call any other method, as a Python signal handler can. So no
+// reference into the queue may be held across a wait.
 class SaveQueue {
 public:
-  // In a forked child the result's deleter does nothing, as there are no threads to join.
+  // In a forked child the returned pointer's deleter does nothing, as there are no threads to join.
   static std::shared_ptr<SaveQueue> make(const BackgroundOptions& options);
   SaveQueue(const SaveQueue&) = delete;
   SaveQueue& operator=(const SaveQueue&) = delete;
@@ -44,7 +45,8 @@ public:
   PendingSave add(Contents contents, const Deferred& deferred, SaveTask task);
   void check();
   void wait();
-  // Their two halves.
+  // The two steps of check() and wait(). retire() joins the finished saves, or with `all` waits for
+  // every save, and never throws a save's failure. throw_unnoticed() throws the unseen failures.
   void retire(bool all);
   void throw_unnoticed();
 

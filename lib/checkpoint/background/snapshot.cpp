@@ -19,7 +19,7 @@ std::shared_ptr<Snapshot> Snapshot::take_over(Contents& contents, const Deferred
     snapshot->parts_.push_back({offset, std::exchange(data, Data(snapshot, offset, size))});
     snapshot->size_bytes_ += size;
   };
-  // The writer goes through the tensors in order, and so comes to the in-place bytes first.
+  // The writer takes the tensors in order, so it reaches the bytes that are read in place first.
   const auto eager = std::stable_partition(
       contents.tensors.begin(), contents.tensors.end(),
       [&](const TensorData& tensor) { return deferred.contains(tensor.name); });
@@ -91,7 +91,7 @@ void Snapshot::check_sources(std::span<const Part> parts) {
 void Snapshot::copy_eager(unsigned threads) {
   copy(deferred_bytes_, size_bytes_, threads);
   if (holds_up_caller()) return;
-  // The caller may change or free these before the fence, so that is too late to ask them.
+  // Check the non-deferred sources now, since the caller may change or free them before the fence.
   const auto eager = std::ranges::lower_bound(parts_, deferred_bytes_, {}, &Part::offset);
   try {
     check_sources({eager, parts_.end()});

@@ -10,34 +10,37 @@
 
 namespace dscheckpoint::checkpoint {
 
-// The bytes are laid end to end, the deferred ones first. Where the buffers are too few, the start
-// is not copied: the writer reads it in place, and only then is the snapshot captured.
+// The bytes of all tensors and files are laid end to end, with the deferred tensors first. If the
+// buffers cannot hold everything, the leading bytes are not copied: the writer reads them in place,
+// from the caller's memory, and the snapshot counts as captured only after that.
 class Snapshot final : public Source {
 public:
   // Points every Data of `contents` at the new snapshot, which takes over the originals.
   static std::shared_ptr<Snapshot> take_over(Contents& contents, const Deferred& deferred);
 
   [[nodiscard]] std::uint64_t size_bytes() const { return size_bytes_; }
-  // `rereads` says whether the writer may read a byte twice, so that no count tells when it is
-  // done. It is asked only once the writer reads.
+  // Takes the staging buffers. `rereads` returns whether the writer may read a byte twice, in which
+  // case counting bytes cannot tell when the in-place reads are over. It is first called when the
+  // writer reads.
   void adopt(std::vector<aio::Buffer> buffers, std::function<bool()> rereads);
   // Whether some of the bytes that are not deferred will be read in place.
   [[nodiscard]] bool holds_up_caller() const { return in_place_bytes_ > deferred_bytes_; }
   [[nodiscard]] bool has_deferred() const { return deferred_bytes_ > 0; }
 
-  // Both are called once, before the writer starts. A failure is kept, and fails the save.
+  // Copy the bytes that are not deferred, and the deferred bytes, into the buffers. Each is called
+  // once, before the writer starts. A failure is not thrown here, but stored, and fails the save.
   void copy_eager(unsigned threads);
   void copy_deferred(unsigned threads);
-  void stop_reading() const; // the writer has made its last read, or has failed
+  void stop_reading() const; // call when the writer has made its last read, or has failed
   std::vector<aio::Buffer> take_buffers() { return std::move(buffers_); }
 
   bool wait_captured(std::chrono::milliseconds longest) const;
-  // Lets the save commit, or fails it. The first decision holds.
+  // approve() lets the save commit, and reject() fails it. The first decision is final.
   void approve();
   void reject(const std::exception_ptr& why);
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override;
-  void check_unchanged() const override; // waits for the decision
+  void check_unchanged() const override; // waits for approve() or reject()
 
 private:
   struct Part {
