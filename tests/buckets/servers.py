@@ -131,12 +131,13 @@ class Server:
         return self.client.get_object(**self._at(url))["Body"].read()
 
     def names(self, url):
-        """Of all objects below it."""
+        """Of all objects below it, but for the mark of a run's writer."""
         prefix = self._at(url)["Key"] + "/"
         pages = self.client.get_paginator("list_objects_v2").paginate(
             Bucket=self.bucket, Prefix=prefix
         )
-        return sorted(each["Key"][len(prefix) :] for each in pages.search("Contents") if each)
+        names = (each["Key"][len(prefix) :] for each in pages.search("Contents") if each)
+        return sorted(name for name in names if not name.startswith(".dscheckpoint-writer-"))
 
     def uploads(self, url):
         """The open ones of one key."""

@@ -110,12 +110,13 @@ def test_any_failed_request_of_a_rotation(
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
     outwait_lease()
     for place, outcome in swept:
+        run = dscheckpoint.Manager(place, keep_last=1, incremental=True)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            step, state = dscheckpoint.Manager(place).restore_latest()
+            step, state = run.restore_latest()
         assert state["number"] == 7 and (step == 2 or isinstance(outcome, Exception))
         for step in (2, 3):
-            save(place, step)
+            run.save(step, generation(7))
         assert len(server.names(place)) == 3, server.names(place)
 
 

@@ -312,11 +312,11 @@ TEST_CASE("a save that is under way when its run is taken over deletes nothing",
   run.save({1});
   const Model late = model_of_step(3);
   const PendingSave pending = run.manager->save_async(3, late.contents, {}, {"weight"});
-  while (!fs::exists(run.at(3))) {}
+  while (!fs::exists(run.at(3)) || list_run(run.root).back().status != StepStatus::in_progress) {}
   Manager(run.root).save(2, model_of_step(2).contents);
   pending.fence();
   CHECK(pending.wait().statistics.warnings.size() == 1);
-  CHECK(run.listed().size() == 3);
+  CHECK(run.listed() == Steps{1, 3, 2});
   CHECK(mentions(error_of([&] { run.save({4}); }), "taken this run over"));
 }
 

@@ -53,7 +53,9 @@ void StepCache::update(aio::Context& context, RunFolder::Names names, std::uint6
     if (found->status != StepStatus::unreadable && !found->plain) {
       store::open(context, found->path)->collect_saves(collection);
     }
-    if (found->fault && !found->has_manifest() && !found->plain) knows_order_ = false;
+    // A save of an earlier launch that is still running has a sequence number too.
+    const bool may_have_place = found->fault || found->status == StepStatus::in_progress;
+    if (may_have_place && !found->has_manifest() && !found->plain) knows_order_ = false;
   }
 }
 
