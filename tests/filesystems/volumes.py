@@ -190,7 +190,7 @@ class Sshfs(Remote):
             self.server.wait()
 
 
-# docs/filesystems.md gives users these same options.
+# docs/platforms.md gives users these same options.
 KINDS = {
     "ext4": lambda scratch: Disk(scratch, "mkfs.ext4 -q -b 4096 -m 0"),
     "xfs": lambda scratch: Disk(scratch, "mkfs.xfs -q", 300 * MIB),  # the least that it accepts

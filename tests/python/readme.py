@@ -16,7 +16,8 @@ def code_blocks(page="README.md"):
 
 def migrations():
     """The old code, if it is code, and the new code of each row of the migration table."""
-    table = (ROOT / "docs" / "migration.md").read_text().split("\n\n")[2]
+    section = (ROOT / "docs" / "python.md").read_text().partition("\n## Migration\n\n")[2]
+    table = section.split("\n\n")[1]
     rows = [line.split(" | ")[:2] for line in table.splitlines()[2:]]
     return [(old[3:-1] if old.startswith("| `") else "", new[1:-1]) for old, new in rows]
 

@@ -133,6 +133,16 @@ def test_an_export_opens_without_dscheckpoint_and_its_recipient_can_mend_it(shel
     assert Path("release/model.safetensors").read_bytes() == sent
 
 
+def test_from_pretrained_opens_an_export(jobs, shell):
+    model = jobs.language_model()
+    with dscheckpoint.Manager("runs/a") as run:
+        run.save(1, {"model": model.state_dict()})
+    model.config.to_json_file("config.json")
+    assert shell(EXPORT) == 0
+    opened = type(model).from_pretrained("release")
+    assert_same(dict(opened.state_dict()), dict(model.state_dict()))
+
+
 def test_a_copied_run_can_be_trained_on(shell):
     train(LOOP, new_model(), 100)
     assert shell(COPY) == 0
@@ -140,7 +150,7 @@ def test_a_copied_run_can_be_trained_on(shell):
     assert train(LOOP.replace("runs/a", "buckets/shared/a"), new_model(), 101) == 1
 
 
-def test_the_audit_exits_with_the_codes_in_its_table(shell):
+def test_the_audit_exits_with_the_codes_that_the_guide_gives(shell):
     Path("runs").mkdir()
     assert shell(AUDIT) == 3
     train(LOOP, new_model(), 100)
