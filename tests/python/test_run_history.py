@@ -237,3 +237,30 @@ def test_the_run_and_the_mirror_of_release_0_1_resume_and_rotate_as_one_lineage(
     assert latest(mirror="mirror") == latest("new disk", mirror="mirror") == (2, "0.1.0")
     launch([4, 5], "now", resume=True, mirror="mirror", keep_last=2)
     assert steps_in("run") == steps_in("mirror") == [4, 5]
+
+
+def test_gc_keeps_the_superseded_steps_while_the_latest_is_damaged(cli):
+    launch([100], "first")
+    Manager("run").save(1, noise(20000))
+    damage("run/step-00000001", noise(20000))
+    cli("gc", "run", "--superseded", exit_code=1)
+    assert latest() == (100, "first")
+
+
+def test_a_save_warns_of_the_lower_steps_that_it_supersedes():
+    launch([1, 2], "first")
+    run = Manager("run", keep_last=1)
+    run.restore(1)
+    with pytest.warns(CheckpointWarning, match="1 other step, up to step 2"):
+        run.save(3, {})
+
+
+def test_a_best_step_that_was_set_aside_counts_again_once_the_run_goes_back_to_it(cli):
+    run = Manager("run")
+    for step in (1, 2):
+        run.save(step, {"job": "first"}, metric=step)
+    launch([1], "forgetful")
+    run.restore(2)
+    run.save(3, {"job": "first"}, metric=3)
+    cli("gc", "run", "--superseded")
+    assert run.restore("best") == (1, {"job": "first"})

@@ -139,3 +139,29 @@ def test_any_failure_in_the_frameworks_own_write_reaches_the_other_rank_at_once(
     ended = outcomes(jobs.train, 2, "run", 2, cls=Failing)
     assert all("out of memory" in str(each.error) for each in ended), ended
     assert type(ended[failing].error) is RuntimeError and names_in("run") == []
+
+
+@pytest.mark.parametrize("best_is_kept", [True, False])
+def test_the_best_model_is_never_another_launchs_step_of_that_number(jobs, best_is_kept):
+    job = {
+        "load_best_model_at_end": True,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "metric_for_best_model": "epoch",
+        "greater_is_better": False,
+        "cls": jobs.WithEpochMetric,
+    }
+    wanted = run(jobs.train, 1, "stock", 8, install=None, **job)[0]
+    run(jobs.train, 1, "run", 8, until=6, **job)
+    run(jobs.train, 1, "run", 2, learning_rate=0.5)
+    job["resume"] = "run/checkpoint-6"
+    if best_is_kept:
+        assert run(jobs.train, 1, "run", 8, **job)[0] == wanted
+    else:
+        shutil.rmtree("run/_superseded-1-checkpoint-2")
+        assert "holds another launch's step 2" in str(failure_of(jobs, 1, "run", 8, **job))
+
+
+def test_a_trainer_resumes_the_latest_step_of_a_run_that_it_names(jobs):
+    run(jobs.train, 1, "theirs", 4)
+    assert run(jobs.train, 1, "ours", 6, resume="theirs")[1] == 5

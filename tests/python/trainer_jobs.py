@@ -99,6 +99,11 @@ class AtStep(TrainerCallback):
             self.act(control)
 
 
+class WithEpochMetric(Trainer):
+    def evaluate(self, *_, **__):
+        return {"eval_epoch": self.state.epoch}
+
+
 def stop(control):
     control.should_training_stop = True
 

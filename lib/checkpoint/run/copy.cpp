@@ -50,8 +50,8 @@ CopyResult copy_run(aio::Context& context, const RunFolder& from, const RunFolde
   std::vector<Fault> faults;
   for (const Step& step : steps) {
     try {
-      if (step.is_aside && step.superseded) {
-        fail(ErrorKind::incomplete, text("{} is superseded, and its name is another's", step.name));
+      if (step.is_aside && &step != latest_own(steps)) {
+        fail(ErrorKind::incomplete, text("it was set aside as {}", step.name));
       }
       if (step.fault) throw Error(*step.fault);
       if (step.status != StepStatus::complete) fail(ErrorKind::incomplete, "it was not committed");

@@ -47,16 +47,44 @@ void FrameworkRun::bring(aio::Context& context, const Step& step) const {
   run_->note_replaced(step.step);
 }
 
+bool FrameworkRun::is_superseded(std::uint64_t step) {
+  aio::Context context(run_->options().save.io);
+  const RunFolder folder(run_->folder().root(), run_->folder().naming());
+  const std::optional<Step> there = folder.exists(context)
+                                        ? folder.describe(context, folder.read_names(context), step)
+                                        : std::nullopt;
+  return there && run_->is_of_another_lineage(*there);
+}
+
 bool FrameworkRun::fetch(std::uint64_t step) {
-  std::optional<Step> found;
+  bool is_found = false;
   with_context([&](aio::Context& context) {
-    const RunFolder mirror(run_->options().mirror, run_->folder().naming());
-    if (mirror.root().empty() || !mirror.exists(context)) return;
-    found = mirror.describe(context, mirror.read_names(context), step);
-    if (found && !(found->has_manifest() && run_->descends_from(*found))) found.reset();
-    if (found) bring(context, *found);
+    const RunFolder folder(run_->folder().root(), run_->folder().naming());
+    const RunFolder mirror(run_->options().mirror, folder.naming());
+    const auto ancestor_in = [&](const RunFolder& place, bool must_be_aside) {
+      std::optional<Step> found;
+      if (place.root().empty() || !place.exists(context)) return found;
+      for (const Step& each : place.list(context)) {
+        if (each.step == step && each.status == StepStatus::complete &&
+            (each.is_aside || !must_be_aside) && run_->descends_from(each)) {
+          found = each;
+        }
+      }
+      return found;
+    };
+    const std::optional<Step> there = folder.describe(context, folder.read_names(context), step);
+    // If the name is the ancestor's already, that copy is damaged, as is any that was set aside.
+    const bool is_damaged = there && run_->descends_from(*there);
+    if (const auto aside = is_damaged ? std::nullopt : ancestor_in(folder, true)) {
+      if (there) folder.set_aside(context, *there);
+      store::rename_folder(context, aside->path, folder.path_of(step));
+      is_found = true;
+    } else if (const auto copy = ancestor_in(mirror, false); copy && !copy->plain) {
+      bring(context, *copy);
+      is_found = true;
+    }
   });
-  return found.has_value();
+  return is_found;
 }
 
 std::optional<aio::Path> FrameworkRun::resume(StepChoice wanted, const Check& check) {

@@ -16,7 +16,10 @@ public:
   // fetched first.
   using Check = std::function<void(const aio::Path&)>;
   std::optional<aio::Path> resume(StepChoice wanted, const Check& check);
-  // Replaces the folder's copy of a step, if any, by the mirror's. Returns false if that has none.
+  // Whether the folder with this number holds a step that the launch does not descend from.
+  bool is_superseded(std::uint64_t step);
+  // Gives that folder to the launch's own ancestor, which was set aside or is in the mirror.
+  // Returns false if there is no such step.
   bool fetch(std::uint64_t step);
   void start(bool is_fresh); // as Run::start()
 

@@ -1,8 +1,26 @@
 // What users can do with a run folder without a Manager: list it and clear it.
+#include "checkpoint/read/verify.hpp"
 #include "checkpoint/run/run_folder.hpp"
 #include "store/folders.hpp"
 
+#include <algorithm>
+
 namespace dscheckpoint {
+namespace checkpoint {
+namespace {
+
+// If the latest step is damaged, a superseded one may be all that the run can resume from.
+void check_survivor(aio::Context& context, const Step& latest) {
+  if (latest.plain) return; // it has no checksums
+  std::vector<Fault> faults =
+      verify_stored(context, store::open_stored(context, latest.path)).report.faults;
+  if (faults.empty()) return;
+  faults.front().advice = "No superseded step was deleted. Repair the latest step, or move it away";
+  throw Error(std::move(faults));
+}
+
+} // namespace
+} // namespace checkpoint
 
 std::string_view to_string(StepStatus status) {
   switch (status) {
@@ -36,7 +54,11 @@ Garbage remove_superseded(const std::filesystem::path& root, bool dry_run,
   aio::Context context(options);
   const auto folder = checkpoint::RunFolder::detect(context, store::locate(context, root));
   Garbage garbage;
-  for (const checkpoint::Step& step : folder.list(context)) {
+  const std::vector<checkpoint::Step> steps = folder.list(context);
+  if (!dry_run && std::ranges::any_of(steps, &StepInfo::superseded)) {
+    checkpoint::check_survivor(context, *checkpoint::latest_own(steps));
+  }
+  for (const checkpoint::Step& step : steps) {
     if (!step.superseded || !(step.owned || step.is_aside)) continue;
     store::tidying(context, [&] {
       // Without its manifest, nothing tells a step's own files from the user's.

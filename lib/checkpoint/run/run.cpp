@@ -95,6 +95,7 @@ void Run::start(aio::Context& context, bool is_fresh) {
   away_from_signals(context, *this, [&] {
     const std::lock_guard lock(mutex_);
     knows_parent_ = knows_parent_ || is_fresh;
+    is_fresh_ = is_fresh;
     if (!mirror_) return; // a job that never saves leaves the folder alone
     enter(context, UINT64_MAX, {});
     take_over_mirror(context);
@@ -147,25 +148,36 @@ void Run::find_lineage(aio::Context& context, std::uint64_t first_step) {
   }
 }
 
-void Run::warn_of_higher_steps(aio::Context& context, std::uint64_t step) {
+// At a launch's first save, and at one whose step is lower than the last.
+void Run::warn_of_passed_steps(aio::Context& context, std::uint64_t step) {
+  std::vector<const Step*> own = cache_.steps();
+  std::erase_if(own, [&](const Step* each) {
+    return !each->is_own_and_complete() || found_damaged_.contains(each->step);
+  });
+  const bool branches = !own.empty() && !is_in(launch_.lineage, *own.back());
   std::vector<std::uint64_t> ancestors;
   std::vector<std::uint64_t> others;
-  for (const Step* each : cache_.steps()) {
-    if (each->step <= step || !each->is_own_and_complete()) continue;
-    (is_in(launch_.lineage, *each) ? ancestors : others).push_back(each->step);
+  for (const Step* each : own) {
+    if (is_in(launch_.lineage, *each)) {
+      if (each->step > step) ancestors.push_back(each->step);
+    } else if (branches) {
+      others.push_back(each->step);
+    }
   }
-  const auto warn = [&](const std::vector<std::uint64_t>& higher, std::string_view outcome) {
-    if (higher.empty()) return;
-    context.warn(
-        text("saving step {} in {}, which holds {}, up to step {}. A resume takes the step "
-             "that was saved last. {}",
-             step, to_utf8(folder_.root()), counted(higher.size(), "higher step"),
-             std::ranges::max(higher), outcome));
+  const auto warn = [&](const std::vector<std::uint64_t>& steps, std::string_view noun,
+                        std::string_view outcome) {
+    if (steps.empty()) return;
+    context.warn(text("saving step {} in {}, which holds {}, up to step {}. A resume takes the "
+                      "step that was saved last. {}",
+                      step, to_utf8(folder_.root()), counted(steps.size(), noun),
+                      std::ranges::max(steps), outcome));
   };
-  warn(others, "This launch does not descend from them, so they stay until you run `dscheckpoint "
-               "gc --superseded`");
+  warn(others, "other step",
+       "This launch does not descend from those, so they stay until you run `dscheckpoint gc "
+       "--superseded`");
   if (options_.retention.keep_last == 0) return;
-  warn(ancestors, "The new step descends from them, so retention will delete them as older ones");
+  warn(ancestors, "higher step",
+       "The new step descends from those, so retention will delete them as older ones");
 }
 
 Duties Run::begin_save(std::uint64_t step, std::optional<double> metric) {
@@ -202,7 +214,7 @@ void Run::prepare(aio::Context& context, const std::shared_ptr<Save>& save, Save
         std::ranges::none_of(steps, &Step::is_own_and_complete)) {
       take_over_mirror(context);
     }
-    if (!last_prepared_ || save->step < *last_prepared_) warn_of_higher_steps(context, save->step);
+    if (!last_prepared_ || save->step < *last_prepared_) warn_of_passed_steps(context, save->step);
 
     RunRecord record{run_id_, save->step, last_sequence_ + 1, save->metric};
     for (const Step* step : steps) {
@@ -286,6 +298,11 @@ std::vector<std::uint64_t> Run::ancestors() {
 bool Run::descends_from(const Step& step) {
   const std::lock_guard lock(mutex_);
   return is_in(launch_.lineage, step);
+}
+
+bool Run::is_of_another_lineage(const Step& step) {
+  const std::lock_guard lock(mutex_);
+  return (launch_.resumed || is_fresh_) && step.of_this_run && !is_in(launch_.lineage, step);
 }
 
 void Run::delete_surplus(aio::Context& context) {

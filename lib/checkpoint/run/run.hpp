@@ -51,6 +51,8 @@ public:
 
   [[nodiscard]] std::vector<std::uint64_t> ancestors(); // the steps that retention may delete
   [[nodiscard]] bool descends_from(const Step& step);
+  // The opposite, but false if that is not known, as after a resume from some other folder.
+  [[nodiscard]] bool is_of_another_lineage(const Step& step);
   // Null without a mirror, and on every rank but 0.
   [[nodiscard]] Uploader* uploader() const { return uploader_.get(); }
   void tell_of_mirror() const; // on the caller's thread
@@ -60,7 +62,7 @@ private:
   void enter(aio::Context& context, std::uint64_t step, const store::Spared& spared);
   void take_over_mirror(aio::Context& context);
   void find_lineage(aio::Context& context, std::uint64_t first_step);
-  void warn_of_higher_steps(aio::Context& context, std::uint64_t step);
+  void warn_of_passed_steps(aio::Context& context, std::uint64_t step);
   void delete_surplus_locked(aio::Context& context);
   [[nodiscard]] bool is_sound(const Step& step) const;
 
@@ -74,6 +76,7 @@ private:
   WriterMark mark_;
   Launch launch_;
   bool knows_parent_ = false; // else the first save has to find the lineage
+  bool is_fresh_ = false;     // see start()
   bool has_sent_ = false;     // any step of this launch to the mirror
   std::string run_id_;
   std::set<std::string> known_ids_; // which a new or emptied folder has to take over

@@ -66,6 +66,21 @@ bool describe_uncommitted(store::Store& place, Step& info) {
   return !info.version.empty();
 }
 
+// A step that was set aside is the latest if the save that needed its name never committed, and an
+// ancestor again if the run has gone back to its lineage.
+void mark_superseded(std::vector<Step>& steps, const Step& latest) {
+  std::set<std::uint64_t> ancestors_in_place;
+  for (const Step& step : steps) {
+    if (!step.is_aside && is_in(latest.lineage, step)) ancestors_in_place.insert(step.step);
+  }
+  for (Step& step : steps) {
+    const bool is_ancestor = is_in(latest.lineage, step);
+    step.superseded = step.is_aside ? &step != &latest && (!is_ancestor || step.fault ||
+                                                           ancestors_in_place.contains(step.step))
+                                    : step.of_this_run && &step < &latest && !is_ancestor;
+  }
+}
+
 std::string version_of(const std::optional<Step>& step) { return step ? step->version : ""; }
 
 } // namespace
@@ -321,12 +336,7 @@ std::vector<Step> RunFolder::list(aio::Context& context, bool use_index) const {
   std::ranges::stable_sort(steps, saved_before);
   const Step* latest = latest_own(steps);
   if (latest != nullptr && latest->is_hint) return list(context);
-  // A step that was set aside is the latest if the save that needed its name never committed.
-  for (Step& step : steps) {
-    step.superseded =
-        latest != nullptr && &step != latest &&
-        (step.is_aside || (step.of_this_run && &step < latest && !is_in(latest->lineage, step)));
-  }
+  if (latest != nullptr) mark_superseded(steps, *latest);
   return steps;
 }
 
@@ -334,8 +344,13 @@ bool RunFolder::make_way(aio::Context& context, const Step& there, const Lineage
   if (there.status == StepStatus::unreadable) throw Error(there.fault.value());
   if (there.status == StepStatus::in_progress) return false;
   if (there.status == StepStatus::abandoned) return true;
-  // A Manager leaves copies and links to their owner, and so its save is refused.
-  if (!naming_.is_frameworks() && there.has_manifest() && !there.owned) return false;
+  if (!naming_.is_frameworks() && there.has_manifest() && !there.owned) {
+    throw Error(Fault{.kind = ErrorKind::exists,
+                      .cause = "it is a link, or a checkpoint that was copied into this run",
+                      .operation = "save",
+                      .path = to_utf8(there.path),
+                      .advice = "Move it away, or save under another step"});
+  }
   return (is_in(lineage, there) && !there.plain) || !set_aside(context, there);
 }
 

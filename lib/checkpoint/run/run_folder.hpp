@@ -57,7 +57,8 @@ public:
   [[nodiscard]] std::vector<Step> list(aio::Context& context, bool use_index = false) const;
 
   // Frees the name of a step for a save with this lineage. An ancestor stays, to be replaced by the
-  // commit, and any other step is set aside. Returns whether the save may overwrite what is left.
+  // commit, and any other step is set aside; but a Manager refuses to touch a link or a copy.
+  // Returns whether the save may overwrite what is left.
   bool make_way(aio::Context& context, const Step& there, const Lineage& lineage) const;
   // Renames a step to _superseded-K-NAME, with a warning. Returns false if it is damaged and lies
   // in a bucket, where only what passes its checks can be copied.

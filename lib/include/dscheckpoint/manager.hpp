@@ -59,8 +59,8 @@ struct Garbage {
 Garbage collect_garbage(const std::filesystem::path& root, bool dry_run,
                         const IoOptions& options = {});
 
-// Deletes the superseded steps, whose folders it gives as the `files`. With `dry_run` it only
-// reports them.
+// Deletes the superseded steps, whose folders it gives as the `files`. It first reads the latest
+// step whole, and throws if that is damaged. With `dry_run` it only reports them.
 Garbage remove_superseded(const std::filesystem::path& root, bool dry_run,
                           const IoOptions& options = {});
 

@@ -220,7 +220,8 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
             )
         return bool(users)
 
-    def _write(self, write_checkpoint: Callable[[], None], scratch: Path, run: str) -> None:
+    def _write(self, write_checkpoint: Callable[[], None], scratch: Path, run: str | None) -> None:
+        """`run` is the folder in which to look for the best checkpoint, if that is to be done."""
         state = self._trainer.state
         self.scratch, best = scratch.parent, state.best_model_checkpoint
         try:
@@ -228,7 +229,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         finally:
             self.scratch, state.best_model_checkpoint = None, best
         # Trainer has looked for the best checkpoint in the scratch folder.
-        if state.best_global_step:
+        if state.best_global_step and run is not None:
             best = os.path.join(run, f"{PREFIX}{state.best_global_step}")
             if state.best_global_step == state.global_step or os.path.exists(best):
                 state.best_model_checkpoint = best
@@ -245,14 +246,16 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         run: Run | None = None  # on rank 0, as are the next two
         record = best = None
 
-        def make_way() -> bool:
-            """Returns whether the save finds a folder there, and so commits in place."""
+        def make_way() -> tuple[bool, bool]:
+            """Returns whether the save finds a folder there, and so commits in place; and whether
+            the folder with the number of the best step is another launch's."""
             nonlocal record, run
             run = self._run_in(run_as_given)
             record = run.native.prepare(step)
-            return os.path.lexists(target)
+            best_step = state.best_global_step
+            return os.path.lexists(target), bool(best_step) and run.native.is_superseded(best_step)
 
-        is_taken = self.saver.decide(make_way)
+        is_taken, lacks_best = self.saver.decide(make_way)
         users = list(
             filter(None, self.saver.gather(lambda: trainer_survey.user_of_folder(trainer)))
         )
@@ -261,7 +264,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
 
         def write(scratch: Path) -> None:
             nonlocal best
-            self._write(write_checkpoint, scratch, run_as_given)
+            self._write(write_checkpoint, scratch, None if lacks_best else run_as_given)
             if run and state.best_model_checkpoint:
                 best = run.step_at(Path(os.path.abspath(state.best_model_checkpoint)))
 

@@ -138,6 +138,7 @@ void bind_runs(nb::module_& module) {
              return self.run().folder().naming().parse(to_utf8(name));
            })
       .def("resume", resume_framework, nb::arg(), nb::arg().none(), nb::arg())
+      .def("is_superseded", &FrameworkRun::is_superseded, Released())
       .def("fetch", &FrameworkRun::fetch, Released())
       .def("start", &FrameworkRun::start, Released())
       .def("prepare", &FrameworkRun::prepare, Released())

@@ -65,11 +65,17 @@ class Run:
             raise
 
     def check_or_fetch(self, folder: Path, check: Check) -> None:
-        """Takes an ancestor of this launch from the mirror, if the folder's copy is not whole."""
+        """Makes sure that `folder` holds this launch's own ancestor, whole. That step may have been
+        set aside for another launch's, or be left only in the mirror."""
+        step = self.step_at(folder)
         try:
+            if step is not None and self.native.is_superseded(step):
+                raise IncompleteError(
+                    f"{folder} now holds another launch's step {step}, and the one that this "
+                    "launch descends from is gone"
+                )
             check(folder)
         except Error:
-            step = self.step_at(folder)
             if step is None or not self.native.fetch(step):
                 raise
             check(folder)

@@ -61,11 +61,11 @@ class Chooser:
     def named(self, wanted: Any, cleanup: contextlib.ExitStack) -> str:
         """The folder to give Trainer for a path or a URL. A download lasts until `cleanup` ends."""
         place = locate_place(wanted)
-        if isinstance(place, str) and (steps := _native.list_run(place)):
+        if (isinstance(place, str) or place.is_dir()) and (steps := _native.list_run(place)):
             complete = [each["path"] for each in steps if each["status"] == "complete"]
             if not complete:
                 raise NotFoundError(f"there is no whole checkpoint in {place}")
-            place = complete[-1]
+            wanted = place = complete[-1]
         parent, name = os.path.split(os.fspath(place).rstrip("/"))
         from_mirror = self._run.mirror is not None and parent == os.fspath(self._run.mirror)
         if from_mirror or isinstance(place, Path):
@@ -86,11 +86,14 @@ class Chooser:
 
     def _follow_up(self, chosen: Path) -> None:
         self._warn_of_lack(chosen)  # one of ours is whole without it, as with save_only_model
-        if self._run.mirror is None or not (chosen / STATE_NAME).exists():
+        if not (chosen / STATE_NAME).exists():
             return
         step = json.loads((chosen / STATE_NAME).read_bytes()).get("best_global_step")
-        if step and not self._run.path_of(step).exists():
+        if not step:
+            return
+        is_missing = self._run.mirror is not None and not self._run.path_of(step).exists()
+        if is_missing or self._run.native.is_superseded(step):
             try:
                 self.check_best(self._run.path_of(step))
             except Error as error:
-                warn(f"the best checkpoint could not be fetched from the mirror: {error}")
+                warn(f"the best checkpoint could not be brought back: {error}")
