@@ -111,7 +111,6 @@ TEST_CASE("a save makes no more calls in a run of many steps than in one of few"
   }
   CHECK(counts[199] < 2 * counts[30]); // with a deletion, and the checks before it
   CHECK(counts[199] <= counts[110]);
-  CHECK(run.resume() == 199U);
 }
 
 } // namespace

@@ -164,4 +164,6 @@ def test_the_best_model_is_never_another_launchs_step_of_that_number(jobs, best_
 
 def test_a_trainer_resumes_the_latest_step_of_a_run_that_it_names(jobs):
     run(jobs.train, 1, "theirs", 4)
-    assert run(jobs.train, 1, "ours", 6, resume="theirs")[1] == 5
+    run(jobs.train, 1, "ours", 2)
+    assert run(jobs.train, 1, "ours", 6, resume="theirs", save_total_limit=1)[1] == 5
+    assert names_in("ours") == names_of(2, 6)  # it does not descend from the first

@@ -40,5 +40,5 @@ grep -q '^starting after step [1-9]' "$work/log" || fail "it started afresh"
 cmp "$work/resumed" "$work/uninterrupted"
 
 # Nothing of the killed saves is left.
-diff <(cd "$work/run" && find . | sed -E 's/[0-9a-f]{32}/ID/' | sort) \
-  <(cd "$work/other" && find . | sed -E 's/[0-9a-f]{32}/ID/' | sort)
+diff <(cd "$work/run" && find . | sed -E 's/[0-9a-f]{32,}/ID/' | sort) \
+  <(cd "$work/other" && find . | sed -E 's/[0-9a-f]{32,}/ID/' | sort)

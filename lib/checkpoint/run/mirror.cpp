@@ -67,8 +67,10 @@ RunFolder::Names Mirror::claim(aio::Context& context, const Launch& launch) {
     if (mark_.is_held_by(launch.id)) {
       check_writer(names);
     } else if (std::ranges::count(names.writers, launch.folder_mark) != 0) {
-      refuse("the run {} cannot be its own mirror, and {} is the same folder",
-             to_utf8(from_.root()), to_utf8(to_.root()));
+      throw Error(Fault{.cause = text("it is the same folder as the run {}", to_utf8(from_.root())),
+                        .operation = claiming_mirror,
+                        .path = to_utf8(to_.root()),
+                        .advice = "Choose a mirror on another volume, or a bucket"});
     }
     share_marks(context, names, launch);
     if (!launch.folder_mark.empty()) mark_.hold(context, to_, names, launch.id);

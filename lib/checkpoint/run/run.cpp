@@ -2,6 +2,7 @@
 
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
+#include "checkpoint/run/step_copy.hpp"
 #include "store/saves.hpp"
 
 #include <algorithm>
@@ -94,7 +95,7 @@ void Run::note_resumed(const Step& step, const Candidates& found) {
 void Run::start(aio::Context& context, bool is_fresh) {
   away_from_signals(context, *this, [&] {
     const std::lock_guard lock(mutex_);
-    knows_parent_ = knows_parent_ || is_fresh;
+    knows_parent_ = true;
     is_fresh_ = is_fresh;
     if (!mirror_) return; // a job that never saves leaves the folder alone
     enter(context, UINT64_MAX, {});
@@ -128,8 +129,7 @@ void Run::take_over_mirror(aio::Context& context) {
     mirror_->take_over(context);
   } catch (const Error& error) {
     // The uploads will try again and report a mirror that does not work.
-    const bool is_refusal = error.fault().operation == "mirror" || error.kind() == ErrorKind::usage;
-    if (is_refusal || error.kind() == ErrorKind::interrupted) throw;
+    if (error.fault().operation == claiming_mirror || error.kind() == ErrorKind::interrupted) throw;
   }
 }
 

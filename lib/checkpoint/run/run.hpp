@@ -34,8 +34,9 @@ public:
   void note_replaced(std::uint64_t step); // by a sound copy
   // Begins a new launch, whose saves descend from the step that `found` has accepted.
   void note_resumed(const Step& step, const Candidates& found);
-  // Takes over the folder and the mirror now, so that a refusal comes before any training. With
-  // `is_fresh`, the launch is known to descend from no step, whatever number it saves first.
+  // For a caller that knows what it has resumed: the launch descends from no other step, whatever
+  // number it saves first. `is_fresh` says that it has resumed nothing, not even from elsewhere. A
+  // run with a mirror is taken over now, so that a refusal comes before any training.
   void start(aio::Context& context, bool is_fresh);
 
   // The three steps below, for a save that runs them itself. Call it on the thread that is to hear

@@ -57,7 +57,7 @@ bool is_intact_copy(aio::Context& context, const store::Stored& copy, ChangedFil
 Fault another_run_in(const aio::Path& mirror) {
   return {.kind = ErrorKind::exists,
           .cause = "the mirror holds another run, whose steps would mix with these",
-          .operation = "mirror",
+          .operation = claiming_mirror,
           .path = to_utf8(mirror),
           .advice =
               "To go on with that run, resume it in a folder that has no step of another. For "

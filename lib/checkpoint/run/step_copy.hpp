@@ -6,6 +6,8 @@
 
 namespace dscheckpoint::checkpoint {
 
+// The operation of the faults that refuse a mirror, as opposed to those of one that does not work.
+inline constexpr const char* claiming_mirror = "mirror";
 // The refusal to use a mirror that has the steps of another run.
 Fault another_run_in(const aio::Path& mirror);
 

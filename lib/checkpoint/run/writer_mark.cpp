@@ -8,6 +8,8 @@ void WriterMark::hold(aio::Context& context, const RunFolder& folder, const RunF
                       const std::string& launch) {
   if (is_held_by(launch) && !names.writers.empty()) return check(folder, names);
   const std::unique_ptr<store::Store> root = store::open(context, folder.root());
+  // A killed launch may have set a step aside without a sync, and this one may reuse the name.
+  if (!names.asides.empty()) root->persist();
   std::string name = folder.next_name("writer", names.writers);
   root->create(name, {})->finish();
   name_ = std::move(name);
