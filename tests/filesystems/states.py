@@ -24,10 +24,12 @@ def number_of(state):
 
 
 def names_below(folder):
+    """Without the mark of a run's writer, which even a failed save replaces."""
     return sorted(
         os.path.relpath(os.path.join(parent, name), folder)
         for parent, folders, files in os.walk(folder)
         for name in folders + files
+        if not name.startswith(".dscheckpoint-writer-")
     )
 
 

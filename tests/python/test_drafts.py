@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import dscheckpoint
-from dscheckpoint import _native, _publish
+from dscheckpoint import _native
+from dscheckpoint._adapters import publish
 
 from .support import CRAWL, MIB, exit_code, names_in, noise, started, wait_until
 
@@ -57,7 +58,7 @@ def test_four_processes_replace_one_small_file():
     def job(index, meet):
         for _ in range(10):
             meet()
-            _publish.publish_file(Path("latest"), lambda draft: draft.write_text(str(index) * 9))
+            publish.publish_file(Path("latest"), lambda draft: draft.write_text(str(index) * 9))
 
     at_once(job)
     assert names_in(".") == ["latest"]
@@ -146,5 +147,5 @@ def test_a_save_over_a_public_file_stays_public(save, usual_umask):
 
 def test_a_small_file_stays_private(usual_umask):
     Path("latest").touch(0o600)
-    _publish.publish_file(Path("latest"), lambda draft: draft.write_text("tag"))
+    publish.publish_file(Path("latest"), lambda draft: draft.write_text("tag"))
     assert shared_bits() == {0}

@@ -229,7 +229,8 @@ def test_a_tilde_is_the_home_folder(adapter, monkeypatch):
 def test_a_kill_while_an_old_name_is_replaced_leaves_the_old_or_the_new(
     adapter, lightning, old, can_swap, victim, step
 ):
-    from dscheckpoint import _native, _publish
+    from dscheckpoint import _native
+    from dscheckpoint._adapters import publish
 
     plugin = adapter.CheckpointIO()
     plugin.save_checkpoint({"step": 1}, "first.ckpt")
@@ -238,7 +239,7 @@ def test_a_kill_while_an_old_name_is_replaced_leaves_the_old_or_the_new(
     def save_and_die():
         if not can_swap:
             _native.exchange_durably = lambda *_: False
-        module = _native if hasattr(_native, victim) else _publish
+        module = _native if hasattr(_native, victim) else publish
         setattr(module, victim, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
         plugin.save_checkpoint({"step": 2}, "last.ckpt")
 
