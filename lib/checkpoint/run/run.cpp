@@ -115,8 +115,7 @@ void Run::enter(aio::Context& context, std::uint64_t step, const store::Spared& 
       if (ids.insert(id).second) folder_.mark(context, id);
       names.run_ids.insert(id);
     }
-    run_id_ = known_ids_.empty() ? *ids.begin() : *known_ids_.begin();
-    known_ids_ = {run_id_};
+    known_ids_ = {known_ids_.empty() ? *ids.begin() : *known_ids_.begin()};
     mark_.hold(context, folder_, names, launch_.id);
     cache_.update(context, std::move(names), step, spared);
   });
@@ -216,7 +215,7 @@ void Run::prepare(aio::Context& context, const std::shared_ptr<Save>& save, Save
     }
     if (!last_prepared_ || save->step < *last_prepared_) warn_of_passed_steps(context, save->step);
 
-    RunRecord record{run_id_, save->step, last_sequence_ + 1, save->metric};
+    RunRecord record{*known_ids_.begin(), save->step, last_sequence_ + 1, save->metric};
     for (const Step* step : steps) {
       if (step->of_this_run) record.sequence = std::max(record.sequence, step->sequence + 1);
       if (options_.incremental && step->owned && step->is_own_and_complete() &&

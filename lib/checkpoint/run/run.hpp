@@ -79,8 +79,9 @@ private:
   bool knows_parent_ = false; // else the first save has to find the lineage
   bool is_fresh_ = false;     // see start()
   bool has_sent_ = false;     // any step of this launch to the mirror
-  std::string run_id_;
-  std::set<std::string> known_ids_; // which a new or emptied folder has to take over
+  // The run IDs that a new or emptied folder must be marked with. After enter() there is exactly
+  // one, which new steps record.
+  std::set<std::string> known_ids_;
   std::uint64_t last_sequence_ = 0;
   std::optional<std::uint64_t> last_prepared_;
   std::optional<std::uint64_t> last_committed_;

@@ -4,6 +4,7 @@
 #include "checkpoint/copy/checkpoint_copy.hpp"
 #include "checkpoint/run/step_index.hpp"
 #include "format/checksum.hpp"
+#include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "format/parity.hpp"
 #include "format/sealed.hpp"
@@ -250,7 +251,7 @@ std::optional<Step> RunFolder::look(aio::Context& context, const Names& names, S
     const std::optional<std::string> seal = store::read_seal(context, info.path);
     // A framework's own folder may hold some other program's manifest.json.
     const bool may_be_plain =
-        !naming_.last_file.empty() && seal && !seal->starts_with(R"({"checksum":)");
+        !naming_.last_file.empty() && seal && !seal->starts_with(format::manifest_opening);
     if (!seal || (may_be_plain && place->saves().empty())) {
       if (!describe_uncommitted(*place, info) && !describe_plain(*place, info)) return std::nullopt;
     } else {
