@@ -1,6 +1,6 @@
 // convert(): from any format that can be read to any that can be written.
 #include "base/failure.hpp"
-#include "checkpoint/distributed/save.hpp"
+#include "checkpoint/save/save.hpp"
 #include "dscheckpoint/audit.hpp"
 #include "interop/export/destination_check.hpp"
 #include "interop/export/export.hpp"

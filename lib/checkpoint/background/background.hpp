@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoint/background/save_queue.hpp"
-#include "checkpoint/distributed/save.hpp"
+#include "checkpoint/save/save.hpp"
 
 namespace dscheckpoint::checkpoint {
 

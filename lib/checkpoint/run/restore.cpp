@@ -1,7 +1,7 @@
 #include "checkpoint/run/restore.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/distributed/coordinator.hpp"
+#include "checkpoint/group/coordinator.hpp"
 #include "format/json.hpp"
 
 namespace dscheckpoint::checkpoint {

@@ -2,10 +2,10 @@
 // retention and the mirror after it. The Manager and the framework adapters are built on it.
 #pragma once
 
-#include "checkpoint/distributed/save.hpp"
 #include "checkpoint/run/mirror.hpp"
 #include "checkpoint/run/resume.hpp"
 #include "checkpoint/run/uploader.hpp"
+#include "checkpoint/save/save.hpp"
 
 #include <list>
 #include <mutex>

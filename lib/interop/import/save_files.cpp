@@ -1,6 +1,6 @@
 // save_files(), alone or as one rank of a group.
 #include "aio/location.hpp"
-#include "checkpoint/distributed/save.hpp"
+#include "checkpoint/save/save.hpp"
 #include "dscheckpoint/files.hpp"
 #include "interop/export/destination_check.hpp"
 #include "interop/import/import.hpp"

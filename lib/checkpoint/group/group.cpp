@@ -1,7 +1,7 @@
 #include "dscheckpoint/group.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/distributed/coordinator.hpp"
+#include "checkpoint/group/coordinator.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "format/checksum.hpp"
 #include "store/manifest.hpp"

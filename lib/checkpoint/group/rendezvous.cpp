@@ -1,4 +1,4 @@
-#include "checkpoint/distributed/rendezvous.hpp"
+#include "checkpoint/group/rendezvous.hpp"
 
 #include "base/failure.hpp"
 #include "store/saves.hpp"

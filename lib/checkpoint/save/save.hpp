@@ -1,8 +1,8 @@
 // The code path that every save takes: one rank's side of the save, in a group of any size.
 #pragma once
 
-#include "checkpoint/distributed/coordinator.hpp"
-#include "checkpoint/distributed/replica_assignment.hpp"
+#include "checkpoint/group/coordinator.hpp"
+#include "checkpoint/save/replica_assignment.hpp"
 #include "checkpoint/write/writer.hpp"
 
 namespace dscheckpoint::checkpoint {

@@ -1,11 +1,11 @@
 // A key-value store cannot be listed, so each note is set under its own key and then announced by a
 // line in a log. Every rank reads the log `news`. Only rank 0 reads the log `ranks`, whose size
 // grows with the group.
-#include "checkpoint/distributed/key_value_board.hpp"
+#include "checkpoint/group/key_value_board.hpp"
 
 #include "aio/ticker.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/distributed/liveness.hpp"
+#include "checkpoint/group/liveness.hpp"
 #include "store/saves.hpp"
 
 #include <future>

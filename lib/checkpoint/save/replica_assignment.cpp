@@ -1,4 +1,4 @@
-#include "checkpoint/distributed/replica_assignment.hpp"
+#include "checkpoint/save/replica_assignment.hpp"
 
 #include "aio/buffer_pool.hpp"
 #include "aio/worker_group.hpp"

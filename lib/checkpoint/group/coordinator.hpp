@@ -1,7 +1,7 @@
 // How the ranks of a group agree during one call. One process is a group of one.
 #pragma once
 
-#include "checkpoint/distributed/call_id.hpp"
+#include "checkpoint/group/call_id.hpp"
 
 namespace dscheckpoint::checkpoint {
 

@@ -1,7 +1,7 @@
-#include "checkpoint/distributed/save.hpp"
+#include "checkpoint/save/save.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/distributed/rendezvous.hpp"
+#include "checkpoint/group/rendezvous.hpp"
 #include "format/checksum.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"

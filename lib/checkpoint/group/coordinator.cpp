@@ -1,8 +1,8 @@
-#include "checkpoint/distributed/coordinator.hpp"
+#include "checkpoint/group/coordinator.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/distributed/key_value_board.hpp"
-#include "checkpoint/distributed/rendezvous.hpp"
+#include "checkpoint/group/key_value_board.hpp"
+#include "checkpoint/group/rendezvous.hpp"
 #include "store/registry.hpp"
 
 namespace dscheckpoint::checkpoint {

@@ -1,4 +1,4 @@
-#include "checkpoint/distributed/liveness.hpp"
+#include "checkpoint/group/liveness.hpp"
 
 namespace dscheckpoint::checkpoint {
 

@@ -1,8 +1,8 @@
 // The Coordinator for ranks that share a note board. docs/distributed.md explains each step.
 #pragma once
 
-#include "checkpoint/distributed/coordinator.hpp"
-#include "checkpoint/distributed/liveness.hpp"
+#include "checkpoint/group/coordinator.hpp"
+#include "checkpoint/group/liveness.hpp"
 
 namespace dscheckpoint::checkpoint {
 

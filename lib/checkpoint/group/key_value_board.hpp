@@ -1,7 +1,7 @@
 // The note board of ranks that share a key-value store.
 #pragma once
 
-#include "checkpoint/distributed/call_id.hpp"
+#include "checkpoint/group/call_id.hpp"
 
 namespace dscheckpoint::checkpoint {
 
