@@ -24,7 +24,7 @@ from dscheckpoint import _native
 from dscheckpoint import deepspeed as adapter
 from dscheckpoint.deepspeed._tag import Tag
 
-from .support import CRAWL, ROOT, assert_same, damage, names_in, noise, wait_until
+from .support import CRAWL, ROOT, assert_same, damage, matches, names_in, noise, wait_until
 
 # This op for collectives would be compiled on the spot, for minutes.
 importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
@@ -409,7 +409,7 @@ def be_killed(victim, phase):
             ours._options = dataclasses.replace(ours._options, io=CRAWL)
 
             def die_while_writing():
-                wait_until(lambda: any(has_grown(each) for each in Path(folder).glob("*/*.shard")))
+                wait_until(lambda: any(has_grown(each) for each in matches(f"{folder}/*/*.shard")))
                 die()
 
             def has_grown(shard):

@@ -1,5 +1,6 @@
 """Comparing states, damaging checkpoints, and running code in other processes."""
 
+import glob
 import json
 import multiprocessing
 import os
@@ -125,8 +126,13 @@ def wait_until(condition):
         time.sleep(0.001)
 
 
+def matches(pattern):
+    """Unlike Path.glob(), this passes over a folder that a running save renames meanwhile."""
+    return [Path(each) for each in glob.glob(str(pattern))]
+
+
 def has_shard(folder):
-    return any(Path(folder).glob("*.shard"))
+    return bool(matches(Path(folder, "*.shard")))
 
 
 def started(function, *arguments):

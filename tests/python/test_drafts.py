@@ -14,7 +14,7 @@ import dscheckpoint
 from dscheckpoint import _native
 from dscheckpoint._adapters import publish
 
-from .support import CRAWL, MIB, exit_code, names_in, noise, started, wait_until
+from .support import CRAWL, MIB, exit_code, matches, names_in, noise, started, wait_until
 
 
 @pytest.fixture(params=["stand-in", "lightning"])
@@ -67,7 +67,7 @@ def test_four_processes_replace_one_small_file():
 
 def test_a_save_clears_a_killed_saves_draft_and_leaves_a_running_one(save):
     def drafts():
-        return {path.parent for path in Path().glob(".*/*.shard")}
+        return {path.parent for path in matches(".*/*.shard")}
 
     def slow_save(path):
         save({"w": noise(16 * MIB)}, path, io=CRAWL, compress="none")
@@ -128,7 +128,7 @@ def test_a_save_over_a_private_file_is_never_readable_by_others(save, usual_umas
     os.chmod("last.pt", 0o600)
     process = started(lambda: save(noise(16 * MIB), "last.pt", io=CRAWL, compress="none"))
     try:
-        wait_until(lambda: any(Path().glob(".*/*.shard")))
+        wait_until(lambda: matches(".*/*.shard"))
         os.kill(process.pid, signal.SIGSTOP)
         assert shared_bits() == {0}
     finally:

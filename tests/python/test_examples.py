@@ -9,7 +9,7 @@ import torch
 
 import dscheckpoint
 
-from .support import ROOT, assert_same, exit_code, seeded_random, steps_in, wait_until
+from .support import ROOT, assert_same, exit_code, matches, seeded_random, steps_in, wait_until
 
 KILLS = 8
 RUN_AS_MAIN = """
@@ -32,7 +32,7 @@ def start(example, folder, steps):
 
 
 def last_committed(folder):
-    committed = Path(folder).glob("step-*/manifest.json")
+    committed = matches(f"{folder}/step-*/manifest.json")
     try:
         return max((int(path.parent.name.removeprefix("step-")) for path in committed), default=0)
     except FileNotFoundError:  # a step was deleted meanwhile

@@ -23,6 +23,7 @@ from .support import (
     assert_same,
     damage,
     exit_code,
+    matches,
     names_in,
     noise,
     started,
@@ -150,7 +151,7 @@ def test_the_package_named_pytorch_lightning_takes_it_too(adapter):
 def test_a_killed_first_save_leaves_no_name_that_lightning_would_resume_from(adapter):
     plugin = adapter.CheckpointIO(io=CRAWL, compress="none")
     process = started(plugin.save_checkpoint, {"w": torch.zeros(16 * MIB)}, "run/hpc_ckpt_1.ckpt")
-    wait_until(lambda: any(Path("run").glob(".*/*.shard")))
+    wait_until(lambda: matches("run/.*/*.shard"))
     process.kill()
     assert exit_code(process) == -signal.SIGKILL
     assert not [name for name in names_in("run") if "ckpt" in name]

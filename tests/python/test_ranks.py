@@ -26,6 +26,7 @@ from .support import (
     assert_same,
     damage,
     manifest,
+    matches,
     measured,
     names_in,
     noise,
@@ -242,7 +243,7 @@ def test_a_killed_rank_fails_the_others_and_its_leftovers_never_count(victim, si
         if group.rank == 2:  # its fence holds the commit back until the victim is gone
             wait_until(Path("killed").exists)
         if group.rank == victim:
-            wait_until(lambda: set(Path("ckpt").glob(sign.format(victim))) - old or pending.done())
+            wait_until(lambda: set(matches(f"ckpt/{sign.format(victim)}")) - old or pending.done())
             Path("killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return pending.wait()

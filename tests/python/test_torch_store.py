@@ -15,7 +15,7 @@ import dscheckpoint
 from dscheckpoint import Group, IncompleteError, PerRank
 
 from .launch import free_address, results_of, run_ranks
-from .support import names_in, wait_until
+from .support import matches, names_in, wait_until
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def test_a_rank_that_dies_fails_the_other(join, victim, sent, words):
             PerRank(weight), "ckpt", True, group=join(timeout=2), overlap=torch.optim.SGD([weight])
         )
         if rank == victim:  # before its fence, and so before the commit
-            wait_until(lambda: len(list(Path("ckpt").glob("*.shard"))) > 1)
+            wait_until(lambda: len(matches("ckpt/*.shard")) > 1)
             os.kill(os.getpid(), sent)
             threading.Event().wait()
         try:

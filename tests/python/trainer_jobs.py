@@ -18,7 +18,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, 
 import dscheckpoint.accelerate
 import dscheckpoint.transformers
 
-from .support import described, wait_until
+from .support import described, matches, wait_until
 
 transformers.logging.disable_progress_bar()
 
@@ -169,9 +169,9 @@ def accelerate_loop(rank, folder, steps, job):
         if job.get("resume"):
             accelerator.load_state()
     if "kill_after" in job:
-        known = set(Path(folder).glob("*/*/model.safetensors"))
+        known = set(matches(f"{folder}/*/*/model.safetensors"))
         kill_all_ranks(
-            lambda: set(Path(folder).glob("*/*/model.safetensors")) - known, job["kill_after"]
+            lambda: set(matches(f"{folder}/*/*/model.safetensors")) - known, job["kill_after"]
         )
     first = counter.step + 1
     while counter.step < steps:
