@@ -46,6 +46,9 @@ public:
   [[nodiscard]] virtual const Path& path() const = 0;
   [[nodiscard]] virtual std::chrono::milliseconds least_poll_interval() const { return {}; }
 
+  // Whether any rank has entered the call. A rank may ask this without entering.
+  [[nodiscard]] virtual bool is_in_use() { return list().has_value(); }
+
   // Starts this rank's heartbeat. Returns false if another process has entered as this rank.
   [[nodiscard]] virtual bool enter() = 0;
   virtual void leave(const Departure& departure) = 0; // the last to leave removes the board

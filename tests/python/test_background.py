@@ -310,7 +310,7 @@ def test_a_background_save_shows_its_warning_when_it_is_waited_for():
 def test_a_save_whose_handle_was_lost_to_ctrl_c_still_fails_the_process():
     result = run_script("""
         dscheckpoint.save(0, "taken")
-        saver = dscheckpoint._api._saver
+        saver = dscheckpoint._saving.savers.default
         native = saver.native
 
         class Interrupted:

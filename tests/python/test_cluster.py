@@ -89,7 +89,7 @@ def test_all_ranks_save_the_step_at_which_they_stop(signalled, lockstep, meeting
     assert all(isinstance(error, Preempted) and error.code == 143 for error in errors), errors
     assert [error.step for error in errors] == 3 * steps_in("run")
     assert errors[0].step >= 20 and dscheckpoint.verify(Manager("run").path_of(errors[0].step))
-    assert not list(Path("run").glob(".*votes*"))
+    assert not list(Path("run").glob("*.meeting"))
 
 
 def save_by_time(rank, meeting):

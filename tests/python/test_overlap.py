@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import dscheckpoint
-from dscheckpoint import UsageError, _api
+from dscheckpoint import UsageError
+from dscheckpoint._saving import savers
 
 from .support import CRAWL, MIB, assert_same, has_shard, wait_until
 
@@ -158,14 +159,14 @@ def test_a_finished_save_keeps_nothing_alive():
 def test_ctrl_c_as_the_call_returns_leaves_no_save_without_a_fence():
     weight = torch.nn.Parameter(torch.ones(2 * MIB))
     dscheckpoint.set_staging_limit("64K")
-    native = _api._saver.native
+    native = savers.default.native
 
     class Interrupted:
         def save(self, *arguments):
             native.save(*arguments)
             raise KeyboardInterrupt
 
-    _api._saver.native = Interrupted()
+    savers.default.native = Interrupted()
     with pytest.raises(KeyboardInterrupt):
         dscheckpoint.save_async(weight, "ckpt", overlap=torch.optim.SGD([weight]), io=CRAWL)
     torch.nn.init.zeros_(weight)

@@ -20,6 +20,7 @@ public:
   void prepare_outcome(std::string /*body*/) override {}
   void conclude() override {}
   bool await_departures() noexcept override { return true; }
+  void await_readers() noexcept override {}
 
   std::string await_broadcast() override { refuse_following(); }
   void report(std::string /*body*/, std::vector<Fault> /*findings*/) override {
@@ -33,13 +34,15 @@ private:
 
 } // namespace
 
+std::unique_ptr<store::NoteBoard> make_board(aio::Context& context, const CallId& call) {
+  return call.key_value_store ? make_key_value_board(context, call)
+                              : store::open(context, call.directory)->make_board(call);
+}
+
 std::unique_ptr<Coordinator> make_coordinator(aio::Context& context, const CallId& call,
                                               std::string_view phase) {
   if (call.is_alone()) return std::make_unique<OneProcess>();
-  return std::make_unique<Rendezvous>(context, call, phase,
-                                      call.key_value_store
-                                          ? make_key_value_board(context, call)
-                                          : store::open(context, call.directory)->make_board(call));
+  return std::make_unique<Rendezvous>(context, call, phase, make_board(context, call));
 }
 
 void pass_barrier(Coordinator& coordinator, const CallId& call) {

@@ -29,12 +29,18 @@ public:
   // For rank 0, after abort(). Waits a few seconds at most for the ranks that may still be writing,
   // and returns whether they have all stopped.
   virtual bool await_departures() noexcept = 0;
+  // For rank 0, after abort(). Waits a few seconds at most until the other ranks have read why,
+  // since their key-value store may end with this process.
+  virtual void await_readers() noexcept = 0;
 
   // Every other rank calls these three in order.
   virtual std::string await_broadcast() = 0;
   virtual void report(std::string body, std::vector<Fault> findings) = 0;
   virtual std::string await_outcome() = 0;
 };
+
+// Returns the board in the group's key-value store, or else the one in the call's directory.
+std::unique_ptr<store::NoteBoard> make_board(aio::Context& context, const CallId& call);
 
 // `phase` names the call in progress reports and errors.
 std::unique_ptr<Coordinator> make_coordinator(aio::Context& context, const CallId& call,

@@ -2,9 +2,14 @@
 
 #include "base/failure.hpp"
 #include "checkpoint/group/coordinator.hpp"
+#include "checkpoint/group/exchange.hpp"
+#include "checkpoint/group/job_name.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "format/checksum.hpp"
 #include "store/manifest.hpp"
+#include "store/saves.hpp"
+
+#include <sstream>
 
 namespace dscheckpoint {
 
@@ -18,6 +23,46 @@ Group::Group(std::uint32_t rank, std::uint32_t size, std::string_view job,
   if (timeout.count() <= 0 || timeout > std::chrono::hours(24 * 365)) {
     refuse("the timeout must be from a millisecond to a year, not {} ms", timeout.count());
   }
+}
+
+Group::Group(std::uint32_t rank, std::uint32_t size, std::shared_ptr<KeyValueStore> store,
+             std::chrono::milliseconds timeout, const IoOptions& options)
+    : Group(rank, size, store::new_id(), timeout) {
+  using checkpoint::CallId;
+  if (!store) refuse("a group without a job name needs a key-value store");
+  store_ = std::move(store);
+  if (size == 1) return;
+  const checkpoint::Topic topic = checkpoint::Topic::exchange;
+  if (rank != 0) job_id_ = ask_for_job_id(CallId(this, {}, topic, CallId::Turn::peek), options);
+  confirm_job_id(CallId(this, {}, topic), options);
+}
+
+std::vector<std::string> Group::gather(const std::filesystem::path& place, const Work& work,
+                                       const IoOptions& options) {
+  // The outcome is a line with the results' sizes, and then the results.
+  const auto join = [](const std::vector<std::string>& results) {
+    std::string joined;
+    for (const std::string& result : results) joined += text("{} ", result.size());
+    joined += '\n';
+    for (const std::string& result : results) joined += result;
+    return joined;
+  };
+  const std::string joined =
+      checkpoint::exchange({this, place, checkpoint::Topic::exchange}, work, join, options);
+  std::size_t offset = joined.find('\n') + 1;
+  std::istringstream sizes(joined.substr(0, offset));
+  std::vector<std::string> results;
+  for (std::size_t size = 0; sizes >> size; offset += size) {
+    results.push_back(joined.substr(offset, size));
+  }
+  return results;
+}
+
+std::string Group::broadcast(const std::filesystem::path& place, const Work& work,
+                             const IoOptions& options) {
+  return checkpoint::exchange(
+      {this, place, checkpoint::Topic::exchange}, [] { return std::string(); },
+      [&](const std::vector<std::string>& /*arrivals*/) { return work(); }, options);
 }
 
 std::uint64_t Group::call_count(const std::filesystem::path& path) const {
@@ -37,19 +82,28 @@ void Group::withdraw(const std::filesystem::path& path, const Fault& why,
   checkpoint::withdraw({this, path}, std::make_exception_ptr(Error(why)), options);
 }
 
-checkpoint::CallId::CallId(Group* group, aio::Path path) : directory(std::move(path)) {
+checkpoint::CallId::CallId(Group* group, aio::Path path, Topic topic, Turn turn)
+    : directory(std::move(path)) {
   if (group == nullptr) return;
   static_cast<Call&>(*this) = {group->rank_, group->size_, group->timeout_, group->job_id_};
-  if (!is_alone()) directory = store::locate(directory);
-  const aio::Path key = store::key_of(directory);
+  if (!is_alone() && !directory.empty()) directory = store::locate(directory);
+  const aio::Path key = topic == Topic::path ? store::key_of(directory) : aio::Path();
+  const auto next = [&](std::uint64_t& count) { return turn == Turn::take ? count++ : count; };
   const std::lock_guard lock(group->mutex_);
-  serial = group->call_counts_[key]++;
-  if (is_alone() || !group->store_) return;
+  if (!is_alone()) key_value_store = group->store_;
+  if (topic != Topic::path) {
+    // These serials are above those of any path, so the job's own clean-up spares their boards.
+    const auto number = static_cast<std::uint32_t>(topic);
+    serial = (std::uint64_t{number} << 40U) + next(group->counts_by_topic_[number]);
+    key_prefix = text("{}/{}/", job_id, serial);
+    return;
+  }
+  serial = next(group->call_counts_[key]);
+  if (!key_value_store) return;
   // Keys use only the last path component, as ranks may mount one file system at different paths.
   const aio::Path name = key.filename();
-  key_value_store = group->store_;
   key_prefix = text("{}/{}-{}/", job_id, format::to_hex(format::checksum(bytes_of(to_utf8(name)))),
-                    group->counts_by_name_[name]++);
+                    next(group->counts_by_name_[name]));
 }
 
 } // namespace dscheckpoint

@@ -5,16 +5,14 @@
 
 #include "aio/ticker.hpp"
 #include "base/failure.hpp"
+#include "checkpoint/group/key_value_client.hpp"
 #include "checkpoint/group/liveness.hpp"
 #include "store/saves.hpp"
 
-#include <future>
 #include <sstream>
 
 namespace dscheckpoint::checkpoint {
 namespace {
-
-constexpr std::chrono::seconds parting_timeout(10);
 
 // A parsed log. Maps the first word of a line to the ranks on such lines, in the log's order.
 using Log = std::map<std::string, std::vector<std::uint32_t>>;
@@ -27,62 +25,10 @@ Log parse_log(const std::string& lines) {
   return log;
 }
 
-// Sends one call's requests to the key-value store. Each request runs on a detached thread, so that
-// the caller can give up on a store that hangs.
-class Keys {
-public:
-  explicit Keys(const CallId& call) : call_(call) {}
-
-  using Stop = std::function<void()>; // throws to end the wait for an answer
-
-  template <class Request> auto ask(Clock::duration timeout, const Stop& stop, Request request) {
-    using Result = decltype(request(*call_.key_value_store, std::string()));
-    if (is_down_) fail_with("it has failed before");
-    std::packaged_task<Result()> task(
-        [store = call_.key_value_store, prefix = call_.key_prefix, request = std::move(request)] {
-          return request(*store, prefix);
-        });
-    std::future<Result> answer = task.get_future();
-    aio::start_thread(std::move(task)).detach();
-    // Count wait intervals, not elapsed time, so that suspending the job causes no timeout.
-    for (Clock::duration waited{};
-         answer.wait_for(aio::report_interval) != std::future_status::ready;
-         waited += aio::report_interval) {
-      if (waited > timeout) fail_with("it does not answer");
-      try {
-        stop();
-      } catch (...) {
-        is_down_ = is_down_ || waited > std::chrono::milliseconds(500);
-        throw;
-      }
-    }
-    try {
-      return answer.get();
-    } catch (const std::exception& error) {
-      fail_with(error.what());
-    }
-  }
-
-  [[nodiscard]] bool is_down() const { return is_down_; }
-
-private:
-  [[noreturn]] void fail_with(std::string_view why) {
-    is_down_ = true;
-    throw Error(Fault{.kind = ErrorKind::incomplete,
-                      .cause = text("the group's key-value store is gone: {}", why),
-                      .path = to_utf8(call_.directory),
-                      .advice = "The process that holds it, often rank 0, may have ended; see its "
-                                "own error"});
-  }
-
-  const CallId& call_;
-  bool is_down_ = false;
-};
-
 class KeyValueBoard final : public store::NoteBoard {
 public:
   KeyValueBoard(aio::Context& context, CallId call)
-      : context_(context), call_(std::move(call)), keys_(call_) {}
+      : call_(std::move(call)), keys_(call_, stop_on_cancellation(context.options())) {}
 
   [[nodiscard]] const aio::Path& path() const override { return call_.directory; }
 
@@ -91,20 +37,20 @@ public:
     return std::chrono::milliseconds(10);
   }
 
+  bool is_in_use() override { return keys_.get("news") || keys_.get("ranks"); }
+
   bool enter() override {
     const std::string alive = key_of(call_.rank, "alive");
     const std::string nonce = store::new_id();
-    append(alive, nonce);
-    if (!get(alive).value_or("").starts_with(nonce)) return false;
+    keys_.append(alive, nonce);
+    if (!keys_.get(alive).value_or("").starts_with(nonce)) return false;
     if (call_.rank != 0) announce("ranks", "entered");
-    // Each heartbeat appends a different value, as a store may implement append by compare-and-set.
     heartbeat_.emplace(Clock::duration(call_.timeout) / store::heartbeats_per_timeout,
                        [this, alive, count = 0U](const std::atomic<bool>& ending) mutable {
                          const auto stop = [&] {
                            if (ending) fail(ErrorKind::interrupted, "the call has ended");
                          };
-                         Keys(call_).ask(call_.timeout, stop,
-                                         appending(alive, text(" {}", ++count)));
+                         KeyValueClient(call_, stop).append(alive, text(" {}", ++count));
                        });
     return true;
   }
@@ -113,25 +59,24 @@ public:
   void leave(const Departure& departure) override {
     heartbeat_.reset();
     if (keys_.is_down()) return;
-    is_parting_ = true;
-    remove(key_of(call_.rank, "alive"));
-    remove(note_key(call_.rank == 0 ? Slot::broadcast : Slot::report, call_.rank));
+    keys_.begin_parting();
+    keys_.remove(key_of(call_.rank, "alive"));
+    keys_.remove(note_key(call_.rank == 0 ? Slot::broadcast : Slot::report, call_.rank));
     if (!departure.last) return announce(call_.rank == 0 ? "news" : "ranks", "left");
-    remove(note_key(Slot::verdict, 0));
-    remove("news");
-    remove("ranks");
+    keys_.remove(note_key(Slot::verdict, 0));
+    keys_.remove("news");
+    keys_.remove("ranks");
   }
 
   void draft(const format::Note& note) override {
     draft_ = format::encode_note(note);
-    is_parting_ = is_parting_ || !note.faults.empty();
+    if (!note.faults.empty()) keys_.begin_parting();
   }
   void discard_draft() override { draft_.clear(); }
 
   void post(Slot slot) override {
-    is_parting_ = is_parting_ || slot == Slot::verdict;
-    ask([key = note_key(slot, call_.rank), note = std::move(draft_)](
-            KeyValueStore& store, const std::string& prefix) { store.set(prefix + key, note); });
+    if (slot == Slot::verdict) keys_.begin_parting();
+    keys_.set(note_key(slot, call_.rank), std::move(draft_));
     if (slot == Slot::report) return announce("ranks", "part");
     announce("news", slot == Slot::broadcast ? "call" : "verdict");
     if (slot == Slot::broadcast || first_judge() == call_.rank) return;
@@ -153,14 +98,15 @@ public:
 
   std::optional<format::Note> read(Slot slot, std::uint32_t rank) override {
     const std::optional<std::uint32_t> author = slot == Slot::verdict ? first_judge() : rank;
-    const std::optional<std::string> note = author ? get(note_key(slot, *author)) : std::nullopt;
+    const std::optional<std::string> note =
+        author ? keys_.get(note_key(slot, *author)) : std::nullopt;
     if (!note) return std::nullopt;
     return parsing(call_.directory, "Check the group's key-value store",
                    [&] { return format::decode_note(*note); });
   }
 
   std::optional<std::uint64_t> heartbeat(std::uint32_t rank) override {
-    const std::optional<std::string> beats = get(key_of(rank, "alive"));
+    const std::optional<std::string> beats = keys_.get(key_of(rank, "alive"));
     return beats ? std::optional(beats->size()) : std::nullopt;
   }
 
@@ -175,52 +121,19 @@ private:
     return key_of(rank, slot == Slot::verdict ? "verdict" : "note");
   }
 
-  using Change = std::function<void(KeyValueStore&, const std::string&)>;
-
-  static Change appending(std::string key, std::string value) {
-    return [key = std::move(key), value = std::move(value)](KeyValueStore& store,
-                                                            const std::string& prefix) {
-      store.append(prefix + key, value);
-    };
-  }
-
-  // Checks only the caller's token while waiting. Context::poll() would also look for other ranks'
-  // failures, and so make further requests to the store.
-  template <class Request>
-  std::invoke_result_t<Request, KeyValueStore&, std::string> ask(Request request) {
-    const auto stop = [&] {
-      if (const auto& token = context_.options().cancellation; token && !is_parting_)
-        token->check();
-    };
-    return keys_.ask(is_parting_ ? std::min<Clock::duration>(call_.timeout, parting_timeout)
-                                 : call_.timeout,
-                     stop, std::move(request));
-  }
-
-  std::optional<std::string> get(const std::string& key) {
-    return ask(
-        [key](KeyValueStore& store, const std::string& prefix) { return store.get(prefix + key); });
-  }
-  void append(const std::string& key, const std::string& value) { ask(appending(key, value)); }
-  void remove(const std::string& key) {
-    ask([key](KeyValueStore& store, const std::string& prefix) { store.remove(prefix + key); });
-  }
-
   void announce(const std::string& log, std::string_view word) {
-    append(log, text("{} {}\n", word, call_.rank));
+    keys_.append(log, text("{} {}\n", word, call_.rank));
   }
-  Log read_log(const std::string& log) { return parse_log(get(log).value_or("")); }
+  Log read_log(const std::string& log) { return parse_log(keys_.get(log).value_or("")); }
 
   std::optional<std::uint32_t> first_judge() {
     const std::vector<std::uint32_t> judges = read_log("news")["verdict"];
     return judges.empty() ? std::nullopt : std::optional(judges.front());
   }
 
-  aio::Context& context_;
   CallId call_;
-  Keys keys_;
+  KeyValueClient keys_;
   std::string draft_;
-  bool is_parting_ = false; // the outcome is settled, so cancellation is ignored
   std::optional<aio::Ticker> heartbeat_;
 };
 

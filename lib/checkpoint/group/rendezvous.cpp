@@ -161,10 +161,8 @@ void Rendezvous::check_heartbeats() {
   if (!absent.empty()) cause += text(" {} did not come", rank_list(absent));
   if (!absent.empty() && !dead.empty()) cause += ", and";
   if (!dead.empty()) cause += text(" {} stopped giving signs of life", rank_list(dead));
-  std::string advice = absent.empty()
-                           ? "See whether that process was killed"
-                           : "Every rank must make this call, with the same path on a shared "
-                             "file system or in a bucket";
+  std::string advice =
+      absent.empty() ? "See whether that process was killed" : call_.absence_advice;
   if (!call_.key_value_store) advice += text(". {}", caching_advice);
   fail_here(ErrorKind::incomplete, std::move(cause), std::move(advice));
 }
@@ -263,6 +261,17 @@ bool Rendezvous::await_departures() noexcept {
   } catch (const std::exception&) { // NOLINT(*-empty-catch)
   }
   return false;
+}
+
+void Rendezvous::await_readers() noexcept {
+  if (!call_.key_value_store || !given_up_on_.empty()) return;
+  try {
+    const Clock::time_point end = Clock::now() + parting_wait();
+    while (!board_->others_have_left() && Clock::now() < end) {
+      std::this_thread::sleep_for(poll_interval());
+    }
+  } catch (const std::exception&) { // NOLINT(*-empty-catch): the store has gone already
+  }
 }
 
 std::string Rendezvous::await_broadcast() {

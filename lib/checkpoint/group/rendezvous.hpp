@@ -25,6 +25,7 @@ public:
   void prepare_outcome(std::string body) override { draft(std::move(body), {}); }
   void conclude() override;
   bool await_departures() noexcept override;
+  void await_readers() noexcept override;
 
   std::string await_broadcast() override;
   void report(std::string body, std::vector<Fault> findings) override;

@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -45,6 +46,12 @@ public:
   // A rank that is only slow keeps sending heartbeats.
   Group(std::uint32_t rank, std::uint32_t size, std::string_view job,
         std::chrono::milliseconds timeout = std::chrono::minutes(10));
+  // Makes a group that communicates through `store`, and needs no job name: the ranks agree on a
+  // new one, even if the store still holds an earlier launch's keys. Returns when every rank has
+  // made this call. Of `options`, only the cancellation token is used.
+  Group(std::uint32_t rank, std::uint32_t size, std::shared_ptr<KeyValueStore> store,
+        std::chrono::milliseconds timeout = std::chrono::minutes(10),
+        const IoOptions& options = {});
 
   [[nodiscard]] std::uint32_t rank() const { return rank_; }
   [[nodiscard]] std::uint32_t size() const { return size_; }
@@ -60,6 +67,18 @@ public:
   // once instead of timing out. Does not wait for the other ranks.
   void withdraw(const std::filesystem::path& path, const Fault& why, const IoOptions& options = {});
 
+  // The next two methods pass small messages between the ranks. Every rank must call them in the
+  // same order, whatever saves it makes in between. `work` may take any time, since its rank sends
+  // heartbeats meanwhile. If it throws, the other ranks throw as soon as their own work is done.
+  // A group without a key-value store meets in `place`, a folder or a bucket that all ranks see.
+  using Work = std::function<std::string()>;
+  // Runs `work` on every rank, and returns the results of all ranks in rank order.
+  std::vector<std::string> gather(const std::filesystem::path& place, const Work& work,
+                                  const IoOptions& options = {});
+  // Waits until every rank has called, runs `work` on rank 0 only, and returns its result.
+  std::string broadcast(const std::filesystem::path& place, const Work& work,
+                        const IoOptions& options = {});
+
 private:
   friend struct checkpoint::CallId;
 
@@ -71,6 +90,7 @@ private:
   std::map<std::filesystem::path, std::uint64_t> call_counts_;
   std::shared_ptr<KeyValueStore> store_;
   std::map<std::filesystem::path, std::uint64_t> counts_by_name_;
+  std::map<std::uint32_t, std::uint64_t> counts_by_topic_;
 };
 
 } // namespace dscheckpoint

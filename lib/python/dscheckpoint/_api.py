@@ -1,11 +1,7 @@
 """save, load, verify, repair, copy and save_async."""
 
-import contextlib
-import os
 import time
-from collections import deque
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from . import _native
@@ -23,102 +19,17 @@ from ._options import (
 )
 from ._paths import checked_path, locate_place
 from ._progress import showing
-from ._ranks.group import Group, Ranks, ranks_of
+from ._ranks.group import Group, ranks_of
 from ._results import CopyResult, SaveResult, Statistics
-from ._saving.background import PendingSave, Queue, fence_all
-from ._saving.completion import OnDone, Stopwatch, in_callback, logger
+from ._saving import savers
+from ._saving.background import PendingSave, fence_all
+from ._saving.completion import OnDone, Stopwatch, logger
+from ._saving.savers import settle
 from ._state.decode import read_state
 from ._state.encode import Encoded
 from ._state.files import Files, list_files
 from ._state.fill import Slices
 from ._state.matching import Rename
-
-
-def _identity(path: PathLike) -> Path:
-    """Only for comparing places."""
-    place = locate_place(path)
-    return Path(place if isinstance(place, str) else os.path.realpath(place))
-
-
-class Saver:
-    """A queue of background saves with its staging memory. A forked child gets new ones."""
-
-    def __init__(self, staging_bytes: int) -> None:
-        self.staging_bytes = staging_bytes
-        self.native = _native.BackgroundSaver(staging_bytes)
-        self.queue = Queue(self.native)
-        self.paths: deque[Path] = deque(maxlen=2)  # at most two saves are unfinished
-
-    def wait(self) -> None:
-        self.queue.check_caller()
-        with self.queue.lock:
-            self.queue.wait()
-            if not self.queue.is_busy():  # a signal handler may have started another save
-                self.paths.clear()
-
-    def writes_to(self, path: PathLike) -> bool:
-        return bool(self.paths) and any(map(_identity(path).is_relative_to, list(self.paths)))
-
-    def start(
-        self,
-        encoded: Encoded,
-        path: Path | str,
-        options: _native.SaveOptions,
-        ranks: Ranks,
-        stopwatch: Stopwatch,
-        overlap: Any,
-        on_done: OnDone | None,
-    ) -> PendingSave:
-        _wait_for_saves_to(path, other_than=self)
-        destination = _identity(path)
-
-        def submit(late: list[str]) -> _native.PendingSave:
-            pending = self.native.save(encoded.contents, path, options, late)
-            self.paths.append(destination)
-            return pending
-
-        return self.queue.start(encoded, overlap, submit, ranks, stopwatch, on_done)
-
-
-_saver = Saver(0)  # the one behind save_async()
-_borrowed_savers: list[Saver] = []
-_spare_savers: list[Saver] = []
-
-
-def borrow_saver() -> Saver:
-    """A saver for one adapter's save, so that no unrelated call raises that save's failure."""
-    try:
-        saver = _spare_savers.pop()
-    except IndexError:
-        saver = Saver(_saver.staging_bytes)
-    _borrowed_savers.append(saver)
-    return saver
-
-
-def return_saver(saver: Saver) -> None:
-    """Lets the next borrower reuse the staging memory. Call it once, when the save has succeeded
-    or its failure has been raised."""
-    with contextlib.suppress(ValueError):  # set_staging_limit() has dropped this saver
-        _borrowed_savers.remove(saver)
-        saver.paths.clear()
-        _spare_savers.append(saver)
-
-
-def _wait_for_saves_to(path: PathLike, other_than: Saver | None = None) -> None:
-    for saver in (_saver, *_borrowed_savers):
-        if saver is not other_than and saver.writes_to(path):
-            saver.wait()
-
-
-def _replace_saver(staging_bytes: int) -> None:
-    global _saver
-    _saver = Saver(staging_bytes)
-    _borrowed_savers.clear()
-    _spare_savers.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _replace_saver(_saver.staging_bytes))
 
 
 def save(
@@ -156,9 +67,10 @@ def save(
         options = SaveOptions(overwrite, compress, verify, shard_size, parity, base, io)
         native = options.native(ranks._native)
         encoded = Encoded(state, metadata, ranks, list_files(files, sealed, ranks.rank))
-        _wait_for_saves_to(path, other_than=_saver)
+        savers.wait_for_saves_to(path, other_than=savers.default)
         return ranks._after(
-            _saver.wait, lambda: stopwatch.run(lambda: _native.save(encoded.contents, path, native))
+            savers.default.queue.wait,
+            lambda: stopwatch.run(lambda: _native.save(encoded.contents, path, native)),
         )
 
 
@@ -186,38 +98,36 @@ def save_async(
     next step waits for that. A failure is raised by wait() or by the next call, or printed at exit.
     `on_done` gets the result as soon as the checkpoint is durable, on another thread.
     """
-    path = locate_place(path)
-    stopwatch = Stopwatch(path)
-    ranks = ranks_of(group)
-    with ranks._calling(path):
-        options = SaveOptions(overwrite, compress, verify, shard_size, parity, base, io)
-        native = options.native(ranks._native)
-        encoded = Encoded(state, metadata, ranks, list_files(files, sealed, ranks.rank))
-        return _saver.start(encoded, path, native, ranks, stopwatch, overlap, on_done)
+    return savers.default.save(
+        state,
+        path,
+        overlap=overlap,
+        on_done=on_done,
+        metadata=metadata,
+        files=files,
+        sealed=sealed,
+        group=group,
+        overwrite=overwrite,
+        compress=compress,
+        verify=verify,
+        shard_size=shard_size,
+        parity=parity,
+        base=base,
+        io=io,
+    )
 
 
 def wait() -> None:
-    """Waits for every save_async() and every save of the Trainer and Accelerate adapters, and
+    """Waits for every save_async() and every background save of an adapter, and
     raises the failures that have not been raised yet."""
-    with contextlib.ExitStack() as waits:  # each failure is raised, or is another's context
-        for saver in (*_spare_savers, *_borrowed_savers, _saver):
-            waits.callback(saver.wait)
+    savers.wait_for_all()
 
 
 def set_staging_limit(limit: Size | None) -> None:
     """Caps the memory of save_async(), and frees what it holds. None restores the default."""
     staging_bytes = 0 if limit is None else size_bytes("the limit", limit)
     wait()
-    _replace_saver(staging_bytes)
-
-
-def settle(path: PathLike) -> None:
-    """Before a read: waits for a background save to `path`, and raises any failure of
-    save_async() that nobody has seen."""
-    path = checked_path(path)
-    if not in_callback():  # the save that it is for has ended, and others cannot be waited for
-        _wait_for_saves_to(path)
-        _saver.queue.check()
+    savers.start_afresh(staging_bytes)
 
 
 def open_reader(

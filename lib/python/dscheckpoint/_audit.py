@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import _native
-from ._api import settle
 from ._errors import Error, UsageError, warn
 from ._options import IoOptions, PathLike, io_options, share
 from ._paths import checked_path, locate_place
@@ -23,6 +22,7 @@ from ._results import (
     VerifyReport,
     repair_report,
 )
+from ._saving.savers import settle
 from ._state.text import is_text
 from ._verifying import verify_found
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 _Path = str | os.PathLike[str]
+_Failure = tuple[str, str, int]
 
 class IoOptions:
     shared_reads: bool
@@ -23,10 +24,20 @@ class IoOptions:
     ) -> None: ...
 
 class Group:
-    def __init__(self, rank: int, size: int, job: str, timeout_ms: int, /) -> None: ...
+    def __init__(self, rank: int, size: int, job_or_store: object, timeout_ms: int, /) -> None: ...
     def set_store(self, store: object, /) -> None: ...
     def call_count(self, path: _Path, /) -> int: ...
-    def withdraw(self, path: _Path, kind: str, cause: str, /) -> None: ...
+    def withdraw(self, place: _Path, topic: int, failure: _Failure, /) -> None: ...
+    def is_awaited(self, place: _Path, topic: int, /) -> bool: ...
+    def exchange(
+        self,
+        place: _Path,
+        topic: int,
+        work: Callable[[], str | _Failure],
+        combine: Callable[[list[str]], str | _Failure],
+        advice: str,
+        /,
+    ) -> str: ...
 
 class SaveOptions:
     run: RunRecord | None
@@ -94,7 +105,7 @@ class Manager:
         self, step: int, contents: Contents, metric: float | None, deferred: list[str], /
     ) -> PendingSave: ...
     def restore(
-        self, load: Callable[[Reader], tuple[str, str] | None], step: int | None, best: bool, /
+        self, load: Callable[[Reader], _Failure | None], step: int | None, best: bool, /
     ) -> int | None: ...
     def path_of(self, step: int, /) -> Path | str: ...
     def check(self) -> None: ...
@@ -112,7 +123,7 @@ class FrameworkRun:
     def step_named(self, name: str, /) -> int | None: ...
     def resume(
         self,
-        check: Callable[[Path], tuple[str, str] | None],
+        check: Callable[[Path], _Failure | None],
         step: int | None,
         from_mirror: bool,
         /,

@@ -57,8 +57,6 @@ class Installation:
         self._has_resumed_latest = False
         if mirror is not None and self._automatic_folder() is None:
             raise UsageError("a mirror needs automatic_checkpoint_naming, which numbers the steps")
-        if preemption and saver.group and accelerator.project_dir is None:
-            raise UsageError("preemption needs a project_dir, where the ranks agree on a step")
         self._schedule = Schedule(
             locate(accelerator.project_dir or "."), saver.group, preemption=preemption
         )
@@ -222,13 +220,14 @@ class Installation:
     def _choose(self, input_dir: PathLike | None) -> Path:
         if input_dir is not None:
             folder = locate(input_dir)
-            return self._saver.decide(lambda: self._choose_named(folder))
+            return Path(self._saver.decide(lambda: os.fspath(self._choose_named(folder))))
         root = self._automatic_folder()
         if root is None:
             raise UsageError("load_state() needs a folder, as automatic checkpoint naming is off")
-        chosen = self._saver.decide(lambda: self._run_in(root).resume(self._check))
-        if chosen is None:
+        found = self._saver.decide(lambda: os.fspath(self._run_in(root).resume(self._check) or ""))
+        if not found:
             raise NotFoundError(f"there is no checkpoint in {root}")
+        chosen = Path(found)
         self._has_resumed_latest = True
         settings = self._accelerator.project_configuration
         settings.iteration = max(settings.iteration, int(chosen.name.rpartition(_PREFIX)[2]) + 1)

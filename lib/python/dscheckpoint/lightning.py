@@ -1,19 +1,14 @@
 """A CheckpointIO plugin for Lightning's Trainer and Fabric."""
 
 import argparse
-import atexit
 import contextlib
-import dataclasses
 import errno
 import importlib.util
 import inspect
 import io
 import os
 import sys
-import threading
-import time
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +22,8 @@ from ._errors import NotFoundError, UsageError, warn
 from ._loading import moments
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from ._paths import locate_place
+from ._results import SaveResult
+from ._saving import savers
 from ._state import registry as _registry
 
 if importlib.util.find_spec("lightning") or not importlib.util.find_spec("lightning_fabric"):
@@ -70,98 +67,6 @@ def _must_block(path: Path) -> bool:
     return linked or path.name == _HANDOVER_NAME
 
 
-@dataclasses.dataclass(eq=False)
-class _FollowUp:
-    owner: str  # the ID of the plugin that added it
-    path: Path | str
-    done: bool = False
-    error: BaseException | None = None
-
-    def wait(self) -> None:
-        while not self.done:  # it holds no lock that a signal handler could need
-            time.sleep(0.002)
-
-
-class _FollowUps:
-    """The work that follows background saves, in order. All plugins share it, as they may use
-    the same paths. A plugin whose last save has failed removes nothing."""
-
-    def __init__(self) -> None:
-        self._steps: list[_FollowUp] = []
-        self._failed_owners: set[str] = set()
-
-    def add(self, owner: str, path: Path | str, work: Callable[[], object], is_save: bool) -> None:
-        step, before = _FollowUp(owner, path), self._steps[:]
-
-        def run() -> None:
-            try:
-                for earlier in before:
-                    earlier.wait()
-                if is_save:
-                    self._failed_owners.add(owner)
-                    work()
-                    self._failed_owners.discard(owner)
-                elif owner not in self._failed_owners:
-                    work()
-            except BaseException as error:
-                step.error = error
-            step.done = True
-
-        thread = threading.Thread(target=run, name="dscheckpoint")
-        try:
-            thread.start()
-        except RuntimeError:  # no thread can be had, as when the interpreter is exiting
-            run()
-        self._steps.append(step)
-
-    def wait(
-        self, owner: str | None = None, path: Path | str | None = None, only_path: bool = False
-    ) -> None:
-        """Waits for all steps, or with `only_path` for those on `path`. Each failure is raised
-        once: to its owner, to a call for its path, or to a call that names no owner."""
-
-        def concerns_caller(step: _FollowUp) -> bool:
-            return (
-                not step.done or not step.error or owner in (None, step.owner) or step.path == path
-            )
-
-        while steps := list(filter(concerns_caller, self._steps[:])):
-            oldest = steps[0]
-            if only_path and not oldest.done and all(step.path != path for step in steps):
-                return
-            oldest.wait()
-            if not concerns_caller(oldest):
-                continue
-            try:
-                self._steps.remove(oldest)
-            except ValueError:
-                continue  # a signal handler has waited meanwhile, and was told
-            if oldest.error is not None:
-                raise oldest.error
-
-
-_follow_ups = _FollowUps()
-
-
-def _forget_parent() -> None:
-    global _follow_ups
-    _follow_ups = _FollowUps()
-
-
-def _finish_interpreter() -> None:
-    try:
-        _follow_ups.wait()
-    except Exception as error:
-        _native.fail_at_exit()
-        with contextlib.suppress(Exception):
-            print(f"dscheckpoint: {error}", file=sys.stderr)
-
-
-atexit.register(_finish_interpreter)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
-
-
 class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
     """Use it as `Trainer(plugins=[CheckpointIO()])`. The other arguments are those of save().
 
@@ -195,30 +100,45 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         options = {**self._options.arguments(), **(storage_options or {}), "overwrite": True}
         target = _place(path)
         _register_classes()
-        if isinstance(target, str):
-            _follow_ups.wait(self._id, target, only_path=self._background)
-            if self._background:
-                pending = _api.save_async(checkpoint, target, **options)
-                _follow_ups.add(self._id, target, pending.wait, is_save=True)
-            else:
-                _api.save(checkpoint, target, **options)
-            return
-        blocking = not self._background or _must_block(target)
-        _follow_ups.wait(self._id, target, only_path=not blocking)
+        blocks = not self._background or (isinstance(target, Path) and _must_block(target))
+        if blocks:
+            self.teardown()
+        savers.wait_for_saves_to(target)
         with contextlib.ExitStack() as stack:
-            # Lightning takes any name that exists for a checkpoint, so a new one appears whole.
-            folder, options = stack.enter_context(destination(target, options))
-            if blocking:
+            folder = target
+            if isinstance(target, Path):
+                # Lightning takes any name that exists for a checkpoint, so a new one appears whole.
+                folder, options = stack.enter_context(destination(target, options))
+            if blocks:
                 _api.save(checkpoint, folder, **options)
-                return
-            pending = _api.save_async(checkpoint, folder, **options)
-            held = stack.pop_all()
+            else:
+                self._start_save(checkpoint, folder, target, options, stack.pop_all())
 
-        def finish() -> None:
-            with held:
-                pending.wait()
+    def _start_save(
+        self,
+        checkpoint: dict[str, Any],
+        folder: PathLike,
+        target: PathLike,
+        options: dict[str, Any],
+        naming: contextlib.ExitStack,
+    ) -> None:
+        """Saves to `folder`. Closing `naming` then gives that folder the name `target`."""
+        saver, on_done = savers.borrow(self._id), options.pop("on_done", None)
 
-        _follow_ups.add(self._id, target, finish, is_save=True)
+        def publish(result: SaveResult) -> None:
+            naming.close()
+            if on_done:
+                on_done(result)
+
+        def discard(error: BaseException) -> None:
+            naming.__exit__(type(error), error, None)
+
+        try:
+            saver.save(checkpoint, folder, on_done=publish, on_failure=discard, **options)
+        except BaseException as error:
+            discard(error)
+            raise
+        saver.queue.then(target, lambda: None)  # so that a call for `target` waits for the save
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
@@ -238,7 +158,8 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         _register_classes()
         if importlib.util.find_spec("omegaconf"):  # a load rebuilds only classes that are imported
             importlib.import_module("omegaconf")
-        _follow_ups.wait(self._id, source)
+        self.teardown()
+        savers.settle(source)
         if isinstance(source, Path):
             source = surviving(source)
             if not source.exists():
@@ -259,13 +180,17 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
 
     def _remove(self, target: Path | str) -> None:
         if self._background and Path(target).name != _HANDOVER_NAME:
-            _follow_ups.add(self._id, target, lambda: _remove(target), is_save=False)
+            saver = savers.borrow(self._id)
+            savers.wait_for_saves_to(target, other_than=saver)
+            saver.queue.then(target, lambda: _remove(target))
         else:
             _remove(target)
 
     def teardown(self) -> None:
         """Waits for background saves, and raises their failure."""
-        _follow_ups.wait(self._id)
+        if self._background:
+            savers.borrow(self._id).queue.wait()
+            savers.give_back(self._id)
 
 
 def _saved_device_or_cpu(storage: Any, device: str) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 from transformers import Trainer, TrainerCallback
 
-from . import _api, _native
+from . import _native
 from ._adapters.hugging_face import folders, trainer_survey
 from ._adapters.hugging_face.edits import Watch
 from ._adapters.hugging_face.patches import SORT_CHECKPOINTS
@@ -25,6 +25,7 @@ from ._loading.moments import match_parameter_layouts
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from ._paths import locate_place
 from ._runs.schedule import Preemption, Schedule
+from ._saving import savers
 from ._saving.completion import OnDone
 
 __all__ = ["install"]
@@ -173,8 +174,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
     def settle(self) -> None:
         """Waits for the last save, and takes in what user code has done to its folder since."""
         self.accept_edits()
-        self.saver.wait()
-        self.saver.decide(self._settle_here)
+        self.saver.gather(self.saver.wait_here, lambda _: self._settle_here())
 
     def _accept_edits_here(self) -> None:
         watches, self._watches = self._watches, None
@@ -188,7 +188,6 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
     def accept_edits(self) -> None:
         """After the code that may use a new checkpoint's folder has run on this rank."""
         if self._watches is not None:
-            self.saver.gather(lambda: None)
             self.saver.decide(self._accept_edits_here)
             self._watches = None
 
@@ -198,7 +197,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         into it, as a callback's would be."""
         watch = None
         if self.scratch is None and self._watches is None and self.saver.rank == 0:
-            _api.settle(folder)
+            savers.settle(folder)
             watch = Watch(folder.absolute(), is_brief=True) if folders.is_ours(folder) else None
         yield
         if watch:
@@ -246,18 +245,18 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         run: Run | None = None  # on rank 0, as are the next two
         record = best = None
 
-        def make_way() -> tuple[bool, bool]:
-            """Returns whether the save finds a folder there, and so commits in place; and whether
-            the folder with the number of the best step is another launch's."""
+        def make_way(users: list[str | None]) -> tuple[list[str], bool, bool]:
+            """Returns the user code that may use the folder; whether the save finds a folder there,
+            and so commits in place; and whether the best step's folder is another launch's."""
             nonlocal record, run
             run = self._run_in(run_as_given)
             record = run.native.prepare(step)
             best_step = state.best_global_step
-            return os.path.lexists(target), bool(best_step) and run.native.is_superseded(best_step)
+            lacks_best = bool(best_step) and run.native.is_superseded(best_step)
+            return list(filter(None, users)), os.path.lexists(target), lacks_best
 
-        is_taken, lacks_best = self.saver.decide(make_way)
-        users = list(
-            filter(None, self.saver.gather(lambda: trainer_survey.user_of_folder(trainer)))
+        users, is_taken, lacks_best = self.saver.gather(
+            lambda: trainer_survey.user_of_folder(trainer), make_way
         )
         waits = self._must_wait(users) or is_taken or bool(self.signal)
         is_watched = waits and bool(users)

@@ -41,6 +41,9 @@ struct SharedGroup {
   std::shared_ptr<Group> group;
 };
 
+// A Python function that the library runs returns None, or its failure as fault_of() describes it.
+void throw_if_failed(nb::handle failure);
+
 void bind_groups(nb::module_& module);
 void bind_contents(nb::module_& module);
 void bind_saving(nb::module_& module);

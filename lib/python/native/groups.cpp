@@ -1,4 +1,6 @@
 // Groups of ranks, and a Python object as their key-value store.
+#include "checkpoint/group/coordinator.hpp"
+#include "checkpoint/group/exchange.hpp"
 #include "format/notes.hpp"
 #include "python/native/binding.hpp"
 
@@ -51,7 +53,38 @@ private:
   nb::handle store_;
 };
 
+Fault fault_from(nb::handle failure) {
+  return {.kind = format::error_kind_named(nb::cast<std::string>(failure[0])),
+          .cause = nb::cast<std::string>(failure[1]),
+          .os_code = nb::cast<int>(failure[2])};
+}
+
+// Calls a Python function that returns either text, or a failure as fault_of() describes it.
+template <class... Arguments>
+std::string text_from(nb::handle function, const Arguments&... arguments) {
+  const HeldGil held;
+  const nb::object result = call_python(function, arguments...);
+  if (!nb::isinstance<nb::str>(result)) throw_if_failed(result);
+  return nb::cast<std::string>(result);
+}
+
+std::string exchange_text(const SharedGroup& self, const Path& place, std::uint32_t topic,
+                          nb::handle work, nb::handle combine, const std::string& advice) {
+  const IoOptions options = interruptible({});
+  const ReleasedGil released;
+  checkpoint::CallId call(self.group.get(), place, checkpoint::Topic{topic});
+  call.absence_advice = advice;
+  return checkpoint::exchange(
+      call, [&] { return text_from(work); },
+      [&](const std::vector<std::string>& results) { return text_from(combine, results); },
+      options);
+}
+
 } // namespace
+
+void throw_if_failed(nb::handle failure) {
+  if (!failure.is_none()) throw Error(fault_from(failure));
+}
 
 void bind_groups(nb::module_& module) {
   nb::class_<SharedGroup>(module, "Group")
@@ -61,6 +94,16 @@ void bind_groups(nb::module_& module) {
              new (self) SharedGroup{
                  std::make_shared<Group>(rank, size, job, std::chrono::milliseconds(timeout_ms))};
            })
+      .def("__init__",
+           [](SharedGroup* self, std::uint32_t rank, std::uint32_t size, const nb::object& store,
+              std::int64_t timeout_ms) {
+             const auto shared = std::make_shared<PythonStore>(store);
+             const IoOptions options = interruptible({});
+             new (self) SharedGroup{without_gil([&] {
+               return std::make_shared<Group>(rank, size, shared,
+                                              std::chrono::milliseconds(timeout_ms), options);
+             })};
+           })
       .def(
           "set_store",
           [](const SharedGroup& self, const nb::object& store) {
@@ -69,11 +112,19 @@ void bind_groups(nb::module_& module) {
           nb::arg().none())
       .def("call_count",
            [](const SharedGroup& self, const Path& path) { return self.group->call_count(path); })
+      .def("withdraw",
+           [](const SharedGroup& self, const Path& place, std::uint32_t topic, nb::handle failure) {
+             const auto why = std::make_exception_ptr(Error(fault_from(failure)));
+             const ReleasedGil released;
+             checkpoint::withdraw({self.group.get(), place, checkpoint::Topic{topic}}, why, {});
+           })
+      .def("exchange", exchange_text)
       .def(
-          "withdraw",
-          [](const SharedGroup& self, const Path& path, const std::string& kind,
-             const std::string& cause) {
-            self.group->withdraw(path, {.kind = format::error_kind_named(kind), .cause = cause});
+          "is_awaited",
+          [](const SharedGroup& self, const Path& place, std::uint32_t topic) {
+            using checkpoint::CallId;
+            return is_awaited(
+                CallId(self.group.get(), place, checkpoint::Topic{topic}, CallId::Turn::peek), {});
           },
           Released());
 }

@@ -1,9 +1,7 @@
 // Runs: the Manager, the run of a framework's adapter, and the list of a run's steps.
 #include "python/native/binding.hpp"
 
-#include "base/failure.hpp"
 #include "checkpoint/run/framework_run.hpp"
-#include "format/notes.hpp"
 
 namespace dscheckpoint::python {
 namespace {
@@ -33,13 +31,6 @@ void make_manager(Manager* self, const aio::Path& root, const SaveOptions& save,
   options.incremental = incremental;
   options.mirror_keep_last = mirror_keep_last;
   new (self) Manager(root, options);
-}
-
-// A Python function that tries a step returns None, or the kind and the words of its failure.
-void throw_if_failed(const nb::object& failure) {
-  if (failure.is_none()) return;
-  fail(format::error_kind_named(nb::cast<std::string>(failure[0])),
-       nb::cast<std::string>(failure[1]));
 }
 
 // `load` takes a Reader that lasts only for the call.

@@ -51,6 +51,8 @@ public:
     return std::chrono::milliseconds(std::min<std::uint64_t>(25ULL * call_.size, 2000));
   }
 
+  bool is_in_use() override { return !folder_.list(true).empty(); }
+
   bool enter() override {
     const std::string name = name_for(call_.rank, "alive");
     if (!folder_.put_if(name, new_id(), "")) return false;

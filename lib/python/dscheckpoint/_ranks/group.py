@@ -2,6 +2,9 @@
 
 import contextlib
 import datetime
+import errno
+import itertools
+import json
 import math
 import sys
 import weakref
@@ -15,6 +18,10 @@ from .jax_store import JaxStore, jax_client
 from .torch_store import TorchStore, find_process_group, has_process_group, is_destroyed
 
 _Result = TypeVar("_Result")
+Failure = tuple[str, str, int]  # an error's kind, its words and its OS code
+
+# The library's checkpoint::Topic. Each topic's calls are counted apart from the others'.
+_SAVES, _EXCHANGES, _FIRST_FREE_TOPIC = 0, 1, 2
 
 
 class Ranks:
@@ -32,6 +39,23 @@ class Ranks:
     def _calling(self, path: PathLike) -> Iterator[None]:
         """Around a call for `path`. If it fails before the library has it, the others are told."""
         yield
+
+    def _gather(
+        self,
+        place: PathLike,
+        work: Callable[[], Any],
+        combine: Callable[[list[Any]], Any] = list,
+        *,
+        topic: int = _EXCHANGES,
+        advice: str = "",
+    ) -> Any:
+        """Runs `work` on every rank, and then `combine` on rank 0 with the results in rank order.
+        Every rank returns what `combine` returned, or raises if either function did on any rank.
+
+        The results travel as JSON, and never by a collective, which would pair up with whatever
+        else another rank is doing. A group without a key-value store meets in `place`.
+        """
+        return combine([work()])
 
     def _after(self, settle: Callable[[], None], save: Callable[[], _Result]) -> _Result:
         """`settle` raises an earlier save's failure. With other ranks this save is made all the
@@ -73,27 +97,22 @@ class Group(Ranks):
     ) -> None:
         self.timeout = _seconds(timeout)
         self._store: TorchStore | JaxStore | None = None
-        is_found = rank is None and size is None and job is None
-        if is_found and process_group is None and jax_client() and not has_process_group():
-            rank, size = sys.modules["jax"].process_index(), sys.modules["jax"].process_count()
-            self._store = JaxStore()
-            job = self._store.agree_on_job(rank, self.timeout)
-        elif is_found:
-            process_group = find_process_group(process_group)
-            rank, size = process_group.rank(), process_group.size()
-            self._store = TorchStore(process_group)
-            job = self._store.agree_on_job(rank, size, self.timeout)
+        if rank is None and size is None and job is None:
+            if process_group is None and jax_client() and not has_process_group():
+                rank, size = sys.modules["jax"].process_index(), sys.modules["jax"].process_count()
+                self._store = JaxStore()
+            else:
+                process_group = find_process_group(process_group)
+                rank, size = process_group.rank(), process_group.size()
+                self._store = TorchStore(process_group)
         elif rank is None or size is None or not isinstance(job, str) or process_group is not None:
             raise UsageError("give a Group either a process group, or all of rank, size and job")
         self.rank = whole("rank", rank, bits=32)
         self.size = whole("size", size, least=1, bits=32)
-        self._job = job
-        self._schedule_count = 0
+        self._free_topics = itertools.count(_FIRST_FREE_TOPIC)
         self._native = _native.Group(
-            self.rank, self.size, ascii(job)[1:-1], math.ceil(self.timeout * 1e3)
+            self.rank, self.size, self._store or ascii(job)[1:-1], math.ceil(self.timeout * 1e3)
         )
-        if self._store:
-            self._native.set_store(self._store)
         if isinstance(self._store, TorchStore):
             # Holding the store would keep its server's port from the next process group.
             own = weakref.ref(self)
@@ -103,6 +122,11 @@ class Group(Ranks):
                     group._drop_store()
 
             self._process_group = weakref.ref(process_group, on_destroyed)
+
+    def _borrow_default_store(self) -> None:
+        """Makes a group with a job name talk through the default process group's store, for the
+        length of one save."""
+        self._native.set_store(TorchStore(find_process_group(None)))
 
     def _drop_store(self) -> None:
         self._store = None
@@ -124,8 +148,45 @@ class Group(Ranks):
 
     def withdraw(self, path: PathLike, error: BaseException) -> None:
         """Stands in for a save that this rank cannot make, so that the others raise at once."""
+        self._withdraw(path, _SAVES, error)
+
+    def _withdraw(self, place: PathLike, topic: int, error: BaseException) -> None:
         self._current_store()
-        self._native.withdraw(path, *fault_of(error))
+        self._native.withdraw(place, topic, fault_of(error))
+
+    def _gather(
+        self,
+        place: PathLike,
+        work: Callable[[], Any],
+        combine: Callable[[list[Any]], Any] = list,
+        *,
+        topic: int = _EXCHANGES,
+        advice: str = "",
+    ) -> Any:
+        own_failures: list[BaseException] = []
+
+        def attempt(function: Callable[[], Any]) -> str | Failure:
+            try:
+                return json.dumps(function())
+            except BaseException as error:
+                own_failures.append(error)
+                return fault_of(error)
+
+        self._current_store()
+        try:
+            outcome = self._native.exchange(
+                place,
+                topic,
+                lambda: attempt(work),
+                lambda results: attempt(lambda: combine(list(map(json.loads, results)))),
+                f"Every rank must make the same calls{advice}",
+            )
+        except Error:
+            if not own_failures:
+                raise
+        if own_failures:  # the exception itself says more than the library's copy of it
+            raise own_failures.pop()
+        return json.loads(outcome)
 
     @contextlib.contextmanager
     def _calling(self, path: PathLike) -> Iterator[None]:
@@ -139,10 +200,15 @@ class Group(Ranks):
             raise
 
 
-def fault_of(error: BaseException) -> tuple[str, str]:
-    """The kind and the words that the other ranks are given."""
-    kind, words = (error.kind, str(error)) if isinstance(error, Error) else ("", repr(error))
-    return kind or "interrupted", words.encode(errors="backslashreplace").decode()
+def fault_of(error: BaseException) -> Failure:
+    """Describes an exception for the library, which passes it on to the other ranks."""
+    if isinstance(error, Error):
+        kind, words = error.kind, str(error)
+    else:
+        kind, words = "io" if isinstance(error, OSError) else "interrupted", repr(error)
+    # The other ranks raise NotFoundError for this code. Any other code is in the words already.
+    code = errno.ENOENT if isinstance(error, FileNotFoundError) else 0
+    return kind, words.encode(errors="backslashreplace").decode(), code
 
 
 def checked_group(group: Group | None) -> Group | None:

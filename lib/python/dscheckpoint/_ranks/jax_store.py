@@ -1,15 +1,8 @@
 """jax.distributed's key-value store, through which the processes of a JAX job talk."""
 
-import itertools
-import secrets
 import sys
-import time
 from typing import Any
 from urllib.parse import quote
-
-from .._errors import IncompleteError
-
-_group_numbers = itertools.count()
 
 
 def jax_client() -> Any:
@@ -27,24 +20,6 @@ class JaxStore:
 
     def is_gone(self) -> bool:
         return jax_client() is not self._client
-
-    def agree_on_job(self, rank: int, timeout: float) -> str:
-        """The store ends with the job, and all processes make their Groups in the same order."""
-        key = f"job-{next(_group_numbers)}"
-        deadline = time.monotonic() + timeout
-        try:
-            if rank == 0:
-                self.set(key, secrets.token_hex(16).encode())
-            while (job := self.get(key)) is None:
-                if time.monotonic() > deadline:
-                    raise IncompleteError(
-                        f"timed out after {timeout:g} s: rank 0 did not come. Every process must "
-                        "make the Group"
-                    )
-                time.sleep(0.02)
-        except RuntimeError as error:
-            raise IncompleteError(f"the ranks could not meet in JAX's store: {error}") from error
-        return job.decode()
 
     @staticmethod
     def _folder(key: str) -> str:

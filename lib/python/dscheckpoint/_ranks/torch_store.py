@@ -1,13 +1,10 @@
 """torch.distributed's key-value store, through which the ranks of a process group talk."""
 
 import contextlib
-import secrets
 import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
-from .._errors import IncompleteError, UsageError
+from .._errors import UsageError
 
 _MISSING = b"\xff no such key"
 _CHUNK_BYTES = 4 << 20  # TCPStore takes no more than 8 MiB at a time
@@ -55,13 +52,6 @@ class TorchStore:
             own = own.clone()
         self._store = distributed.PrefixStore("dscheckpoint", own)
 
-    def agree_on_job(self, rank: int, size: int, timeout: float) -> str:
-        handshake = _Handshake(self._store, size, timeout)
-        try:
-            return handshake.lead() if rank == 0 else handshake.follow(rank)
-        except RuntimeError as error:
-            raise IncompleteError(f"the ranks could not meet in torch's store: {error}") from error
-
     def set(self, key: str, value: bytes) -> None:
         """A long value appears in parts, which is safe as it is announced afterwards."""
         self._store.set(key, value[:_CHUNK_BYTES])
@@ -78,58 +68,3 @@ class TorchStore:
 
     def remove(self, key: str) -> None:
         self._store.delete_key(key)
-
-
-class _Handshake:
-    """Agrees on a new job name. A store may outlive a restart of the job, so each side accepts
-    only an answer that repeats a random number of its own."""
-
-    def __init__(self, store: Any, size: int, timeout: float) -> None:
-        self._store = store
-        self._size = size
-        self._timeout = timeout
-
-    def lead(self) -> str:
-        job = secrets.token_hex(16)
-        self._store.set("job", job)
-        keys = [f"{job}/{rank}" for rank in range(1, self._size)]
-        self._wait(lambda: self._store.check(keys) if keys else True, lambda: self._absent(job))
-        self._store.set("job", "none")
-        for key in keys:
-            self._store.set(self._store.get(key).decode(), job)
-            self._store.delete_key(key)
-        return job
-
-    def follow(self, rank: int) -> str:
-        own = secrets.token_hex(16)
-        answered = "none"
-
-        def is_answered() -> bool:
-            nonlocal answered
-            job = self._store.get("job").decode() if self._store.check(["job"]) else "none"
-            if job not in (answered, "none"):
-                self._store.set(f"{job}/{rank}", own)
-                answered = job
-            return bool(self._store.check([own]))
-
-        self._wait(is_answered, lambda: [0] if answered == "none" else self._absent(answered))
-        job: str = self._store.get(own).decode()
-        self._store.delete_key(own)
-        return job
-
-    def _absent(self, job: str) -> list[int]:
-        others = range(1, self._size)
-        return [rank for rank in others if not self._store.check([f"{job}/{rank}"])] or [0]
-
-    def _wait(self, done: Callable[[], bool], absent: Callable[[], list[int]]) -> None:
-        start = time.monotonic()
-        while not done():
-            waited = time.monotonic() - start
-            if waited > self._timeout:
-                ranks = absent()
-                names = ", ".join(map(str, ranks[:16])) + (" and more" if ranks[16:] else "")
-                raise IncompleteError(
-                    f"timed out after {self._timeout:g} s: rank{'s' if ranks[1:] else ''} {names} "
-                    "did not come. Every rank must make the Group"
-                )
-            time.sleep(min(0.001 + waited / 8, 0.5))

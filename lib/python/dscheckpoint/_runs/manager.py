@@ -11,7 +11,7 @@ from .._arrays.libraries import Framework
 from .._errors import DamagedError, Error, IncompleteError, Preempted, UsageError
 from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, size_bytes, whole
 from .._paths import locate_place
-from .._ranks.group import Group, fault_of, ranks_of
+from .._ranks.group import Failure, Group, fault_of, ranks_of
 from .._results import SaveResult, StepInfo
 from .._saving.background import MirroredQueue, PendingSave, Queue, fence_all
 from .._saving.completion import OnDone, Stopwatch, logger
@@ -243,7 +243,7 @@ class Manager:
         state = None
         fatal: list[BaseException] = []
 
-        def load(reader: _native.Reader) -> tuple[str, str] | None:
+        def load(reader: _native.Reader) -> Failure | None:
             nonlocal state
             fatal.clear()  # the library tries again if a writer has replaced the step
             try:

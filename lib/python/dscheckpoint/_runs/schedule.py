@@ -14,7 +14,7 @@ from typing import NamedTuple
 from .._errors import UsageError
 from .._options import whole
 from .._ranks.group import Group
-from .._ranks.votes import votes_of
+from .._ranks.votes import Votes
 from .._saving.completion import logger
 
 Preemption = bool | Iterable[int]  # True stands for SIGTERM, and Slurm's usual SIGUSR1
@@ -64,7 +64,7 @@ class Schedule:
         self._failure: Exception | None = None
         self._is_voting = True
         voters = group if group and group.size > 1 and (signals or every_seconds) else None
-        self._votes = votes_of(voters, root) if voters else None
+        self._votes = Votes(voters, root) if voters else None
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._answer, name="dscheckpoint-votes", daemon=True)
         try:
@@ -134,11 +134,13 @@ class Schedule:
             return
         atexit.unregister(self.close)
         with self._lock:
-            self._is_voting, votes, self._votes = False, self._votes, None
+            was_voting, votes = self._is_voting, self._votes
+            self._is_voting, self._votes = False, None
         if votes:
             self._closed.set()
             self._thread.join(2)  # torch aborts the process if Python ends during a call of its own
-            votes.leave()
+            if was_voting:
+                votes.leave()
         if threading.current_thread() is threading.main_thread():
             while self._handlers:
                 number, earlier = self._handlers.popitem()

@@ -18,11 +18,21 @@ from typing import Any
 
 from .. import _native
 from .._errors import Error, UsageError
+from .._options import PathLike
 from .._ranks.group import Ranks
 from .._ranks.jax_store import jax_client
 from .._results import SaveResult
 from .._state.encode import Encoded
-from .completion import OnDone, Stopwatch, Watcher, in_callback, logger, with_warnings_shown
+from .completion import (
+    Action,
+    OnDone,
+    OnFailure,
+    Stopwatch,
+    in_callback,
+    logger,
+    report_outcome,
+    with_warnings_shown,
+)
 from .overlap import Overlap
 
 
@@ -38,7 +48,7 @@ class PendingSave:
     ):
         self._native = native
         self._stopwatch = stopwatch
-        self._watcher: Watcher | None = None
+        self._action: Action | None = None  # the one that runs `on_done`
         self._process = os.getpid()
         self._overlap = overlap
         self._encoded = encoded if overlap else None  # its memory is in use until the fence
@@ -73,12 +83,14 @@ class PendingSave:
         """Whether wait() would return or raise at once."""
         if self._native.captured():
             self.fence()
-        return self._native.done() and (self._watcher is None or self._watcher.ended)
+        return self._native.done() and (self._action is None or self._action.ended)
 
     def wait(self) -> SaveResult:
         """Returns when the checkpoint is durable and `on_done` has run, or raises why not."""
         result = self._outcome()
-        self._end_callback()
+        if self._action and not in_callback():
+            self._action.join()
+            self._action.raise_failure()
         return result
 
     def _outcome(self) -> SaveResult:
@@ -87,21 +99,18 @@ class PendingSave:
             self._result = with_warnings_shown(self._stopwatch.result(self._native.wait()))
         return self._result
 
-    def _end_callback(self) -> None:
-        if self._watcher and not in_callback():
-            self._watcher.join()
-            self._watcher.raise_failure()
-
 
 class Queue:
-    """The saves of one native saver or manager. While it has any, it cannot be collected."""
+    """The background saves of one native saver or manager, and the actions that follow them in
+    order. A queue that has either cannot be collected, and the process waits for it at exit."""
 
     def __init__(self, native: _native.BackgroundSaver | _native.Manager) -> None:
         self.lock = threading.RLock()
         self._native = native
         self._process = os.getpid()
         self._pending: dict[PendingSave, None] = {}  # in the order of their calls
-        self._last_watcher: Watcher | None = None
+        self._actions: dict[Action, None] = {}  # those whose failure has not been looked for
+        self._last_action: Action | None = None
 
     def check_process(self) -> None:
         if self._process != os.getpid():
@@ -119,7 +128,36 @@ class Queue:
         self.wait()
 
     def is_busy(self) -> bool:
-        return bool(self._pending)
+        return bool(self._pending or self._actions)
+
+    def places(self) -> list[PathLike]:
+        """Returns the paths that saves and actions may still change, or have failed to."""
+        saves = [pending._stopwatch.path for pending in list(self._pending)]
+        return saves + [action.place for action in list(self._actions)]
+
+    def then(self, place: PathLike, work: Callable[[], object]) -> None:
+        """Queues `work`, which changes `place`, behind the callbacks of all earlier saves. It is
+        left out if the last of those saves, or its callback, has failed."""
+
+        def unless_failed(follows_success: bool) -> bool:
+            if follows_success:
+                work()
+            return follows_success
+
+        with self.lock:
+            self._add_action(place, unless_failed)
+        if _exiting:
+            _finish_interpreter()
+
+    def forget_failure(self) -> None:
+        """Lets later actions run although the last save has failed. The queue must be idle."""
+        self._last_action = None
+
+    def _add_action(self, place: PathLike, work: Callable[[bool], bool]) -> Action:
+        action = self._last_action = Action(work, place, self._last_action)
+        self._actions[action] = None
+        _watch(self)
+        return action
 
     def start(
         self,
@@ -129,13 +167,16 @@ class Queue:
         ranks: Ranks,
         stopwatch: Stopwatch,
         on_done: OnDone | None,
+        on_failure: OnFailure | None = None,
     ) -> PendingSave:
+        """`submit` gives the save to the library, with the names of the tensors to capture late."""
         self.check_caller()
         if on_done is not None and not callable(on_done):
             raise UsageError(f"on_done is a {type(on_done).__name__}, and must be a function")
         with self.lock:
             return ranks._after(
-                self.check, lambda: self._start(encoded, optimizers, submit, stopwatch, on_done)
+                self.check,
+                lambda: self._start(encoded, optimizers, submit, stopwatch, on_done, on_failure),
             )
 
     def _start(
@@ -145,6 +186,7 @@ class Queue:
         submit: Callable[[list[str]], _native.PendingSave],
         stopwatch: Stopwatch,
         on_done: OnDone | None,
+        on_failure: OnFailure | None,
     ) -> PendingSave:
         overlap = None if optimizers is None else Overlap(encoded, optimizers)
         _watch(self)
@@ -154,8 +196,9 @@ class Queue:
             stopwatch.release_caller()
             pending = PendingSave(native, encoded, overlap, stopwatch)
             if on_done is not None or logger.isEnabledFor(logging.INFO):
-                pending._watcher = Watcher(native, stopwatch, on_done, self._last_watcher)
-                self._last_watcher = pending._watcher
+                pending._action = self._add_action(
+                    stopwatch.path, lambda _: report_outcome(native, stopwatch, on_done, on_failure)
+                )
             self._pending[pending] = None
             _watch(self)  # again, in case a signal handler has waited meanwhile
         except BaseException as error:
@@ -189,17 +232,19 @@ class Queue:
                 pending.fence()
             # A save that ends after the check may have a failure that it has not reported.
             finished = [pending for pending in known if wait or pending.done()]
+            ended = [action for action in list(self._actions) if wait or action.ended]
             try:
                 self._native.wait() if wait else self._native.check()
             except Error:
-                self._forget(finished, wait)
+                self._forget(finished, ended, wait)
                 raise
-            self._forget(finished, wait)
+            self._forget(finished, ended, wait)
 
-    def _forget(self, finished: list[PendingSave], idle: bool) -> None:
-        for pending in finished:  # first, so that the exit still waits if Ctrl-C ends this wait
-            if pending._watcher:
-                pending._watcher.join()
+    def _forget(self, finished: list[PendingSave], ended: list[Action], idle: bool) -> None:
+        for action in ended:  # first, so that the exit still waits if Ctrl-C ends this wait
+            action.join()
+        for action in ended:
+            self._actions.pop(action, None)
         finished = [pending for pending in finished if self._pending.pop(pending, False) is None]
         if idle:
             _active.discard(self)
@@ -208,9 +253,9 @@ class Queue:
         for pending in finished:
             with contextlib.suppress(Error):  # it has been raised already
                 pending._outcome()  # shows its warnings
-        with contextlib.ExitStack() as callbacks:  # each failure is raised, or is another's context
-            for pending in finished:
-                callbacks.callback(pending._end_callback)
+        with contextlib.ExitStack() as failures:  # each one is raised, or is another's context
+            for action in ended:
+                failures.callback(action.raise_failure)
 
 
 class MirroredQueue(Queue):
@@ -248,7 +293,7 @@ class MirroredQueue(Queue):
         finally:
             self._manager.stop_mirror()
             self._may_upload = False
-            if not self._pending:
+            if not self.is_busy():
                 _active.discard(self)
 
 

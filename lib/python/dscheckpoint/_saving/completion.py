@@ -13,6 +13,7 @@ from .._options import PathLike
 from .._results import SaveResult, Statistics
 
 OnDone = Callable[[SaveResult], object]
+OnFailure = Callable[[Error], object]
 
 logger = logging.getLogger("dscheckpoint")
 logger.addHandler(logging.NullHandler())
@@ -75,19 +76,21 @@ def in_callback() -> bool:
     return getattr(_of_thread, "in_callback", False)
 
 
-class Watcher:
-    """A thread that logs a background save when it ends, and runs its callback."""
+class Action:
+    """Work that follows a background save, on a thread of its own.
+
+    The actions of a queue form a chain, in which each starts when the `earlier` one has ended.
+    `work` is told whether the last save before it succeeded, and returns the same for the next.
+    """
 
     def __init__(
-        self,
-        native: _native.PendingSave,
-        stopwatch: Stopwatch,
-        on_done: OnDone | None,
-        earlier: "Watcher | None",
+        self, work: Callable[[bool], bool], place: PathLike, earlier: "Action | None"
     ) -> None:
+        self.place = place
         self.ended = False
-        self._native, self._stopwatch, self._on_done = native, stopwatch, on_done
+        self._work: Callable[[bool], bool] | None = work
         self._earlier = earlier
+        self._follows_success = False
         self._failures: list[BaseException] = []
         self._unstarted = [self._run]
         # Once the interpreter is exiting there may be no new threads, and join() does the work.
@@ -96,29 +99,19 @@ class Watcher:
             self._unstarted.clear()
 
     def _run(self) -> None:
+        earlier, work, self._earlier, self._work = self._earlier, self._work, None, None
         try:
-            result = self._outcome()
-            if self._earlier:
-                self._earlier.join()
-            if result is not None:
-                self._stopwatch.log(result)
-                _of_thread.in_callback = True
-                if self._on_done:
-                    self._on_done(result)
+            if earlier:
+                earlier.join()
+            _of_thread.in_callback = True
+            assert work
+            self._follows_success = work(earlier is None or earlier._follows_success)
         except BaseException as error:
-            logger.error("the callback for %s raised %r", self._stopwatch.path, error)
+            logger.error("the callback for %s raised %r", self.place, error)
             self._failures.append(error)
         finally:
             _of_thread.in_callback = False
-            self._earlier = self._on_done = None
             self.ended = True
-
-    def _outcome(self) -> SaveResult | None:
-        try:
-            return self._stopwatch.result(self._native.watch())
-        except Error as error:  # a wait, or the next call, raises it
-            logger.error("%s was not saved: %s", self._stopwatch.path, error)
-            return None
 
     def join(self) -> None:
         if self._unstarted:
@@ -127,6 +120,26 @@ class Watcher:
             time.sleep(0.001)
 
     def raise_failure(self) -> None:
-        """Raises what the callback raised, once."""
+        """Raises what the work raised, once."""
         if self._failures:
             raise self._failures.pop()
+
+
+def report_outcome(
+    native: _native.PendingSave,
+    stopwatch: Stopwatch,
+    on_done: OnDone | None,
+    on_failure: OnFailure | None,
+) -> bool:
+    """Waits for a background save, logs it and runs its callback. Returns whether it succeeded."""
+    try:
+        result = stopwatch.result(native.watch())
+    except Error as error:  # a wait, or the next call, raises it
+        logger.error("%s was not saved: %s", stopwatch.path, error)
+        if on_failure:
+            on_failure(error)
+        return False
+    stopwatch.log(result)
+    if on_done:
+        on_done(result)
+    return True

@@ -19,6 +19,7 @@ from .._errors import UsageError
 from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from .._paths import locate_place
 from .._ranks.group import Group
+from .._ranks.torch_store import has_process_group
 from .._results import SaveResult
 
 Replica = tuple[int, int]  # index, count
@@ -242,6 +243,8 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         if getattr(planner, "_enable_plan_caching", False):
             raise UsageError("a cached plan cannot name a new save; turn enable_plan_caching off")
         group = Group(rank=ticket.rank, size=ticket.size, job=ticket.job, timeout=self._timeout)
+        if ticket.size > 1 and has_process_group():
+            group._borrow_default_store()
         try:
             state = _nested(_leaves(ticket, planner), planner)
         except BaseException as error:

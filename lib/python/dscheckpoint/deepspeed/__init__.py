@@ -4,11 +4,11 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch.distributed
+import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointEngine
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
@@ -16,7 +16,7 @@ from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchChe
 from .. import _api
 from .._adapters.checked_torch import check_file
 from .._adapters.publish import publish_file
-from .._errors import Error, IncompleteError, StorageError, UsageError
+from .._errors import IncompleteError, UsageError
 from .._loading.moments import layouts_of, match_parameter_layouts
 from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
 from .._paths import locate
@@ -28,26 +28,6 @@ from ._weights import fp32_state_dict, latest_tag
 __all__ = ["fp32_state_dict", "install"]
 
 _AIO_KEYS = ("block_size", "queue_depth", "single_submit", "overlap_events", "intra_op_parallelism")
-
-
-def _together(work: Callable[[], Any]) -> list[Any]:
-    """Runs `work` on every rank. It returns all the results, or raises on all ranks."""
-    result: Any = None
-    failure: Exception | None = None
-    try:
-        result = work()
-    except Exception as error:
-        failure = error
-        kind = StorageError if isinstance(error, OSError) else Error
-        result = error if isinstance(error, Error) else kind(repr(error))
-    results: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(results, result)
-    if failure is not None:
-        raise failure
-    for rank, each in enumerate(results):
-        if isinstance(each, Error):
-            raise type(each)(f"rank {rank}: {each}", each.faults)
-    return results
 
 
 def _first_to_differ(values: list[Any]) -> int | None:
@@ -92,7 +72,7 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
         name, root = getattr(info, "tag", info), getattr(info, "save_dir", self._root)
         if root is None:
             raise UsageError(f"the tag {name!r} is not that of a running save_checkpoint()")
-        names = _together(lambda: name)
+        names = self._group._gather(root, lambda: name)
         if (rank := _first_to_differ(names)) is not None:
             raise UsageError(f"the tag is {names[0]!r} on rank 0, but {names[rank]!r} on {rank}")
         self._root, self._name = Path(root), name
@@ -120,13 +100,12 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
         self._folder, self._files = None, {}
         _api.save(state, folder, sealed=sealed, group=self._group, **self._options.arguments())
 
-        def publish() -> None:
-            if rank == 0:
-                tags.Tag(folder).remove_old_placeholders()  # DeepSpeed would count them
-                if self._save_latest:
-                    publish_file(root / "latest", lambda draft: draft.write_text(name))
+        def publish(_: object) -> None:
+            tags.Tag(folder).remove_old_placeholders()  # DeepSpeed would count them
+            if self._save_latest:
+                publish_file(root / "latest", lambda draft: draft.write_text(name))
 
-        _together(publish)
+        self._group._gather(root, lambda: None, publish)
         return True
 
     def load(self, path: PathLike, map_location: Any = None) -> Any:
@@ -198,7 +177,7 @@ class _Engine(CheckpointEngine):  # type: ignore[misc]
             return name, self._tag.reader.id
 
         try:
-            found = _together(read_own_files)
+            found = list(map(tuple, self._group._gather(root, read_own_files)))
             if (rank := _first_to_differ(found)) is not None:
                 raise IncompleteError(
                     f"rank 0 found {found[0]} in {root}, but rank {rank} found {found[rank]}; "

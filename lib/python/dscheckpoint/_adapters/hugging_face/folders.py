@@ -9,11 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ... import _api, _audit, _native
+from ... import _audit, _native
 from ..._errors import Fault, IncompleteError, from_faults, warn
 from ..._options import IoOptions, io_options
 from ..._progress import showing
 from ..._results import VerifyReport, verify_report
+from ..._saving import savers
 from ..publish import is_folder
 
 # What a checkpoint that the framework wrote by itself lacks; None if it lacks nothing.
@@ -111,7 +112,7 @@ class Workspace:
 
 def verify_own_files(folder: Path, io: IoOptions | None) -> VerifyReport:
     """Checks one of our checkpoints, and none of the files that a user has put beside its own."""
-    _api.settle(folder)
+    savers.settle(folder)
     with showing():
         return verify_report(_native.verify(folder, io_options(io)))
 

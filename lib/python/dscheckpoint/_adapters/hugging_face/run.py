@@ -8,7 +8,7 @@ from pathlib import Path
 from ... import _native
 from ..._errors import DamagedError, Error, IncompleteError
 from ..._options import SaveOptions
-from ..._ranks.group import fault_of
+from ..._ranks.group import Failure, fault_of
 from ..._saving.background import unfinished_uploads
 
 # Reads a checkpoint's folder, and raises unless it is whole.
@@ -45,7 +45,7 @@ class Run:
         failures: list[BaseException] = []
         self._await_at_exit()
 
-        def attempt(folder: Path) -> tuple[str, str] | None:
+        def attempt(folder: Path) -> Failure | None:
             try:
                 check(folder)
             except BaseException as error:

@@ -16,13 +16,10 @@ from ..._errors import UsageError
 from ..._options import SaveOptions
 from ..._ranks.group import Group, ranks_of
 from ..._results import SaveResult
-from ..._saving.background import PendingSave
-from ..._saving.completion import OnDone, Stopwatch
-from ..._state.encode import Encoded
-from ..._state.files import list_files
+from ..._saving import savers
+from ..._saving.completion import OnDone
 from .capture import Capture
 from .edits import Watch
-from .exchange import Exchange
 from .folders import PLACEHOLDER, entries
 from .parts import Part, refuse_shadowed, refuse_unusable
 from .scratch import Scratch, real_files
@@ -68,32 +65,28 @@ class _Running:
         def finish(result: SaveResult) -> None:
             if on_done:
                 on_done(result)
-            self._return_queue()
+            savers.give_back(self)
 
-        saver = _api.borrow_saver()
-        self._borrowed = [saver]
-        stopwatch, ranks = Stopwatch(place), ranks_of(group)
         try:
-            with ranks._calling(place):
-                native = options.native(ranks._native)
-                native.run = record
-                encoded = Encoded(objects, None, ranks, list_files(None, sealed, ranks.rank))
-                self.pending: PendingSave = saver.start(
-                    encoded, place, native, ranks, stopwatch, overlap, finish
-                )
+            self.pending = savers.borrow(self).save(
+                objects,
+                place,
+                overlap=overlap,
+                on_done=finish,
+                sealed=sealed,
+                group=group,
+                record=record,
+                **options.arguments(),
+            )
         except Exception:
-            self._return_queue()
+            savers.give_back(self)
             raise
-
-    def _return_queue(self) -> None:
-        while self._borrowed:
-            _api.return_saver(self._borrowed.pop())
 
     def wait(self) -> None:
         try:
             self.pending.wait()
         except Exception:
-            self._return_queue()
+            savers.give_back(self)
             raise
 
 
@@ -127,12 +120,20 @@ class Saver:
         self.options = options
         self.group = Group(timeout=timeout) if accelerator.num_processes > 1 and not alone else None
         self.rank = self.group.rank if self.group else 0
-        exchange = Exchange(self.group, f"Every rank must make the same calls{advice}")
-        self.gather, self.decide = exchange.gather, exchange.decide
+        self._advice = advice
+        self._meeting_place = Path(os.path.abspath(accelerator.project_dir or "."))
         self._running: _Running | None = None
         self._scratch: Scratch | None = None  # on rank 0
         self._earlier_scratches: deque[Scratch] = deque(maxlen=64)  # whose paths user code knows
         self._watch: Watch | None = None  # on rank 0, over the last checkpoint
+
+    def gather(self, work: Callable[[], Any], combine: Callable[[list[Any]], Any] = list) -> Any:
+        """As Group._gather(), so the results must be values that JSON can hold."""
+        return ranks_of(self.group)._gather(self._meeting_place, work, combine, advice=self._advice)
+
+    def decide(self, work: Callable[[], Any]) -> Any:
+        """Rank 0 does the work once all ranks have come, and every rank returns its result."""
+        return self.gather(lambda: None, lambda _: work())
 
     def fence(self) -> None:
         """Returns when an overlapped save has copied all its tensors."""
@@ -206,11 +207,14 @@ class Saver:
         If user code has left out one of `parts`, nothing is saved.
         """
 
-        def make_scratch() -> tuple[Path, Path]:
+        def make_scratch() -> list[str]:
             self._scratch = Scratch(target)
-            return self._scratch.root / target.name, self._scratch.draft if hidden else target
+            place = self._scratch.draft if hidden else target
+            return [os.fspath(self._scratch.root / target.name), os.fspath(place)]
 
-        written, place = self.decide(make_scratch)  # one for all ranks, as the framework expects
+        self._meeting_place = target.parent
+        # All ranks write into one scratch folder, as the framework expects.
+        written, place = map(Path, self.decide(make_scratch))
         scratch, capture = self._scratch, Capture(written)
         files: dict[str, Any] = {}
 
@@ -238,7 +242,8 @@ class Saver:
             if on_done:
                 on_done(dataclasses.replace(result, path=target, step=step))
 
-        def prepare(names: list[str]) -> None:
+        def prepare(names_by_rank: list[list[str]]) -> list[list[str]]:
+            names = [name for theirs in names_by_rank for name in theirs]
             if scratch:
                 scratch.note_sealed(names)
                 if exposure.sees_folder:
@@ -246,6 +251,7 @@ class Saver:
                 if not hidden:
                     refuse_shadowed(target, names, self.options.io)
                     target.mkdir(exist_ok=True)
+            return names_by_rank
 
         def start(taken: set[str]) -> None:
             own = {name: each for name, each in files.items() if name not in taken}
@@ -264,8 +270,7 @@ class Saver:
 
         try:
             self.gather(write_here)
-            names = self.gather(collect)
-            self.gather(lambda: prepare([name for theirs in names for name in theirs]))
+            names = self.gather(collect, prepare)
             # A file that several ranks have found is the first one's to save.
             self.gather(lambda: start({name for theirs in names[: self.rank] for name in theirs}))
         except BaseException:

@@ -1,0 +1,19 @@
+// Small messages between the ranks of a group. Group::gather() and Group::broadcast() are built on
+// exchange(), and the Python package calls it directly.
+#pragma once
+
+#include "checkpoint/group/call_id.hpp"
+
+namespace dscheckpoint::checkpoint {
+
+using Combine = std::function<std::string(std::vector<std::string>)>;
+
+// Runs `work` on every rank. Rank 0 then passes the results, in rank order, to `combine`, and every
+// rank returns what that returned. If either function throws on any rank, all ranks throw.
+std::string exchange(const CallId& call, const Group::Work& work, const Combine& combine,
+                     const IoOptions& options);
+
+// Returns whether another rank has joined the call or withdrawn from it. Does not join the call.
+bool is_awaited(const CallId& call, const IoOptions& options);
+
+} // namespace dscheckpoint::checkpoint
