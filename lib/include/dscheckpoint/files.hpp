@@ -8,7 +8,7 @@ namespace dscheckpoint {
 
 // Streams `sources` into a checkpoint: safetensors files, sharded sets named by their index,
 // folders and any other files. Torch, .npz and .npy files named in `sources` become tensors and
-// state: see docs/conversion.md. A source that changes during the save is an error. docs/cli.md
+// state. A source that changes during the save is an error. docs/cli.md describes conversion and
 // gives the naming rules. A checkpoint among the sources is verified, and stored as plain files.
 //
 // With `options.group`, the ranks make one checkpoint of all their sources, and a rank may give

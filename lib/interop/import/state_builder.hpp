@@ -1,4 +1,4 @@
-// Gathers the tensors of converted files, and the state tree that docs/python.md defines.
+// Gathers the tensors of converted files, and the state tree that docs/state.md defines.
 #pragma once
 
 #include "format/json.hpp"

@@ -1,4 +1,4 @@
-// NumPy's dtypes, and how the arrays of each are stored. docs/python.md gives the rules.
+// NumPy's dtypes, and how the arrays of each are stored. docs/state.md gives the rules.
 #pragma once
 
 #include "interop/torch/pickle.hpp"
