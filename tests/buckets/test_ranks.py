@@ -60,17 +60,17 @@ def test_ranks_rotate_and_resume_a_run(server, url):
             for step in (1, 2):
                 run.save_async(step, dscheckpoint.PerRank(generation(rank + step)))
             step, state = run.restore_latest()
-        with pytest.raises(dscheckpoint.UsageError, match="every_steps only"):
-            dscheckpoint.Manager(url, preemption=True, group=group_of(rank, "b"))
         return step, state.value["number"]
 
     assert results_of(train, 3, gloo=False) == [(2, 2), (2, 3), (2, 4)]
     assert len(server.names(url)) == 5
 
 
-def test_a_signal_to_one_of_torchs_ranks_saves_all_to_the_bucket(server, url):
+@pytest.mark.parametrize("meeting", ["store", "bucket"])
+def test_a_signal_to_one_rank_saves_all_to_the_bucket(server, url, meeting):
     def train(rank):
-        with dscheckpoint.Manager(url, preemption=True, group=dscheckpoint.Group()) as run:
+        named = {} if meeting == "store" else {"rank": rank, "size": 2, "job": "job"}
+        with dscheckpoint.Manager(url, preemption=True, group=dscheckpoint.Group(**named)) as run:
             for step in range(1, 100_000):
                 if (rank, step) == (1, 5):
                     signal.raise_signal(signal.SIGTERM)

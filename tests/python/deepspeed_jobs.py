@@ -396,8 +396,7 @@ def be_killed(victim, phase):
     advance(engine, 1)
     shards = set(Path(folder, "last").glob("*.shard"))
     ours = engine.checkpoint_engine
-    if phase in ("arriving", "writing"):
-        ours._group = dscheckpoint.Group(rank=dist.get_rank(), size=2, job=folder, timeout=1)
+    ours._group = dscheckpoint.Group(rank=dist.get_rank(), size=2, job=folder, timeout=1)
     extra = None
     if dist.get_rank() == victim:
         if phase == "starting":

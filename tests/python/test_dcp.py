@@ -26,7 +26,7 @@ from dscheckpoint import PerRank
 from dscheckpoint.dcp import LoadPlanner, SavePlanner, StorageReader, StorageWriter
 
 from .launch import results_of, run_ranks
-from .support import assert_same, damage, noise
+from .support import assert_same, damage, matches, noise, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -224,6 +224,25 @@ def test_values_that_differ_between_ranks_are_refused_or_kept_for_each():
 
 def test_a_failure_on_one_rank_raises_on_all_and_leaves_the_earlier_checkpoint():
     succeed(fail_on_one_rank, 2)
+
+
+def save_with_no_meeting_folder(rank):
+    planner, seen = SavePlanner(), []
+    resolve = planner.resolve_data
+
+    def late(item):  # rank 0 has begun the save, and waits
+        if rank == 1:
+            wait_until(lambda: matches("ckpt/*.pending"))
+            seen.extend(matches("ckpt/*.meeting"))
+        return resolve(item)
+
+    planner.resolve_data = late
+    save({"w": torch.ones(9)}, planner=lambda: planner)
+    return seen
+
+
+def test_the_ranks_meet_in_the_key_value_store():
+    assert results_of(save_with_no_meeting_folder, 2) == [[], []]
 
 
 def lose_a_rank(rank, victim):

@@ -83,9 +83,7 @@ def test_a_killed_rank_fails_the_other_and_leaves_one_whole_step(victim):
     for phase in PHASES:
         outcomes = run_ranks(job, 2, "be_killed", victim, phase, preload=PRELOAD)
         assert outcomes[victim].exit_code == -signal.SIGKILL
-        assert outcomes[1 - victim].error is not None
-        if phase in ("arriving", "writing"):
-            assert f"rank {victim}" in str(outcomes[1 - victim].error)
+        assert f"rank {victim}" in str(outcomes[1 - victim].error)
     found = succeed("steps_found", [f"{phase}-{victim}" for phase in PHASES])
     assert found == list(PHASES.values())
 

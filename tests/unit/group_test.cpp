@@ -1,4 +1,5 @@
 // Groups, with threads for ranks. tests/faults/ranks_test.cpp has their faults.
+#include "base/failure.hpp"
 #include "format/notes.hpp"
 #include "format/state_merge.hpp"
 #include "unit/common.hpp"
@@ -244,6 +245,110 @@ TEST_CASE("No failed request to the key-value store gives a false success", "[gr
       CHECK(verify(scratch / "c").ok());
       if (!keys->has_failed() || number == 100) break;
     }
+  }
+}
+
+// A null store makes the ranks meet in a folder.
+Group group_through(const std::shared_ptr<KeyValueStore>& keys, std::uint32_t rank,
+                    std::chrono::milliseconds timeout = std::chrono::seconds(60)) {
+  return keys ? Group(rank, 3, keys, timeout) : Group(rank, 3, "job", timeout);
+}
+
+TEST_CASE("Ranks gather and broadcast any bytes, and leave nothing behind", "[group][concurrent]") {
+  const std::vector<std::string> given{"", std::string("1 \n\0", 4), random_bytes(5000, 1)};
+  for (const auto& keys : {std::make_shared<MemoryKeys>(), std::shared_ptr<MemoryKeys>()}) {
+    const Scratch scratch;
+    std::vector<std::vector<std::string>> gathered(3);
+    std::vector<std::string> heard(3);
+    std::atomic<int> arrived = 0;
+    const Failures failures = on_ranks(3, [&](std::uint32_t rank) {
+      Group group = group_through(keys, rank);
+      gathered[rank] = group.gather(scratch.path(), [&] { return given[rank]; });
+      std::this_thread::sleep_for(std::chrono::milliseconds(20 * rank));
+      ++arrived;
+      heard[rank] = group.broadcast(scratch.path(), [&] { return text("{} {}", rank, arrived.load()); });
+    });
+    check_all_say(failures, "success");
+    CHECK(gathered == std::vector(3, given));
+    CHECK(heard == std::vector<std::string>(3, "0 3"));
+    CHECK(names_in(scratch.path()).empty());
+    if (keys) CHECK(keys->size() == 0);
+  }
+}
+
+TEST_CASE("Any exception in a gather reaches all ranks, and the next call works",
+          "[group][concurrent]") {
+  for (const auto& keys : {std::make_shared<MemoryKeys>(), std::shared_ptr<MemoryKeys>()}) {
+    const Scratch scratch;
+    const Failures failures = on_ranks(3, [&](std::uint32_t rank) {
+      Group group = group_through(keys, rank);
+      for (std::uint32_t failing = 0; failing < 3; ++failing) {
+        try {
+          group.gather(scratch.path(), [&] {
+            if (rank == failing) throw std::logic_error("no luck");
+            return std::string();
+          });
+          refuse("the gather returned");
+        } catch (const std::exception& error) {
+          const std::string expected = text("on rank {}: no luck", failing);
+          const std::string_view said = error.what();
+          if (said.find(rank == failing ? "no luck" : expected) == said.npos) throw;
+        }
+      }
+      group.gather(scratch.path(), [] { return std::string(); });
+    });
+    check_all_say(failures, "success");
+  }
+}
+
+TEST_CASE("A gather outlasts its timeout for a slow rank, and names an absent one",
+          "[group][concurrent]") {
+  const Scratch scratch;
+  const auto keys = std::make_shared<MemoryKeys>();
+  const std::chrono::milliseconds timeout(1500);
+  const Failures failures = on_ranks(3, [&](std::uint32_t rank) {
+    Group group = group_through(keys, rank, timeout);
+    group.gather(scratch.path(), [&] {
+      if (rank == 1) std::this_thread::sleep_for(timeout * 3 / 2);
+      return std::string();
+    });
+    if (rank != 2) group.gather(scratch.path(), [] { return std::string(); });
+  });
+  check_all_say({failures[0], failures[1]}, "rank 2 did not come");
+  CHECK(!failures[2]);
+}
+
+TEST_CASE("A new group forms in a store that holds a failed launch's keys", "[group][concurrent]") {
+  const Scratch scratch;
+  const auto keys = std::make_shared<MemoryKeys>();
+  for (const std::uint32_t absent : {0U, 2U}) {
+    const Failures failures = on_ranks(3, [&](std::uint32_t rank) {
+      if (rank != absent) group_through(keys, rank, std::chrono::milliseconds(400));
+    });
+    check_all_say({failures[1]}, "Every rank must make the Group");
+  }
+  REQUIRE(keys->size() > 0);
+  const Failures failures = on_ranks(3, [&](std::uint32_t rank) {
+    for (int launch = 0; launch < 3; ++launch) {
+      const auto got = group_through(keys, rank).gather(scratch.path(), [&] { return text("{}", launch); });
+      if (got != std::vector(3, text("{}", launch))) refuse("two launches have mixed");
+    }
+  });
+  check_all_say(failures, "success");
+}
+
+TEST_CASE("No failed request to the key-value store gives a gather a wrong result",
+          "[group][concurrent]") {
+  const Scratch scratch;
+  for (std::uint64_t number = 1; number < 120; number += 7) {
+    const auto keys = std::make_shared<MemoryKeys>(number, number % 2 == 0);
+    std::atomic<bool> is_wrong = false;
+    on_ranks(3, [&](std::uint32_t rank) {
+      const auto got = group_through(keys, rank, std::chrono::milliseconds(150))
+                           .gather(scratch.path(), [&] { return std::to_string(rank); });
+      if (got != std::vector<std::string>{"0", "1", "2"}) is_wrong = true;
+    });
+    CHECK(!is_wrong);
   }
 }
 

@@ -32,7 +32,11 @@ std::vector<Fault> faults_in(const std::exception_ptr& thrown) {
     return error.faults();
   } catch (const std::bad_alloc&) {
     return {{.kind = ErrorKind::io, .cause = "it is out of memory"}};
-  } catch (...) {
+  } catch (const std::runtime_error& error) {
+    return {{.kind = ErrorKind::interrupted, .cause = error.what()}};
+  } catch (const std::logic_error& error) {
+    return {{.kind = ErrorKind::interrupted, .cause = error.what()}};
+  } catch (...) { // not what(), which would need the GIL for a Python exception
     return {{.kind = ErrorKind::interrupted, .cause = "it was interrupted"}};
   }
 }
