@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/notes.hpp"
-#include "format/state_merge.hpp"
+#include "format/state/merge.hpp"
 
 #include <set>
 #include <unordered_map>
@@ -46,7 +46,7 @@ private:
   std::unordered_map<std::string, std::size_t> places_;
   std::vector<Record> records_; // one for each tensor
   std::set<std::string> directories_;
-  StateMerger state_;
+  state::StateMerger state_;
 };
 
 } // namespace dscheckpoint::format

@@ -4,7 +4,7 @@
 #include "base/failure.hpp"
 #include "checkpoint/read/pattern_set.hpp"
 #include "dscheckpoint/audit.hpp"
-#include "interop/plain_values.hpp"
+#include "format/state/plain_values.hpp"
 #include "store/registry.hpp"
 
 #include <algorithm>
@@ -29,7 +29,7 @@ std::vector<ValueDifference> compare_values(const TensorSet& before, const Tenso
   std::map<std::string, ValueDifference> by_name;
   for (const auto& [set, side] :
        {std::pair(&before, &ValueDifference::before), std::pair(&after, &ValueDifference::after)}) {
-    for (const auto& [name, value] : interop::plain_values(set->manifest().state)) {
+    for (const auto& [name, value] : state::plain_values(set->manifest().state)) {
       if (!wanted.empty() && !wanted.match(name)) continue;
       std::optional<std::string>& own =
           by_name.try_emplace(name, ValueDifference{name}).first->second.*side;

@@ -5,7 +5,7 @@
 #include "base/text.hpp"
 #include "dscheckpoint/audit.hpp"
 #include "format/checksum.hpp"
-#include "interop/plain_values.hpp"
+#include "format/state/plain_values.hpp"
 #include "store/registry.hpp"
 
 #include <algorithm>
@@ -77,7 +77,7 @@ Inspection inspect(const std::filesystem::path& path, const InspectOptions& opti
       result.tensor_digests = auditing::digest_tensors(session, *set);
       result.digest = auditing::digest_whole(set->tensors(), result.tensor_digests);
     }
-    if (options.values) result.values = interop::plain_values(set->manifest().state);
+    if (options.values) result.values = state::plain_values(set->manifest().state);
     result.manifest = set->take_manifest();
     return result;
   });

@@ -3,6 +3,7 @@
 #include "checkpoint/write/manifest_builder.hpp"
 #include "checkpoint/write/sources.hpp"
 #include "format/box.hpp"
+#include "format/state/plain_values.hpp"
 #include "fuzz/foreign_seeds.hpp"
 #include "fuzz/target.hpp"
 #include "interop/check/file_check.hpp"
@@ -11,7 +12,6 @@
 #include "interop/import/convert.hpp"
 #include "interop/orbax/ocdbt.hpp"
 #include "interop/orbax/zarr.hpp"
-#include "interop/plain_values.hpp"
 #include "interop/torch/torch_file.hpp"
 #include "support/foreign_files.hpp"
 
@@ -38,7 +38,7 @@ void convert_and_read(std::string file, ForeignKind kind) {
   out.unknown = file.size() % 4 == 3 ? interop::Unknown::refused : interop::Unknown::opaque;
   interop::convert_file(context, out, "input", Region::holding(std::move(file)), kind, "");
   out.finish();
-  surely([&] { return interop::plain_values(contents.state); });
+  surely([&] { return state::plain_values(contents.state); });
   const checkpoint::ManifestBuilder catalog(contents);
   std::size_t budget = 8;
   for (const TensorData& tensor : contents.tensors) {

@@ -1,7 +1,7 @@
 // Groups, with threads for ranks. tests/faults/ranks_test.cpp has their faults.
 #include "base/failure.hpp"
 #include "format/notes.hpp"
-#include "format/state_merge.hpp"
+#include "format/state/merge.hpp"
 #include "unit/common.hpp"
 
 #include <atomic>
@@ -46,7 +46,7 @@ void check_all_say(const Failures& failures, std::string_view words) {
 }
 
 std::string merged_state(const std::vector<std::string>& states) {
-  format::StateMerger merger;
+  state::StateMerger merger;
   for (std::uint32_t rank = 0; rank < states.size(); ++rank) merger.add(rank, states[rank]);
   return merger.merged();
 }
@@ -266,7 +266,8 @@ TEST_CASE("Ranks gather and broadcast any bytes, and leave nothing behind", "[gr
       gathered[rank] = group.gather(scratch.path(), [&] { return given[rank]; });
       std::this_thread::sleep_for(std::chrono::milliseconds(20 * rank));
       ++arrived;
-      heard[rank] = group.broadcast(scratch.path(), [&] { return text("{} {}", rank, arrived.load()); });
+      heard[rank] =
+          group.broadcast(scratch.path(), [&] { return text("{} {}", rank, arrived.load()); });
     });
     check_all_say(failures, "success");
     CHECK(gathered == std::vector(3, given));
@@ -330,7 +331,8 @@ TEST_CASE("A new group forms in a store that holds a failed launch's keys", "[gr
   REQUIRE(keys->size() > 0);
   const Failures failures = on_ranks(3, [&](std::uint32_t rank) {
     for (int launch = 0; launch < 3; ++launch) {
-      const auto got = group_through(keys, rank).gather(scratch.path(), [&] { return text("{}", launch); });
+      const auto got =
+          group_through(keys, rank).gather(scratch.path(), [&] { return text("{}", launch); });
       if (got != std::vector(3, text("{}", launch))) refuse("two launches have mixed");
     }
   });
@@ -344,8 +346,10 @@ TEST_CASE("No failed request to the key-value store gives a gather a wrong resul
     const auto keys = std::make_shared<MemoryKeys>(number, number % 2 == 0);
     std::atomic<bool> is_wrong = false;
     on_ranks(3, [&](std::uint32_t rank) {
-      const auto got = group_through(keys, rank, std::chrono::milliseconds(150))
-                           .gather(scratch.path(), [&] { return std::to_string(rank); });
+      const auto got =
+          group_through(keys, rank, std::chrono::milliseconds(150)).gather(scratch.path(), [&] {
+            return std::to_string(rank);
+          });
       if (got != std::vector<std::string>{"0", "1", "2"}) is_wrong = true;
     });
     CHECK(!is_wrong);

@@ -98,12 +98,12 @@ private:
     }
     const auto is_position = [](const Node::Key& key) { return key.index() == 1; };
     if (!node.keys.empty() && std::ranges::all_of(node.keys, is_position)) return write_list(node);
-    out_.tree.begin_object().key("dict").begin_array();
+    out_.tree.begin_items("dict");
     for (const Node::Key& key : node.keys) {
       is_position(key) ? out_.tree.whole(std::get<1>(key)) : out_.tree.string(std::get<0>(key));
       write(*node.children.at(key));
     }
-    out_.tree.end_array().end_object();
+    out_.tree.end_items();
   }
 
   // The planner leaves out an empty dictionary, and torch puts None in its place.
@@ -149,7 +149,7 @@ private:
             .write_root();
       }
       const std::string name = out_.add_tensor(entry.name, DType::u8, {own.size_bytes}, own);
-      out_.tree.begin_object().key("blob").string(name).end_object();
+      out_.tree.text_node("blob", name);
     });
   }
 
@@ -196,9 +196,9 @@ private:
     const Region bytes{assembled, 0, byte_size(*entry.dtype, entry.shape)};
     format::check_tiling(std::move(boxes), entry.shape);
     const std::string name = out_.add_tensor(entry.name, *entry.dtype, entry.shape, bytes);
-    out_.tree.begin_object().key("tensor").string(name);
+    out_.tree.begin_node("tensor").string(name);
     out_.write_strides(layout);
-    out_.tree.end_object();
+    out_.tree.end_node();
   }
 
   OpenFiles& files_;

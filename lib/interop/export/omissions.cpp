@@ -2,8 +2,8 @@
 
 #include "base/text.hpp"
 #include "checkpoint/read/pattern_set.hpp"
+#include "format/state/plain_values.hpp"
 #include "interop/placeholder.hpp"
-#include "interop/plain_values.hpp"
 
 #include <set>
 
@@ -78,7 +78,7 @@ void warn_of_plain_values(const Manifest& manifest, const std::vector<std::strin
                           ExportPlan& plan) {
   checkpoint::PatternSet patterns(only);
   std::vector<std::string> names;
-  for (auto& [name, value] : plain_values(manifest.state)) {
+  for (auto& [name, value] : state::plain_values(manifest.state)) {
     if (value == "{}" || value == "[]") continue;
     if (patterns.empty() || patterns.match(name)) names.push_back(std::move(name));
   }

@@ -68,18 +68,18 @@ void write_npz_entry(StateBuilder& out, Archive& archive, std::size_t index,
   if (!is_utf8(key)) refuse("its name is not UTF-8");
   if (key.ends_with(numpy::array_extension)) key.remove_suffix(numpy::array_extension.size());
   const Region entry = archive.region(index);
-  const std::string wanted = child_name(prefix, key);
+  const std::string wanted = state::child_name(prefix, key);
   out.tree.string(key);
   if (entry.read_text(0, numpy::magic.size()) == numpy::magic) {
     return archive.note_tensor(index, write_array(out, entry, wanted));
   }
   const std::string name = out.add_tensor(wanted, DType::u8, {entry.size_bytes}, entry);
-  out.tree.begin_object().key("blob").string(name).end_object();
+  out.tree.text_node("blob", name);
   archive.note_tensor(index, name);
 }
 
 void write_npz(StateBuilder& out, Archive& archive, const std::string& prefix) {
-  out.tree.begin_object().key("dict").begin_array();
+  out.tree.begin_items("dict");
   for (std::size_t index = 0; index < archive.entries().size(); ++index) {
     try {
       zip::about_entry(archive.entries()[index],
@@ -90,7 +90,7 @@ void write_npz(StateBuilder& out, Archive& archive, const std::string& prefix) {
       throw;
     }
   }
-  out.tree.end_array().end_object();
+  out.tree.end_items();
 }
 
 // One dictionary from all shards. Where several hold a key, the index decides, or else the first.
@@ -98,7 +98,7 @@ void write_set(aio::Context& context, StateBuilder& out, const Conversion& set,
                const std::string& prefix) {
   std::set<std::string> taken;
   ShardContents keys;
-  out.tree.begin_object().key("dict").begin_array();
+  out.tree.begin_items("dict");
   for (const auto& shard : set.shards) {
     const aio::Path& path = shard.second->path();
     const auto takes = [&](std::string_view key) {
@@ -114,7 +114,7 @@ void write_set(aio::Context& context, StateBuilder& out, const Conversion& set,
                       [&](torch::StateWriter&& writer) { writer.write_root_items(takes); });
     });
   }
-  out.tree.end_array().end_object();
+  out.tree.end_items();
   parsing(set.file->path(), index_advice, [&] {
     for (const auto& [tensor, shard] : set.weights) {
       if (!taken.contains(tensor)) {
@@ -157,11 +157,11 @@ void write_dictionary(aio::Context& context, StateBuilder& out,
   };
   out.marks_repeats = !in_group;
   std::map<std::string, std::size_t> uses;
-  out.tree.begin_object().key("dict");
-  in_group ? out.tree.begin_object().key("union").begin_object() : out.tree.begin_array();
+  out.tree.begin_node("dict");
+  in_group ? out.tree.begin_union() : out.tree.begin_array();
   for (const TensorData& tensor : contents.tensors) {
     write_key(tensor.name);
-    out.tree.begin_object().key("tensor").string(tensor.name).end_object();
+    out.tree.text_node("tensor", tensor.name);
     ++uses[tensor.name];
   }
   for (const Conversion& conversion : conversions) {
@@ -179,8 +179,8 @@ void write_dictionary(aio::Context& context, StateBuilder& out,
     write_key(key);
     write_conversion(context, out, conversion, key);
   }
-  in_group ? out.tree.end_object().end_object() : out.tree.end_array();
-  out.tree.end_object();
+  in_group ? out.tree.end_union() : out.tree.end_array();
+  out.tree.end_node();
 }
 
 } // namespace

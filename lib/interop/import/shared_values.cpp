@@ -2,6 +2,7 @@
 
 #include "base/text.hpp"
 #include "format/checksum.hpp"
+#include "format/state/writer.hpp"
 
 #include <algorithm>
 
@@ -35,11 +36,12 @@ public:
       : views_(views) {}
 
   std::string run(const json::Value& tree) {
-    out_.begin_object().key("python");
+    out_.begin_node(state::tree_key);
     copy(tree);
     std::erase_if(paths_, [](const auto& entry) { return entry.second.size() < 2; });
-    if (paths_.empty()) return out_.end_object().take();
-    out_.key("shared").begin_object().key("union").begin_object();
+    if (paths_.empty()) return out_.end_node().take();
+    out_.key("shared");
+    out_.begin_union();
     for (const auto& [number, paths] : paths_) {
       json::Writer list;
       list.begin_array();
@@ -47,7 +49,7 @@ public:
       const std::string entry = list.end_array().take();
       out_.key(format::to_hex(format::checksum(bytes_of(entry)))).raw(entry);
     }
-    return out_.end_object().end_object().end_object().take();
+    return out_.end_union().end_node().take();
   }
 
 private:
@@ -88,7 +90,7 @@ private:
   }
 
   const std::map<std::string, std::string, std::less<>>& views_;
-  json::Writer out_;
+  state::Writer out_;
   std::vector<std::string> path_;                           // each step as JSON
   std::map<std::uint64_t, std::vector<std::string>> paths_; // by the number of their marker
 };
@@ -124,7 +126,7 @@ void SharedValues::end_marker(json::Writer& tree) { tree.end_object(); }
 std::string SharedValues::finish(std::string state) const {
   if (views_.empty() && marker_count_ == 0) return state;
   const json::Document document(state, 2 * limits::max_json_nesting); // markers add levels
-  return TreeRewriter(views_).run(document.root().at("python"));
+  return TreeRewriter(views_).run(document.root().at(state::tree_key));
 }
 
 } // namespace dscheckpoint::interop

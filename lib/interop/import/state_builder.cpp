@@ -4,10 +4,6 @@
 
 namespace dscheckpoint::interop {
 
-std::string child_name(std::string_view parent, std::string_view key) {
-  return parent.empty() ? std::string(key) : text("{}.{}", parent, key);
-}
-
 std::string hex_text(std::string_view bytes) {
   constexpr std::string_view digits = "0123456789abcdef";
   std::string out;
@@ -18,7 +14,7 @@ std::string hex_text(std::string_view bytes) {
 StateBuilder::StateBuilder(Contents& contents, const SlabCache::Settings& settings)
     : poll(settings.poll), slabs(std::make_shared<SlabCache>(settings)), contents_(contents) {
   for (const TensorData& tensor : contents.tensors) names_.emplace(tensor.name, 1);
-  tree.begin_object().key("python");
+  tree.begin_node(state::tree_key);
 }
 
 std::string StateBuilder::claim_name(const std::string& wanted) {
@@ -59,10 +55,10 @@ std::string StateBuilder::add_array(const std::string& wanted, const numpy::Type
 
 void StateBuilder::write_array_node(const std::string& name, const numpy::Type& type,
                                     const ArrayView& view) {
-  tree.begin_object().key("array").string(name);
+  tree.begin_node("array").string(name);
   if (!type.stored || type.big_endian) tree.key("dtype").raw(type.node);
   write_strides(view);
-  tree.end_object();
+  tree.end_node();
 }
 
 void StateBuilder::write_strides(const ArrayView& view) {
@@ -86,6 +82,6 @@ std::string StateBuilder::opaque_warning() const {
               opaque_names_);
 }
 
-void StateBuilder::finish() { contents_.state = shared.finish(tree.end_object().take()); }
+void StateBuilder::finish() { contents_.state = shared.finish(tree.end_node().take()); }
 
 } // namespace dscheckpoint::interop

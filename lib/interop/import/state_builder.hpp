@@ -1,7 +1,7 @@
 // Gathers the tensors of converted files, and the state tree that docs/state.md defines.
 #pragma once
 
-#include "format/json.hpp"
+#include "format/state/writer.hpp"
 #include "interop/foreign.hpp"
 #include "interop/import/array_view.hpp"
 #include "interop/import/shared_values.hpp"
@@ -11,14 +11,8 @@
 
 namespace dscheckpoint::interop {
 
-// "model" and "bias" make "model.bias".
-std::string child_name(std::string_view parent, std::string_view key);
-
 std::string hex_text(std::string_view bytes);
 
-// An opaque node is an object of this class. Its content is a tuple: the name of what it stands
-// for, and a dictionary of the tensors that were inside that.
-inline constexpr std::string_view opaque_class = "dscheckpoint.Opaque";
 inline constexpr std::string_view unknown_advice =
     "To keep its tensors and leave the rest of it out, ask to skip unknown classes "
     "(--skip-unknown, "
@@ -30,7 +24,7 @@ public:
   explicit StateBuilder(Contents& contents, const SlabCache::Settings& settings = {});
 
   Unknown unknown = Unknown::refused;
-  json::Writer tree; // takes exactly one node
+  state::Writer tree; // takes exactly one node
   SharedValues shared;
   bool marks_repeats = true; // not in a group, whose ranks' states must have the same members
   const Poll poll;

@@ -1,7 +1,7 @@
 #include "interop/import/usable_weights.hpp"
 
 #include "base/failure.hpp"
-#include "format/json.hpp"
+#include "format/state/node.hpp"
 #include "interop/check/training_folders.hpp"
 #include "interop/gguf/gguf.hpp"
 
@@ -12,25 +12,6 @@
 namespace dscheckpoint::interop {
 namespace {
 
-std::optional<json::Value> node_member(const json::Value& node, std::string_view key) {
-  return node.type() == json::Type::object ? node.find(key) : std::nullopt;
-}
-
-// The entries with string keys of a mapping or a Namespace in a state tree. None for other nodes.
-std::vector<json::Member> node_entries(const json::Value& node) {
-  const json::Value mapping = node_member(node, "object").value_or(node);
-  std::optional<json::Value> content = node_member(mapping, "dict");
-  if (!content) content = node_member(mapping, "ordered_dict");
-  if (!content) return {};
-  if (const auto merged = node_member(*content, "union")) return merged->members();
-  std::vector<json::Member> entries;
-  const std::vector<json::Value> items = content->elements();
-  for (std::size_t i = 0; i + 1 < items.size(); i += 2) {
-    if (items[i].type() == json::Type::string) entries.push_back({items[i].string(), items[i + 1]});
-  }
-  return entries;
-}
-
 std::optional<json::Value> entry_named(const std::vector<json::Member>& entries,
                                        std::string_view key) {
   const auto found = std::ranges::find(entries, key, &json::Member::key);
@@ -40,18 +21,18 @@ std::optional<json::Value> entry_named(const std::vector<json::Member>& entries,
 // What a state tree says about its tensors.
 class TensorRoles {
 public:
-  explicit TensorRoles(const std::string& state) {
+  explicit TensorRoles(const std::string& source) {
     // Most states have none of these, and are not parsed.
-    const auto is_mentioned = [&](const char* word) { return state.find(word) != state.npos; };
+    const auto is_mentioned = [&](const char* word) { return source.find(word) != source.npos; };
     if (std::ranges::none_of(std::array{"param_shapes", "mp_world_size", "model_parallel_size",
                                         R"("kind":"tensor")", "torch.sparse"},
                              is_mentioned)) {
       return;
     }
-    const json::Document document(state);
-    if (const auto root = node_member(document.root(), "python")) {
+    const json::Document document(source);
+    if (const auto root = state::tree_of(document)) {
       visit(*root, false);
-      count_model_parts(node_entries(*root));
+      count_model_parts(state::named_entries_of(*root));
     }
   }
 
@@ -70,23 +51,22 @@ private:
       const std::optional<json::Value> value = entry_named(members, key);
       return value && value->type() == json::Type::string && value->string() == word;
     };
-    if (!members.empty() && members.front().key == "tensor" &&
-        members.front().value.type() == json::Type::string) {
-      if (is_in_tensor) parts.emplace(members.front().value.string());
+    if (const auto name = state::tensor_name_of(node)) {
+      if (is_in_tensor) parts.emplace(*name);
       return;
     }
     // A subclass with dense data of its own is a plain tensor to other programs.
     const bool is_composite = (has("kind", "tensor") || has("class", "torch.sparse")) &&
-                              !entry_named(node_entries(node), "data");
+                              !entry_named(state::named_entries_of(node), "data");
     for (const json::Member& member : members) {
-      if (member.key == "union" &&
+      if (member.key == state::union_key &&
           member.value.type() == json::Type::object) { // its keys are the user's
         for (const json::Member& entry : member.value.members()) visit(entry.value, is_in_tensor);
       } else {
         visit(member.value, is_in_tensor || is_composite);
       }
     }
-    note_parameters(node_entries(node));
+    note_parameters(state::named_entries_of(node));
   }
 
   void note_parameters(const std::vector<json::Member>& entries) {
@@ -96,14 +76,14 @@ private:
     std::unordered_set<std::string_view> keys;
     const bool has_groups = shapes->type() == json::Type::array;
     for (const json::Value& group : has_groups ? shapes->elements() : std::vector{*shapes}) {
-      for (const auto& [key, shape] : node_entries(group)) {
+      for (const auto& [key, shape] : state::named_entries_of(group)) {
         const std::string lengths = json::Writer().copy(shape).take();
         if (lengths.find("[0]") == lengths.npos) keys.insert(key);
       }
     }
-    for (const auto& [key, value] : node_entries(*module)) {
-      const std::optional<json::Value> name = node_member(value, "tensor");
-      if (name && keys.contains(key)) parameters.emplace(name->string());
+    for (const auto& [key, value] : state::named_entries_of(*module)) {
+      const auto name = state::tensor_name_of(value);
+      if (name && keys.contains(key)) parameters.emplace(*name);
     }
   }
 
@@ -119,8 +99,8 @@ private:
     const std::optional<json::Value> arguments = entry_named(root, "args");
     if (!arguments || !entry_named(root, "checkpoint_version") || !entry_named(root, "model"))
       return;
-    count(node_entries(*arguments), "tensor_model_parallel_size");
-    count(node_entries(*arguments), "pipeline_model_parallel_size");
+    count(state::named_entries_of(*arguments), "tensor_model_parallel_size");
+    count(state::named_entries_of(*arguments), "pipeline_model_parallel_size");
   }
 };
 

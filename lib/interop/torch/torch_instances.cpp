@@ -47,14 +47,14 @@ bool StateWriter::can_rebuild(std::string_view class_name, bool is_likely) const
 void StateWriter::begin_record() {
   spend(256);
   ++depth_;
-  tree_.begin_object().key("object").begin_object().key("dict").begin_array();
+  tree_.begin_node("object").begin_items("dict");
 }
 
 void StateWriter::end_record(std::string_view registered_name, bool is_tensor) {
   --depth_;
-  tree_.end_array().end_object().key("class").string(registered_name);
+  tree_.end_items().key("class").string(registered_name);
   if (is_tensor) tree_.key("kind").string("tensor");
-  tree_.end_object();
+  tree_.end_node();
 }
 
 void StateWriter::write_field(std::string_view key, const Value& value) {
@@ -119,7 +119,7 @@ void StateWriter::write_quantized(const Unwrapped& tensor) {
   begin_record();
   write_outer_traits(tensor, integers.view.shape, false);
   tree_.string("integers");
-  write_tensor(integers, interop::child_name(name(), "integers"));
+  write_tensor(integers, state::child_name(name(), "integers"));
   write_field("scale", quantizer.at(1));
   write_field("zero_point", quantizer.at(2));
   write_field("axis", quantizer.items.size() > 3 ? quantizer.at(3) : Value{});

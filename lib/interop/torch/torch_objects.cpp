@@ -100,17 +100,18 @@ void StateWriter::write_class(std::string_view registered_name,
                               const std::function<void()>& write_content,
                               const std::function<void()>& write_extras) {
   spend(registered_name.size());
-  tree_.begin_object().key("object");
+  tree_.begin_node("object");
   ++depth_;
   write_content();
   --depth_;
   tree_.key("class").string(registered_name);
   if (write_extras) {
-    tree_.key("attributes").begin_object().key("dict").begin_array();
+    tree_.key("attributes");
+    tree_.begin_items("dict");
     write_extras();
-    tree_.end_array().end_object();
+    tree_.end_items();
   }
-  tree_.end_object();
+  tree_.end_node();
 }
 
 std::string StateWriter::type_of(const Value& value) {
@@ -126,18 +127,18 @@ void StateWriter::write_opaque(const Value& value, const std::string& type) {
   const std::string place = key_depth_ > 0 ? "a key" : name();
   spend(type.size() + 64);
   out_.note_opaque(place, type);
-  write_class(interop::opaque_class, [&] {
-    tree_.begin_object().key("tuple").begin_array().string(type);
-    tree_.begin_object().key("dict").begin_array();
+  write_class(state::opaque_class, [&] {
+    tree_.begin_items("tuple").string(type);
+    tree_.begin_items("dict");
     std::map<std::string, std::size_t> uses;
     for (const StorageUse& use :
          key_depth_ > 0 ? std::vector<StorageUse>() : survey(value, surveyed_)) {
       spend(place.size() + 2 * use.name.size());
       const std::size_t count = ++uses[use.name];
       tree_.string(count == 1 ? use.name : text("{}#{}", use.name, count));
-      write_tensor(tensor_of(use), use.name.empty() ? place : interop::child_name(place, use.name));
+      write_tensor(tensor_of(use), use.name.empty() ? place : state::child_name(place, use.name));
     }
-    tree_.end_array().end_object().end_array().end_object();
+    tree_.end_items().end_items();
   });
 }
 
@@ -174,17 +175,17 @@ bool StateWriter::write_collection(const Value& object) {
   } else if (callee == "collections.defaultdict") {
     const std::string factory = factory_name(arguments);
     write_class(callee, [&] {
-      tree_.begin_object().key("tuple").begin_array().string(factory);
+      tree_.begin_items("tuple").string(factory);
       write_mapping("dict", assigned);
-      tree_.end_array().end_object();
+      tree_.end_items();
     });
   } else if (callee == "collections.deque" &&
              (arguments.items.empty() || arguments.at(0).items.empty())) {
     write_class(callee, [&] {
-      tree_.begin_object().key("tuple").begin_array();
+      tree_.begin_items("tuple");
       write_list(object.part(Value::appended).items);
       write(arguments.items.size() > 1 ? arguments.at(1) : Value{});
-      tree_.end_array().end_object();
+      tree_.end_items();
     });
   } else if (callee == "argparse.Namespace" || callee == "types.SimpleNamespace") {
     if (state.kind != pickle::Kind::none && state.kind != pickle::Kind::dict) return false;
@@ -203,9 +204,9 @@ bool StateWriter::write_standard(const Value& object) {
   } else if (object.kind == pickle::Kind::bytearray || callee == "builtins.bytearray") {
     refuse_as_key();
     write_class("builtins.bytearray", [&] {
-      tree_.begin_object().key("tuple").begin_array();
+      tree_.begin_items("tuple");
       write_bytes(object);
-      tree_.end_array().end_object();
+      tree_.end_items();
     });
   } else if (callee == "builtins.complex" || callee == "builtins.range" ||
              callee == "builtins.slice") {
@@ -271,9 +272,9 @@ bool StateWriter::write_numpy(const Value& object) {
     if (is_scalar) {
       if (bytes.size() < type.item_bytes) malformed("a scalar has too few bytes");
       bytes.resize(type.item_bytes);
-      tree_.begin_object().key("numpy_scalar").string(interop::hex_text(bytes)).key("dtype");
+      tree_.begin_node("numpy_scalar").string(interop::hex_text(bytes)).key("dtype");
     } else {
-      tree_.begin_object().key("numpy_dtype");
+      tree_.begin_node("numpy_dtype");
     }
     tree_.raw(type.node).end_object();
   } else {
@@ -295,12 +296,13 @@ bool StateWriter::write_generator(const Value& object) {
     const auto write_seeds = [&] {
       constexpr std::array<std::pair<std::string_view, std::size_t>, 4> places{
           {{"entropy", 0}, {"spawn_key", 4}, {"pool_size", 3}, {"n_children_spawned", 1}}};
-      tree_.string("seed_seq").begin_object().key("dict").begin_array();
+      tree_.string("seed_seq");
+      tree_.begin_items("dict");
       for (const auto& [name, place] : places) {
         write_string(name);
         write(members->at(place));
       }
-      tree_.end_array().end_object();
+      tree_.end_items();
     };
     write_class(
         "numpy.random.Generator", [&] { write(bits); },
@@ -309,10 +311,10 @@ bool StateWriter::write_generator(const Value& object) {
     const std::optional<Tensor> bits = parse_tensor(object.part(Value::state).at(2));
     if (!bits || bits->dtype != DType::u8) malformed("a generator's state is no tensor of bytes");
     write_class("torch.Generator", [&] {
-      tree_.begin_object().key("tuple").begin_array();
+      tree_.begin_items("tuple");
       write_string(device_text(object.argument(0)));
-      tree_.begin_object().key("blob").string(store(*bits, name())).end_object();
-      tree_.end_array().end_object();
+      tree_.text_node("blob", store(*bits, name()));
+      tree_.end_items();
     });
   } else {
     return false;

@@ -148,7 +148,7 @@ std::string StateWriter::name() {
   if (key_depth_ > 0) refuse("a tensor cannot be a key or a member of a set");
   std::string out = prefix_;
   for (const Value* key : path_) {
-    out = interop::child_name(out, pickle::key_text(*key));
+    out = state::child_name(out, pickle::key_text(*key));
     check_limit("the length of a tensor's name", out.size(), limits::max_name_bytes);
   }
   spend(out.size());
@@ -204,7 +204,7 @@ void StateWriter::write_known(const Value& value) {
   ++depth_;
   const auto tagged = [&](std::string_view tag, const std::string& digits) {
     spend(digits.size());
-    tree_.begin_object().key(tag).string(digits).end_object();
+    tree_.text_node(tag, digits);
   };
   switch (value.kind) {
   case Kind::none: tree_.null(); break;
@@ -262,7 +262,7 @@ void StateWriter::write_string(std::string_view value) {
     return;
   }
   if (!is_utf8_with_surrogates(value)) malformed("the string {} is not UTF-8", quote(value));
-  tree_.begin_object().key("str").string(interop::hex_text(value)).end_object();
+  tree_.text_node("str", interop::hex_text(value));
 }
 
 std::string StateWriter::store_once(const Value& identity,
@@ -282,14 +282,14 @@ void StateWriter::write_bytes(const Value& value) {
   std::string bytes = value_names_.contains(&value) && key_depth_ == 0 ? "" : value.binary();
   if (key_depth_ > 0 || (bytes.size() <= most_inline_bytes && !value_names_.contains(&value))) {
     spend(bytes.size());
-    tree_.begin_object().key("bytes").string(base64(bytes)).end_object();
+    tree_.text_node("bytes", base64(bytes));
     return;
   }
   const std::string stored = store_once(value, [&] {
     const interop::Region held = hold(std::move(bytes));
     return out_.add_tensor(name(), DType::u8, {held.size_bytes}, held);
   });
-  tree_.begin_object().key("blob").string(stored).end_object();
+  tree_.text_node("blob", stored);
 }
 
 void StateWriter::write_items(Items items) {
@@ -309,16 +309,16 @@ void StateWriter::write_list(Items items) {
 }
 
 void StateWriter::write_tuple(Items items) {
-  tree_.begin_object().key("tuple");
+  tree_.begin_node("tuple");
   write_items(items);
-  tree_.end_object();
+  tree_.end_node();
 }
 
 void StateWriter::write_set(std::string_view tag, Items items) {
   if (tag == "set") refuse_as_key();
-  tree_.begin_object().key(tag).begin_array();
+  tree_.begin_items(tag);
   for (const Value* item : items) write_key(*item);
-  tree_.end_array().end_object();
+  tree_.end_items();
 }
 
 void StateWriter::write_pairs(Items items) {
@@ -332,7 +332,7 @@ void StateWriter::write_pairs(Items items) {
 
 void StateWriter::write_mapping(std::string_view tag, Items items, Items attributes) {
   refuse_as_key();
-  tree_.begin_object().key(tag);
+  tree_.begin_node(tag);
   write_pairs(items);
   std::vector<Value*> others;
   for (std::size_t i = 0; i < attributes.size(); i += 2) {
@@ -344,7 +344,7 @@ void StateWriter::write_mapping(std::string_view tag, Items items, Items attribu
     }
   }
   if (!others.empty()) write_attributes(others);
-  tree_.end_object();
+  tree_.end_node();
 }
 
 void StateWriter::write_attributes(Items items) {
@@ -388,7 +388,7 @@ void StateWriter::write_tensor(const Tensor& tensor, const std::string& wanted,
                                const Value* instance) {
   spend(node_cost_bytes * (tensor.view.shape.size() + 4) + tensor.storage.device.size());
   const std::string stored = store(tensor, wanted);
-  tree_.begin_object().key("tensor").string(stored);
+  tree_.begin_node("tensor").string(stored);
   out_.write_strides(tensor.view);
   // These come back with other bytes than their storage has.
   const bool is_recoded = file_.big_endian || tensor.conjugate || tensor.negate;
@@ -402,7 +402,7 @@ void StateWriter::write_tensor(const Tensor& tensor, const std::string& wanted,
     tree_.key("instance").string(value_names_.try_emplace(instance, stored).first->second);
     write_attributes(tensor.attributes->items);
   }
-  tree_.end_object();
+  tree_.end_node();
 }
 
 } // namespace dscheckpoint::torch

@@ -75,7 +75,7 @@ private:
   bool write_instance(const Value& object);
 
   interop::StateBuilder& out_;
-  json::Writer& tree_;
+  state::Writer& tree_;
   Container file_;
   std::string prefix_;
   std::vector<const Value*> open_; // the values that are being written

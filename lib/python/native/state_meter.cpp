@@ -1,10 +1,11 @@
 // Encoding a state that is over a limit would take minutes and gigabytes. This walk allocates next
 // to nothing and stops at the limit, so it ends in about a second whatever the state holds. Its
-// sizes are lower bounds on the tree that _encode.py writes: it never refuses what would fit.
+// sizes are lower bounds on the tree that _state/encode.py writes: it never refuses what would fit.
 #include "python/native/binding.hpp"
 
 #include "base/expansion.hpp"
 #include "base/failure.hpp"
+#include "format/state/writer.hpp"
 
 #include <algorithm>
 #include <array>
@@ -147,8 +148,9 @@ private:
       return spend(escape_bytes(value));
     }
     if (PyBytes_CheckExact(object)) return add_bytes(nb::len(value), place);
-    if (PyList_CheckExact(object)) return walk_sequence(value, place, "[]");
-    if (PyTuple_CheckExact(object)) return walk_sequence(value, place, R"({"tuple":[]})");
+    if (PyList_CheckExact(object)) return walk_sequence(value, place, 2);
+    if (PyTuple_CheckExact(object))
+      return walk_sequence(value, place, state::empty_node_bytes("tuple"));
     if (PyDict_CheckExact(object)) return walk_dict(value, place);
     if (PyAnySet_CheckExact(object)) return walk_set(value, place);
     walk_other(value, place);
@@ -156,30 +158,30 @@ private:
 
   void add_bytes(std::uint64_t size, const Place& place) {
     if (size > max_inline_bytes_ && !place.in_key) return add_tensor(place);
-    spend(std::string_view(R"({"bytes":""})").size() + (size + 2) / 3 * 4);
+    spend(state::empty_node_bytes("bytes") + (size + 2) / 3 * 4);
   }
 
   void add_tensor(const Place& place) {
     check_limit("the tensor count", ++tensor_count, limits::max_tensors);
     check_limit("the length of a tensor's name", place.name_bytes, limits::max_name_bytes);
-    spend(std::string_view(R"({"blob":""})").size() + place.name_bytes);
+    spend(state::empty_node_bytes("blob") + place.name_bytes);
   }
 
   // Pays for the frame and the commas around `count` values, each of which takes a byte or more.
-  void open(const Place& place, std::string_view frame, std::uint64_t count) {
+  void open(const Place& place, std::uint64_t frame_bytes, std::uint64_t count) {
     if (place.depth > max_depth_) {
       refuse("it contains itself, or is nested more than {} deep", max_depth_);
     }
     check_room(2 * count);
-    spend(frame.size() + (count > 0 ? count - 1 : 0));
+    spend(frame_bytes + (count > 0 ? count - 1 : 0));
   }
 
   // describe() runs Python code, which may change a container. So each item is held while it is
   // walked, and the length is read again.
-  void walk_sequence(nb::handle items, const Place& place, std::string_view frame) {
+  void walk_sequence(nb::handle items, const Place& place, std::uint64_t frame_bytes) {
     const auto length = [&] { return static_cast<std::size_t>(Py_SIZE(items.ptr())); };
     const auto item_at = PyList_CheckExact(items.ptr()) ? PyList_GetItem : PyTuple_GetItem;
-    open(place, frame, length());
+    open(place, frame_bytes, length());
     for (std::size_t i = 0; i < length(); ++i) {
       path_[place.depth].index = i;
       walk(nb::borrow(item_at(items.ptr(), static_cast<Py_ssize_t>(i))),
@@ -189,7 +191,7 @@ private:
   }
 
   void walk_dict(nb::handle items, const Place& place) {
-    open(place, R"({"dict":[]})", 2 * nb::len(items));
+    open(place, state::empty_node_bytes("dict"), 2 * nb::len(items));
     PyObject* next_key = nullptr;
     PyObject* next_value = nullptr;
     for (Py_ssize_t at = 0; PyDict_Next(items.ptr(), &at, &next_key, &next_value) != 0;) {
@@ -203,7 +205,7 @@ private:
   }
 
   void walk_set(nb::handle members, const Place& place) {
-    open(place, R"({"set":[]})", nb::len(members));
+    open(place, state::empty_node_bytes("set"), nb::len(members));
     for (const nb::handle member : members) {
       walk(member, {.depth = place.depth + 1, .in_key = true});
     }
@@ -223,7 +225,7 @@ private:
     }
     const Description& description = found->second;
     if (description.own_bytes > 0) {
-      open(place, "", 0);
+      open(place, 0, 0);
       spend(description.own_bytes);
       ++place.depth;
     }

@@ -1,11 +1,11 @@
-// One state from the states of many ranks.
+// Merging the states that the ranks of a group give into the one that the manifest holds.
 #pragma once
 
-#include "format/json.hpp"
+#include "format/state/node.hpp"
 
 #include <memory>
 
-namespace dscheckpoint::format {
+namespace dscheckpoint::state {
 
 // The states must be equal, except that an object which is the value of a member called "union"
 // takes the members of all ranks. A rank may also give no state.
@@ -26,4 +26,4 @@ private:
   std::unique_ptr<Branch> root_; // null while all states are the same text
 };
 
-} // namespace dscheckpoint::format
+} // namespace dscheckpoint::state

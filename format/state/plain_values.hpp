@@ -3,9 +3,9 @@
 
 #include "dscheckpoint/audit.hpp"
 
-namespace dscheckpoint::interop {
+namespace dscheckpoint::state {
 
 // `state` is a state tree, or any other JSON, or empty.
 std::vector<PlainValue> plain_values(const std::string& state);
 
-} // namespace dscheckpoint::interop
+} // namespace dscheckpoint::state

@@ -1,14 +1,12 @@
-#include "format/state_merge.hpp"
+#include "format/state/merge.hpp"
 
 #include "base/failure.hpp"
 
 #include <algorithm>
 #include <map>
 
-namespace dscheckpoint::format {
+namespace dscheckpoint::state {
 namespace {
-
-constexpr std::string_view union_key = "union";
 
 std::string json_text(const json::Value& value) { return json::Writer().copy(value).take(); }
 
@@ -123,4 +121,4 @@ std::string StateMerger::merged() const {
   return out.take();
 }
 
-} // namespace dscheckpoint::format
+} // namespace dscheckpoint::state

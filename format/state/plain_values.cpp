@@ -1,15 +1,14 @@
-#include "interop/plain_values.hpp"
+#include "format/state/plain_values.hpp"
 
 #include "base/text.hpp"
 #include "format/checksum.hpp"
-#include "format/json.hpp"
-#include "interop/import/state_builder.hpp"
+#include "format/state/node.hpp"
 
 #include <algorithm>
 #include <bit>
 #include <charconv>
 
-namespace dscheckpoint::interop {
+namespace dscheckpoint::state {
 namespace {
 
 using json::Type;
@@ -52,10 +51,10 @@ public:
   std::vector<PlainValue> values;
 
 private:
-  // Each of a million values could otherwise repeat a long key.
+  // Shortens a long name, which a million values below it would otherwise repeat.
   static std::string child(const std::string& parent, std::string_view key) {
     constexpr std::size_t longest_bytes = 256;
-    std::string name = interop::child_name(parent, key);
+    std::string name = child_name(parent, key);
     if (name.size() <= longest_bytes) return name;
     return text("{}...{}", printable(name.substr(0, longest_bytes / 4)),
                 format::to_hex(format::checksum(bytes_of(name))));
@@ -88,7 +87,7 @@ private:
     return is_opaque ? std::optional(text("<{} {}>", tag, content.string())) : std::nullopt;
   }
 
-  // That of a scalar, or of a list of them.
+  // Returns the text of a scalar or of a list of scalars, and nothing for any other node.
   [[nodiscard]] std::optional<std::string> text_of(const json::Value& node) const {
     if (node.type() != Type::array) return scalar_text(node);
     std::string list;
@@ -108,23 +107,18 @@ private:
   void add_tagged(const json::Value& node, const std::string& name) {
     const auto [tag, content] = node.members().front();
     if (tag == "tensor" || tag == "array" || tag == "blob") return;
-    if (tag == "per_rank") return add_members(content.at("union"), name, "rank");
-    if (tag == "object" && node.at("class").string() == interop::opaque_class) {
+    if (tag == "per_rank") return add_members(content.at(union_key), name, "rank");
+    if (tag == "object" && node.at("class").string() == opaque_class) {
       const std::vector<json::Value> parts = content.at("tuple").elements();
       if (!parts.empty())
         values.push_back(
             {name.empty() ? "value" : name, text("<opaque {}>", parts.front().string())});
       return;
     }
-    if (tag != "dict" && tag != "ordered_dict" && tag != "counter") return add(content, name);
-    if (content.type() == Type::object) return add_members(content.at("union"), name, "");
-    const std::vector<json::Value> items = content.elements();
-    for (std::size_t i = 0; i + 1 < items.size(); i += 2) {
-      const json::Value& key = items[i];
-      const std::string label = key.type() == Type::string
-                                    ? std::string(key.string())
-                                    : scalar_text(key).value_or(json::Writer().copy(key).take());
-      add(items[i + 1], child(name, label));
+    if (!is_mapping_tag(tag)) return add(content, name);
+    for (const auto& [string_key, key, value] : entries_in(content)) {
+      add(value, child(name, key ? scalar_text(*key).value_or(json::Writer().copy(*key).take())
+                                 : std::string(string_key.value_or(""))));
     }
   }
 
@@ -136,11 +130,10 @@ private:
 std::vector<PlainValue> plain_values(const std::string& state) {
   if (state.empty()) return {};
   const json::Document document(state);
-  const json::Value root = document.root();
-  const auto tree = root.type() == Type::object ? root.find("python") : std::nullopt;
+  const std::optional<json::Value> tree = tree_of(document);
   ValueList list(tree.has_value());
-  list.add(tree.value_or(root), "");
+  list.add(tree.value_or(document.root()), "");
   return std::move(list.values);
 }
 
-} // namespace dscheckpoint::interop
+} // namespace dscheckpoint::state
