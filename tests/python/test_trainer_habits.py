@@ -9,7 +9,7 @@ import pytest
 import dscheckpoint
 
 from .test_trainer import alone, run
-from .test_trainer_user_code import acting, train
+from .user_code import acting, train
 
 pytestmark = pytest.mark.xdist_group("trainer")
 
