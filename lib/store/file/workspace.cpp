@@ -103,6 +103,8 @@ void clear_abandoned_workspaces(aio::Context& context, const aio::Path& home) {
       if (!is_workspace(context, path, id)) return;
       const auto fence = Lease::fence(context, lock_of(path), path, draft_name_of(path));
       if (fence == Lease::Fence::held) return;
+      // It may be a step that a killed deletion has renamed, and a power cut could rename back.
+      if (fence == Lease::Fence::fenced) aio::sync_directory(context, home);
       if (remove_tree(context, draft_name_of(path))) aio::discard_file(context, lock_of(path));
     });
   }
