@@ -69,8 +69,10 @@ std::optional<OpenedFiles> open_changed(aio::Context& context, const store::Stor
   OpenedFiles changed;
   const std::vector<SealedPart> parts = format::sealed_files(stored.manifest);
   for (const Fault& fault : faults) {
-    const auto part = std::ranges::find(parts, fault.path, [&](const SealedPart& each) {
-      return to_utf8(store::sealed_path(stored.directory, each));
+    // An acceptance that was cut short has left the file under its own name.
+    const auto part = std::ranges::find_if(parts, [&](const SealedPart& each) {
+      return fault.path == to_utf8(store::sealed_path(stored.directory, each)) ||
+             fault.path == to_utf8(stored.directory / each.name);
     });
     if (fault.kind != ErrorKind::damaged || part == parts.end()) return std::nullopt;
     auto object = store::open_sealed(context, stored.directory, *part, {});

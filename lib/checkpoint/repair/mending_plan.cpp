@@ -283,9 +283,11 @@ bool MendingPlan::differs(const SuspectFile& file) {
 
 bool MendingPlan::looks_edited(const SuspectFile& file) {
   const auto object = store::open_sealed(context_, stored_.directory, file.part, {});
-  // Under its own name the file is out of sight. An empty file holds nothing that could be lost.
-  if (!object || object->path().filename() == file.part.name || !object->status().regular ||
-      object->status().size_bytes == 0) {
+  // An empty file holds nothing that could be lost.
+  if (!object || !object->status().regular || object->status().size_bytes == 0) return false;
+  // In a bucket nobody finds the file to edit it. In a folder, a `seal --force` that was cut short
+  // may have moved an edited file back to its own name.
+  if (!store::is_file_path(stored_.directory) && object->path().filename() == file.part.name) {
     return false;
   }
   if (object->status().size_bytes > file.part.file_bytes) return true;
