@@ -112,3 +112,27 @@ def test_the_index_never_hides_a_step_that_was_saved_again(url):
     assert latest() == (2, "second")
     assert dscheckpoint.load(f"{url}/_superseded-1-step-00000002") == {"job": "first"}
     assert dscheckpoint.Manager(url).restore(5) == (5, {"job": "first"})
+
+
+@pytest.mark.filterwarnings("ignore::dscheckpoint.CheckpointWarning")
+@pytest.mark.parametrize("victim", [".shard", "manifest.json"])
+def test_a_damaged_step_in_a_bucket_is_set_aside_with_all_its_bytes(server, url, cli, victim):
+    def contents(step):
+        place = f"{url}/{step}"
+        return {name: server.get(f"{place}/{name}") for name in server.names(place)}
+
+    with dscheckpoint.Manager(url) as manager:
+        for step in (1, 2):
+            manager.save(step, generation(step))
+    name, content = next(e for e in contents("step-00000002").items() if e[0].endswith(victim))
+    at = len(content) // 2
+    server.put(f"{url}/step-00000002/{name}", content[:at] + b"damage" + content[at + 6 :])
+    damaged = contents("step-00000002")
+    with dscheckpoint.Manager(url) as manager:
+        assert manager.restore_latest()[0] == 1
+        manager.save(2, generation(3))
+    assert contents("_superseded-1-step-00000002") == damaged
+    assert number_at(f"{url}/step-00000002") == 3
+    assert len(contents("step-00000002")) == len(damaged)
+    cli("gc", url, "--superseded")
+    assert contents("_superseded-1-step-00000002") == {}

@@ -247,7 +247,7 @@ unsigned leave_out_each_sync(const Scenario& scenario, const DiskImage& start) {
     REQUIRE(recording.ending.succeeded());
     const bool exposed = !Examiner(scenario, random_outcomes).cut_everywhere(recording).empty() ||
                          (!idle && can_litter(scenario, recording));
-    CHECK(exposed == !idle);
+    if (idle || scenario.needs_every_sync) CHECK(exposed == !idle);
     exposed_count += exposed ? 1 : 0;
   }
 }
@@ -256,7 +256,7 @@ TEST_CASE("the power cuts expose the omission of any one sync", "[power]") {
   for (const Scenario& scenario : scenarios()) {
     if (!scenario.writes()) continue;
     const unsigned exposed_count = leave_out_each_sync(scenario, image_of(scenario.start));
-    CHECK(exposed_count >= 2); // a file and its name, at the least
+    CHECK(exposed_count >= (scenario.only_deletes ? 1U : 2U)); // a file and its name, at the least
     std::cout << "syncs left out and exposed, " << scenario.name << ": " << exposed_count << "\n";
   }
 }

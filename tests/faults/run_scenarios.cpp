@@ -1,6 +1,9 @@
-// The operations on a run folder: retention, an upload to the mirror, and a restart.
+// The operations on a run folder: retention, an upload to the mirror, a restart, an adapter's fetch
+// and deletion, and the acceptance of an edit.
 #include "aio/paths.hpp"
-#include "checkpoint/run/mirror.hpp"
+#include "checkpoint/repair/edits.hpp"
+#include "checkpoint/run/framework_run.hpp"
+#include "checkpoint/run/step_copy.hpp"
 #include "dscheckpoint/copy.hpp"
 #include "faults/scenarios.hpp"
 #include "faults/simulated_disk.hpp"
@@ -135,12 +138,170 @@ Scenario superseding() {
           .survives_reads = true};
 }
 
+checkpoint::FrameworkRun trainer_at(const Place& place) {
+  return {place.root / "run",
+          "checkpoint-",
+          {.retention = {.keep_last = 1},
+           .save = small_save(place.io, false),
+           .on_warning = [](const std::string&) {}}};
+}
+
+// Saves as an adapter does, but deletes nothing.
+void save_trainer_steps(const Place& place, std::initializer_list<unsigned> generations) {
+  checkpoint::FrameworkRun run = trainer_at(place);
+  for (const unsigned generation : generations) {
+    SaveOptions options = small_save(place.io, false);
+    options.run = run.prepare(generation);
+    save(model(generation).sealed_contents(), run.run().folder().path_of(generation), options);
+    run.note_committed({});
+  }
+}
+
+void sync_run(const Place& place) {
+  aio::Context context(place.io);
+  aio::sync_directory(context, place.root / "run");
+}
+
+// The framework takes any folder with a step's name for a whole step.
+bool has_whole_step(const Place& place, unsigned generation) {
+  const Path path = place.root / "run" / ("checkpoint-" + std::to_string(generation));
+  aio::Context context(place.io);
+  if (!aio::status_if_present(context, path)) return false;
+  if (generation_at(path, place.io) != generation ||
+      !aio::status_if_present(context, path / "tensors/weight.bin")) {
+    throw Wrong("a folder with a step's name is not a whole step");
+  }
+  return true;
+}
+
+// The run's folder is empty, and an adapter resumes the step that its mirror has.
+Scenario fetching() {
+  const auto disk = std::make_shared<SimulatedDisk>();
+  save_trainer_steps({"/remote", small_io(disk)}, {new_generation});
+  write_tree(*disk, "/", {{"run/", ""}});
+  const auto run = [](const Place& place) {
+    aio::Context context(place.io);
+    const checkpoint::RunFolder mirror(place.root / "remote/run", checkpoint::namings[1]);
+    return context
+        .with_statistics([&] {
+          const std::vector<checkpoint::Step> steps = mirror.list(context);
+          if (steps.at(0).fault) throw Error(*steps[0].fault);
+          checkpoint::fetch_step(context, steps[0], trainer_at(place).run().folder());
+          return CopyResult{};
+        })
+        .statistics;
+  };
+  const auto observe = [](const Place& place) {
+    if (!has_whole_step(place, new_generation)) return Holds::before;
+    if (!list_run(place.root / "run", place.io).at(0).owned) throw Wrong("the run's mark is lost");
+    return Holds::after;
+  };
+  return {.name = "fetch from a mirror",
+          .start = read_tree(*disk, "/"),
+          .run = run,
+          .observe = observe,
+          .run_again =
+              [=](const Place& place) {
+                observe(place) == Holds::before ? void(run(place)) : sync_run(place);
+                // The adapters do this if a file still has its own name as well.
+                static_cast<void>(repair(place.root / "run/checkpoint-2", {.io = place.io}));
+                collect_garbage(place.root / "run", false, place.io);
+              },
+          .survives_reads = true,
+          .needs_every_sync = false};
+}
+
+// An adapter's retention deletes the older of two steps, with a file of the user's in it.
+Scenario deleting_folder() {
+  const auto disk = std::make_shared<SimulatedDisk>();
+  save_trainer_steps({"/", small_io(disk)}, {old_generation, new_generation});
+  write_tree(*disk, "/run/checkpoint-1", {{"notes.txt", "the user's"}});
+  const auto run = [](const Place& place) {
+    aio::Context context(place.io);
+    return context
+        .with_statistics([&] {
+          checkpoint::RunFolder::remove(context, place.root / "run/checkpoint-1", true);
+          return CopyResult{};
+        })
+        .statistics;
+  };
+  const auto observe = [](const Place& place) {
+    if (!has_whole_step(place, new_generation)) throw Wrong("the latest step is gone");
+    return has_whole_step(place, old_generation) ? Holds::before : Holds::after;
+  };
+  return {.name = "deletion of a framework's folder",
+          .start = read_tree(*disk, "/"),
+          .run = run,
+          .observe = observe,
+          .run_again =
+              [=](const Place& place) {
+                observe(place) == Holds::before ? void(run(place)) : sync_run(place);
+                collect_garbage(place.root / "run", false, place.io);
+              },
+          .has_tensors = false,
+          .uses_queue = false,
+          .only_deletes = true};
+}
+
+// `seal --force` saves a checkpoint again, with the edited content of a sealed file.
+Scenario accepting_edit() {
+  constexpr std::string_view edited = "edited by the user";
+  const auto disk = std::make_shared<SimulatedDisk>();
+  Contents contents = model(old_generation).contents();
+  const std::string notes = "as it was saved";
+  contents.files.push_back({.path = "notes", .data = {notes.data(), notes.size()}, .sealed = true});
+  save(contents, "/checkpoint", small_save(small_io(disk), false));
+  Tree start = read_tree(*disk, "/");
+  start.at("checkpoint/notes") = edited;
+  const auto run = [](const Place& place) {
+    aio::Context context(place.io);
+    return context
+        .with_statistics([&] {
+          return checkpoint::accept_edits(context, place.root / "checkpoint", {})
+              .value_or(SaveResult{});
+        })
+        .statistics;
+  };
+  const auto observe = [=](const Place& place) {
+    const Path path = place.root / "checkpoint";
+    const Tree tree = read_tree(*place.io.os, place.root);
+    const auto is_edit = [&](const auto& file) { return file.second == edited; };
+    if (std::ranges::none_of(tree, is_edit)) throw Wrong("the edit is gone");
+    if (read_generation(Reader(path, place.io)) != old_generation) throw Wrong("other tensors");
+    if (tree.at("checkpoint/manifest.json") == start.at("checkpoint/manifest.json")) {
+      aio::Context context(place.io);
+      if (!attempt([&] { return checkpoint::refuse_edited(context, path), Statistics{}; }).error) {
+        throw Wrong("a resume would take the edit for damage");
+      }
+      const auto again = std::make_shared<SimulatedDisk>();
+      write_tree(*again, "/", tree);
+      run({"/", small_io(again)});
+      if (read_tree(*again, "/").at("checkpoint/notes") != edited) throw Wrong("a retry lost it");
+      return Holds::before;
+    }
+    if (!verify(path, place.io).ok()) throw Wrong("the new checkpoint is damaged");
+    return tree.contains("checkpoint/notes") ? Holds::after : Holds::unpublished;
+  };
+  return {.name = "acceptance of an edit",
+          .start = start,
+          .run = run,
+          .observe = observe,
+          .atomic = false, // after a commit, running it again finds no edit and so clears nothing
+          .survives_reads = true,
+          .needs_every_sync = false,
+          .counts_all_transfers = false};
+}
+
 } // namespace
 
 std::vector<Scenario> run_scenarios() {
   return {rotating("Manager save with rotation", model(old_generation).contents()),
           rotating("rotation of sealed files", model(old_generation).sealed_contents()),
-          mirroring(), superseding()};
+          mirroring(),
+          superseding(),
+          fetching(),
+          deleting_folder(),
+          accepting_edit()};
 }
 
 } // namespace dscheckpoint::testing

@@ -38,8 +38,11 @@ struct Scenario {
   std::string spare_folder = {};
   bool survives_reads = false; // what it cannot read it may read again, or rebuild
   bool has_tensors = true;
-  bool uses_queue = true;       // false: plain calls, without direct I/O
-  bool moves_old_files = false; // and cannot move them back while a fault lasts
+  bool uses_queue = true;           // false: plain calls, without direct I/O
+  bool moves_old_files = false;     // and cannot move them back while a fault lasts
+  bool only_deletes = false;        // so it syncs no file, and any failed call may leave litter
+  bool needs_every_sync = true;     // false: it wraps a save, whose syncs other scenarios test
+  bool counts_all_transfers = true; // false: it has inner operations with statistics of their own
 
   [[nodiscard]] bool writes() const { return static_cast<bool>(observe); }
   [[nodiscard]] bool can_spare(const Event& event) const {

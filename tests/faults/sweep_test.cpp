@@ -64,7 +64,7 @@ struct Trial {
 
   // The calls that clean up were failing, or the commit was in doubt and both states had to stay.
   [[nodiscard]] bool may_litter() const {
-    if (injector.hit_after_publishing) return true;
+    if (injector.hit_after_publishing || scenario.only_deletes) return true;
     if (scenario.moves_old_files && duration != Duration::once) return true;
     return hit([&](const Event& event) {
       const bool looks = event.call == Call::path_status || event.call == Call::list;
@@ -76,6 +76,7 @@ struct Trial {
 
   // A fault that was passed over can come back after the commit, and only then be an error.
   [[nodiscard]] bool failed_early() const {
+    if (scenario.only_deletes && duration != Duration::once) return false; // it cannot rename back
     return injector.hit_before_publishing &&
            !(scenario.can_spare(injector.hits[0]) && injector.hit_after_publishing);
   }
@@ -101,7 +102,8 @@ struct Trial {
       return;
     }
     findings.expect(!must_fail(), "false success");
-    findings.expect(!makes_progress(injury.fate) || ending.statistics.short_transfers > 0,
+    findings.expect(!makes_progress(injury.fate) || ending.statistics.short_transfers > 0 ||
+                        !scenario.counts_all_transfers,
                     "a short transfer was not counted");
   }
 };

@@ -306,7 +306,7 @@ TEST_CASE("a Manager for every save keeps a short lineage, and all its ancestors
   CHECK(remove_superseded(run.root, true).files.empty());
 }
 
-TEST_CASE("a save that is under way when its run is taken over deletes nothing",
+TEST_CASE("a save that is under way when its run is taken over does not commit",
           "[manager][concurrent]") {
   const TrainingRun run({.keep_last = 1});
   run.save({1});
@@ -315,8 +315,8 @@ TEST_CASE("a save that is under way when its run is taken over deletes nothing",
   while (!fs::exists(run.at(3)) || list_run(run.root).back().status != StepStatus::in_progress) {}
   Manager(run.root).save(2, model_of_step(2).contents);
   pending.fence();
-  CHECK(pending.wait().statistics.warnings.size() == 1);
-  CHECK(run.listed() == Steps{1, 3, 2});
+  CHECK(mentions(error_of([&] { static_cast<void>(pending.wait()); }), "taken this run over"));
+  CHECK(run.listed() == Steps{1, 2});
   CHECK(mentions(error_of([&] { run.save({4}); }), "taken this run over"));
 }
 

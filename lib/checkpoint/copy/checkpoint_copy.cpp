@@ -32,7 +32,7 @@ public:
     }
   }
 
-  SaveResult run() {
+  SaveResult run(const std::function<void()>& before_commit) {
     for (const SealedPart& file : format::sealed_files(source_.manifest)) {
       transaction_->check_sealed_path(file.path, options_.overwrite);
     }
@@ -56,6 +56,7 @@ public:
                                .parity = source_.manifest.has_spare ? 1.0 : 0.0};
     SaveResult result =
         stage(context_, {directory_, *place_, *transaction_, call_}, written, settings);
+    if (before_commit) before_commit();
     transaction_->commit(options_.overwrite);
     return result;
   }
@@ -149,14 +150,15 @@ private:
 } // namespace
 
 void copy_checkpoint(aio::Context& context, const store::Stored& source, const aio::Path& directory,
-                     const CopyOptions& options, CopyResult& result) {
+                     const CopyOptions& options, CopyResult& result,
+                     const std::function<void()>& before_commit) {
   if (format::is_in_place(source.manifest)) {
     refuse("{} is a seal; copy it together with its files, as with cp -r",
            to_utf8(source.directory));
   }
   context.privacy().start_over();
   store::add_source(context, source.directory, source.manifest);
-  const SaveResult saved = CheckpointCopy(context, source, directory, options).run();
+  const SaveResult saved = CheckpointCopy(context, source, directory, options).run(before_commit);
   ++result.copied_count;
   result.stored_bytes += saved.stored_bytes;
   result.reused_bytes += saved.reused_bytes;

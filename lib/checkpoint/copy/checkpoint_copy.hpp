@@ -8,6 +8,7 @@ namespace dscheckpoint::checkpoint {
 
 // Adds its figures to `result`.
 void copy_checkpoint(aio::Context& context, const store::Stored& source, const aio::Path& directory,
-                     const CopyOptions& options, CopyResult& result);
+                     const CopyOptions& options, CopyResult& result,
+                     const std::function<void()>& before_commit = {});
 
 } // namespace dscheckpoint::checkpoint

@@ -22,6 +22,10 @@ public:
   // Returns false if there is no such step.
   bool fetch(std::uint64_t step);
   void start(bool is_fresh); // as Run::start()
+  void claim();              // as Run::claim()
+  // Call it before the framework resumes from a folder that resume() did not choose. If the folder
+  // is a step that was set aside, it gets a resume mark.
+  void mark_if_aside(const aio::Path& folder);
 
   RunRecord prepare(std::uint64_t step); // frees its name, and returns what its manifest is to hold
   // Once the step that was prepared has its name. `best` stays, as Rules::pinned.
@@ -35,6 +39,7 @@ private:
   void bring(aio::Context& context, const Step& step) const;
 
   std::shared_ptr<Run> run_;
+  RunFolder folder_; // for resume() and fetch(); the Run's own is used by other threads
   std::shared_ptr<Run::Save> prepared_;
 };
 

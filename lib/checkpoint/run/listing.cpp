@@ -19,6 +19,38 @@ void check_survivor(aio::Context& context, const Step& latest) {
   throw Error(std::move(faults));
 }
 
+// Lists the steps, and verifies the latest one if any is superseded. A launch may commit during
+// that long read, so the steps are then listed again. The names are read first, because a launch
+// removes its resume mark only after its commit.
+std::vector<Step> list_for_removal(aio::Context& context, const RunFolder& folder, bool dry_run,
+                                   RunFolder::Names& names) {
+  for (std::optional<Step> verified;;) {
+    names = folder.read_names(context);
+    std::vector<Step> steps = folder.list(context);
+    if (dry_run || std::ranges::none_of(steps, &StepInfo::superseded)) return steps;
+    const Step& latest = *latest_own(steps);
+    if (verified && (is_same_save(latest, *verified) || is_in(latest.lineage, *verified))) {
+      return steps;
+    }
+    check_survivor(context, latest);
+    verified = latest;
+  }
+}
+
+// Clears `superseded` for each step that has a resume mark and for its ancestors, with a warning.
+void spare_resumed(aio::Context& context, const RunFolder& folder, const RunFolder::Names& names,
+                   std::vector<Step>& steps) {
+  for (const std::string& name : names.resumed) {
+    const auto resumed = std::ranges::find(steps, name, &StepInfo::name);
+    if (resumed == steps.end() || !resumed->superseded) continue;
+    resumed->superseded = false;
+    for (Step& step : steps) step.superseded = step.superseded && !is_in(resumed->lineage, step);
+    context.warn(text("a launch has resumed {} and has not saved yet, so that step and its "
+                      "ancestors stay. If that launch has ended, delete {} and try again",
+                      name, to_utf8(folder.root() / RunFolder::resume_mark_of(name))));
+  }
+}
+
 } // namespace
 } // namespace checkpoint
 
@@ -54,10 +86,10 @@ Garbage remove_superseded(const std::filesystem::path& root, bool dry_run,
   aio::Context context(options);
   const auto folder = checkpoint::RunFolder::detect(context, store::locate(context, root));
   Garbage garbage;
-  const std::vector<checkpoint::Step> steps = folder.list(context);
-  if (!dry_run && std::ranges::any_of(steps, &StepInfo::superseded)) {
-    checkpoint::check_survivor(context, *checkpoint::latest_own(steps));
-  }
+  checkpoint::RunFolder::Names names;
+  std::vector<checkpoint::Step> steps =
+      checkpoint::list_for_removal(context, folder, dry_run, names);
+  checkpoint::spare_resumed(context, folder, names, steps);
   for (const checkpoint::Step& step : steps) {
     if (!step.superseded || !(step.owned || step.is_aside)) continue;
     store::tidying(context, [&] {

@@ -92,6 +92,20 @@ void Manager::wait_for_mirror(bool with_group) {
   queue_->throw_unnoticed();
 }
 
+void Manager::claim_mirror() {
+  const ManagerOptions& options = state_->options();
+  if (options.mirror.empty()) return;
+  queue_->check_process();
+  aio::Context context(options.save.io);
+  const checkpoint::CallId call(options.save.group.get(), state_->folder().root());
+  const auto coordinator = checkpoint::make_coordinator(context, call, "mirror");
+  coordinator->attend([&] {
+    if (call.rank == 0) state_->claim(context, {call.job_id});
+    checkpoint::pass_barrier(*coordinator, call);
+  });
+  for (const std::string& warning : context.statistics().warnings) options.on_warning(warning);
+}
+
 void Manager::stop_mirror() {
   queue_->check_process();
   if (state_->uploader() != nullptr) state_->uploader()->stop();

@@ -38,8 +38,15 @@ public:
 
 private:
   RunFolder::Names claim(aio::Context& context, const Launch& launch);
-  void share_marks(aio::Context& context, RunFolder::Names& names, const Launch& launch) const;
+  [[nodiscard]] bool has_committed_step(aio::Context& context, const RunFolder::Names& names,
+                                        const std::function<bool(const Step&)>& counts) const;
+  void share_marks(aio::Context& context, RunFolder::Names& names, const Launch& launch);
+  void yield_to_rival(aio::Context& context, const RunFolder::Names& names,
+                      std::optional<std::uint64_t> uploaded);
+  void end_contest(aio::Context& context, const Launch& launch, std::uint64_t uploaded);
   void check_writer(const RunFolder::Names& names);
+  void note_takeover(const Error& error);
+  [[nodiscard]] std::set<std::string> own_run_ids(aio::Context& context) const;
   void rotate(aio::Context& context, std::uint64_t uploaded);
   Launch current_launch();
   bool is_damaged(std::uint64_t step);
@@ -51,8 +58,11 @@ private:
   const bool verify_;
   StepCache cache_;
 
-  std::mutex claim_mutex_; // for the next one; it is held while requests are sent
+  std::mutex claim_mutex_; // guards the next two, and is held while requests are sent
   WriterMark mark_;
+  // The mirror had no step when this launch came, so a job of another run may be starting on it
+  // too. The run that commits a step first gets the mirror.
+  bool is_contested_ = false;
 
   std::mutex mutex_; // for all below
   Launch launch_;

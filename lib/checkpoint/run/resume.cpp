@@ -11,10 +11,6 @@
 namespace dscheckpoint {
 namespace checkpoint {
 
-bool is_damage(const Error& error) {
-  return error.kind() == ErrorKind::damaged || error.kind() == ErrorKind::incomplete;
-}
-
 std::vector<Step> Candidates::list_place(const RunFolder& place) {
   std::vector<Step> steps = place.list(context_, use_index_);
   for (const Step& step : steps) {
@@ -110,6 +106,10 @@ void Candidates::keep_wanted() {
     return !is_same_save(step, wanted) &&
            !(step.step == wanted.step && !step.has_manifest() && !step.plain);
   });
+  for (const Step& step : steps_) {
+    if (step.superseded)
+      (step.in_mirror ? mirror_ : folder_).mark_resumed(context_, step.name, warn_);
+  }
 }
 
 // Replaces a hint by what the step is now. Returns false if the index was out of date.

@@ -7,8 +7,6 @@ namespace dscheckpoint::checkpoint {
 
 using Warn = std::function<void(const std::string&)>;
 
-bool is_damage(const Error& error); // such that an earlier step may serve in place of this one
-
 // Which step a resume asks for. By default it is the latest that works.
 struct StepChoice {
   std::optional<std::uint64_t> step;

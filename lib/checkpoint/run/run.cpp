@@ -103,6 +103,25 @@ void Run::start(aio::Context& context, bool is_fresh) {
   });
 }
 
+void Run::claim(aio::Context& context, const store::Spared& spared) {
+  away_from_signals(context, *this, [&] {
+    const std::lock_guard lock(mutex_);
+    if (!mirror_ || launch_.resumed || last_prepared_) return;
+    enter(context, UINT64_MAX, spared);
+    take_over_mirror(context);
+  });
+}
+
+// Throws if another launch has taken the folder over.
+void Run::check_writer() {
+  IoOptions io = options_.save.io;
+  io.on_progress = nullptr;
+  aio::Context context(io);
+  const RunFolder::Names names = folder_.read_names(context);
+  const std::lock_guard lock(mutex_);
+  mark_.check(folder_, names);
+}
+
 // Takes the folder over, or checks that it is still this launch's, and reads its steps.
 void Run::enter(aio::Context& context, std::uint64_t step, const store::Spared& spared) {
   if (mirror_) mirror_->throw_if_taken_over();
@@ -208,11 +227,9 @@ void Run::prepare(aio::Context& context, const std::shared_ptr<Save>& save, Save
     enter(context, save->step, spared);
     if (!knows_parent_) find_lineage(context, save->step);
     const std::vector<const Step*> steps = cache_.steps();
-    // Once the folder has a step, it would be another run than the mirror's for good.
-    if (mirror_ && !launch_.resumed && !last_prepared_ &&
-        std::ranges::none_of(steps, &Step::is_own_and_complete)) {
-      take_over_mirror(context);
-    }
+    // This cannot wait for the upload: once the folder has a step, it can no longer resume the run
+    // that the mirror holds.
+    if (mirror_ && !launch_.resumed && !last_prepared_) take_over_mirror(context);
     if (!last_prepared_ || save->step < *last_prepared_) warn_of_passed_steps(context, save->step);
 
     RunRecord record{*known_ids_.begin(), save->step, last_sequence_ + 1, save->metric};
@@ -240,6 +257,9 @@ void Run::prepare(aio::Context& context, const std::shared_ptr<Save>& save, Save
     knows_parent_ = true;
     last_sequence_ = record.sequence;
     last_prepared_ = save->step;
+    record.before_commit = [run = weak_from_this()] {
+      if (const std::shared_ptr<Run> self = run.lock()) self->check_writer();
+    };
     settings.run = std::move(record);
 
     std::erase_if(unfinished_, [](const auto& other) { return other.expired(); });
@@ -261,6 +281,7 @@ void Run::note_committed(aio::Context& context, const Save& save,
     launch_.has_committed = true;
     launch_.pinned = pinned;
     if (mirror_) mirror_->follow(launch_);
+    mark_.remove_resume_marks(context, folder_);
     cache_.expire();
     cache_.refresh(context, save.step);
   });
@@ -299,9 +320,17 @@ bool Run::descends_from(const Step& step) {
   return is_in(launch_.lineage, step);
 }
 
-bool Run::is_of_another_lineage(const Step& step) {
+bool Run::holds_another_lineage(aio::Context& context, std::uint64_t step) {
   const std::lock_guard lock(mutex_);
-  return (launch_.resumed || is_fresh_) && step.of_this_run && !is_in(launch_.lineage, step);
+  if (!launch_.resumed && !is_fresh_) return false;
+  RunFolder::Names names;
+  if (last_prepared_) {
+    names.run_ids = cache_.run_ids();
+  } else if (folder_.exists(context)) {
+    names = folder_.read_names(context);
+  }
+  const std::optional<Step> there = folder_.describe(context, names, step);
+  return there && there->of_this_run && !is_in(launch_.lineage, *there);
 }
 
 void Run::delete_surplus(aio::Context& context) {

@@ -38,6 +38,9 @@ public:
   // number it saves first. `is_fresh` says that it has resumed nothing, not even from elsewhere. A
   // run with a mirror is taken over now, so that a refusal comes before any training.
   void start(aio::Context& context, bool is_fresh);
+  // Takes the folder and the mirror over now, as the first save otherwise would, and throws if the
+  // mirror holds another run. Does nothing without a mirror, or once the launch has resumed.
+  void claim(aio::Context& context, const store::Spared& spared);
 
   // The three steps below, for a save that runs them itself. Call it on the thread that is to hear
   // the warnings.
@@ -53,7 +56,7 @@ public:
   [[nodiscard]] std::vector<std::uint64_t> ancestors(); // the steps that retention may delete
   [[nodiscard]] bool descends_from(const Step& step);
   // The opposite, but false if that is not known, as after a resume from some other folder.
-  [[nodiscard]] bool is_of_another_lineage(const Step& step);
+  [[nodiscard]] bool holds_another_lineage(aio::Context& context, std::uint64_t step);
   // Null without a mirror, and on every rank but 0.
   [[nodiscard]] Uploader* uploader() const { return uploader_.get(); }
   void tell_of_mirror() const; // on the caller's thread
@@ -61,6 +64,7 @@ public:
 
 private:
   void enter(aio::Context& context, std::uint64_t step, const store::Spared& spared);
+  void check_writer();
   void take_over_mirror(aio::Context& context);
   void find_lineage(aio::Context& context, std::uint64_t first_step);
   void warn_of_passed_steps(aio::Context& context, std::uint64_t step);

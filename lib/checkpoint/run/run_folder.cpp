@@ -2,6 +2,7 @@
 
 #include "base/failure.hpp"
 #include "checkpoint/copy/checkpoint_copy.hpp"
+#include "checkpoint/copy/unchecked_copy.hpp"
 #include "checkpoint/run/step_index.hpp"
 #include "format/checksum.hpp"
 #include "format/manifest.hpp"
@@ -21,6 +22,7 @@ namespace {
 constexpr std::string_view run_prefix = format::run_mark_prefix;
 // Trainer leaves names that start with an underscore out of its uploads to the Hub.
 constexpr std::string_view aside_prefix = "_superseded-";
+constexpr std::string_view resume_mark_prefix = ".dscheckpoint-resumed-";
 constexpr std::size_t serial_digits = 16;
 
 // The naming is part of it, as a Manager and a Trainer may keep their steps in one folder.
@@ -84,6 +86,17 @@ void mark_superseded(std::vector<Step>& steps, const Step& latest) {
 
 std::string version_of(const std::optional<Step>& step) { return step ? step->version : ""; }
 
+void move_in_bucket(aio::Context& context, const aio::Path& step, const aio::Path& to) {
+  try {
+    CopyResult unused;
+    copy_checkpoint(context, store::open_stored(context, step), to, {}, unused);
+  } catch (const Error& error) {
+    if (!is_damage(error)) throw;
+    return move_objects(context, step, to);
+  }
+  RunFolder::remove(context, step, false);
+}
+
 } // namespace
 
 std::optional<Fault> find_wrong_size(aio::Context& context, const aio::Path& directory,
@@ -140,12 +153,15 @@ RunFolder::Names RunFolder::read_names(aio::Context& context) const {
       names.steps.push_back(*step);
     } else if (format::rendezvous_serial(name) || format::parse_tombstone_name(name)) {
       names.leftovers.push_back(name);
-    } else if (parse_aside_name(naming_, name)) {
+    } else if (is_aside_name(name)) {
       names.asides.push_back(name);
     } else if (name.starts_with(writer_start)) {
       names.writers.push_back(name);
     } else if (name.starts_with(index_start)) {
       names.indexes.push_back(name);
+    } else if (name.starts_with(resume_mark_prefix)) {
+      const std::string marked = name.substr(resume_mark_prefix.size());
+      if (naming_.parse(marked) || is_aside_name(marked)) names.resumed.push_back(marked);
     }
   }
   std::ranges::sort(names.steps);
@@ -181,6 +197,28 @@ void RunFolder::mark(aio::Context& context, const std::string& id) const {
 
 void RunFolder::unmark(aio::Context& context, const std::string& id) const {
   store::open(context, root_)->remove(text("{}{}", run_prefix, id));
+}
+
+std::string RunFolder::resume_mark_of(std::string_view step_name) {
+  return text("{}{}", resume_mark_prefix, step_name);
+}
+
+void RunFolder::mark_resumed(aio::Context& context, const std::string& step_name,
+                             const std::function<void(const std::string&)>& warn) const {
+  try {
+    const std::unique_ptr<store::Store> root = store::open(context, root_);
+    const std::string name = resume_mark_of(step_name);
+    if (!root->status(name)) root->create(name, {})->finish();
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::interrupted) throw;
+    if (error.kind() == ErrorKind::exists) return;
+    warn(text("{} is superseded, and could not be marked as in use for `dscheckpoint gc`: {}",
+              step_name, error.what()));
+  }
+}
+
+bool RunFolder::is_aside_name(std::string_view name) const {
+  return parse_aside_name(naming_, name).has_value();
 }
 
 void RunFolder::collect_leftovers(aio::Context& context, const Names& names,
@@ -352,10 +390,12 @@ bool RunFolder::make_way(aio::Context& context, const Step& there, const Lineage
                       .path = to_utf8(there.path),
                       .advice = "Move it away, or save under another step"});
   }
-  return (is_in(lineage, there) && !there.plain) || !set_aside(context, there);
+  if (is_in(lineage, there) && !there.plain) return true;
+  set_aside(context, there);
+  return false;
 }
 
-bool RunFolder::set_aside(aio::Context& context, const Step& step) const {
+void RunFolder::set_aside(aio::Context& context, const Step& step) const {
   aio::Path aside;
   for (std::uint64_t number = 1; aside.empty(); ++number) {
     aside = root_ / text("{}{}-{}", aside_prefix, number, step.name);
@@ -364,23 +404,20 @@ bool RunFolder::set_aside(aio::Context& context, const Step& step) const {
   if (store::is_file_path(root_)) {
     store::rename_folder(context, step.path, aside);
   } else {
-    try {
-      CopyResult unused;
-      copy_checkpoint(context, store::open_stored(context, step.path), aside, {}, unused);
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::incomplete) throw;
-      return false;
-    }
-    remove(context, step.path, false);
+    move_in_bucket(context, step.path, aside);
   }
   context.warn(text("{} is now {}, as another save of step {} needs its name", to_utf8(step.path),
                     to_utf8(aside.filename()), step.step));
-  return true;
 }
 
 void RunFolder::remove(aio::Context& context, const aio::Path& step, bool whole) {
-  if (!whole || !store::is_file_path(step)) return store::open(context, step)->delete_checkpoint();
-  store::remove_folder(context, step);
+  if (whole && store::is_file_path(step)) return store::remove_folder(context, step);
+  try {
+    store::open(context, step)->delete_checkpoint();
+  } catch (const Error& error) {
+    if (!whole || !is_damage(error)) throw;
+    remove_objects(context, step);
+  }
 }
 
 } // namespace dscheckpoint::checkpoint

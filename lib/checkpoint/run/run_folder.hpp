@@ -24,6 +24,7 @@ public:
     std::vector<std::string> leftovers; // of resumes and deletions, which may still be running
     std::vector<std::string> asides;    // of the steps that were set aside
     std::vector<std::string> writers;   // see writer_mark.hpp; the latest one last
+    std::vector<std::string> resumed;   // the names of the steps that have a resume mark
     std::vector<std::string> indexes;   // see step_index.hpp; the latest one last
   };
 
@@ -45,6 +46,14 @@ public:
   [[nodiscard]] std::set<std::string> marks(aio::Context& context, const Names& names) const; // IDs
   void mark(aio::Context& context, const std::string& id) const;
   void unmark(aio::Context& context, const std::string& id) const;
+  // A resume mark is an empty file that names a superseded step. It says that a launch has resumed
+  // the step and has not saved yet, so remove_superseded() keeps the step and its ancestors.
+  [[nodiscard]] static std::string resume_mark_of(std::string_view step_name);
+  // Creates that mark. A failure only calls `warn`, as the caller may be a reader without the right
+  // to write.
+  void mark_resumed(aio::Context& context, const std::string& step_name,
+                    const std::function<void(const std::string&)>& warn) const;
+  [[nodiscard]] bool is_aside_name(std::string_view name) const;
   void collect_leftovers(aio::Context& context, const Names& names,
                          store::Collection& collection) const;
 
@@ -62,7 +71,7 @@ public:
   bool make_way(aio::Context& context, const Step& there, const Lineage& lineage) const;
   // Renames a step to _superseded-K-NAME, with a warning. Returns false if it is damaged and lies
   // in a bucket, where only what passes its checks can be copied.
-  bool set_aside(aio::Context& context, const Step& step) const;
+  void set_aside(aio::Context& context, const Step& step) const;
   // Deletes a step at once as far as any reader can tell. Without `whole`, the user's files stay.
   static void remove(aio::Context& context, const aio::Path& step, bool whole);
 

@@ -30,6 +30,10 @@ std::uint64_t parting(const Lineage& one, const Lineage& other) {
 
 } // namespace
 
+bool is_damage(const Error& error) {
+  return error.kind() == ErrorKind::damaged || error.kind() == ErrorKind::incomplete;
+}
+
 bool saved_before(const Step& one, const Step& other) {
   const auto place = [](const Step& step) {
     return std::tuple(!step.has_manifest() && !step.plain, step.of_this_run, step.sequence,

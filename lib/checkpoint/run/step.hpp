@@ -24,6 +24,10 @@ struct Step : StepInfo {
   }
 };
 
+// Whether the error shows that a step is damaged or incomplete, so that an earlier step may serve.
+// Any other error, such as a failed request, says nothing against the step.
+bool is_damage(const Error& error);
+
 // Whether `one` was saved before `other`. Checkpoints that were copied in come first, and a step
 // with nothing to give its place comes last, where it will be noticed.
 bool saved_before(const Step& one, const Step& other);

@@ -24,6 +24,7 @@ public:
   void forget(std::uint64_t step) { entries_.erase(step); }
 
   [[nodiscard]] const RunFolder& folder() const { return folder_; }
+  [[nodiscard]] const std::set<std::string>& run_ids() const { return names_.run_ids; }
   [[nodiscard]] const Step* find(std::uint64_t step) const;
   [[nodiscard]] std::vector<const Step*> steps() const; // from the oldest save to the latest
 

@@ -3,6 +3,7 @@
 #include "base/failure.hpp"
 #include "checkpoint/copy/checkpoint_copy.hpp"
 #include "checkpoint/read/verify.hpp"
+#include "store/folders.hpp"
 #include "store/sealed.hpp"
 
 #include <algorithm>
@@ -65,7 +66,8 @@ Fault another_run_in(const aio::Path& mirror) {
 }
 
 void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to,
-               CopyOptions options, CopyResult& result, ChangedFiles changed) {
+               CopyOptions options, CopyResult& result, ChangedFiles changed,
+               const std::function<void()>& before_commit) {
   if (store::open(context, from)->presence() == store::Presence::absent) {
     fail(ErrorKind::incomplete, text("{} has been deleted meanwhile", to_utf8(from)));
   }
@@ -79,7 +81,22 @@ void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to
     }
     options.overwrite = options.overwrite || same;
   }
-  copy_checkpoint(context, source, to, options, result);
+  copy_checkpoint(context, source, to, options, result, before_commit);
+}
+
+void fetch_step(aio::Context& context, const Step& step, const RunFolder& folder) {
+  store::build_folder(context, folder.path_of(step.step), [&](const aio::Path& fetched) {
+    CopyResult unused;
+    copy_checkpoint(context, store::open_stored(context, step.path), fetched, {}, unused);
+    // Without its run's mark, the step would count as a copy from another run.
+    if (step.of_this_run && !step.run_id.empty() &&
+        !folder.read_names(context).run_ids.contains(step.run_id)) {
+      folder.mark(context, step.run_id);
+    }
+    if (const std::optional<Step> there = folder.describe(context, {}, step.step)) {
+      folder.set_aside(context, *there);
+    }
+  });
 }
 
 } // namespace dscheckpoint::checkpoint

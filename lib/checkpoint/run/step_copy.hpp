@@ -17,7 +17,12 @@ enum class ChangedFiles { replace, report };
 // Copies the checkpoint unless an intact copy is there already, which it reads to find out. It
 // replaces a damaged copy.
 void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to,
-               CopyOptions options, CopyResult& result,
-               ChangedFiles changed = ChangedFiles::replace);
+               CopyOptions options, CopyResult& result, ChangedFiles changed,
+               const std::function<void()>& before_commit = {});
+
+// Copies a step of a mirror into a run folder on a disk, and sets aside any step with its name. A
+// framework takes every folder with a step's name for a whole step, so the copy gets that name
+// last.
+void fetch_step(aio::Context& context, const Step& step, const RunFolder& folder);
 
 } // namespace dscheckpoint::checkpoint

@@ -3,6 +3,7 @@
 #include "aio/system.hpp"
 #include "aio/threads.hpp"
 #include "base/failure.hpp"
+#include "checkpoint/run/step.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -141,7 +142,7 @@ bool Uploader::settle(const std::optional<Error>& failure) {
     return true;
   }
   const bool saved_again = std::ranges::count(waiting_, entry.step, &Entry::step) != 0;
-  if (failure->kind() == ErrorKind::damaged || failure->kind() == ErrorKind::incomplete) {
+  if (is_damage(*failure)) {
     if (saved_again) return true;
     Fault& fault = lost_[entry.step] = failure->fault();
     fault.cause = text("step {} could not be mirrored: {}", entry.step, fault.cause);

@@ -2,6 +2,8 @@
 
 #include "base/text.hpp"
 
+#include <utility>
+
 namespace dscheckpoint::checkpoint {
 
 void WriterMark::hold(aio::Context& context, const RunFolder& folder, const RunFolder::Names& names,
@@ -14,6 +16,7 @@ void WriterMark::hold(aio::Context& context, const RunFolder& folder, const RunF
   root->create(name, {})->finish();
   name_ = std::move(name);
   launch_ = launch;
+  resumed_ = names.resumed;
   for (const std::string& earlier : names.writers) root->remove(earlier);
 }
 
@@ -25,6 +28,12 @@ void WriterMark::check(const RunFolder& folder, const RunFolder::Names& names) c
                     .path = to_utf8(folder.root()),
                     .advice = "Only one job may save to a run. Stop this one, or give each job a "
                               "folder and a mirror of its own"});
+}
+
+void WriterMark::remove_resume_marks(aio::Context& context, const RunFolder& folder) {
+  for (const std::string& step_name : std::exchange(resumed_, {})) {
+    store::open(context, folder.root())->remove(RunFolder::resume_mark_of(step_name));
+  }
 }
 
 } // namespace dscheckpoint::checkpoint

@@ -15,6 +15,8 @@ public:
             const std::string& launch);
   // Throws ErrorKind::exists if another launch has taken the folder over since hold().
   void check(const RunFolder& folder, const RunFolder::Names& names) const;
+  // Removes the resume marks that hold() found. Call it once the launch has committed a step here.
+  void remove_resume_marks(aio::Context& context, const RunFolder& folder);
 
   [[nodiscard]] bool is_held_by(const std::string& launch) const { return launch_ == launch; }
   [[nodiscard]] const std::string& name() const { return name_; }
@@ -22,6 +24,7 @@ public:
 private:
   std::string launch_;
   std::string name_;
+  std::vector<std::string> resumed_;
 };
 
 } // namespace dscheckpoint::checkpoint

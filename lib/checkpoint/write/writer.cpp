@@ -134,6 +134,7 @@ SaveResult stage(aio::Context& context, const Destination& destination, Written&
   }
   destination.transaction.stage(encoded, options.verify);
   context.report({"save", result.content_bytes, result.content_bytes});
+  if (options.run && options.run->before_commit) options.run->before_commit();
   return result;
 }
 

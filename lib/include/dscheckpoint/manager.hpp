@@ -116,6 +116,10 @@ public:
   void check();
   void wait(); // for the saves, and not for the mirror
 
+  // Takes the run and its mirror over now, as the first save otherwise would. Throws
+  // ErrorKind::exists if the mirror holds another run, so a fresh start can call it before it
+  // trains. Does nothing without a mirror, or after a resume. Every rank calls it.
+  void claim_mirror();
   // Gives the mirror's warnings, as each save does. Returns the latest step of this launch's
   // lineage that is known to be there; none on any rank but 0.
   std::optional<std::uint64_t> mirrored_step();

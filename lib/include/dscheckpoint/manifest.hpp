@@ -4,6 +4,7 @@
 #include "dscheckpoint/tensor.hpp"
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -107,6 +108,9 @@ struct RunRecord {
   // The saves that this save descends from, oldest first. The last span belongs to this save's own
   // launch. An empty list means every save with a lower sequence number.
   std::vector<LaunchSpan> lineage;
+  // Not stored. A save calls it just before its commit, and fails if it throws. That stops the save
+  // of a launch whose run another launch has taken over meanwhile.
+  std::function<void()> before_commit;
 };
 
 struct Manifest {

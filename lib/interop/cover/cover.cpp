@@ -89,17 +89,6 @@ bool has_committed_sealed_files(aio::Context& context, const aio::Path& folder,
   return false;
 }
 
-bool says_it_has_sealed_files(aio::Context& context, const aio::Path& folder) {
-  try {
-    const auto start = store::read_manifest_start(context, folder, format::requires_bytes);
-    return start && start->starts_with(format::manifest_opening) &&
-           format::requires_sealed_files(*start);
-  } catch (const aio::OsError& error) { // it may be any program's manifest.json
-    if (error.cause() != aio::Cause::permission) throw;
-    return false;
-  }
-}
-
 // What one operation has learnt about the folders above its files.
 class CoverSearch {
 public:
@@ -268,6 +257,17 @@ void Cover::fail(aio::Context& context, Fault fault) const {
 
 void Cover::fail_missing(aio::Context& context, const aio::Path& path) const {
   fail(context, checkpoint::damage_in(path, "the sealed file is missing"));
+}
+
+bool says_it_has_sealed_files(aio::Context& context, const aio::Path& folder) {
+  try {
+    const auto start = store::read_manifest_start(context, folder, format::requires_bytes);
+    return start && start->starts_with(format::manifest_opening) &&
+           format::requires_sealed_files(*start);
+  } catch (const aio::OsError& error) { // it may be any program's manifest.json
+    if (error.cause() != aio::Cause::permission) throw;
+    return false;
+  }
 }
 
 std::optional<Cover> find_cover(aio::Context& context, const aio::Path& file) {

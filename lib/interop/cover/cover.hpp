@@ -28,6 +28,10 @@ struct Cover {
   [[noreturn]] void fail_missing(aio::Context& context, const aio::Path& path) const;
 };
 
+// Whether `folder` holds a checkpoint with sealed files. Only the start of the manifest is read, so
+// the checkpoint may still be damaged.
+bool says_it_has_sealed_files(aio::Context& context, const aio::Path& folder);
+
 // None if nothing covers the file, which need not exist. Throws if a checkpoint or a seal that may
 // cover it has a damaged or missing manifest.
 std::optional<Cover> find_cover(aio::Context& context, const aio::Path& file);

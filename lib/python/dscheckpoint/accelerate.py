@@ -66,6 +66,23 @@ class Installation:
         for name, original in self._originals.items():
             ours = functools.partial(getattr(self, f"_{name}"))
             setattr(accelerator, name, functools.update_wrapper(ours, original))
+        if mirror is not None and (root := self._automatic_folder()):
+            self._claim_mirror_at_first_backward(root)
+
+    def _claim_mirror_at_first_backward(self, root: Path) -> None:
+        """A script may call load_state() at any time before it trains. So its first backward() is
+        the first sign of a fresh start, which a mirror that holds another run must refuse."""
+        backward, is_claimed = self._accelerator.backward, False
+
+        @functools.wraps(backward)
+        def claiming(*positional: Any, **named: Any) -> Any:
+            nonlocal is_claimed
+            if not is_claimed:
+                self._saver.decide(lambda: self._run_in(root).native.claim())
+                is_claimed = True
+            return backward(*positional, **named)
+
+        self._accelerator.backward = claiming
 
     def wait(self) -> None:
         """Returns when the last save is durable, or raises why it is not. Every rank calls it."""
@@ -214,6 +231,8 @@ class Installation:
         step = run.step_at(folder) if run else None
         chosen = run.resume(self._check, step) if run and step is not None else None
         if chosen is None and folder.is_dir():  # else Accelerate says that it is missing
+            if run:
+                run.native.mark_if_aside(folder)
             self._check(folder)
         return chosen or folder
 

@@ -2,6 +2,7 @@
 #include "python/native/binding.hpp"
 
 #include "checkpoint/run/framework_run.hpp"
+#include "interop/cover/cover.hpp"
 
 namespace dscheckpoint::python {
 namespace {
@@ -85,6 +86,13 @@ nb::list list_steps(const aio::Path& root) {
 
 void bind_runs(nb::module_& module) {
   module.def("list_run", list_steps);
+  module.def(
+      "has_sealed_files",
+      [](const aio::Path& folder) {
+        aio::Context context{IoOptions{}};
+        return interop::says_it_has_sealed_files(context, folder);
+      },
+      Released());
 
   nb::class_<Manager>(module, "Manager")
       .def("__init__", make_manager, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
@@ -110,6 +118,7 @@ void bind_runs(nb::module_& module) {
       .def("check", &Manager::check, Released())
       .def("wait", &Manager::wait, Released())
       .def("mirrored_step", &Manager::mirrored_step)
+      .def("claim_mirror", &Manager::claim_mirror, Released())
       .def("wait_for_mirror", &Manager::wait_for_mirror, Released())
       .def("stop_mirror", &Manager::stop_mirror, Released());
 
@@ -132,6 +141,8 @@ void bind_runs(nb::module_& module) {
       .def("is_superseded", &FrameworkRun::is_superseded, Released())
       .def("fetch", &FrameworkRun::fetch, Released())
       .def("start", &FrameworkRun::start, Released())
+      .def("claim", &FrameworkRun::claim, Released())
+      .def("mark_if_aside", &FrameworkRun::mark_if_aside, Released())
       .def("prepare", &FrameworkRun::prepare, Released())
       .def("note_committed", &FrameworkRun::note_committed, nb::arg().none(), Released())
       .def("delete_surplus", &FrameworkRun::delete_surplus, Released())

@@ -91,6 +91,7 @@ class Manager:
         )
         queue = Queue(native) if mirror is None else MirroredQueue(native)
         self._process = os.getpid()
+        self._must_claim_mirror = mirror is not None  # until the first save or resume
         self._open: tuple[_native.Manager, Queue] | None = (native, queue)
         self._schedule = Schedule(self.root, group, every_steps, every_seconds, preemption)
 
@@ -111,6 +112,7 @@ class Manager:
         sealed: Files | None,
     ) -> Encoded:
         self._schedule.note_save()
+        self._must_claim_mirror = False
         return Encoded(state, metadata, self._ranks, list_files(files, sealed, self._ranks.rank))
 
     def save(
@@ -173,11 +175,17 @@ class Manager:
 
         `state` may be a function, which is then called only for a save. After a pre-emption signal
         all ranks save the same step, wait until it is durable and mirrored, and raise Preempted.
+        If the launch has not resumed and the mirror holds another run, the first call raises
+        ExistsError, even if no save is due.
         """
         self.mirrored_step()  # for its warnings
         if self._schedule.is_empty:
             raise UsageError("give the Manager every_steps, every_seconds or preemption")
         number = whole("step", step)
+        if self._must_claim_mirror:
+            with self._ranks._calling(self.root):
+                self._parts()[0].claim_mirror()
+            self._must_claim_mirror = False
         due = self._schedule.due(number)
         if due is None:
             return None
@@ -277,6 +285,7 @@ class Manager:
                     raise
             if fatal:
                 raise fatal.pop()
+        self._must_claim_mirror = False
         if step is None:
             return None
         logger.info("restored step %d from %s", step, self.root)

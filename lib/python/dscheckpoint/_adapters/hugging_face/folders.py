@@ -55,12 +55,7 @@ def is_own_name(name: str) -> bool:
 def is_ours(folder: Path) -> bool:
     """Whether an adapter has written the checkpoint, and not the framework by itself. Only the
     start of the manifest is read, so it may still be damaged."""
-    try:
-        with open(folder / "manifest.json", "rb") as manifest:
-            start = manifest.read(256)
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        return False
-    return start.startswith(b'{"checksum":') and b'"sealed-files"' in start
+    return _native.has_sealed_files(folder)
 
 
 def name_in(folder: Path, file: object) -> str | None:
@@ -117,12 +112,17 @@ def verify_own_files(folder: Path, io: IoOptions | None) -> VerifyReport:
         return verify_report(_native.verify(folder, io_options(io)))
 
 
-def vet(folder: Path, lacks: Lacks, io: IoOptions | None) -> None:
-    """Reads all of a checkpoint, ours or the framework's own, and raises unless it is whole."""
+def vet(folder: Path, lacks: Lacks, io: IoOptions | None, *, may_lack_files: bool = False) -> None:
+    """Reads all of a checkpoint, ours or the framework's own, and raises unless it is whole. With
+    `may_lack_files`, one of the framework's own passes if the files that it has are sound."""
     report = verify_own_files(folder, io) if is_ours(folder) else _audit.verify(folder, io=io)
     if report.format != "dscheckpoint":
         # A limit of ours says nothing against a file that the framework will read.
-        if faults := [fault for fault in report.faults if fault.kind != "usage"]:
+        faults = [fault for fault in report.faults if fault.kind != "usage"]
+        if may_lack_files:  # verify() reports those as a fault of the folder itself
+            of_folder = ("incomplete", os.path.abspath(folder))
+            faults = [f for f in faults if (f.kind, os.path.abspath(f.path or "")) != of_folder]
+        if faults:
             raise from_faults(faults)
         if (lacking := lacks(folder)) is not None:
             message = f"{folder} lacks {lacking}, so its save did not end"

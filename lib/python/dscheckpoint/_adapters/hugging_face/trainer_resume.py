@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from transformers.trainer import FSDP_MODEL_NAME, TRAINING_ARGS_NAME
+
 from ... import _api, _native
 from ..._errors import Error, NotFoundError, warn
 from ..._options import IoOptions
@@ -20,7 +22,9 @@ class Chooser:
     def __init__(self, trainer: Any, run: Run, io: IoOptions | None) -> None:
         self._trainer, self._run, self._io = trainer, run, io
 
-    def _lacks(self, folder: Path) -> str | None:
+    def _lacks(self, folder: Path, *, only_model: bool | None = None) -> str | None:
+        """What Trainer would look for in `folder` and not find. Transformers has no function that
+        tells this: its get_last_checkpoint() takes any folder with a checkpoint's name."""
         try:
             json.loads((folder / STATE_NAME).read_bytes())
         except (FileNotFoundError, ValueError):
@@ -28,12 +32,20 @@ class Chooser:
         if (folder / "checkpoint-is-incomplete.txt").exists():
             return "the end of its just-in-time save"
         names = folders.entries(folder)
+        if any(name.startswith(FSDP_MODEL_NAME) for name in names):
+            return None  # it may be whole, and Trainer refuses it with the reason
         # A subclass that loads a part may store it under any name.
-        for loader, loaded in parts(self._trainer).items():
+        for loader, loaded in parts(self._trainer, only_model=only_model).items():
             for part in loaded:
                 if not part.is_among(names) and not self._is_own_part(loader, folder):
                     return part.description
         return None
+
+    def _shows_torn_save(self, folder: Path) -> str | None:
+        """Whether a checkpoint should have an optimizer's state depends on the arguments that it
+        was saved with. If it holds those, verify() has judged it by them."""
+        has_arguments = (folder / TRAINING_ARGS_NAME).exists()
+        return self._lacks(folder, only_model=True if has_arguments else None)
 
     def _is_own_part(self, loader: str, folder: Path) -> bool:
         """In a folder without a manifest, a missing optimizer state may be the only sign that the
@@ -47,13 +59,14 @@ class Chooser:
 
     def _check_named(self, folder: Path) -> None:
         """A folder that the user has named may be meant for its weights alone."""
-        folders.vet(folder, lambda _: None, self._io)
+        has_weights = self._lacks(folder, only_model=True) is None
+        folders.vet(folder, lambda _: None, self._io, may_lack_files=has_weights)
 
     def check_best(self, folder: Path) -> None:
         self._run.check_or_fetch(Path(os.path.abspath(folder)), self._check_named)
 
     def latest(self) -> Path | None:
-        chosen = self._run.resume(lambda each: folders.vet(each, self._lacks, self._io))
+        chosen = self._run.resume(lambda each: folders.vet(each, self._shows_torn_save, self._io))
         if chosen:
             self._follow_up(chosen)
         return chosen
@@ -80,6 +93,7 @@ class Chooser:
             wanted = workspace.path / "download"
             _api.copy(place, wanted, io=self._io)
         if os.path.isdir(wanted):  # else Trainer says that it is missing
+            self._run.native.mark_if_aside(os.path.abspath(wanted))
             self._check_named(Path(wanted))
             self._warn_of_lack(Path(wanted))
         return os.fsdecode(wanted)

@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers
 from transformers import Trainer, TrainerCallback
+from transformers import trainer as stock
 
 from ..._errors import UsageError, full_name
 from .overlap import late_optimizers, may_change_its_weights
@@ -12,8 +13,8 @@ from .parts import Part
 from .saver import Exposure
 from .user_code import is_user_function, overriders
 
-PREFIX = "checkpoint-"
-STATE_NAME = "trainer_state.json"
+PREFIX = f"{stock.PREFIX_CHECKPOINT_DIR}-"
+STATE_NAME = stock.TRAINER_STATE_NAME
 
 # The methods that get the scratch folder: before the framework has written to it, and after.
 _FIRST_WRITERS = ("save_model", "_save")
@@ -108,23 +109,26 @@ def overlap(trainer: Any) -> list[Any] | None:
     return late_optimizers([trainer.optimizer], with_parameters=not may_change)
 
 
-def parts(trainer: Any) -> dict[str, list[Part]]:
-    """What a resume needs, by the method of Trainer that loads it."""
+def parts(trainer: Any, *, only_model: bool | None = None) -> dict[str, list[Part]]:
+    """What a resume needs, by the method of Trainer that loads it. The file names are those that
+    the method looks for. `only_model` stands in for the Trainer's own save_only_model."""
+    adapters = (stock.ADAPTER_SAFE_WEIGHTS_NAME, stock.ADAPTER_WEIGHTS_NAME)
+    engine = ("global_step*",) if trainer.is_deepspeed_enabled else ()  # DeepSpeed's own folder
     weights = (
-        *("model.safetensors", "model.safetensors.index.json"),
-        *("pytorch_model.bin", "pytorch_model.bin.index.json"),
-        *("adapter_model.*", "*/adapter_model.*", "global_step*"),
+        *(stock.SAFE_WEIGHTS_NAME, stock.SAFE_WEIGHTS_INDEX_NAME),
+        *(stock.WEIGHTS_NAME, stock.WEIGHTS_INDEX_NAME),
+        *(*adapters, *(f"*/{name}" for name in adapters), *engine),
     )
     advice = "Keep that file, or override _load_from_checkpoint to load the weights"
     needed = {
         "train": [Part("the trainer's state", (STATE_NAME,))],
         "_load_from_checkpoint": [Part("weights", weights, advice)],
     }
-    if not trainer.args.save_only_model:
+    if not (trainer.args.save_only_model if only_model is None else only_model):
         advice = "Keep that file, or set save_only_model=True"
         needed["_load_optimizer_and_scheduler"] = [
-            Part("the optimizer's state", ("optimizer.pt", "global_step*"), advice),
-            Part("the scheduler's state", ("scheduler.pt", "global_step*"), advice),
+            Part("the optimizer's state", (stock.OPTIMIZER_NAME, *engine), advice),
+            Part("the scheduler's state", (stock.SCHEDULER_NAME, *engine), advice),
         ]
         needed["_load_rng_state"] = [Part("a random state", ("rng_state*.pth",), advice)]
     return needed
