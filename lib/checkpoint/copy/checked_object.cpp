@@ -71,7 +71,7 @@ CheckedObject checked_sealed_file(aio::Context& context, const store::Stored& st
   return object;
 }
 
-// Stretches that are read together.
+// Consecutive stretches that one request reads together.
 struct Haul {
   std::uint64_t offset;
   std::span<const CheckedObject::Stretch> stretches;

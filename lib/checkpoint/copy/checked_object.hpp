@@ -1,4 +1,4 @@
-// A checkpoint's objects as stored bytes, with what it takes to check each of them.
+// Reading a checkpoint's objects as stored bytes and checking them, without decoding any block.
 #pragma once
 
 #include "store/manifest.hpp"
@@ -6,7 +6,8 @@
 namespace dscheckpoint::checkpoint {
 
 struct CheckedObject {
-  // The bytes from the end of the stretch before it. `is_sound` gets them padded to a whole page.
+  // A range of the object that one checksum covers. It starts where the previous stretch ends.
+  // `is_sound` gets its bytes padded with zeros to a whole page.
   struct Stretch {
     std::uint64_t end;
     std::function<bool(std::span<const std::byte>)> is_sound;
@@ -14,16 +15,18 @@ struct CheckedObject {
 
   std::string name;
   std::uint64_t size_bytes = 0;
-  const SealedPart* sealed = nullptr; // if it may be at its path instead
+  const SealedPart* sealed = nullptr; // set for a sealed file, which may lie at its path
   std::vector<Stretch> stretches;
 };
 
-// Those of one shard: itself, its parity, and a sealed file that starts with it.
+// Returns the objects of shard `index`: the shard, its parity, and any sealed file that starts in
+// it.
 std::vector<CheckedObject> objects_of_shard(aio::Context& context, const store::Stored& stored,
                                             std::size_t index);
 
-// Reads `from`, which is to hold `object`. `take` gets each range once it is checked, from several
-// threads that start them in order. `progress` is that of the whole copy, before this object.
+// Reads `from`, and throws ErrorKind::damaged unless it matches `object`. Several threads start the
+// ranges in order, and pass each to `take` once it is checked. `progress` is the state of the whole
+// copy before this object.
 using TakeRange = std::function<void(std::uint64_t offset, std::span<const std::byte>)>;
 void read_checked(aio::Context& context, const CheckedObject& object, store::Object& from,
                   Progress progress, const TakeRange& take);

@@ -43,7 +43,7 @@ public:
       if (is_passing(error)) keep_for_later();
       if (error.kind() == ErrorKind::damaged) check_not_replaced(context_, source_);
       throw;
-    } catch (...) { // from the caller, to cancel it
+    } catch (...) { // a callback has thrown to cancel the copy
       keep_for_later();
       throw;
     }
@@ -66,7 +66,8 @@ private:
     return transaction_->id() + name.substr(format::id_digits);
   }
 
-  // A folder's failure may be a full disk, which is not to be kept full.
+  // Whether the copied objects should stay for a retry. After an I/O error in a folder they should
+  // not, because the disk may be full.
   static bool is_passing(const Error& error) {
     return error.kind() == ErrorKind::interrupted ||
            (error.kind() == ErrorKind::io && !store::is_file_path(from_utf8(error.fault().path)));
@@ -76,7 +77,7 @@ private:
     if (progress_.bytes_done > 0) transaction_->hand_over();
   }
 
-  // Returns the bytes that were there already.
+  // Returns the number of bytes that were reused and not transferred.
   std::uint64_t copy_objects() {
     for (const auto& save : store::list_saves(context_, directory_)) {
       for (const std::string& name : save.second.shards) {
@@ -144,7 +145,7 @@ private:
   std::unique_ptr<store::Store> place_;
   std::unique_ptr<store::Transaction> transaction_;
   Progress progress_{"copy"};
-  std::multimap<std::string, std::string> found_; // other saves' objects, by what follows the ID
+  std::multimap<std::string, std::string> found_; // earlier saves' objects, by name without the ID
 };
 
 } // namespace

@@ -1,4 +1,5 @@
-// Copying one checkpoint: a save of the same stored bytes, under a new ID.
+// Copying one checkpoint. A copy is a save of the same stored bytes under a new ID, so it commits
+// atomically, and every byte is checked on the way.
 #pragma once
 
 #include "dscheckpoint/copy.hpp"
@@ -6,7 +7,8 @@
 
 namespace dscheckpoint::checkpoint {
 
-// Adds its figures to `result`.
+// Copies `source` to `directory`, and adds the counts to `result`. Objects that an interrupted copy
+// has left there are reused. If `before_commit` throws, nothing is committed.
 void copy_checkpoint(aio::Context& context, const store::Stored& source, const aio::Path& directory,
                      const CopyOptions& options, CopyResult& result,
                      const std::function<void()>& before_commit = {});

@@ -11,7 +11,8 @@ namespace dscheckpoint {
 namespace checkpoint {
 namespace {
 
-// With the marks, a Manager takes the copies for its own steps. Returns the names in `to`.
+// Copies the run marks, so that a Manager takes the copied steps for its own. Returns the listing
+// of `to`.
 RunFolder::Names copy_marks(aio::Context& context, const RunFolder& from, const RunFolder& to,
                             bool may_mix) {
   const std::set<std::string> ours = from.marks(context, from.read_names(context));
@@ -32,7 +33,9 @@ RunFolder::Names copy_marks(aio::Context& context, const RunFolder& from, const 
   return names;
 }
 
-// An earlier save of the step makes way. Any other is replaced only if the user has asked for that.
+// Whether the copy of `step` may replace what `to` has under that name. An earlier save of the same
+// run is replaced if it is an ancestor, and otherwise set aside. Anything else needs the user's
+// `overwrite`.
 bool may_overwrite(aio::Context& context, const RunFolder& to, const RunFolder::Names& names,
                    const Step& step) {
   if (!std::ranges::binary_search(names.steps, step.step)) return false;
@@ -68,7 +71,7 @@ CopyResult copy_run(aio::Context& context, const RunFolder& from, const RunFolde
         context.warn(text("step {} was not copied: {}", step.step, error.what()));
         continue;
       }
-      // What stops the whole copy comes first.
+      // A fault that stops the whole copy is reported first.
       const bool stops = error.kind() == ErrorKind::io || error.kind() == ErrorKind::interrupted;
       faults.insert(stops ? faults.begin() : faults.end(), error.faults().begin(),
                     error.faults().end());

@@ -55,7 +55,8 @@ bool FrameworkRun::fetch(std::uint64_t step) {
       return found;
     };
     const std::optional<Step> there = folder_.describe(context, folder_.read_names(context), step);
-    // If the name is the ancestor's already, that copy is damaged, as is any that was set aside.
+    // If the ancestor already has the name, the caller has found it damaged. So is any copy of it
+    // that was set aside, and only the mirror can help.
     const bool is_damaged = there && run_->descends_from(*there);
     if (const auto aside = is_damaged ? std::nullopt : ancestor_in(folder_, true)) {
       if (there) folder_.set_aside(context, *there);

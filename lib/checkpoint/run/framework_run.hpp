@@ -1,5 +1,7 @@
-// The Run of a framework that names its own folders and has its adapter make each save, as
-// transformers.Trainer does. Only rank 0 has one. Warnings go to the options' `on_warning`.
+// The Run of a framework such as transformers.Trainer, which names its own folders and whose
+// adapter writes each checkpoint. For each save, the adapter calls prepare(), writes the step, and
+// calls note_committed() and delete_surplus(). Only rank 0 has a FrameworkRun. Warnings go to the
+// options' `on_warning`.
 #pragma once
 
 #include "checkpoint/run/run.hpp"
@@ -8,18 +10,18 @@ namespace dscheckpoint::checkpoint {
 
 class FrameworkRun {
 public:
-  // `prefix` is that of one of the `namings`, and `root` is a folder.
+  // `prefix` selects one of the `namings`. `root` must be a folder on a disk.
   FrameworkRun(const aio::Path& root, std::string_view prefix, const ManagerOptions& options);
 
-  // Finds the wanted step, and returns its folder; none if there never was such a step. `check`
-  // reads a folder, and throws unless the framework could resume from it. A step of the mirror is
-  // fetched first.
+  // Finds the wanted step and returns its folder, or none if there never was such a step. A step in
+  // the mirror is fetched first. `check` reads a folder, and throws unless the framework could
+  // resume from it.
   using Check = std::function<void(const aio::Path&)>;
   std::optional<aio::Path> resume(StepChoice wanted, const Check& check);
   // Whether the folder with this number holds a step that the launch does not descend from.
   bool is_superseded(std::uint64_t step);
-  // Gives that folder to the launch's own ancestor, which was set aside or is in the mirror.
-  // Returns false if there is no such step.
+  // Puts the launch's own ancestor with this number back under its name, from where it was set
+  // aside or from the mirror. Returns false if neither place has it.
   bool fetch(std::uint64_t step);
   void start(bool is_fresh); // as Run::start()
   void claim();              // as Run::claim()
@@ -27,8 +29,9 @@ public:
   // is a step that was set aside, it gets a resume mark.
   void mark_if_aside(const aio::Path& folder);
 
-  RunRecord prepare(std::uint64_t step); // frees its name, and returns what its manifest is to hold
-  // Once the step that was prepared has its name. `best` stays, as Rules::pinned.
+  // Frees the step's name, and returns the record to save with the step.
+  RunRecord prepare(std::uint64_t step);
+  // Call it once the prepared step is committed under its name. `best` becomes Rules::pinned.
   void note_committed(std::optional<std::uint64_t> best);
   void delete_surplus();
 

@@ -1,4 +1,4 @@
-// What users can do with a run folder without a Manager: list it and clear it.
+// The functions that list and clean a run folder without a Manager.
 #include "checkpoint/read/verify.hpp"
 #include "checkpoint/run/run_folder.hpp"
 #include "store/folders.hpp"
@@ -9,7 +9,8 @@ namespace dscheckpoint {
 namespace checkpoint {
 namespace {
 
-// If the latest step is damaged, a superseded one may be all that the run can resume from.
+// Throws if the latest step is damaged, because a superseded step may then be the only one left to
+// resume from.
 void check_survivor(aio::Context& context, const Step& latest) {
   if (latest.plain) return; // it has no checksums
   std::vector<Fault> faults =

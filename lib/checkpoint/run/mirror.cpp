@@ -58,7 +58,8 @@ bool Mirror::is_earlier(std::uint64_t step) {
 
 void Mirror::take_over(aio::Context& context) { claim(context, current_launch()); }
 
-// A launch that has only resumed may be a reader, and so takes nothing over.
+// Checks that the launch may write to the mirror, takes the mirror over on the first call, and
+// returns its listing. A launch that has only resumed may be a reader, so it takes nothing over.
 RunFolder::Names Mirror::claim(aio::Context& context, const Launch& launch) {
   const std::lock_guard lock(claim_mutex_);
   RunFolder::Names names;
@@ -198,7 +199,8 @@ void Mirror::upload(aio::Context& context, std::uint64_t step) {
   if (is_new && there != nullptr && source && source->has_manifest()) {
     Step own = *source;
     own.of_this_run = true;
-    if (there->sequence > own.sequence && is_in(there->lineage, own)) return; // it was saved again
+    // The mirror has a later save.
+    if (there->sequence > own.sequence && is_in(there->lineage, own)) return;
     if (there->run_id != own.run_id) claim(context, launch); // a rival may have just committed it
     overwrite = to_.make_way(context, *there, source->lineage);
   }

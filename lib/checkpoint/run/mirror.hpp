@@ -1,4 +1,5 @@
-// A run's mirror: taking it over, copying a step there, and its own retention.
+// A run's mirror: taking it over, copying steps to it, and applying retention there. The Uploader
+// decides when each step is copied.
 #pragma once
 
 #include "checkpoint/run/retention.hpp"
@@ -8,30 +9,32 @@
 
 namespace dscheckpoint::checkpoint {
 
-// What a mirror needs to know of the launch that saves to the run's folder.
+// What a Mirror needs to know of the launch that saves to the run folder.
 struct Launch {
   std::string id;
-  Lineage lineage;         // of its last save, or of the step that it resumed
-  bool resumed = false;    // from a step of this run
-  std::string folder_mark; // the name of its WriterMark in the folder; empty until it writes there
-  bool has_committed = false;          // until then it deletes nothing
+  Lineage lineage;            // of its last save, or of the step that it resumed
+  bool resumed = false;       // from a step of this run
+  std::string folder_mark;    // its writer mark in the run folder; empty until it writes there
+  bool has_committed = false; // the mirror deletes nothing before that
   std::optional<std::uint64_t> pinned; // see Rules
 };
 
-// Only one thread at a time may call upload(). Any may call the other functions.
+// Only one thread at a time may call upload(). Any thread may call the other functions.
 class Mirror {
 public:
   Mirror(const RunFolder& folder, const ManagerOptions& options);
 
   [[nodiscard]] const Rules& rules() const { return rules_; }
   void follow(Launch launch);
-  // Makes the launch the mirror's writer, as its first upload otherwise would. It throws if the
+  // Makes the launch the mirror's writer now, as its first upload otherwise would. Throws if the
   // mirror holds steps of another run, or is the run's own folder.
   void take_over(aio::Context& context);
-  void throw_if_taken_over(); // if an upload has found that another launch has done so
+  // Throws if an upload has found that another launch now has the mirror. It sends no request.
+  void throw_if_taken_over();
 
   void upload(aio::Context& context, std::uint64_t step);
-  // A copy of these steps that seems complete is not read again.
+  // Names steps of earlier launches. If the mirror lists one as complete, upload() does not verify
+  // that copy.
   void note_earlier(const std::vector<std::uint64_t>& steps);
   void note_saved(std::uint64_t step);
   void note_damaged(std::uint64_t step);
@@ -52,8 +55,8 @@ private:
   bool is_damaged(std::uint64_t step);
   bool is_earlier(std::uint64_t step);
 
-  const RunFolder from_; // only for its names
-  const RunFolder to_;   // likewise
+  const RunFolder from_; // the run folder; only for paths and listings
+  const RunFolder to_;   // the mirror, likewise
   Rules rules_;
   const bool verify_;
   StepCache cache_;
@@ -64,7 +67,7 @@ private:
   // too. The run that commits a step first gets the mirror.
   bool is_contested_ = false;
 
-  std::mutex mutex_; // for all below
+  std::mutex mutex_; // guards all members below
   Launch launch_;
   std::optional<Error> takeover_;
   std::set<std::uint64_t> earlier_;

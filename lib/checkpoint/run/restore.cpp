@@ -7,7 +7,7 @@
 namespace dscheckpoint::checkpoint {
 namespace {
 
-// What rank 0 proposes: a step, and the manifest that it must have.
+// The step that rank 0 asks every rank to load, with the ID that its manifest must have.
 struct Proposal {
   std::optional<std::uint64_t> step; // none: the run has no checkpoint
   std::string id;
@@ -32,7 +32,8 @@ Proposal decode_proposal(const std::string& body) {
           std::string(document.root().at("name").string())};
 }
 
-// Each candidate has a call of its own, whose outcome is empty if every rank has loaded it.
+// One rank's side of a resume. Each proposal is one call of the group, whose outcome is an empty
+// string if every rank has loaded the step.
 class Restoration {
 public:
   Restoration(const RunFolder& folder, const ManagerOptions& options, const StepChoice& wanted,
@@ -63,12 +64,12 @@ private:
     return open_step(root / from_utf8(proposal_.name), io);
   }
 
-  // The latest step whose manifest can be read.
+  // Sets `proposal_` to the next candidate whose manifest can be read, and opens that step.
   std::optional<Reader> propose() {
     proposal_ = {};
     if (options_.mirror.empty() && !folder_.exists(context_)) return {};
     if (!candidates_) {
-      // It can load a framework's steps too, but only those that have a manifest.
+      // A Manager can load a framework's steps too, but only those that have a manifest.
       Naming naming = folder_.naming();
       if (options_.mirror.empty())
         naming = {RunFolder::detect(context_, folder_.root()).naming().prefix, ""};
@@ -118,7 +119,7 @@ private:
     return !found;
   }
 
-  // Throws the error unless it is damage, or a writer has replaced the step.
+  // Rejects the candidate. Rethrows the error unless the step is damaged or has been replaced.
   void pass_over(const Error& error) {
     if (candidates_.value().reject(error)) work_.on_damage(candidate_);
   }

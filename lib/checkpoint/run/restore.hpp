@@ -1,4 +1,5 @@
-// A Manager's resume, for a group of any size: all its ranks take the same step.
+// A Manager's resume, in a group of any size. Rank 0 proposes one step after another, until all
+// ranks have loaded the same one.
 #pragma once
 
 #include "checkpoint/run/resume.hpp"
@@ -6,15 +7,15 @@
 namespace dscheckpoint::checkpoint {
 
 struct RestoreWork {
-  std::function<void()> prepare; // runs first, where the other ranks would hear of its failure
+  std::function<void()> prepare; // runs first; the other ranks hear of its failure
   std::function<void(std::uint64_t step, const Reader&)> load;
-  // These two only on rank 0.
+  // Only rank 0 calls these two.
   std::function<void(const Step&)> on_damage;
   std::function<void(const Step&, const Candidates&)> on_resumed;
 };
 
-// As find_latest(), but a step counts only if `load` works on every rank. Rank 0 gives the
-// warnings.
+// Like find_latest(), but a step is accepted only if `load` succeeds on every rank. Only rank 0
+// warns.
 std::optional<std::uint64_t> restore(const RunFolder& folder, const ManagerOptions& options,
                                      const StepChoice& wanted, const RestoreWork& work);
 

@@ -82,7 +82,8 @@ void Candidates::check_same_run(const std::vector<Step>& mirrored) const {
                 "the run's folder away"});
 }
 
-// Leaves only the copies of the one save that is asked for.
+// Drops all candidates but the copies of the one save that `wanted_` asks for. Each superseded copy
+// gets a resume mark before it is read.
 void Candidates::keep_wanted() {
   std::vector<const Step*> matches;
   const Step* latest = latest_own(steps_);
@@ -112,7 +113,7 @@ void Candidates::keep_wanted() {
   }
 }
 
-// Replaces a hint by what the step is now. Returns false if the index was out of date.
+// Replaces a hint from the index by the examined step. Returns false if the index was out of date.
 bool Candidates::confirm_hint(Step& step) {
   const RunFolder& place = step.in_mirror ? mirror_ : folder_;
   std::optional<Step> now = place.describe(context_, place.read_names(context_), step.step);
@@ -128,7 +129,7 @@ const Step* Candidates::next() {
   for (const Step& step : steps_) {
     if (step.status == StepStatus::complete) latest = step.step;
   }
-  // Passing over what merely cannot be read now, or by this release, would lose progress.
+  // An unreadable step may be sound, so resuming a lower one would lose progress.
   for (const Step& step : steps_) {
     if (step.status == StepStatus::unreadable && step.step > latest)
       throw Error(step.fault.value());
@@ -180,7 +181,7 @@ void Candidates::pass_over(const Step& step, const std::optional<Fault>& fault) 
   }
   if (fault) faults_.push_back(*fault);
   if (!passed_over_.try_emplace({step.path, step.version}, fault).second) return;
-  if (!wanted_.is_latest() && steps_.empty()) return; // the error says it
+  if (!wanted_.is_latest() && steps_.empty()) return; // the caller's error will name the step
   warn_(text("passing over step {}: {}", step.step,
              fault ? fault->describe() : text("{} was not committed", to_utf8(step.path))));
 }

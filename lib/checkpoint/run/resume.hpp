@@ -1,4 +1,4 @@
-// Choosing the step to resume from, and saying which ones are passed over.
+// Choosing the step to resume from, and warning of each step that is passed over.
 #pragma once
 
 #include "checkpoint/run/run_folder.hpp"
@@ -7,10 +7,10 @@ namespace dscheckpoint::checkpoint {
 
 using Warn = std::function<void(const std::string&)>;
 
-// Which step a resume asks for. By default it is the latest that works.
+// Which step a resume asks for. By default that is the latest one that loads.
 struct StepChoice {
   std::optional<std::uint64_t> step;
-  bool from_mirror = false; // where the folder has another save of `step`
+  bool from_mirror = false; // prefer the mirror, if the two hold different saves of `step`
   bool best = false;
   bool higher_is_better = false;
   bool tries_damaged = false; // the caller can repair a step, or can use a part of one
@@ -18,25 +18,28 @@ struct StepChoice {
   [[nodiscard]] bool is_latest() const { return !step && !best; }
 };
 
-// The steps of a run, the latest first. Each one that next() gives is then accepted or rejected.
+// Offers the steps of a run for a resume, the latest first. The caller tries to load each step that
+// next() returns, and then calls accept() or reject().
 class Candidates {
 public:
-  // With a mirror, they are the steps of both places, and either may be absent.
+  // With a `mirror`, the steps of both places are offered, and either place may be absent.
   Candidates(aio::Context& context, RunFolder folder, Warn warn, aio::Path mirror = {},
              const StepChoice& wanted = {})
       : context_(context), folder_(std::move(folder)), mirror_(std::move(mirror), folder_.naming()),
         warn_(std::move(warn)), wanted_(wanted) {}
 
-  // The next complete one. After the last: null if none was ever committed, and else it throws. It
-  // also throws if the mirror holds another run, or the two places have forked.
+  // Returns the next step to try. When none is left, it returns null if no step was ever committed,
+  // and otherwise throws. It also throws if the mirror holds another run, or the two places have
+  // forked.
   const Step* next();
   void accept();
-  // If a writer has replaced or deleted the step, that explains the error, and the run is listed
-  // again. Else damage is passed over and any other error is thrown. Returns whether it is damaged.
+  // Reports that the step did not load. If a writer has replaced or deleted the step meanwhile, the
+  // run is listed again. Otherwise a damaged step is passed over, and any other error is thrown
+  // unless the step has a second copy. Returns whether the step is damaged.
   bool reject(const Error& error);
 
   [[nodiscard]] std::uint64_t highest_sequence() const { return highest_sequence_; }
-  // After accept(): the mirror's latest step among the accepted one and its ancestors.
+  // After accept(), returns the mirror's latest step among the accepted step and its ancestors.
   [[nodiscard]] std::optional<std::uint64_t> mirrored_step() const;
   [[nodiscard]] const std::set<std::string>& mirrors_marks() const { return mirrors_marks_; }
 
@@ -58,17 +61,17 @@ private:
   bool listed_ = false;
   bool use_index_ = true;
   unsigned listing_count_ = 0;
-  std::vector<Step> steps_; // those that are left
+  std::vector<Step> steps_; // not tried yet; the next one is last
   std::vector<Fault> faults_;
-  std::optional<Step> unreadable_; // the highest such step that was passed over
+  std::optional<Step> unreadable_; // the highest unreadable step that was passed over
   std::optional<Fault> mirror_failure_;
   std::set<std::string> mirrors_marks_;
   std::uint64_t highest_sequence_ = 0;
-  // By path and version, so that nothing is tried or told twice when the run is listed again.
+  // Keyed by path and version, so that a new listing repeats neither an attempt nor a warning.
   std::map<std::pair<aio::Path, std::string>, std::optional<Fault>> passed_over_;
 };
 
-// A Reader for a step. If the step has been deleted since it was listed, that is `incomplete`.
+// Opens a step. Throws ErrorKind::incomplete if it has been deleted since it was listed.
 Reader open_step(const aio::Path& path, const IoOptions& options);
 
 } // namespace dscheckpoint::checkpoint

@@ -5,27 +5,29 @@
 
 namespace dscheckpoint::checkpoint {
 
-using IsSound = std::function<bool(const Step&)>; // only such steps count
+using IsSound = std::function<bool(const Step&)>; // retention ignores all other steps
 
 struct Rules : Retention {
-  // The step that a Trainer holds to be its best. It stays, and takes one of the places of
-  // `keep_last` unless there is only one.
+  // The step that a Trainer regards as its best. It is always kept, and counts towards `keep_last`
+  // unless that is 1.
   std::optional<std::uint64_t> pinned;
 };
 
-// The best first, and of equal ones the oldest. Steps without a metric are left out.
+// Sorts the steps by metric, the best first. Ties keep their order, and steps without a metric are
+// dropped.
 std::vector<const Step*> by_metric(std::vector<const Step*> steps, bool higher_is_better);
 
 struct Division {
   std::vector<std::uint64_t> kept; // from the oldest save to the latest, as is `surplus`
   std::vector<std::uint64_t> surplus;
-  std::vector<std::uint64_t> relied_on; // the latest and the best few
+  std::vector<std::uint64_t> relied_on; // the few latest and best of `kept`
 };
 
 Division divide_steps(const StepCache& cache, const Rules& rules, const IsSound& is_sound);
 
-// The steps that no rule keeps. The cache may be out of date, so those steps are read again, and so
-// are the latest and the best few: nothing is deleted in favour of a step that is gone or damaged.
+// Returns the steps that no rule keeps. The cache may be out of date, so those steps are examined
+// again, as are the few latest and best. Nothing is thus deleted in favour of a step that is gone
+// or damaged.
 std::vector<std::uint64_t> find_surplus(aio::Context& context, StepCache& cache, const Rules& rules,
                                         const IsSound& is_sound);
 

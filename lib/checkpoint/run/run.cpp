@@ -18,8 +18,9 @@ std::uint64_t clock_us() {
   return std::max<std::int64_t>(0, chrono::duration_cast<chrono::microseconds>(since).count());
 }
 
-// A request to a bucket looks for signals, and a signal handler may save. On the thread that holds
-// the run's mutex, that save would wait for ever.
+// Runs `work` on a worker thread if the run uses a bucket. A request to a bucket runs pending
+// signal handlers, and a handler may save. On a thread that holds the run's mutex, that save would
+// deadlock.
 void away_from_signals(aio::Context& context, const Run& run, const std::function<void()>& work) {
   if (store::is_file_path(run.folder().root()) && store::is_file_path(run.options().mirror)) {
     return work();
@@ -86,7 +87,7 @@ void Run::note_resumed(const Step& step, const Candidates& found) {
   if (step.in_mirror) known_ids_ = found.mirrors_marks();
   mirror_->follow(launch_);
   uploader_->note_arrived(found.mirrored_step());
-  // The last launch may have ended before its upload.
+  // The previous launch may have ended before it uploaded this step.
   if (step.of_this_run && !step.plain && step.path == folder_.path_of(step.step)) {
     uploader_->add({step.step});
   }
@@ -122,7 +123,8 @@ void Run::check_writer() {
   mark_.check(folder_, names);
 }
 
-// Takes the folder over, or checks that it is still this launch's, and reads its steps.
+// Takes the folder over, or checks that this launch is still its writer. Then updates the cache for
+// a save of `step`.
 void Run::enter(aio::Context& context, std::uint64_t step, const store::Spared& spared) {
   if (mirror_) mirror_->throw_if_taken_over();
   store::open(context, folder_.root())->with_place([&] {
@@ -146,13 +148,15 @@ void Run::take_over_mirror(aio::Context& context) {
   try {
     mirror_->take_over(context);
   } catch (const Error& error) {
-    // The uploads will try again and report a mirror that does not work.
+    // Only a refusal stops the launch. If the mirror is merely unreachable, the uploads retry and
+    // report that.
     if (error.fault().operation == claiming_mirror || error.kind() == ErrorKind::interrupted) throw;
   }
 }
 
-// A script may have loaded a step by its path. So a launch that has not resumed continues the run
-// if its first step is higher than all, unless the highest one is superseded.
+// Guesses the parent of a launch that has not resumed. The script may have loaded a step by its
+// path, so the launch continues the latest step if its first step is higher than all in the run. It
+// does not if the highest step is superseded, since the script may have loaded either of the two.
 void Run::find_lineage(aio::Context& context, std::uint64_t first_step) {
   std::vector<const Step*> own;
   do {
@@ -166,7 +170,8 @@ void Run::find_lineage(aio::Context& context, std::uint64_t first_step) {
   }
 }
 
-// At a launch's first save, and at one whose step is lower than the last.
+// Warns of the steps that this save supersedes, and of higher steps that retention will now delete.
+// It runs at a launch's first save, and whenever the step number goes down.
 void Run::warn_of_passed_steps(aio::Context& context, std::uint64_t step) {
   std::vector<const Step*> own = cache_.steps();
   std::erase_if(own, [&](const Step* each) {
@@ -240,10 +245,11 @@ void Run::prepare(aio::Context& context, const std::shared_ptr<Save>& save, Save
         settings.base = step->path;
       }
     }
-    // A framework's step without a record has its number for a sequence number.
+    // A framework's step without a run record uses its step number as its sequence number, and the
+    // new step must sort after those.
     if (folder_.naming().is_frameworks()) record.sequence = std::max(record.sequence, save->step);
-    // Some sequence numbers were not read, or may be in the mirror alone. The time in microseconds
-    // is above any count of saves.
+    // Some sequence numbers were not read, or exist only in the mirror. The time in microseconds
+    // exceeds any count of saves, so the new step still sorts last.
     if (!cache_.knows_order() || mirror_) record.sequence = std::max(record.sequence, clock_us());
 
     cache_.before_writing(context, save->step);
@@ -292,7 +298,7 @@ void Run::send_to_mirror(std::uint64_t step) {
   const std::lock_guard lock(mutex_);
   mirror_->note_saved(step);
   std::vector<std::uint64_t> steps;
-  if (!std::exchange(has_sent_, true)) { // those of earlier launches may not have arrived
+  if (!std::exchange(has_sent_, true)) { // earlier launches may have left steps unsent
     Rules rules = mirror_->rules();
     rules.pinned = launch_.pinned;
     steps = divide_steps(cache_, rules, std::bind_front(&Run::is_sound, this)).kept;
@@ -304,7 +310,8 @@ void Run::send_to_mirror(std::uint64_t step) {
   uploader_->add(steps);
 }
 
-// Only sound steps count for retention. A damaged one is kept, for its owner to examine.
+// Whether retention may count and delete the step. A damaged step stays, so that the user can
+// examine it.
 bool Run::is_sound(const Step& step) const {
   return step.owned && step.status == StepStatus::complete && is_in(launch_.lineage, step) &&
          !found_damaged_.contains(step.step);
@@ -363,7 +370,7 @@ void Run::tell_of_mirror() const {
 void Run::wait_for_mirror() {
   uploader_->wait(options_.background.on_wait);
   aio::Context context(options_.save.io);
-  away_from_signals(context, *this, [&] { // for the step that its upload has held back
+  away_from_signals(context, *this, [&] { // retention has skipped any step being uploaded
     const std::lock_guard lock(mutex_);
     std::erase_if(unfinished_, [](const auto& save) { return save.expired(); });
     cache_.expire();

@@ -1,5 +1,7 @@
-// A training run as one launch saves to it: the step's place in the run before each save, and
-// retention and the mirror after it. The Manager and the framework adapters are built on it.
+// A Run is the state of one launch that saves steps to a run folder. Before each save it takes the
+// folder over, frees the step's name and chooses the step's RunRecord. After each commit it queues
+// the step for the mirror and applies retention. The Manager and the framework adapters are both
+// built on it. docs/runs.md has the rules, and docs/glossary.md the terms.
 #pragma once
 
 #include "checkpoint/run/mirror.hpp"
@@ -12,54 +14,64 @@
 
 namespace dscheckpoint::checkpoint {
 
-// Refuses bad options, and returns them as a Run takes them.
+// Throws ErrorKind::usage for invalid options. Otherwise returns them with the mirror's path
+// resolved and a default for `on_warning`.
 ManagerOptions checked_options(const aio::Path& root, ManagerOptions options);
 
-// In a group, only rank 0 may call the functions that read or write the folder. Saves may overlap,
-// as when a signal handler saves in the middle of a blocking save.
+// Threads may share a Run. In a group, only rank 0 may call the functions that read or write the
+// folder. Saves may overlap, as when a signal handler saves in the middle of a blocking save.
 class Run : public std::enable_shared_from_this<Run> {
 public:
   struct Save {
     std::uint64_t step;
     std::optional<double> metric;
-    bool overlapped = false; // by another save of the same step
+    bool overlapped = false; // another save of the same step is under way
   };
 
   Run(RunFolder folder, ManagerOptions options);
 
-  [[nodiscard]] const RunFolder& folder() const { return folder_; } // only for its paths
+  // Callers may use only its paths, because a RunFolder is not thread-safe.
+  [[nodiscard]] const RunFolder& folder() const { return folder_; }
   [[nodiscard]] const ManagerOptions& options() const { return options_; }
 
-  void note_damaged(const Step& step);    // by a read, where a listing cannot see it
-  void note_replaced(std::uint64_t step); // by a sound copy
-  // Begins a new launch, whose saves descend from the step that `found` has accepted.
+  // Records damage that a read has found and a listing cannot see. Retention then ignores the step.
+  void note_damaged(const Step& step);
+  // Forgets that damage, because a sound copy has replaced the step.
+  void note_replaced(std::uint64_t step);
+  // Begins a new launch, whose saves descend from `step`. `found` has just accepted that step.
   void note_resumed(const Step& step, const Candidates& found);
-  // For a caller that knows what it has resumed: the launch descends from no other step, whatever
-  // number it saves first. `is_fresh` says that it has resumed nothing, not even from elsewhere. A
-  // run with a mirror is taken over now, so that a refusal comes before any training.
+  // Declares that the caller knows what it has resumed, so the first save does not guess its parent
+  // from the step numbers. `is_fresh` means that the caller has loaded no checkpoint at all. A run
+  // with a mirror is taken over now, so that a refusal comes before any training.
   void start(aio::Context& context, bool is_fresh);
   // Takes the folder and the mirror over now, as the first save otherwise would, and throws if the
   // mirror holds another run. Does nothing without a mirror, or once the launch has resumed.
   void claim(aio::Context& context, const store::Spared& spared);
 
-  // The three steps below, for a save that runs them itself. Call it on the thread that is to hear
-  // the warnings.
+  // Returns hooks through which a Save calls the next four functions. Call it on the thread that
+  // should receive the mirror's warnings.
   Duties begin_save(std::uint64_t step, std::optional<double> metric);
-  // Frees the step's name, and sets `run`, `overwrite` and `base`.
+  // Takes the folder over, frees the step's name, and sets `run`, `overwrite` and `base` in
+  // `settings`. Throws ErrorKind::exists if another launch has taken the run over since this one
+  // did.
   void prepare(aio::Context& context, const std::shared_ptr<Save>& save, SaveOptions& settings,
                const store::Spared& spared);
   void note_committed(aio::Context& context, const Save& save, std::optional<std::uint64_t> pinned);
   void send_to_mirror(std::uint64_t step);
-  // Deletes what no rule keeps. A failure is a warning, as the next save tries again.
+  // Deletes the ancestors that no retention rule keeps. A failure is only a warning, because the
+  // next save tries again.
   void delete_surplus(aio::Context& context);
 
-  [[nodiscard]] std::vector<std::uint64_t> ancestors(); // the steps that retention may delete
+  // The sound steps in the folder that belong to this launch's lineage.
+  [[nodiscard]] std::vector<std::uint64_t> ancestors();
   [[nodiscard]] bool descends_from(const Step& step);
-  // The opposite, but false if that is not known, as after a resume from some other folder.
+  // Whether the folder of `step` holds a step of this run outside the launch's lineage. Returns
+  // false if the lineage is unknown, as after a resume from some other folder.
   [[nodiscard]] bool holds_another_lineage(aio::Context& context, std::uint64_t step);
   // Null without a mirror, and on every rank but 0.
   [[nodiscard]] Uploader* uploader() const { return uploader_.get(); }
-  void tell_of_mirror() const; // on the caller's thread
+  // Passes the uploader's warnings to `on_warning`, on this thread.
+  void tell_of_mirror() const;
   void wait_for_mirror();
 
 private:
@@ -76,15 +88,15 @@ private:
   std::shared_ptr<Mirror> mirror_;
   std::shared_ptr<Uploader> uploader_;
 
-  std::mutex mutex_; // for all below; no callback runs while it is held
+  std::mutex mutex_; // guards all members below; no callback runs while it is held
   StepCache cache_;
   WriterMark mark_;
   Launch launch_;
-  bool knows_parent_ = false; // else the first save has to find the lineage
+  bool knows_parent_ = false; // if false, the first save calls find_lineage()
   bool is_fresh_ = false;     // see start()
-  bool has_sent_ = false;     // any step of this launch to the mirror
-  // The run IDs that a new or emptied folder must be marked with. After enter() there is exactly
-  // one, which new steps record.
+  bool has_sent_ = false;     // send_to_mirror() has been called in this launch
+  // The run IDs that enter() marks the folder with, in case it is new or has been emptied.
+  // Afterwards there is exactly one ID, which new steps record.
   std::set<std::string> known_ids_;
   std::uint64_t last_sequence_ = 0;
   std::optional<std::uint64_t> last_prepared_;

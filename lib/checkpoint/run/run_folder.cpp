@@ -25,7 +25,7 @@ constexpr std::string_view aside_prefix = "_superseded-";
 constexpr std::string_view resume_mark_prefix = ".dscheckpoint-resumed-";
 constexpr std::size_t serial_digits = 16;
 
-// The naming is part of it, as a Manager and a Trainer may keep their steps in one folder.
+// The name includes the step prefix, because a Manager and a Trainer may share one folder.
 std::string start_of_names(std::string_view kind, const Naming& naming) {
   return text(".dscheckpoint-{}-{}", kind, naming.prefix);
 }
@@ -38,7 +38,7 @@ std::optional<std::uint64_t> parse_aside_name(const Naming& naming, std::string_
   return naming.parse(name.substr(end + 1));
 }
 
-// Without a record, a framework's steps count as one lineage in the order of their numbers.
+// A framework's steps without a run record count as one lineage, in the order of their numbers.
 void take_as_unrecorded(Step& info) {
   info.of_this_run = true;
   info.sequence = info.step;
@@ -50,7 +50,7 @@ void mark_damaged(StepInfo& info, const aio::Path& path, std::string cause) {
   info.fault = {.kind = ErrorKind::damaged, .cause = std::move(cause), .path = to_utf8(path)};
 }
 
-// Returns whether any save has left files there.
+// Sets the status of a step that has no manifest. Returns whether any save has left files there.
 bool describe_uncommitted(store::Store& place, Step& info) {
   std::string version;
   bool running = false;
@@ -69,8 +69,9 @@ bool describe_uncommitted(store::Store& place, Step& info) {
   return !info.version.empty();
 }
 
-// A step that was set aside is the latest if the save that needed its name never committed, and an
-// ancestor again if the run has gone back to its lineage.
+// Sets `superseded` for each step. A step that was set aside is usually superseded. It is not if it
+// is still the latest, because the save that needed its name never committed, or if the run has
+// gone back to its lineage.
 void mark_superseded(std::vector<Step>& steps, const Step& latest) {
   std::set<std::uint64_t> ancestors_in_place;
   for (const Step& step : steps) {
@@ -179,7 +180,7 @@ std::string RunFolder::next_name(std::string_view kind,
   return text("{}{:0{}x}{}", start, serial + 1, serial_digits, store::new_id());
 }
 
-// Other programs name their runs' folders so too, and the user may remove such a folder.
+// Other programs also create folders named run-ID, so only an empty regular file counts as a mark.
 std::set<std::string> RunFolder::marks(aio::Context& context, const Names& names) const {
   std::set<std::string> ids = names.run_ids;
   std::erase_if(ids, [&](const std::string& id) {
@@ -278,7 +279,7 @@ std::optional<Step> RunFolder::look(aio::Context& context, const Names& names, S
   try {
     using store::Presence;
     const std::unique_ptr<store::Store> place = store::open(context, info.path);
-    // A bucket has no links, and there the question would cost a request.
+    // A bucket has no links, and asking would cost a request.
     const Presence presence = store::is_file_path(root_) ? place->presence() : Presence::present;
     if (presence == Presence::dangling) {
       info.version = "dangling";
@@ -301,7 +302,7 @@ std::optional<Step> RunFolder::look(aio::Context& context, const Names& names, S
     if (error.kind() == ErrorKind::interrupted) throw;
     info.status = error.kind() == ErrorKind::damaged ? StepStatus::damaged : StepStatus::unreadable;
     info.fault = error.fault();
-    // The words of a failed request differ every time, with its ID.
+    // The message of a failed request includes the request's ID, so it cannot serve as a version.
     info.version += error.kind() == ErrorKind::io ? text("{} {} {}", info.fault->operation,
                                                          info.fault->path, info.fault->os_code)
                                                   : error.what();
@@ -309,8 +310,8 @@ std::optional<Step> RunFolder::look(aio::Context& context, const Names& names, S
   return info;
 }
 
-// A commit or a deletion in the middle of a look can pass for damage, or for nothing at all. So
-// any other finding than a complete step counts only when the next look finds the same.
+// A commit or a deletion during look() can make a sound step seem damaged or absent. So any result
+// other than a complete step counts only when two looks in a row agree.
 std::optional<Step> RunFolder::describe(aio::Context& context, const Names& names,
                                         std::uint64_t step, std::string name) const {
   constexpr unsigned most_looks = 16;
@@ -326,8 +327,9 @@ std::optional<Step> RunFolder::describe(aio::Context& context, const Names& name
   return found;
 }
 
-// A writer may commit a step just after the names were read, and delete the one before it before
-// that is looked at. So the names are read again while any of them seems to be on its way out.
+// Lists the steps that were not set aside. A writer may commit a step just after the names were
+// read, and delete the previous step before it is examined. So the names are read again while any
+// step seems to be in the middle of a deletion.
 std::vector<Step> RunFolder::list_in_place(aio::Context& context, Names& names,
                                            bool use_index) const {
   constexpr unsigned most_rounds = 1000;
@@ -370,7 +372,7 @@ std::vector<Step> RunFolder::list(aio::Context& context, bool use_index) const {
     const std::uint64_t number = parse_aside_name(naming_, name).value();
     if (auto step = describe(context, names, number, name)) steps.push_back(std::move(*step));
   }
-  // Of a step and a copy that was set aside, the first is to come last.
+  // The sort is stable, and a step must come after its own copy that was set aside.
   std::ranges::reverse(steps);
   std::ranges::stable_sort(steps, saved_before);
   const Step* latest = latest_own(steps);

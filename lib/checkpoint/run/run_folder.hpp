@@ -1,4 +1,5 @@
-// The contents of a run folder: which steps it holds, and whose they are.
+// Reading a run folder: which steps it holds, what state each is in, and which belong to the run.
+// The folder may be on a disk or in a bucket.
 #pragma once
 
 #include "checkpoint/run/naming.hpp"
@@ -9,19 +10,20 @@
 
 namespace dscheckpoint::checkpoint {
 
-// A file of these shards that is missing or has the wrong size, if there is one.
+// Returns a fault if a shard or a sealed file of `shards` is missing or has the wrong size.
 std::optional<Fault> find_wrong_size(aio::Context& context, const aio::Path& directory,
                                      const std::vector<ShardInfo>& shards);
 
-// A run is known by an empty file, run-ID, whose id each of its manifests repeats with the step.
-// So neither a checkpoint from another run nor a copy under another name passes for its own.
-// Threads must not share a RunFolder, as it remembers the manifests that it has parsed.
+// The run mark is an empty file named run-ID. Each manifest of the run records that ID and its step
+// number, so neither another run's checkpoint nor a copy under another step's name counts as the
+// run's own. Threads must not share a RunFolder, because it caches the manifests that it has
+// parsed.
 class RunFolder {
 public:
   struct Names {
     std::set<std::string> run_ids;
     std::vector<std::uint64_t> steps;   // ascending
-    std::vector<std::string> leftovers; // of resumes and deletions, which may still be running
+    std::vector<std::string> leftovers; // of resumes and deletions, perhaps still running
     std::vector<std::string> asides;    // of the steps that were set aside
     std::vector<std::string> writers;   // see writer_mark.hpp; the latest one last
     std::vector<std::string> resumed;   // the names of the steps that have a resume mark
@@ -30,7 +32,7 @@ public:
 
   explicit RunFolder(aio::Path root, const Naming& naming = namings.front())
       : root_(std::move(root)), naming_(naming) {}
-  // With the first of the namings that the folder has a step of.
+  // Uses the first of the `namings` that matches a step in the folder, or else the Manager's.
   static RunFolder detect(aio::Context& context, const aio::Path& root);
 
   [[nodiscard]] const aio::Path& root() const { return root_; }
@@ -39,11 +41,12 @@ public:
   [[nodiscard]] bool exists(aio::Context& context) const;
 
   [[nodiscard]] Names read_names(aio::Context& context) const;
-  // A new name for Names::writers or Names::indexes, which sorts after the `present` ones.
+  // Returns a new name for a writer mark or an index, which sorts after the `present` ones.
   [[nodiscard]] std::string next_name(std::string_view kind,
                                       const std::vector<std::string>& present) const;
 
-  [[nodiscard]] std::set<std::string> marks(aio::Context& context, const Names& names) const; // IDs
+  // Returns the IDs among `names.run_ids` that are real run marks.
+  [[nodiscard]] std::set<std::string> marks(aio::Context& context, const Names& names) const;
   void mark(aio::Context& context, const std::string& id) const;
   void unmark(aio::Context& context, const std::string& id) const;
   // A resume mark is an empty file that names a superseded step. It says that a launch has resumed
@@ -57,25 +60,27 @@ public:
   void collect_leftovers(aio::Context& context, const Names& names,
                          store::Collection& collection) const;
 
-  // None if that name is no step: it is gone, or holds nothing that a save wrote. `name` is needed
-  // only for a step that was set aside.
+  // Examines one step. Returns none if its folder is gone, or holds nothing that a save wrote.
+  // `name` is needed only for a step that was set aside.
   [[nodiscard]] std::optional<Step> describe(aio::Context& context, const Names& names,
                                              std::uint64_t step, std::string name = {}) const;
-  // As list_run(). Even while a writer rotates steps, the list has the step that was the latest
-  // when the call began, or a later one. With `use_index`, steps other than that may be hints.
+  // Lists the steps as list_run() does. Even while a writer deletes old steps, the result has the
+  // step that was the latest when the call began, or a later one. With `use_index`, all steps but
+  // the latest may be hints from the index.
   [[nodiscard]] std::vector<Step> list(aio::Context& context, bool use_index = false) const;
 
-  // Frees the name of a step for a save with this lineage. An ancestor stays, to be replaced by the
-  // commit, and any other step is set aside; but a Manager refuses to touch a link or a copy.
-  // Returns whether the save may overwrite what is left.
+  // Frees the name of `there` for a save with this lineage. An ancestor stays until the commit
+  // replaces it, and any other step is set aside. With the Manager's naming, a link or a copied
+  // checkpoint causes an error instead. Returns whether the save may overwrite what is left.
   bool make_way(aio::Context& context, const Step& there, const Lineage& lineage) const;
-  // Renames a step to _superseded-K-NAME, with a warning. Returns false if it is damaged and lies
-  // in a bucket, where only what passes its checks can be copied.
+  // Renames a step to _superseded-K-NAME, with a warning. In a bucket that takes a copy and a
+  // deletion.
   void set_aside(aio::Context& context, const Step& step) const;
-  // Deletes a step at once as far as any reader can tell. Without `whole`, the user's files stay.
+  // Deletes a step. Readers see it either whole or gone. Unless `whole` is set, the user's own
+  // files in its folder stay.
   static void remove(aio::Context& context, const aio::Path& step, bool whole);
 
-  void forget_all_but(const Names& names); // frees what it remembers of steps that are gone
+  void forget_all_but(const Names& names); // drops the cached manifests of other steps
 
 private:
   struct Summary {
@@ -96,7 +101,7 @@ private:
   mutable std::map<std::uint64_t, Summary> summaries_; // so that each manifest is parsed once
 };
 
-// The last of `steps`, which are in the order of saving, that is the run's own and complete.
+// Returns the latest complete step of the run's own, or null. `steps` are in the order of saving.
 const Step* latest_own(const std::vector<Step>& steps);
 
 } // namespace dscheckpoint::checkpoint

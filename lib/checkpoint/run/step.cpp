@@ -15,7 +15,8 @@ const LaunchSpan* span_with(const Lineage& lineage, const std::string& launch,
   return found == lineage.end() ? nullptr : &*found;
 }
 
-// The lowest sequence number that a save of `one` may have if it is not in `other`.
+// Returns the lowest sequence number in `one` that is not in `other`, or UINT64_MAX if there is
+// none.
 std::uint64_t parting(const Lineage& one, const Lineage& other) {
   for (const LaunchSpan& span : one) {
     std::uint64_t next = span.first;
@@ -58,8 +59,8 @@ Lineage extended(Lineage earlier, const std::string& launch, std::uint64_t seque
     return earlier;
   }
   earlier.push_back({launch, sequence, sequence});
-  // Where no sequence number lies between two old spans, one span serves for both. So the lineage
-  // stays short in a program that makes a Manager for every save.
+  // Two old spans without a gap between them are merged into one. That keeps the lineage short in a
+  // program that makes a Manager for every save.
   if (earlier.size() > named_launches + 1) {
     const auto old = earlier.end() - named_launches - 1;
     if (old->first == (old - 1)->last + 1) {
@@ -70,7 +71,8 @@ Lineage extended(Lineage earlier, const std::string& launch, std::uint64_t seque
   return earlier;
 }
 
-// In a run with a mirror, sequence numbers are times.
+// In a run with a mirror, sequence numbers are times. Two branches overlap in time if each has a
+// save that is later than the other's first.
 bool have_forked(const Step& one, const Step& other) {
   return !is_in(one.lineage, other) && !is_in(other.lineage, one) &&
          one.sequence > parting(other.lineage, one.lineage) &&

@@ -1,22 +1,24 @@
-// One step of a run, and which steps it descends from. docs/runs.md explains the terms.
+// One step of a run, and the functions that compare steps and their lineages. Each save has a
+// sequence number, which grows in the order of saving, and the ID of its launch. A lineage lists
+// ranges of sequence numbers by launch.
 #pragma once
 
 #include "dscheckpoint/manager.hpp"
 
 namespace dscheckpoint::checkpoint {
 
-// A step and its ancestors, as in RunRecord::lineage, but empty only if there are none.
+// A step and its ancestors, as in RunRecord::lineage. Here, though, an empty list has no steps.
 using Lineage = std::vector<LaunchSpan>;
 
 struct Step : StepInfo {
-  bool of_this_run = false; // as `owned`, but also if it was moved elsewhere and linked back
-  std::string version;      // it differs after any commit, deletion or new save in the folder
+  bool of_this_run = false; // like `owned`, but also true for a link to the step
+  std::string version;      // changes with any commit, deletion or new save
   std::string run_id;       // empty if it has no run record
   std::string launch;
   Lineage lineage;
   bool in_mirror = false;
   bool is_aside = false; // its name is _superseded-K-NAME
-  bool is_hint = false;  // it is known only from the run's index, which gives no lineage
+  bool is_hint = false;  // read from the run's index, so `lineage` is empty
 
   [[nodiscard]] bool has_manifest() const { return !created.empty(); }
   [[nodiscard]] bool is_own_and_complete() const {
@@ -28,17 +30,17 @@ struct Step : StepInfo {
 // Any other error, such as a failed request, says nothing against the step.
 bool is_damage(const Error& error);
 
-// Whether `one` was saved before `other`. Checkpoints that were copied in come first, and a step
-// with nothing to give its place comes last, where it will be noticed.
+// Whether `one` was saved before `other`. Checkpoints that were copied in sort first. A step
+// without a readable manifest sorts last, so that a resume meets it and warns.
 bool saved_before(const Step& one, const Step& other);
-bool is_same_save(const Step& one, const Step& other); // as a step and its copy in a mirror are
+bool is_same_save(const Step& one, const Step& other); // true for a step and its mirrored copy
 
 bool is_in(const Lineage& lineage, const Step& step);
-// The lineage of the save with this sequence number in `launch`, which follows `earlier`.
+// Returns `earlier` with one more save, which `launch` has made with this sequence number.
 Lineage extended(Lineage earlier, const std::string& launch, std::uint64_t sequence);
 
-// Whether neither descends from the other, and both branches were being trained at the same time.
-// A launch that goes back to an earlier step after the other one has ended is no fork.
+// Whether neither step descends from the other, and both branches were being trained at the same
+// time. A launch that goes back to an earlier step after the other launch has ended is no fork.
 bool have_forked(const Step& one, const Step& other);
 
 } // namespace dscheckpoint::checkpoint

@@ -44,7 +44,7 @@ void StepCache::update(aio::Context& context, RunFolder::Names names, std::uint6
   for (const auto& [round, number] : settled) due.push_back(number);
 
   store::Collection collection{.spared = spared};
-  // The ranks of an adapter may be voting in the folder, outside any save.
+  // An adapter's ranks may be exchanging messages in the folder outside any save, so those stay.
   if (!folder_.naming().is_frameworks()) folder_.collect_leftovers(context, names_, collection);
   for (const std::uint64_t number : due) {
     refresh(context, number);
@@ -53,7 +53,7 @@ void StepCache::update(aio::Context& context, RunFolder::Names names, std::uint6
     if (found->status != StepStatus::unreadable && !found->plain) {
       store::open(context, found->path)->collect_saves(collection);
     }
-    // A save of an earlier launch that is still running has a sequence number too.
+    // A step without a readable manifest, such as a running save, has an unknown sequence number.
     const bool may_have_place = found->fault || found->status == StepStatus::in_progress;
     if (may_have_place && !found->has_manifest() && !found->plain) knows_order_ = false;
   }

@@ -1,4 +1,5 @@
-// What a writer knows of a run folder, so that a save need not examine every step again.
+// A writer's cache of the steps in a run folder, so that a save need not examine every step again.
+// Threads must not share it.
 #pragma once
 
 #include "checkpoint/run/run_folder.hpp"
@@ -9,17 +10,18 @@ class StepCache {
 public:
   explicit StepCache(RunFolder folder) : folder_(std::move(folder)) {}
 
-  // Before `step` is written. It examines that step, those that are new or not complete, and a
-  // fixed number of the others in turn, and clears away their garbage.
+  // Call it before `step` is written. It examines that step, all that are new or not complete, and
+  // a fixed number of the others in rotation. It also removes what killed saves have left in them.
   void update(aio::Context& context, RunFolder::Names names, std::uint64_t step,
               const store::Spared& spared);
-  // Whether that update read the sequence number of every step, so that their order is certain.
+  // Whether the last update() read the sequence number of every step.
   [[nodiscard]] bool knows_order() const { return knows_order_; }
-  void before_writing(aio::Context& context, std::uint64_t step); // removes an index that has it
-  void store_index(aio::Context& context);                        // a failure is a warning
+  // Removes the folder's index if it may list `step`, which is about to change.
+  void before_writing(aio::Context& context, std::uint64_t step);
+  void store_index(aio::Context& context); // a failure is a warning
 
   void expire() { ++round_; } // the next refresh() of any step examines it again
-  // Examines a step unless it has since expire(). Returns whether it did.
+  // Examines a step, unless that was already done since expire(). Returns whether it did so now.
   bool refresh(aio::Context& context, std::uint64_t step);
   void forget(std::uint64_t step) { entries_.erase(step); }
 
@@ -31,7 +33,7 @@ public:
 private:
   struct Entry {
     std::optional<Step> step; // none for a name that is no step
-    std::uint64_t round = 0;  // in which it was last examined or read from the index; 0 for never
+    std::uint64_t round = 0;  // of its last examination or hint; 0 for never
   };
 
   RunFolder folder_;

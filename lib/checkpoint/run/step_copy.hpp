@@ -6,16 +6,16 @@
 
 namespace dscheckpoint::checkpoint {
 
-// The operation of the faults that refuse a mirror, as opposed to those of one that does not work.
+// The Fault::operation of a mirror's refusal, which tells a refusal from a failed request.
 inline constexpr const char* claiming_mirror = "mirror";
 // The refusal to use a mirror that has the steps of another run.
 Fault another_run_in(const aio::Path& mirror);
 
-// What becomes of a copy whose sealed file, which somebody may have edited, no longer matches.
+// What copy_step() does with an existing copy whose sealed file has changed, perhaps by an edit.
 enum class ChangedFiles { replace, report };
 
-// Copies the checkpoint unless an intact copy is there already, which it reads to find out. It
-// replaces a damaged copy.
+// Copies the checkpoint unless `to` already holds an intact copy, which it verifies. A damaged copy
+// is replaced. `before_commit` is as for copy_checkpoint().
 void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to,
                CopyOptions options, CopyResult& result, ChangedFiles changed,
                const std::function<void()>& before_commit = {});

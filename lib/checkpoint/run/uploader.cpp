@@ -21,7 +21,7 @@ constexpr std::size_t most_warnings = 16;
 
 std::shared_ptr<Uploader> Uploader::make(aio::Path mirror, IoOptions io, std::uint64_t keep_last,
                                          Upload upload) {
-  io.on_progress = nullptr; // it is for the caller's own operations
+  io.on_progress = nullptr; // that callback is for the caller's own operations
   return {new Uploader(std::move(mirror), std::move(io), keep_last, std::move(upload)),
           [process = aio::process_id()](Uploader* uploader) {
             if (process == aio::process_id()) delete uploader;
@@ -56,7 +56,7 @@ void Uploader::add(const std::vector<std::uint64_t>& steps) {
   std::erase_if(waiting_, [&](const Entry& entry) { return added.contains(entry.step); });
   for (const std::uint64_t step : steps) {
     waiting_.push_back({++serial_, step});
-    if (lost_.erase(step) != 0) warnings_.erase(std::to_string(step)); // it was being saved again
+    if (lost_.erase(step) != 0) warnings_.erase(std::to_string(step)); // it was saved again
   }
   if (std::has_single_bit(late_count_)) {
     warnings_["behind"] = text("the mirror {} is behind: step {} is saved, and {}. Steps that "
@@ -183,7 +183,7 @@ std::vector<std::string> Uploader::take_warnings() {
 void Uploader::wait(const std::function<void()>& on_wait) {
   std::unique_lock lock(mutex_);
   const std::uint64_t earlier_failures = failure_count_;
-  given_up_ = true; // however this ends, the caller knows
+  given_up_ = true; // the caller hears of a failure, so the destructor need not wait again
   start();
   while (running_ && failure_count_ == earlier_failures) {
     changed_.wait_for(lock, aio::report_interval);

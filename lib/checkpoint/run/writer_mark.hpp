@@ -1,7 +1,7 @@
-// One writer at a time: the empty file by which a launch takes over a run folder or a mirror.
-//
-// Each launch adds a file whose name sorts after all that it found. The launch with the last name
-// is the writer. So a crashed job never blocks its restart, and of two live jobs only one goes on.
+// The writer mark is the empty file by which a launch takes over a run folder or a mirror. Each
+// launch creates a mark whose name sorts after all that it found, and the launch with the last name
+// is the only one that may write. So a crashed job never blocks its restart, and of two live jobs
+// only one goes on.
 #pragma once
 
 #include "checkpoint/run/run_folder.hpp"
@@ -10,7 +10,7 @@ namespace dscheckpoint::checkpoint {
 
 class WriterMark {
 public:
-  // Takes the folder over unless `launch` has done so already, and then it does check().
+  // Takes the folder over for `launch`. If that launch has done so already, it only calls check().
   void hold(aio::Context& context, const RunFolder& folder, const RunFolder::Names& names,
             const std::string& launch);
   // Throws ErrorKind::exists if another launch has taken the folder over since hold().
