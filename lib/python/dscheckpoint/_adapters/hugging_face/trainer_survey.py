@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 import transformers
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, trainer_utils, utils
 from transformers import trainer as stock
 
 from ..._errors import UsageError, full_name
@@ -13,7 +13,7 @@ from .parts import Part
 from .saver import Exposure
 from .user_code import is_user_function, overriders
 
-PREFIX = f"{stock.PREFIX_CHECKPOINT_DIR}-"
+PREFIX = f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-"
 STATE_NAME = stock.TRAINER_STATE_NAME
 
 # The methods that get the scratch folder: before the framework has written to it, and after.
@@ -112,11 +112,11 @@ def overlap(trainer: Any) -> list[Any] | None:
 def parts(trainer: Any, *, only_model: bool | None = None) -> dict[str, list[Part]]:
     """What a resume needs, by the method of Trainer that loads it. The file names are those that
     the method looks for. `only_model` stands in for the Trainer's own save_only_model."""
-    adapters = (stock.ADAPTER_SAFE_WEIGHTS_NAME, stock.ADAPTER_WEIGHTS_NAME)
+    adapters = (utils.ADAPTER_SAFE_WEIGHTS_NAME, utils.ADAPTER_WEIGHTS_NAME)
     engine = ("global_step*",) if trainer.is_deepspeed_enabled else ()  # DeepSpeed's own folder
     weights = (
-        *(stock.SAFE_WEIGHTS_NAME, stock.SAFE_WEIGHTS_INDEX_NAME),
-        *(stock.WEIGHTS_NAME, stock.WEIGHTS_INDEX_NAME),
+        *(utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME),
+        *(utils.WEIGHTS_NAME, utils.WEIGHTS_INDEX_NAME),
         *(*adapters, *(f"*/{name}" for name in adapters), *engine),
     )
     advice = "Keep that file, or override _load_from_checkpoint to load the weights"
