@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 from transformers import Trainer, TrainerCallback, trainer_utils, utils
 from transformers import trainer as stock
+from transformers.utils import peft_utils
 
 from ..._errors import UsageError, full_name
 from .overlap import late_optimizers, may_change_its_weights
@@ -112,7 +113,7 @@ def overlap(trainer: Any) -> list[Any] | None:
 def parts(trainer: Any, *, only_model: bool | None = None) -> dict[str, list[Part]]:
     """What a resume needs, by the method of Trainer that loads it. The file names are those that
     the method looks for. `only_model` stands in for the Trainer's own save_only_model."""
-    adapters = (utils.ADAPTER_SAFE_WEIGHTS_NAME, utils.ADAPTER_WEIGHTS_NAME)
+    adapters = (peft_utils.ADAPTER_SAFE_WEIGHTS_NAME, peft_utils.ADAPTER_WEIGHTS_NAME)
     engine = ("global_step*",) if trainer.is_deepspeed_enabled else ()  # DeepSpeed's own folder
     weights = (
         *(utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME),
