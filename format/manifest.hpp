@@ -7,14 +7,14 @@
 
 namespace dscheckpoint::format {
 
-// A manifest starts with this, then its checksum in hex, then `",`. The checksum covers the rest.
+// A manifest starts with its stamp: this opening, the checksum of the rest in hex, and `",`.
 inline constexpr std::string_view manifest_opening = R"({"checksum":")";
-inline constexpr std::size_t manifest_seal_bytes = manifest_opening.size() + 32 + 2;
+inline constexpr std::size_t manifest_stamp_bytes = manifest_opening.size() + 32 + 2;
 
-// Puts the opening and the checksum before `rest`: the other members and the closing brace.
-std::string seal_manifest(std::string_view rest);
+// Puts the stamp before `rest`: the other members and the closing brace.
+std::string stamp_manifest(std::string_view rest);
 
-bool is_sealed(std::string_view source); // whether it matches the checksum that it starts with
+bool matches_stamp(std::string_view source);
 
 // The original of a manifest whose line endings were changed, or that gained a byte order mark.
 // None unless that matches the checksum.

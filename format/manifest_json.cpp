@@ -239,14 +239,14 @@ RunRecord read_run(const json::Value& entry) {
   return run;
 }
 
-std::string seal_of(std::string_view rest) {
+std::string stamp_of(std::string_view rest) {
   return text("{}{}\",", manifest_opening, to_hex(checksum(bytes_of(rest))));
 }
 
 // Whether it is still a manifest as JSON, but no longer starts with our two lines.
 bool is_reformatted(std::string_view source) {
   constexpr std::string_view second_line = "\n\"format\":";
-  if (source.substr(std::min(source.size(), manifest_seal_bytes)).starts_with(second_line))
+  if (source.substr(std::min(source.size(), manifest_stamp_bytes)).starts_with(second_line))
     return false;
   try {
     return json::Document(source).root().at("format").string() == format_name;
@@ -278,11 +278,11 @@ void explain_text_tools(std::string_view source) {
   }
 }
 
-void check_seal(std::string_view source) {
-  if (is_sealed(source)) return;
+void check_stamp(std::string_view source) {
+  if (matches_stamp(source)) return;
   explain_text_tools(source);
-  if (source.size() < manifest_seal_bytes || !source.starts_with(manifest_opening) ||
-      source.substr(manifest_seal_bytes - 2, 2) != "\",") {
+  if (source.size() < manifest_stamp_bytes || !source.starts_with(manifest_opening) ||
+      source.substr(manifest_stamp_bytes - 2, 2) != "\",") {
     malformed("it does not start as a dscheckpoint manifest does");
   }
   malformed("checksum mismatch: the manifest is damaged, truncated or was edited");
@@ -332,15 +332,15 @@ Manifest read_manifest(const json::Value& root) {
 
 } // namespace
 
-std::string seal_manifest(std::string_view rest) {
-  std::string out = seal_of(rest);
+std::string stamp_manifest(std::string_view rest) {
+  std::string out = stamp_of(rest);
   out += rest;
   return out;
 }
 
-bool is_sealed(std::string_view source) {
-  return source.size() >= manifest_seal_bytes &&
-         source.starts_with(seal_of(source.substr(manifest_seal_bytes)));
+bool matches_stamp(std::string_view source) {
+  return source.size() >= manifest_stamp_bytes &&
+         source.starts_with(stamp_of(source.substr(manifest_stamp_bytes)));
 }
 
 std::optional<std::string> undo_text_conversion(std::string_view source) {
@@ -350,16 +350,16 @@ std::optional<std::string> undo_text_conversion(std::string_view source) {
   std::erase(original, '\r');
   original.erase(original.find_last_not_of('\n') + 1);
   original += '\n';
-  return is_sealed(original) ? std::optional(std::move(original)) : std::nullopt;
+  return matches_stamp(original) ? std::optional(std::move(original)) : std::nullopt;
 }
 
 bool looks_like_manifest(std::string_view head) {
   if (head.find(R"("format":"dscheckpoint")") != head.npos) return true;
   if (!head.starts_with(manifest_opening)) return false;
-  constexpr std::string_view after_seal = "\n\"format\":\"dscheckpoint\"";
+  constexpr std::string_view after_stamp = "\n\"format\":\"dscheckpoint\"";
   const bool cut_short =
       head.find('}') == head.npos &&
-      after_seal.starts_with(head.substr(std::min(head.size(), manifest_seal_bytes)));
+      after_stamp.starts_with(head.substr(std::min(head.size(), manifest_stamp_bytes)));
   return cut_short || head.find(R"("version":1,"requires":[)") != head.npos;
 }
 
@@ -389,12 +389,13 @@ std::string encode_manifest(const Manifest& manifest) {
   check_limit("the number of JSON values", out.value_count() + manifest.state.size() / 2 + 8,
               limits::max_json_values);
   const std::string rest = out.end_object().take() + '\n';
-  check_limit("the manifest's size", rest.size() + manifest_seal_bytes, limits::max_manifest_bytes);
-  return seal_manifest(rest);
+  check_limit("the manifest's size", rest.size() + manifest_stamp_bytes,
+              limits::max_manifest_bytes);
+  return stamp_manifest(rest);
 }
 
 Manifest decode_manifest(std::string_view source, Coverage coverage) {
-  check_seal(source);
+  check_stamp(source);
   Manifest manifest = read_manifest(json::Document(source).root());
   // What would be a caller's mistake in a save is damage in a file.
   amending(

@@ -97,8 +97,8 @@ bool looks_like_note(std::string_view head) {
 }
 
 Note decode_note(std::string_view source) {
-  const std::optional<Checksum> seal = from_hex(take_line(source));
-  if (seal != checksum(bytes_of(source))) malformed("checksum mismatch");
+  const std::optional<Checksum> stated = from_hex(take_line(source));
+  if (stated != checksum(bytes_of(source))) malformed("checksum mismatch");
   const json::Document document(take_line(source));
   const json::Value head = document.root();
   Note note{.session = std::string(head.at("session").string()),

@@ -108,7 +108,7 @@ private:
     if (!store::find_seal(context_, path_)) return;
     std::vector<Fault> faults = faults_of([&] { old_.emplace(context_, path_); });
     const auto saves = store::open(context_, directory_)->saves();
-    const bool never_committed = !store::read_seal(context_, directory_) &&
+    const bool never_committed = !store::read_stamp(context_, directory_) &&
                                  std::ranges::none_of(saves, &store::SaveTrace::committed);
     const bool is_unreadable = !faults.empty() && faults.front().kind == ErrorKind::io;
     if (is_unreadable || (!force_ && !never_committed)) refuse_blessing(std::move(faults));

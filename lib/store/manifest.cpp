@@ -37,7 +37,7 @@ Stored open_stored(aio::Context& context, const Path& directory, bool from_stora
   const std::string source = object->read_start(limits::max_manifest_bytes);
   return {directory,
           parsing(object->path(), damage_advice, [&] { return format::decode_manifest(source); }),
-          source.substr(0, format::manifest_seal_bytes), source.size()};
+          source.substr(0, format::manifest_stamp_bytes), source.size()};
 }
 
 std::optional<std::string> read_manifest_start(aio::Context& context, const Path& directory,
@@ -49,8 +49,8 @@ std::optional<std::string> read_manifest_start(aio::Context& context, const Path
   });
 }
 
-std::optional<std::string> read_seal(aio::Context& context, const Path& directory) {
-  return read_manifest_start(context, directory, format::manifest_seal_bytes);
+std::optional<std::string> read_stamp(aio::Context& context, const Path& directory) {
+  return read_manifest_start(context, directory, format::manifest_stamp_bytes);
 }
 
 std::string read_manifest_text(aio::Context& context, const Path& path) {
@@ -62,7 +62,7 @@ std::string read_manifest_text(aio::Context& context, const Path& path) {
 
 std::string read_manifest_copy(aio::Context& context, const Path& path, Manifest& manifest) {
   std::string encoded = read_manifest_text(context, path);
-  if (!format::is_sealed(encoded))
+  if (!format::matches_stamp(encoded))
     encoded = format::undo_text_conversion(encoded).value_or(encoded);
   manifest = parsing(path, damage_advice, [&] {
     if (encoded.empty()) malformed("it is missing or empty");

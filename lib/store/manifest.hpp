@@ -13,14 +13,14 @@ inline constexpr std::string_view damage_advice =
 struct Stored {
   Path directory;
   Manifest manifest;
-  std::string seal; // the manifest's first bytes, which hold its checksum and so are its version
+  std::string stamp; // the manifest's first bytes, which hold its checksum and so identify it
   std::uint64_t manifest_bytes = 0;
 };
 
 Path manifest_path(const Path& directory);
 Stored open_stored(aio::Context& context, const Path& directory, bool from_storage = false);
-// The first bytes of the manifest that is there now; none if there is none.
-std::optional<std::string> read_seal(aio::Context& context, const Path& directory);
+// Returns the stamp of the manifest that is there now, or nothing if there is no manifest.
+std::optional<std::string> read_stamp(aio::Context& context, const Path& directory);
 std::optional<std::string> read_manifest_start(aio::Context& context, const Path& directory,
                                                std::uint64_t most_bytes);
 

@@ -20,7 +20,7 @@ bool is_committed_seal(aio::Context& context, const Path& seal) {
   const auto status = aio::status_if_present(context, seal);
   if (!status || status->type != aio::FileType::directory) return false;
   try {
-    return read_seal(context, seal) ||
+    return read_stamp(context, seal) ||
            std::ranges::any_of(open(context, seal)->saves(), &SaveTrace::committed);
   } catch (const aio::OsError& error) {
     if (error.cause() != aio::Cause::permission) throw;
@@ -113,7 +113,7 @@ bool holds_checkpoint(aio::Context& context, const Path& folder,
     if (has_shard || std::ranges::any_of(list_own_saves(context, folder), has_files)) return true;
   }
   return std::ranges::find(names, format::manifest_name) != names.end() &&
-         read_seal(context, folder).value_or("").starts_with(format::manifest_opening);
+         read_stamp(context, folder).value_or("").starts_with(format::manifest_opening);
 }
 
 SealContents list_seal_contents(aio::Context& context, const Path& path) {

@@ -48,8 +48,8 @@ def checksum(data):
 
 def read_manifest(path):
     text = path.read_bytes()
-    seal = f'{{"checksum":"{xxhash.xxh3_128_hexdigest(text[47:])}",'
-    require(text[:47] == seal.encode(), "manifest checksum")
+    stamp = f'{{"checksum":"{xxhash.xxh3_128_hexdigest(text[47:])}",'
+    require(text[:47] == stamp.encode(), "manifest checksum")
     manifest = json.loads(text.decode())
     require((manifest["format"], manifest["version"]) == ("dscheckpoint", 1), "format and version")
     require(

@@ -40,7 +40,7 @@ void ensure_tiled(const TensorInfo& tensor) {
 void fuzz_manifest(std::string_view input) {
   const bool sealed = input.starts_with('{');
   const Manifest manifest =
-      format::decode_manifest(sealed ? std::string(input) : format::seal_manifest(input));
+      format::decode_manifest(sealed ? std::string(input) : format::stamp_manifest(input));
   surely([&] {
     for (const ShardInfo& shard : manifest.shards) ensure_inside(shard.name);
     for (const FileInfo& file : manifest.files) ensure_inside(file.path);
@@ -77,7 +77,7 @@ std::vector<std::string> manifest_seeds() {
                         {"plain", 9, {}, {}, {}, true, Checksum{7, 8}}};
   std::vector<std::string> seeds{format::encode_manifest(manifest)};
   for (const Manifest& each : manifests) {
-    seeds.push_back(format::encode_manifest(each).substr(format::manifest_seal_bytes));
+    seeds.push_back(format::encode_manifest(each).substr(format::manifest_stamp_bytes));
   }
   return seeds;
 }

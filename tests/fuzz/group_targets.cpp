@@ -19,7 +19,7 @@ void fuzz_note(std::string_view input) {
   });
 }
 
-// The input is parts without their manifests' seals, each ended by a NUL.
+// The input is parts without their manifests' stamps, each ended by a NUL.
 void fuzz_parts(std::string_view input) {
   format::PartMerger merger;
   for (std::uint32_t rank = 0; !input.empty(); ++rank) {
@@ -27,7 +27,7 @@ void fuzz_parts(std::string_view input) {
     input.remove_prefix(std::min(input.size(), part.size() + 1));
     const std::size_t head = part.find('\n') + 1;
     merger.add(rank, format::decode_part(std::string(part.substr(0, head)) +
-                                         format::seal_manifest(part.substr(head))));
+                                         format::stamp_manifest(part.substr(head))));
   }
   const std::string encoded = format::encode_manifest(merger.finish());
   surely([&] { format::decode_manifest(encoded); });
@@ -45,7 +45,7 @@ std::string parts_seed() {
                     {"tied", DType::u8, {2}, {}, 1}},
         .state = text(R"([1,{{"union":{{"{}":2}}}}])", rank)};
     std::string part = format::encode_part(manifest, {{1, {{0}, {2}}, 2, {3, 4}}}, 0);
-    seed += part.erase(part.find('\n') + 1, format::manifest_seal_bytes) + '\0';
+    seed += part.erase(part.find('\n') + 1, format::manifest_stamp_bytes) + '\0';
   }
   return seed;
 }

@@ -104,8 +104,8 @@ def replace_state(folder, state, **others):
 
 def write_manifest(folder, body):
     """`body` is all that follows the checksum."""
-    seal = f'{{"checksum":"{xxhash.xxh3_128_hexdigest(body)}",'
-    Path(folder, "manifest.json").write_bytes(seal.encode() + body)
+    stamp = f'{{"checksum":"{xxhash.xxh3_128_hexdigest(body)}",'
+    Path(folder, "manifest.json").write_bytes(stamp.encode() + body)
 
 
 def damage(folder, array):

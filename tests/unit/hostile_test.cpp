@@ -50,7 +50,7 @@ public:
       if (!value.empty()) rest += '"' + key + "\":" + value + ',';
     }
     rest.back() = '}';
-    write_file(path() / "manifest.json", format::seal_manifest(rest));
+    write_file(path() / "manifest.json", format::stamp_manifest(rest));
   }
 
   // Overwrites four bytes of the table, and makes the manifest vouch for the result.

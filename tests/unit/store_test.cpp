@@ -131,7 +131,7 @@ TEST_CASE("A transaction shows no checkpoint before its commit, and else leaves 
     CHECK(store::has_check_digits(transaction->id()));
     add_shard(*transaction);
     stage_empty(*transaction);
-    CHECK(!store::read_seal(at.context, at.path));
+    CHECK(!store::read_stamp(at.context, at.path));
     store::Collection collection;
     at.place->collect_saves(collection);
     CHECK(collection.garbage.files.empty());
@@ -159,10 +159,10 @@ TEST_CASE("Of two first saves one commits, and an overwrite clears away the old 
   CHECK(error_of([&] { at.place->begin({}, false); }).kind() == ErrorKind::exists);
 
   at.put("notes.txt", "mine");
-  const auto version = store::read_seal(at.context, at.path);
+  const auto version = store::read_stamp(at.context, at.path);
   const std::string second = commit_one(*at.place, true);
   CHECK(at.names() == Names{"manifest.json", second, "notes.txt"});
-  CHECK(store::read_seal(at.context, at.path) != version);
+  CHECK(store::read_stamp(at.context, at.path) != version);
 
   at.place->delete_checkpoint();
   CHECK(at.names() == Names{"notes.txt"});
@@ -190,7 +190,7 @@ TEST_CASE("A save whose marker has been taken away cannot commit", "[store]") {
   stage_empty(*transaction);
   at.place->promote(format::marker_name(transaction->id(), format::Role::pending), "taken", true);
   CHECK(error_of([&] { transaction->commit(false); }).kind() == ErrorKind::io);
-  CHECK(!store::read_seal(at.context, at.path));
+  CHECK(!store::read_stamp(at.context, at.path));
 }
 
 TEST_CASE("A clone outlasts its original", "[store]") {

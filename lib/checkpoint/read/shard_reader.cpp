@@ -371,7 +371,7 @@ Fault damage_in(const aio::Path& path, std::string cause) {
 }
 
 void check_not_replaced(aio::Context& context, const store::Stored& stored) {
-  if (stored.seal.empty() || store::read_seal(context, stored.directory) == stored.seal) return;
+  if (stored.stamp.empty() || store::read_stamp(context, stored.directory) == stored.stamp) return;
   throw Error(Fault{.kind = ErrorKind::incomplete,
                     .cause = "the checkpoint was replaced or removed while it was being read",
                     .operation = "check",

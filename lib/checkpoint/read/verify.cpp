@@ -62,7 +62,7 @@ void checking_into(Verification& verification, Finding::Part part, std::size_t s
 void check_backup(aio::Context& context, const store::Stored& stored) {
   const aio::Path path = stored.directory / format::backup_name(stored.manifest.id);
   const std::string encoded = store::read_manifest_text(context, path);
-  if (encoded.starts_with(stored.seal) && format::is_sealed(encoded)) return;
+  if (encoded.starts_with(stored.stamp) && format::matches_stamp(encoded)) return;
   check_not_replaced(context, stored);
   throw Error(damage_in(path, text("the spare manifest is {}; no tensor is harmed",
                                    encoded.empty() ? "missing or empty" : "damaged")));

@@ -61,17 +61,17 @@ void Drafts::clear() {
 
 bool Drafts::check_same_checkpoint() {
   const aio::Path& directory = found_.stored.directory;
-  const std::optional<std::string> seal =
-      found_.unreadable ? "" : store::read_seal(context_, directory);
+  const std::optional<std::string> stamp =
+      found_.unreadable ? "" : store::read_stamp(context_, directory);
   const bool same =
       found_.unreadable
           ? store::object_status(context_, store::manifest_path(directory)) == found_.unreadable
-          : seal.value_or("") == found_.seal;
+          : stamp.value_or("") == found_.stamp;
   if (!same) {
     stop_repair(directory, "the checkpoint was replaced or removed during the repair",
                 "Verify it again");
   }
-  return seal.has_value();
+  return stamp.has_value();
 }
 
 void Drafts::promote(const std::string& draft, const std::string& name, const Wanted& wanted) {
@@ -122,7 +122,7 @@ void Drafts::restore_manifest(const std::string& name) {
     check_same_checkpoint(); // a save that has taken the draft away is the better explanation
     throw;
   }
-  found_.seal = encoded.substr(0, format::manifest_seal_bytes);
+  found_.stamp = encoded.substr(0, format::manifest_stamp_bytes);
   found_.unreadable.reset();
 }
 

@@ -29,7 +29,7 @@ std::optional<Recovered> recover_manifest(aio::Context& context, const aio::Path
       readable ? store::read_manifest_text(context, store::manifest_path(directory)) : "";
   if (const std::optional<std::string> original = format::undo_text_conversion(remains)) {
     return Recovered{{directory, format::decode_manifest(*original), {}, original->size()},
-                     remains.substr(0, format::manifest_seal_bytes),
+                     remains.substr(0, format::manifest_stamp_bytes),
                      store::manifest_path(directory)};
   }
   const std::optional<std::string> id = committed_id(context, directory, remains);
@@ -40,7 +40,7 @@ std::optional<Recovered> recover_manifest(aio::Context& context, const aio::Path
     sources.push_back(copy / format::backup_name(*id));
   }
   for (const aio::Path& source : sources) {
-    Recovered found{{directory}, remains.substr(0, format::manifest_seal_bytes), source};
+    Recovered found{{directory}, remains.substr(0, format::manifest_stamp_bytes), source};
     try {
       found.stored.manifest_bytes =
           store::read_manifest_copy(context, source, found.stored.manifest).size();
@@ -59,7 +59,7 @@ Recovered open_or_recover(aio::Context& context, const aio::Path& directory,
   try {
     Recovered found{
         store::open_stored(context, directory, true), {}, store::manifest_path(directory)};
-    found.seal = found.stored.seal;
+    found.stamp = found.stored.stamp;
     return found;
   } catch (const Error& error) {
     const bool unreadable = dynamic_cast<const store::Unreadable*>(&error) != nullptr;
@@ -67,7 +67,7 @@ Recovered open_or_recover(aio::Context& context, const aio::Path& directory,
     if (error.kind() != ErrorKind::damaged && !missing && !unreadable) throw;
     std::optional<Recovered> found = recover_manifest(context, directory, copies, !unreadable);
     if (!found) throw;
-    if (missing && !found->seal.empty()) throw; // a save has committed since we looked
+    if (missing && !found->stamp.empty()) throw; // a save has committed since we looked
     found->fault = missing ? damage_in(store::manifest_path(directory), "the manifest is missing")
                            : error.fault();
     if (unreadable)

@@ -6,8 +6,8 @@
 namespace dscheckpoint::checkpoint {
 
 struct Recovered {
-  store::Stored stored;       // it has no seal if manifest.json is not its source
-  std::string seal;           // the first bytes of manifest.json, however damaged
+  store::Stored stored;       // it has no stamp if manifest.json is not its source
+  std::string stamp;          // the first bytes of manifest.json, however damaged
   aio::Path source;           // the object that the manifest was read from
   std::optional<Fault> fault; // what is wrong with manifest.json
   std::optional<store::ObjectStatus> unreadable; // of manifest.json, if not even those can be read

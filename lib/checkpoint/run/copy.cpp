@@ -93,7 +93,7 @@ CopyResult copy_checkpoints(const std::filesystem::path& source,
   if (store::key_of(from) == store::key_of(to))
     refuse("{} cannot be copied to itself", to_utf8(from));
   return context.with_statistics([&] {
-    if (!store::read_seal(context, from)) {
+    if (!store::read_stamp(context, from)) {
       store::open(context, from)->check_present();
       const auto run = checkpoint::RunFolder::detect(context, from);
       if (!run.read_names(context).steps.empty()) {

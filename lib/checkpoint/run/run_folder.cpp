@@ -236,13 +236,13 @@ void RunFolder::forget_all_but(const Names& names) {
 
 void RunFolder::describe_committed(aio::Context& context, const Names& names, Step& info) const {
   Summary& summary = summaries_[info.step];
-  if (summary.seal.empty() || summary.seal != info.version) {
+  if (summary.stamp.empty() || summary.stamp != info.version) {
     store::Stored stored = store::open_stored(context, info.path);
-    summary = {stored.seal, stored.manifest.run, stored.manifest.created,
+    summary = {stored.stamp, stored.manifest.run, stored.manifest.created,
                stored.manifest_bytes * (stored.manifest.has_spare ? 2 : 1),
                std::move(stored.manifest.shards)};
   }
-  info.version = summary.seal;
+  info.version = summary.stamp;
   info.status = StepStatus::complete;
   info.created = summary.created;
   info.stored_bytes = summary.manifest_bytes;
@@ -287,14 +287,14 @@ std::optional<Step> RunFolder::look(aio::Context& context, const Names& names, S
       return info;
     }
     if (presence == Presence::absent || presence == Presence::other) return std::nullopt;
-    const std::optional<std::string> seal = store::read_seal(context, info.path);
+    const std::optional<std::string> stamp = store::read_stamp(context, info.path);
     // A framework's own folder may hold some other program's manifest.json.
     const bool may_be_plain =
-        !naming_.last_file.empty() && seal && !seal->starts_with(format::manifest_opening);
-    if (!seal || (may_be_plain && place->saves().empty())) {
+        !naming_.last_file.empty() && stamp && !stamp->starts_with(format::manifest_opening);
+    if (!stamp || (may_be_plain && place->saves().empty())) {
       if (!describe_uncommitted(*place, info) && !describe_plain(*place, info)) return std::nullopt;
     } else {
-      info.version = *seal;
+      info.version = *stamp;
       describe_committed(context, names, info);
     }
     info.owned = info.of_this_run && presence != Presence::linked;

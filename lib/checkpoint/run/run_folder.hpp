@@ -84,7 +84,7 @@ public:
 
 private:
   struct Summary {
-    std::string seal;
+    std::string stamp;
     std::optional<RunRecord> run;
     std::string created;
     std::uint64_t manifest_bytes = 0; // with the backup

@@ -22,7 +22,7 @@ bool is_copy_of(const Manifest& one, const Manifest& other) {
 }
 
 std::optional<store::Stored> open_if_sound(aio::Context& context, const aio::Path& path) {
-  if (!store::read_seal(context, path)) return std::nullopt;
+  if (!store::read_stamp(context, path)) return std::nullopt;
   try {
     return store::open_stored(context, path);
   } catch (const Error& error) {

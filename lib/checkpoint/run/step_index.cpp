@@ -28,7 +28,7 @@ std::map<std::uint64_t, Step> read_index(aio::Context& context, const RunFolder&
   if (names.indexes.empty()) return {};
   const std::string source =
       store::read_manifest_text(context, folder.root() / names.indexes.back());
-  if (!format::is_sealed(source)) return {};
+  if (!format::matches_stamp(source)) return {};
   std::map<std::uint64_t, Step> hints;
   const json::Document document(source);
   for (const json::Value& entry : document.root().at("steps").elements()) {
@@ -52,7 +52,7 @@ void write_index(aio::Context& context, const RunFolder& folder, RunFolder::Name
     out.end_object();
   }
   const std::string encoded =
-      format::seal_manifest(text("\"steps\":{}}}\n", out.end_array().take()));
+      format::stamp_manifest(text("\"steps\":{}}}\n", out.end_array().take()));
   const std::string name = folder.next_name("index", names.indexes);
   const std::unique_ptr<store::Store> root = store::open(context, folder.root());
   const auto object = root->create(name, {});

@@ -57,7 +57,7 @@ std::optional<ForeignPath> find_in_folder(aio::Context& context, const aio::Path
 } // namespace
 
 bool starts_like_manifest(aio::Context& context, const aio::Path& folder) {
-  return store::read_seal(context, folder).value_or("").starts_with(format::manifest_opening);
+  return store::read_stamp(context, folder).value_or("").starts_with(format::manifest_opening);
 }
 
 ForeignKind named_file_kind(aio::Context& context, const aio::Path& path) {

@@ -40,7 +40,7 @@ void clear_if_abandoned(aio::Context& context, const Path& directory, const std:
 } // namespace
 
 bool is_committed_save(aio::Context& context, const Path& directory, std::string_view id) {
-  return read_seal(context, directory) && open_stored(context, directory).manifest.id == id;
+  return read_stamp(context, directory) && open_stored(context, directory).manifest.id == id;
 }
 
 bool is_running(aio::Context& context, const Path& directory, const std::string& id,
@@ -103,7 +103,7 @@ void clear_replaced(aio::Context& context, const Path& directory, std::string_vi
       return save.first == own_id || save.second.shards.empty() ||
              aio::status_if_present(context, marker);
     });
-    if (saves.empty() || read_seal(context, directory) != seal) return;
+    if (saves.empty() || read_stamp(context, directory) != seal) return;
     for (const auto& [id, files] : saves) {
       discard_shards(context, directory, own_files(context, directory, id, files, vouched));
     }

@@ -85,7 +85,7 @@ Path FileTransaction::marker(format::Role role) const {
 }
 
 void FileTransaction::check_destination(bool overwrite) {
-  if (!read_seal(context_, directory_)) return;
+  if (!read_stamp(context_, directory_)) return;
   if (!has_own_manifest(context_, directory_)) {
     refuse_taken(manifest_path(directory_), "it exists and belongs to no checkpoint",
                  "Choose another path, or move that file away");
@@ -200,14 +200,14 @@ void FileTransaction::stage(std::string_view manifest, bool read_back) {
     }
   }
   lease_.file().flush();
-  seal_ = manifest.substr(0, format::manifest_seal_bytes);
+  seal_ = manifest.substr(0, format::manifest_stamp_bytes);
   if (format::requires_sealed_files(manifest)) sealing_ = format::decode_manifest(manifest);
 }
 
 // After a rename that reported failure, and that may have happened all the same.
 bool FileTransaction::is_committed() {
   try {
-    if (read_seal(context_, directory_) == seal_) return true;
+    if (read_stamp(context_, directory_) == seal_) return true;
     // If it happened and a later save has replaced it since, that one may not be durable yet.
     keep_files_ = !aio::status_if_present(context_, marker(Role::pending)) &&
                   !aio::status_if_present(context_, marker(Role::dead));
@@ -244,7 +244,7 @@ void FileTransaction::replace_manifest(bool replace) {
 }
 
 void FileTransaction::publish() {
-  const auto is_current = [&] { return read_seal(context_, directory_) == seal_; };
+  const auto is_current = [&] { return read_stamp(context_, directory_) == seal_; };
   try {
     if (is_current()) publish_files(context_, directory_, sealing_.value());
   } catch (const Error& error) {
@@ -283,7 +283,7 @@ void FileTransaction::commit(bool replace) {
     replace_manifest(replace);
   } catch (...) {
     tidying(context_, [&] {
-      if (!old || read_seal(context_, directory_) != old->seal) return;
+      if (!old || read_stamp(context_, directory_) != old->seal) return;
       amending([&] { publish_files(context_, directory_, old->manifest); }, advise_repair);
     });
     throw;

@@ -43,7 +43,7 @@ void remove_dead_shards(aio::Context& context, const Path& directory) {
     SaveFiles files = listed.dead ? own_files(context, directory, id, listed) : SaveFiles{};
     if (files.dead) dead.push_back(std::move(files));
   }
-  if (dead.empty() || read_seal(context, directory)) return;
+  if (dead.empty() || read_stamp(context, directory)) return;
   aio::sync_directory(context, directory);
   for (const SaveFiles& files : dead) discard_shards(context, directory, files);
   aio::sync_directory(context, directory);
@@ -118,7 +118,7 @@ void delete_from_folder(aio::Context& context, const Path& directory) {
   const Path manifest = manifest_path(directory);
   const Path marker = directory / format::marker_name(stored.manifest.id, format::Role::dead);
   // Shards of a replaced generation, left by a kill, would later look like a lost checkpoint.
-  clear_replaced(context, directory, stored.manifest.id, stored.seal);
+  clear_replaced(context, directory, stored.manifest.id, stored.stamp);
   retract_files(context, directory, stored.manifest);
   aio::check(aio::rename_path(context, manifest, marker, true), manifest);
   remove_dead_shards(context, directory);

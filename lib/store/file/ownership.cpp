@@ -144,7 +144,7 @@ bool has_own_manifest(aio::Context& context, const Path& directory) {
   if (format::looks_like_manifest(head)) return true;
   // Another writer of the format may space or order the members differently.
   if (head.starts_with(format::manifest_opening) &&
-      format::is_sealed(read_manifest_text(context, manifest_path(directory)))) {
+      format::matches_stamp(read_manifest_text(context, manifest_path(directory)))) {
     return true;
   }
   // Shards beside it show that a manifest is ours even when it is damaged past recognition.
