@@ -173,7 +173,7 @@ std::string HtmlReport::damage_maps(const Verdict& verdict) {
   for (const auto& [path, faults] : by_file) {
     std::optional<store::ObjectStatus> status;
     try {
-      status = store::object_status(context_, from_utf8(path));
+      status = store::object_status(context_, store::Place(from_utf8(path)));
     } catch (const Error&) { // NOLINT(*-empty-catch): its faults then give the scale
     }
     if (!status || status->regular)
@@ -190,7 +190,8 @@ void HtmlReport::add(const Verdict& verdict) {
       text(R"(<b title="{}">{}</b>)",
            html_text(outcome.details.empty() ? "" : outcome.details.substr(2)), outcome.word);
   // The page names the checkpoint's tensors and files.
-  for (const aio::Path& source : {verdict.path, store::manifest_path(verdict.path)}) {
+  for (const store::Place place(verdict.path);
+       const store::Place& source : {place, store::manifest_path(place)}) {
     store::add_source_if_readable(context_, source);
   }
   ++counts_[verdict.status()];

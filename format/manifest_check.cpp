@@ -71,7 +71,7 @@ void check_paths(const Manifest& manifest) {
   };
   for (const FileInfo& file : manifest.files) {
     add(file.path);
-    if (file.sealed && !format::is_in_place(manifest)) format::check_stamped_path(file.path);
+    if (file.sealed && !format::is_in_place(manifest)) format::check_sealed_path(file.path);
   }
   const NameSet files = paths;
   for (const std::string& directory : manifest.directories) add(directory);
@@ -174,7 +174,7 @@ void format::check_extents(const Manifest& manifest) {
     }
     if (size != file.size_bytes) refuse("the parts of {} do not add up", quote(file.path));
   }
-  check_stamped_parts(manifest);
+  check_sealed_parts(manifest);
   check_xor_parity(manifest);
 }
 

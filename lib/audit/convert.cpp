@@ -30,7 +30,7 @@ ExportResult convert_to_checkpoint(const aio::Path& source, const aio::Path& des
   }
   checkpoint::Save save(destination, {.io = output.io, .overwrite = output.overwrite});
   interop::check_not_named_as_file(save.context(), save.directory());
-  const aio::Path path = store::locate(save.context(), source);
+  const store::Place path = store::locate(save.context(), source);
   const std::optional<interop::ForeignPath> place = interop::find_foreign(save.context(), path);
   if (!place) {
     store::open_stored(save.context(), path);

@@ -141,8 +141,8 @@ private:
 DiffResult diff(const std::filesystem::path& before, const std::filesystem::path& after,
                 const DiffOptions& options) {
   auditing::Session session(options.io);
-  const aio::Path first = store::locate(session.context, before);
-  const aio::Path second = store::locate(session.context, after);
+  const store::Place first = store::locate(session.context, before);
+  const store::Place second = store::locate(session.context, after);
   const auto one = interop::open(session.context, first, auditing::for_audit);
   const auto other = interop::open(session.context, second, auditing::for_audit);
   const bool has_values =

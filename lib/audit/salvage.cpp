@@ -64,7 +64,7 @@ public:
       : context_(options.io), destination_(std::move(destination)), options_(options),
         only_(options.only), to_one_file_(to_utf8(destination_).ends_with(safetensors::extension) ||
                                           to_utf8(destination_).ends_with(".npz")) {
-    const aio::Path directory = store::locate(context_, checkpoint);
+    const store::Place directory = store::locate(context_, checkpoint);
     aio::locate(context_, destination_);
     options_.io = context_.options(); // so that each export starts from the same folder
     checkpoint::Recovered found = checkpoint::open_or_recover(context_, directory);

@@ -79,7 +79,8 @@ public:
 
     const store::Call call;
     const std::unique_ptr<store::Store> place = store::open(context_, directory_);
-    const std::unique_ptr<store::Transaction> transaction = place->begin(call, force_ || old_);
+    const std::unique_ptr<store::Transaction> transaction =
+        store::commits(context_, directory_)->begin(call, force_ || old_);
     // Shards that outlived their marker would look like a seal that has lost its manifest.
     if (!old_) transaction->persist();
     if (!force_ && !old_) check_present_covers(paths); // the marker keeps this seal from being one
@@ -107,7 +108,7 @@ private:
   void open_old_seal() {
     if (!store::find_seal(context_, path_)) return;
     std::vector<Fault> faults = faults_of([&] { old_.emplace(context_, path_); });
-    const auto saves = store::open(context_, directory_)->saves();
+    const auto saves = store::commits(context_, directory_)->saves();
     const bool never_committed = !store::read_stamp(context_, directory_) &&
                                  std::ranges::none_of(saves, &store::SaveTrace::committed);
     const bool is_unreadable = !faults.empty() && faults.front().kind == ErrorKind::io;
@@ -138,12 +139,13 @@ private:
     }
     for (const aio::Path& folder : contents.inner) {
       faults_of([&] { // the checkpoint's own verification reports what is wrong with it
-        if (!store::find_seal(context_, folder)) warn_of_files_beside(folder);
+        if (!store::find_seal(context_, store::Place(folder)))
+          warn_of_files_beside(store::Place(folder));
       });
     }
   }
 
-  void warn_of_files_beside(const aio::Path& checkpoint) {
+  void warn_of_files_beside(const store::Place& checkpoint) {
     std::set<std::string> own{std::string(format::manifest_name)};
     for (const SealedPart& file :
          format::sealed_files(store::open_stored(context_, checkpoint).manifest)) {
@@ -172,7 +174,7 @@ private:
   void check_outer_seal() {
     const std::optional<aio::Path> outer = find_covering_seal(context_, path_);
     if (!outer || *outer == path_) return;
-    const Seal seal(context_, *outer);
+    const Seal seal(context_, store::Place(*outer));
     outer_id_ = seal.manifest().id;
     std::vector<Fault> faults = seal.verify(path_).faults;
     std::erase_if(faults, [](const Fault& fault) { return fault.kind == ErrorKind::flagged; });
@@ -272,10 +274,10 @@ private:
   }
 
   aio::Context& context_;
-  aio::Path path_;
+  store::Place path_;
   bool force_;
   bool is_folder_;
-  aio::Path directory_;
+  store::Place directory_;
   std::optional<Seal> old_;
   std::string outer_id_; // of the seal above, once that has been checked
   double parity_ = 0;
@@ -308,7 +310,7 @@ std::vector<FileToSeal::Tensor> tensors_in(aio::Context& context, const aio::Pat
 
 namespace {
 
-SealResult seal_checkpoint(aio::Context& context, const aio::Path& path,
+SealResult seal_checkpoint(aio::Context& context, const store::Place& path,
                            const SealOptions& options) {
   if (!options.force || format::is_in_place(store::open_stored(context, path).manifest)) {
     refuse("{} has checksums already: it is a checkpoint or a seal. To accept an edit of a "
@@ -333,7 +335,7 @@ SealResult seal_checkpoint(aio::Context& context, const aio::Path& path,
 SealResult seal(const std::filesystem::path& path, const SealOptions& options) {
   aio::Context context(options.io);
   return context.with_statistics([&] {
-    const aio::Path place = aio::locate(context, path);
+    const store::Place place(aio::locate(context, path));
     const bool has_manifest = aio::path_status(context, place).type == aio::FileType::directory &&
                               interop::starts_like_manifest(context, place) &&
                               !store::find_seal(context, place);

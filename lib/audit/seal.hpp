@@ -19,7 +19,7 @@ std::vector<checkpoint::FileToSeal::Tensor> tensors_in(aio::Context& context,
 
 class Seal {
 public:
-  Seal(aio::Context& context, aio::Path sealed); // throws if it has no manifest to go by
+  Seal(aio::Context& context, store::Place sealed); // throws if it has no manifest to go by
 
   [[nodiscard]] const Manifest& manifest() const { return found_.stored.manifest; }
   [[nodiscard]] const store::Stored& stored() const { return found_.stored; }
@@ -39,7 +39,7 @@ private:
   [[nodiscard]] std::string start_of(const aio::Path& path) const;
 
   aio::Context& context_;
-  aio::Path sealed_;
+  store::Place sealed_;
   checkpoint::Recovered found_;
 };
 

@@ -39,19 +39,19 @@ void name_unlisted_tensors(aio::Context& context, std::vector<Fault>& faults) {
 std::optional<aio::Path> find_covering_seal(aio::Context& context, const aio::Path& path) {
   std::optional<aio::Path> found;
   faults_of([&] { // what is wrong with `path` itself shows when it is opened
-    if (store::find_seal(context, path)) found = path;
+    if (store::find_seal(context, store::Place(path))) found = path;
     for (aio::Path above = whole_path(path); !found && !aio::is_root(above);) {
       above = above.parent_path();
-      if (!store::find_seal(context, above)) continue;
+      if (!store::find_seal(context, store::Place(above))) continue;
       bool covers = true; // a seal that cannot be opened may
-      faults_of([&] { covers = !Seal(context, above).files_at(path).empty(); });
+      faults_of([&] { covers = !Seal(context, store::Place(above)).files_at(path).empty(); });
       if (covers) found = above;
     }
   });
   return found;
 }
 
-Seal::Seal(aio::Context& context, aio::Path sealed)
+Seal::Seal(aio::Context& context, store::Place sealed)
     : context_(context), sealed_(std::move(sealed)),
       found_(checkpoint::open_or_recover(
           context, store::find_seal(context, sealed_).value_or(store::seal_path(sealed_, false)))) {

@@ -20,12 +20,13 @@ void judge_ours(aio::Context& context, bool nonfinite, Verdict& verdict) {
   verdict.format = native_format;
   verdict.checksummed = true;
   std::optional<BlockScan> scan;
-  verdict.report = checkpoint::diagnose(context, verdict.path, [&](const Manifest& manifest) {
-    for (const ShardInfo& shard : manifest.shards)
-      verdict.size_bytes += format::stored_bytes(shard);
-    if (!nonfinite) return checkpoint::BlockWatch();
-    return checkpoint::BlockWatch(std::bind_front(&BlockScan::see, &scan.emplace(manifest)));
-  });
+  verdict.report =
+      checkpoint::diagnose(context, store::Place(verdict.path), [&](const Manifest& manifest) {
+        for (const ShardInfo& shard : manifest.shards)
+          verdict.size_bytes += format::stored_bytes(shard);
+        if (!nonfinite) return checkpoint::BlockWatch();
+        return checkpoint::BlockWatch(std::bind_front(&BlockScan::see, &scan.emplace(manifest)));
+      });
   if (scan) verdict.nonfinite = scan->result();
 }
 
@@ -33,7 +34,7 @@ void judge_sealed(aio::Context& context, const aio::Path& sealed, Verdict& verdi
   verdict.format = sealed_format;
   verdict.checksummed = true;
   verdict.sealed = sealed;
-  verdict.report = Seal(context, sealed).verify(verdict.path);
+  verdict.report = Seal(context, store::Place(sealed)).verify(verdict.path);
   verdict.size_bytes = verdict.report.bytes_checked;
 }
 
@@ -45,15 +46,15 @@ void judge_covered(aio::Context& context, const interop::Cover& cover, Verdict& 
   verdict.sealed = owner;
   VerifyReport& report = verdict.report;
   if (format::is_in_place(cover.stored->manifest)) {
-    const Seal seal(context, owner);
+    const Seal seal(context, store::Place(owner));
     report = seal.verify(seal.is_of_folder() ? aio::path_below(owner, cover.file->path) : owner);
   } else {
     checkpoint::Verification found =
         checkpoint::verify_shards(context, *cover.stored, cover.shards);
-    report =
-        found.report.ok()
-            ? std::move(found.report)
-            : checkpoint::diagnose(context, checkpoint::open_or_recover(context, owner), found);
+    report = found.report.ok()
+                 ? std::move(found.report)
+                 : checkpoint::diagnose(
+                       context, checkpoint::open_or_recover(context, store::Place(owner)), found);
     report.tensor_count = cover.file->tensors.size();
     report.shard_count = 1;
   }
@@ -105,7 +106,8 @@ void judge_foreign(Session& session, const Find& find, bool nonfinite, Verdict& 
     session.context.warn("the arrays of Orbax are not scanned for NaN and Inf");
   if (!has_readable_tensors(kind)) return;
   verdict.nonfinite = scan_tensors(
-      session, *interop::foreign_tensors(session.context, {verdict.path, kind}, for_audit));
+      session,
+      *interop::foreign_tensors(session.context, {store::Place(verdict.path), kind}, for_audit));
 }
 
 Fault nonfinite_fault(const Verdict& verdict) {
@@ -167,8 +169,8 @@ bool has_cover(aio::Context& context, const Find& find) {
 bool has_vanished(aio::Context& context, const aio::Path& path) {
   bool gone = false;
   faults_of([&] {
-    gone = store::open(context, path)->presence() == store::Presence::absent &&
-           !store::object_status(context, path);
+    gone = store::open(context, store::Place(path))->presence() == store::Presence::absent &&
+           !store::object_status(context, store::Place(path));
   });
   return gone;
 }

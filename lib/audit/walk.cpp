@@ -50,12 +50,12 @@ public:
       : context_(context), options_(options), recursive_(options.recursive), take_(take) {}
 
   void run(const aio::Path& given) {
-    root_ = given;
+    root_ = store::Place(given);
     bool is_folder = false;
     std::vector<Find> finds;
     const bool readable = trying(root_, [&] {
       root_ = store::locate(context_, given);
-      if (!store::is_file_path(root_)) {
+      if (!root_.is_local()) {
         is_folder = recursive_;
         if (!recursive_) finds.push_back({root_});
         return;
@@ -107,7 +107,7 @@ private:
       std::optional<interop::Cover> cover = interop::find_cover(context_, root_);
       const aio::Path folder = cover ? cover->owner() : aio::parent_directory(root_);
       if (exists && interop::is_placeholder(context_, root_) &&
-          starts_like_manifest(context_, folder)) {
+          starts_like_manifest(context_, store::Place(folder))) {
         return finds.push_back({folder}); // which holds the file's contents
       }
       if (cover) finds.push_back({.path = root_, .cover = std::move(cover)});
@@ -118,7 +118,7 @@ private:
   }
 
   // Other programs' files cannot be read there, so they are reported as not checked.
-  void search_bucket(const aio::Path& url) {
+  void search_bucket(const store::Place& url) {
     std::vector<std::string> names;
     std::vector<std::string> places;
     bool is_checkpoint = false;
@@ -127,12 +127,13 @@ private:
       names = place->list();
       if (names.empty() && url == root_) place->check_present();
       places = place->list_places();
-      is_checkpoint = !place->saves().empty() || starts_like_manifest(context_, url);
+      is_checkpoint =
+          !store::commits(context_, url)->saves().empty() || starts_like_manifest(context_, url);
     });
     if (is_checkpoint) found({url});
     for (const std::string& name : names) {
       context_.report({"verify", 0, 0});
-      const aio::Path child = url / from_utf8(name);
+      const store::Place child = url / from_utf8(name);
       if (format::parse_own_name(name)) continue;
       if (std::ranges::binary_search(places, name)) {
         search_bucket(child);
@@ -154,7 +155,7 @@ private:
       } catch (const aio::OsError& error) {
         // A checkpoint can be read without the right to list its folder.
         if (error.cause() != aio::Cause::permission || recursive_ || folder != root_ ||
-            !starts_like_manifest(context_, folder)) {
+            !starts_like_manifest(context_, store::Place(folder))) {
           throw;
         }
         is_checkpoint = true;
@@ -167,7 +168,7 @@ private:
   }
 
   void search(const aio::Path& folder, Surroundings around) {
-    if (!store::is_file_path(folder)) return search_bucket(folder);
+    if (const store::Place place(folder); !place.is_local()) return search_bucket(place);
     bool is_checkpoint = false;
     EntryNames names = enter(folder, is_checkpoint);
     if (is_checkpoint) std::erase(names, format::manifest_name);
@@ -272,7 +273,7 @@ private:
     sealed_paths_.push_back(path);
     if (options_.with_sealed_files) return;
     faults_of([&] {
-      for (const aio::Path& file : Seal(context_, sealed).files_at(path)) {
+      for (const aio::Path& file : Seal(context_, store::Place(sealed)).files_at(path)) {
         members_.insert(file.lexically_normal());
       }
     });
@@ -286,10 +287,11 @@ private:
 
   void claim_sealed_files(const aio::Path& folder) {
     faults_of([&] {
-      const std::optional<store::Stored> stored = store::open_if_sealing(context_, folder);
+      const std::optional<store::Stored> stored =
+          store::open_if_sealing(context_, store::Place(folder));
       if (!stored) return;
       for (const SealedPart& file : format::sealed_files(stored->manifest)) {
-        members_.insert(store::sealed_path(folder, file).lexically_normal());
+        members_.insert(store::sealed_path(stored->directory, file).path().lexically_normal());
       }
     });
   }
@@ -373,7 +375,7 @@ private:
   }
 
   aio::Context& context_;
-  aio::Path root_;
+  store::Place root_;
   WalkOptions options_;
   bool recursive_;
   const std::function<bool(const Find&)>& take_;

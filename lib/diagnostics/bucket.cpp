@@ -50,14 +50,18 @@ double time_download(aio::Context& context, store::Store& place, const std::stri
 
 } // namespace
 
-aio::Path trial_place(const aio::Path& url) { return url / (".dscheckpoint-" + store::new_id()); }
+store::Place trial_place(const store::Place& url) {
+  return url / (".dscheckpoint-" + store::new_id());
+}
 
 void measure_bucket(aio::Context& context, const Workload& workload, Throughput& out) {
   if (!workload.read_file.empty() || !workload.write_file.empty()) {
     refuse("in a bucket only a temporary object is measured; name no file to read or write");
   }
-  const std::unique_ptr<store::Store> place = store::open(context, trial_place(workload.folder));
-  const std::unique_ptr<store::Transaction> transaction = place->begin({}, false);
+  const store::Place trial = trial_place(store::Place(workload.folder));
+  const std::unique_ptr<store::Store> place = store::open(context, trial);
+  const std::unique_ptr<store::Transaction> transaction =
+      store::commits(context, trial)->begin({}, false);
   const std::string name = format::shard_name(transaction->id(), 0);
   const Pattern pattern(context.options().block_size_bytes);
   out.read_bytes = out.written_bytes =

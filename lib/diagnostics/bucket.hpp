@@ -6,7 +6,7 @@
 
 namespace dscheckpoint::diagnostics {
 
-aio::Path trial_place(const aio::Path& url); // a new one below it
+store::Place trial_place(const store::Place& url); // a new one below it
 
 // Writes and reads an object of a save that is never committed.
 void measure_bucket(aio::Context& context, const Workload& workload, Throughput& out);

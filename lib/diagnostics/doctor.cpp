@@ -124,21 +124,21 @@ std::string try_save(const aio::Context& context, const aio::Path& path) {
   return "a small checkpoint was saved and read back";
 }
 
-std::vector<Finding> examine_bucket(const aio::Path& url, const IoOptions& options) {
+std::vector<Finding> examine_bucket(const store::Place& url, const IoOptions& options) {
   Examination examination(options);
-  const aio::Path trial = trial_place(url);
+  const store::Place trial = trial_place(url);
   const bool reached = examination.attempt("access", [&](aio::Context& context) {
     static_cast<void>(store::open(context, url)->presence());
     return "the bucket can be listed";
   });
   const bool begun = reached && examination.attempt("conditions", [&](aio::Context& context) {
-    store::open(context, trial)->begin({}, false);
+    store::commits(context, trial)->begin({}, false);
     return "a commit is atomic and exclusive";
   });
   const auto save = [&](aio::Context& context) { return try_save(context, trial); };
   if (begun && examination.attempt("save", save)) {
     examination.attempt("delete", [&](aio::Context& context) {
-      store::open(context, trial)->delete_checkpoint();
+      store::commits(context, trial)->delete_checkpoint();
       return "old checkpoints can be removed";
     });
   }
@@ -154,7 +154,7 @@ std::string_view to_string(Verdict verdict) {
 
 std::vector<Finding> examine(const std::filesystem::path& folder, std::uint64_t needed_bytes,
                              const IoOptions& options) {
-  if (!store::is_file_path(folder)) return examine_bucket(store::locate(folder), options);
+  if (!store::Place(folder).is_local()) return examine_bucket(store::locate(folder), options);
   aio::Context lasting(options);
   aio::Path home = aio::locate(lasting, folder);
   while (!aio::status_if_present(lasting, home) && home != aio::parent_directory(home)) {

@@ -173,7 +173,7 @@ Throughput measure(Workload workload, const IoOptions& options) {
     const auto staffing = context.staffing(UINT32_MAX, options.block_size_bytes);
     out.settings.threads = staffing.workers;
     out.settings.queue_depth = staffing.workers * staffing.depth;
-    if (!store::is_file_path(workload.folder)) {
+    if (!store::Place(workload.folder).is_local()) {
       if (workload.gpu) refuse("a GPU is measured with a folder, not with a bucket");
       measure_bucket(context, workload, out);
       return out;

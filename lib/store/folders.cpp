@@ -1,8 +1,8 @@
 #include "store/folders.hpp"
 
 #include "aio/paths.hpp"
+#include "store/commits.hpp"
 #include "store/file/workspace.hpp"
-#include "store/store.hpp"
 
 namespace dscheckpoint::store {
 namespace {

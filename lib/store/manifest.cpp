@@ -9,10 +9,10 @@
 namespace dscheckpoint::store {
 namespace {
 
-[[noreturn]] void explain_no_manifest(Store& place, const Path& directory) {
-  place.check_present();
+[[noreturn]] void explain_no_manifest(aio::Context& context, const Place& directory) {
+  open(context, directory)->check_present();
   Fault fault{.kind = ErrorKind::incomplete, .operation = "open", .path = to_utf8(directory)};
-  if (place.saves().empty()) {
+  if (commits(context, directory)->saves().empty()) {
     fault.cause = "there is no checkpoint here: it has no manifest.json";
     fault.advice = "Check the path";
   } else {
@@ -24,12 +24,12 @@ namespace {
 
 } // namespace
 
-Path manifest_path(const Path& directory) { return directory / format::manifest_name; }
+Place manifest_path(const Place& directory) { return directory / format::manifest_name; }
 
-Stored open_stored(aio::Context& context, const Path& directory, bool from_storage) {
+Stored open_stored(aio::Context& context, const Place& directory, bool from_storage) {
   const std::unique_ptr<Store> place = open(context, directory);
   const auto object = place->open(format::manifest_name, {.from_storage = from_storage});
-  if (!object) explain_no_manifest(*place, directory);
+  if (!object) explain_no_manifest(context, directory);
   parsing(object->path(), damage_advice, [&] {
     if (!object->status().regular) malformed("it is not a regular file");
     check_limit("the manifest's size", object->status().size_bytes, limits::max_manifest_bytes);
@@ -40,7 +40,7 @@ Stored open_stored(aio::Context& context, const Path& directory, bool from_stora
           source.substr(0, format::manifest_stamp_bytes), source.size()};
 }
 
-std::optional<std::string> read_manifest_start(aio::Context& context, const Path& directory,
+std::optional<std::string> read_manifest_start(aio::Context& context, const Place& directory,
                                                std::uint64_t most_bytes) {
   return aio::reopening([&]() -> std::optional<std::string> {
     const auto object = open_object(context, manifest_path(directory));
@@ -49,18 +49,18 @@ std::optional<std::string> read_manifest_start(aio::Context& context, const Path
   });
 }
 
-std::optional<std::string> read_stamp(aio::Context& context, const Path& directory) {
+std::optional<std::string> read_stamp(aio::Context& context, const Place& directory) {
   return read_manifest_start(context, directory, format::manifest_stamp_bytes);
 }
 
-std::string read_manifest_text(aio::Context& context, const Path& path) {
+std::string read_manifest_text(aio::Context& context, const Place& path) {
   const auto object = open_object(context, path, {.from_storage = true});
   const bool possible = object && object->status().regular &&
                         object->status().size_bytes <= limits::max_manifest_bytes;
   return possible ? object->read_start(limits::max_manifest_bytes) : "";
 }
 
-std::string read_manifest_copy(aio::Context& context, const Path& path, Manifest& manifest) {
+std::string read_manifest_copy(aio::Context& context, const Place& path, Manifest& manifest) {
   std::string encoded = read_manifest_text(context, path);
   if (!format::matches_stamp(encoded))
     encoded = format::undo_text_conversion(encoded).value_or(encoded);

@@ -11,22 +11,22 @@ inline constexpr std::string_view damage_advice =
 
 // A committed checkpoint, as it was when its manifest was read.
 struct Stored {
-  Path directory;
+  Place directory;
   Manifest manifest;
   std::string stamp; // the manifest's first bytes, which hold its checksum and so identify it
   std::uint64_t manifest_bytes = 0;
 };
 
-Path manifest_path(const Path& directory);
-Stored open_stored(aio::Context& context, const Path& directory, bool from_storage = false);
+Place manifest_path(const Place& directory);
+Stored open_stored(aio::Context& context, const Place& directory, bool from_storage = false);
 // Returns the stamp of the manifest that is there now, or nothing if there is no manifest.
-std::optional<std::string> read_stamp(aio::Context& context, const Path& directory);
-std::optional<std::string> read_manifest_start(aio::Context& context, const Path& directory,
+std::optional<std::string> read_stamp(aio::Context& context, const Place& directory);
+std::optional<std::string> read_manifest_start(aio::Context& context, const Place& directory,
                                                std::uint64_t most_bytes);
 
 // A manifest or its backup, from storage. Empty if it is missing, or cannot be a manifest.
-std::string read_manifest_text(aio::Context& context, const Path& path);
+std::string read_manifest_text(aio::Context& context, const Place& path);
 // The bytes of a sound one, with any change of line endings undone. Throws for anything else.
-std::string read_manifest_copy(aio::Context& context, const Path& path, Manifest& manifest);
+std::string read_manifest_copy(aio::Context& context, const Place& path, Manifest& manifest);
 
 } // namespace dscheckpoint::store

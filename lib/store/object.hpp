@@ -1,13 +1,11 @@
 // Reading and writing the objects of a Store.
 #pragma once
 
-#include "aio/context.hpp"
+#include "store/place.hpp"
 
 #include <span>
 
 namespace dscheckpoint::store {
-
-using aio::Path;
 
 // The storage failed to give an object's bytes, which may be lost. Any other Error, such as a
 // missing permission, says nothing against them.

@@ -17,18 +17,18 @@ namespace dscheckpoint::store {
 namespace {
 
 // Never destroyed, as a background save may run while the process exits.
-std::map<Path::string_type, Opener>& openers() {
-  static auto* const by_prefix = new std::map<Path::string_type, Opener>{
+std::map<Path::string_type, Driver>& drivers() {
+  static auto* const by_prefix = new std::map<Path::string_type, Driver>{
 #ifdef DSCHECKPOINT_HAS_S3
-      {"s3://", open_s3_store}
+      {"s3://", {open_s3_store, open_s3_commits}}
 #endif
   };
   return *by_prefix;
 }
 
-const Opener* opener_for(const Path& path) {
-  for (const auto& [prefix, opener] : openers()) {
-    if (path.native().starts_with(prefix)) return &opener;
+const Driver* driver_for(const Path& path) { // null for a local path
+  for (const auto& [prefix, driver] : drivers()) {
+    if (path.native().starts_with(prefix)) return &driver;
   }
   return nullptr;
 }
@@ -44,8 +44,8 @@ Path locate_url(const Path& typed) {
 
 } // namespace
 
-void serve(std::string_view scheme, Opener opener) {
-  openers()[from_utf8(text("{}://", scheme)).native()] = std::move(opener);
+void serve(std::string_view scheme, Driver driver) {
+  drivers()[from_utf8(text("{}://", scheme)).native()] = std::move(driver);
 }
 
 std::string& last_credential_process() {
@@ -61,49 +61,59 @@ std::string& gateway_command() {
 void serve_through_gateway(std::string command) {
   gateway_command() = std::move(command);
 #ifdef DSCHECKPOINT_HAS_S3
-  for (const char* scheme : {"gs", "az"}) serve(scheme, open_s3_store);
+  for (const char* scheme : {"gs", "az"}) serve(scheme, {open_s3_store, open_s3_commits});
 #endif
 }
 
-bool is_file_path(const Path& path) { return opener_for(path) == nullptr; }
+bool Place::is_local() const { return driver_for(path_) == nullptr; }
 
-Path locate(const Path& typed) {
-  return is_file_path(typed) ? aio::locate(typed) : locate_url(typed);
+Place Place::operator/(const Path& name) const {
+  return Place(is_local() ? path_ / name : Path(path_).concat("/").concat(name.generic_u8string()));
 }
 
-Path locate(aio::Context& context, const Path& typed) {
-  return is_file_path(typed) ? aio::locate(context, typed) : locate_url(typed);
+Place locate(const Path& typed) {
+  return Place(driver_for(typed) == nullptr ? aio::locate(typed) : locate_url(typed));
+}
+
+Place locate(aio::Context& context, const Path& typed) {
+  return Place(driver_for(typed) == nullptr ? aio::locate(context, typed) : locate_url(typed));
 }
 
 Path key_of(const Path& typed) {
-  const Path path = locate(typed);
-  return is_file_path(path) ? aio::tidy_path(path.lexically_normal()) : path;
+  const Place place = locate(typed);
+  return place.is_local() ? aio::tidy_path(place.path().lexically_normal()) : place.path();
 }
 
-std::unique_ptr<Store> open(aio::Context& context, const Path& place) {
-  const Opener* opener = opener_for(place);
-  return opener != nullptr ? (*opener)(context, place) : open_file_store(context, place);
+std::unique_ptr<Store> open(aio::Context& context, const Place& place) {
+  const Driver* driver = driver_for(place);
+  return driver != nullptr ? driver->open_store(context, place) : open_file_store(context, place);
 }
 
-std::shared_ptr<Object> open_object(aio::Context& context, const Path& path, ReadHints hints) {
-  return open(context, path.parent_path())->open(to_utf8(path.filename()), hints);
+std::unique_ptr<Commits> commits(aio::Context& context, const Place& place) {
+  const Driver* driver = driver_for(place);
+  return driver != nullptr ? driver->open_commits(context, place)
+                           : open_file_commits(context, place);
 }
 
-std::optional<ObjectStatus> object_status(aio::Context& context, const Path& path) {
-  return open(context, path.parent_path())->status(to_utf8(path.filename()));
+std::shared_ptr<Object> open_object(aio::Context& context, const Place& object, ReadHints hints) {
+  return open(context, object.parent_path())->open(to_utf8(object.filename()), hints);
 }
 
-void add_source_if_readable(aio::Context& context, const Path& path) {
+std::optional<ObjectStatus> object_status(aio::Context& context, const Place& object) {
+  return open(context, object.parent_path())->status(to_utf8(object.filename()));
+}
+
+void add_source_if_readable(aio::Context& context, const Place& path) {
   aio::FileStatus unused;
-  if (is_file_path(path) && context.os().status(path, true, unused).ok()) {
+  if (path.is_local() && context.os().status(path, true, unused).ok()) {
     context.privacy().add_source(path);
   }
 }
 
-void add_source(aio::Context& context, const Path& directory, const Manifest& manifest) {
-  if (!is_file_path(directory)) return;
+void add_source(aio::Context& context, const Place& directory, const Manifest& manifest) {
+  if (!directory.is_local()) return;
   // A damaged checkpoint may lack any of these.
-  const auto add = [&](const Path& path) {
+  const auto add = [&](const Place& path) {
     if (aio::status_if_present(context, path)) context.privacy().add_source(path);
   };
   add(directory / format::manifest_name);

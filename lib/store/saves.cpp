@@ -26,7 +26,7 @@ std::string new_id() {
 
 bool has_check_digits(std::string_view id) { return id == with_check_digits(id); }
 
-std::map<std::string, SaveFiles> list_saves(aio::Context& context, const Path& directory) {
+std::map<std::string, SaveFiles> list_saves(aio::Context& context, const Place& directory) {
   std::map<std::string, SaveFiles> saves;
   for (const std::string& name : open(context, directory)->list()) {
     const std::optional<format::OwnFile> own = format::parse_own_name(name);

@@ -25,6 +25,6 @@ struct SaveFiles {
   bool operator==(const SaveFiles&) const = default;
 };
 
-std::map<std::string, SaveFiles> list_saves(aio::Context& context, const Path& directory);
+std::map<std::string, SaveFiles> list_saves(aio::Context& context, const Place& directory);
 
 } // namespace dscheckpoint::store

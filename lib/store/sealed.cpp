@@ -9,7 +9,7 @@ namespace {
 
 // The own name goes first, as the path may then hold somebody else's file. It is tried once more,
 // in case the file has just moved back to it.
-template <class Find> auto find_sealed(const Path& directory, const SealedPart& part, Find find) {
+template <class Find> auto find_sealed(const Place& directory, const SealedPart& part, Find find) {
   if (part.name.empty()) return find(sealed_path(directory, part));
   auto found = find(directory / part.name);
   if (!found) found = find(sealed_path(directory, part));
@@ -18,7 +18,7 @@ template <class Find> auto find_sealed(const Path& directory, const SealedPart& 
 
 } // namespace
 
-std::pair<Path, std::string> sealed_place(const Path& directory, const SealedPart& part) {
+std::pair<Place, std::string> sealed_place(const Place& directory, const SealedPart& part) {
   if (!part.in_place) return {directory, part.path};
   const std::string name = to_utf8(directory.filename());
   if (!name.ends_with(format::seal_suffix)) {
@@ -29,34 +29,34 @@ std::pair<Path, std::string> sealed_place(const Path& directory, const SealedPar
   return {directory.parent_path(), file.empty() ? part.path : file};
 }
 
-Path sealed_path(const Path& directory, const SealedPart& part) {
+Place sealed_path(const Place& directory, const SealedPart& part) {
   const auto [folder, path] = sealed_place(directory, part);
-  return aio::path_below(folder, path);
+  return Place(aio::path_below(folder, path));
 }
 
-Path seal_path(const Path& sealed, bool is_folder) {
-  return is_folder ? sealed / format::seal_suffix : Path(sealed).concat(format::seal_suffix);
+Place seal_path(const Place& sealed, bool is_folder) {
+  return is_folder ? sealed / format::seal_suffix : Place(Path(sealed).concat(format::seal_suffix));
 }
 
-std::optional<Path> find_seal(aio::Context& context, const Path& sealed) {
-  if (!is_file_path(sealed)) return std::nullopt;
+std::optional<Place> find_seal(aio::Context& context, const Place& sealed) {
+  if (!sealed.is_local()) return std::nullopt;
   const auto status = aio::status_if_present(context, sealed);
-  const Path seal = seal_path(sealed, status && status->type == aio::FileType::directory);
+  const Place seal = seal_path(sealed, status && status->type == aio::FileType::directory);
   constexpr std::size_t longest_name = 255;
   if (seal.filename().native().size() > longest_name) return std::nullopt;
   return aio::status_if_present(context, seal) ? std::optional(seal) : std::nullopt;
 }
 
-std::shared_ptr<Object> open_sealed(aio::Context& context, const Path& directory,
+std::shared_ptr<Object> open_sealed(aio::Context& context, const Place& directory,
                                     const SealedPart& part, ReadHints hints) {
   return find_sealed(directory, part,
-                     [&](const Path& path) { return open_object(context, path, hints); });
+                     [&](const Place& path) { return open_object(context, path, hints); });
 }
 
-std::optional<ObjectStatus> sealed_status(aio::Context& context, const Path& directory,
+std::optional<ObjectStatus> sealed_status(aio::Context& context, const Place& directory,
                                           const SealedPart& part) {
   return find_sealed(directory, part,
-                     [&](const Path& path) { return object_status(context, path); });
+                     [&](const Place& path) { return object_status(context, path); });
 }
 
 } // namespace dscheckpoint::store

@@ -231,7 +231,7 @@ bool SealAccess::fits(const Stored& committed) const {
 
 RepairAccess::RepairAccess(aio::Context& context, const Stored& stored)
     : context_(context), stored_(stored) {
-  if (is_file_path(stored.directory)) context.privacy().set_destination(stored.directory);
+  if (stored.directory.is_local()) context.privacy().set_destination(stored.directory);
 }
 
 // The objects of an older seal got their modes from the umask, whatever the files had.
@@ -242,7 +242,7 @@ bool RepairAccess::trusts_relatives() const {
 
 RepairAccess::Wanted RepairAccess::like(const Path& original,
                                         const std::vector<std::string>& relatives) {
-  if (!is_file_path(stored_.directory)) return std::nullopt;
+  if (!stored_.directory.is_local()) return std::nullopt;
   const Permissions folder = permissions_of(context_, stored_.directory);
   if (folder == Permissions{}) return std::nullopt; // the system has no modes
   const auto is_file = [&](const Path& path) {
@@ -285,7 +285,7 @@ RepairAccess::Wanted RepairAccess::for_shard(std::size_t index) {
     relatives.emplace_back(format::manifest_name);
   } else if (shard.xor_parity && !shard.xor_parity->covers.empty() && trusts_relatives()) {
     relatives.push_back(stored_.manifest.shards[index - shard.xor_parity->covers[0]].name);
-  } else if (shard.sealed && !object_status(context_, path)) {
+  } else if (shard.sealed && !object_status(context_, Place(path))) {
     const Wanted of_file = for_file(*shard.sealed, index);
     return of_file ? Wanted(as_data(*of_file, {})) : of_file;
   }
@@ -294,7 +294,7 @@ RepairAccess::Wanted RepairAccess::for_shard(std::size_t index) {
 
 RepairAccess::Wanted RepairAccess::for_parity(std::size_t index) {
   const Path path = stored_.directory / format::parity_name(stored_.manifest.shards[index].name);
-  if (object_status(context_, path)) return like(path, {});
+  if (object_status(context_, Place(path))) return like(path, {});
   const std::optional<SealedPart>& part = stored_.manifest.shards[index].sealed;
   // The parity of a small shard is as good as a copy, so it must not be more readable than the
   // file.
@@ -323,7 +323,7 @@ void RepairAccess::give(const Wanted& wanted, std::string_view draft, std::strin
 }
 
 void RepairAccess::make_folders(const SealedPart& file) {
-  if (!is_file_path(stored_.directory)) return;
+  if (!stored_.directory.is_local()) return;
   const auto [root, path] = sealed_place(stored_.directory, file);
   for (std::size_t end = path.find('/'); end != path.npos; end = path.find('/', end + 1)) {
     const Path folder = aio::path_below(root, path.substr(0, end));

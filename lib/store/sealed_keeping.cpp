@@ -17,7 +17,7 @@ namespace {
 
 // The seal's or the checkpoint's own folder is out of the way of other programs. A file from a
 // private subfolder stays there, because its mode alone may not protect it.
-Path keeping_folder(aio::Context& context, const Path& directory, const SealedPart& file) {
+Path keeping_folder(aio::Context& context, const Place& directory, const SealedPart& file) {
   const auto [root, path] = sealed_place(directory, file);
   for (std::size_t end = path.find('/'); end != path.npos; end = path.find('/', end + 1)) {
     const auto found =
@@ -52,12 +52,12 @@ Path keep_aside(aio::Context& context, const Path& folder, const Path& file,
 
 } // namespace
 
-std::optional<Fault> obstacle_to(aio::Context& context, const Path& directory,
+std::optional<Fault> obstacle_to(aio::Context& context, const Place& directory,
                                  const SealedPart& file) {
-  if (!is_file_path(directory)) return std::nullopt;
+  if (!directory.is_local()) return std::nullopt;
   const auto [root, path] = sealed_place(directory, file);
   try {
-    check_publishable(context, root.empty() ? "." : root, path, true);
+    check_publishable(context, root.empty() ? Place(".") : root, path, true);
     return std::nullopt;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::exists) throw;
@@ -67,7 +67,7 @@ std::optional<Fault> obstacle_to(aio::Context& context, const Path& directory,
 
 std::optional<Path> find_unlisted_rival(aio::Context& context, const Stored& stored,
                                         const SealedPart& file) {
-  if (!is_file_path(stored.directory)) return std::nullopt;
+  if (!stored.directory.is_local()) return std::nullopt;
   const auto [root, path] = sealed_place(stored.directory, file);
   // The seal of one file does not say which others belong beside it.
   if (file.in_place && stored.directory.filename() != format::seal_suffix) return std::nullopt;
@@ -76,7 +76,7 @@ std::optional<Path> find_unlisted_rival(aio::Context& context, const Stored& sto
     return std::ranges::find(files, rival, &FileInfo::path) != files.end();
   };
   try {
-    check_no_rival_weights(context, root.empty() ? "." : root, {path}, "repair", is_listed);
+    check_no_rival_weights(context, root.empty() ? Place(".") : root, {path}, "repair", is_listed);
     return std::nullopt;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::exists) throw;
@@ -84,13 +84,13 @@ std::optional<Path> find_unlisted_rival(aio::Context& context, const Stored& sto
   }
 }
 
-void publish_keeping(aio::Context& context, const Path& directory, const Manifest& manifest,
+void publish_keeping(aio::Context& context, const Place& directory, const Manifest& manifest,
                      std::vector<KeptFile>& kept) {
   std::set<Path> folders;
   std::vector<std::pair<std::string, Path>> links;
   std::map<std::pair<std::uint64_t, std::uint64_t>, Path> names; // by device and inode
   for (const SealedPart& file : format::sealed_files(manifest)) {
-    if (!is_file_path(directory)) break; // a bucket's files keep their own names
+    if (!directory.is_local()) break; // a bucket's files keep their own names
     const auto own = aio::status_if_present(context, directory / file.name, aio::Links::keep);
     if (!own || obstacle_to(context, directory, file)) continue;
     const Path path = sealed_path(directory, file);
@@ -120,7 +120,7 @@ void publish_keeping(aio::Context& context, const Path& directory, const Manifes
     if (!real.empty()) kept.push_back({link.first, real});
   }
   for (const Path& folder : folders) aio::sync_directory(context, folder);
-  open(context, directory)->publish(manifest);
+  commits(context, directory)->publish(manifest);
 }
 
 void sync_after_killed_repair(aio::Context& context, const Stored& stored) {

@@ -7,7 +7,7 @@
 namespace dscheckpoint::store {
 
 // Why no file can be put at the sealed file's path, such as a folder of that name; none if it can.
-std::optional<Fault> obstacle_to(aio::Context& context, const Path& directory,
+std::optional<Fault> obstacle_to(aio::Context& context, const Place& directory,
                                  const SealedPart& file);
 
 // A weights file that the manifest does not list, and that a loader could take in place of the
@@ -18,7 +18,7 @@ std::optional<Path> find_unlisted_rival(aio::Context& context, const Stored& sto
 // Store::publish(), but each file that would be replaced is first given a durable second name, and
 // is added to `kept`. It keeps its inode, and so its owner and its mode. The target of a link is
 // not touched, so its own path is reported.
-void publish_keeping(aio::Context& context, const Path& directory, const Manifest& manifest,
+void publish_keeping(aio::Context& context, const Place& directory, const Manifest& manifest,
                      std::vector<KeptFile>& kept);
 
 // A repair that was killed may have put small files at their paths without a sync, and only its

@@ -16,12 +16,12 @@ namespace {
 
 // A seal that was never committed covers nothing. One that has lost its manifest still counts,
 // because checking it reports that damage.
-bool is_committed_seal(aio::Context& context, const Path& seal) {
+bool is_committed_seal(aio::Context& context, const Place& seal) {
   const auto status = aio::status_if_present(context, seal);
   if (!status || status->type != aio::FileType::directory) return false;
   try {
     return read_stamp(context, seal) ||
-           std::ranges::any_of(open(context, seal)->saves(), &SaveTrace::committed);
+           std::ranges::any_of(commits(context, seal)->saves(), &SaveTrace::committed);
   } catch (const aio::OsError& error) {
     if (error.cause() != aio::Cause::permission) throw;
     return true; // another user's private seal
@@ -34,7 +34,7 @@ std::set<std::string> seal_subjects(aio::Context& context, const Path& folder,
   std::set<std::string> subjects;
   for (const std::string& name : names) {
     if (name.ends_with(format::seal_suffix) &&
-        is_committed_seal(context, folder / from_utf8(name))) {
+        is_committed_seal(context, Place(folder / from_utf8(name)))) {
       subjects.insert(name.substr(0, name.size() - format::seal_suffix.size()));
     }
   }
@@ -90,7 +90,7 @@ void add_seal_contents(aio::Context& context, const Path& path, const std::strin
     }
   }
   // A checkpoint has been saved into the sealed folder itself.
-  if (const auto stored = has_checkpoint ? open_if_sealing(context, path) : std::nullopt) {
+  if (const auto stored = has_checkpoint ? open_if_sealing(context, Place(path)) : std::nullopt) {
     for (const SealedPart& file : format::sealed_files(stored->manifest))
       contents.files.erase(file.path);
   }
@@ -110,10 +110,11 @@ bool holds_checkpoint(aio::Context& context, const Path& folder,
     // Damage can leave shards unrecognisable, and they must not then be passed over.
     const bool has_shard = std::ranges::any_of(
         names, [](const auto& name) { return format::shard_number(name).has_value(); });
-    if (has_shard || std::ranges::any_of(list_own_saves(context, folder), has_files)) return true;
+    if (has_shard || std::ranges::any_of(list_own_saves(context, Place(folder)), has_files))
+      return true;
   }
   return std::ranges::find(names, format::manifest_name) != names.end() &&
-         read_stamp(context, folder).value_or("").starts_with(format::manifest_opening);
+         read_stamp(context, Place(folder)).value_or("").starts_with(format::manifest_opening);
 }
 
 SealContents list_seal_contents(aio::Context& context, const Path& path) {
@@ -124,7 +125,7 @@ SealContents list_seal_contents(aio::Context& context, const Path& path) {
 
 SealScope::SealScope(aio::Context& context, const Stored& stored) : context_(context) {
   if (!format::is_in_place(stored.manifest) || stored.directory.filename() != format::seal_suffix ||
-      !is_file_path(stored.directory)) {
+      !stored.directory.is_local()) {
     return;
   }
   root_ = aio::parent_directory(stored.directory);
@@ -149,7 +150,7 @@ const SealScope::Folder& SealScope::look_at(const std::string& folder) {
     found.has_seal = found.files_with_seals.contains("");
     found.has_checkpoint = holds_checkpoint(context_, path, names);
     if (found.has_checkpoint) {
-      const Stored inner = open_stored(context_, path);
+      const Stored inner = open_stored(context_, Place(path));
       found.checkpoint_files.emplace();
       for (const SealedPart& file : format::sealed_files(inner.manifest)) {
         found.checkpoint_files->insert(file.path);
@@ -184,7 +185,7 @@ bool SealScope::covers(const std::string& path) {
     }
     // Any other file in that folder may have been a sealed file of the checkpoint that was listed.
     if (was_checkpoint && ((folder.has_checkpoint && !folder.checkpoint_files) ||
-                           !object_status(context_, aio::path_below(*root_, path)))) {
+                           !object_status(context_, Place(aio::path_below(*root_, path))))) {
       return false;
     }
     start = end + 1;

@@ -28,7 +28,7 @@ public:
   virtual std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) = 0;
   // Gives `name` the content of another checkpoint's object, durably, without transferring it. The
   // clone outlasts the original. Returns false, with a fallback noted, if that cannot be done here.
-  virtual bool clone(const Path& original, std::string_view name) = 0;
+  virtual bool clone(const Place& original, std::string_view name) = 0;
   virtual void discard(std::string_view name) = 0; // one that the manifest will not name after all
 
   // A transaction that has joined another ends with these two. After the second, only rank 0 can

@@ -29,7 +29,8 @@ public:
         return Fate{};
       });
       const Ending ending = attempt([&] {
-        checkpoint::Mirror mirror(checkpoint::RunFolder(root / name), {.mirror = mirror_path});
+        checkpoint::Mirror mirror(checkpoint::RunFolder(store::Place(root / name)),
+                                  {.mirror = mirror_path});
         mirror.follow({.id = name, .folder_mark = name});
         aio::Context context(small_io(os));
         mirror.take_over(context);

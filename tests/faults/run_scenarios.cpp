@@ -83,7 +83,7 @@ Scenario mirroring() {
       .folder_mark = "mark",
       .has_committed = true};
   const auto run = [launch](const Place& place) {
-    checkpoint::Mirror mirror(checkpoint::RunFolder(place.root / "local/run"),
+    checkpoint::Mirror mirror(checkpoint::RunFolder(store::Place(place.root / "local/run")),
                               {.retention = {.keep_last = 1}, .mirror = place.root / "run"});
     mirror.follow(launch);
     aio::Context context(place.io);
@@ -127,7 +127,7 @@ Scenario superseding() {
     const Path partial = place.root / "run/_superseded-2-step-00000001";
     aio::Context context(place.io);
     if (aio::status_if_present(context, partial))
-      checkpoint::RunFolder::remove(context, partial, true);
+      checkpoint::RunFolder::remove(context, store::Place(partial), true);
   };
   return {.name = "save that supersedes a step",
           .start = read_tree(*disk, "/"),
@@ -181,7 +181,8 @@ Scenario fetching() {
   write_tree(*disk, "/", {{"run/", ""}});
   const auto run = [](const Place& place) {
     aio::Context context(place.io);
-    const checkpoint::RunFolder mirror(place.root / "remote/run", checkpoint::namings[1]);
+    const checkpoint::RunFolder mirror(store::Place(place.root / "remote/run"),
+                                       checkpoint::namings[1]);
     return context
         .with_statistics([&] {
           const std::vector<checkpoint::Step> steps = mirror.list(context);
@@ -220,7 +221,8 @@ Scenario deleting_folder() {
     aio::Context context(place.io);
     return context
         .with_statistics([&] {
-          checkpoint::RunFolder::remove(context, place.root / "run/checkpoint-1", true);
+          checkpoint::RunFolder::remove(context, store::Place(place.root / "run/checkpoint-1"),
+                                        true);
           return CopyResult{};
         })
         .statistics;
@@ -257,7 +259,7 @@ Scenario accepting_edit() {
     aio::Context context(place.io);
     return context
         .with_statistics([&] {
-          return checkpoint::accept_edits(context, place.root / "checkpoint", {})
+          return checkpoint::accept_edits(context, store::Place(place.root / "checkpoint"), {})
               .value_or(SaveResult{});
         })
         .statistics;
@@ -270,7 +272,9 @@ Scenario accepting_edit() {
     if (read_generation(Reader(path, place.io)) != old_generation) throw Wrong("other tensors");
     if (tree.at("checkpoint/manifest.json") == start.at("checkpoint/manifest.json")) {
       aio::Context context(place.io);
-      if (!attempt([&] { return checkpoint::refuse_edited(context, path), Statistics{}; }).error) {
+      if (!attempt([&] {
+             return checkpoint::refuse_edited(context, store::Place(path)), Statistics{};
+           }).error) {
         throw Wrong("a resume would take the edit for damage");
       }
       const auto again = std::make_shared<SimulatedDisk>();

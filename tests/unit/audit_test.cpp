@@ -34,7 +34,7 @@ void flip_stored(const fs::path& checkpoint, std::string_view content) {
 
 void check_every_range(const fs::path& checkpoint, const std::string& whole) {
   aio::Context context({});
-  const auto set = interop::open(context, checkpoint, {});
+  const auto set = interop::open(context, store::Place(checkpoint), {});
   std::deque<std::string> found;
   std::vector<auditing::TensorRange> ranges;
   for (std::size_t begin = 0; begin < whole.size(); ++begin) {
@@ -90,8 +90,8 @@ TEST_CASE("a sweep hands over each chunk once, through a window smaller than a t
   save(models[0].contents, scratch / "narrow", small_blocks(page));
   save(models[1].contents, scratch / "wide", small_blocks(page));
   auditing::Session session({});
-  const auto narrow = interop::open(session.context, scratch / "narrow", {});
-  const auto wide = interop::open(session.context, scratch / "wide", {});
+  const auto narrow = interop::open(session.context, store::Place(scratch / "narrow"), {});
+  const auto wide = interop::open(session.context, store::Place(scratch / "wide"), {});
 
   std::mutex mutex;
   std::array<std::map<std::pair<std::size_t, std::uint64_t>, std::string>, 2> chunks;

@@ -171,7 +171,7 @@ public:
   std::shared_ptr<store::ObjectWriter> create(std::string_view name, store::WriteHints) override {
     return std::make_shared<MemoryWriter>(claim(name));
   }
-  bool clone(const Path& original, std::string_view name) override {
+  bool clone(const store::Place& original, std::string_view name) override {
     const Bytes bytes = bucket().get(original);
     if (bytes) bucket().put(claim(name), bytes, false);
     if (!bytes) context_.note_fallback("the original is not in the bucket");
@@ -187,7 +187,7 @@ public:
     bucket().put(place_ / format::manifest_name, std::make_shared<std::string>(manifest_), replace);
     keep_ = true;
     bucket().erase(marker_of(place_, id_));
-    for (const auto& [id, files] : store::list_saves(context_, place_)) {
+    for (const auto& [id, files] : store::list_saves(context_, store::Place(place_))) {
       if (id != id_ && !(files.has_marker() && bucket().is_running(id))) remove_save(place_, id);
     }
   }
@@ -210,7 +210,7 @@ private:
 
 class MemoryStore final : public store::Store {
 public:
-  MemoryStore(aio::Context& context, Path place) : context_(context), place_(std::move(place)) {}
+  explicit MemoryStore(Path place) : place_(std::move(place)) {}
 
   store::Presence presence() override {
     return list().empty() ? store::Presence::absent : store::Presence::present;
@@ -231,48 +231,6 @@ public:
 
   [[nodiscard]] std::size_t joined_read_bytes() const override { return 12 << 10; }
 
-  std::unique_ptr<store::Transaction> begin(const store::Call& call, bool overwrite) override {
-    if (!overwrite && status(format::manifest_name)) fail(ErrorKind::exists, "the place is taken");
-    store::Collection abandoned;
-    if (!call.resumes) collect_saves(abandoned);
-    return std::make_unique<MemoryTransaction>(context_, place_, store::new_id(), true);
-  }
-  std::unique_ptr<store::Transaction> join(const store::Call&, std::string id) override {
-    return std::make_unique<MemoryTransaction>(context_, place_, std::move(id), false);
-  }
-  std::unique_ptr<store::NoteBoard> make_board(const store::Call& call) override {
-    return make_memory_board(place_ / format::rendezvous_name(call.job_id, call.serial), call);
-  }
-
-  std::vector<store::SaveTrace> saves() override {
-    std::vector<store::SaveTrace> traces;
-    for (const auto& [id, files] : store::list_saves(context_, place_)) {
-      const bool running = files.pending && bucket().is_running(id);
-      traces.push_back({id, running, !files.pending, files.pending ? "pending" : "committed"});
-    }
-    return traces;
-  }
-  void delete_checkpoint() override {
-    const std::vector<store::SaveTrace> traces = saves();
-    for (const store::SaveTrace& save : traces) {
-      bucket().put(marker_of(place_, save.id), std::make_shared<std::string>(), true);
-    }
-    remove(format::manifest_name);
-    for (const store::SaveTrace& save : traces) remove_save(place_, save.id);
-  }
-  void collect_saves(store::Collection& collection) override {
-    for (const store::SaveTrace& save : saves()) {
-      if (save.running || save.committed) continue;
-      for (const std::string& name : list()) {
-        if (!name.starts_with(save.id)) continue;
-        collection.garbage.files.push_back(place_ / name);
-        collection.garbage.size_bytes += status(name).value_or(store::ObjectStatus{}).size_bytes;
-      }
-      if (!collection.dry_run) remove_save(place_, save.id);
-    }
-  }
-  void collect_leftover(std::string_view, store::Collection&) override {} // it leaves none
-
   std::shared_ptr<store::ObjectWriter> create(std::string_view name, store::WriteHints) override {
     return std::make_shared<MemoryWriter>(place_ / name);
   }
@@ -285,8 +243,67 @@ public:
   void with_place(const std::function<void()>& work) override { work(); }
 
 private:
-  aio::Context& context_;
   Path place_;
+};
+
+class MemoryCommits final : public store::Commits {
+public:
+  MemoryCommits(aio::Context& context, const store::Place& place)
+      : context_(context), place_(place), objects_(place) {}
+
+  std::unique_ptr<store::Transaction> begin(const store::Call& call, bool overwrite) override {
+    if (!overwrite && objects_.status(format::manifest_name))
+      fail(ErrorKind::exists, "the place is taken");
+    store::Collection abandoned;
+    if (!call.resumes) collect_saves(abandoned);
+    return std::make_unique<MemoryTransaction>(context_, place_, store::new_id(), true);
+  }
+
+  std::unique_ptr<store::Transaction> join(const store::Call&, std::string id) override {
+    return std::make_unique<MemoryTransaction>(context_, place_, std::move(id), false);
+  }
+
+  std::unique_ptr<store::NoteBoard> make_board(const store::Call& call) override {
+    return make_memory_board(place_ / format::rendezvous_name(call.job_id, call.serial), call);
+  }
+
+  std::vector<store::SaveTrace> saves() override {
+    std::vector<store::SaveTrace> traces;
+    for (const auto& [id, files] : store::list_saves(context_, place_)) {
+      const bool running = files.pending && bucket().is_running(id);
+      traces.push_back({id, running, !files.pending, files.pending ? "pending" : "committed"});
+    }
+    return traces;
+  }
+
+  void delete_checkpoint() override {
+    const std::vector<store::SaveTrace> traces = saves();
+    for (const store::SaveTrace& save : traces) {
+      bucket().put(marker_of(place_, save.id), std::make_shared<std::string>(), true);
+    }
+    objects_.remove(format::manifest_name);
+    for (const store::SaveTrace& save : traces) remove_save(place_, save.id);
+  }
+
+  void collect_saves(store::Collection& collection) override {
+    for (const store::SaveTrace& save : saves()) {
+      if (save.running || save.committed) continue;
+      for (const std::string& name : objects_.list()) {
+        if (!name.starts_with(save.id)) continue;
+        collection.garbage.files.push_back(place_ / name);
+        collection.garbage.size_bytes +=
+            objects_.status(name).value_or(store::ObjectStatus{}).size_bytes;
+      }
+      if (!collection.dry_run) remove_save(place_, save.id);
+    }
+  }
+
+  void collect_leftover(std::string_view, store::Collection&) override {} // it leaves none
+
+private:
+  aio::Context& context_;
+  store::Place place_;
+  MemoryStore objects_;
 };
 
 } // namespace
@@ -295,9 +312,12 @@ private:
 std::filesystem::path new_memory_place() {
   static unsigned count = 0;
   if (count == 0) {
-    store::serve("memory", [](aio::Context& context, const store::Path& place) {
-      return std::make_unique<memory::MemoryStore>(context, place);
-    });
+    store::serve("memory", {[](aio::Context&, const store::Place& place) {
+                              return std::make_unique<memory::MemoryStore>(place);
+                            },
+                            [](aio::Context& context, const store::Place& place) {
+                              return std::make_unique<memory::MemoryCommits>(context, place);
+                            }});
   }
   return text("memory://bucket/{}", ++count);
 }

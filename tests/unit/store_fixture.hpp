@@ -30,7 +30,8 @@ struct StoreFixture {
       : root(kind == "files"    ? scratch.path()
              : kind == "memory" ? new_memory_place()
                                 : fs::path(test_bucket()) / store::new_id()),
-        path(root / "checkpoint"), place(store::open(context, path)) {}
+        path(root / "checkpoint"), place(store::open(context, path)),
+        commits(store::commits(context, path)) {}
 
   [[nodiscard]] std::string get(std::string_view name) const {
     const auto object = place->open(name, {});
@@ -56,9 +57,10 @@ struct StoreFixture {
 
   Scratch scratch;
   aio::Context context{{}};
-  fs::path root;
-  fs::path path;
+  store::Place root;
+  store::Place path;
   std::unique_ptr<store::Store> place;
+  std::unique_ptr<store::Commits> commits;
 };
 
 } // namespace dscheckpoint::testing

@@ -74,7 +74,7 @@ TEST_CASE("Any store finds damage, and repairs it", "[store]") {
   const std::string original = at.get(shard);
   if (!with_parity) {
     how.copies = {at.root / "copy"};
-    const auto copy = store::open(at.context, how.copies[0]);
+    const auto copy = store::open(at.context, store::Place(how.copies[0]));
     copy->with_place([&] {
       const auto out = copy->create(shard, {});
       out->append(bytes_of(original));
@@ -143,7 +143,7 @@ TEST_CASE("Any store takes a copy and gives one, and a cancelled copy resumes",
   const CopyResult resumed = copy_checkpoints(at.scratch / "original", at.path, {.verify = true});
   CHECK((resumed.reused_bytes > 0) == store_clones());
   CHECK(resumed.reused_bytes < resumed.stored_bytes);
-  CHECK(at.place->saves().size() == 1);
+  CHECK(at.commits->saves().size() == 1);
   CHECK(error_of([&] { copy_checkpoints(at.scratch / "original", at.path); }).kind() ==
         ErrorKind::exists);
 

@@ -29,8 +29,8 @@ void stage_empty(store::Transaction& transaction) {
   transaction.stage(format::encode_manifest(manifest), true);
 }
 
-std::string commit_one(store::Store& place, bool overwrite = false) {
-  const auto transaction = place.begin({}, overwrite);
+std::string commit_one(store::Commits& commits, bool overwrite = false) {
+  const auto transaction = commits.begin({}, overwrite);
   std::string name = add_shard(*transaction);
   stage_empty(*transaction);
   transaction->commit(overwrite);
@@ -80,7 +80,7 @@ TEST_CASE("A draft replaces an object only when it is told to", "[store]") {
 
 TEST_CASE("Appends from several threads tile an object", "[store][concurrent]") {
   const StoreFixture at(EACH_STORE());
-  const auto transaction = at.place->begin({}, false);
+  const auto transaction = at.commits->begin({}, false);
   const std::string name = format::shard_name(transaction->id(), 0);
   const unsigned depth = GENERATE(0U, 1U, 4U);
   const auto out = transaction->create(name, {true, 10'000 * page, false, depth});
@@ -127,56 +127,56 @@ TEST_CASE("A transaction shows no checkpoint before its commit, and else leaves 
           "[store]") {
   StoreFixture at(EACH_STORE());
   {
-    const auto transaction = at.place->begin({}, false);
+    const auto transaction = at.commits->begin({}, false);
     CHECK(store::has_check_digits(transaction->id()));
     add_shard(*transaction);
     stage_empty(*transaction);
     CHECK(!store::read_stamp(at.context, at.path));
     store::Collection collection;
-    at.place->collect_saves(collection);
+    at.commits->collect_saves(collection);
     CHECK(collection.garbage.files.empty());
-    const std::vector<store::SaveTrace> saves = at.place->saves();
+    const std::vector<store::SaveTrace> saves = at.commits->saves();
     REQUIRE(saves.size() == 1);
     CHECK((saves[0].id == transaction->id() && saves[0].running && !saves[0].committed));
   }
   CHECK(at.place->presence() == store::Presence::absent);
 
-  const std::string shard = commit_one(*at.place);
+  const std::string shard = commit_one(*at.commits);
   CHECK(at.names() == Names{"manifest.json", shard});
   CHECK(shard.starts_with(store::open_stored(at.context, at.path).manifest.id));
-  CHECK(at.place->saves().at(0).committed);
+  CHECK(at.commits->saves().at(0).committed);
 }
 
 TEST_CASE("Of two first saves one commits, and an overwrite clears away the old one", "[store]") {
   StoreFixture at(EACH_STORE());
-  auto loser = at.place->begin({}, false);
+  auto loser = at.commits->begin({}, false);
   add_shard(*loser);
   stage_empty(*loser);
-  const std::string first = commit_one(*at.place);
+  const std::string first = commit_one(*at.commits);
   CHECK(error_of([&] { loser->commit(false); }).kind() == ErrorKind::exists);
   loser.reset();
   CHECK(at.names() == Names{"manifest.json", first});
-  CHECK(error_of([&] { at.place->begin({}, false); }).kind() == ErrorKind::exists);
+  CHECK(error_of([&] { at.commits->begin({}, false); }).kind() == ErrorKind::exists);
 
   at.put("notes.txt", "mine");
   const auto version = store::read_stamp(at.context, at.path);
-  const std::string second = commit_one(*at.place, true);
+  const std::string second = commit_one(*at.commits, true);
   CHECK(at.names() == Names{"manifest.json", second, "notes.txt"});
   CHECK(store::read_stamp(at.context, at.path) != version);
 
-  at.place->delete_checkpoint();
+  at.commits->delete_checkpoint();
   CHECK(at.names() == Names{"notes.txt"});
 }
 
 TEST_CASE("An abandoned save is listed by a dry run, and then collected", "[store]") {
   const StoreFixture at(EACH_STORE());
-  const std::string kept = commit_one(*at.place);
+  const std::string kept = commit_one(*at.commits);
   const std::string id = store::new_id();
   at.put(format::marker_name(id, format::Role::pending), "");
   at.put(format::shard_name(id, 0), at.get(kept));
   for (const bool dry_run : {true, false}) {
     store::Collection collection{dry_run};
-    at.place->collect_saves(collection);
+    at.commits->collect_saves(collection);
     CHECK(collection.garbage.files.size() == 2);
     CHECK(collection.garbage.size_bytes == page);
     CHECK(at.names().size() == (dry_run ? 4 : 2));
@@ -186,7 +186,7 @@ TEST_CASE("An abandoned save is listed by a dry run, and then collected", "[stor
 
 TEST_CASE("A save whose marker has been taken away cannot commit", "[store]") {
   StoreFixture at(EACH_STORE());
-  const auto transaction = at.place->begin({}, false);
+  const auto transaction = at.commits->begin({}, false);
   stage_empty(*transaction);
   at.place->promote(format::marker_name(transaction->id(), format::Role::pending), "taken", true);
   CHECK(error_of([&] { transaction->commit(false); }).kind() == ErrorKind::io);
@@ -195,10 +195,11 @@ TEST_CASE("A save whose marker has been taken away cannot commit", "[store]") {
 
 TEST_CASE("A clone outlasts its original", "[store]") {
   StoreFixture at(EACH_STORE());
-  const auto base = store::open(at.context, at.root / "base");
+  const auto base = store::commits(at.context, at.root / "base");
   const std::string original = commit_one(*base);
-  const std::string content = base->open(original, {})->read_start(page);
-  const auto transaction = at.place->begin({}, false);
+  const std::string content =
+      store::open(at.context, at.root / "base")->open(original, {})->read_start(page);
+  const auto transaction = at.commits->begin({}, false);
   const std::string name = format::shard_name(transaction->id(), 0);
   const std::string unwanted = format::shard_name(transaction->id(), 1);
   CHECK(!transaction->clone(at.root / "base" / "missing", unwanted));
@@ -211,7 +212,7 @@ TEST_CASE("A clone outlasts its original", "[store]") {
   stage_empty(*transaction);
   transaction->commit(false);
   base->delete_checkpoint();
-  CHECK(base->presence() == store::Presence::absent);
+  CHECK(store::open(at.context, at.root / "base")->presence() == store::Presence::absent);
   CHECK(at.names() == Names{"manifest.json", name});
   CHECK(same(at.get(name), content));
 }
@@ -219,9 +220,9 @@ TEST_CASE("A clone outlasts its original", "[store]") {
 TEST_CASE("What a rank hands over is committed or removed with rank 0's", "[store]") {
   const StoreFixture at(EACH_STORE());
   const bool commits = GENERATE(true, false);
-  auto leader = at.place->begin(rank_of_two(0), false);
-  add_shard(*at.place->join(rank_of_two(1), leader->id()), 3); // and not handed over
-  auto follower = at.place->join(rank_of_two(1), leader->id());
+  auto leader = at.commits->begin(rank_of_two(0), false);
+  add_shard(*at.commits->join(rank_of_two(1), leader->id()), 3); // and not handed over
+  auto follower = at.commits->join(rank_of_two(1), leader->id());
   const std::string handed = add_shard(*follower, 1);
   follower->persist();
   follower->hand_over();
@@ -231,7 +232,7 @@ TEST_CASE("What a rank hands over is committed or removed with rank 0's", "[stor
   leader.reset();
   CHECK(at.place->status(handed).has_value() == commits);
   store::Collection collection;
-  at.place->collect_saves(collection);
+  at.commits->collect_saves(collection);
   CHECK(at.names() == (commits ? Names{"manifest.json", handed} : Names{}));
 }
 
@@ -239,12 +240,12 @@ TEST_CASE("A note board keeps notes and heartbeats until the last rank leaves",
           "[store][concurrent]") {
   using Slot = store::NoteBoard::Slot;
   const StoreFixture at(EACH_STORE());
-  const auto first = at.place->make_board(rank_of_two(0));
-  const auto second = at.place->make_board(rank_of_two(1));
+  const auto first = at.commits->make_board(rank_of_two(0));
+  const auto second = at.commits->make_board(rank_of_two(1));
   REQUIRE(first->enter());
   CHECK(!first->heartbeat(1));
   REQUIRE(second->enter());
-  CHECK(!at.place->make_board(rank_of_two(1))->enter());
+  CHECK(!at.commits->make_board(rank_of_two(1))->enter());
   const std::uint64_t beat = first->heartbeat(1).value();
   for (unsigned tries = 0; tries < 6000 && first->heartbeat(1) == beat; ++tries) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));

@@ -22,11 +22,11 @@ store::ReadHints hints_for(const CheckedObject& object) {
 
 class CheckpointCopy {
 public:
-  CheckpointCopy(aio::Context& context, const store::Stored& source, const aio::Path& directory,
+  CheckpointCopy(aio::Context& context, const store::Stored& source, const store::Place& directory,
                  const CopyOptions& options)
       : context_(context), source_(source), directory_(directory), options_(options),
         place_(store::open(context, directory)),
-        transaction_(place_->begin(call_, options.overwrite)) {
+        transaction_(store::commits(context, directory)->begin(call_, options.overwrite)) {
     for (const ShardInfo& shard : source.manifest.shards) {
       progress_.bytes_total += format::stored_bytes(shard);
     }
@@ -70,7 +70,8 @@ private:
   // not, because the disk may be full.
   static bool is_passing(const Error& error) {
     return error.kind() == ErrorKind::interrupted ||
-           (error.kind() == ErrorKind::io && !store::is_file_path(from_utf8(error.fault().path)));
+           (error.kind() == ErrorKind::io &&
+            !store::Place(from_utf8(error.fault().path)).is_local());
   }
 
   void keep_for_later() {
@@ -115,7 +116,7 @@ private:
       const auto status = place_->status(candidate.second);
       if (!status || !status->regular || status->size_bytes != object.size_bytes) return false;
       try {
-        place_->check_clonable(candidate.second);
+        store::commits(context_, directory_)->check_clonable(candidate.second);
         check(object, candidate.second);
       } catch (const Error& error) {
         if (error.kind() == ErrorKind::io || error.kind() == ErrorKind::interrupted) throw;
@@ -139,7 +140,7 @@ private:
 
   aio::Context& context_;
   const store::Stored& source_;
-  const aio::Path& directory_;
+  const store::Place& directory_;
   const CopyOptions& options_;
   store::Call call_{.resumes = true};
   std::unique_ptr<store::Store> place_;
@@ -150,8 +151,8 @@ private:
 
 } // namespace
 
-void copy_checkpoint(aio::Context& context, const store::Stored& source, const aio::Path& directory,
-                     const CopyOptions& options, CopyResult& result,
+void copy_checkpoint(aio::Context& context, const store::Stored& source,
+                     const store::Place& directory, const CopyOptions& options, CopyResult& result,
                      const std::function<void()>& before_commit) {
   if (format::is_in_place(source.manifest)) {
     refuse("{} is a seal; copy it together with its files, as with cp -r",

@@ -9,8 +9,8 @@ namespace dscheckpoint::checkpoint {
 
 // Copies `source` to `directory`, and adds the counts to `result`. Objects that an interrupted copy
 // has left there are reused. If `before_commit` throws, nothing is committed.
-void copy_checkpoint(aio::Context& context, const store::Stored& source, const aio::Path& directory,
-                     const CopyOptions& options, CopyResult& result,
+void copy_checkpoint(aio::Context& context, const store::Stored& source,
+                     const store::Place& directory, const CopyOptions& options, CopyResult& result,
                      const std::function<void()>& before_commit = {});
 
 } // namespace dscheckpoint::checkpoint

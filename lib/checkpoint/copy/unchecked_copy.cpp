@@ -35,7 +35,7 @@ void remove_in_reverse(store::Store& place, const std::vector<std::string>& name
 
 } // namespace
 
-void move_objects(aio::Context& context, const aio::Path& from, const aio::Path& to) {
+void move_objects(aio::Context& context, const store::Place& from, const store::Place& to) {
   const std::unique_ptr<store::Store> source = store::open(context, from);
   const std::unique_ptr<store::Store> target = store::open(context, to);
   std::vector<std::string> copied;
@@ -49,7 +49,7 @@ void move_objects(aio::Context& context, const aio::Path& from, const aio::Path&
   remove_in_reverse(*source, copied);
 }
 
-void remove_objects(aio::Context& context, const aio::Path& place) {
+void remove_objects(aio::Context& context, const store::Place& place) {
   const std::unique_ptr<store::Store> objects = store::open(context, place);
   remove_in_reverse(*objects, names_with_manifest_last(*objects));
 }

@@ -8,8 +8,8 @@ namespace dscheckpoint::checkpoint {
 
 // Copies every object that lies directly in `from`, byte for byte, and then removes the originals.
 // After a failure, each object is in at least one of the two places.
-void move_objects(aio::Context& context, const aio::Path& from, const aio::Path& to);
+void move_objects(aio::Context& context, const store::Place& from, const store::Place& to);
 // Removes every object that lies directly in `place`. An object that stays causes a warning.
-void remove_objects(aio::Context& context, const aio::Path& place);
+void remove_objects(aio::Context& context, const store::Place& place);
 
 } // namespace dscheckpoint::checkpoint

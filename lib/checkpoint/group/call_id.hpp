@@ -21,7 +21,7 @@ struct CallId : store::Call {
 
   [[nodiscard]] bool is_alone() const { return size == 1; }
 
-  aio::Path directory;
+  store::Place directory;
   std::shared_ptr<KeyValueStore> key_value_store; // null if the ranks communicate in `directory`
   std::string key_prefix;
   // What the error advises if a rank does not come.

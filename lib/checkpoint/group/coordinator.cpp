@@ -36,7 +36,7 @@ private:
 
 std::unique_ptr<store::NoteBoard> make_board(aio::Context& context, const CallId& call) {
   return call.key_value_store ? make_key_value_board(context, call)
-                              : store::open(context, call.directory)->make_board(call);
+                              : store::commits(context, call.directory)->make_board(call);
 }
 
 std::unique_ptr<Coordinator> make_coordinator(aio::Context& context, const CallId& call,

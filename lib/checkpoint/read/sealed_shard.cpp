@@ -31,7 +31,7 @@ std::uint64_t size_present(const std::shared_ptr<store::Object>& object) {
 
 class JoinedObject final : public store::Object {
 public:
-  JoinedObject(aio::Context& context, const aio::Path& directory, const ShardInfo& shard)
+  JoinedObject(aio::Context& context, const store::Place& directory, const ShardInfo& shard)
       : part_(shard.sealed.value()), path_(store::sealed_path(directory, part_)),
         frame_(store::open_object(context, directory / shard.name, {.from_storage = true})),
         file_(store::open_sealed(context, directory, part_, {.from_storage = true})),
@@ -87,7 +87,7 @@ private:
 
 } // namespace
 
-JoinedShard join_sealed_shard(aio::Context& context, const aio::Path& directory,
+JoinedShard join_sealed_shard(aio::Context& context, const store::Place& directory,
                               const ShardInfo& shard) {
   const auto object = std::make_shared<JoinedObject>(context, directory, shard);
   return {object, object->present_bytes()};

@@ -11,7 +11,7 @@ struct JoinedShard {
   std::uint64_t present_bytes = 0;
 };
 
-JoinedShard join_sealed_shard(aio::Context& context, const aio::Path& directory,
+JoinedShard join_sealed_shard(aio::Context& context, const store::Place& directory,
                               const ShardInfo& shard);
 
 // Returns a writer that splits a joined shard. The sealed file's range goes to `file`, unless that

@@ -382,7 +382,7 @@ void check_not_replaced(aio::Context& context, const store::Stored& stored) {
 std::shared_ptr<store::Object> open_recorded(aio::Context& context, const store::Stored& stored,
                                              const std::string& name, std::uint64_t size_bytes,
                                              store::ReadHints hints) {
-  const aio::Path path = stored.directory / name;
+  const store::Place path = stored.directory / name;
   return as_recorded(context, stored, store::open_object(context, path, hints), path,
                      name.ends_with(".shard") ? "shard" : "parity file", size_bytes);
 }

@@ -57,7 +57,7 @@ public:
       : context_(context), stored_(std::move(stored)) {}
 
   [[nodiscard]] std::string_view format() const override { return native_format; }
-  [[nodiscard]] const aio::Path& path() const override { return stored_.directory; }
+  [[nodiscard]] const store::Place& path() const override { return stored_.directory; }
   [[nodiscard]] const Manifest& manifest() const override { return stored_.manifest; }
   [[nodiscard]] Manifest take_manifest() override { return std::move(stored_.manifest); }
 

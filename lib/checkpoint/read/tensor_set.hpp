@@ -42,7 +42,7 @@ public:
   virtual ~TensorSet() = default;
 
   [[nodiscard]] virtual std::string_view format() const = 0;
-  [[nodiscard]] virtual const aio::Path& path() const = 0;
+  [[nodiscard]] virtual const store::Place& path() const = 0;
   [[nodiscard]] virtual const Manifest& manifest() const = 0;
   [[nodiscard]] virtual Manifest take_manifest() = 0; // the set cannot be used afterwards
 

@@ -60,7 +60,7 @@ void checking_into(Verification& verification, Finding::Part part, std::size_t s
 }
 
 void check_backup(aio::Context& context, const store::Stored& stored) {
-  const aio::Path path = stored.directory / format::backup_name(stored.manifest.id);
+  const store::Place path = stored.directory / format::backup_name(stored.manifest.id);
   const std::string encoded = store::read_manifest_text(context, path);
   if (encoded.starts_with(stored.stamp) && format::matches_stamp(encoded)) return;
   check_not_replaced(context, stored);

@@ -19,7 +19,7 @@ constexpr std::uint8_t no_holder = 255;
 
 } // namespace
 
-void Patchwork::add_file(const aio::Path& path) {
+void Patchwork::add_file(const store::Place& path) {
   Copy& copy = copies_.emplace_back();
   copy.reopen = [&context = context_, path] {
     return store::open_object(context, path, {.bulk = true, .from_storage = true});

@@ -10,7 +10,7 @@ namespace dscheckpoint::checkpoint {
 
 // Where a checkpoint keeps a shard, and under which names.
 struct ShardCopy {
-  aio::Path directory;
+  store::Place directory;
   ShardInfo shard;
 };
 
@@ -20,7 +20,7 @@ public:
   explicit Patchwork(aio::Context& context) : context_(context) {}
 
   // Copies that are missing are passed over, but keep their number.
-  void add_file(const aio::Path& path);
+  void add_file(const store::Place& path);
   void add_shard(const ShardCopy& copy);
   void add_worked_out(const XorSource& others, std::size_t shard); // last; it has an XOR shard
   void close_files();                                              // the next read opens them again

@@ -30,7 +30,7 @@ std::string sealed_subject(const store::Stored& seal) {
   if (seal.directory.filename() != format::seal_suffix) {
     return to_utf8(aio::Path(seal.directory).replace_extension());
   }
-  return seal.directory.has_parent_path() ? to_utf8(seal.directory.parent_path()) : ".";
+  return !seal.directory.parent_path().empty() ? to_utf8(seal.directory.parent_path()) : ".";
 }
 
 std::string mending_advice(const store::Stored& stored, bool mends_all) {
@@ -44,7 +44,7 @@ std::string mending_advice(const store::Stored& stored, bool mends_all) {
 } // namespace
 
 void warn_of_unpublished(aio::Context& context, const store::Stored& stored) {
-  if (!store::is_file_path(stored.directory)) return;
+  if (!stored.directory.is_local()) return;
   for (const SealedPart& file : format::sealed_files(stored.manifest)) {
     if (!store::object_status(context, stored.directory / file.name)) continue;
     context.warn(
@@ -54,7 +54,7 @@ void warn_of_unpublished(aio::Context& context, const store::Stored& stored) {
   }
 }
 
-VerifyReport diagnose(aio::Context& context, const aio::Path& directory,
+VerifyReport diagnose(aio::Context& context, const store::Place& directory,
                       const std::function<BlockWatch(const Manifest&)>& make_watch) {
   const Recovered found = open_or_recover(context, directory);
   warn_of_unpublished(context, found.stored);

@@ -15,7 +15,8 @@ namespace {
 
 constexpr std::uint64_t draft_bit = std::uint64_t{1} << 63U;
 
-[[noreturn]] void stop_repair(const aio::Path& directory, std::string cause, std::string advice) {
+[[noreturn]] void stop_repair(const store::Place& directory, std::string cause,
+                              std::string advice) {
   throw Error(Fault{.kind = ErrorKind::incomplete,
                     .cause = std::move(cause),
                     .operation = "repair",
@@ -48,7 +49,8 @@ void Drafts::clear() {
       }
     }
     // A marker that holds this checkpoint's manifest under another ID comes from fence().
-    for (const store::SaveTrace& save : store_->saves()) {
+    for (const store::SaveTrace& save :
+         store::commits(context_, found_.stored.directory)->saves()) {
       if (save.running || save.committed || save.id == stored.manifest.id) continue;
       const std::string name = format::marker_name(save.id, format::Role::pending);
       const auto marker = store_->open(name, {});
@@ -60,7 +62,7 @@ void Drafts::clear() {
 }
 
 bool Drafts::check_same_checkpoint() {
-  const aio::Path& directory = found_.stored.directory;
+  const store::Place& directory = found_.stored.directory;
   const std::optional<std::string> stamp =
       found_.unreadable ? "" : store::read_stamp(context_, directory);
   const bool same =
@@ -86,11 +88,11 @@ void Drafts::promote(const std::string& draft, const std::string& name, const Wa
 std::string Drafts::fence(const std::string& draft) {
   std::string name = draft;
   const std::string id = store::new_id();
-  if (store::is_file_path(found_.stored.directory)) {
+  if (found_.stored.directory.is_local()) {
     name = format::marker_name(id, format::Role::pending);
     store_->promote(draft, name, true);
   }
-  for (const store::SaveTrace& save : store_->saves()) {
+  for (const store::SaveTrace& save : store::commits(context_, found_.stored.directory)->saves()) {
     if (!save.running || save.id == id) continue;
     store_->remove(name);
     stop_repair(found_.stored.directory, "a save to this checkpoint is running",

@@ -137,11 +137,11 @@ double parity_share_of(const Manifest& manifest) {
 
 } // namespace
 
-void refuse_edited(aio::Context& context, const aio::Path& directory) {
+void refuse_edited(aio::Context& context, const store::Place& directory) {
   std::string edited;
   try {
     const store::Stored stored = store::open_stored(context, directory);
-    if (!store::is_file_path(directory) || format::sealed_files(stored.manifest).empty()) return;
+    if (!directory.is_local() || format::sealed_files(stored.manifest).empty()) return;
     const VerifyReport report = diagnose(context, directory);
     const std::optional<OpenedFiles> changed = open_changed(context, stored, report.faults);
     if (!changed || changed->empty() || changed->size() != report.edited.size()) return;
@@ -163,7 +163,7 @@ void refuse_edited(aio::Context& context, const aio::Path& directory) {
                      to_utf8(directory))});
 }
 
-std::optional<SaveResult> accept_edits(aio::Context& context, const aio::Path& directory,
+std::optional<SaveResult> accept_edits(aio::Context& context, const store::Place& directory,
                                        std::optional<double> parity) {
   const store::Stored stored = store::open_stored(context, directory);
   std::vector<Fault> faults = verify_stored(context, stored).report.faults;

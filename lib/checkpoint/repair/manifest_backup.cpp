@@ -13,7 +13,7 @@ namespace dscheckpoint::checkpoint {
 namespace {
 
 // The save that the broken manifest still names, or else the only one that can have committed.
-std::optional<std::string> committed_id(aio::Context& context, const aio::Path& directory,
+std::optional<std::string> committed_id(aio::Context& context, const store::Place& directory,
                                         std::string_view remains) {
   std::vector<std::string> unmarked;
   for (const auto& [id, files] : store::list_saves(context, directory)) {
@@ -23,8 +23,8 @@ std::optional<std::string> committed_id(aio::Context& context, const aio::Path& 
   return unmarked.size() == 1 ? std::optional(unmarked.front()) : std::nullopt;
 }
 
-std::optional<Recovered> recover_manifest(aio::Context& context, const aio::Path& directory,
-                                          const std::vector<aio::Path>& copies, bool readable) {
+std::optional<Recovered> recover_manifest(aio::Context& context, const store::Place& directory,
+                                          const std::vector<store::Place>& copies, bool readable) {
   const std::string remains =
       readable ? store::read_manifest_text(context, store::manifest_path(directory)) : "";
   if (const std::optional<std::string> original = format::undo_text_conversion(remains)) {
@@ -34,12 +34,12 @@ std::optional<Recovered> recover_manifest(aio::Context& context, const aio::Path
   }
   const std::optional<std::string> id = committed_id(context, directory, remains);
   if (!id) return std::nullopt;
-  std::vector<aio::Path> sources{directory / format::backup_name(*id)};
-  for (const aio::Path& copy : copies) {
+  std::vector<store::Place> sources{directory / format::backup_name(*id)};
+  for (const store::Place& copy : copies) {
     sources.push_back(store::manifest_path(copy));
     sources.push_back(copy / format::backup_name(*id));
   }
-  for (const aio::Path& source : sources) {
+  for (const store::Place& source : sources) {
     Recovered found{{directory}, remains.substr(0, format::manifest_stamp_bytes), source};
     try {
       found.stored.manifest_bytes =
@@ -54,8 +54,8 @@ std::optional<Recovered> recover_manifest(aio::Context& context, const aio::Path
 
 } // namespace
 
-Recovered open_or_recover(aio::Context& context, const aio::Path& directory,
-                          const std::vector<aio::Path>& copies) {
+Recovered open_or_recover(aio::Context& context, const store::Place& directory,
+                          const std::vector<store::Place>& copies) {
   try {
     Recovered found{
         store::open_stored(context, directory, true), {}, store::manifest_path(directory)};

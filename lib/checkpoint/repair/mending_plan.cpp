@@ -42,7 +42,7 @@ private:
   std::string rest_; // from the first byte that is not part of a valid character
 };
 
-Fault beyond_repair(const DamageScan& scan, const aio::Path& path, const ShardInfo& shard) {
+Fault beyond_repair(const DamageScan& scan, const store::Place& path, const ShardInfo& shard) {
   for (const Patchwork* file : {&scan.content, &scan.parity}) {
     if (file->read_fault() && file->read_fault()->kind == ErrorKind::io) return *file->read_fault();
   }
@@ -59,7 +59,7 @@ Fault beyond_repair(const DamageScan& scan, const aio::Path& path, const ShardIn
 
 } // namespace
 
-Fault lacks_coding(const aio::Path& path) {
+Fault lacks_coding(const store::Place& path) {
   return {.kind = ErrorKind::damaged,
           .cause = "this build lacks ISA-L, and cannot use or mend parity",
           .operation = "repair",
@@ -109,8 +109,8 @@ bool MendingPlan::holds_text(const std::shared_ptr<store::Object>& file) {
 
 bool MendingPlan::try_to_mend(std::size_t shard, bool from_others) {
   const ShardInfo& info = stored_.manifest.shards[shard];
-  const aio::Path path = info.sealed ? store::sealed_path(stored_.directory, *info.sealed)
-                                     : stored_.directory / info.name;
+  const store::Place path = info.sealed ? store::sealed_path(stored_.directory, *info.sealed)
+                                        : stored_.directory / info.name;
   std::vector<ShardCopy> copies{{stored_.directory, info}};
   if (const auto more = sources_.shards.find(info.name); more != sources_.shards.end()) {
     std::ranges::copy(more->second, std::back_inserter(copies));
@@ -177,7 +177,7 @@ MendedShard* MendingPlan::mended(std::size_t shard) {
 
 Fault MendingPlan::why_not(std::size_t shard) const { return failures_.at(shard); }
 
-Fault MendingPlan::why_no_copy(const aio::Path& path) const {
+Fault MendingPlan::why_no_copy(const store::Place& path) const {
   return read_fault_.value_or(
       Fault{.kind = ErrorKind::damaged,
             .cause = "beyond repair: no intact copy of a small file is left",
@@ -191,12 +191,12 @@ std::optional<SmallOriginal> MendingPlan::original_small_file(std::size_t file) 
   context_.poll();
   const FileInfo& info = stored_.manifest.files[file];
   std::string content(info.size_bytes, '\0');
-  const auto is_at = [&](const aio::Path& path, std::uint64_t offset) {
+  const auto is_at = [&](const store::Place& path, std::uint64_t offset) {
     return read_if_there(store::open_object(context_, path, {.from_storage = true}), offset,
                          std::as_writable_bytes(std::span(content))) &&
            format::checksum(bytes_of(content)) == info.checksum;
   };
-  const auto is_in = [&](const aio::Path& seal) {
+  const auto is_in = [&](const store::Place& seal) {
     return is_at(store::sealed_path(seal, format::whole_part(info)), 0) ||
            std::ranges::any_of(info.data, [&](const Extent& copy) {
              return is_at(seal / stored_.manifest.shards[copy.shard].name,
@@ -287,7 +287,7 @@ bool MendingPlan::looks_edited(const SuspectFile& file) {
   if (!object || !object->status().regular || object->status().size_bytes == 0) return false;
   // In a bucket nobody finds the file to edit it. In a folder, a `seal --force` that was cut short
   // may have moved an edited file back to its own name.
-  if (!store::is_file_path(stored_.directory) && object->path().filename() == file.part.name) {
+  if (!stored_.directory.is_local() && object->path().filename() == file.part.name) {
     return false;
   }
   if (object->status().size_bytes > file.part.file_bytes) return true;

@@ -10,7 +10,8 @@ namespace dscheckpoint::checkpoint {
 
 struct RepairSources {
   std::map<std::string, std::vector<ShardCopy>> shards; // the other copies, by our shard's name
-  std::vector<aio::Path> seals; // where the seal of each copy of a sealed folder or file would be
+  std::vector<store::Place>
+      seals; // where the seal of each copy of a sealed folder or file would be
 };
 
 // A sealed file that failed its check, or whose shards did.
@@ -40,7 +41,8 @@ public:
   // Each is none if it is beyond repair.
   std::optional<std::vector<std::byte>> original_pack(std::size_t shard);
   std::optional<SmallOriginal> original_small_file(std::size_t file);
-  [[nodiscard]] Fault why_no_copy(const aio::Path& path) const; // after one of them has given none
+  [[nodiscard]] Fault
+  why_no_copy(const store::Place& path) const; // after one of them has given none
 
   [[nodiscard]] std::vector<SuspectFile> suspect_files() const;
   // Whether the file's own bytes are wrong. Otherwise only its shards are damaged.
@@ -85,6 +87,6 @@ private:
 };
 
 // The fault for work that needs Reed-Solomon coding in a build without it.
-Fault lacks_coding(const aio::Path& path);
+Fault lacks_coding(const store::Place& path);
 
 } // namespace dscheckpoint::checkpoint

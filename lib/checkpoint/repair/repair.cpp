@@ -27,11 +27,11 @@ enum class Standing {
 
 class Repair {
 public:
-  Repair(aio::Context& context, const aio::Path& directory, const std::vector<aio::Path>& copies,
-         bool force, Standing standing)
+  Repair(aio::Context& context, const store::Place& directory,
+         const std::vector<store::Place>& copies, bool force, Standing standing)
       : context_(context), found_(open_or_recover(context, directory, copies)),
         stored_(found_.stored), drafts_(context, found_), force_(force), standing_(standing) {
-    for (const aio::Path& copy : copies) {
+    for (const store::Place& copy : copies) {
       format::is_in_place(stored_.manifest) ? add_plain_copy(copy) : add_copy(copy);
     }
   }
@@ -96,7 +96,7 @@ private:
   }
 
   // A shard is known by its table's checksum, whatever a checkpoint that reuses it calls it.
-  void add_copy(const aio::Path& copy) {
+  void add_copy(const store::Place& copy) {
     std::multimap<std::uint64_t, ShardInfo> theirs;
     try {
       const Recovered other = open_or_recover(context_, copy);
@@ -123,7 +123,7 @@ private:
   }
 
   // `seal` is where the copy's seal would be. It needs none, as ours vouches for each block.
-  void add_plain_copy(const aio::Path& seal) {
+  void add_plain_copy(const store::Place& seal) {
     sources_.seals.push_back(seal);
     for (const ShardInfo& shard : stored_.manifest.shards) {
       sources_.shards[shard.name].push_back({seal, shard});
@@ -162,7 +162,7 @@ private:
   }
 
   void mend_file(MendingPlan& plan, const SuspectFile& file, const std::set<std::size_t>& damaged) {
-    const aio::Path path = store::sealed_path(stored_.directory, file.part);
+    const store::Place path = store::sealed_path(stored_.directory, file.part);
     if (const auto sign = force_ ? std::nullopt : plan.sign_of_edit(file)) {
       report_.edited.push_back(file.part.path);
       settled_.insert(file.part.path);
@@ -225,8 +225,8 @@ private:
     drafts_.promote(draft, file.part.name, std::nullopt);
     note_repaired(file.part.path);
     // Nothing is published in a bucket, where the own name now hides an object at the path.
-    const aio::Path path = store::sealed_path(stored_.directory, file.part);
-    if (!store::is_file_path(path) && store::object_status(context_, path)) {
+    const store::Place path = store::sealed_path(stored_.directory, file.part);
+    if (!path.is_local() && store::object_status(context_, path)) {
       report_.kept.push_back({file.part.path, path});
     }
   }
@@ -347,7 +347,7 @@ void add_inner_report(RepairReport& all, RepairReport inner, const std::string& 
 }
 
 // The same for the repair that `work` makes in `directory`, whose failure does not stop the others.
-void add_outcome(aio::Context& context, RepairReport& all, const aio::Path& directory,
+void add_outcome(aio::Context& context, RepairReport& all, const store::Place& directory,
                  const std::string& prefix, const std::function<RepairReport()>& work) {
   try {
     add_inner_report(all, work(), prefix);
@@ -357,7 +357,8 @@ void add_outcome(aio::Context& context, RepairReport& all, const aio::Path& dire
     const std::unique_ptr<store::Store> place = store::open(context, directory);
     if (error.kind() == ErrorKind::incomplete &&
         (place->presence() != store::Presence::present ||
-         std::ranges::none_of(place->saves(), &store::SaveTrace::committed))) {
+         std::ranges::none_of(store::commits(context, directory)->saves(),
+                              &store::SaveTrace::committed))) {
       return;
     }
     std::ranges::copy(error.faults(), std::back_inserter(all.faults));
@@ -365,17 +366,17 @@ void add_outcome(aio::Context& context, RepairReport& all, const aio::Path& dire
 }
 
 // Repairs a checkpoint, or a sealed file or folder with all that has its own checksums inside it.
-RepairReport repair_path(aio::Context& context, const aio::Path& path,
-                         const std::vector<aio::Path>& copies, bool force, Standing standing) {
-  const std::optional<aio::Path> seal = store::find_seal(context, path);
+RepairReport repair_path(aio::Context& context, const store::Place& path,
+                         const std::vector<store::Place>& copies, bool force, Standing standing) {
+  const std::optional<store::Place> seal = store::find_seal(context, path);
   const bool is_folder = seal && seal->filename() == format::seal_suffix;
   if (!seal) return Repair(context, path, copies, force, standing).run();
   const bool has_checkpoint =
       is_folder && store::holds_checkpoint(context, path, store::open(context, path)->list());
   if (has_checkpoint && standing == Standing::named) standing = Standing::shared;
-  std::vector<aio::Path> seals;
+  std::vector<store::Place> seals;
   seals.reserve(copies.size());
-  for (const aio::Path& copy : copies) seals.push_back(store::seal_path(copy, is_folder));
+  for (const store::Place& copy : copies) seals.push_back(store::seal_path(copy, is_folder));
   const auto repair_seal = [&] { return Repair(context, *seal, seals, force, standing).run(); };
   RepairReport report = has_checkpoint ? RepairReport() : repair_seal();
   if (!is_folder) return report;
@@ -384,10 +385,11 @@ RepairReport repair_path(aio::Context& context, const aio::Path& path,
     add_outcome(context, report, path, "",
                 [&] { return Repair(context, path, copies, force, standing).run(); });
   }
-  for (const aio::Path& inner : store::list_seal_contents(context, path).inner) {
-    const aio::Path relative = inner.lexically_relative(path);
-    std::vector<aio::Path> inner_copies;
-    for (const aio::Path& copy : copies) {
+  for (const aio::Path& found : store::list_seal_contents(context, path).inner) {
+    const store::Place inner(found);
+    const aio::Path relative = found.lexically_relative(path);
+    std::vector<store::Place> inner_copies;
+    for (const store::Place& copy : copies) {
       if (store::open(context, copy / relative)->presence() != store::Presence::absent) {
         inner_copies.push_back(copy / relative);
       }
@@ -409,8 +411,8 @@ RepairReport repair_path(aio::Context& context, const aio::Path& path,
 RepairReport repair(const std::filesystem::path& path, const RepairOptions& options) {
   check_limit("the number of copies", options.copies.size(), checkpoint::most_copies);
   aio::Context context(options.io);
-  const aio::Path located = store::locate(context, path);
-  std::vector<aio::Path> copies;
+  const store::Place located = store::locate(context, path);
+  std::vector<store::Place> copies;
   copies.reserve(options.copies.size());
   for (const aio::Path& copy : options.copies) copies.push_back(store::locate(context, copy));
   return context.with_statistics([&] {

@@ -64,7 +64,7 @@ CopyResult copy_run(aio::Context& context, const RunFolder& from, const RunFolde
       }
       CopyOptions settings = options;
       settings.overwrite = options.overwrite || may_overwrite(context, to, names, step);
-      copy_step(context, step.path, to.path_of(step.step), settings, result,
+      copy_step(context, step.place(), to.path_of(step.step), settings, result,
                 options.overwrite ? ChangedFiles::replace : ChangedFiles::report);
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::incomplete) {
@@ -88,8 +88,8 @@ CopyResult copy_run(aio::Context& context, const RunFolder& from, const RunFolde
 CopyResult copy_checkpoints(const std::filesystem::path& source,
                             const std::filesystem::path& destination, const CopyOptions& options) {
   aio::Context context(options.io);
-  const aio::Path from = store::locate(context, source);
-  const aio::Path to = store::locate(context, destination);
+  const store::Place from = store::locate(context, source);
+  const store::Place to = store::locate(context, destination);
   if (store::key_of(from) == store::key_of(to))
     refuse("{} cannot be copied to itself", to_utf8(from));
   return context.with_statistics([&] {

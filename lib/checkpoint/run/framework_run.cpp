@@ -42,7 +42,7 @@ bool FrameworkRun::is_superseded(std::uint64_t step) {
 bool FrameworkRun::fetch(std::uint64_t step) {
   bool is_found = false;
   with_context([&](aio::Context& context) {
-    const RunFolder mirror(run_->options().mirror, folder_.naming());
+    const RunFolder mirror(store::Place(run_->options().mirror), folder_.naming());
     const auto ancestor_in = [&](const RunFolder& place, bool must_be_aside) {
       std::optional<Step> found;
       if (place.root().empty() || !place.exists(context)) return found;
@@ -110,7 +110,7 @@ void FrameworkRun::mark_if_aside(const aio::Path& folder) {
   const std::string name = to_utf8(folder.filename());
   if (!folder_.is_aside_name(name)) return;
   with_context([&](aio::Context& context) {
-    RunFolder(folder.parent_path(), folder_.naming())
+    RunFolder(store::Place(folder.parent_path()), folder_.naming())
         .mark_resumed(context, name, run_->options().on_warning);
   });
 }

@@ -14,7 +14,7 @@ namespace {
 void check_survivor(aio::Context& context, const Step& latest) {
   if (latest.plain) return; // it has no checksums
   std::vector<Fault> faults =
-      verify_stored(context, store::open_stored(context, latest.path)).report.faults;
+      verify_stored(context, store::open_stored(context, latest.place())).report.faults;
   if (faults.empty()) return;
   faults.front().advice = "No superseded step was deleted. Repair the latest step, or move it away";
   throw Error(std::move(faults));
@@ -73,9 +73,9 @@ Garbage collect_garbage(const std::filesystem::path& root, bool dry_run, const I
   store::Collection collection{dry_run};
   folder.collect_leftovers(context, names, collection);
   for (const std::uint64_t step : names.steps) {
-    store::open(context, folder.path_of(step))->collect_saves(collection);
+    store::commits(context, folder.path_of(step))->collect_saves(collection);
   }
-  if (folder.naming().is_frameworks() && store::is_file_path(folder.root()) && !dry_run) {
+  if (folder.naming().is_frameworks() && folder.root().is_local() && !dry_run) {
     store::clear_unfinished_folders(context, folder.root());
   }
   collection.garbage.statistics = context.statistics();
@@ -96,7 +96,7 @@ Garbage remove_superseded(const std::filesystem::path& root, bool dry_run,
     store::tidying(context, [&] {
       // Without its manifest, nothing tells a step's own files from the user's.
       const bool whole = folder.naming().is_frameworks() || !step.has_manifest();
-      if (!dry_run) checkpoint::RunFolder::remove(context, step.path, whole);
+      if (!dry_run) checkpoint::RunFolder::remove(context, step.place(), whole);
       garbage.files.push_back(step.path);
       garbage.size_bytes += step.stored_bytes;
     });

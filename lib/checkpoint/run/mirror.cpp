@@ -9,8 +9,8 @@ namespace dscheckpoint::checkpoint {
 
 Mirror::Mirror(const RunFolder& folder, const ManagerOptions& options)
     : from_(folder.root(), folder.naming()),
-      to_(options.mirror, folder.naming()), rules_{options.retention}, verify_(options.save.verify),
-      cache_(to_) {
+      to_(store::Place(options.mirror), folder.naming()), rules_{options.retention},
+      verify_(options.save.verify), cache_(to_) {
   if (options.mirror_keep_last != 0) rules_.keep_last = options.mirror_keep_last;
 }
 

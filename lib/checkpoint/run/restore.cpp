@@ -60,7 +60,7 @@ private:
     if (proposal_.in_mirror && options_.mirror.empty()) {
       refuse("rank 0 resumes from its mirror, and this rank's Manager has none");
     }
-    const aio::Path& root = proposal_.in_mirror ? options_.mirror : folder_.root();
+    const store::Place root = proposal_.in_mirror ? store::Place(options_.mirror) : folder_.root();
     return open_step(root / from_utf8(proposal_.name), io);
   }
 

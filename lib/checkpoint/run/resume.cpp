@@ -38,7 +38,7 @@ void Candidates::list() {
 }
 
 std::vector<Step> Candidates::list_mirror() {
-  const aio::Path& root = mirror_.root();
+  const store::Place& root = mirror_.root();
   try {
     if (mirror_.exists(context_)) {
       std::vector<Step> mirrored = list_place(mirror_);
@@ -46,8 +46,7 @@ std::vector<Step> Candidates::list_mirror() {
       mirrors_marks_ = mirror_.marks(context_, mirror_.read_names(context_));
       return mirrored;
     }
-    if (steps_.empty() && store::is_file_path(root) &&
-        !RunFolder(root.parent_path()).exists(context_)) {
+    if (steps_.empty() && root.is_local() && !RunFolder(root.parent_path()).exists(context_)) {
       warn_(text("there is no step in {}, and the parent folder of the mirror {} is missing. If "
                  "that is a volume that is not mounted, stop now and mount it",
                  to_utf8(folder_.root()), to_utf8(root)));
@@ -149,7 +148,7 @@ const Step* Candidates::next() {
       if (unreadable_ && unreadable_->step > step.step) break;
       return &step;
     } else if (step.fault) {
-      if (step.has_manifest() && !step.in_mirror) refuse_edited(context_, step.path);
+      if (step.has_manifest() && !step.in_mirror) refuse_edited(context_, step.place());
       pass_over(step, step.fault);
     } else if (step.status == StepStatus::abandoned && step.step > latest) {
       pass_over(step, std::nullopt); // a lower one may be an old step that is being deleted
@@ -239,7 +238,7 @@ bool Candidates::reject(const Error& error) {
     step.fault = error.fault();
   }
   if (kind == ErrorKind::damaged && step.has_manifest() && !step.in_mirror) {
-    refuse_edited(context_, step.path);
+    refuse_edited(context_, step.place());
   }
   pass_over(step, error.fault());
   return kind == ErrorKind::damaged;
@@ -251,14 +250,14 @@ Reader open_step(const aio::Path& path, const IoOptions& options) {
   const auto open = [&](aio::Context& own) {
     return stored_tensors(own, store::open_stored(own, store::locate(own, path)));
   };
-  return amending([&] { return make_reader(options, open); },
-                  [&](Fault& fault) {
-                    const store::Presence presence = store::open(context, path)->presence();
-                    if (presence == store::Presence::absent ||
-                        presence == store::Presence::dangling) {
-                      fault.kind = ErrorKind::incomplete;
-                    }
-                  });
+  return amending(
+      [&] { return make_reader(options, open); },
+      [&](Fault& fault) {
+        const store::Presence presence = store::open(context, store::Place(path))->presence();
+        if (presence == store::Presence::absent || presence == store::Presence::dangling) {
+          fault.kind = ErrorKind::incomplete;
+        }
+      });
 }
 
 } // namespace checkpoint

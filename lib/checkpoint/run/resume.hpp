@@ -25,8 +25,9 @@ public:
   // With a `mirror`, the steps of both places are offered, and either place may be absent.
   Candidates(aio::Context& context, RunFolder folder, Warn warn, aio::Path mirror = {},
              const StepChoice& wanted = {})
-      : context_(context), folder_(std::move(folder)), mirror_(std::move(mirror), folder_.naming()),
-        warn_(std::move(warn)), wanted_(wanted) {}
+      : context_(context), folder_(std::move(folder)),
+        mirror_(store::Place(std::move(mirror)), folder_.naming()), warn_(std::move(warn)),
+        wanted_(wanted) {}
 
   // Returns the next step to try. When none is left, it returns null if no step was ever committed,
   // and otherwise throws. It also throws if the mirror holds another run, or the two places have

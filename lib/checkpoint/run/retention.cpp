@@ -15,7 +15,7 @@ std::vector<const Step*> by_metric(std::vector<const Step*> steps, bool higher_i
 }
 
 Division divide_steps(const StepCache& cache, const Rules& rules, const IsSound& is_sound) {
-  const std::size_t most_relied_on = store::is_file_path(cache.folder().root()) ? 8 : 1;
+  const std::size_t most_relied_on = cache.folder().root().is_local() ? 8 : 1;
   std::vector<const Step*> steps = cache.steps();
   std::erase_if(steps, [&](const Step* step) { return !is_sound(*step); });
   Division division;

@@ -22,7 +22,7 @@ std::uint64_t clock_us() {
 // signal handlers, and a handler may save. On a thread that holds the run's mutex, that save would
 // deadlock.
 void away_from_signals(aio::Context& context, const Run& run, const std::function<void()>& work) {
-  if (store::is_file_path(run.folder().root()) && store::is_file_path(run.options().mirror)) {
+  if (run.folder().root().is_local() && store::Place(run.options().mirror).is_local()) {
     return work();
   }
   aio::WorkerGroup(context, "list", 0).run(1, [&](unsigned /*worker*/) { work(); });

@@ -51,10 +51,10 @@ void mark_damaged(StepInfo& info, const aio::Path& path, std::string cause) {
 }
 
 // Sets the status of a step that has no manifest. Returns whether any save has left files there.
-bool describe_uncommitted(store::Store& place, Step& info) {
+bool describe_uncommitted(store::Commits& commits, Step& info) {
   std::string version;
   bool running = false;
-  for (const store::SaveTrace& save : place.saves()) {
+  for (const store::SaveTrace& save : commits.saves()) {
     version += text("{} {} ", save.id, save.version);
     running = running || save.running;
     if (save.committed) {
@@ -87,7 +87,7 @@ void mark_superseded(std::vector<Step>& steps, const Step& latest) {
 
 std::string version_of(const std::optional<Step>& step) { return step ? step->version : ""; }
 
-void move_in_bucket(aio::Context& context, const aio::Path& step, const aio::Path& to) {
+void move_in_bucket(aio::Context& context, const store::Place& step, const store::Place& to) {
   try {
     CopyResult unused;
     copy_checkpoint(context, store::open_stored(context, step), to, {}, unused);
@@ -100,7 +100,7 @@ void move_in_bucket(aio::Context& context, const aio::Path& step, const aio::Pat
 
 } // namespace
 
-std::optional<Fault> find_wrong_size(aio::Context& context, const aio::Path& directory,
+std::optional<Fault> find_wrong_size(aio::Context& context, const store::Place& directory,
                                      const std::vector<ShardInfo>& shards) {
   std::optional<Fault> fault;
   const auto check = [&](std::string_view what, const aio::Path& path, std::uint64_t size_bytes,
@@ -126,7 +126,7 @@ const Step* latest_own(const std::vector<Step>& steps) {
   return found == steps.rend() ? nullptr : &*found;
 }
 
-RunFolder RunFolder::detect(aio::Context& context, const aio::Path& root) {
+RunFolder RunFolder::detect(aio::Context& context, const store::Place& root) {
   const std::vector<std::string> names = store::open(context, root)->list();
   for (const Naming& naming : namings) {
     const auto is_step = [&](const std::string& name) {
@@ -137,7 +137,7 @@ RunFolder RunFolder::detect(aio::Context& context, const aio::Path& root) {
   return RunFolder(root);
 }
 
-aio::Path RunFolder::path_of(std::uint64_t step) const { return root_ / naming_.name_of(step); }
+store::Place RunFolder::path_of(std::uint64_t step) const { return root_ / naming_.name_of(step); }
 
 bool RunFolder::exists(aio::Context& context) const {
   return store::open(context, root_)->presence() != store::Presence::absent;
@@ -224,7 +224,7 @@ bool RunFolder::is_aside_name(std::string_view name) const {
 
 void RunFolder::collect_leftovers(aio::Context& context, const Names& names,
                                   store::Collection& collection) const {
-  const std::unique_ptr<store::Store> root = store::open(context, root_);
+  const std::unique_ptr<store::Commits> root = store::commits(context, root_);
   for (const std::string& name : names.leftovers) root->collect_leftover(name, collection);
 }
 
@@ -237,7 +237,7 @@ void RunFolder::forget_all_but(const Names& names) {
 void RunFolder::describe_committed(aio::Context& context, const Names& names, Step& info) const {
   Summary& summary = summaries_[info.step];
   if (summary.stamp.empty() || summary.stamp != info.version) {
-    store::Stored stored = store::open_stored(context, info.path);
+    store::Stored stored = store::open_stored(context, info.place());
     summary = {stored.stamp, stored.manifest.run, stored.manifest.created,
                stored.manifest_bytes * (stored.manifest.has_spare ? 2 : 1),
                std::move(stored.manifest.shards)};
@@ -258,7 +258,7 @@ void RunFolder::describe_committed(aio::Context& context, const Names& names, St
     take_as_unrecorded(info);
   }
   for (const ShardInfo& shard : summary.shards) info.stored_bytes += format::stored_bytes(shard);
-  info.fault = find_wrong_size(context, info.path, summary.shards);
+  info.fault = find_wrong_size(context, info.place(), summary.shards);
   if (info.fault) info.status = StepStatus::damaged;
 }
 
@@ -278,21 +278,23 @@ bool RunFolder::describe_plain(store::Store& place, Step& info) const {
 std::optional<Step> RunFolder::look(aio::Context& context, const Names& names, Step info) const {
   try {
     using store::Presence;
-    const std::unique_ptr<store::Store> place = store::open(context, info.path);
+    const std::unique_ptr<store::Store> place = store::open(context, info.place());
     // A bucket has no links, and asking would cost a request.
-    const Presence presence = store::is_file_path(root_) ? place->presence() : Presence::present;
+    const Presence presence = root_.is_local() ? place->presence() : Presence::present;
     if (presence == Presence::dangling) {
       info.version = "dangling";
       mark_damaged(info, info.path, "it is a link to a folder that is not there");
       return info;
     }
     if (presence == Presence::absent || presence == Presence::other) return std::nullopt;
-    const std::optional<std::string> stamp = store::read_stamp(context, info.path);
+    const std::optional<std::string> stamp = store::read_stamp(context, info.place());
     // A framework's own folder may hold some other program's manifest.json.
     const bool may_be_plain =
         !naming_.last_file.empty() && stamp && !stamp->starts_with(format::manifest_opening);
-    if (!stamp || (may_be_plain && place->saves().empty())) {
-      if (!describe_uncommitted(*place, info) && !describe_plain(*place, info)) return std::nullopt;
+    const std::unique_ptr<store::Commits> commits = store::commits(context, info.place());
+    if (!stamp || (may_be_plain && commits->saves().empty())) {
+      if (!describe_uncommitted(*commits, info) && !describe_plain(*place, info))
+        return std::nullopt;
     } else {
       info.version = *stamp;
       describe_committed(context, names, info);
@@ -398,24 +400,24 @@ bool RunFolder::make_way(aio::Context& context, const Step& there, const Lineage
 }
 
 void RunFolder::set_aside(aio::Context& context, const Step& step) const {
-  aio::Path aside;
+  store::Place aside;
   for (std::uint64_t number = 1; aside.empty(); ++number) {
     aside = root_ / text("{}{}-{}", aside_prefix, number, step.name);
-    if (store::open(context, aside)->presence() != store::Presence::absent) aside.clear();
+    if (store::open(context, aside)->presence() != store::Presence::absent) aside = {};
   }
-  if (store::is_file_path(root_)) {
+  if (root_.is_local()) {
     store::rename_folder(context, step.path, aside);
   } else {
-    move_in_bucket(context, step.path, aside);
+    move_in_bucket(context, step.place(), aside);
   }
   context.warn(text("{} is now {}, as another save of step {} needs its name", to_utf8(step.path),
                     to_utf8(aside.filename()), step.step));
 }
 
-void RunFolder::remove(aio::Context& context, const aio::Path& step, bool whole) {
-  if (whole && store::is_file_path(step)) return store::remove_folder(context, step);
+void RunFolder::remove(aio::Context& context, const store::Place& step, bool whole) {
+  if (whole && step.is_local()) return store::remove_folder(context, step);
   try {
-    store::open(context, step)->delete_checkpoint();
+    store::commits(context, step)->delete_checkpoint();
   } catch (const Error& error) {
     if (!whole || !is_damage(error)) throw;
     remove_objects(context, step);

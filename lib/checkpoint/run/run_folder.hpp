@@ -11,7 +11,7 @@
 namespace dscheckpoint::checkpoint {
 
 // Returns a fault if a shard or a sealed file of `shards` is missing or has the wrong size.
-std::optional<Fault> find_wrong_size(aio::Context& context, const aio::Path& directory,
+std::optional<Fault> find_wrong_size(aio::Context& context, const store::Place& directory,
                                      const std::vector<ShardInfo>& shards);
 
 // The run mark is an empty file named run-ID. Each manifest of the run records that ID and its step
@@ -30,14 +30,14 @@ public:
     std::vector<std::string> indexes;   // see step_index.hpp; the latest one last
   };
 
-  explicit RunFolder(aio::Path root, const Naming& naming = namings.front())
+  explicit RunFolder(store::Place root, const Naming& naming = namings.front())
       : root_(std::move(root)), naming_(naming) {}
   // Uses the first of the `namings` that matches a step in the folder, or else the Manager's.
-  static RunFolder detect(aio::Context& context, const aio::Path& root);
+  static RunFolder detect(aio::Context& context, const store::Place& root);
 
-  [[nodiscard]] const aio::Path& root() const { return root_; }
+  [[nodiscard]] const store::Place& root() const { return root_; }
   [[nodiscard]] const Naming& naming() const { return naming_; }
-  [[nodiscard]] aio::Path path_of(std::uint64_t step) const;
+  [[nodiscard]] store::Place path_of(std::uint64_t step) const;
   [[nodiscard]] bool exists(aio::Context& context) const;
 
   [[nodiscard]] Names read_names(aio::Context& context) const;
@@ -78,7 +78,7 @@ public:
   void set_aside(aio::Context& context, const Step& step) const;
   // Deletes a step. Readers see it either whole or gone. Unless `whole` is set, the user's own
   // files in its folder stay.
-  static void remove(aio::Context& context, const aio::Path& step, bool whole);
+  static void remove(aio::Context& context, const store::Place& step, bool whole);
 
   void forget_all_but(const Names& names); // drops the cached manifests of other steps
 
@@ -96,7 +96,7 @@ private:
   bool describe_plain(store::Store& place, Step& info) const;
   std::vector<Step> list_in_place(aio::Context& context, Names& names, bool use_index) const;
 
-  aio::Path root_;
+  store::Place root_;
   Naming naming_;
   mutable std::map<std::uint64_t, Summary> summaries_; // so that each manifest is parsed once
 };

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "dscheckpoint/manager.hpp"
+#include "store/place.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -20,6 +21,7 @@ struct Step : StepInfo {
   bool is_aside = false; // its name is _superseded-K-NAME
   bool is_hint = false;  // read from the run's index, so `lineage` is empty
 
+  [[nodiscard]] store::Place place() const { return store::Place(path); }
   [[nodiscard]] bool has_manifest() const { return !created.empty(); }
   [[nodiscard]] bool is_own_and_complete() const {
     return of_this_run && status == StepStatus::complete;

@@ -10,7 +10,7 @@ namespace dscheckpoint::checkpoint {
 void StepCache::update(aio::Context& context, RunFolder::Names names, std::uint64_t step,
                        const store::Spared& spared) {
   // In a bucket, each examination takes several requests.
-  const std::size_t steps_per_update = store::is_file_path(folder_.root()) ? 24 : 0;
+  const std::size_t steps_per_update = folder_.root().is_local() ? 24 : 0;
   if (names.indexes != names_.indexes) {
     for (auto& [number, hint] : read_index(context, folder_, names)) {
       indexed_.insert(number);
@@ -51,7 +51,7 @@ void StepCache::update(aio::Context& context, RunFolder::Names names, std::uint6
     const Step* found = find(number);
     if (found == nullptr) continue;
     if (found->status != StepStatus::unreadable && !found->plain) {
-      store::open(context, found->path)->collect_saves(collection);
+      store::commits(context, found->place())->collect_saves(collection);
     }
     // A step without a readable manifest, such as a running save, has an unknown sequence number.
     const bool may_have_place = found->fault || found->status == StepStatus::in_progress;
@@ -66,7 +66,7 @@ void StepCache::before_writing(aio::Context& context, std::uint64_t step) {
 }
 
 void StepCache::store_index(aio::Context& context) {
-  if (store::is_file_path(folder_.root())) return;
+  if (folder_.root().is_local()) return;
   const std::vector<const Step*> all = steps();
   for (const Step* step : all) indexed_.insert(step->step);
   store::tidying(context, [&] { write_index(context, folder_, names_, all); });

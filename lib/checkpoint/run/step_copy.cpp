@@ -21,7 +21,7 @@ bool is_copy_of(const Manifest& one, const Manifest& other) {
                             &ShardInfo::table_checksum);
 }
 
-std::optional<store::Stored> open_if_sound(aio::Context& context, const aio::Path& path) {
+std::optional<store::Stored> open_if_sound(aio::Context& context, const store::Place& path) {
   if (!store::read_stamp(context, path)) return std::nullopt;
   try {
     return store::open_stored(context, path);
@@ -65,7 +65,7 @@ Fault another_run_in(const aio::Path& mirror) {
               "a new run, choose another mirror"};
 }
 
-void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to,
+void copy_step(aio::Context& context, const store::Place& from, const store::Place& to,
                CopyOptions options, CopyResult& result, ChangedFiles changed,
                const std::function<void()>& before_commit) {
   if (store::open(context, from)->presence() == store::Presence::absent) {
@@ -75,7 +75,7 @@ void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to
   if (const std::optional<store::Stored> there = open_if_sound(context, to)) {
     const bool same = is_copy_of(there->manifest, source.manifest);
     if (same && is_intact_copy(context, *there, changed)) {
-      store::open(context, to)->publish(there->manifest); // a killed copy may not have synced it
+      store::commits(context, to)->publish(there->manifest); // a killed copy may not have synced it
       ++result.present_count;
       return;
     }
@@ -87,7 +87,8 @@ void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to
 void fetch_step(aio::Context& context, const Step& step, const RunFolder& folder) {
   store::build_folder(context, folder.path_of(step.step), [&](const aio::Path& fetched) {
     CopyResult unused;
-    copy_checkpoint(context, store::open_stored(context, step.path), fetched, {}, unused);
+    copy_checkpoint(context, store::open_stored(context, step.place()), store::Place(fetched), {},
+                    unused);
     // Without its run's mark, the step would count as a copy from another run.
     if (step.of_this_run && !step.run_id.empty() &&
         !folder.read_names(context).run_ids.contains(step.run_id)) {

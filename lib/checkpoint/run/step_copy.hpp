@@ -16,7 +16,7 @@ enum class ChangedFiles { replace, report };
 
 // Copies the checkpoint unless `to` already holds an intact copy, which it verifies. A damaged copy
 // is replaced. `before_commit` is as for copy_checkpoint().
-void copy_step(aio::Context& context, const aio::Path& from, const aio::Path& to,
+void copy_step(aio::Context& context, const store::Place& from, const store::Place& to,
                CopyOptions options, CopyResult& result, ChangedFiles changed,
                const std::function<void()>& before_commit = {});
 

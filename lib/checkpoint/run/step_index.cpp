@@ -41,7 +41,7 @@ void write_index(aio::Context& context, const RunFolder& folder, RunFolder::Name
                  std::vector<const Step*> steps) {
   constexpr std::size_t fewest_steps = 4;
   std::erase_if(steps, [](const Step* step) { return !step->is_own_and_complete(); });
-  if (store::is_file_path(folder.root()) || steps.size() < fewest_steps) return;
+  if (folder.root().is_local() || steps.size() < fewest_steps) return;
   steps.pop_back(); // every reader needs the lineage of the latest step
   json::Writer out;
   out.begin_array();

@@ -69,10 +69,10 @@ void await_marker(aio::Context& context, Coordinator& coordinator, const CallId&
                   store::Store& place, const std::string& id) {
   const auto is_there = [&] {
     if (place.status(format::marker_name(id, format::Role::pending))) return true;
-    if (!store::is_file_path(call.directory)) return false;
+    if (!call.directory.is_local()) return false;
     // Listing the nearest existing folder makes an NFS client forget its cached failed lookups.
     for (aio::Path path = call.directory; path.has_relative_path(); path = path.parent_path()) {
-      const std::unique_ptr<store::Store> outer = store::open(context, path);
+      const std::unique_ptr<store::Store> outer = store::open(context, store::Place(path));
       if (outer->presence() == store::Presence::absent) continue;
       static_cast<void>(outer->list());
       break;
@@ -108,7 +108,7 @@ Save::Save(const aio::Path& path, SaveOptions options)
     aio::Context& context = context_.emplace(options_.io);
     call_.directory = store::locate(context, call_.directory);
     check_options(options_);
-    if (store::is_file_path(call_.directory)) context.privacy().set_destination(call_.directory);
+    if (call_.directory.is_local()) context.privacy().set_destination(call_.directory);
     if (!options_.base.empty()) options_.base = store::locate(context, options_.base);
   });
 }
@@ -126,7 +126,7 @@ void Save::prepare(const std::function<void()>& work) {
 
 // Reads the origins' permissions now, as a background save's origins may be gone when it writes.
 void Save::add_origins(const Contents& contents) {
-  if (contents.origins.empty() || !store::is_file_path(directory())) return;
+  if (contents.origins.empty() || !directory().is_local()) return;
   aio::Privacy& privacy = context().privacy();
   for (const aio::Path& origin : contents.origins) privacy.add_source(store::locate(origin));
   static_cast<void>(privacy.limit());
@@ -169,7 +169,8 @@ SaveResult Save::lead(Coordinator& coordinator, const Contents& contents) {
   if (duties_.before) duties_.before(context(), options_, {call_.job_id});
   has_base_ = !options_.base.empty();
   // Inherit the base's privacy, as a linked shard may hold blocks that the new state has dropped.
-  if (has_base_) store::add_source_if_readable(context(), store::manifest_path(options_.base));
+  if (has_base_)
+    store::add_source_if_readable(context(), store::manifest_path(store::Place(options_.base)));
   const std::unique_ptr<store::Store> place = store::open(context(), directory());
   if (!call_.key_value_store) return transact(coordinator, *place, contents, builder);
   // With a key-value store, rank 0 must clean up after a failure. When the ranks communicate
@@ -179,7 +180,8 @@ SaveResult Save::lead(Coordinator& coordinator, const Contents& contents) {
     try {
       result = transact(coordinator, *place, contents, builder);
     } catch (...) {
-      if (coordinator.await_departures()) store::tidying(context(), [&] { place->clear_undone(); });
+      if (coordinator.await_departures())
+        store::tidying(context(), [&] { store::commits(context(), directory())->clear_undone(); });
       throw;
     }
   });
@@ -188,7 +190,8 @@ SaveResult Save::lead(Coordinator& coordinator, const Contents& contents) {
 
 SaveResult Save::transact(Coordinator& coordinator, store::Store& place, const Contents& contents,
                           ManifestBuilder& builder) {
-  const std::unique_ptr<store::Transaction> transaction = place.begin(call_, options_.overwrite);
+  const std::unique_ptr<store::Transaction> transaction =
+      store::commits(context(), directory())->begin(call_, options_.overwrite);
   const Destination destination{directory(), place, *transaction, call_};
   return telling_first(coordinator, [&] {
     for (const SealedItems& file : builder.sealed) {
@@ -238,7 +241,8 @@ SaveResult Save::follow(Coordinator& coordinator, const Contents& contents) {
   has_base_ = !options_.base.empty();
   const std::unique_ptr<store::Store> place = store::open(context(), directory());
   if (call_.key_value_store) await_marker(context(), coordinator, call_, *place, id);
-  const std::unique_ptr<store::Transaction> transaction = place->join(call_, id);
+  const std::unique_ptr<store::Transaction> transaction =
+      store::commits(context(), directory())->join(call_, id);
   const Destination destination{directory(), *place, *transaction, call_};
   return telling_first(coordinator, [&] {
     for (const SealedItems& file : builder.sealed) transaction->check_sealed_path(*file.path, true);

@@ -4,6 +4,7 @@
 #include "checkpoint/group/coordinator.hpp"
 #include "checkpoint/save/replica_assignment.hpp"
 #include "checkpoint/write/writer.hpp"
+#include "store/registry.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -25,7 +26,7 @@ public:
 
   [[nodiscard]] bool is_alone() const { return call_.is_alone(); }
   [[nodiscard]] aio::Context& context() { return context_.value(); } // holds the statistics
-  [[nodiscard]] const aio::Path& directory() const { return call_.directory; }
+  [[nodiscard]] const store::Place& directory() const { return call_.directory; }
   // Whether the save is incremental, and so reads the contents twice. The answer is valid once the
   // first read of the contents has begun.
   [[nodiscard]] bool has_base() const { return has_base_; }

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "format/names.hpp"
-#include "store/store.hpp"
+#include "store/registry.hpp"
 
 namespace dscheckpoint::checkpoint {
 
 struct Destination {
-  aio::Path directory;
+  store::Place directory;
   store::Store& store;
   store::Transaction& transaction;
   const store::Call& call;

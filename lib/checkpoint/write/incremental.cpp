@@ -74,15 +74,15 @@ bool is_mostly_live(const format::BlockTable& table,
 
 void check_shard(aio::Context& context, const store::Stored& base, std::size_t index) {
   const ShardInfo& shard = base.manifest.shards[index];
-  const std::unique_ptr<store::Store> place = store::open(context, base.directory);
-  place->check_clonable(shard.name);
-  if (shard.parity) place->check_clonable(format::parity_name(shard.name));
+  const std::unique_ptr<store::Commits> commits = store::commits(context, base.directory);
+  commits->check_clonable(shard.name);
+  if (shard.parity) commits->check_clonable(format::parity_name(shard.name));
   VerifyReport report = verify_shards(context, base, {index}).report;
   if (!report.ok()) throw Error(std::move(report.faults));
 }
 
 // Clones a shard and its parity file, if any. On failure, returns false and keeps neither.
-bool clone_shard(store::Transaction& transaction, const aio::Path& base, const ShardInfo& shard,
+bool clone_shard(store::Transaction& transaction, const store::Place& base, const ShardInfo& shard,
                  const std::string& name) {
   if (!transaction.clone(base / shard.name, name)) return false;
   if (!shard.parity ||
@@ -99,7 +99,8 @@ std::vector<ShardInfo> reuse_shards(aio::Context& context, const Destination& de
                                     const BlockPlan& block_plan, const aio::Path& base,
                                     std::vector<PlannedBlock*>& blocks, bool with_parity) {
   store::Stored stored;
-  if (!using_base(context, [&] { stored = store::open_stored(context, base); })) return {};
+  if (!using_base(context, [&] { stored = store::open_stored(context, store::Place(base)); }))
+    return {};
   std::multimap<BlockKey, PlannedBlock*> wanted = hash_blocks(context, block_plan, blocks);
   std::vector<ShardInfo> cloned;
   for (std::size_t index = 0; index < stored.manifest.shards.size(); ++index) {
@@ -117,7 +118,7 @@ std::vector<ShardInfo> reuse_shards(aio::Context& context, const Destination& de
     if (!using_base(context, [&] { check_shard(context, stored, index); })) continue;
     ShardInfo shard = stored.manifest.shards[index];
     const std::string name = destination.shard_name(cloned.size());
-    if (!clone_shard(destination.transaction, base, shard, name)) break;
+    if (!clone_shard(destination.transaction, stored.directory, shard, name)) break;
     for (const format::BlockEntry& entry : table.blocks) {
       const auto [first, last] =
           wanted.equal_range(key_of(entry.decoded_checksum, entry.decoded_bytes));

@@ -143,7 +143,8 @@ void write_manifest_copy(store::ObjectWriter& out, std::string_view encoded) {
   out.finish();
 }
 
-void check_manifest_copy(aio::Context& context, const aio::Path& path, std::string_view encoded) {
+void check_manifest_copy(aio::Context& context, const store::Place& path,
+                         std::string_view encoded) {
   if (store::read_manifest_text(context, path) != encoded) {
     throw Error(damage_in(path, "it does not read back as it was written"));
   }

@@ -24,6 +24,6 @@ SaveResult stage(aio::Context& context, const Destination& destination, Written&
 
 void write_manifest_copy(store::ObjectWriter& out, std::string_view encoded); // finishes `out`
 // Throws unless the copy reads back from storage as `encoded`.
-void check_manifest_copy(aio::Context& context, const aio::Path& path, std::string_view encoded);
+void check_manifest_copy(aio::Context& context, const store::Place& path, std::string_view encoded);
 
 } // namespace dscheckpoint::checkpoint

@@ -20,7 +20,7 @@ namespace dscheckpoint::interop {
 namespace {
 
 // The folder or file that the seal in this directory belongs to.
-aio::Path sealed_by(const aio::Path& seal) {
+aio::Path sealed_by(const store::Place& seal) {
   const std::string name = to_utf8(seal.filename());
   const std::string file = name.substr(0, name.size() - format::seal_suffix.size());
   return file.empty() ? seal.parent_path() : seal.parent_path() / from_utf8(file);
@@ -73,10 +73,10 @@ bool has_committed_sealed_files(aio::Context& context, const aio::Path& folder,
                                 const aio::FileStatus& status) {
   // Listing a larger folder for every load below it would cost more than the load.
   constexpr std::uint64_t largest_listed_bytes = 1 << 20;
-  const auto manifest = status_if_visible(context, store::manifest_path(folder));
+  const auto manifest = status_if_visible(context, store::manifest_path(store::Place(folder)));
   if (!manifest && status.size_bytes > largest_listed_bytes) return false;
   try {
-    for (const auto& [id, files] : store::list_saves(context, folder)) {
+    for (const auto& [id, files] : store::list_saves(context, store::Place(folder))) {
       if (files.has_marker()) continue;
       const bool found = std::ranges::any_of(files.shards, [&](const std::string& name) {
         return format::shard_number(name) && is_shard_of_sealed_file(context, folder / name);
@@ -148,7 +148,7 @@ private:
     std::string relative = to_utf8(file.filename());
     constexpr std::size_t longest_name = 255;
     if (relative.size() + format::seal_suffix.size() <= longest_name) {
-      if (std::optional<CoverIndex> own = open_seal(store::seal_path(file, false))) {
+      if (std::optional<CoverIndex> own = open_seal(store::seal_path(store::Place(file), false))) {
         const CoverIndex& index = seals_of_files_.emplace_back(std::move(*own));
         if (!index.by_path.empty()) return &index.by_path.begin()->second;
       }
@@ -172,9 +172,10 @@ private:
       if (!to_utf8(folder.filename()).ends_with(format::seal_suffix) &&
           (says_it_has_sealed_files(context_, folder) ||
            has_committed_sealed_files(context_, folder, *status))) {
-        found.push_back(open_cover(folder, "checkpoint", folder));
+        found.push_back(open_cover(store::Place(folder), "checkpoint", folder));
       }
-      if (std::optional<CoverIndex> seal = open_seal(store::seal_path(folder, true))) {
+      if (std::optional<CoverIndex> seal =
+              open_seal(store::seal_path(store::Place(folder), true))) {
         found.push_back(std::move(*seal));
       }
     }
@@ -182,7 +183,7 @@ private:
   }
 
   // None if there is no seal, or only the start of a first one that has not been committed.
-  std::optional<CoverIndex> open_seal(const aio::Path& seal) {
+  std::optional<CoverIndex> open_seal(const store::Place& seal) {
     if (!status_if_visible(context_, seal)) return std::nullopt;
     const auto has_marker = [](const auto& save) { return save.second.has_marker(); };
     if (!aio::status_if_present(context_, store::manifest_path(seal))) {
@@ -192,7 +193,8 @@ private:
     return open_cover(seal, "seal", sealed_by(seal));
   }
 
-  CoverIndex open_cover(const aio::Path& directory, std::string_view what, const aio::Path& owner) {
+  CoverIndex open_cover(const store::Place& directory, std::string_view what,
+                        const aio::Path& owner) {
     return amending([&] { return CoverIndex(context_, store::open_stored(context_, directory)); },
                     [&](Fault& fault) {
                       if (fault.kind == ErrorKind::interrupted) return;
@@ -261,7 +263,8 @@ void Cover::fail_missing(aio::Context& context, const aio::Path& path) const {
 
 bool says_it_has_sealed_files(aio::Context& context, const aio::Path& folder) {
   try {
-    const auto start = store::read_manifest_start(context, folder, format::requires_bytes);
+    const auto start =
+        store::read_manifest_start(context, store::Place(folder), format::requires_bytes);
     return start && start->starts_with(format::manifest_opening) &&
            format::requires_sealed_files(*start);
   } catch (const aio::OsError& error) { // it may be any program's manifest.json

@@ -71,10 +71,10 @@ void check_not_covered(aio::Context& context, const aio::Path& path, const FileS
 void check_no_checkpoint_lost(aio::Context& context, const aio::Path& path,
                               const FileSet& replaced) {
   const aio::Path folder = aio::parent_directory(path);
-  if (path != store::manifest_path(folder) ||
+  if (path != store::manifest_path(store::Place(folder)).path() ||
       to_utf8(folder.filename()).ends_with(format::seal_suffix))
     return;
-  for (const auto& [id, files] : store::list_own_saves(context, folder)) {
+  for (const auto& [id, files] : store::list_own_saves(context, store::Place(folder))) {
     const auto is_replaced = [&](const std::string& name) {
       return replaced.contains(folder / name);
     };
@@ -126,7 +126,7 @@ void check_harmless(aio::Context& context, const AtomicOutput::Layout& layout, b
 void check_not_named_as_file(aio::Context& context, const aio::Path& folder) {
   constexpr std::array extensions{".pt", ".pth", ".bin", ".npy", ".gguf", ".onnx", ".h5"};
   const std::string extension = to_utf8(folder.extension());
-  if (std::ranges::count(extensions, extension) == 0 || !store::is_file_path(folder)) return;
+  if (std::ranges::count(extensions, extension) == 0 || !store::Place(folder).is_local()) return;
   const auto status = aio::status_if_present(context, folder);
   if (status && status->type == aio::FileType::directory) return;
   throw Error(Fault{.cause = text("a {} file cannot be written, and no program would open a folder "
@@ -136,8 +136,8 @@ void check_not_named_as_file(aio::Context& context, const aio::Path& folder) {
                     .advice = "Name a .safetensors or .npz file, or a folder without that ending"});
 }
 
-void check_sources_outlast_save(aio::Context& context, const aio::Path& checkpoint) {
-  if (!store::is_file_path(checkpoint)) return;
+void check_sources_outlast_save(aio::Context& context, const store::Place& checkpoint) {
+  if (!checkpoint.is_local()) return;
   const std::optional<store::Stored> old = store::open_if_sealing(context, checkpoint);
   if (!old) return;
   FileSet sealed(context);

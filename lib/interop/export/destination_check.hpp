@@ -16,6 +16,6 @@ void check_not_named_as_file(aio::Context& context, const aio::Path& folder);
 
 // Refuses a save of files to `checkpoint` if one of them is a sealed file of the checkpoint that is
 // there, since replacing that checkpoint would delete the source and all that was saved with it.
-void check_sources_outlast_save(aio::Context& context, const aio::Path& checkpoint);
+void check_sources_outlast_save(aio::Context& context, const store::Place& checkpoint);
 
 } // namespace dscheckpoint::interop

@@ -59,7 +59,7 @@ ExportResult export_opened(const checkpoint::SetOpener& open, const aio::Path& d
     result.tensor_count += file.saved != nullptr ? file.saved->tensors.size() : file.tensors.size();
   }
   result.file_count = plan.files.size();
-  if (store::is_file_path(source->path())) {
+  if (source->path().is_local()) {
     layout.source = aio::path_status(context, source->path());
   }
   const auto folder = aio::status_if_present(context, target);

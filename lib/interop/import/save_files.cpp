@@ -21,8 +21,8 @@ SaveResult save_files(const std::vector<std::filesystem::path>& sources,
     std::vector<aio::Path> paths;
     paths.reserve(sources.size());
     for (const aio::Path& source : sources) paths.push_back(aio::locate(context, source));
-    const interop::SourceTree tree = collect_sources(
-        files, paths, store::is_file_path(save.directory()) ? save.directory() : aio::Path());
+    const interop::SourceTree tree =
+        collect_sources(files, paths, save.directory().is_local() ? save.directory() : aio::Path());
     contents = describe_sources(
         files, tree, options.skip_unknown ? interop::Unknown::opaque : interop::Unknown::refused,
         !save.is_alone());

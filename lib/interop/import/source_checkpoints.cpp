@@ -20,8 +20,8 @@ struct FolderSigns {
   // Other programs write a manifest.json too, and one file of a checkpoint is only a file.
   [[nodiscard]] bool is_checkpoint(aio::Context& context, const aio::Path& folder) const {
     if (!whole) return has_manifest && has_save_files;
-    if (has_manifest) return store::has_own_manifest(context, folder);
-    return !store::list_own_saves(context, folder).empty();
+    if (has_manifest) return store::has_own_manifest(context, store::Place(folder));
+    return !store::list_own_saves(context, store::Place(folder)).empty();
   }
 };
 
@@ -44,7 +44,7 @@ std::map<aio::Path, FolderSigns> folders_with_signs(const SourceTree& tree,
 void verify_source(aio::Context& context, const aio::Path& checkpoint) {
   amending(
       [&] {
-        VerifyReport report = checkpoint::diagnose(context, checkpoint);
+        VerifyReport report = checkpoint::diagnose(context, store::Place(checkpoint));
         if (!report.ok()) throw Error(std::move(report.faults));
       },
       [&](Fault& fault) {

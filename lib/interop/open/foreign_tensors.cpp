@@ -86,7 +86,7 @@ public:
   [[nodiscard]] std::string_view format() const override {
     return place_.kind ? to_string(*place_.kind) : "folder";
   }
-  [[nodiscard]] const aio::Path& path() const override { return place_.path; }
+  [[nodiscard]] const store::Place& path() const override { return place_.path; }
   [[nodiscard]] const Manifest& manifest() const override { return manifest_; }
   [[nodiscard]] Manifest take_manifest() override { return std::move(manifest_); }
 

@@ -10,7 +10,7 @@ using checkpoint::TensorSet;
 using checkpoint::Wanted;
 
 struct ForeignPath {
-  aio::Path path;
+  store::Place path;
   std::optional<ForeignKind> kind; // none: a folder of safetensors files
 };
 

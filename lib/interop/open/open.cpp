@@ -16,19 +16,19 @@ namespace interop {
 namespace {
 
 // A kill just after a commit leaves a sealed file under its own name, where it can still be read.
-std::optional<ForeignPath> find_unpublished(aio::Context& context, const aio::Path& path) {
+std::optional<ForeignPath> find_unpublished(aio::Context& context, const store::Place& path) {
   const std::optional<Cover> cover = find_cover(context, path);
   if (!cover) return std::nullopt;
   if (!cover->shards.empty()) {
     const SealedPart& part = cover->stored->manifest.shards[cover->shards.front()].sealed.value();
     const aio::Path own = cover->stored->directory / part.name;
     if (aio::status_if_present(context, own))
-      return ForeignPath{own, named_file_kind(context, own)};
+      return ForeignPath{store::Place(own), named_file_kind(context, store::Place(own))};
   }
   cover->fail_missing(context, path);
 }
 
-std::optional<ForeignPath> find_in_folder(aio::Context& context, const aio::Path& folder) {
+std::optional<ForeignPath> find_in_folder(aio::Context& context, const store::Place& folder) {
   const std::vector<std::string> names = aio::list_directory(context, folder);
   if (store::holds_checkpoint(context, folder, names)) return std::nullopt;
   check_covered_files_present(context, folder);
@@ -56,11 +56,11 @@ std::optional<ForeignPath> find_in_folder(aio::Context& context, const aio::Path
 
 } // namespace
 
-bool starts_like_manifest(aio::Context& context, const aio::Path& folder) {
+bool starts_like_manifest(aio::Context& context, const store::Place& folder) {
   return store::read_stamp(context, folder).value_or("").starts_with(format::manifest_opening);
 }
 
-ForeignKind named_file_kind(aio::Context& context, const aio::Path& path) {
+ForeignKind named_file_kind(aio::Context& context, const store::Place& path) {
   const aio::FileStatus status = aio::path_status(context, path);
   if (status.type == aio::FileType::regular) {
     if (const auto kind = recognise_foreign(context, path)) return *kind;
@@ -78,8 +78,8 @@ ForeignKind named_file_kind(aio::Context& context, const aio::Path& path) {
       .advice = "Name such a file, or the directory that holds manifest.json"});
 }
 
-std::optional<ForeignPath> find_foreign(aio::Context& context, const aio::Path& path) {
-  if (!store::is_file_path(path)) return std::nullopt;
+std::optional<ForeignPath> find_foreign(aio::Context& context, const store::Place& path) {
+  if (!path.is_local()) return std::nullopt;
   const auto status = aio::status_if_present(context, path);
   if (!status) return find_unpublished(context, path);
   if (status->type != aio::FileType::directory) {
@@ -89,7 +89,7 @@ std::optional<ForeignPath> find_foreign(aio::Context& context, const aio::Path& 
   return starts_like_manifest(context, path) ? std::nullopt : find_in_folder(context, path);
 }
 
-std::unique_ptr<TensorSet> open(aio::Context& context, const aio::Path& path,
+std::unique_ptr<TensorSet> open(aio::Context& context, const store::Place& path,
                                 const OpenOptions& options) {
   if (const std::optional<ForeignPath> place = find_foreign(context, path)) {
     return foreign_tensors(context, *place, options);

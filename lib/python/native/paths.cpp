@@ -52,7 +52,7 @@ bool exchange_durably(const aio::Path& one, const aio::Path& other) {
 // Returns the warnings.
 std::vector<std::string> remove_checkpoint(const aio::Path& path) {
   aio::Context context({});
-  store::open(context, store::locate(context, path))->delete_checkpoint();
+  store::commits(context, store::locate(context, path))->delete_checkpoint();
   return context.statistics().warnings;
 }
 
@@ -67,7 +67,7 @@ void check_no_rival_weights(const aio::Path& folder, const std::vector<std::stri
 } // namespace
 
 nb::object place_to_python(const std::filesystem::path& place) {
-  return store::is_file_path(place) ? nb::cast(place) : nb::cast(to_utf8(place));
+  return store::Place(place).is_local() ? nb::cast(place) : nb::cast(to_utf8(place));
 }
 
 void bind_paths(nb::module_& module) {

@@ -12,7 +12,7 @@ namespace {
 
 using format::Role;
 
-void clear_if_abandoned(aio::Context& context, const Path& directory, const std::string& id,
+void clear_if_abandoned(aio::Context& context, const Place& directory, const std::string& id,
                         const SaveFiles& listed) {
   if (!listed.has_marker()) return;
   const SaveFiles files = own_files(context, directory, id, listed);
@@ -39,11 +39,11 @@ void clear_if_abandoned(aio::Context& context, const Path& directory, const std:
 
 } // namespace
 
-bool is_committed_save(aio::Context& context, const Path& directory, std::string_view id) {
+bool is_committed_save(aio::Context& context, const Place& directory, std::string_view id) {
   return read_stamp(context, directory) && open_stored(context, directory).manifest.id == id;
 }
 
-bool is_running(aio::Context& context, const Path& directory, const std::string& id,
+bool is_running(aio::Context& context, const Place& directory, const std::string& id,
                 const SaveFiles& files) {
   const auto locked = [&](format::Role role) {
     try {
@@ -56,7 +56,7 @@ bool is_running(aio::Context& context, const Path& directory, const std::string&
          (files.pending && locked(format::Role::pending));
 }
 
-void clear_abandoned(aio::Context& context, const Path& directory, std::string_view own_id,
+void clear_abandoned(aio::Context& context, const Place& directory, std::string_view own_id,
                      const Spared& spared) {
   tidying(context, [&] {
     for (const auto& save : list_saves(context, directory)) {
@@ -72,14 +72,14 @@ void clear_abandoned(aio::Context& context, const Path& directory, std::string_v
   });
 }
 
-void clear_dead(aio::Context& context, const Path& directory) {
+void clear_dead(aio::Context& context, const Place& directory) {
   if (!aio::status_if_present(context, directory)) return;
   for (const auto& [id, files] : list_saves(context, directory)) {
     if (files.dead && !files.pending) clear_if_abandoned(context, directory, id, files);
   }
 }
 
-bool discard_shards(aio::Context& context, const Path& directory, const SaveFiles& files) {
+bool discard_shards(aio::Context& context, const Place& directory, const SaveFiles& files) {
   // A parity file is known only by the shards beside it, so those go last.
   bool all = true;
   for (const bool shards : {false, true}) {
@@ -92,8 +92,8 @@ bool discard_shards(aio::Context& context, const Path& directory, const SaveFile
   return all;
 }
 
-void clear_replaced(aio::Context& context, const Path& directory, std::string_view own_id,
-                    std::string_view seal, const FileNames& vouched) {
+void clear_replaced(aio::Context& context, const Place& directory, std::string_view own_id,
+                    std::string_view stamp, const FileNames& vouched) {
   tidying(context, [&] {
     // A save that has shards and no marker has committed already, or never will. If the manifest
     // is still ours after we have seen that, its commit came before ours.
@@ -103,7 +103,7 @@ void clear_replaced(aio::Context& context, const Path& directory, std::string_vi
       return save.first == own_id || save.second.shards.empty() ||
              aio::status_if_present(context, marker);
     });
-    if (saves.empty() || read_stamp(context, directory) != seal) return;
+    if (saves.empty() || read_stamp(context, directory) != stamp) return;
     for (const auto& [id, files] : saves) {
       discard_shards(context, directory, own_files(context, directory, id, files, vouched));
     }

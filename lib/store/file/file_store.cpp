@@ -13,7 +13,7 @@ namespace {
 
 class FileStore final : public Store {
 public:
-  FileStore(aio::Context& context, Path directory)
+  FileStore(aio::Context& context, Place directory)
       : context_(context), directory_(std::move(directory)) {}
 
   Presence presence() override {
@@ -49,6 +49,37 @@ public:
     return make_file_channel(context_, depth, buffer_bytes);
   }
 
+  std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) override {
+    return create_file(context_, path_of(name), std::move(hints),
+                       aio::volume_status(context_, directory_));
+  }
+
+  void promote(std::string_view draft, std::string_view name, bool replace) override {
+    aio::rename_checked(context_, path_of(draft), path_of(name), replace);
+  }
+
+  void remove(std::string_view name) override { aio::discard_file(context_, path_of(name)); }
+
+  void persist() override { aio::sync_directory(context_, directory_); }
+
+  void with_place(const std::function<void()>& work) override {
+    aio::NewDirectories made(context_, directory_);
+    work();
+    made.keep();
+  }
+
+private:
+  [[nodiscard]] Path path_of(std::string_view name) const { return directory_ / from_utf8(name); }
+
+  aio::Context& context_;
+  Place directory_;
+};
+
+class FileCommits final : public Commits {
+public:
+  FileCommits(aio::Context& context, Place directory)
+      : context_(context), directory_(std::move(directory)) {}
+
   std::unique_ptr<Transaction> begin(const Call& call, bool overwrite) override {
     return std::make_unique<FileTransaction>(context_, directory_, call, overwrite);
   }
@@ -59,14 +90,20 @@ public:
 
   // A hard link to a symbolic link would leave the clone depending on whatever that names.
   void check_clonable(std::string_view name) override {
-    const auto found = aio::status_if_present(context_, path_of(name), aio::Links::keep);
+    const auto found =
+        aio::status_if_present(context_, directory_ / from_utf8(name), aio::Links::keep);
     if (found && found->type == aio::FileType::link) {
-      refuse("{} is a symbolic link", to_utf8(path_of(name)));
+      refuse("{} is a symbolic link", to_utf8(directory_ / from_utf8(name)));
     }
   }
 
   std::unique_ptr<NoteBoard> make_board(const Call& call) override {
     return make_folder_board(context_, directory_, call);
+  }
+
+  void publish(const Manifest& committed) override {
+    publish_files(context_, directory_, committed);
+    aio::NewDirectories(context_, directory_).sync_parents();
   }
 
   std::vector<SaveTrace> saves() override {
@@ -90,44 +127,22 @@ public:
   void clear_undone() override { clear_dead(context_, directory_); }
 
   void collect_leftover(std::string_view name, Collection& collection) override {
-    store::collect_leftover(context_, path_of(name), collection);
-  }
-
-  std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) override {
-    return create_file(context_, path_of(name), std::move(hints),
-                       aio::volume_status(context_, directory_));
-  }
-
-  void promote(std::string_view draft, std::string_view name, bool replace) override {
-    aio::rename_checked(context_, path_of(draft), path_of(name), replace);
-  }
-
-  void remove(std::string_view name) override { aio::discard_file(context_, path_of(name)); }
-
-  void persist() override { aio::sync_directory(context_, directory_); }
-
-  void publish(const Manifest& committed) override {
-    publish_files(context_, directory_, committed);
-    aio::NewDirectories(context_, directory_).sync_parents();
-  }
-
-  void with_place(const std::function<void()>& work) override {
-    aio::NewDirectories made(context_, directory_);
-    work();
-    made.keep();
+    store::collect_leftover(context_, directory_ / from_utf8(name), collection);
   }
 
 private:
-  [[nodiscard]] Path path_of(std::string_view name) const { return directory_ / from_utf8(name); }
-
   aio::Context& context_;
-  Path directory_;
+  Place directory_;
 };
 
 } // namespace
 
-std::unique_ptr<Store> open_file_store(aio::Context& context, const Path& directory) {
-  return std::make_unique<FileStore>(context, directory);
+std::unique_ptr<Store> open_file_store(aio::Context& context, const Place& folder) {
+  return std::make_unique<FileStore>(context, folder);
+}
+
+std::unique_ptr<Commits> open_file_commits(aio::Context& context, const Place& folder) {
+  return std::make_unique<FileCommits>(context, folder);
 }
 
 } // namespace dscheckpoint::store

@@ -23,7 +23,7 @@ using format::Role;
                     .advice = std::move(advice)});
 }
 
-const Path& as_destination(aio::Context& context, const Path& directory) {
+const Path& as_destination(aio::Context& context, const Place& directory) {
   context.privacy().set_destination(directory);
   return directory;
 }
@@ -35,7 +35,8 @@ void keep_as_private_as(aio::Context& context, const Path& file) {
 }
 
 // A sealed file is written at the top of the checkpoint, outside any private subfolder of its path.
-void add_replaced_sealed_file(aio::Context& context, const Path& directory, std::string_view path) {
+void add_replaced_sealed_file(aio::Context& context, const Place& directory,
+                              std::string_view path) {
   for (std::size_t end = 0; end != path.npos;) {
     end = path.find('/', end + 1);
     context.privacy().add_replaced(directory / from_utf8(path.substr(0, end)));
@@ -49,7 +50,7 @@ void advise_repair(Fault& fault) {
 
 } // namespace
 
-FileTransaction::FileTransaction(aio::Context& context, Path directory, Call call, bool overwrite)
+FileTransaction::FileTransaction(aio::Context& context, Place directory, Call call, bool overwrite)
     : context_(context), directory_(std::move(directory)), call_(std::move(call)),
       new_directories_(std::in_place, context, as_destination(context, directory_)),
       volume_(aio::volume_status(context, directory_)) {
@@ -67,7 +68,7 @@ FileTransaction::FileTransaction(aio::Context& context, Path directory, Call cal
   }
 }
 
-FileTransaction::FileTransaction(aio::Context& context, Path directory, Call call, std::string id)
+FileTransaction::FileTransaction(aio::Context& context, Place directory, Call call, std::string id)
     : context_(context), directory_(std::move(directory)), call_(std::move(call)),
       volume_(aio::volume_status(context, directory_)), id_(std::move(id)) {
   // Rank 0 has created its marker within the limit of its sources and of what the save replaces.
@@ -148,7 +149,7 @@ std::shared_ptr<ObjectWriter> FileTransaction::create(std::string_view name, Wri
   return create_file(context_, claim(name), std::move(hints), volume_);
 }
 
-bool FileTransaction::clone(const Path& original, std::string_view name) {
+bool FileTransaction::clone(const Place& original, std::string_view name) {
   if (!aio::is_within_limit(context_, original)) { // a link would share the original's mode
     context_.note_fallback(
         "a shard to be linked is readable by too many; writing the blocks afresh");
@@ -200,14 +201,14 @@ void FileTransaction::stage(std::string_view manifest, bool read_back) {
     }
   }
   lease_.file().flush();
-  seal_ = manifest.substr(0, format::manifest_stamp_bytes);
+  stamp_ = manifest.substr(0, format::manifest_stamp_bytes);
   if (format::requires_sealed_files(manifest)) sealing_ = format::decode_manifest(manifest);
 }
 
 // After a rename that reported failure, and that may have happened all the same.
 bool FileTransaction::is_committed() {
   try {
-    if (read_stamp(context_, directory_) == seal_) return true;
+    if (read_stamp(context_, directory_) == stamp_) return true;
     // If it happened and a later save has replaced it since, that one may not be durable yet.
     keep_files_ = !aio::status_if_present(context_, marker(Role::pending)) &&
                   !aio::status_if_present(context_, marker(Role::dead));
@@ -244,7 +245,7 @@ void FileTransaction::replace_manifest(bool replace) {
 }
 
 void FileTransaction::publish() {
-  const auto is_current = [&] { return read_stamp(context_, directory_) == seal_; };
+  const auto is_current = [&] { return read_stamp(context_, directory_) == stamp_; };
   try {
     if (is_current()) publish_files(context_, directory_, sealing_.value());
   } catch (const Error& error) {
@@ -283,7 +284,7 @@ void FileTransaction::commit(bool replace) {
     replace_manifest(replace);
   } catch (...) {
     tidying(context_, [&] {
-      if (!old || read_stamp(context_, directory_) != old->seal) return;
+      if (!old || read_stamp(context_, directory_) != old->stamp) return;
       amending([&] { publish_files(context_, directory_, old->manifest); }, advise_repair);
     });
     throw;
@@ -299,7 +300,7 @@ void FileTransaction::commit(bool replace) {
   new_directories_->keep();
   // Every rank has come to this rendezvous, so none needs the job's earlier ones.
   clear_abandoned(context_, directory_, id_, {call_.job_id, call_.serial});
-  if (replace) clear_replaced(context_, directory_, id_, seal_, vouched_);
+  if (replace) clear_replaced(context_, directory_, id_, stamp_, vouched_);
   if (!sealing_) return;
   // Last, as a save that this one has replaced can publish nothing once its files are gone.
   amending([&] { publish(); }, advise_repair);

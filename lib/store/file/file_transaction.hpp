@@ -11,8 +11,8 @@ namespace dscheckpoint::store {
 
 class FileTransaction final : public Transaction {
 public:
-  FileTransaction(aio::Context& context, Path directory, Call call, bool overwrite); // begins
-  FileTransaction(aio::Context& context, Path directory, Call call, std::string id); // joins
+  FileTransaction(aio::Context& context, Place directory, Call call, bool overwrite); // begins
+  FileTransaction(aio::Context& context, Place directory, Call call, std::string id); // joins
   FileTransaction(const FileTransaction&) = delete;
   FileTransaction& operator=(const FileTransaction&) = delete;
   ~FileTransaction() override;
@@ -24,7 +24,7 @@ public:
 
   void check_sealed_path(std::string_view path, bool replace) override;
   std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) override;
-  bool clone(const Path& original, std::string_view name) override;
+  bool clone(const Place& original, std::string_view name) override;
   void discard(std::string_view name) override;
   void persist() override { aio::sync_directory(context_, directory_); }
   void hand_over() noexcept override { keep_files_ = true; }
@@ -47,14 +47,14 @@ private:
   void publish();
 
   aio::Context& context_;
-  Path directory_;
+  Place directory_;
   Call call_;
   std::optional<aio::NewDirectories> new_directories_;
   aio::VolumeStatus volume_;
   std::string id_;
   Lease lease_;       // on the marker, until the commit
   FileNames vouched_; // by the manifest that is to be replaced
-  std::string seal_;
+  std::string stamp_;
   std::optional<Manifest> sealing_; // the staged manifest, if it has sealed files
   bool keep_files_ = false;
   std::mutex mutex_; // for `files_`

@@ -17,7 +17,7 @@ class FolderBoard final : public NoteBoard {
   using Folder = RendezvousFolder;
 
 public:
-  FolderBoard(aio::Context& context, const Path& directory, const Call& call)
+  FolderBoard(aio::Context& context, const Place& directory, const Call& call)
       : context_(context), directory_(directory), call_(call),
         folder_(context, directory / format::rendezvous_name(call.job_id, call.serial)) {}
 
@@ -153,7 +153,7 @@ private:
   }
 
   aio::Context& context_;
-  Path directory_;
+  Place directory_;
   Call call_;
   Folder folder_;
   std::optional<aio::NewDirectories> new_directories_;
@@ -163,7 +163,7 @@ private:
 
 } // namespace
 
-std::unique_ptr<NoteBoard> make_folder_board(aio::Context& context, const Path& directory,
+std::unique_ptr<NoteBoard> make_folder_board(aio::Context& context, const Place& directory,
                                              const Call& call) {
   return std::make_unique<FolderBoard>(context, directory, call);
 }

@@ -5,7 +5,7 @@
 
 namespace dscheckpoint::store {
 
-std::unique_ptr<NoteBoard> make_folder_board(aio::Context& context, const Path& directory,
+std::unique_ptr<NoteBoard> make_folder_board(aio::Context& context, const Place& directory,
                                              const Call& call);
 
 } // namespace dscheckpoint::store

@@ -14,7 +14,7 @@ namespace dscheckpoint::store {
 namespace {
 
 // The files of a step folder that no checkpoint needs and no running save owns, with their sizes.
-std::map<Path, std::uint64_t> find_garbage(aio::Context& context, const Path& directory,
+std::map<Path, std::uint64_t> find_garbage(aio::Context& context, const Place& directory,
                                            const std::map<std::string, SaveFiles>& saves) {
   using format::Role;
   std::map<Path, std::uint64_t> sizes;
@@ -37,7 +37,7 @@ std::map<Path, std::uint64_t> find_garbage(aio::Context& context, const Path& di
 
 // Removes the shards of deleted checkpoints, in an order that holds through a power cut: while the
 // manifest may come back they must all stay, and without their marker they would look like damage.
-void remove_dead_shards(aio::Context& context, const Path& directory) {
+void remove_dead_shards(aio::Context& context, const Place& directory) {
   std::vector<SaveFiles> dead;
   for (const auto& [id, listed] : list_saves(context, directory)) {
     SaveFiles files = listed.dead ? own_files(context, directory, id, listed) : SaveFiles{};
@@ -55,14 +55,14 @@ bool is_folder(aio::Context& context, const Path& path) {
 }
 
 // Returns false if an empty folder stays.
-bool remove_if_empty(aio::Context& context, const Path& directory) {
+bool remove_if_empty(aio::Context& context, const Place& directory) {
   return aio::discard_directory(context, directory) || !is_folder(context, directory) ||
          !aio::list_directory(context, directory).empty();
 }
 
 // Runs `clear`, and removes the folder if that leaves it empty. An empty folder may be the user's,
 // so until a step's folder is gone, a tombstone beside it shows that it is ours.
-void clear_and_remove(aio::Context& context, const Path& directory,
+void clear_and_remove(aio::Context& context, const Place& directory,
                       const std::function<void()>& clear) {
   std::optional<Path> tombstone;
   if (const auto step = format::parse_step_name(to_utf8(directory.filename()))) {
@@ -85,7 +85,7 @@ void collect_tombstone(aio::Context& context, const Path& path, const format::To
       status->size_bytes != 0) {
     return;
   }
-  const Path directory = aio::parent_directory(path) / format::step_name(tombstone.step);
+  const Place directory(aio::parent_directory(path) / format::step_name(tombstone.step));
   if (!collection.dry_run) {
     if (is_folder(context, directory) && !remove_if_empty(context, directory)) return;
     if (!aio::discard_file(context, path)) return;
@@ -113,7 +113,7 @@ void collect_rendezvous(aio::Context& context, const Path& path, Collection& col
 
 } // namespace
 
-void delete_from_folder(aio::Context& context, const Path& directory) {
+void delete_from_folder(aio::Context& context, const Place& directory) {
   const Stored stored = open_stored(context, directory);
   const Path manifest = manifest_path(directory);
   const Path marker = directory / format::marker_name(stored.manifest.id, format::Role::dead);
@@ -131,7 +131,7 @@ void collect_leftover(aio::Context& context, const Path& path, Collection& colle
   tidying(context, [&] { collect_tombstone(context, path, *tombstone, collection); });
 }
 
-void collect_folder(aio::Context& context, const Path& directory, Collection& collection) {
+void collect_folder(aio::Context& context, const Place& directory, Collection& collection) {
   Garbage& garbage = collection.garbage;
   tidying(context, [&] {
     if (!is_folder(context, directory)) return;

@@ -69,7 +69,7 @@ Content content_of(aio::Context& context, const Path& path) {
 void add_named_files(aio::Context& context, const Path& path, FileNames& names) {
   Manifest manifest;
   try {
-    read_manifest_copy(context, path, manifest);
+    read_manifest_copy(context, Place(path), manifest);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::damaged && error.kind() != ErrorKind::usage) throw;
   }
@@ -83,7 +83,7 @@ void add_named_files(aio::Context& context, const Path& path, FileNames& names) 
 
 } // namespace
 
-SaveFiles own_files(aio::Context& context, const Path& directory, const std::string& id,
+SaveFiles own_files(aio::Context& context, const Place& directory, const std::string& id,
                     const SaveFiles& files, const FileNames& vouched) {
   using format::Role;
   bool real = has_check_digits(id);
@@ -120,7 +120,7 @@ SaveFiles own_files(aio::Context& context, const Path& directory, const std::str
   return own;
 }
 
-std::map<std::string, SaveFiles> list_own_saves(aio::Context& context, const Path& directory,
+std::map<std::string, SaveFiles> list_own_saves(aio::Context& context, const Place& directory,
                                                 const FileNames& vouched) {
   std::map<std::string, SaveFiles> saves = list_saves(context, directory);
   for (auto& [id, files] : saves) files = own_files(context, directory, id, files, vouched);
@@ -128,7 +128,7 @@ std::map<std::string, SaveFiles> list_own_saves(aio::Context& context, const Pat
   return saves;
 }
 
-FileNames vouched_by_manifest(aio::Context& context, const Path& directory) {
+FileNames vouched_by_manifest(aio::Context& context, const Place& directory) {
   FileNames names;
   for (const auto& [id, files] : list_saves(context, directory)) {
     if (files.has_marker()) continue;
@@ -139,7 +139,7 @@ FileNames vouched_by_manifest(aio::Context& context, const Path& directory) {
   return names;
 }
 
-bool has_own_manifest(aio::Context& context, const Path& directory) {
+bool has_own_manifest(aio::Context& context, const Place& directory) {
   const std::string head = read_manifest_start(context, directory, head_bytes).value_or("");
   if (format::looks_like_manifest(head)) return true;
   // Another writer of the format may space or order the members differently.

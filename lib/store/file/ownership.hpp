@@ -13,19 +13,19 @@ using FileNames = std::set<std::string, std::less<>>;
 // The part of `files` that the save `id` wrote, and that may therefore be removed. A file counts
 // if its content is ours or a manifest names it, as `vouched` does. One with no content yet counts
 // only if something else shows that the save was real.
-SaveFiles own_files(aio::Context& context, const Path& directory, const std::string& id,
+SaveFiles own_files(aio::Context& context, const Place& directory, const std::string& id,
                     const SaveFiles& files, const FileNames& vouched = {});
 
 // list_saves(), with only own_files(), and without the saves that then have none.
-std::map<std::string, SaveFiles> list_own_saves(aio::Context& context, const Path& directory,
+std::map<std::string, SaveFiles> list_own_saves(aio::Context& context, const Place& directory,
                                                 const FileNames& vouched = {});
 
 // The files that the manifest names, if damage has made some of them unrecognisable; else none.
 // Call it before that manifest is replaced, so that they can be removed afterwards.
-FileNames vouched_by_manifest(aio::Context& context, const Path& directory);
+FileNames vouched_by_manifest(aio::Context& context, const Place& directory);
 
 // Whether manifest.json is one of ours, even if it is damaged.
-bool has_own_manifest(aio::Context& context, const Path& directory);
+bool has_own_manifest(aio::Context& context, const Place& directory);
 
 // Whether the file is a note of a rank, or a heartbeat, or was about to become one.
 bool is_own_note(aio::Context& context, const Path& path);

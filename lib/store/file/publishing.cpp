@@ -34,9 +34,9 @@ std::optional<aio::FileType> type_at(aio::Context& context, const Path& path) {
                     .advice = std::move(advice)});
 }
 
-std::pair<Path, std::string> place_of(const Path& directory, const SealedPart& file) {
+std::pair<Place, std::string> place_of(const Place& directory, const SealedPart& file) {
   auto place = sealed_place(directory, file);
-  if (place.first.empty()) place.first = ".";
+  if (place.first.empty()) place.first = Place(".");
   return place;
 }
 
@@ -62,7 +62,7 @@ bool add_name(aio::Context& context, const Path& file, const Path& name) {
          are_one_file(context, file, name);
 }
 
-void link_into_folder(aio::Context& context, const Path& directory, const SealedPart& file) {
+void link_into_folder(aio::Context& context, const Place& directory, const SealedPart& file) {
   const Path own = directory / file.name;
   const auto [root, path] = place_of(directory, file);
   const Path place = aio::path_below(root, path);
@@ -79,7 +79,7 @@ void link_into_folder(aio::Context& context, const Path& directory, const Sealed
 }
 
 // Returns whether the file is still at its path, and ours to remove there.
-bool take_own_name(aio::Context& context, const Path& directory, const SealedPart& file) {
+bool take_own_name(aio::Context& context, const Place& directory, const SealedPart& file) {
   const Path own = directory / file.name;
   const Path place = aio::path_below(directory, file.path);
   // While the file has its own name, any other file at its path is somebody else's.
@@ -102,7 +102,7 @@ void remove_or_sync(aio::Context& context, const Path& folder) {
 
 } // namespace
 
-void check_publishable(aio::Context& context, const Path& directory, std::string_view path,
+void check_publishable(aio::Context& context, const Place& directory, std::string_view path,
                        bool replace) {
   constexpr const char* advice = "Move it away, or give the sealed file another path";
   // A link would lead out of the checkpoint.
@@ -119,7 +119,7 @@ void check_publishable(aio::Context& context, const Path& directory, std::string
   }
 }
 
-void publish_files(aio::Context& context, const Path& directory, const Manifest& manifest) {
+void publish_files(aio::Context& context, const Place& directory, const Manifest& manifest) {
   Folders folders{directory};
   std::vector<Path> linked;
   for (const SealedPart& file : format::sealed_files(manifest)) {
@@ -147,7 +147,7 @@ void publish_files(aio::Context& context, const Path& directory, const Manifest&
   for (const Path& own : linked) aio::discard_file(context, own);
 }
 
-void retract_files(aio::Context& context, const Path& directory, const Manifest& manifest) {
+void retract_files(aio::Context& context, const Place& directory, const Manifest& manifest) {
   const std::vector<SealedPart> files = format::sealed_files(manifest);
   if (files.empty()) return;
   Folders folders;
@@ -173,7 +173,7 @@ void retract_files(aio::Context& context, const Path& directory, const Manifest&
   aio::sync_directory(context, directory);
 }
 
-std::optional<Stored> open_if_sealing(aio::Context& context, const Path& directory) {
+std::optional<Stored> open_if_sealing(aio::Context& context, const Place& directory) {
   const auto start = read_manifest_start(context, directory, format::requires_bytes);
   if (!format::requires_sealed_files(start.value_or(""))) return std::nullopt;
   try {

@@ -8,14 +8,14 @@ namespace dscheckpoint::store {
 
 // Refuses a path that is a folder or lies below something that is none, and without `replace` one
 // that is taken.
-void check_publishable(aio::Context& context, const Path& directory, std::string_view path,
+void check_publishable(aio::Context& context, const Place& directory, std::string_view path,
                        bool replace);
 
 // Both are durable when they return, and go on where an earlier call was cut short.
-void publish_files(aio::Context& context, const Path& directory, const Manifest& manifest);
-void retract_files(aio::Context& context, const Path& directory, const Manifest& manifest);
+void publish_files(aio::Context& context, const Place& directory, const Manifest& manifest);
+void retract_files(aio::Context& context, const Place& directory, const Manifest& manifest);
 
 // The committed manifest, if it has sealed files and is sound enough to say which.
-std::optional<Stored> open_if_sealing(aio::Context& context, const Path& directory);
+std::optional<Stored> open_if_sealing(aio::Context& context, const Place& directory);
 
 } // namespace dscheckpoint::store

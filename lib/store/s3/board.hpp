@@ -1,8 +1,8 @@
 // The note board of ranks that meet in a bucket.
 #pragma once
 
+#include "store/commits.hpp"
 #include "store/s3/folder.hpp"
-#include "store/store.hpp"
 
 namespace dscheckpoint::store::s3 {
 

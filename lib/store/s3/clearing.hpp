@@ -1,8 +1,8 @@
 // Removing the objects of saves that are abandoned, replaced or deleted.
 #pragma once
 
+#include "store/commits.hpp"
 #include "store/s3/marker.hpp"
-#include "store/store.hpp"
 
 namespace dscheckpoint::store::s3 {
 

@@ -47,7 +47,7 @@ UrlParts split_url(const Path& url) {
   return {spelling.substr(0, end), rest.substr(0, rest.find('/')), rest};
 }
 
-Folder::Folder(aio::Context& context, const Path& url) : url_(url) {
+Folder::Folder(aio::Context& context, const Place& url) : url_(url) {
   const auto [scheme, bucket, rest] = split_url(url);
   if (rest.size() > bucket.size()) prefix_ = rest.substr(bucket.size() + 1) + "/";
   client_ = &context.kept<Client>(scheme + "://" + bucket, context, scheme, bucket);

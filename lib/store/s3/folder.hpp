@@ -33,12 +33,12 @@ UrlParts split_url(const Path& url);
 // It is cheap to copy, and does not outlive its context.
 class Folder {
 public:
-  Folder(aio::Context& context, const Path& url);
+  Folder(aio::Context& context, const Place& url);
 
   [[nodiscard]] Client& client() const { return *client_; }
   [[nodiscard]] aio::Context& context() const { return client_->context(); }
-  [[nodiscard]] const Path& path() const { return url_; }
-  [[nodiscard]] Path path_of(std::string_view name) const { return url_ / from_utf8(name); }
+  [[nodiscard]] const Place& path() const { return url_; }
+  [[nodiscard]] Place path_of(std::string_view name) const { return url_ / from_utf8(name); }
   [[nodiscard]] Folder inner(std::string_view name) const;
   [[nodiscard]] Folder with(Patience patience) const;
   [[nodiscard]] Folder with(Patience::Kind kind) const { return with(Patience{kind}); }
@@ -80,7 +80,7 @@ private:
   [[nodiscard]] Request put_request(std::string_view name, std::span<const std::byte> bytes) const;
 
   Client* client_;
-  Path url_;
+  Place url_;
   std::string prefix_; // empty, or with a final slash
   Patience patience_;
 };

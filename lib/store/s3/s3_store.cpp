@@ -19,7 +19,7 @@ namespace {
 
 class S3Store final : public Store {
 public:
-  S3Store(aio::Context& context, const Path& url) : folder_(context, url) {}
+  S3Store(aio::Context& context, const Place& url) : folder_(context, url) {}
 
   Presence presence() override { return folder_.is_empty() ? Presence::absent : Presence::present; }
 
@@ -64,39 +64,6 @@ public:
 
   [[nodiscard]] std::size_t joined_read_bytes() const override { return std::size_t{4} << 20; }
 
-  std::unique_ptr<Transaction> begin(const Call& call, bool overwrite) override {
-    return begin_transaction(folder_, call, overwrite);
-  }
-
-  std::unique_ptr<Transaction> join(const Call& /*call*/, std::string id) override {
-    return join_transaction(folder_, std::move(id));
-  }
-
-  std::unique_ptr<NoteBoard> make_board(const Call& call) override {
-    return make_bucket_board(folder_, call);
-  }
-
-  std::vector<SaveTrace> saves() override {
-    std::vector<SaveTrace> traces;
-    for (const auto& [id, remains] : sort_by_save(folder_.list())) {
-      const std::optional<Marker> marker = read_marker(folder_, id);
-      if (!marker && remains.data.empty()) continue;
-      const bool running = marker && marker->is_alive();
-      traces.push_back({id, running, !marker, text("{} {}", running, marker.has_value())});
-    }
-    return traces;
-  }
-
-  void delete_checkpoint() override { s3::delete_checkpoint(folder_); }
-
-  void collect_saves(Collection& collection) override {
-    tidying(folder_.context(), [&] { clear_abandoned(folder_, folder_.list(), collection); });
-  }
-
-  void collect_leftover(std::string_view name, Collection& collection) override {
-    collect_board(folder_, name, collection);
-  }
-
   std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) override {
     return begin_upload(folder_, name, std::move(hints));
   }
@@ -136,6 +103,47 @@ private:
   Folder folder_;
 };
 
+class S3Commits final : public Commits {
+public:
+  S3Commits(aio::Context& context, const Place& url) : folder_(context, url) {}
+
+  std::unique_ptr<Transaction> begin(const Call& call, bool overwrite) override {
+    return begin_transaction(folder_, call, overwrite);
+  }
+
+  std::unique_ptr<Transaction> join(const Call& /*call*/, std::string id) override {
+    return join_transaction(folder_, std::move(id));
+  }
+
+  std::unique_ptr<NoteBoard> make_board(const Call& call) override {
+    return make_bucket_board(folder_, call);
+  }
+
+  std::vector<SaveTrace> saves() override {
+    std::vector<SaveTrace> traces;
+    for (const auto& [id, remains] : sort_by_save(folder_.list())) {
+      const std::optional<Marker> marker = read_marker(folder_, id);
+      if (!marker && remains.data.empty()) continue;
+      const bool running = marker && marker->is_alive();
+      traces.push_back({id, running, !marker, text("{} {}", running, marker.has_value())});
+    }
+    return traces;
+  }
+
+  void delete_checkpoint() override { s3::delete_checkpoint(folder_); }
+
+  void collect_saves(Collection& collection) override {
+    tidying(folder_.context(), [&] { clear_abandoned(folder_, folder_.list(), collection); });
+  }
+
+  void collect_leftover(std::string_view name, Collection& collection) override {
+    collect_board(folder_, name, collection);
+  }
+
+private:
+  Folder folder_;
+};
+
 } // namespace
 } // namespace s3
 
@@ -165,8 +173,12 @@ void check_s3_url(const Path& url) {
   }
 }
 
-std::unique_ptr<Store> open_s3_store(aio::Context& context, const Path& url) {
+std::unique_ptr<Store> open_s3_store(aio::Context& context, const Place& url) {
   return std::make_unique<s3::S3Store>(context, url);
+}
+
+std::unique_ptr<Commits> open_s3_commits(aio::Context& context, const Place& url) {
+  return std::make_unique<s3::S3Commits>(context, url);
 }
 
 } // namespace dscheckpoint::store

@@ -49,7 +49,7 @@ public:
     return begin_upload(folder_, name, std::move(hints));
   }
 
-  bool clone(const Path& original, std::string_view name) override {
+  bool clone(const Place& original, std::string_view name) override {
     if (folder_.client().settings().has_gateway()) {
       folder_.context().note_fallback("this service copies no shards; writing the blocks afresh");
       return false;

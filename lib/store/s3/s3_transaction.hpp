@@ -1,8 +1,8 @@
 // A save to a bucket. docs/object-storage.md has the protocol.
 #pragma once
 
+#include "store/commits.hpp"
 #include "store/s3/folder.hpp"
-#include "store/store.hpp"
 
 namespace dscheckpoint::store::s3 {
 

@@ -2,7 +2,7 @@
 
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
-#include "store/store.hpp"
+#include "store/commits.hpp"
 
 #include <condition_variable>
 #include <cstring>

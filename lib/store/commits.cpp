@@ -1,17 +1,9 @@
-#include "store/store.hpp"
+#include "store/commits.hpp"
 
 #include "base/text.hpp"
 #include "format/names.hpp"
 
-#include <algorithm>
-
 namespace dscheckpoint::store {
-
-std::string Object::read_start(std::uint64_t most_bytes) {
-  std::string out(std::min(status().size_bytes, most_bytes), '\0');
-  read(0, std::as_writable_bytes(std::span(out)));
-  return out;
-}
 
 bool Spared::covers(std::string_view board_name) const {
   return board_name.substr(0, format::id_digits) == job_id &&
