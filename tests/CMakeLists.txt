@@ -21,7 +21,7 @@ set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSI
 # Each suite is a folder, and becomes the program `folder`_tests.
 add_custom_target(suites)
 foreach(suite unit faults)
-  file(GLOB suite_sources CONFIGURE_DEPENDS ${suite}/*.cpp)
+  file(GLOB_RECURSE suite_sources CONFIGURE_DEPENDS ${suite}/*.cpp)
   dscheckpoint_keep_native(suite_sources)
   add_executable(${suite}_tests ${suite_sources} $<TARGET_OBJECTS:test_support>)
   dscheckpoint_test_settings(${suite}_tests)
@@ -54,7 +54,8 @@ set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/fixtures_folder.cpp
 
 # The part of the unit suite that depends on the processor, for a build that runs under emulation.
 if(CMAKE_CROSSCOMPILING)
-  set(emulated_sources codec engine fixture page_size round_trip slice tiered)
+  set(emulated_sources format/codec engine/engine format/fixture engine/page_size
+      checkpoint/round_trip checkpoint/slice format/tiered)
   list(TRANSFORM emulated_sources REPLACE ".+" "unit/\\0_test.cpp")
   add_executable(emulated_tests EXCLUDE_FROM_ALL ${emulated_sources} unit/common.cpp
                  ${CMAKE_CURRENT_BINARY_DIR}/fixtures_folder.cpp $<TARGET_OBJECTS:test_support>)

@@ -1,6 +1,6 @@
 // The commit protocol of one place: how a set of objects becomes a checkpoint all at once, how it
 // stops being one, and how the remains of failed saves are cleared away. A folder commits by a
-// rename and a bucket by a conditional write. tests/unit/store_test.cpp holds both to this
+// rename and a bucket by a conditional write. tests/unit/store/store_test.cpp holds both to this
 // contract.
 #pragma once
 

@@ -1,6 +1,6 @@
 // The named, immutable objects in one place, such as a checkpoint's folder or a prefix in a bucket.
 // A Store knows nothing of checkpoints: commits.hpp has the protocol that makes one from objects.
-// tests/unit/store_test.cpp holds every store to this contract.
+// tests/unit/store/store_test.cpp holds every store to this contract.
 #pragma once
 
 #include "store/object.hpp"

@@ -99,7 +99,7 @@ class Server:
                 self.client.create_bucket(Bucket=self.bucket)
             self.put("ready", bytes(100_000))
             self.get("ready")  # SeaweedFS takes a while to find its first volume
-        except botocore.exceptions.ClientError:
+        except (botocore.exceptions.ClientError, botocore.exceptions.BotoCoreError):
             return False
         return True
 

@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 
 import dscheckpoint
+from python.adapters.test_trainer import flip, run, state_shard
 from python.support import names_in, steps_in, wait_until
-from python.test_trainer import flip, run, state_shard
 
 from .support import generation, number_at, on_each_server
 
