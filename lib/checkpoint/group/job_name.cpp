@@ -38,9 +38,8 @@ public:
 
   // The other ranks are waiting for this call's outcome, so none is asking for a later group's ID.
   void clear_away() {
-    for (const std::string& nonce : answered_) client_.remove(nonce);
-    client_.remove(questions_key);
-    client_.remove(call_.job_id);
+    client_.remove({answered_.begin(), answered_.end()});
+    client_.remove(std::vector<std::string>{questions_key, call_.job_id});
   }
 
 private:

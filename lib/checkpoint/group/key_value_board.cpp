@@ -60,12 +60,10 @@ public:
     heartbeat_.reset();
     if (keys_.is_down()) return;
     keys_.begin_parting();
-    keys_.remove(key_of(call_.rank, "alive"));
-    keys_.remove(note_key(call_.rank == 0 ? Slot::broadcast : Slot::report, call_.rank));
-    if (!departure.last) return announce(call_.rank == 0 ? "news" : "ranks", "left");
-    keys_.remove(note_key(Slot::verdict, 0));
-    keys_.remove("news");
-    keys_.remove("ranks");
+    std::vector own{key_of(call_.rank, "alive"), key_of(call_.rank, "note")};
+    if (departure.last) own.insert(own.end(), {note_key(Slot::verdict, 0), "news", "ranks"});
+    keys_.remove(std::move(own));
+    if (!departure.last) announce(call_.rank == 0 ? "news" : "ranks", "left");
   }
 
   void draft(const format::Note& note) override {
@@ -87,6 +85,7 @@ public:
 
   std::optional<Listing> list() override {
     Log news = read_log("news");
+    if (news.contains("verdict")) judge_ = news["verdict"].front();
     Listing listing{news.contains("call"), news.contains("verdict"), {}, news["left"]};
     if (call_.rank != 0) return listing;
     Log ranks = read_log("ranks");
@@ -127,6 +126,7 @@ private:
   Log read_log(const std::string& log) { return parse_log(keys_.get(log).value_or("")); }
 
   std::optional<std::uint32_t> first_judge() {
+    if (judge_) return judge_;
     const std::vector<std::uint32_t> judges = read_log("news")["verdict"];
     return judges.empty() ? std::nullopt : std::optional(judges.front());
   }
@@ -134,6 +134,7 @@ private:
   CallId call_;
   KeyValueClient keys_;
   std::string draft_;
+  std::optional<std::uint32_t> judge_; // the rank whose verdict holds, once that is known
   std::optional<aio::Ticker> heartbeat_;
 };
 

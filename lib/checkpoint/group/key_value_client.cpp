@@ -25,9 +25,9 @@ void KeyValueClient::append(const std::string& key, std::string value) {
   });
 }
 
-void KeyValueClient::remove(const std::string& key) {
-  ask(key, [](KeyValueStore& store, const std::string& whole) {
-    store.remove(whole);
+void KeyValueClient::remove(std::vector<std::string> keys) {
+  ask("", [keys = std::move(keys)](KeyValueStore& store, const std::string& prefix) {
+    for (const std::string& key : keys) store.remove(prefix + key);
     return Answer();
   });
 }

@@ -18,7 +18,7 @@ public:
   void set(const std::string& key, std::string value);
   // A store may append by compare-and-set, and then loses a value that equals the key's own.
   void append(const std::string& key, std::string value);
-  void remove(const std::string& key);
+  void remove(std::vector<std::string> keys);
 
   // For the last requests of a call whose outcome is settled: they ignore `stop`, and wait for ten
   // seconds at most.

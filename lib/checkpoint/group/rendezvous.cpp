@@ -188,9 +188,12 @@ void Rendezvous::check() {
 }
 
 // The interval grows with the group, so that all ranks together poll at most 2,000 times a second.
+Clock::duration Rendezvous::group_interval() const {
+  return milliseconds(2) + microseconds(500) * call_.size;
+}
+
 Clock::duration Rendezvous::poll_interval() const {
-  return std::max<Clock::duration>(milliseconds(2) + microseconds(500) * call_.size,
-                                   board_->least_poll_interval());
+  return std::max<Clock::duration>(group_interval(), board_->least_poll_interval());
 }
 
 Clock::duration Rendezvous::parting_wait() const {
@@ -200,11 +203,14 @@ Clock::duration Rendezvous::parting_wait() const {
 bool Rendezvous::wait(const std::function<bool()>& done, std::optional<Clock::duration> longest) {
   const Clock::time_point start = Clock::now();
   Clock::time_point last_progress = start;
+  // Most waits are short, so the first polls come sooner, and soonest in a key-value store.
+  const Clock::duration first_pause =
+      (call_.key_value_store ? group_interval() : poll_interval()) / 16;
   while (!done()) {
     const Clock::duration waited = Clock::now() - start;
     if (longest && waited > *longest) return false;
     const Clock::time_point until =
-        Clock::now() + std::min(poll_interval(), poll_interval() / 16 + waited / 8);
+        Clock::now() + std::min(poll_interval(), first_pause + waited / 8);
     do {
       std::this_thread::sleep_until(std::min(until, last_progress + aio::report_interval));
       if (Clock::now() < last_progress + aio::report_interval) continue;

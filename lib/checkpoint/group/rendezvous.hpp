@@ -43,6 +43,7 @@ private:
   void note_others(const store::NoteBoard::Listing& listing);
   void check_heartbeats();
   [[noreturn]] void fail_here(ErrorKind kind, std::string cause, std::string advice) const;
+  [[nodiscard]] Clock::duration group_interval() const;
   [[nodiscard]] Clock::duration poll_interval() const;
   [[nodiscard]] Clock::duration parting_wait() const;
 

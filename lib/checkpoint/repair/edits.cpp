@@ -176,11 +176,14 @@ std::optional<SaveResult> accept_edits(aio::Context& context, const store::Place
   }
   IoOptions reading = context.options();
   reading.on_progress = nullptr;
-  return save(contents_with(reading, stored, *changed), directory,
-              {.io = context.options(),
-               .overwrite = true,
-               .parity = parity.value_or(parity_share_of(stored.manifest)),
-               .run = stored.manifest.run});
+  const SaveResult saved = save(contents_with(reading, stored, *changed), directory,
+                                {.io = context.options(),
+                                 .overwrite = true,
+                                 .parity = parity.value_or(parity_share_of(stored.manifest)),
+                                 .run = stored.manifest.run});
+  for (const std::string& fallback : saved.statistics.fallbacks) context.note_fallback(fallback);
+  for (const std::string& warning : saved.statistics.warnings) context.warn(warning);
+  return saved;
 }
 
 } // namespace dscheckpoint::checkpoint

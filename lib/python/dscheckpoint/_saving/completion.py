@@ -92,6 +92,8 @@ class Action:
         self._earlier = earlier
         self._follows_success = False
         self._failures: list[BaseException] = []
+        self._running = threading.Lock()
+        self._running.acquire()
         self._unstarted = [self._run]
         # Once the interpreter is exiting there may be no new threads, and join() does the work.
         with contextlib.suppress(RuntimeError):
@@ -112,12 +114,15 @@ class Action:
         finally:
             _of_thread.in_callback = False
             self.ended = True
+            self._running.release()
 
     def join(self) -> None:
         if self._unstarted:
             self._unstarted.pop()()
-        while not self.ended:  # with no lock, as a signal handler may join too
-            time.sleep(0.001)
+        # A signal handler that joins while this holds the lock finds `ended` set, and takes none.
+        while not self.ended:
+            if self._running.acquire(timeout=0.05):
+                self._running.release()
 
     def raise_failure(self) -> None:
         """Raises what the work raised, once."""
