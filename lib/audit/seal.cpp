@@ -318,9 +318,6 @@ SealResult seal_checkpoint(aio::Context& context, const store::Place& path,
            to_utf8(path));
   }
   const std::optional<SaveResult> saved = checkpoint::accept_edits(context, path, options.parity);
-  if (saved) {
-    for (const std::string& warning : saved->statistics.warnings) context.warn(warning);
-  }
   const store::Stored stored = store::open_stored(context, path);
   return {.renewed = saved.has_value(),
           .file_count = stored.manifest.files.size(),
