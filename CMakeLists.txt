@@ -30,11 +30,14 @@ if(SKBUILD AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 include(GNUInstallDirs)
-include(lib/cmake/dependencies.cmake)
+include(lib/cmake/finding.cmake)
+# The libraries that are never fetched come first: if one is missing, nothing is downloaded.
 include(lib/cmake/isal.cmake)
-include(lib/cmake/s3.cmake)
 include(lib/cmake/sha.cmake)
+include(lib/cmake/s3.cmake)
+include(lib/cmake/dependencies.cmake)
 include(lib/cmake/zip.cmake)
+dscheckpoint_report_missing()
 include(lib/cmake/settings.cmake)
 
 add_subdirectory(lib)

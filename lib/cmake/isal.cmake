@@ -9,17 +9,8 @@ find_path(isal_INCLUDE_DIR isa-l/erasure_code.h)
 find_library(isal_LIBRARY NAMES isal isa-l)
 
 if(NOT isal_INCLUDE_DIR OR NOT isal_LIBRARY)
-  # pip hides the warnings of a build that succeeds, and a test run would leave out the tests of
-  # parity, so both stop here. Windows has no package to install.
-  set(severity WARNING)
-  if((SKBUILD OR DSCHECKPOINT_TESTS) AND NOT WIN32)
-    set(severity FATAL_ERROR)
-  endif()
-  message(${severity}
-    "ISA-L was not found, and without it parity cannot be written or used. Install libisal-dev "
-    "(Debian, Ubuntu), isa-l-devel (Fedora) or isa-l (conda-forge, Homebrew). To build without parity:\n"
-    "  pip install . --config-settings=cmake.define.DSCHECKPOINT_ISAL=OFF\n"
-    "  cmake -S . -B build -DDSCHECKPOINT_ISAL=OFF\n")
+  dscheckpoint_lacks("ISA-L, without which parity cannot be written or used" OPTION DSCHECKPOINT_ISAL
+                     DEBIAN libisal-dev FEDORA isa-l-devel HOMEBREW isa-l)
   return()
 endif()
 

@@ -11,15 +11,9 @@ find_path(crypto_INCLUDE_DIR openssl/sha.h)
 # The static one comes first: these few functions need no shared library.
 find_library(crypto_LIBRARY NAMES libcrypto.a crypto)
 if(NOT crypto_INCLUDE_DIR OR NOT crypto_LIBRARY)
-  set(severity WARNING)
-  if(SKBUILD OR DSCHECKPOINT_TESTS) # as for ISA-L
-    set(severity FATAL_ERROR)
-  endif()
-  message(${severity}
-    "OpenSSL was not found, and without it verify cannot check a recorded SHA-256. Install "
-    "libssl-dev (Debian, Ubuntu). To build without it:\n"
-    "  pip install . --config-settings=cmake.define.DSCHECKPOINT_OPENSSL=OFF\n"
-    "  cmake -S . -B build -DDSCHECKPOINT_OPENSSL=OFF\n")
+  dscheckpoint_lacks("OpenSSL, without which verify cannot check a recorded SHA-256"
+                     OPTION DSCHECKPOINT_OPENSSL
+                     DEBIAN libssl-dev FEDORA openssl-devel HOMEBREW openssl@3)
   return()
 endif()
 
