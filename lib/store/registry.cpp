@@ -4,11 +4,12 @@
 #include "aio/paths.hpp"
 #include "base/text.hpp"
 #include "format/names.hpp"
+#include "store/bucket/bucket_store.hpp"
 #include "store/file/file_store.hpp"
 #include "store/sealed.hpp"
 
 #ifdef DSCHECKPOINT_HAS_S3
-#include "store/s3/s3_store.hpp"
+#include "store/s3/s3_bucket.hpp"
 #endif
 
 #include <map>
@@ -20,7 +21,7 @@ namespace {
 std::map<Path::string_type, Driver>& drivers() {
   static auto* const by_prefix = new std::map<Path::string_type, Driver>{
 #ifdef DSCHECKPOINT_HAS_S3
-      {"s3://", {open_s3_store, open_s3_commits}}
+      {"s3://", bucket::driver_of(s3::open_bucket)}
 #endif
   };
   return *by_prefix;
@@ -34,11 +35,7 @@ const Driver* driver_for(const Path& path) { // null for a local path
 }
 
 Path locate_url(const Path& typed) {
-#ifdef DSCHECKPOINT_HAS_S3
-  for (const char* prefix : {"s3://", "gs://", "az://"}) {
-    if (typed.native().starts_with(prefix)) check_s3_url(typed);
-  }
-#endif
+  bucket::check_url(typed);
   return typed.has_filename() ? typed : typed.parent_path();
 }
 
@@ -51,18 +48,6 @@ void serve(std::string_view scheme, Driver driver) {
 std::string& last_credential_process() {
   static auto* const command = new std::string;
   return *command;
-}
-
-std::string& gateway_command() {
-  static auto* const command = new std::string;
-  return *command;
-}
-
-void serve_through_gateway(std::string command) {
-  gateway_command() = std::move(command);
-#ifdef DSCHECKPOINT_HAS_S3
-  for (const char* scheme : {"gs", "az"}) serve(scheme, {open_s3_store, open_s3_commits});
-#endif
 }
 
 bool Place::is_local() const { return driver_for(path_) == nullptr; }

@@ -20,11 +20,6 @@ void serve(std::string_view scheme, Driver driver);
 // before any operation starts.
 std::string& last_credential_process();
 
-// Serves gs:// and az://. The shell command gets a process ID as a last argument, starts a gateway
-// that lasts as long as that process, and prints the path of its socket.
-void serve_through_gateway(std::string command);
-std::string& gateway_command();
-
 std::unique_ptr<Store> open(aio::Context& context, const Place& place);
 std::unique_ptr<Commits> commits(aio::Context& context, const Place& place);
 // An object's place is that of its store, followed by its name.

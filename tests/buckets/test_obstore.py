@@ -4,15 +4,16 @@ import itertools
 import os
 import signal
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 
 import dscheckpoint
-from dscheckpoint import Manager, StorageError, _gateway
+from dscheckpoint import Manager, StorageError
 from python.launch import results_of
-from python.support import MIB, run_script, wait_until
+from python.support import MIB, run_script
 
 from .clouds import Azure, Google, error
 from .support import TWO_PARTS, generation, number_at
@@ -23,22 +24,6 @@ def cloud(request, use):
     cloud = use(request.param())
     yield cloud
     cloud.close()
-
-
-def gateways_of(owner):
-    commands = [(each, each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"])]
-    return [each for each, words in commands if words[3:] == [owner] and "_gateway" in words[2]]
-
-
-def test_the_contract_of_every_store(cloud, cli_binary):
-    variables = {
-        "DSCHECKPOINT_TEST_BUCKET": cloud.url,
-        "DSCHECKPOINT_TEST_GATEWAY": os.fsdecode(_gateway.command()),
-    }
-    suite = [cli_binary.with_name("unit_tests"), "[store]"]
-    result = subprocess.run(suite, env=os.environ | variables, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-6000:]
-    assert cloud.blobs
 
 
 @pytest.mark.parametrize("key", ["plain", "a b+c%20d/é#?&=~*[x]"])
@@ -69,16 +54,69 @@ def test_a_run_resumes_from_its_mirror(cloud):
         assert run.restore_latest()[1]["number"] == 3
 
 
-def test_of_racing_saves_from_forks_one_wins(cloud):
-    def save(rank):
+def test_of_racing_saves_one_wins(cloud):
+    def save(number):
         try:
-            return bool(dscheckpoint.save(generation(rank), f"{cloud.url}/race"))
+            return bool(dscheckpoint.save(generation(number), f"{cloud.url}/race"))
         except dscheckpoint.ExistsError:
             return False
 
-    dscheckpoint.save({}, f"{cloud.url}/before the fork")
-    won = results_of(save, 4, gloo=False)
+    with ThreadPoolExecutor(4) as pool:
+        won = list(pool.map(save, range(4)))
     assert sum(won) == 1 and won[number_at(f"{cloud.url}/race")]
+
+
+def test_ranks_meet_in_the_bucket_and_a_background_save_outlasts_the_script(cloud):
+    script = f"""
+        import numpy, threading
+        def save(rank):
+            group = dscheckpoint.Group(rank=rank, size=2, job="job")
+            dscheckpoint.save(dscheckpoint.PerRank(rank), "{cloud.url}/ranks", group=group)
+        threads = [threading.Thread(target=save, args=(rank,)) for rank in range(2)]
+        [each.start() for each in threads], [each.join() for each in threads]
+        dscheckpoint.save_async(numpy.ones(20 << 20, "u1"), "{cloud.url}/late", compress="none")
+    """
+    result = run_script(script)
+    assert result.returncode == 0, result.stderr
+    assert dscheckpoint.load(f"{cloud.url}/ranks").by_rank == {0: 0, 1: 1}
+    assert dscheckpoint.load(f"{cloud.url}/late").sum() == 20 << 20
+
+
+def test_a_fork_after_the_first_use_is_refused_and_does_not_hang(cloud):
+    def save(_):
+        with pytest.raises(StorageError, match="spawn"):
+            dscheckpoint.save({}, f"{cloud.url}/child")
+
+    dscheckpoint.save({}, f"{cloud.url}/parent")
+    results_of(save, 1, gloo=False)
+
+
+def test_an_empty_file_comes_back(cloud):
+    dscheckpoint.save({}, f"{cloud.url}/ckpt", sealed={"empty.txt": b""})
+    dscheckpoint.copy(f"{cloud.url}/ckpt", "back")
+    assert Path("back/empty.txt").read_bytes() == b""
+
+
+def test_a_token_services_404_is_retried_and_never_taken_for_a_missing_step(use, monkeypatch):
+    cloud = use(Azure())
+    with Manager(f"{cloud.url}/run") as run:
+        run.save(1, 1), run.save(2, 2)
+    for name in cloud.variables():
+        if "SAS" in name or "KEY" in name or "SKIP" in name:
+            monkeypatch.delenv(name)
+    client = {"CLIENT_ID": "c", "CLIENT_SECRET": "s", "TENANT_ID": "t"}
+    for name, value in {**client, "AUTHORITY_HOST": cloud.endpoint}.items():
+        monkeypatch.setenv(f"AZURE_STORAGE_{name}", value)
+    numbers, token = itertools.count(), '{"access_token": "t", "expires_in": 0}'
+
+    def issue_tokens(method, key):
+        if key.endswith("/token"):
+            return error(404, "NotFound") if next(numbers) % 3 == 1 else (200, {}, token)
+
+    cloud.fault = issue_tokens
+    assert Manager(f"{cloud.url}/run").restore_latest() == (2, 2)
+    assert next(numbers) > 3
+    cloud.close()
 
 
 @pytest.mark.filterwarnings("ignore:could not clear away")
@@ -99,7 +137,7 @@ def test_no_failed_request_gives_a_false_success(cloud, status, lasting):
             dscheckpoint.save(generation(2, TWO_PARTS), url, overwrite=True)
             allowed = [2]
         except StorageError as failure:
-            assert status == 403 and "It says no" in str(failure)
+            assert status == 403 and "403" in str(failure)
             allowed = [1, 2]
         cloud.fault = lambda method, key: None
         assert number_at(url) in allowed
@@ -109,43 +147,34 @@ def test_no_failed_request_gives_a_false_success(cloud, status, lasting):
 
 
 def test_errors_name_the_cause_and_no_secret(cloud, monkeypatch):
-    with pytest.raises(StorageError, match=r"NoSuchBucket.*create the bucket"):
-        dscheckpoint.save({}, f"{cloud.url}-not/ckpt")
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    with pytest.raises(StorageError, match=r"404.*the bucket's name"):
+        dscheckpoint.save({}, f"{cloud.url}-not/ckpt")
     monkeypatch.setenv("AWS_PROFILE", "of no concern here")
     cloud.fault = lambda method, key: (500, {}, "no XML")
-    with pytest.raises(StorageError, match=r"models/ckpt.*HTTP 500.*2 attempts") as caught:
+    with pytest.raises(StorageError, match=r"models/ckpt.*500") as caught:
         dscheckpoint.save({}, f"{cloud.url}/ckpt")
     assert "sig=" not in str(caught.value)
     with pytest.raises(dscheckpoint.UsageError, match="no credentials"):
         dscheckpoint.load(cloud.url.replace("//", "//user:password@"))
 
 
-def test_the_gateway_is_started_again_and_ends_with_its_owner(use):
-    cloud = use(Google())
+def test_ctrl_c_ends_a_save_and_aborts_its_upload(use):
+    cloud, released = use(Google()), threading.Event()
 
-    killed = set()
+    def hold(method, key):
+        if cloud.parts and method == "PUT" and key.endswith(".shard") and not released.is_set():
+            released.set()
+            os.kill(int(Path("owner").read_text()), signal.SIGINT)
 
-    def kill(method, key):
-        owner = Path("owner").read_text()
-        if key.startswith("second/") and "gateway" not in killed:
-            killed.add("gateway")
-            gateways_of(owner)[0].kill()
-        if cloud.parts and "owner" not in killed:
-            killed.add("owner")
-            os.kill(int(owner), signal.SIGKILL)
-
-    cloud.fault = kill
+    cloud.fault = hold
     result = run_script("""
         import os, numpy
         open("owner", "w").write(str(os.getpid()))
-        dscheckpoint.save({}, "gs://models/second")
-        dscheckpoint.save(numpy.zeros(400 << 20, "u1"), "gs://models/third", compress="none")
+        dscheckpoint.save(numpy.zeros(400 << 20, "u1"), "gs://models/ckpt", compress="none")
     """)
-    assert result.returncode == -signal.SIGKILL, result.stderr
-    wait_until(lambda: not gateways_of(Path("owner").read_text()))
-    assert not cloud.parts and "second/manifest.json" in cloud.blobs
-    assert "third/manifest.json" not in cloud.blobs
+    assert "KeyboardInterrupt" in result.stderr
+    assert not cloud.parts and not cloud.blobs
     cloud.close()
 
 

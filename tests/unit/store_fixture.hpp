@@ -12,12 +12,7 @@ namespace dscheckpoint::testing {
 // A bucket of a real server, from the stage `buckets`. With one, only that store is tested.
 inline const char* test_bucket() { return std::getenv("DSCHECKPOINT_TEST_BUCKET"); }
 
-inline bool store_clones() { return store::gateway_command().empty(); }
-
 inline std::vector<std::string> store_kinds() {
-  if (const char* command = std::getenv("DSCHECKPOINT_TEST_GATEWAY")) {
-    store::serve_through_gateway(command);
-  }
   if (test_bucket() != nullptr) return {"bucket"};
   return {"files", "memory"};
 }

@@ -4,7 +4,7 @@ that returns holds no wrong byte."""
 import importlib
 from types import ModuleType
 
-from . import _credentials, _gateway, _native, _shutdown
+from . import _credentials, _native, _obstore, _shutdown
 from ._api import copy, load, metadata, save, save_async, set_staging_limit, wait
 from ._arrays.sharded import PerRank, Sharded
 from ._audit import convert, diff, inspect, repair, seal, verify
@@ -52,8 +52,8 @@ from ._state.stand_ins import Record
 __version__ = _native.version()
 _shutdown.install()
 _native.set_last_credential_process(_credentials.command())
-if _gateway.is_available():
-    _native.serve_through_gateway(_gateway.command())
+if _obstore.is_available():
+    _native.serve_through_obstore()
 _standard.register_all()
 _pickled.register_all()
 

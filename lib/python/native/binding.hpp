@@ -52,6 +52,7 @@ void bind_auditing(nb::module_& module);
 void bind_reading(nb::module_& module);
 void bind_state_meter(nb::module_& module);
 void bind_transfers(nb::module_& module);
+void bind_obstore(nb::module_& module);
 void bind_drafts(nb::module_& module);
 // A Path, or text for a URL, which pathlib would spoil.
 nb::object place_to_python(const std::filesystem::path& place);

@@ -249,6 +249,7 @@ NB_MODULE(_native, module) {
   python::bind_transfers(module);
   python::bind_paths(module);
   python::bind_drafts(module);
+  python::bind_obstore(module);
   module.attr("PLACEHOLDER") = python::to_python(interop::placeholder_text);
   module.def("version", version);
   module.def("parse_size", parse_size);

@@ -83,9 +83,6 @@ void bind_paths(nb::module_& module) {
   module.def("set_last_credential_process", [](const nb::bytes& command) {
     store::last_credential_process().assign(command.c_str(), command.size());
   });
-  module.def("serve_through_gateway", [](const nb::bytes& command) {
-    store::serve_through_gateway({command.c_str(), command.size()});
-  });
   module.def("write_new_file", write_new_file, nb::arg("path"), nb::arg("content"),
              nb::arg("replaces") = nb::none(), Released());
   module.def("check_no_rival_weights", check_no_rival_weights, Released());

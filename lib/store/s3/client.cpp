@@ -1,10 +1,7 @@
 #include "store/s3/client.hpp"
 
 #include "aio/per_process.hpp"
-#include "aio/system.hpp"
-#include "aio/worker_group.hpp"
 #include "base/failure.hpp"
-#include "store/s3/gateway.hpp"
 
 #include <algorithm>
 #include <cerrno>
@@ -45,7 +42,6 @@ const char* remedy_for(const Reply& reply) {
   if (!reply.failure.empty()) return "Check the network and the endpoint, then try again";
   if (is_expiry(reply)) return "Renew the credentials; a credential_process does so by itself";
   if (reply.code == "NoSuchBucket") return "Check the bucket's name, or create the bucket";
-  if (reply.code == "InvalidSettings") return "Check the GOOGLE_ or AZURE_ variables";
   if (reply.code == "RequestTimeTooSkewed") return "Set this machine's clock";
   if (reply.code == "InvalidObjectState") return "Restore the object from its archive first";
   if (is_among(reply.code, {"InvalidAccessKeyId", "SignatureDoesNotMatch"})) {
@@ -62,35 +58,11 @@ const char* remedy_for(const Reply& reply) {
   return "Check the path and the endpoint";
 }
 
-// From 50 ms up to 10 s, less as much as half, so that many ranks do not come back together.
-Clock::duration pause_after(unsigned attempts) {
-  const milliseconds longest =
-      std::min(milliseconds(25 << std::min(attempts, 10U)), milliseconds(10'000));
-  std::uint8_t share = 0;
-  aio::fill_random(std::as_writable_bytes(std::span(&share, 1)));
-  return longest - longest * share / 512;
-}
-
 } // namespace
-
-Client::Client(aio::Context& context, std::string scheme, std::string bucket)
-    : context_(context), bucket_(std::move(bucket)), settings_(std::move(scheme)),
-      credentials_(settings_) {}
-
-std::string Client::url_of(std::string_view key) const {
-  return text("{}://{}/{}", settings_.scheme, bucket_, key);
-}
 
 void Client::heed(Patience patience, Clock::duration silence) {
   try {
-    if (patience.stop != nullptr) {
-      if (*patience.stop) fail(ErrorKind::interrupted, "the request is no longer needed");
-    } else if (patience.kind == Patience::Kind::usual) {
-      // Context::poll() would look for other ranks' failures, with requests of its own.
-      if (const auto* group = aio::WorkerGroup::of_this_thread(context_))
-        return group->leave_if_stopping();
-      if (const auto& token = context_.options().cancellation) token->check();
-    }
+    bucket_.heed(patience);
   } catch (...) {
     Health sound = Health::sound;
     if (silence > last_chance) health_.compare_exchange_strong(sound, Health::doubtful);
@@ -106,8 +78,8 @@ Reply Client::attempt(const Request& request, const Credentials& credentials, Pa
   lock.unlock();
 
   HttpRequest http{.method = request.method,
-                   .url =
-                       settings_.url_of(bucket_, region) + "/" + percent_encode(request.key, true),
+                   .url = settings_.url_of(bucket_.name(), region) + "/" +
+                          percent_encode(request.key, true),
                    .headers = request.headers,
                    .body = request.body,
                    .into = request.into,
@@ -116,8 +88,7 @@ Reply Client::attempt(const Request& request, const Credentials& credentials, Pa
                    .key_id = credentials.key_id,
                    .secret = credentials.secret,
                    .ca_bundle = settings_.ca_bundle,
-                   .stall_timeout = settings_.stall_timeout,
-                   .unix_socket = settings_.has_gateway() ? gateway_socket() : ""};
+                   .stall_timeout = bucket_.settings().stall_timeout};
   char separator = '?';
   for (const auto& [name, value] : request.query) {
     http.url += text("{}{}={}", std::exchange(separator, '&'), name, percent_encode(value));
@@ -128,11 +99,10 @@ Reply Client::attempt(const Request& request, const Credentials& credentials, Pa
     http.headers.push_back("x-amz-security-token: " + credentials.token);
   if (patience.kind == Patience::Kind::clearing) {
     const milliseconds longest = health_ == Health::sound ? milliseconds(10'000) : last_chance;
-    http.stall_timeout = std::min(settings_.stall_timeout, longest);
+    http.stall_timeout = std::min(bucket_.settings().stall_timeout, longest);
   }
 
   Reply reply{perform(http, [&](Clock::duration silence) { heed(patience, silence); })};
-  if (reply.unreachable && settings_.has_gateway()) gateway_socket(http.unix_socket);
   const bool accepted = reply.status / 100 == 2;
   // An error may hide in any 200. Only an object, which has an ETag, is no message to us.
   const bool is_object = accepted && request.result == nullptr && http.method == "GET" &&
@@ -187,8 +157,9 @@ Reply Client::send(const Request& request, Patience patience) {
       if (!reply.failure.empty()) health_ = clearing ? Health::down : Health::doubtful;
       reject(request, reply, attempts);
     }
-    context_.record([](Statistics& statistics) { ++statistics.retries; });
-    for (const auto end = Clock::now() + pause_after(attempts); Clock::now() < end;) {
+    bucket_.context().record([](Statistics& statistics) { ++statistics.retries; });
+    for (const auto end = Clock::now() + bucket::Bucket::pause_after(attempts);
+         Clock::now() < end;) {
       std::this_thread::sleep_until(std::min(end, Clock::now() + aio::report_interval));
       heed(patience, Clock::now() - start);
     }
@@ -210,12 +181,13 @@ void Client::reject(const Request& request, const Reply& reply, unsigned attempt
   if (attempts > 1) cause += text(", after {} attempts", attempts);
   const int code = reply.code == "NoSuchBucket" ? ENOENT : reply.status == 403 ? EACCES : 0;
   const auto prefix = request.query.find("prefix");
-  throw Error(Fault{.kind = ErrorKind::io,
-                    .cause = std::move(cause),
-                    .operation = request.operation,
-                    .path = url_of(prefix == request.query.end() ? request.key : prefix->second),
-                    .os_code = code,
-                    .advice = remedy_for(reply)});
+  throw Error(
+      Fault{.kind = ErrorKind::io,
+            .cause = std::move(cause),
+            .operation = request.operation,
+            .path = bucket_.url_of(prefix == request.query.end() ? request.key : prefix->second),
+            .os_code = code,
+            .advice = remedy_for(reply)});
 }
 
 } // namespace dscheckpoint::store::s3

@@ -1,7 +1,7 @@
 // Requests to one bucket: signing, retries, and errors that say what to do.
 #pragma once
 
-#include "aio/context.hpp"
+#include "store/bucket/bucket.hpp"
 #include "store/s3/credentials.hpp"
 #include "store/s3/http.hpp"
 #include "store/s3/xml.hpp"
@@ -29,30 +29,17 @@ struct Reply : HttpReply {
   std::string code; // S3's, if it is an error
 };
 
-// When a request is given up.
-struct Patience {
-  enum class Kind {
-    usual,    // when the operation is cancelled
-    steady,   // only when its attempts are used up, as for a commit
-    clearing, // soon, and at once if the server has stopped answering: the work has failed already
-  };
-  Kind kind = Kind::usual;
-  const std::atomic<bool>* stop = nullptr; // for a thread of ours; nothing else then stops it
-};
+using bucket::Patience;
 
 // It lasts as long as its context. Threads may share it.
 class Client {
 public:
-  Client(aio::Context& context, std::string scheme, std::string bucket);
+  explicit Client(const bucket::Bucket& bucket) : bucket_(bucket), credentials_(settings_) {}
 
   Reply send(const Request& request, Patience patience);
   [[noreturn]] void reject(const Request& request, const Reply& reply, unsigned attempts = 1) const;
 
-  [[nodiscard]] aio::Context& context() const { return context_; }
-  [[nodiscard]] const Settings& settings() const { return settings_; }
-  [[nodiscard]] const std::string& bucket() const { return bucket_; }
-  [[nodiscard]] std::string place() const { return settings_.endpoint + " " + bucket_; }
-  [[nodiscard]] std::string url_of(std::string_view key) const; // s3://bucket/key
+  [[nodiscard]] std::string place() const { return settings_.endpoint + " " + bucket_.name(); }
 
 private:
   enum class Health { sound, doubtful, down };
@@ -61,8 +48,7 @@ private:
   void heed(Patience patience, Clock::duration silence);
   bool follow_region(const Reply& reply);
 
-  aio::Context& context_;
-  std::string bucket_;
+  const bucket::Bucket& bucket_;
   Settings settings_;
   CredentialSource credentials_;
   std::atomic<Health> health_{Health::sound};

@@ -76,10 +76,6 @@ CredentialSource::CredentialSource(const Settings& settings)
     : fixed_{variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"),
              variable("AWS_SESSION_TOKEN")},
       profile_name_(settings.profile_name) {
-  if (settings.has_gateway()) { // which finds the credentials itself
-    fixed_ = {"none", "none", ""};
-    return;
-  }
   // A role comes before the profile's keys, which may only be there to assume it.
   const bool has_role =
       !settings.of_profile("role_arn").empty() || !variable("AWS_WEB_IDENTITY_TOKEN_FILE").empty();

@@ -103,7 +103,6 @@ public:
     reply_.status = info<long>(CURLINFO_RESPONSE_CODE);
     if (code != CURLE_OK && reply_.failure.empty()) {
       reply_.failure = message_[0] != '\0' ? message_.data() : curl().easy_strerror(code);
-      reply_.unreachable = code == CURLE_COULDNT_CONNECT;
       reply_.hopeless = code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_URL_MALFORMAT ||
                         code == CURLE_SSL_CACERT_BADFILE || code == CURLE_UNSUPPORTED_PROTOCOL;
     }
@@ -144,7 +143,6 @@ private:
     set(CURLOPT_USERNAME, request.key_id.c_str());
     set(CURLOPT_PASSWORD, request.secret.c_str());
     if (!request.ca_bundle.empty()) set(CURLOPT_CAINFO, request.ca_bundle.c_str());
-    if (!request.unix_socket.empty()) set(CURLOPT_UNIX_SOCKET_PATH, request.unix_socket.c_str());
     if (request.method == "PUT" || request.method == "POST") {
       const auto* body = reinterpret_cast<const char*>(request.body.data());
       set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));

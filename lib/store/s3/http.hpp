@@ -26,14 +26,12 @@ struct HttpRequest {
   std::string secret;
   std::string ca_bundle;
   Clock::duration stall_timeout;
-  std::string unix_socket; // to connect to in place of the URL's host
 };
 
 struct HttpReply {
   long status = 0;
   std::string failure;                        // why there is no whole reply
   bool hopeless = false;                      // the failure would come again
-  bool unreachable = false;                   // no connection was made
   std::map<std::string, std::string> headers; // by their names in lower case
   std::string body;
   std::size_t filled_bytes = 0; // of `into`

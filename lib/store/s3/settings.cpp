@@ -65,26 +65,7 @@ bool read_section(const std::string& content, const std::string& wanted, Profile
   return found;
 }
 
-double positive(std::string_view name, const std::string& spelling, double usual) {
-  if (spelling.empty()) return usual;
-  double value = 0;
-  const char* end = spelling.data() + spelling.size();
-  if (parse_real(spelling, value).ptr != end || !(value >= 0.01 && value <= 1e6)) {
-    refuse("{} is {}, and must be a number from 0.01 to 1000000", name, quote(spelling));
-  }
-  return value;
-}
-
-std::chrono::milliseconds seconds_in(const char* name, double usual) {
-  return std::chrono::milliseconds(static_cast<long>(1000 * positive(name, variable(name), usual)));
-}
-
 } // namespace
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 bool is_region(std::string_view name) {
   return !name.empty() && name.size() <= 64 && std::ranges::all_of(name, [](unsigned char each) {
@@ -92,23 +73,9 @@ bool is_region(std::string_view name) {
   });
 }
 
-Settings::Settings(std::string url_scheme)
-    : scheme(std::move(url_scheme)),
-      profile_name(first_of({variable("AWS_PROFILE"), variable("AWS_DEFAULT_PROFILE"), "default"})),
-      stall_timeout(seconds_in("DSCHECKPOINT_S3_TIMEOUT", 60)),
-      lease(seconds_in("DSCHECKPOINT_S3_LEASE", 120)),
-      single_writer(variable("DSCHECKPOINT_S3_SINGLE_WRITER") == "1") {
-  if (has_gateway()) {
-    endpoint = "http://gateway/" + scheme;
-    region = "none";
-  } else {
-    read_aws_settings();
-  }
-  const std::string attempts = first_of({variable("AWS_MAX_ATTEMPTS"), of_profile("max_attempts")});
-  most_attempts = std::max(1U, static_cast<unsigned>(positive("max_attempts", attempts, 10)));
-}
-
-void Settings::read_aws_settings() {
+Settings::Settings()
+    : profile_name(
+          first_of({variable("AWS_PROFILE"), variable("AWS_DEFAULT_PROFILE"), "default"})) {
   const std::string config = read_if_present("AWS_CONFIG_FILE", ".aws/config");
   const std::string secrets = read_if_present("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials");
   if (profile_name == "default") read_section(config, profile_name, profile);
@@ -135,6 +102,9 @@ void Settings::read_aws_settings() {
            quote(addressing_style));
   }
   ca_bundle = first_of({variable("AWS_CA_BUNDLE"), of_profile("ca_bundle")});
+  const std::string attempts = first_of({variable("AWS_MAX_ATTEMPTS"), of_profile("max_attempts")});
+  most_attempts =
+      std::max(1U, static_cast<unsigned>(bucket::positive_setting("max_attempts", attempts, 10)));
 }
 
 std::string Settings::of_profile(const std::string& name) const {

@@ -1,7 +1,7 @@
-#include "store/s3/upload.hpp"
+// Writing an object as a stream of parts, many at a time.
+#include "store/s3/s3_bucket.hpp"
 
 #include "base/failure.hpp"
-#include "base/numbers.hpp"
 #include "store/commits.hpp"
 
 #include <condition_variable>
@@ -12,8 +12,6 @@
 namespace dscheckpoint::store::s3 {
 namespace {
 
-constexpr std::uint64_t usual_part_bytes = 8 << 20;
-constexpr std::uint64_t most_parts = 10'000;
 constexpr std::uint64_t most_flying_bytes = 128 << 20;
 
 // The parts in flight of all uploads of one operation, and their buffers.
@@ -56,11 +54,12 @@ private:
 
 class Upload final : public ObjectWriter {
 public:
-  Upload(const Folder& folder, std::string_view name, WriteHints hints)
-      : folder_(folder), name_(name), note_(name_ + std::string(upload_suffix)),
-        hints_(std::move(hints)), flight_(folder.context().kept<Flight>("s3 parts")),
-        part_bytes_(
-            std::max(usual_part_bytes, round_up(divide_up(hints_.most_bytes, most_parts)))) {}
+  Upload(S3Bucket& bucket, std::string key, std::string note_key, WriteHints hints,
+         Patience patience)
+      : bucket_(bucket), key_(std::move(key)), note_key_(std::move(note_key)),
+        hints_(std::move(hints)), patience_(patience),
+        flight_(bucket.context().kept<Flight>("s3 parts")),
+        part_bytes_(bucket::part_bytes_for(hints_.most_bytes)) {}
   Upload(const Upload&) = delete;
   Upload& operator=(const Upload&) = delete;
 
@@ -68,10 +67,9 @@ public:
     stop_ = true;
     flying_.clear();
     if (id_.empty()) return;
-    tidying(folder_.context(), [&] {
-      const Folder folder = folder_.with(Patience::Kind::clearing);
-      folder.abort_upload(name_, id_);
-      folder.remove(note_);
+    tidying(bucket_.context(), [&] {
+      bucket_.abort_upload(id_, key_, {Patience::Kind::clearing});
+      bucket_.remove(note_key_, {Patience::Kind::clearing});
     });
   }
 
@@ -80,7 +78,7 @@ public:
     const std::uint64_t offset = end_;
     on_placed(offset);
     keeping_failure([&] {
-      folder_.context().pace(bytes.size());
+      bucket_.context().pace(bytes.size());
       while (!bytes.empty()) {
         if (filled_bytes_ == part_bytes_) send_part();
         if (part_.size() == 0) part_ = flight_.take_buffer(part_bytes_);
@@ -96,12 +94,15 @@ public:
 
   void finish() override {
     keeping_failure([&] {
-      if (id_.empty()) return folder_.put(name_, part_.bytes().first(filled_bytes_));
+      if (id_.empty()) {
+        bucket_.put(key_, part_.bytes().first(filled_bytes_), std::nullopt, patience_);
+        return;
+      }
       send_part();
       while (!flying_.empty()) collect(aio::report_interval);
-      folder_.complete_upload(name_, id_, parts_, end_);
+      bucket_.complete_multipart(key_, id_, parts_, end_, patience_);
       id_.clear();
-      tidying(folder_.context(), [&] { folder_.with(Patience::Kind::steady).remove(note_); });
+      tidying(bucket_.context(), [&] { bucket_.remove(note_key_, {Patience::Kind::steady}); });
     });
     part_ = {};
   }
@@ -126,14 +127,16 @@ private:
       parts_ += flying_.front().get();
       flying_.pop_front();
     }
-    folder_.context().poll();
+    if (patience_.kind == Patience::Kind::usual) bucket_.context().poll();
   }
 
   void send_part() {
-    check_limit("the number of an upload's parts", ++part_count_, most_parts);
+    check_limit("the number of an upload's parts", ++part_count_, bucket::most_parts);
     if (id_.empty()) {
-      id_ = folder_.begin_upload(name_);
-      folder_.put(note_, bytes_of(id_));
+      id_ = bucket_.begin_multipart(key_, patience_);
+      const std::string name = key_.substr(note_key_.rfind('/') + 1);
+      bucket_.put(note_key_, bytes_of(note_key_.starts_with(key_) ? id_ : id_ + '\n' + name),
+                  std::nullopt, patience_);
     }
     do {
       collect({});
@@ -155,7 +158,7 @@ private:
 
   std::string put_part(std::size_t number, std::uint64_t offset, std::span<const std::byte> bytes) {
     try {
-      return folder_.with(Patience{.stop = &stop_}).put_part(name_, id_, number, bytes);
+      return bucket_.put_part(key_, id_, number, bytes, {.stop = &stop_});
     } catch (const Error& error) {
       Fault fault = error.fault();
       fault.offset = offset;
@@ -165,10 +168,11 @@ private:
     }
   }
 
-  Folder folder_;
-  std::string name_;
-  std::string note_;
+  S3Bucket& bucket_;
+  std::string key_;
+  std::string note_key_;
   WriteHints hints_;
+  Patience patience_;
   Flight& flight_;
   std::uint64_t part_bytes_;
   std::atomic<bool> stop_{false};
@@ -186,9 +190,9 @@ private:
 
 } // namespace
 
-std::shared_ptr<ObjectWriter> begin_upload(const Folder& folder, std::string_view name,
-                                           WriteHints hints) {
-  return std::make_shared<Upload>(folder, name, std::move(hints));
+std::shared_ptr<ObjectWriter> S3Bucket::upload(const std::string& key, const std::string& note_key,
+                                               WriteHints hints, Patience patience) {
+  return std::make_shared<Upload>(*this, key, note_key, std::move(hints), patience);
 }
 
 } // namespace dscheckpoint::store::s3

@@ -49,7 +49,7 @@ TEST_CASE("Any store saves, overwrites, reuses a base and loads", "[store][concu
   at.options.base = at.path;
   BackgroundSaver saver;
   const SaveResult next = saver.save(at.model.contents, at.root / "next", at.options).wait();
-  CHECK((next.reused_bytes > 0) == store_clones());
+  CHECK(next.reused_bytes > 0);
   check_holds(at.root / "next", at.model, at.options.io);
   CHECK(inspect(at.path, {.io = at.options.io}).manifest.tensors.size() == 2);
   at.check_file_calls();
@@ -141,7 +141,7 @@ TEST_CASE("Any store takes a copy and gives one, and a cancelled copy resumes",
   CHECK_THROWS_AS(copy_checkpoints(at.scratch / "original", at.path, stopping), std::domain_error);
   CHECK(!at.place->status("manifest.json"));
   const CopyResult resumed = copy_checkpoints(at.scratch / "original", at.path, {.verify = true});
-  CHECK((resumed.reused_bytes > 0) == store_clones());
+  CHECK(resumed.reused_bytes > 0);
   CHECK(resumed.reused_bytes < resumed.stored_bytes);
   CHECK(at.commits->saves().size() == 1);
   CHECK(error_of([&] { copy_checkpoints(at.scratch / "original", at.path); }).kind() ==

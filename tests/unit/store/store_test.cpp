@@ -204,9 +204,7 @@ TEST_CASE("A clone outlasts its original", "[store]") {
   const std::string unwanted = format::shard_name(transaction->id(), 1);
   CHECK(!transaction->clone(at.root / "base" / "missing", unwanted));
   CHECK(!at.context.statistics().fallbacks.empty());
-  const bool cloned = transaction->clone(at.root / "base" / original, name);
-  REQUIRE(cloned == store_clones());
-  if (!cloned) return;
+  REQUIRE(transaction->clone(at.root / "base" / original, name));
   REQUIRE(transaction->clone(at.root / "base" / original, unwanted));
   transaction->discard(unwanted);
   stage_empty(*transaction);

@@ -1,4 +1,4 @@
-#include "store/s3/s3_transaction.hpp"
+#include "store/bucket/bucket_transaction.hpp"
 
 #include "aio/per_process.hpp"
 #include "base/failure.hpp"
@@ -6,12 +6,11 @@
 #include "format/names.hpp"
 #include "format/parity.hpp"
 #include "format/sealed.hpp"
-#include "store/s3/clearing.hpp"
-#include "store/s3/heartbeat.hpp"
-#include "store/s3/upload.hpp"
+#include "store/bucket/clearing.hpp"
+#include "store/bucket/heartbeat.hpp"
 #include "store/saves.hpp"
 
-namespace dscheckpoint::store::s3 {
+namespace dscheckpoint::store::bucket {
 namespace {
 
 struct Probed {
@@ -46,25 +45,18 @@ public:
 
   std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) override {
     claim(name);
-    return begin_upload(folder_, name, std::move(hints));
+    return folder_.upload(name, std::move(hints));
   }
 
   bool clone(const Place& original, std::string_view name) override {
-    if (folder_.client().settings().has_gateway()) {
-      folder_.context().note_fallback("this service copies no shards; writing the blocks afresh");
-      return false;
-    }
-    if (to_utf8(original).starts_with("s3://")) {
-      const Folder from(folder_.context(), original.parent_path());
-      const std::string own_name = to_utf8(original.filename());
-      const std::optional<Head> head = from.head(own_name);
+    const bool is_same_service =
+        !original.is_local() && split_url(original).scheme == split_url(folder_.path()).scheme;
+    if (is_same_service && folder_.bucket().copies_on_server()) {
       claim(name);
-      if (head && head->size_bytes <= most_copied_bytes && folder_.copy(from, own_name, name)) {
+      if (folder_.copy(folder_.at(original.parent_path()), to_utf8(original.filename()), name))
         return true;
-      }
     }
-    folder_.context().note_fallback("the server cannot copy a shard that is in no bucket, or over "
-                                    "5 GiB; writing the blocks afresh");
+    folder_.context().note_fallback("the server cannot copy that shard; writing the blocks afresh");
     return false;
   }
 
@@ -109,10 +101,9 @@ public:
     const bool taken = std::ranges::count(entries, format::manifest_name, &Entry::name) > 0;
     if (taken && !overwrite) refuse_taken("there is a checkpoint already");
     if (taken) note_replaced();
-    const Marker running{Marker::State::running, folder().client().settings().lease};
+    const Marker running{Marker::State::running, folder().settings().lease};
     is_marked_ = true;
-    folder().put(marker_of(id()), bytes_of(running.encode()));
-    check_conditions(running);
+    create_marker(running);
     heartbeat_.emplace(folder(), running.lease / heartbeats_per_lease,
                        [this, running](const Folder& own) { update_marker(own, id(), running); });
     Collection abandoned{.spared = {call_.job_id}};
@@ -189,27 +180,23 @@ private:
     }
   }
 
-  void check_conditions(const Marker& running) const {
-    const Client& client = folder().client();
-    if (client.settings().single_writer) {
-      return folder().context().note_fallback(
-          "DSCHECKPOINT_S3_SINGLE_WRITER is set; if two saves race, one may be lost or damaged");
-    }
+  // A process's first save to a bucket also finds out whether the server honours conditions.
+  void create_marker(const Marker& running) const {
+    const std::string identity = folder().bucket().identity();
     auto& probed = aio::per_process<Probed>();
     std::unique_lock lock(probed.mutex);
-    if (probed.places.contains(client.place())) return;
+    const bool is_probed = probed.places.contains(identity);
     lock.unlock();
-    if (!folder().honours_conditions(marker_of(id()), running.encode())) {
-      throw Error(Fault{.cause =
-                            "the server does not honour conditional writes, so two saves could "
-                            "both report success and destroy each other",
-                        .operation = "PutObject",
-                        .path = to_utf8(folder().path()),
-                        .advice = "If only one job at a time writes there, set "
-                                  "DSCHECKPOINT_S3_SINGLE_WRITER=1"});
+    if (folder().settings().single_writer) {
+      folder().context().note_fallback(
+          "DSCHECKPOINT_S3_SINGLE_WRITER is set; if two saves race, one may be lost or damaged");
+    } else if (!is_probed) {
+      folder().create_testing_conditions(marker_of(id()), [&] { return running.encode(); });
+      lock.lock();
+      probed.places.insert(identity);
+      return;
     }
-    lock.lock();
-    probed.places.insert(client.place());
+    folder().put(marker_of(id()), bytes_of(running.encode()));
   }
 
   void check_objects(const std::vector<Entry>& entries) const {
@@ -236,8 +223,7 @@ private:
   std::optional<std::string> try_to_commit(bool replace) {
     const std::string expected =
         replace ? folder().head(format::manifest_name).value_or(Head{}).etag : "";
-    const Marker committing{Marker::State::committing, folder().client().settings().lease,
-                            expected};
+    const Marker committing{Marker::State::committing, folder().settings().lease, expected};
     if (!update_marker(folder(), id(), committing)) fail_fenced("its marker is dead or gone");
     // Some servers take If-Match on a missing key, and so let a heartbeat bring a marker back.
     check_objects(folder().list());
@@ -286,4 +272,4 @@ std::unique_ptr<Transaction> join_transaction(const Folder& folder, std::string 
   return std::make_unique<Contribution>(folder, std::move(id));
 }
 
-} // namespace dscheckpoint::store::s3
+} // namespace dscheckpoint::store::bucket

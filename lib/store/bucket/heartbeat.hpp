@@ -2,9 +2,9 @@
 #pragma once
 
 #include "aio/ticker.hpp"
-#include "store/s3/folder.hpp"
+#include "store/bucket/folder.hpp"
 
-namespace dscheckpoint::store::s3 {
+namespace dscheckpoint::store::bucket {
 
 inline constexpr unsigned heartbeats_per_lease = 8;
 
@@ -17,4 +17,4 @@ public:
         }) {}
 };
 
-} // namespace dscheckpoint::store::s3
+} // namespace dscheckpoint::store::bucket

@@ -2,9 +2,9 @@
 // that away both change it only by a conditional write, so that only one of them has its way.
 #pragma once
 
-#include "store/s3/folder.hpp"
+#include "store/bucket/folder.hpp"
 
-namespace dscheckpoint::store::s3 {
+namespace dscheckpoint::store::bucket {
 
 struct Marker {
   enum class State { running, committing, dead };
@@ -26,4 +26,4 @@ std::optional<Marker> read_marker(const Folder& folder, const std::string& id); 
 // Returns false if the marker is dead or gone.
 bool update_marker(const Folder& folder, const std::string& id, const Marker& marker);
 
-} // namespace dscheckpoint::store::s3
+} // namespace dscheckpoint::store::bucket

@@ -1,15 +1,15 @@
-#include "store/s3/board.hpp"
+#include "store/bucket/board.hpp"
 
 #include "base/failure.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "format/names.hpp"
-#include "store/s3/heartbeat.hpp"
+#include "store/bucket/heartbeat.hpp"
 #include "store/saves.hpp"
 
 #include <algorithm>
 #include <charconv>
 
-namespace dscheckpoint::store::s3 {
+namespace dscheckpoint::store::bucket {
 namespace {
 
 // The other ranks list only the top, which has rank 0's objects and the verdict.
@@ -58,7 +58,7 @@ public:
     if (!folder_.put_if(name, new_id(), "")) return false;
     const Clock::duration interval =
         std::min(Clock::duration(call_.timeout) / heartbeats_per_timeout,
-                 Clock::duration(folder_.client().settings().lease) / heartbeats_per_lease);
+                 Clock::duration(folder_.settings().lease) / heartbeats_per_lease);
     heartbeat_.emplace(folder_, interval,
                        [name](const Folder& own) { own.put(name, bytes_of(new_id())); });
     return true;
@@ -157,9 +157,7 @@ void collect_board(const Folder& place, std::string_view name, Collection& colle
     const Folder board = place.inner(name);
     std::vector<Entry> entries = board.list(true);
     std::erase_if(entries, std::not_fn(belongs_on_board));
-    const auto is_recent = [&](const Entry& entry) {
-      return entry.age <= place.client().settings().lease;
-    };
+    const auto is_recent = [&](const Entry& entry) { return entry.age <= place.settings().lease; };
     if (entries.empty() || std::ranges::any_of(entries, is_recent)) return;
     if (!collection.dry_run) remove_board(board, entries);
     collection.garbage.files.push_back(board.path());
@@ -167,4 +165,4 @@ void collect_board(const Folder& place, std::string_view name, Collection& colle
   });
 }
 
-} // namespace dscheckpoint::store::s3
+} // namespace dscheckpoint::store::bucket

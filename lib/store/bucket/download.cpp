@@ -1,4 +1,4 @@
-#include "store/s3/download.hpp"
+#include "store/bucket/download.hpp"
 
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
@@ -8,7 +8,7 @@
 #include <cstring>
 #include <future>
 
-namespace dscheckpoint::store::s3 {
+namespace dscheckpoint::store::bucket {
 namespace {
 
 constexpr std::uint64_t start_bytes = 64 << 10; // with which most manifests come in one request
@@ -146,4 +146,4 @@ std::unique_ptr<Channel> make_download_channel(aio::Context& context, unsigned d
   return std::make_unique<DownloadChannel>(context, depth, buffer_bytes);
 }
 
-} // namespace dscheckpoint::store::s3
+} // namespace dscheckpoint::store::bucket

@@ -1,10 +1,10 @@
 // Removing the objects of saves that are abandoned, replaced or deleted.
 #pragma once
 
+#include "store/bucket/marker.hpp"
 #include "store/commits.hpp"
-#include "store/s3/marker.hpp"
 
-namespace dscheckpoint::store::s3 {
+namespace dscheckpoint::store::bucket {
 
 // The objects that have the names of one save.
 struct Remains {
@@ -31,4 +31,4 @@ void delete_checkpoint(const Folder& folder);
 // Of the committed manifest; empty if there is none. It throws if that is damaged.
 std::string committed_id(const Folder& folder);
 
-} // namespace dscheckpoint::store::s3
+} // namespace dscheckpoint::store::bucket

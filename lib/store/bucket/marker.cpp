@@ -1,4 +1,4 @@
-#include "store/s3/marker.hpp"
+#include "store/bucket/marker.hpp"
 
 #include "base/failure.hpp"
 #include "format/json.hpp"
@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <array>
 
-namespace dscheckpoint::store::s3 {
+namespace dscheckpoint::store::bucket {
 namespace {
 
 constexpr std::array<std::string_view, 3> state_names{"running", "committing", "dead"};
@@ -60,4 +60,4 @@ bool update_marker(const Folder& folder, const std::string& id, const Marker& ma
   return false;
 }
 
-} // namespace dscheckpoint::store::s3
+} // namespace dscheckpoint::store::bucket

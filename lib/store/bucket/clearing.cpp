@@ -1,15 +1,14 @@
-#include "store/s3/clearing.hpp"
+#include "store/bucket/clearing.hpp"
 
 #include "base/failure.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
+#include "store/bucket/board.hpp"
 #include "store/manifest.hpp"
-#include "store/s3/board.hpp"
-#include "store/s3/upload.hpp"
 #include "store/saves.hpp"
 
-namespace dscheckpoint::store::s3 {
+namespace dscheckpoint::store::bucket {
 namespace {
 
 std::string_view without_note_suffix(std::string_view name) {
@@ -66,9 +65,7 @@ void remove_data(const Folder& folder, const Remains& remains) {
   std::vector<std::string> names;
   for (const Entry& entry : remains.data) {
     names.push_back(entry.name);
-    if (!entry.name.ends_with(upload_suffix)) continue;
-    const std::string upload = folder.head(entry.name, 4096).value_or(Head{}).start;
-    if (!upload.empty()) folder.abort_upload(without_note_suffix(entry.name), upload);
+    if (entry.name.ends_with(upload_suffix)) folder.abort_upload(entry.name);
   }
   folder.remove_all(names);
 }
@@ -116,7 +113,7 @@ void delete_checkpoint(const Folder& folder) {
   const std::vector<Entry> entries = folder.list();
   // The data of a replaced save, left by a kill, would later look like a lost checkpoint.
   clear_replaced(folder, entries, {id, "none"}, {});
-  const Marker marker{Marker::State::running, folder.client().settings().lease};
+  const Marker marker{Marker::State::running, folder.settings().lease};
   folder.put(marker_of(id), bytes_of(marker.encode()));
   folder.remove(format::manifest_name);
   remove_data(folder, sort_by_save(entries)[id]);
@@ -125,4 +122,4 @@ void delete_checkpoint(const Folder& folder) {
   clear_abandoned(folder, entries, abandoned);
 }
 
-} // namespace dscheckpoint::store::s3
+} // namespace dscheckpoint::store::bucket

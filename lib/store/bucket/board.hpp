@@ -1,13 +1,13 @@
 // The note board of ranks that meet in a bucket.
 #pragma once
 
+#include "store/bucket/folder.hpp"
 #include "store/commits.hpp"
-#include "store/s3/folder.hpp"
 
-namespace dscheckpoint::store::s3 {
+namespace dscheckpoint::store::bucket {
 
 std::unique_ptr<NoteBoard> make_bucket_board(const Folder& place, const Call& call);
 // If `name` is a board that nobody has written to for the length of a lease.
 void collect_board(const Folder& place, std::string_view name, Collection& collection);
 
-} // namespace dscheckpoint::store::s3
+} // namespace dscheckpoint::store::bucket

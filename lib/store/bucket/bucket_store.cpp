@@ -1,25 +1,23 @@
-#include "store/s3/s3_store.hpp"
+#include "store/bucket/bucket_store.hpp"
 
 #include "base/failure.hpp"
 #include "base/secrets.hpp"
 #include "dscheckpoint/limits.hpp"
-#include "store/s3/board.hpp"
-#include "store/s3/clearing.hpp"
-#include "store/s3/download.hpp"
-#include "store/s3/s3_transaction.hpp"
-#include "store/s3/upload.hpp"
+#include "store/bucket/board.hpp"
+#include "store/bucket/bucket_transaction.hpp"
+#include "store/bucket/clearing.hpp"
+#include "store/bucket/download.hpp"
 #include "store/saves.hpp"
 
 #include <algorithm>
 #include <cerrno>
 
-namespace dscheckpoint::store {
-namespace s3 {
+namespace dscheckpoint::store::bucket {
 namespace {
 
-class S3Store final : public Store {
+class BucketStore final : public Store {
 public:
-  S3Store(aio::Context& context, const Place& url) : folder_(context, url) {}
+  explicit BucketStore(Folder folder) : folder_(std::move(folder)) {}
 
   Presence presence() override { return folder_.is_empty() ? Presence::absent : Presence::present; }
 
@@ -65,21 +63,19 @@ public:
   [[nodiscard]] std::size_t joined_read_bytes() const override { return std::size_t{4} << 20; }
 
   std::shared_ptr<ObjectWriter> create(std::string_view name, WriteHints hints) override {
-    return begin_upload(folder_, name, std::move(hints));
+    return folder_.upload(name, std::move(hints));
   }
 
   void promote(std::string_view draft, std::string_view name, bool replace) override {
-    // A copy takes no condition, so a manifest that must not replace another goes through here.
-    const std::optional<Head> head = folder_.head(draft, replace ? 1 : limits::max_manifest_bytes);
-    if (head) {
-      check_limit("the size of an object that the server copies", head->size_bytes,
-                  replace ? most_copied_bytes : limits::max_manifest_bytes);
-    }
-    if (!head || (replace && !folder_.copy(folder_, draft, name))) {
-      reject(ErrorKind::io, draft, "it has just been removed");
-    }
-    if (!replace && !folder_.put_if(name, head->start, "")) {
-      reject(ErrorKind::exists, name, "it has just been written");
+    if (replace) {
+      if (!folder_.copy(folder_, draft, name))
+        reject(ErrorKind::io, draft, "it has just been removed");
+    } else { // a copy takes no condition, so the bytes pass through here
+      const std::optional<Head> head = folder_.head(draft, limits::max_manifest_bytes);
+      if (!head) reject(ErrorKind::io, draft, "it has just been removed");
+      check_limit("the size of a manifest", head->size_bytes, limits::max_manifest_bytes);
+      if (!folder_.put_if(name, head->start, ""))
+        reject(ErrorKind::exists, name, "it has just been written");
     }
     remove(draft);
   }
@@ -103,9 +99,9 @@ private:
   Folder folder_;
 };
 
-class S3Commits final : public Commits {
+class BucketCommits final : public Commits {
 public:
-  S3Commits(aio::Context& context, const Place& url) : folder_(context, url) {}
+  explicit BucketCommits(Folder folder) : folder_(std::move(folder)) {}
 
   std::unique_ptr<Transaction> begin(const Call& call, bool overwrite) override {
     return begin_transaction(folder_, call, overwrite);
@@ -130,7 +126,7 @@ public:
     return traces;
   }
 
-  void delete_checkpoint() override { s3::delete_checkpoint(folder_); }
+  void delete_checkpoint() override { bucket::delete_checkpoint(folder_); }
 
   void collect_saves(Collection& collection) override {
     tidying(folder_.context(), [&] { clear_abandoned(folder_, folder_.list(), collection); });
@@ -145,10 +141,9 @@ private:
 };
 
 } // namespace
-} // namespace s3
 
-void check_s3_url(const Path& url) {
-  const auto [scheme, bucket, rest] = s3::split_url(url);
+void check_url(const Path& url) {
+  const auto [scheme, bucket, rest] = split_url(url);
   const auto is_allowed = [](unsigned char each) {
     return std::isalnum(each) != 0 || each == '-' || each == '.' || each == '_';
   };
@@ -173,12 +168,13 @@ void check_s3_url(const Path& url) {
   }
 }
 
-std::unique_ptr<Store> open_s3_store(aio::Context& context, const Place& url) {
-  return std::make_unique<s3::S3Store>(context, url);
+Driver driver_of(Opener opener) {
+  return {[opener](aio::Context& context, const Place& url) {
+            return std::make_unique<BucketStore>(Folder(context, url, opener));
+          },
+          [opener](aio::Context& context, const Place& url) {
+            return std::make_unique<BucketCommits>(Folder(context, url, opener));
+          }};
 }
 
-std::unique_ptr<Commits> open_s3_commits(aio::Context& context, const Place& url) {
-  return std::make_unique<s3::S3Commits>(context, url);
-}
-
-} // namespace dscheckpoint::store
+} // namespace dscheckpoint::store::bucket
