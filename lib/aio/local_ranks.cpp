@@ -1,10 +1,10 @@
 #include "aio/local_ranks.hpp"
 
+#include "aio/system.hpp"
 #include "dscheckpoint/limits.hpp"
 
 #include <algorithm>
 #include <charconv>
-#include <cstdlib>
 #include <string_view>
 
 namespace dscheckpoint::aio {
@@ -53,11 +53,6 @@ LocalRanks local_ranks(const std::function<std::string(const char*)>& variable) 
   return {std::max(launched, tasks), launched == tasks ? 1 : launched};
 }
 
-LocalRanks local_ranks() {
-  return local_ranks([](const char* name) {
-    const char* value = std::getenv(name); // NOLINT(*-mt-unsafe)
-    return std::string(value != nullptr ? value : "");
-  });
-}
+LocalRanks local_ranks() { return local_ranks(environment); }
 
 } // namespace dscheckpoint::aio

@@ -29,10 +29,13 @@ std::uint64_t usable_memory_bytes();
 std::size_t os_page_bytes(); // 16 or 64 KiB on some Arm systems, whatever the format's page is
 
 std::uint64_t process_id();
+// The value of an environment variable, or "" if it is unset. Use this in place of std::getenv,
+// which on Windows gives no UTF-8 and misses what Python's C runtime has set since start-up.
+std::string environment(const char* name);
 unsigned usable_cores(); // those it may run on, or fewer under a CPU quota
 void fill_random(std::span<std::byte> out);
-// A function of a shared library of the system, which stays loaded. Null, with `problem` set, if
-// either is missing.
+// A function of a shared library of the system or of the wheel, which stays loaded. Null, with
+// `problem` set, if either is missing.
 void* find_in_library(const char* library, const char* name, std::string& problem);
 
 // Why this OS cannot hold a file or folder called `name`; empty if it can.

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 
 namespace dscheckpoint::aio {
 
@@ -18,6 +19,11 @@ int lock_pages(std::byte* data, std::size_t size_bytes) {
 std::size_t os_page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
 
 std::uint64_t process_id() { return static_cast<std::uint64_t>(::getpid()); }
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name); // NOLINT(*-mt-unsafe)
+  return value != nullptr ? value : "";
+}
 
 void* find_in_library(const char* library, const char* name, std::string& problem) {
   void* loaded = ::dlopen(library, RTLD_NOW | RTLD_LOCAL);
@@ -40,8 +46,8 @@ Path absolute_path(const Path& path) {
 }
 
 Path home_folder(const std::string& user) {
-  const char* variable = user.empty() ? std::getenv("HOME") : nullptr; // NOLINT(*-mt-unsafe)
-  if (variable != nullptr && *variable != '\0') return variable;
+  const std::string variable = user.empty() ? environment("HOME") : "";
+  if (!variable.empty()) return variable;
   passwd entry{};
   passwd* found = nullptr;
   std::vector<char> buffer(std::size_t{64} << 10);

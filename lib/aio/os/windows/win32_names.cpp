@@ -120,8 +120,7 @@ std::wstring win32::native_path(const Path& path) {
 Path absolute_path(const Path& path) { return resolved(path); }
 
 Path home_folder(const std::string& user) {
-  const wchar_t* variable = user.empty() ? ::_wgetenv(L"USERPROFILE") : nullptr;
-  return variable != nullptr ? variable : L"";
+  return win32::widen(user.empty() ? environment("USERPROFILE") : "");
 }
 
 bool is_root(const Path& path) { return Spelling(path.native()).names.empty(); }

@@ -68,6 +68,17 @@ std::size_t os_page_bytes() {
 
 std::uint64_t process_id() { return ::GetCurrentProcessId(); }
 
+std::string environment(const char* name) {
+  const std::wstring wide_name = win32::widen(name);
+  for (std::wstring value(MAX_PATH, L'\0');;) {
+    const DWORD size = ::GetEnvironmentVariableW(wide_name.c_str(), value.data(),
+                                                 static_cast<DWORD>(value.size()));
+    const bool whole = size < value.size();
+    value.resize(size);
+    if (whole) return win32::narrow(value);
+  }
+}
+
 unsigned usable_cores() {
   DWORD_PTR allowed = 0;
   DWORD_PTR present = 0;
@@ -81,17 +92,6 @@ unsigned usable_cores() {
 void fill_random(std::span<std::byte> out) {
   std::random_device device; // the system's generator with MSVC, the processor's with MinGW
   for (std::byte& value : out) value = static_cast<std::byte>(device());
-}
-
-void* find_in_library(const char* library, const char* name, std::string& problem) {
-  HMODULE loaded = ::LoadLibraryExA(library, nullptr, LOAD_LIBRARY_SEARCH_SYSTEM32);
-  void* found =
-      loaded == nullptr ? nullptr : reinterpret_cast<void*>(::GetProcAddress(loaded, name));
-  if (found == nullptr) {
-    const auto code = static_cast<int>(::GetLastError());
-    problem = std::string(library) + ": " + code_text(code);
-  }
-  return found;
 }
 
 } // namespace dscheckpoint::aio
