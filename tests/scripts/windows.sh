@@ -2,47 +2,35 @@
 # The MinGW-w64 cross build, and Wine to run it. Sourced by tests/run.sh, after setup.sh.
 # shellcheck disable=SC2154 # which sets $builds, $cache, $jobs and $build_packages
 
-windows_cache=$cache/windows
+source tests/scripts/windows_libraries.sh
 
-# Unpacks the distribution's sources of the C libraries, which it does not build for Windows. The
-# lists of source packages go into a folder of ours, so the system's settings stay as they are.
-# They are the release's own, without later updates, whose sources not every mirror keeps.
-fetch_windows_sources() (
-  [[ -f $windows_cache/sources/complete ]] && exit
-  rm -rf "$windows_cache/sources"
-  mkdir -p "$windows_cache"/sources/{lists/partial,none}
-  cd "$windows_cache/sources" || exit
-  [[ $(apt-get indextargets) ]] || as_root apt-get update -qq
-  # shellcheck disable=SC2016 # these are apt's own fields
-  apt-get indextargets --format '$(ORIGIN) deb-src $(REPO_URI) $(RELEASE) $(COMPONENT)' \
-    'Created-By: Packages' | sed -nE 's/^(Debian|Ubuntu) (deb-src \S+ [a-z]+ )/\2/p' |
-    sort -u >sources.list
-  local apt=(apt-get -qq -o "Dir::Etc::SourceList=$PWD/sources.list" -o APT::Sandbox::User=root
-    -o "Dir::Etc::SourceParts=$PWD/none" -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD")
-  "${apt[@]}" update
-  "${apt[@]}" source libzstd zlib >/dev/null
-  mv libzstd-*/ zstd
-  mv zlib-*/ zlib
-  rm -rf lists
-  touch complete
-)
-
-# Builds the program and the Catch2 suites in $builds/windows.
+# Builds the given targets in $builds/windows. The tests use -O1, which compiles much faster than
+# the -O2 of a wheel for users.
 build_windows() {
-  install_packages "${build_packages[@]}" catch2 ccache dpkg-dev g++-mingw-w64-x86-64-posix lld
-  fetch_windows_sources
-  link_headers "$windows_cache/root/include"
+  install_packages "${build_packages[@]}" catch2 ccache g++-mingw-w64-x86-64-posix lld
+  prepare_windows_libraries
   # GNU ld takes a minute over each unoptimised suite, and this GCC ignores -fuse-ld.
-  local specs=$windows_cache/root/lld.specs
+  local specs=$windows_root/lld.specs
   printf '*linker:\nld.lld\n' >"$specs"
   configure windows --no-warn-unused-cli \
-    -DCMAKE_C_COMPILER_LAUNCHER=ccache -DDSCHECKPOINT_ISAL=OFF \
-    "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -DNDEBUG" "-DCMAKE_C_FLAGS_RELEASE=-Og -DNDEBUG" \
-    "-DCMAKE_EXE_LINKER_FLAGS=-specs=$specs -fno-use-linker-plugin" \
-    "-DCMAKE_FIND_ROOT_PATH=$windows_cache/root" \
-    "-DFETCHCONTENT_SOURCE_DIR_ZSTD=$windows_cache/sources/zstd" \
-    "-DFETCHCONTENT_SOURCE_DIR_ZLIB=$windows_cache/sources/zlib"
+    -DCMAKE_C_COMPILER_LAUNCHER=ccache -DDSCHECKPOINT_ISAL=ON \
+    "-DCMAKE_CXX_FLAGS_RELEASE=${windows_optimisation:--O1} -DNDEBUG" \
+    "-DCMAKE_C_FLAGS_RELEASE=${windows_optimisation:--Og} -DNDEBUG" \
+    -DCMAKE_{EXE,MODULE}_LINKER_FLAGS="-specs=$specs -fno-use-linker-plugin" \
+    "-DCMAKE_FIND_ROOT_PATH=$windows_root" \
+    "-DFETCHCONTENT_SOURCE_DIR_ZSTD=$windows_sources/libzstd" \
+    "-DFETCHCONTENT_SOURCE_DIR_ZLIB=$windows_sources/zlib" \
+    -DDSCHECKPOINT_PYTHON=ON "-DPython_EXECUTABLE=$windows_tools/bin/python" \
+    "-DDSCHECKPOINT_WINDOWS_PYTHON=$windows_python"
+  cp -u "$windows_root"/bin/*.dll "$builds/windows" # the programs look beside themselves
   build windows "$@"
+}
+
+# build_windows_wheel FOLDER leaves the wheel in that folder.
+build_windows_wheel() {
+  build_windows dscheckpoint_cli _native
+  "$windows_tools/bin/python" tests/scripts/pack_windows_wheel.py "$builds/windows" \
+    "$windows_root" "$1"
 }
 
 # Makes a new Wine prefix, and leaves its server running so that each program starts quickly.
