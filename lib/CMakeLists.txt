@@ -33,8 +33,8 @@ target_include_directories(dscheckpoint PUBLIC
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(dscheckpoint PRIVATE ${DSCHECKPOINT_LIBRARIES} Threads::Threads ${CMAKE_DL_LIBS})
 
-if(TARGET dscheckpoint_curl)
-  target_compile_definitions(dscheckpoint PRIVATE DSCHECKPOINT_CARRIES_CURL)
+if(DSCHECKPOINT_HAS_S3)
+  target_compile_definitions(dscheckpoint PRIVATE DSCHECKPOINT_CURL_NAME="${DSCHECKPOINT_CURL_NAME}")
 endif()
 
 if(DSCHECKPOINT_FETCHED_SOURCES)

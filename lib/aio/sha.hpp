@@ -1,4 +1,4 @@
-// The hashes that other programs record, from the OS's or OpenSSL's code.
+// The hashes that other programs record and that S3 asks for, from the OS's or OpenSSL's code.
 #pragma once
 
 #include <functional>
@@ -7,7 +7,7 @@
 
 namespace dscheckpoint::aio {
 
-enum class Sha { sha1, sha256 };
+enum class Sha { sha1, sha256, md5 };
 
 using HashInput = std::function<void(std::span<const std::byte>)>;
 

@@ -1,4 +1,5 @@
-# The store for s3:// needs Expat, and libcurl's headers. libcurl itself is loaded on first use.
+# The store for s3:// needs Expat, SHA-256 from sha.cmake, and libcurl's headers. libcurl itself is
+# loaded on first use, by the name in DSCHECKPOINT_CURL_NAME.
 option(DSCHECKPOINT_S3 "Serve s3:// URLs" ON)
 if(WIN32 OR NOT DSCHECKPOINT_S3)
   return()
@@ -17,19 +18,27 @@ else()
   dscheckpoint_find_curl()
 endif()
 if(NOT curl_INCLUDE_DIR OR NOT curl_LIBRARY OR NOT expat_INCLUDE_DIR OR NOT expat_LIBRARY)
-  set(severity WARNING)
-  if(SKBUILD OR DSCHECKPOINT_TESTS) # as for ISA-L
-    set(severity FATAL_ERROR)
-  endif()
-  message(${severity}
-    "libcurl or Expat was not found, and without them s3:// is refused. Install "
-    "libcurl4-openssl-dev and libexpat1-dev (Debian, Ubuntu). To build without it:\n"
-    "  pip install . --config-settings=cmake.define.DSCHECKPOINT_S3=OFF\n"
-    "  cmake -S . -B build -DDSCHECKPOINT_S3=OFF\n")
+  dscheckpoint_lacks("libcurl or Expat, without which s3:// is refused" OPTION DSCHECKPOINT_S3
+                     DEBIAN libcurl4-openssl-dev libexpat1-dev FEDORA libcurl-devel expat-devel
+                     HOMEBREW curl expat)
+  return()
+endif()
+if(NOT WIN32 AND NOT (DSCHECKPOINT_OPENSSL AND crypto_INCLUDE_DIR AND crypto_LIBRARY))
+  dscheckpoint_lacks("OpenSSL, without which s3:// is refused" OPTION DSCHECKPOINT_S3
+                     DEBIAN libssl-dev FEDORA openssl-devel HOMEBREW openssl@3)
   return()
 endif()
 
 set(DSCHECKPOINT_HAS_S3 ON)
+if(APPLE)
+  set(DSCHECKPOINT_CURL_NAME /usr/lib/libcurl.4.dylib)
+elseif(WIN32)
+  set(DSCHECKPOINT_CURL_NAME libcurl.dll)
+elseif(SKBUILD)
+  set(DSCHECKPOINT_CURL_NAME libdscheckpoint_curl.so)
+else()
+  set(DSCHECKPOINT_CURL_NAME libcurl.so.4)
+endif()
 add_compile_definitions(DSCHECKPOINT_HAS_S3)
 list(APPEND DSCHECKPOINT_HEADER_DIRS ${curl_INCLUDE_DIR} ${expat_INCLUDE_DIR})
 list(APPEND DSCHECKPOINT_LIBRARIES ${expat_LIBRARY})

@@ -28,7 +28,16 @@ def servers(tmp_path_factory):
 def no_settings(monkeypatch, tmp_path):
     for name in list(os.environ):
         if name.upper().startswith(
-            ("AWS_", "GOOGLE_", "AZURE_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+            (
+                "AWS_",
+                "GOOGLE_",
+                "AZURE_",
+                "HTTP_PROXY",
+                "HTTPS_PROXY",
+                "ALL_PROXY",
+                "SSL_CERT_",
+                "REQUESTS_CA_",
+            )
         ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))

@@ -24,6 +24,18 @@ class Seen(NamedTuple):
     headers: object
 
 
+class Reply(NamedTuple):
+    """An answer that the proxy gives in the server's place."""
+
+    status: int
+    headers: dict = {}  # noqa: RUF012
+    body: bytes = b""
+
+    @classmethod
+    def xml(cls, root, content="", status=200):
+        return cls(status, {}, f"<{root}>{content}</{root}>".encode())
+
+
 class _Handler(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -64,6 +76,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         fault = self.server.decide(seen)
         if fault == "reset" or len(body) < size:
             return self._reset()
+        if isinstance(fault, Reply):
+            return self._reply(fault.status, fault.headers.items(), fault.body)
         if fault in REFUSALS:
             status, code = REFUSALS[fault]
             token = self.headers.get("x-amz-security-token", "")
@@ -81,7 +95,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """`decide` gets each request, and returns its fault or None. It may also hold it up."""
+    """`decide` gets each request, and returns its fault, a Reply or None. It may also wait."""
 
     request_queue_size = 256
 

@@ -4,10 +4,12 @@ import os
 import socket
 import subprocess
 import uuid
+from pathlib import Path
 
 import boto3
 import botocore.config
 import botocore.exceptions
+import pytest
 
 from python.support import wait_until
 
@@ -24,6 +26,14 @@ rpc_secret = "{secret}"
 s3_region = "us-east-1"
 api_bind_addr = "127.0.0.1:{port}"
 """
+
+
+def installed(name):
+    """Returns the folder into which use_servers, in tests/scripts/setup.sh, has put `name`."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dscheckpoint", name)
+    if not folder.exists():
+        pytest.skip(f"{name} is not installed: tests/run.sh buckets does that")
+    return folder
 
 
 def is_listening(port):

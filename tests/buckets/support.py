@@ -1,4 +1,6 @@
 import json
+import ssl
+import subprocess
 
 import pytest
 
@@ -18,6 +20,24 @@ def number_at(url):
     state = dscheckpoint.load(url)
     assert (state["w"] == noise(state["w"].size, state["number"])).all()
     return state["number"]
+
+
+def tls_for_loopback():
+    """Its certificate is in `certificate`."""
+    request = "req -x509 -newkey rsa:2048 -nodes -keyout key -out certificate -subj /CN=test"
+    command = [
+        "env",
+        "-u",
+        "LD_LIBRARY_PATH",
+        "openssl",
+        *request.split(),
+        "-addext",
+        "subjectAltName=IP:127.0.0.1",
+    ]
+    subprocess.run(command, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("certificate", "key")
+    return tls
 
 
 def litter(server, url):

@@ -2,8 +2,6 @@
 
 import datetime
 import json
-import ssl
-import subprocess
 import time
 from pathlib import Path
 
@@ -14,7 +12,7 @@ from dscheckpoint import StorageError, UsageError
 
 from .proxy import Proxy
 from .servers import KEY_ID, SECRET
-from .support import TWO_PARTS, generation, number_at
+from .support import TWO_PARTS, generation, number_at, tls_for_loopback
 
 
 @pytest.fixture
@@ -122,16 +120,6 @@ def test_the_buckets_region_is_learnt(url, proxy):
     proxy.expect(lambda seen: "/far-1/" not in seen.headers["Authorization"] and "moved")
     dscheckpoint.save(generation(1), url)
     assert ["/far-1/" in each.headers["Authorization"] for each in proxy.seen].count(False) == 1
-
-
-def tls_for_loopback():
-    """Its certificate is in `certificate`."""
-    request = "req -x509 -newkey rsa:2048 -nodes -keyout key -out certificate -subj /CN=test"
-    command = ["openssl", *request.split(), "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(command, check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain("certificate", "key")
-    return tls
 
 
 def test_tls_checks_the_certificate(server, url, monkeypatch):

@@ -72,17 +72,25 @@ use_python() {
   [[ $PATH == "$venv/bin:"* ]] || export PATH=$venv/bin:$PATH
 }
 
-# Puts S3 servers from conda-forge on PATH. Fails only if there is no micromamba to install them.
+# from_conda_forge NAME PACKAGE... installs the packages into $cache/NAME, unless they are there.
+from_conda_forge() {
+  [[ ! -s $cache/$1/conda-meta/history ]] || return 0
+  micromamba create -q -y -p "$cache/$1" -c conda-forge "${@:2}" || exit
+}
+
+# Puts S3 servers on PATH, and installs the oldest supported libcurl and a new one for the tests.
+# Fails only if there is no micromamba to install them.
 use_servers() {
-  local servers=$cache/servers
-  export PATH=$PATH:$servers/bin
-  ! hash minio weed garage 2>/dev/null || return 0
+  export PATH=$PATH:$cache/servers/bin
   if ! command -v micromamba >/dev/null; then
+    ! hash minio weed garage 2>/dev/null || return 0
     echo "Skipped: this needs minio, weed and garage, or micromamba to install them" >&2
     return 1
   fi
-  micromamba create -q -y -p "$servers" -c conda-forge \
-    minio-server=2025.01.20.14.49.07 seaweedfs=4.18 garage=2.2.0 || exit
+  hash minio weed garage 2>/dev/null ||
+    from_conda_forge servers minio-server=2025.01.20.14.49.07 seaweedfs=4.18 garage=2.2.0
+  from_conda_forge libcurl-old libcurl=7.81.0
+  from_conda_forge libcurl-new libcurl=8.23.0
 }
 
 # Runs the function stage_NAME for each NAME, and says how long it took.

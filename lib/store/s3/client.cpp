@@ -2,6 +2,7 @@
 
 #include "aio/per_process.hpp"
 #include "base/failure.hpp"
+#include "store/s3/signature.hpp"
 
 #include <algorithm>
 #include <cerrno>
@@ -84,19 +85,14 @@ Reply Client::attempt(const Request& request, const Credentials& credentials, Pa
                    .body = request.body,
                    .into = request.into,
                    .most_bytes = std::max(request.most_bytes, most_xml_bytes),
-                   .region = region,
-                   .key_id = credentials.key_id,
-                   .secret = credentials.secret,
-                   .ca_bundle = settings_.ca_bundle,
+                   .trust = settings_.trust,
                    .stall_timeout = bucket_.settings().stall_timeout};
   char separator = '?';
   for (const auto& [name, value] : request.query) {
     http.url += text("{}{}={}", std::exchange(separator, '&'), name, percent_encode(value));
   }
-  http.headers.emplace_back("x-amz-content-sha256: UNSIGNED-PAYLOAD");
-  if (http.method[0] == 'P') http.headers.emplace_back("Content-Type: application/octet-stream");
-  if (!credentials.token.empty())
-    http.headers.push_back("x-amz-security-token: " + credentials.token);
+  if (http.method[0] == 'P') http.headers["content-type"] = "application/octet-stream";
+  sign(http, credentials, region);
   if (patience.kind == Patience::Kind::clearing) {
     const milliseconds longest = health_ == Health::sound ? milliseconds(10'000) : last_chance;
     http.stall_timeout = std::min(bucket_.settings().stall_timeout, longest);

@@ -16,7 +16,7 @@ struct Request {
   const char* method;
   std::string key;
   std::map<std::string, std::string> query = {};
-  std::vector<std::string> headers = {};
+  Headers headers = {};
   std::span<const std::byte> body = {};
   std::span<std::byte> into = {}; // to be filled exactly
   std::uint64_t most_bytes = 0;   // of a reply that may be larger than any XML

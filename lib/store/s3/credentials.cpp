@@ -1,13 +1,14 @@
 #include "store/s3/credentials.hpp"
 
+#include "aio/command.hpp"
 #include "aio/per_process.hpp"
 #include "base/failure.hpp"
 #include "format/json.hpp"
 #include "store/registry.hpp"
-#include "store/s3/command.hpp"
-#include "store/s3/http.hpp"
+#include "store/s3/encodings.hpp"
 
 #include <limits>
+#include <mutex>
 
 namespace dscheckpoint::store::s3 {
 namespace {
@@ -45,7 +46,7 @@ Credentials checked(Credentials found) {
 Issued run_process(const std::string& command) {
   constexpr std::time_t never = std::numeric_limits<std::time_t>::max();
   constexpr std::time_t longest_margin = 600;
-  const std::optional<std::string> output = output_of(command);
+  const std::optional<std::string> output = aio::output_of(command);
   if (!output) lack_credentials(ErrorKind::io, "the credential process has failed");
   Issued issued{{}, never, never};
   try {

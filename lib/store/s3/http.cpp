@@ -3,9 +3,9 @@
 #include "aio/context.hpp"
 #include "aio/per_process.hpp"
 #include "base/failure.hpp"
+#include "store/s3/encodings.hpp"
 
 #include <curl/curl.h>
-#include <dlfcn.h>
 
 #include <algorithm>
 #include <cstring>
@@ -13,41 +13,31 @@
 namespace dscheckpoint::store::s3 {
 namespace {
 
-#ifdef DSCHECKPOINT_CARRIES_CURL
-constexpr const char* curl_name = "libdscheckpoint_curl.so";
-#elif defined(__APPLE__)
-constexpr const char* curl_name = "/usr/lib/libcurl.4.dylib";
-#else
-constexpr const char* curl_name = "libcurl.so.4";
-#endif
-constexpr unsigned oldest_curl = 0x075800; // 7.88 lets the caller say that a body is not signed
+// CURLOPT_QUICK_EXIT, which headers before 7.87 lack.
+constexpr auto quick_exit_option = static_cast<CURLoption>(CURLOPTTYPE_LONG + 322);
 constexpr long buffer_bytes = 256 << 10;
 constexpr std::size_t most_idle_connections = 128;
 
 [[noreturn]] void lack_curl(std::string cause) {
-  throw Error(Fault{.cause = std::move(cause), .advice = "Install libcurl 7.88 or later"});
+  throw Error(Fault{.cause = std::move(cause), .advice = "Install libcurl 7.81 or later"});
 }
 
-void* load_curl() {
-  void* library = ::dlopen(curl_name, RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) lack_curl(text("a bucket needs libcurl: {}", ::dlerror()));
-  return library;
-}
+struct CurlStart {
+  std::mutex mutex; // before 7.84, two threads must not start libcurl at once
+};
 
-// It brings some thirty libraries, so only a process that uses a bucket loads it.
+// libcurl brings some thirty libraries, so only a process that uses a bucket loads it.
 struct Curl {
-  void* library = load_curl();
-
-  void* find(const char* name) const {
-    void* found = ::dlsym(library, name);
-    if (found == nullptr) lack_curl(text("this libcurl lacks {}", name));
+  static void* find(const char* name) {
+    std::string problem;
+    void* found = aio::find_in_library(DSCHECKPOINT_CURL_NAME, name, problem);
+    if (found == nullptr) lack_curl(text("a bucket needs libcurl: {}", problem));
     return found;
   }
 
   // NOLINTNEXTLINE(*-macro-parentheses)
 #define CURL_CALL(name)                                                                            \
   decltype(&curl_##name) name = reinterpret_cast<decltype(&curl_##name)>(find("curl_" #name))
-  CURL_CALL(version_info);
   CURL_CALL(global_init);
   CURL_CALL(easy_init);
   CURL_CALL(easy_reset);
@@ -72,8 +62,7 @@ struct Curl {
 #undef CURL_CALL
 
   Curl() {
-    const curl_version_info_data* found = version_info(CURLVERSION_FIRST);
-    if (found->version_num < oldest_curl) lack_curl(text("libcurl {} is too old", found->version));
+    const std::lock_guard lock(aio::per_process<CurlStart>().mutex);
     if (global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK) lack_curl("libcurl cannot start");
   }
 };
@@ -115,6 +104,22 @@ private:
     if (code != CURLE_OK) fail(ErrorKind::io, text("libcurl: {}", curl().easy_strerror(code)));
   }
 
+  // For an option that some versions of libcurl, or some of its TLS libraries, do not have.
+  template <class Value> void set_if_known(CURLoption option, Value value) {
+    static_cast<void>(curl().easy_setopt(easy_.get(), option, value));
+  }
+
+  // Replaces both of libcurl's built-in paths, which are those of the machine that built it.
+  void trust_only(const Trust& trust) {
+    const auto or_null = [](const std::string& path) {
+      return path.empty() ? nullptr : path.c_str();
+    };
+    set(CURLOPT_CAINFO, or_null(trust.file));
+    set_if_known(CURLOPT_CAPATH, or_null(trust.folder));
+    set_if_known(CURLOPT_PROXY_CAINFO, or_null(trust.file));
+    set_if_known(CURLOPT_PROXY_CAPATH, or_null(trust.folder));
+  }
+
   template <class Value> Value info(CURLINFO which) {
     Value value = 0;
     return curl().easy_getinfo(easy_.get(), which, &value) == CURLE_OK ? value : 0;
@@ -123,7 +128,8 @@ private:
   void configure(const HttpRequest& request) {
     curl().easy_reset(easy_.get());
     headers_.reset();
-    for (const std::string& header : request.headers) {
+    for (const auto& [name, value] : request.headers) {
+      const std::string header = text("{}: {}", name, value);
       curl_slist* longer = curl().slist_append(headers_.get(), header.c_str());
       if (longer == nullptr) throw std::bad_alloc();
       if (!headers_) headers_.reset(longer);
@@ -131,18 +137,14 @@ private:
     message_[0] = '\0';
     set(CURLOPT_ERRORBUFFER, message_.data());
     set(CURLOPT_NOSIGNAL, 1L);
-    set(CURLOPT_QUICK_EXIT, 1L); // so that leaving does not wait for a name to resolve
+    set_if_known(quick_exit_option, 1L); // so that leaving does not wait for a name to resolve
     set(CURLOPT_URL, request.url.c_str());
     set(CURLOPT_PATH_AS_IS, 1L);
-    set(CURLOPT_PROTOCOLS_STR, "http,https");
     set(CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
     set(CURLOPT_USERAGENT, text("dscheckpoint/{}", version()).c_str());
     set(CURLOPT_CUSTOMREQUEST, request.method.c_str());
     set(CURLOPT_HTTPHEADER, headers_.get());
-    set(CURLOPT_AWS_SIGV4, text("aws:amz:{}:s3", request.region).c_str());
-    set(CURLOPT_USERNAME, request.key_id.c_str());
-    set(CURLOPT_PASSWORD, request.secret.c_str());
-    if (!request.ca_bundle.empty()) set(CURLOPT_CAINFO, request.ca_bundle.c_str());
+    if (!request.trust.file.empty() || !request.trust.folder.empty()) trust_only(request.trust);
     if (request.method == "PUT" || request.method == "POST") {
       const auto* body = reinterpret_cast<const char*>(request.body.data());
       set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
@@ -195,12 +197,8 @@ private:
 
   bool take_header(std::string_view line) {
     const std::size_t colon = line.find(':');
-    const std::size_t start = line.find_first_not_of(" \t", colon + 1);
-    const std::size_t end = line.find_last_not_of(" \t\r\n");
-    if (colon == line.npos || end < start) return true;
-    std::string name(line.substr(0, colon));
-    for (char& letter : name) letter = static_cast<char>(letter | 0x20);
-    reply_.headers[name] = line.substr(start, end + 1 - start);
+    if (colon == line.npos) return true;
+    reply_.headers[lower_case(line.substr(0, colon))] = trimmed(line.substr(colon + 1));
     return true;
   }
 
@@ -289,16 +287,6 @@ std::string percent_decode(std::string_view encoded) {
 std::optional<std::time_t> parse_http_date(const std::string& spelling) {
   const std::time_t moment = curl().getdate(spelling.c_str(), nullptr);
   return moment < 0 ? std::nullopt : std::optional(moment);
-}
-
-std::optional<std::time_t> parse_iso_date(const std::string& spelling) {
-  std::tm parts{};
-  const char* rest = ::strptime(spelling.c_str(), "%Y-%m-%dT%H:%M:%S", &parts);
-  if (rest == nullptr) return std::nullopt;
-  rest += std::strspn(rest, ".0123456789");
-  if (*rest != '\0' && ::strptime(rest, "%z", &parts) == nullptr) return std::nullopt;
-  const long offset = parts.tm_gmtoff;
-  return ::timegm(&parts) - offset;
 }
 
 } // namespace dscheckpoint::store::s3

@@ -2,6 +2,7 @@
 
 #include "base/failure.hpp"
 #include "format/crc32.hpp"
+#include "store/s3/encodings.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -11,8 +12,9 @@ namespace {
 
 std::optional<std::uint64_t> whole_number(std::string_view digits) {
   std::uint64_t value = 0;
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), value);
-  return error == std::errc() && end == digits.end() ? std::optional(value) : std::nullopt;
+  const char* last = digits.data() + digits.size();
+  const auto [end, error] = std::from_chars(digits.data(), last, value);
+  return error == std::errc() && end == last ? std::optional(value) : std::nullopt;
 }
 
 // Without both dates an object counts as new, so that nothing is cleared away on a guess.
@@ -31,15 +33,15 @@ std::string crc_of(std::span<const std::byte> bytes) {
   return out + "==";
 }
 
-std::string range_header(std::uint64_t offset, std::uint64_t size_bytes) {
-  return text("Range: bytes={}-{}", offset, offset + size_bytes - 1);
+Headers::value_type range_header(std::uint64_t offset, std::uint64_t size_bytes) {
+  return {"range", text("bytes={}-{}", offset, offset + size_bytes - 1)};
 }
 
 Request put_request(const std::string& key, std::span<const std::byte> bytes) {
   return {.operation = "PutObject",
           .method = "PUT",
           .key = key,
-          .headers = {"x-amz-checksum-crc32: " + crc_of(bytes)},
+          .headers = {{"x-amz-checksum-crc32", crc_of(bytes)}},
           .body = bytes};
 }
 
@@ -121,7 +123,7 @@ bool S3Bucket::read(const std::string& key, const std::string& etag, std::uint64
   const Request request{.operation = "GetObject",
                         .method = "GET",
                         .key = key,
-                        .headers = {range_header(offset, out.size()), "If-Match: " + etag},
+                        .headers = {range_header(offset, out.size()), {"if-match", etag}},
                         .into = out,
                         .answers = {404, 412}};
   return send(request, patience).status / 100 == 2;
@@ -131,7 +133,8 @@ std::optional<std::string> S3Bucket::put(const std::string& key, std::span<const
                                          const bucket::Condition& condition, Patience patience) {
   Request request = put_request(key, bytes);
   if (condition) {
-    request.headers.push_back(condition->empty() ? "If-None-Match: *" : "If-Match: " + *condition);
+    request.headers[condition->empty() ? "if-none-match" : "if-match"] =
+        condition->empty() ? "*" : *condition;
     request.answers = {404, 412, 501};
   }
   const Reply reply = send(request, patience);
@@ -149,7 +152,7 @@ bool S3Bucket::copy(Bucket& from, const std::string& from_key, const Head& origi
       .operation = "CopyObject",
       .method = "PUT",
       .key = key,
-      .headers = {"x-amz-copy-source: /" + percent_encode(from.name() + "/" + from_key, true)},
+      .headers = {{"x-amz-copy-source", "/" + percent_encode(from.name() + "/" + from_key, true)}},
       .result = "CopyObjectResult",
       .answers = {404}};
   return send(request, patience).status != 404;
@@ -164,7 +167,7 @@ std::string S3Bucket::begin_multipart(const std::string& key, Patience patience)
                         .method = "POST",
                         .key = key,
                         .query = {{"uploads", ""}},
-                        .headers = {"x-amz-checksum-algorithm: CRC32"},
+                        .headers = {{"x-amz-checksum-algorithm", "CRC32"}},
                         .result = "InitiateMultipartUploadResult"};
   return send(request, patience).xml.of("UploadId");
 }
@@ -175,11 +178,10 @@ std::string S3Bucket::put_part(const std::string& key, const std::string& upload
   Request request = put_request(key, bytes);
   request.operation = "UploadPart";
   request.query = {{"partNumber", std::to_string(number)}, {"uploadId", upload}};
-  const std::string& checksum = request.headers.front();
+  const std::string& checksum = request.headers.begin()->second;
   return text(
       "<Part><PartNumber>{}</PartNumber><ETag>{}</ETag><ChecksumCRC32>{}</ChecksumCRC32></Part>",
-      number, escape_xml(send(request, patience).header("etag")),
-      checksum.substr(checksum.find(' ') + 1));
+      number, escape_xml(send(request, patience).header("etag")), checksum);
 }
 
 void S3Bucket::complete_multipart(const std::string& key, const std::string& upload,

@@ -2,7 +2,9 @@
 
 #include "aio/file.hpp"
 #include "aio/location.hpp"
+#include "aio/paths.hpp"
 #include "base/failure.hpp"
+#include "store/s3/encodings.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -12,12 +14,6 @@
 namespace dscheckpoint::store::s3 {
 namespace {
 
-std::string trimmed(std::string_view part) {
-  const std::size_t start = part.find_first_not_of(" \t\r");
-  if (start == part.npos) return {};
-  return std::string(part.substr(start, part.find_last_not_of(" \t\r") + 1 - start));
-}
-
 std::string first_of(std::initializer_list<std::string> choices) {
   const auto* const found = std::ranges::find(choices, false, &std::string::empty);
   return found == choices.end() ? "" : *found;
@@ -26,11 +22,11 @@ std::string first_of(std::initializer_list<std::string> choices) {
 std::string read_if_present(const char* override_name, const char* usual) {
   constexpr std::uint64_t most_bytes = 16 << 20;
   const std::string named = variable(override_name);
-  const std::string home = variable("HOME");
+  const aio::Path home = aio::home_folder("");
   if (named.empty() && home.empty()) return {};
   aio::Context context({});
   const auto file = aio::File::open_if_present(
-      context, named.empty() ? aio::Path(home) / usual : aio::locate(named), aio::Access::read);
+      context, named.empty() ? home / usual : aio::locate(from_utf8(named)), aio::Access::read);
   if (!file) return {};
   check_limit("the size of an AWS settings file", file->status().size_bytes, most_bytes);
   std::string content(file->status().size_bytes, '\0');
@@ -63,6 +59,35 @@ bool read_section(const std::string& content, const std::string& wanted, Profile
     }
   }
   return found;
+}
+
+// Returns the file in which this system keeps the certificates that it trusts, or "".
+std::string system_certificates() {
+  for (const char* usual : {
+           "/etc/ssl/certs/ca-certificates.crt",                // Debian, Ubuntu, Arch
+           "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", // Fedora, RHEL
+           "/etc/pki/tls/certs/ca-bundle.crt",                  // their older name
+           "/etc/ssl/ca-bundle.pem",                            // SUSE
+           "/etc/ssl/cert.pem",                                 // Alpine, macOS
+       }) {
+    // On Windows these paths are not absolute, and any user could create them.
+    std::error_code error;
+    if (aio::Path(usual).is_absolute() && std::filesystem::exists(usual, error)) return usual;
+  }
+  return {};
+}
+
+// AWS's settings replace all other certificates. OpenSSL's variables each replace one default.
+Trust trust_for(const std::string& profiles_bundle) {
+  const std::string bundle =
+      first_of({variable("AWS_CA_BUNDLE"), profiles_bundle, variable("REQUESTS_CA_BUNDLE")});
+  if (!bundle.empty()) {
+    std::error_code error;
+    const bool is_folder = std::filesystem::is_directory(from_utf8(bundle), error);
+    return is_folder ? Trust{.folder = bundle} : Trust{.file = bundle};
+  }
+  const std::string file = variable("SSL_CERT_FILE");
+  return {file.empty() ? system_certificates() : file, variable("SSL_CERT_DIR")};
 }
 
 } // namespace
@@ -101,7 +126,7 @@ Settings::Settings()
     refuse("the addressing style is {}, and must be auto, path or virtual",
            quote(addressing_style));
   }
-  ca_bundle = first_of({variable("AWS_CA_BUNDLE"), of_profile("ca_bundle")});
+  if (!endpoint.starts_with("http://")) trust = trust_for(of_profile("ca_bundle"));
   const std::string attempts = first_of({variable("AWS_MAX_ATTEMPTS"), of_profile("max_attempts")});
   most_attempts =
       std::max(1U, static_cast<unsigned>(bucket::positive_setting("max_attempts", attempts, 10)));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "store/bucket/bucket.hpp"
+#include "store/s3/http.hpp"
 
 #include <map>
 #include <string>
@@ -19,7 +20,7 @@ struct Settings {
   std::string endpoint; // empty for AWS itself
   std::string region;
   std::string addressing_style; // "auto", "path" or "virtual"
-  std::string ca_bundle;
+  Trust trust;
   unsigned most_attempts;
 
   [[nodiscard]] std::string of_profile(const std::string& name) const;

@@ -4,6 +4,7 @@
 #ifdef DSCHECKPOINT_HAS_OPENSSL
 // The newer interface would link megabytes of the library, and read its configuration.
 #define OPENSSL_SUPPRESS_DEPRECATED
+#include <openssl/md5.h>
 #include <openssl/sha.h>
 #endif
 
@@ -22,6 +23,7 @@ std::string sha_of(Sha kind, const std::function<void(const HashInput&)>& feed) 
     }
     return hash;
   };
+  if (kind == Sha::md5) return run(MD5_CTX(), MD5_Init, MD5_Update, MD5_Final, MD5_DIGEST_LENGTH);
   if (kind == Sha::sha1)
     return run(SHA_CTX(), SHA1_Init, SHA1_Update, SHA1_Final, SHA_DIGEST_LENGTH);
   return run(SHA256_CTX(), SHA256_Init, SHA256_Update, SHA256_Final, SHA256_DIGEST_LENGTH);

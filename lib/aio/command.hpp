@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
-namespace dscheckpoint::store::s3 {
+namespace dscheckpoint::aio {
 
 // The first 64 KiB that a shell command prints. None if it cannot be started, or fails.
 std::optional<std::string> output_of(const std::string& command);
 
-} // namespace dscheckpoint::store::s3
+} // namespace dscheckpoint::aio

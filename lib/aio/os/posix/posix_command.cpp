@@ -1,13 +1,17 @@
-#include "store/s3/command.hpp"
+#include "aio/command.hpp"
+
+#include <fcntl.h>
 
 #include <cerrno>
 #include <cstdio>
 
-namespace dscheckpoint::store::s3 {
+namespace dscheckpoint::aio {
 
 std::optional<std::string> output_of(const std::string& command) {
-  std::FILE* pipe = ::popen(command.c_str(), "re"); // NOLINT(cert-env33-c): the user's own setting
+  std::FILE* pipe = ::popen(command.c_str(), "r"); // NOLINT(cert-env33-c): the user's own setting
   if (pipe == nullptr) return std::nullopt;
+  // macOS lacks the mode "re". If this fails, other children only inherit the pipe's reading end.
+  static_cast<void>(::fcntl(::fileno(pipe), F_SETFD, FD_CLOEXEC));
   std::string out(std::size_t{64} << 10, '\0');
   std::size_t size = 0;
   do {
@@ -19,4 +23,4 @@ std::optional<std::string> output_of(const std::string& command) {
   return out.substr(0, size);
 }
 
-} // namespace dscheckpoint::store::s3
+} // namespace dscheckpoint::aio
