@@ -15,21 +15,37 @@
 
 #include <array>
 #include <bit>
+#include <cstddef>
 
 namespace dscheckpoint::aio {
 namespace {
 
-// Whether direct transfers in whole pages suit the file. Without an answer, assume that they do.
-bool takes_direct_pages([[maybe_unused]] int file) {
+// The parts of `struct statx` that tell about direct I/O. Headers from before Linux 6.1 lack them,
+// and a wheel is built with such headers but runs on new kernels.
+struct DirectIoStatx {
+  static constexpr unsigned request = 0x2000; // STATX_DIOALIGN
+  std::uint32_t answered;
+  std::array<std::uint32_t, 37> earlier_fields;
+  std::uint32_t memory_alignment;
+  std::uint32_t offset_alignment;
+  std::array<std::uint64_t, 12> later_fields;
+};
+static_assert(sizeof(DirectIoStatx) == 256);
 #ifdef STATX_DIOALIGN
-  struct statx about {};
-  if (::statx(file, "", AT_EMPTY_PATH, STATX_DIOALIGN, &about) == 0 &&
-      (about.stx_mask & STATX_DIOALIGN) != 0) {
-    return about.stx_dio_offset_align != 0 && about.stx_dio_offset_align <= limits::page_bytes &&
-           about.stx_dio_mem_align <= limits::page_bytes;
-  }
+static_assert(DirectIoStatx::request == STATX_DIOALIGN &&
+              offsetof(DirectIoStatx, memory_alignment) ==
+                  offsetof(struct statx, stx_dio_mem_align));
 #endif
-  return true;
+
+// Whether direct transfers in whole pages suit the file. Without an answer, assume that they do.
+bool takes_direct_pages(int file) {
+  DirectIoStatx about{};
+  if (::syscall(SYS_statx, file, "", AT_EMPTY_PATH, DirectIoStatx::request, &about) != 0 ||
+      (about.answered & DirectIoStatx::request) == 0) {
+    return true;
+  }
+  return about.offset_alignment != 0 && about.offset_alignment <= limits::page_bytes &&
+         about.memory_alignment <= limits::page_bytes;
 }
 
 // Older C libraries lack renameat2() and the names of its flags.
