@@ -22,15 +22,17 @@ void* find_in_driver(const char* name) {
                     .advice = "Install a driver for CUDA 11 or later"});
 }
 
-void fail_in_driver(const char* name, CUresult result) {
+std::string describe_result(const char* name, CUresult result) {
   const char* meaning = nullptr;
   if (driver().cuGetErrorName.unchecked(result, &meaning) != CUDA_SUCCESS) meaning = "an error";
-  throw Error(Fault{
-      .kind = ErrorKind::io,
-      .cause = text("{} gave {} ({})", name, meaning, static_cast<unsigned>(result)),
-      .advice = std::string_view(name) == driver().cuMemHostRegister_v2.name
-                    ? "The driver could not pin a buffer; lower the staging limit, or free memory"
-                    : "An earlier kernel may be the cause; CUDA_LAUNCH_BLOCKING=1 shows which"});
+  return text("{} gave {} ({})", name, meaning, static_cast<unsigned>(result));
+}
+
+void fail_in_driver(const char* name, CUresult result) {
+  throw Error(
+      Fault{.kind = ErrorKind::io,
+            .cause = describe_result(name, result),
+            .advice = "An earlier kernel may be the cause; CUDA_LAUNCH_BLOCKING=1 shows which"});
 }
 
 const Driver& driver() {

@@ -3,9 +3,13 @@
 
 #include "device/cuda_api.hpp"
 
+#include <string>
+
 namespace dscheckpoint::device {
 
 void* find_in_driver(const char* name);
+// For example "cuInit gave CUDA_ERROR_NO_DEVICE (100)".
+std::string describe_result(const char* name, CUresult result);
 [[noreturn]] void fail_in_driver(const char* name, CUresult result);
 
 template <class Function> struct DriverCall {

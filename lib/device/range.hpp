@@ -28,6 +28,10 @@ public:
     copies.wait();
   }
 
+  [[nodiscard]] std::optional<std::string> fallback() const override {
+    return stream_->pin_fallback();
+  }
+
 private:
   std::shared_ptr<const Stream> stream_;
   CUdeviceptr address_;

@@ -97,14 +97,24 @@ void Stream::follow(CUstream other) const {
 
 std::span<std::byte> Stream::pin(const std::byte* host) const {
   return aio::pin_buffer(host, [&](std::span<std::byte> buffer, aio::Unpin& unpin) {
+    if (pin_refusal_ != CUDA_SUCCESS) return;
     gpu_->run([&] {
-      driver().cuMemHostRegister_v2(buffer.data(), round_up(buffer.size(), aio::os_page_bytes()),
-                                    CU_MEMHOSTREGISTER_PORTABLE);
+      const CUresult result = driver().cuMemHostRegister_v2.unchecked(
+          buffer.data(), round_up(buffer.size(), aio::os_page_bytes()),
+          CU_MEMHOSTREGISTER_PORTABLE);
+      // Any result is safe to pass over: if the context is broken, the copy that follows fails.
+      if (result != CUDA_SUCCESS) return pin_refusal_.store(result);
       unpin = [gpu = gpu_, buffer] {
         return gpu->clean_up([&] { driver().cuMemHostUnregister(buffer.data()); });
       };
     });
   });
+}
+
+std::optional<std::string> Stream::pin_fallback() const {
+  if (pin_refusal_ == CUDA_SUCCESS) return std::nullopt;
+  return text("buffers cannot be pinned ({}); the GPU copies through unpinned memory",
+              describe_result(driver().cuMemHostRegister_v2.name, pin_refusal_));
 }
 
 void Stream::start(const Copy& copy) const {

@@ -3,9 +3,11 @@
 
 #include "device/driver.hpp"
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 
 namespace dscheckpoint::device {
@@ -56,7 +58,10 @@ public:
   void follow(CUstream other) const; // later copies wait for what it holds now
   // Pins the aio::Buffer that holds `host` for the rest of its life, and returns all of it. Other
   // memory gives an empty span: the driver stages copies for it, more slowly.
+  // If the driver refuses, as it may under WSL 2, this buffer and later ones stay unpinned too.
   [[nodiscard]] std::span<std::byte> pin(const std::byte* host) const;
+  // The message for Statistics::fallbacks, once the driver has refused to pin a buffer.
+  [[nodiscard]] std::optional<std::string> pin_fallback() const;
   void start(const Copy& copy) const;
   void wait() const;           // for the copies started so far, without spinning
   void drain() const noexcept; // the same after a failure
@@ -66,6 +71,7 @@ private:
 
   std::shared_ptr<const Gpu> gpu_;
   CUstream stream_ = nullptr;
+  mutable std::atomic<CUresult> pin_refusal_ = CUDA_SUCCESS;
 };
 
 } // namespace dscheckpoint::device

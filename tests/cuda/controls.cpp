@@ -19,7 +19,7 @@ using stand_in::Machine;
 void stand_in_reset() {
   locked([](Machine& all) {
     all.counts.clear();
-    all.failing_call = UINT64_MAX;
+    all.failing_call = all.pins_left = UINT64_MAX;
     all.failed_call = all.skipped = all.violations = "";
   });
 }
@@ -34,6 +34,13 @@ const char* stand_in_failed_call() {
 
 void stand_in_skip(const char* function) {
   locked([&](Machine& all) { all.skipped = function; });
+}
+
+void stand_in_limit_pins(std::uint64_t count, unsigned result) {
+  locked([&](Machine& all) {
+    all.pins_left = count;
+    all.pin_refusal = static_cast<CUresult>(result);
+  });
 }
 
 std::uint64_t stand_in_count(const char* what) {

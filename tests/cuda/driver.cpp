@@ -20,6 +20,10 @@ CUresult call(const std::string& name, const std::function<void(Machine&)>& work
     all.failed_call = name;
     return unknown_error;
   }
+  if (name == "cuMemHostRegister_v2") {
+    if (all.pins_left == 0) return all.pin_refusal;
+    --all.pins_left;
+  }
   try {
     require(all.initialised || name == "cuInit", "cuInit has not been called");
     if (name != all.skipped) work(all);

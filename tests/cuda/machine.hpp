@@ -86,6 +86,8 @@ struct Machine {
   bool initialised = false;
   std::map<std::string, std::uint64_t> counts;
   std::uint64_t failing_call = UINT64_MAX;
+  std::uint64_t pins_left = UINT64_MAX;
+  CUresult pin_refusal = CUDA_SUCCESS;
   std::string failed_call;
   std::string skipped;
   std::string violations;

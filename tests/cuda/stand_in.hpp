@@ -10,13 +10,15 @@ struct CUstream_st;
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Forgets the counts, the violations, the failure and the skipped call.
+// Forgets the counts, the violations, the failure, the skipped call and the limit on pins.
 void stand_in_reset();
 // Call number `number` from now on, counted from 0, fails and does nothing.
 void stand_in_fail_call(std::uint64_t number);
 const char* stand_in_failed_call(); // its name, or ""
 // Calls of this function succeed and do nothing, as if the caller had left them out.
 void stand_in_skip(const char* function);
+// After `count` more buffers have been pinned, cuMemHostRegister answers with `result`.
+void stand_in_limit_pins(std::uint64_t count, unsigned result);
 
 // Of the calls of a function, or of "calls", "bytes to host", "bytes to device", "pageable bytes",
 // "most in flight", or "contexts on 0" and "contexts on 1" that were retained.

@@ -86,6 +86,7 @@ void Snapshot::copy(std::uint64_t begin, std::uint64_t end, unsigned threads) {
 void Snapshot::check_sources(std::span<const Part> parts) {
   SourceCheck check;
   for (const Part& part : parts) check(part.original);
+  if (check.fallback()) fallback_ = check.fallback();
 }
 
 void Snapshot::copy_eager(unsigned threads) {

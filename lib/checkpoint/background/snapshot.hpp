@@ -41,6 +41,7 @@ public:
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override;
   void check_unchanged() const override; // waits for approve() or reject()
+  [[nodiscard]] std::optional<std::string> fallback() const override { return fallback_; }
 
 private:
   struct Part {
@@ -48,7 +49,7 @@ private:
     Data original;
   };
 
-  static void check_sources(std::span<const Part> parts);
+  void check_sources(std::span<const Part> parts); // and keeps their fallback
   void copy(std::uint64_t begin, std::uint64_t end, unsigned threads);
   void read_originals(std::uint64_t offset, std::span<std::byte> out) const;
   [[nodiscard]] std::span<std::byte> staged(std::uint64_t offset, std::uint64_t most) const;
@@ -59,6 +60,7 @@ private:
   std::uint64_t in_place_bytes_ = 0;
   std::vector<aio::Buffer> buffers_; // all of one size
   std::function<bool()> rereads_;
+  std::optional<std::string> fallback_; // final once the snapshot is approved
 
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;

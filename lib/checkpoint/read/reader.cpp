@@ -54,9 +54,14 @@ struct Reader::State {
       wanted.push_back({found->second, nullptr, &request.target, 0});
     }
     set->load_confirmed(wanted, targets);
+    for (const checkpoint::Wanted& each : wanted) {
+      const Sink* sink = each.target->sink();
+      if (sink == nullptr) continue;
+      if (const auto fallback = sink->fallback()) context.note_fallback(*fallback);
+    }
   }
 
-  aio::Context context;
+  mutable aio::Context context;
   std::unique_ptr<checkpoint::TensorSet> set;
   std::unordered_map<std::string_view, const TensorInfo*> tensors;
   std::unordered_map<std::string_view, const FileInfo*> files;

@@ -105,7 +105,7 @@ Written write_data(aio::Context& context, const Destination& destination, const 
     manifest.shards.push_back(std::move(shard));
   }
   add_xor_shard(context, destination, parity, stored);
-  check_sources_unchanged(contents);
+  check_sources_unchanged(context, contents);
   format::check_extents(manifest);
   if (options.verify) read_back(context, stored);
   Written written{std::move(manifest)};

@@ -16,6 +16,9 @@ public:
   virtual ~Sink() = default;
   // Takes checked bytes, or throws. Called from several threads at once, for disjoint ranges.
   virtual void write(std::uint64_t offset, std::span<const std::byte> bytes) = 0;
+  // Called after the last write. If the writes had to take a slower way, returns a message for
+  // Statistics::fallbacks.
+  [[nodiscard]] virtual std::optional<std::string> fallback() const { return std::nullopt; }
 };
 
 // Where read bytes go. Memory is borrowed until the read returns.

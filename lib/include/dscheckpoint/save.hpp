@@ -20,6 +20,9 @@ public:
   virtual void read(std::uint64_t offset, std::span<std::byte> out) const = 0;
   // Called after the last read and before the commit. Throws if the bytes changed meanwhile.
   virtual void check_unchanged() const {}
+  // Called after check_unchanged(). If the reads had to take a slower way, returns a message for
+  // Statistics::fallbacks.
+  [[nodiscard]] virtual std::optional<std::string> fallback() const { return std::nullopt; }
 };
 
 // Bytes to save. Memory is borrowed: it must stay valid and unchanged until the save returns.

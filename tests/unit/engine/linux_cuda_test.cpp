@@ -49,19 +49,21 @@ struct StandIn {
 
 enum class Way { blocking, background, short_of_staging, deferred };
 
-void save_by(Way way, Contents contents, const fs::path& path, const SaveOptions& options) {
-  if (way == Way::blocking) return static_cast<void>(save(contents, path, options));
+SaveResult save_by(Way way, Contents contents, const fs::path& path, const SaveOptions& options) {
+  if (way == Way::blocking) return save(contents, path, options);
   BackgroundSaver saver({.staging_bytes = way == Way::short_of_staging ? page : 64 * page});
   Deferred deferred;
   if (way == Way::deferred) deferred.insert(contents.tensors.front().name);
-  saver.save(std::move(contents), path, options, deferred).wait();
+  return saver.save(std::move(contents), path, options, deferred).wait();
 }
 
-void load_to_gpu(const fs::path& path, const std::string& name, const OnGpu& target,
-                 const std::optional<Box>& slice = {}) {
+Statistics load_to_gpu(const fs::path& path, const std::string& name, const OnGpu& target,
+                       const std::optional<Box>& slice = {}) {
   const TensorRead request{
       name, cuda::Transfers(1, nullptr).target(target.memory, target.bytes.size()), slice};
-  Reader(path).read({&request, 1});
+  const Reader reader(path);
+  reader.read({&request, 1});
+  return reader.statistics();
 }
 
 TEST_CASE("GPU memory moves through pinned buffers, after the caller's work",
@@ -120,6 +122,38 @@ TEST_CASE("Staging buffers are pinned once", "[cuda]") {
     saver.wait();
     CHECK(stand_in_count("cuMemHostRegister_v2") == 2);
   }
+}
+
+TEST_CASE("Buffers that the driver refuses to pin are used unpinned, as a fallback",
+          "[cuda][concurrent]") {
+  constexpr unsigned out_of_memory = 2;
+  constexpr unsigned not_supported = 801;
+  const Way way = GENERATE(Way::blocking, Way::background, Way::short_of_staging, Way::deferred);
+  const unsigned refusal = GENERATE_COPY(out_of_memory, not_supported);
+  const auto pin_fallbacks = [&](const Statistics& statistics) {
+    return std::ranges::count_if(statistics.fallbacks, [&](const std::string& message) {
+      return message.starts_with("buffers cannot be pinned (cuMemHostRegister_v2") &&
+             message.find("(" + std::to_string(refusal) + ")") != std::string::npos;
+    });
+  };
+  const StandIn driver;
+  const OnGpu source(random_bytes(20 * page + 5, 1));
+  const auto save_to = [&](const fs::path& path) {
+    const Contents contents{.tensors = {source.tensor("w", cuda::Transfers(1, nullptr))}};
+    return save_by(way, contents, path, small_blocks()).statistics;
+  };
+  CHECK(pin_fallbacks(save_to(driver.scratch / "pinned")) == 0);
+
+  // Memory runs out after the first of a background save's buffers.
+  stand_in_limit_pins(refusal == out_of_memory && way != Way::blocking ? 1 : 0, refusal);
+  CHECK(pin_fallbacks(save_to(driver.path)) == 1);
+  CHECK(stand_in_count("pageable bytes") > 0);
+  CHECK(same(load_tensor(Reader(driver.path), "w", source.bytes.size()), source.bytes));
+
+  const OnGpu target(std::string(source.bytes.size(), 'x'));
+  CHECK(pin_fallbacks(load_to_gpu(driver.path, "w", target)) == 1);
+  CHECK(same(target.now(), source.bytes));
+  driver.check_rules_kept();
 }
 
 TEST_CASE("A view of GPU memory is moved as one of host memory is", "[cuda][concurrent]") {
@@ -263,7 +297,7 @@ void sweep_driver(const std::function<void()>& work, const std::function<void(bo
     CHECK(std::string(stand_in_violations()).empty());
     check(said.empty());
     if (failed.empty()) break;
-    CHECK((said.empty() ? cleaning.contains(failed)
+    CHECK((said.empty() ? cleaning.contains(failed) || failed == "cuMemHostRegister_v2"
                         : said.find(failed + " gave CUDA_ERROR_UNKNOWN") != std::string::npos));
   }
   CHECK(number > 50);
