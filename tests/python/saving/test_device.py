@@ -1,5 +1,8 @@
 """The callback path of devices other than CUDA's, with host tensors that are sent down it."""
 
+import threading
+import time
+
 import pytest
 import torch
 
@@ -69,3 +72,54 @@ def test_a_failed_copy_fails_the_save(monkeypatch, background):
         else:
             dscheckpoint.save(torch.ones(MIB), "ckpt")
     assert names_in(".") == []
+
+
+class MpsLikeCopies:
+    """Holds host tensors to the rule of torch's MPS backend: one call at a time."""
+
+    def __init__(self, monkeypatch):
+        assert _device.is_single_threaded(torch.device("mps"))
+        monkeypatch.setattr(_device, "_SINGLE_THREADED", {"cpu"})
+        self.calls = self.collisions = 0
+        self.busy = threading.Lock()
+        for name in ("copy_", "cpu", "set_"):
+            monkeypatch.setattr(torch.Tensor, name, self._watched(getattr(torch.Tensor, name)))
+
+    def _watched(self, method):
+        def call(*arguments):
+            self.calls += 1
+            if not self.busy.acquire(blocking=False):
+                self.collisions += 1
+                return method(*arguments)
+            try:
+                time.sleep(0.002)  # lets another worker in, if anything does
+                return method(*arguments)
+            finally:
+                self.busy.release()
+
+        return call
+
+
+def test_tensors_on_mps_are_copied_by_one_thread_at_a_time(monkeypatch):
+    state = {str(index): torch.randn(256, 256) for index in range(8)}
+    state |= {name + "t": tensor.clone().T for name, tensor in state.items()}
+    target = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
+    io = dscheckpoint.IoOptions(block_size="64K", threads=4)
+    mps = MpsLikeCopies(monkeypatch)
+    dscheckpoint.save(state, "ckpt", shard_size="256K", io=io)
+    dscheckpoint.load("ckpt", into=target, io=io)
+    assert mps.calls > 100 and mps.collisions == 0
+    assert_same(target, state)
+
+
+def test_tensors_on_mps_are_not_copied_while_training_goes_on(monkeypatch):
+    weight = torch.nn.Parameter(torch.randn(MIB))
+    expected = weight.detach().clone()
+    mps = MpsLikeCopies(monkeypatch)
+    pending = dscheckpoint.save_async(weight.detach(), "ckpt", overlap=torch.optim.SGD([weight]))
+    calls = mps.calls
+    with torch.no_grad():
+        weight.zero_()  # this would fail a save that had put the copy off
+    pending.wait()
+    assert mps.calls == calls > 0
+    assert_same(dscheckpoint.load("ckpt"), expected)

@@ -5,11 +5,25 @@ Nothing is allocated on the device. A tensor that is not contiguous has the span
 copied to the host, for as long as it is being moved.
 """
 
+import contextlib
 import ctypes
 import threading
 from typing import Any
 
 import torch
+
+# torch's MPS backend has one command buffer for all threads, and can abort if two use it at once.
+_SINGLE_THREADED = {"mps"}
+_turn = threading.Lock()
+
+
+def is_single_threaded(device: Any) -> bool:
+    """Whether only one thread at a time may call torch for this device."""
+    return device.type in _SINGLE_THREADED
+
+
+def _turn_on(device: Any) -> contextlib.AbstractContextManager[object]:
+    return _turn if is_single_threaded(device) else contextlib.nullcontext()
 
 
 def span_bytes(tensor: Any) -> int:
@@ -21,7 +35,8 @@ def span_bytes(tensor: Any) -> int:
 def synchronize(device: Any) -> None:
     """The workers' copies do not run on the caller's stream."""
     if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+        with _turn_on(device):
+            torch.accelerator.synchronize(device)
 
 
 def _tensor_at(address: int, size: int) -> Any:
@@ -57,7 +72,7 @@ class _DeviceMemory:
 
 class DeviceSource(_DeviceMemory):
     def __call__(self, offset: int, address: int, size: int) -> None:
-        with torch.inference_mode():
+        with _turn_on(self._tensor.device), torch.inference_mode():
             if self._plain:
                 _tensor_at(address, size).copy_(self._span()[offset : offset + size])
                 return
@@ -75,7 +90,7 @@ class DeviceSink(_DeviceMemory):
     _span_lock = threading.Lock()
 
     def __call__(self, offset: int, address: int, size: int) -> None:
-        with torch.inference_mode():
+        with _turn_on(self._tensor.device), torch.inference_mode():
             if self._plain:
                 with self._span_lock:
                     self._span()[offset : offset + size].copy_(_tensor_at(address, size))

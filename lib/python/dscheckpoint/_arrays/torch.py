@@ -10,6 +10,7 @@ from . import cuda
 from .adapter import Allocation, ArrayAdapter, Extent, Node, Replica
 from .composite import Sparse, composite_codec, sparse_from_parts, sparse_parts
 from .device import DeviceSink, DeviceSource, span_bytes, synchronize
+from .device import is_single_threaded as is_single_threaded
 from .dtensor import as_sharded
 from .placeholders import Placeholders
 from .sharded import Sharded, is_dtensor

@@ -107,6 +107,8 @@ class Overlap:
             # A larger tensor that starts there may also hold what the forward pass changes.
             if live is None or (live is not tensor and live.nbytes != tensor.nbytes):
                 continue
+            if torch_support().is_single_threaded(tensor.device):
+                continue  # a late copy would run beside the caller's own work on that device
             # One that came from `.data` has a count of its own.
             counters = (tensor,) if tensor is outer else (tensor, live, outer)
             try:
