@@ -118,7 +118,7 @@ private:
   }
 
   // Other programs' files cannot be read there, so they are reported as not checked.
-  void search_bucket(const store::Place& url) {
+  void search_bucket(const store::Place& url, bool is_in_checkpoint = false) {
     std::vector<std::string> names;
     std::vector<std::string> places;
     bool is_checkpoint = false;
@@ -136,8 +136,8 @@ private:
       const store::Place child = url / from_utf8(name);
       if (format::parse_own_name(name)) continue;
       if (std::ranges::binary_search(places, name)) {
-        search_bucket(child);
-      } else if (!is_checkpoint && interop::has_foreign_name(name)) {
+        search_bucket(child, is_in_checkpoint || is_checkpoint);
+      } else if (!is_in_checkpoint && !is_checkpoint && interop::has_foreign_name(name)) {
         found({.path = child,
                .fault = Fault{.cause = "another program's file cannot be checked in a bucket",
                               .path = to_utf8(child),

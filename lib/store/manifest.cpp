@@ -5,6 +5,7 @@
 #include "dscheckpoint/limits.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
+#include "format/sealed.hpp"
 
 namespace dscheckpoint::store {
 namespace {
@@ -69,6 +70,17 @@ std::string read_manifest_copy(aio::Context& context, const Place& path, Manifes
     return format::decode_manifest(encoded);
   });
   return encoded;
+}
+
+std::optional<Stored> open_if_sealing(aio::Context& context, const Place& directory) {
+  const auto start = read_manifest_start(context, directory, format::requires_bytes);
+  if (!format::requires_sealed_files(start.value_or(""))) return std::nullopt;
+  try {
+    return open_stored(context, directory);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::io || error.kind() == ErrorKind::interrupted) throw;
+    return std::nullopt;
+  }
 }
 
 } // namespace dscheckpoint::store

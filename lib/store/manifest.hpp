@@ -19,6 +19,9 @@ struct Stored {
 
 Place manifest_path(const Place& directory);
 Stored open_stored(aio::Context& context, const Place& directory, bool from_storage = false);
+// Returns the checkpoint only if it has sealed files, and its manifest is sound enough to say
+// which.
+std::optional<Stored> open_if_sealing(aio::Context& context, const Place& directory);
 // Returns the stamp of the manifest that is there now, or nothing if there is no manifest.
 std::optional<std::string> read_stamp(aio::Context& context, const Place& directory);
 std::optional<std::string> read_manifest_start(aio::Context& context, const Place& directory,

@@ -50,6 +50,35 @@ Path keep_aside(aio::Context& context, const Path& folder, const Path& file,
   return name;
 }
 
+bool have_same_bytes(Object& one, Object& other) {
+  const std::uint64_t size_bytes = one.status().size_bytes;
+  if (size_bytes != other.status().size_bytes) return false;
+  std::vector<std::byte> first;
+  std::vector<std::byte> second;
+  for (std::uint64_t offset = 0; offset < size_bytes && first == second; offset += first.size()) {
+    first.resize(std::min<std::uint64_t>(8 << 20, size_bytes - offset));
+    second.resize(first.size());
+    one.read(offset, first);
+    other.read(offset, second);
+  }
+  return first == second;
+}
+
+void keep_in_bucket(aio::Context& context, const Place& directory, const SealedPart& file,
+                    std::vector<KeptFile>& kept) {
+  const std::unique_ptr<Store> objects = open(context, directory);
+  const std::shared_ptr<Object> own = file.in_place ? nullptr : objects->open(file.name, {});
+  const std::shared_ptr<Object> there = own ? objects->open(file.path, {}) : nullptr;
+  if (!there || have_same_bytes(*own, *there)) return; // an interrupted move leaves both
+  const std::size_t start = file.path.rfind('/') + 1;
+  std::string name;
+  for (unsigned number = 1; name.empty() || objects->status(name); ++number) {
+    name = file.path.substr(0, start) + format::kept_name(file.path.substr(start), number);
+  }
+  objects->promote(file.path, name, true);
+  kept.push_back({file.path, directory / from_utf8(name)});
+}
+
 } // namespace
 
 std::optional<Fault> obstacle_to(aio::Context& context, const Place& directory,
@@ -90,7 +119,10 @@ void publish_keeping(aio::Context& context, const Place& directory, const Manife
   std::vector<std::pair<std::string, Path>> links;
   std::map<std::pair<std::uint64_t, std::uint64_t>, Path> names; // by device and inode
   for (const SealedPart& file : format::sealed_files(manifest)) {
-    if (!directory.is_local()) break; // a bucket's files keep their own names
+    if (!directory.is_local()) {
+      keep_in_bucket(context, directory, file, kept);
+      continue;
+    }
     const auto own = aio::status_if_present(context, directory / file.name, aio::Links::keep);
     if (!own || obstacle_to(context, directory, file)) continue;
     const Path path = sealed_path(directory, file);

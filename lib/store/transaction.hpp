@@ -41,8 +41,7 @@ public:
   virtual void stage(std::string_view manifest, bool read_back) = 0;
   // Returns when the checkpoint is committed and durable, and clears away the one that it replaced.
   // Without `replace` it throws ErrorKind::exists if there is one. It fails if the transaction has
-  // been taken for abandoned. A store in which other programs open files also publishes the sealed
-  // ones.
+  // been taken for abandoned. It also gives the sealed files their paths.
   virtual void commit(bool replace) = 0;
 };
 

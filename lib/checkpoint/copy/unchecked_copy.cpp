@@ -41,7 +41,10 @@ void move_objects(aio::Context& context, const store::Place& from, const store::
   std::vector<std::string> copied;
   for (const std::string& name : names_with_manifest_last(*source)) {
     const std::shared_ptr<store::Object> object = source->open(name, {});
-    if (!object) continue; // the name is a prefix of other keys
+    if (!object) { // a folder of sealed files
+      move_objects(context, from / from_utf8(name), to / from_utf8(name));
+      continue;
+    }
     copy_bytes(*object, *target, name);
     copied.push_back(name);
   }
@@ -52,6 +55,8 @@ void move_objects(aio::Context& context, const store::Place& from, const store::
 void remove_objects(aio::Context& context, const store::Place& place) {
   const std::unique_ptr<store::Store> objects = store::open(context, place);
   remove_in_reverse(*objects, names_with_manifest_last(*objects));
+  for (const std::string& name : objects->list_places())
+    remove_objects(context, place / from_utf8(name));
 }
 
 } // namespace dscheckpoint::checkpoint

@@ -285,8 +285,8 @@ bool MendingPlan::looks_edited(const SuspectFile& file) {
   const auto object = store::open_sealed(context_, stored_.directory, file.part, {});
   // An empty file holds nothing that could be lost.
   if (!object || !object->status().regular || object->status().size_bytes == 0) return false;
-  // In a bucket nobody finds the file to edit it. In a folder, a `seal --force` that was cut short
-  // may have moved an edited file back to its own name.
+  // In a bucket nobody finds the file there to edit it. In a folder, a `seal --force` that was cut
+  // short may have moved an edited file back to its own name.
   if (!stored_.directory.is_local() && object->path().filename() == file.part.name) {
     return false;
   }

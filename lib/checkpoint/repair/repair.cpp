@@ -224,11 +224,6 @@ private:
     drafts_.access().give(wanted, draft, file.part.path);
     drafts_.promote(draft, file.part.name, std::nullopt);
     note_repaired(file.part.path);
-    // Nothing is published in a bucket, where the own name now hides an object at the path.
-    const store::Place path = store::sealed_path(stored_.directory, file.part);
-    if (!path.is_local() && store::object_status(context_, path)) {
-      report_.kept.push_back({file.part.path, path});
-    }
   }
 
   void mend_small_file(MendingPlan& plan, std::size_t index) {

@@ -71,6 +71,7 @@ class _Bucket:
         return bytes(self._store.get(key, options=options).bytes())
 
     def list(self, prefix: str, is_deep: bool, wants_all: bool) -> list[tuple[str, bool, int, int]]:
+        objects: Any
         folders = []
         if is_deep:
             stream = self._store.list(prefix, chunk_size=1000 if wants_all else 1)

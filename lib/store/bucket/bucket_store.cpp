@@ -7,6 +7,7 @@
 #include "store/bucket/bucket_transaction.hpp"
 #include "store/bucket/clearing.hpp"
 #include "store/bucket/download.hpp"
+#include "store/bucket/publishing.hpp"
 #include "store/saves.hpp"
 
 #include <algorithm>
@@ -114,6 +115,8 @@ public:
   std::unique_ptr<NoteBoard> make_board(const Call& call) override {
     return make_bucket_board(folder_, call);
   }
+
+  void publish(const Manifest& committed) override { publish_files(folder_, committed); }
 
   std::vector<SaveTrace> saves() override {
     std::vector<SaveTrace> traces;

@@ -8,7 +8,12 @@
 #include "format/sealed.hpp"
 #include "store/bucket/clearing.hpp"
 #include "store/bucket/heartbeat.hpp"
+#include "store/bucket/publishing.hpp"
+#include "store/manifest.hpp"
 #include "store/saves.hpp"
+
+#include <set>
+#include <thread>
 
 namespace dscheckpoint::store::bucket {
 namespace {
@@ -104,8 +109,7 @@ public:
     const Marker running{Marker::State::running, folder().settings().lease};
     is_marked_ = true;
     create_marker(running);
-    heartbeat_.emplace(folder(), running.lease / heartbeats_per_lease,
-                       [this, running](const Folder& own) { update_marker(own, id(), running); });
+    keep_alive(running);
     Collection abandoned{.spared = {call_.job_id}};
     if (!call_.resumes) clear_abandoned(folder(), entries, abandoned);
   }
@@ -115,30 +119,35 @@ public:
   void stage(std::string_view manifest, bool read_back) override {
     manifest_ = manifest;
     read_back_ = read_back;
-    objects_ = objects_of(format::decode_manifest(manifest));
+    Manifest decoded = format::decode_manifest(manifest);
+    objects_ = objects_of(decoded);
+    if (format::requires_sealed_files(manifest)) sealing_ = std::move(decoded);
   }
 
   void commit(bool replace) override {
-    heartbeat_.reset();
-    std::optional<std::string> etag;
-    for (unsigned tries = 1; !(etag = try_to_commit(replace)); ++tries) {
-      if (!replace || tries == most_tries)
-        refuse_taken("another save has just put a checkpoint there");
-    }
+    const std::string etag = replace_manifest(replace);
     // The marker is still there, so not even a later commit has taken these objects away.
     const Folder steady = folder().with(Patience::Kind::steady);
     std::optional<std::vector<Entry>> entries;
     tidying(folder().context(), [&] { entries = steady.list(); });
     if (entries) check_objects(*entries);
-    if (read_back_) check_manifest(steady, *etag);
-    tidying(folder().context(), [&] {
-      steady.remove(marker_of(id()));
+    if (read_back_) check_manifest(steady, etag);
+    const auto clear_earlier = [&] {
       if (!entries) return;
       std::erase_if(*entries, [&](const Entry& entry) { return entry.name == marker_of(id()); });
       Collection abandoned{.spared = {call_.job_id, call_.serial}};
       clear_abandoned(steady, *entries, abandoned);
-      if (replace) clear_replaced(steady, *entries, {id(), *etag}, replaced_id_);
-    });
+      if (replace) clear_replaced(steady, *entries, {id(), etag}, replaced_id_);
+    };
+    if (!sealing_) {
+      return tidying(folder().context(), [&] {
+        remove_marker(steady);
+        clear_earlier();
+      });
+    }
+    clear_earlier(); // first, as an earlier save can publish nothing once its objects are gone
+    publish();
+    tidying(folder().context(), [&] { remove_marker(steady); });
   }
 
 private:
@@ -161,6 +170,35 @@ private:
                       .path = to_utf8(folder().path()),
                       .advice = "Save again. If this process is paused or cut off for minutes at a "
                                 "time, raise DSCHECKPOINT_S3_LEASE"});
+  }
+
+  void keep_alive(const Marker& marker) {
+    heartbeat_.emplace(folder(), marker.lease / heartbeats_per_lease,
+                       [this, marker](const Folder& own) { update_marker(own, id(), marker); });
+  }
+
+  void set_marker(const Marker& marker) {
+    heartbeat_.reset();
+    if (!update_marker(folder(), id(), marker)) fail_fenced("its marker is dead or gone");
+    if (marker.moves_files) keep_alive(marker);
+  }
+
+  void remove_marker(const Folder& own) {
+    heartbeat_.reset();
+    own.remove(marker_of(id()));
+  }
+
+  void publish() {
+    try {
+      amending([&] { publish_files(folder(), sealing_.value()); },
+               [](Fault& fault) {
+                 fault.advice = "The new checkpoint is whole, but its sealed files lack their "
+                                "paths. Run `dscheckpoint repair` on it";
+               });
+    } catch (...) {
+      tidying(folder().context(), [&] { remove_marker(folder().with(Patience::Kind::clearing)); });
+      throw;
+    }
   }
 
   void note_replaced() {
@@ -219,14 +257,70 @@ private:
                       .advice = "Save again, to an endpoint with TLS"});
   }
 
-  // Returns the manifest's ETag, or none if another commit was first.
+  // Returns the new manifest's ETag.
+  std::string replace_manifest(bool replace) {
+    try {
+      for (unsigned tries = 1;; ++tries) {
+        if (const std::optional<std::string> etag = try_to_commit(replace)) return *etag;
+        if (!replace || tries == most_tries)
+          refuse_taken("another save has just put a checkpoint there");
+      }
+    } catch (...) {
+      if (retracted_ && !may_be_committed_) tidying(folder().context(), [&] { republish(); });
+      throw;
+    }
+  }
+
+  void republish() const {
+    const Folder clearing = folder().with(Patience::Kind::clearing);
+    if (committed_id(clearing) == retracted_.value().id)
+      publish_files(clearing, retracted_.value());
+  }
+
+  [[nodiscard]] bool is_another_moving_files(const std::vector<Entry>& entries) const {
+    return std::ranges::any_of(sort_by_save(entries), [&](const auto& save) {
+      if (save.first == id() || !save.second.marker) return false;
+      const std::optional<Marker> marker = read_marker(folder(), save.first);
+      return marker && marker->may_move_files();
+    });
+  }
+
+  // Marks the save as committing, once no other save moves sealed files. A save that finds another
+  // steps back for a random time, so that one of the two goes first.
+  Marker begin_committing(bool replace) {
+    for (unsigned attempts = 1;; ++attempts) {
+      const Head old =
+          replace ? folder().head(format::manifest_name, format::requires_bytes).value_or(Head{})
+                  : Head{};
+      replaces_sealed_ = format::requires_sealed_files(old.start);
+      const Marker committing{Marker::State::committing, folder().settings().lease, old.etag,
+                              sealing_ || replaces_sealed_};
+      set_marker(committing);
+      const std::vector<Entry> entries = folder().list();
+      // Some servers take If-Match on a missing key, and so let a heartbeat bring a marker back.
+      check_objects(entries);
+      if (!committing.moves_files || !is_another_moving_files(entries)) return committing;
+      set_marker({Marker::State::running, committing.lease});
+      const auto end =
+          Clock::now() + std::min<Clock::duration>(Bucket::pause_after(attempts),
+                                                   committing.lease / heartbeats_per_lease);
+      while (Clock::now() < end) {
+        std::this_thread::sleep_until(std::min(end, Clock::now() + aio::report_interval));
+        folder().context().poll();
+      }
+    }
+  }
+
+  // Returns the manifest's ETag, or nothing if another commit was first.
   std::optional<std::string> try_to_commit(bool replace) {
-    const std::string expected =
-        replace ? folder().head(format::manifest_name).value_or(Head{}).etag : "";
-    const Marker committing{Marker::State::committing, folder().settings().lease, expected};
-    if (!update_marker(folder(), id(), committing)) fail_fenced("its marker is dead or gone");
-    // Some servers take If-Match on a missing key, and so let a heartbeat bring a marker back.
-    check_objects(folder().list());
+    const Marker committing = begin_committing(replace);
+    const std::string& expected = committing.replaces;
+    if (sealing_ && !replace) check_paths_free(folder(), *sealing_);
+    if (auto old = replaces_sealed_ ? open_if_sealing(folder().context(), folder().path())
+                                    : std::nullopt) {
+      retracted_ = std::move(old->manifest);
+      retract_files(folder(), *retracted_, [&] { set_marker(committing); });
+    }
     may_be_committed_ = true;
     const Folder steady = folder().with(Patience::Kind::steady);
     std::optional<std::string> etag =
@@ -255,6 +349,9 @@ private:
   bool may_be_committed_ = false;
   std::string replaced_id_;
   std::string manifest_;
+  std::optional<Manifest> sealing_; // the new manifest, if it has sealed files
+  bool replaces_sealed_ = false;
+  std::optional<Manifest> retracted_; // the old manifest, once its files may have left their paths
   std::map<std::string, std::uint64_t> objects_; // their sizes by name
   std::optional<Heartbeat> heartbeat_;
 };

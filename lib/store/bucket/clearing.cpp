@@ -5,6 +5,7 @@
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "store/bucket/board.hpp"
+#include "store/bucket/publishing.hpp"
 #include "store/manifest.hpp"
 #include "store/saves.hpp"
 
@@ -27,16 +28,19 @@ bool fence(const Folder& folder, const std::string& id, const Marker& marker, bo
   if (marker.state == Marker::State::committing && manifest_etag(folder) == marker.replaces) {
     return false;
   }
-  return dry_run || folder.put_if(marker_of(id), Marker().encode(), marker.etag);
+  Marker dead = marker;
+  dead.state = Marker::State::dead;
+  return dry_run || folder.put_if(marker_of(id), dead.encode(), marker.etag);
 }
 
 void clear_if_abandoned(const Folder& folder, const std::string& id, Collection& collection) {
   const std::optional<Marker> marker = read_marker(folder, id);
   if (!marker || !fence(folder, id, *marker, collection.dry_run)) return;
-  const bool committed = committed_id(folder) == id;
+  const std::string current = committed_id(folder);
   Remains remains = sort_by_save(folder.list())[id]; // it may have added some until it was fenced
-  if (committed) remains.data.clear();
+  if (current == id) remains.data.clear();
   if (!collection.dry_run) {
+    if (current.empty()) folder.remove_all(marker->paths);
     remove_data(folder, remains);
     folder.remove(marker_of(id));
   }
@@ -113,9 +117,12 @@ void delete_checkpoint(const Folder& folder) {
   const std::vector<Entry> entries = folder.list();
   // The data of a replaced save, left by a kill, would later look like a lost checkpoint.
   clear_replaced(folder, entries, {id, "none"}, {});
-  const Marker marker{Marker::State::running, folder.settings().lease};
+  Marker marker{Marker::State::running, folder.settings().lease};
+  marker.paths = published_paths(folder, stored.manifest);
+  marker.moves_files = !marker.paths.empty();
   folder.put(marker_of(id), bytes_of(marker.encode()));
   folder.remove(format::manifest_name);
+  folder.remove_all(marker.paths);
   remove_data(folder, sort_by_save(entries)[id]);
   folder.remove(marker_of(id));
   Collection abandoned;

@@ -3,6 +3,7 @@
 #include "base/failure.hpp"
 #include "format/json.hpp"
 #include "format/names.hpp"
+#include "format/sealed.hpp"
 #include "store/saves.hpp"
 
 #include <algorithm>
@@ -18,9 +19,16 @@ Marker decode_marker(std::string_view source) {
   const json::Value root = document.root();
   const auto* const state = std::ranges::find(state_names, root.at("dscheckpoint").string());
   if (state == state_names.end()) malformed("the state is unknown");
-  return {static_cast<Marker::State>(state - state_names.begin()),
-          std::chrono::milliseconds(root.at("lease_ms").whole()),
-          std::string(root.at("replaces").string())};
+  Marker marker{static_cast<Marker::State>(state - state_names.begin()),
+                std::chrono::milliseconds(root.at("lease_ms").whole()),
+                std::string(root.at("replaces").string())};
+  if (const std::optional<json::Value> paths = root.find("moves")) {
+    marker.moves_files = true;
+    for (const json::Value& path : paths->elements()) {
+      format::check_sealed_path(marker.paths.emplace_back(path.string()));
+    }
+  }
+  return marker;
 }
 
 } // namespace
@@ -29,6 +37,7 @@ std::string Marker::encode() const {
   json::Writer out;
   out.begin_object().key("dscheckpoint").string(state_names.at(static_cast<std::size_t>(state)));
   out.key("lease_ms").whole(lease.count()).key("replaces").string(replaces);
+  if (moves_files) out.key("moves").strings(paths);
   return out.key("nonce").string(new_id()).end_object().take();
 }
 
@@ -37,7 +46,7 @@ std::string marker_of(std::string_view id) {
 }
 
 std::optional<Marker> read_marker(const Folder& folder, const std::string& id) {
-  const std::optional<Head> head = folder.head(marker_of(id), 4096);
+  const std::optional<Head> head = folder.head(marker_of(id), limits::max_manifest_bytes);
   if (!head) return std::nullopt;
   Marker marker; // an empty one has come with a copy of a folder, and no save belongs to it
   try {

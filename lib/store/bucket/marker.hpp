@@ -11,13 +11,19 @@ struct Marker {
 
   State state = State::dead;
   std::chrono::milliseconds lease{};
-  std::string replaces; // when committing: the ETag that the commit expects, or empty for none
+  std::string replaces;     // when committing: the ETag that the commit expects, or empty for none
+  bool moves_files = false; // see publishing.hpp
+  std::vector<std::string> paths = {}; // of a deletion: where its checkpoint's sealed files lie
 
   std::string etag = {};
   std::chrono::seconds age{};
 
   // The clock decides only when to try the fence. It has no part in what that guarantees.
   [[nodiscard]] bool is_alive() const { return state != State::dead && age <= lease; }
+  // Whoever finishes a killed deletion removes its paths while the marker is dead.
+  [[nodiscard]] bool may_move_files() const {
+    return moves_files && age <= lease && (state != State::dead || !paths.empty());
+  }
   [[nodiscard]] std::string encode() const; // never the same twice, so that the ETag changes
 };
 

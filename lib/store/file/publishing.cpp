@@ -173,15 +173,4 @@ void retract_files(aio::Context& context, const Place& directory, const Manifest
   aio::sync_directory(context, directory);
 }
 
-std::optional<Stored> open_if_sealing(aio::Context& context, const Place& directory) {
-  const auto start = read_manifest_start(context, directory, format::requires_bytes);
-  if (!format::requires_sealed_files(start.value_or(""))) return std::nullopt;
-  try {
-    return open_stored(context, directory);
-  } catch (const Error& error) {
-    if (error.kind() == ErrorKind::io || error.kind() == ErrorKind::interrupted) throw;
-    return std::nullopt;
-  }
-}
-
 } // namespace dscheckpoint::store

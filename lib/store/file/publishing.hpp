@@ -15,7 +15,4 @@ void check_publishable(aio::Context& context, const Place& directory, std::strin
 void publish_files(aio::Context& context, const Place& directory, const Manifest& manifest);
 void retract_files(aio::Context& context, const Place& directory, const Manifest& manifest);
 
-// The committed manifest, if it has sealed files and is sound enough to say which.
-std::optional<Stored> open_if_sealing(aio::Context& context, const Place& directory);
-
 } // namespace dscheckpoint::store
