@@ -6,7 +6,6 @@
 #include "base/numbers.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace dscheckpoint::store::bucket {
 namespace {
@@ -18,10 +17,7 @@ std::chrono::milliseconds seconds_in(const char* name, double usual) {
 
 } // namespace
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
+std::string variable(const char* name) { return aio::environment(name); }
 
 double positive_setting(std::string_view name, const std::string& spelling, double usual) {
   if (spelling.empty()) return usual;
