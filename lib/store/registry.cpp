@@ -21,7 +21,7 @@ namespace {
 std::map<Path::string_type, Driver>& drivers() {
   static auto* const by_prefix = new std::map<Path::string_type, Driver>{
 #ifdef DSCHECKPOINT_HAS_S3
-      {"s3://", bucket::driver_of(s3::open_bucket)}
+      {Path("s3://").native(), bucket::driver_of(s3::open_bucket)}
 #endif
   };
   return *by_prefix;
