@@ -6,6 +6,7 @@
 
 #include "dscheckpoint/manager.hpp"
 #include "store/note_board.hpp"
+#include "store/server_habits.hpp"
 #include "store/transaction.hpp"
 
 namespace dscheckpoint::store {
@@ -51,6 +52,8 @@ public:
   // Finishes a commit that was interrupted: gives each sealed file its path, and makes the
   // checkpoint and the way to it durable.
   virtual void publish(const Manifest& /*committed*/) {}
+  // Returns what this process's earlier saves have shown about the place's server.
+  [[nodiscard]] virtual ServerHabits habits() const { return {}; }
 
   [[nodiscard]] virtual std::vector<SaveTrace> saves() = 0;
   // Makes the place stop being a checkpoint, durably and in one step, before any data is removed.
