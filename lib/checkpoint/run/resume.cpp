@@ -16,8 +16,11 @@ std::vector<Step> Candidates::list_place(const RunFolder& place) {
   for (const Step& step : steps) {
     if (step.of_this_run) highest_sequence_ = std::max(highest_sequence_, step.sequence);
   }
-  std::erase_if(steps, [](const Step& step) {
-    return step.is_aside && (step.superseded || !step.is_own_and_complete());
+  // A framework names the step that it wants by its folder, so it never means a renamed one.
+  const auto wanted = place.naming().is_frameworks() ? std::nullopt : wanted_.step;
+  std::erase_if(steps, [&](const Step& step) {
+    return step.is_aside &&
+           ((step.superseded && step.step != wanted) || !step.is_own_and_complete());
   });
   return steps;
 }
@@ -97,7 +100,8 @@ void Candidates::keep_wanted() {
   } else {
     std::ranges::stable_sort(matches, {}, [&](const Step* step) {
       return std::tuple(!step->has_manifest() && !step->plain,
-                        step->in_mirror != wanted_.from_mirror, step->is_aside);
+                        step->in_mirror != wanted_.from_mirror, step->is_aside,
+                        step->is_aside ? ~step->sequence : 0);
     });
   }
   if (matches.empty()) return steps_.clear();
@@ -134,6 +138,7 @@ const Step* Candidates::next() {
       throw Error(step.fault.value());
   }
   for (; !steps_.empty(); steps_.pop_back()) {
+    prefer_ancestors();
     Step& step = steps_.back();
     if (step.is_hint && !confirm_hint(step)) {
       listed_ = use_index_ = false;
@@ -158,6 +163,20 @@ const Step* Candidates::next() {
   return nullptr;
 }
 
+// After a step has been passed over, its ancestors come before the steps that its launch had left
+// behind, although those were saved later.
+void Candidates::prefer_ancestors() {
+  if (passed_lineage_.empty()) return;
+  const Lineage lineage = std::exchange(passed_lineage_, {});
+  const auto is_ancestor = [&](const Step& step) {
+    return step.is_own_and_complete() && is_in(lineage, step);
+  };
+  if (std::ranges::none_of(steps_, is_ancestor)) return;
+  std::stable_partition(steps_.begin(), steps_.end(), [&](const Step& step) {
+    return step.status == StepStatus::complete && !is_ancestor(step);
+  });
+}
+
 void Candidates::throw_unless_new() {
   if (unreadable_) throw Error(unreadable_->fault.value());
   if (mirror_failure_) { // to start afresh might lose all progress
@@ -179,6 +198,7 @@ void Candidates::pass_over(const Step& step, const std::optional<Fault>& fault) 
     unreadable_ = step;
   }
   if (fault) faults_.push_back(*fault);
+  if (step.of_this_run) passed_lineage_ = step.lineage;
   if (!passed_over_.try_emplace({step.path, step.version}, fault).second) return;
   if (!wanted_.is_latest() && steps_.empty()) return; // the caller's error will name the step
   warn_(text("passing over step {}: {}", step.step,
@@ -199,7 +219,8 @@ void Candidates::accept() {
   for (const Step& step : steps_) {
     if (step.status != StepStatus::in_progress) saved.push_back(&step);
   }
-  const Step& highest = **std::ranges::max_element(saved, {}, &Step::step);
+  const Step& highest = **std::ranges::max_element(
+      saved, {}, [](const Step* step) { return std::pair(step->step, !step->in_mirror); });
   if (highest.step == chosen.step) return;
   std::set<std::uint64_t> higher;
   for (const Step& step : steps_) {

@@ -51,6 +51,7 @@ private:
   void check_same_run(const std::vector<Step>& mirrored) const;
   void keep_wanted();
   bool confirm_hint(Step& step);
+  void prefer_ancestors();
   void throw_unless_new();
   void pass_over(const Step& step, const std::optional<Fault>& fault);
 
@@ -65,6 +66,7 @@ private:
   std::vector<Step> steps_; // not tried yet; the next one is last
   std::vector<Fault> faults_;
   std::optional<Step> unreadable_; // the highest unreadable step that was passed over
+  Lineage passed_lineage_;         // of the step that has just been passed over
   std::optional<Fault> mirror_failure_;
   std::set<std::string> mirrors_marks_;
   std::uint64_t highest_sequence_ = 0;

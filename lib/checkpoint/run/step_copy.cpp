@@ -81,7 +81,22 @@ void copy_step(aio::Context& context, const store::Place& from, const store::Pla
     }
     options.overwrite = options.overwrite || same;
   }
-  copy_checkpoint(context, source, to, options, result, before_commit);
+  bool is_refused = false;
+  try {
+    copy_checkpoint(context, source, to, options, result, [&] {
+      is_refused = true;
+      if (before_commit) before_commit();
+      is_refused = false;
+    });
+  } catch (const Error& error) {
+    // Another process, such as a reader that has resumed the run, may have copied the same step.
+    if (is_refused || error.kind() != ErrorKind::exists) throw;
+    const std::optional<store::Stored> there = open_if_sound(context, to);
+    if (!there || !is_copy_of(there->manifest, source.manifest) ||
+        !is_intact_copy(context, *there, changed))
+      throw;
+    ++result.present_count;
+  }
 }
 
 void fetch_step(aio::Context& context, const Step& step, const RunFolder& folder) {

@@ -59,8 +59,8 @@ public:
   [[nodiscard]] std::uint64_t call_count(const std::filesystem::path& path) const;
 
   // Makes later calls communicate through `store`, or through the checkpoint's folder if `store` is
-  // null. All ranks must set the store between the same two calls. With a store, calls are matched
-  // by the last component of their path.
+  // null. Every rank must do this at the same point in its sequence of calls. With a store, calls
+  // are matched by the last component of their path.
   void set_store(std::shared_ptr<KeyValueStore> store);
 
   // Takes the place of a call that this rank cannot make, so that the other ranks throw `why` at

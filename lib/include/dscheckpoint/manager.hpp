@@ -119,8 +119,8 @@ public:
   std::uint64_t restore_best(const Load& load);
 
   [[nodiscard]] std::filesystem::path path_of(std::uint64_t step) const;
-  void check();
-  void wait(); // for the saves, and not for the mirror
+  void check(); // throws the unseen failures of background saves that have ended
+  void wait();  // for the saves, and not for the mirror
 
   // Takes the run and its mirror over now, as the first save otherwise would. Throws
   // ErrorKind::exists if the mirror holds another run, so a fresh start can call it before it

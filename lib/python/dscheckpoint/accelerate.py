@@ -159,9 +159,14 @@ class Installation:
         """As Accelerate does, it refuses a taken name, unless a resume has passed over it."""
         run = self._run_in(root)
         if (run.path_of(step) / "random_states_0.pkl").exists() and not self._has_resumed_latest:
+            steps = map(run.step_at, root.iterdir())
+            highest = max(each for each in steps if each is not None)
+            # After a save of this launch, load_state() without a folder would take that save.
+            named = repr(os.fspath(run.path_of(highest))) if self._record else ""
             raise ExistsError(
-                f"{run.path_of(step)} already exists. Call load_state() first, or set the "
-                "iteration of the project_configuration"
+                f"{run.path_of(step)} already exists. To go on with that run, call "
+                f"load_state({named}) first{' and' if named else ', or'} set the iteration of the "
+                f"project_configuration to {highest + 1}"
             )
         self._record = run.native.prepare(step)
 
@@ -183,6 +188,7 @@ class Installation:
             try:
                 self._originals["save_state"](os.fspath(scratch), *positional, **named)
             finally:
+                settings.iteration = step  # until the save has started on every rank
                 settings.automatic_checkpoint_naming = run is not None
 
         def after() -> None:
@@ -207,6 +213,7 @@ class Installation:
             after=after,
             on_done=self._on_done,
         )
+        settings.iteration = step + 1
         # A script that names the folder may copy, rename or fill it as soon as this returns.
         may_return = run is not None or self._overlap
         if not (may_return if self._background is None else self._background):

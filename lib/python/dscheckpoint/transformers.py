@@ -131,6 +131,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
             stack.callback(self._settle_here)  # after a failure the other ranks may never come
             if self._overlap:
                 stack.enter_context(self._fencing_callbacks())
+            stack.enter_context(self.saver.telling_others())
             yield self.saver.decide(lambda: self._launch(wanted, stack))
 
     @contextlib.contextmanager

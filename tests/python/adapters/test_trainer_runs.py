@@ -12,8 +12,9 @@ import pytest
 import dscheckpoint
 from dscheckpoint import ExistsError, UsageError
 
+from ..launch import results_of, run_ranks
 from ..support import names_in, write_manifest
-from .test_trainer import outcomes, run
+from .test_trainer import alone, outcomes, run
 
 pytestmark = pytest.mark.xdist_group("trainer")
 MIRRORED = {"install": {"mirror": "mirror"}, "save_total_limit": 2}
@@ -167,3 +168,50 @@ def test_a_trainer_resumes_the_latest_step_of_a_run_that_it_names(jobs):
     run(jobs.train, 1, "ours", 2)
     assert run(jobs.train, 1, "ours", 6, resume="theirs", save_total_limit=1)[1] == 5
     assert names_in("ours") == names_of(2, 6)  # it does not descend from the first
+
+
+def test_an_exception_in_one_ranks_callback_ends_the_other_ranks_wait(jobs):
+    class Failing(jobs.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if args.process_index == 1:
+                raise RuntimeError("no luck")
+
+    def train(_):
+        trainer = jobs.make_trainer("run", 4, callbacks=[Failing()])
+        dscheckpoint.transformers.install(trainer)
+        trainer.train()
+
+    assert all("no luck" in str(each.error) for each in run_ranks(train, 2))
+
+
+def test_accelerates_ranks_keep_one_numbering_after_a_failed_save(jobs):
+    def work(rank):
+        accelerator, *_ = jobs.prepared("run", automatic_checkpoint_naming=True)
+        handle = dscheckpoint.accelerate.install(accelerator)
+        hook = accelerator.register_save_state_pre_hook(lambda *_: 1 / rank)
+        with pytest.raises((ZeroDivisionError, dscheckpoint.Error)):
+            accelerator.save_state()
+        hook.remove()
+        names = [accelerator.save_state().name for _ in range(2)]
+        handle.wait()
+        return names
+
+    assert results_of(work, 2) == 2 * [["checkpoint_0", "checkpoint_1"]]
+
+
+def test_accelerates_advice_after_a_forgotten_resume_leads_back_to_the_earlier_run(jobs):
+    run(jobs.accelerate_loop, 1, "run", 6)
+    advice = str(outcomes(jobs.accelerate_loop, 1, "run", 6)[0].error)
+    folder, iteration = re.search(r"load_state\('(.*)'\).* to (\d+)", advice).groups()
+
+    def follow():
+        accelerator, *_, counter = jobs.prepared(
+            "run", automatic_checkpoint_naming=True, iteration=int(iteration)
+        )
+        handle = dscheckpoint.accelerate.install(accelerator)
+        accelerator.load_state(folder)
+        saved = accelerator.save_state()
+        handle.wait()
+        return counter.step, saved.name
+
+    assert alone(follow) == (6, "checkpoint_3")

@@ -264,3 +264,26 @@ def test_a_best_step_that_was_set_aside_counts_again_once_the_run_goes_back_to_i
     run.save(3, {"job": "first"}, metric=3)
     cli("gc", "run", "--superseded")
     assert run.restore("best") == (1, {"job": "first"})
+
+
+@pytest.mark.parametrize("harm", ["cut", "flip"])
+def test_damage_sends_a_resume_to_the_steps_ancestor_and_not_to_a_superseded_step(harm):
+    launch([1, 2, 3, 4], "first")
+    weights = noise(5000)
+    with Manager("run") as run:
+        run.restore(1)
+        run.save(2, {"job": "second", "w": weights})
+    if harm == "cut":
+        os.truncate(next(Path("run/step-00000002").glob("*.shard")), 10)
+    else:
+        damage("run/step-00000002", weights)
+    assert latest() == (1, "first")
+
+
+def test_a_step_that_was_renamed_is_restored_by_its_number():
+    launch([10, 20, 30], "first")
+    launch([10, 20, 30, 35], "forgetful", keep_last=1)
+    with Manager("run") as run:
+        assert run.restore(30) == (30, {"job": "first"})
+        run.save(31, {"job": "first"})
+    assert latest() == (31, "first") and superseded() == [35]

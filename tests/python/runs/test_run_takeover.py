@@ -1,6 +1,8 @@
 """What happens between a launch's start and its first commit: gc, other jobs, and full mirrors."""
 
 import multiprocessing
+import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from dscheckpoint import ExistsError, Manager
 
 from ..adapters.test_trainer import alone
 from ..launch import run_ranks
-from ..support import exit_code, names_in, started, steps_in
+from ..support import CRAWL, MIB, exit_code, matches, names_in, noise, started, steps_in, wait_until
 from .test_run_history import latest, launch, superseded
 
 pytestmark = pytest.mark.filterwarnings("ignore::dscheckpoint.CheckpointWarning")
@@ -145,3 +147,16 @@ def test_gc_keeps_a_step_that_was_set_aside_while_a_trainer_goes_on_from_it(jobs
     alone(lambda: jobs.train(0, "run", 3, {"resume": aside, "save_strategy": "no"}))
     cli("gc", "run", "--superseded", exit_code=4)
     assert dscheckpoint.verify(aside)
+
+
+def test_a_copy_of_a_step_that_another_process_has_just_made_counts_as_its_own():
+    with Manager("run") as run:
+        run.save(1, noise(4 * MIB))
+    slow = started(lambda: dscheckpoint.copy("run", "copy", io=CRAWL))
+    try:
+        wait_until(lambda: matches("copy/*/*.pending") or matches("copy/*/manifest.json"))
+        os.kill(slow.pid, signal.SIGSTOP)
+        dscheckpoint.copy("run", "copy")
+    finally:
+        os.kill(slow.pid, signal.SIGCONT)
+    assert exit_code(slow) == 0 and dscheckpoint.verify("copy/step-00000001")

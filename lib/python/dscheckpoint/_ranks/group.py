@@ -150,6 +150,9 @@ class Group(Ranks):
         """Stands in for a save that this rank cannot make, so that the others raise at once."""
         self._withdraw(path, _SAVES, error)
 
+    def _withdraw_from_gather(self, place: PathLike, error: BaseException) -> None:
+        self._withdraw(place, _EXCHANGES, error)
+
     def _withdraw(self, place: PathLike, topic: int, error: BaseException) -> None:
         self._current_store()
         self._native.withdraw(place, topic, fault_of(error))

@@ -1,11 +1,12 @@
 """Turning what a framework writes for one checkpoint into one background save of all ranks."""
 
+import contextlib
 import dataclasses
 import importlib
 import inspect
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -121,6 +122,7 @@ class Saver:
         self.group = Group(timeout=timeout) if accelerator.num_processes > 1 and not alone else None
         self.rank = self.group.rank if self.group else 0
         self._advice = advice
+        self._shared_failure: int | None = None  # the ID of an exception that all ranks have raised
         self._meeting_place = Path(os.path.abspath(accelerator.project_dir or "."))
         self._running: _Running | None = None
         self._scratch: Scratch | None = None  # on rank 0
@@ -129,7 +131,23 @@ class Saver:
 
     def gather(self, work: Callable[[], Any], combine: Callable[[list[Any]], Any] = list) -> Any:
         """As Group._gather(), so the results must be values that JSON can hold."""
-        return ranks_of(self.group)._gather(self._meeting_place, work, combine, advice=self._advice)
+        ranks = ranks_of(self.group)
+        try:
+            return ranks._gather(self._meeting_place, work, combine, advice=self._advice)
+        except BaseException as error:
+            self._shared_failure = id(error)
+            raise
+
+    @contextlib.contextmanager
+    def telling_others(self) -> Iterator[None]:
+        """An exception that ends the block on this rank alone fails the others' next gather."""
+        self._shared_failure = None
+        try:
+            yield
+        except BaseException as error:
+            if self.group and id(error) != self._shared_failure:
+                self.group._withdraw_from_gather(self._meeting_place, error)
+            raise
 
     def decide(self, work: Callable[[], Any]) -> Any:
         """Rank 0 does the work once all ranks have come, and every rank returns its result."""
