@@ -3,6 +3,7 @@
 #pragma once
 
 #include "store/object.hpp"
+#include "store/server_habits.hpp"
 
 #include <atomic>
 
@@ -97,6 +98,7 @@ public:
   virtual void remove(const std::string& key, Patience patience) = 0; // the key may be missing
 
   [[nodiscard]] virtual bool copies_on_server() const { return false; }
+  [[nodiscard]] virtual ServerHabits habits() const { return {}; }
   // Tells this bucket from one of the same name on another server.
   [[nodiscard]] virtual std::string identity() const { return url_of(""); }
 

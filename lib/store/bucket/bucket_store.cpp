@@ -112,6 +112,8 @@ public:
     return join_transaction(folder_, std::move(id));
   }
 
+  [[nodiscard]] ServerHabits habits() const override { return folder_.bucket().habits(); }
+
   std::unique_ptr<NoteBoard> make_board(const Call& call) override {
     return make_bucket_board(folder_, call);
   }

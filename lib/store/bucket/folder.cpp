@@ -102,6 +102,10 @@ void Folder::create_testing_conditions(std::string_view name,
   const std::string key = key_of(name);
   const std::optional<std::string> etag = put_if(name, content(), "");
   if (!etag) bucket_->refuse_conditions(key, "it rejects a right If-None-Match");
+  // The right ETag comes first: a driver learns from it how the server wants ETags spelt, and the
+  // wrong one must be tried in that spelling.
+  if (!put_if(name, content(), *etag))
+    bucket_->refuse_conditions(key, "it rejects a right If-Match");
   const auto accepts = [&](const std::string& wrong) {
     return bucket_->put(key, bytes_of(content()), wrong, patience_).has_value();
   };
@@ -109,8 +113,6 @@ void Folder::create_testing_conditions(std::string_view name,
   if (accepts("\"00000000000000000000000000000000\"")) {
     bucket_->refuse_conditions(key, "it accepts a wrong If-Match");
   }
-  if (!put_if(name, content(), *etag))
-    bucket_->refuse_conditions(key, "it rejects a right If-Match");
 }
 
 std::shared_ptr<ObjectWriter> Folder::upload(std::string_view name, WriteHints hints) const {
