@@ -1,11 +1,9 @@
 # Each required library comes from the system, or else from its pinned release.
 find_package(Threads REQUIRED)
 
-if(SKBUILD AND CMAKE_SYSTEM_NAME STREQUAL "Linux") # elsewhere Python comes with its headers
-  find_package(Python QUIET COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
-  if(NOT Python_Development.Module_FOUND)
-    dscheckpoint_lacks("Python's headers" DEBIAN python3-dev FEDORA python3-devel)
-  endif()
+# pip's build backend names the folder of Python's headers whether they are installed or not.
+if(SKBUILD AND Python_INCLUDE_DIR AND NOT EXISTS "${Python_INCLUDE_DIR}/Python.h")
+  dscheckpoint_lacks("Python's headers" DEBIAN python3-dev FEDORA python3-devel)
 endif()
 
 dscheckpoint_headers(fmt fmt/core.h fmtlib/fmt 9.1.0 include

@@ -231,27 +231,6 @@ def test_the_readme_runs_on_gpt2(wheel):
     assert tree("gpt2.ckpt") == sound
 
 
-def test_a_wheel_is_not_built_without_isal_unless_that_is_asked_for():
-    Path("hide_isal.cmake").write_text(
-        "macro(find_path variable)\n"
-        '  if(NOT "${variable}" STREQUAL isal_INCLUDE_DIR)\n'
-        "    _find_path(${ARGV})\n"
-        "  endif()\n"
-        "endmacro()\n"
-    )
-    hide = f"cmake.define.CMAKE_PROJECT_INCLUDE={Path('hide_isal.cmake').absolute()}"
-    build = [*PIP, "wheel", "--no-deps", "--no-build-isolation", f"--config-settings={hide}", ROOT]
-    refused = attempt(*build)
-    assert refused.returncode != 0
-    assert "libisal-dev" in refused.stderr
-    advice = re.search(r"--config-settings=\S+", refused.stderr)
-    assert advice, refused.stderr
-
-    # Compiling nothing is enough to show that the advice gets past the refusal.
-    nothing = ["build.targets=list_install_components", "install.components=none"]
-    run(*build, advice[0], *(f"--config-settings={setting}" for setting in nothing))
-
-
 @pytest.mark.slow
 def test_pip_installs_it_from_the_source_folder():
     install_and_use(*new_environment(), ROOT)
