@@ -1,4 +1,4 @@
-# Builds and tries the wheels, and keeps them as artifacts. The settings are in pyproject.toml.
+# Builds and tries the wheels, and keeps them as artifacts.
 name: Wheels
 
 on:
@@ -10,11 +10,33 @@ permissions:
   contents: read
 
 jobs:
-  wheels:
+  linux:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-14, windows-2022]
+        os: [ubuntu-24.04, ubuntu-24.04-arm]
+        python: ["3.10", "3.11", "3.12"] # the last wheel serves every later release
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: tests/scripts/build_wheel.sh ${{ matrix.python }}
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python -m pip install dist/*.whl && python tests/scripts/check_wheel.py
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheels-${{ matrix.os }}-${{ matrix.python }}
+          path: dist/*.whl
+          if-no-files-found: error
+
+  others: # cibuildwheel's settings are in pyproject.toml
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-14, windows-2022]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 90
     steps:
