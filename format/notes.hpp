@@ -21,7 +21,7 @@ std::string encode_note(const Note& note);
 bool looks_like_note(std::string_view head); // by its first bytes, which may be cut short
 Note decode_note(std::string_view source);
 
-// A rank's word that it holds a piece which other ranks hold too, whoever writes it.
+// A rank's statement that it holds a replica of a piece, whichever rank writes that piece.
 struct Claim {
   std::size_t tensor = 0; // an index into the part's tensors
   Box box;

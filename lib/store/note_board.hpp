@@ -1,4 +1,5 @@
-// Where the ranks of a group leave notes and heartbeats for each other, during one call.
+// A note board is where the ranks of a group leave messages and heartbeats for each other during
+// one call. It may be a folder, a prefix in a bucket, or keys in a key-value store.
 #pragma once
 
 #include "format/notes.hpp"
@@ -6,40 +7,40 @@
 
 namespace dscheckpoint::store {
 
-// A rank's place in one of its group's calls. One process alone is rank 0 of 1.
+// Describes one rank's part in one call of its group. A process alone is rank 0 of 1.
 struct Call {
   std::uint32_t rank = 0;
   std::uint32_t size = 1;
   std::chrono::milliseconds timeout{};
   std::string job_id;
-  std::uint64_t serial = 0;
-  bool resumes =
-      false; // it may clone what abandoned saves have left, so they stay until the commit
+  std::uint64_t serial = 0; // with `job_id`, it names the call's board
+  // The save may clone the objects of abandoned saves, so those must stay until it commits.
+  bool resumes = false;
 };
 
 inline constexpr unsigned heartbeats_per_timeout = 8;
 
-// One rank's view of the board. It only keeps notes: checkpoint::Rendezvous has the protocol.
+// One rank's access to the board. It only stores notes: checkpoint::Rendezvous has the protocol.
 class NoteBoard {
 public:
   enum class Slot {
-    broadcast, // rank 0's word on what is to be done
-    report,    // one for each other rank
+    broadcast, // rank 0's instructions for the call
+    report,    // each other rank's result
     verdict,   // how the call ended; any rank may post it, and the first one holds
   };
 
   struct Listing {
     bool has_broadcast = false;
     bool has_verdict = false;
-    std::vector<std::uint32_t> reported; // given to rank 0 only
-    std::vector<std::uint32_t> left;     // rank 0 learns of the others, and they of rank 0
-    std::vector<std::uint32_t> entered;  // only rank 0, and only where it clears up after them
+    std::vector<std::uint32_t> reported; // the ranks that have posted a report; only for rank 0
+    std::vector<std::uint32_t> left;     // rank 0 learns which others have left, and they of rank 0
+    std::vector<std::uint32_t> entered;  // only for rank 0, and only in a key-value store
   };
 
   struct Departure {
     bool succeeded = false;
-    bool last = false;                      // all others are known to have left
-    std::vector<std::uint32_t> given_up_on; // they will not leave by themselves
+    bool last = false;                      // every other rank is known to have left
+    std::vector<std::uint32_t> given_up_on; // ranks that timed out, and so count as gone
   };
 
   virtual ~NoteBoard() = default;
@@ -53,15 +54,15 @@ public:
   [[nodiscard]] virtual bool enter() = 0;
   virtual void leave(const Departure& departure) = 0; // the last to leave removes the board
 
-  // A draft takes the space, so that a full disk cannot stop it from being posted later.
+  // A note is first written as this rank's draft, so that a full disk cannot stop its posting.
   virtual void draft(const format::Note& note) = 0;
   virtual void discard_draft() = 0;
-  virtual void post(Slot slot) = 0; // the draft; it throws if the slot is taken
+  virtual void post(Slot slot) = 0; // publishes the draft, or throws if the slot is taken
 
-  virtual std::optional<Listing> list() = 0; // none if the board is gone
-  // None if it is not there, or cannot be seen from here yet. `rank` says whose report.
+  virtual std::optional<Listing> list() = 0; // returns nothing if the board is gone
+  // Returns nothing if the note is missing or not yet visible here. `rank` selects a report.
   virtual std::optional<format::Note> read(Slot slot, std::uint32_t rank) = 0;
-  // A number that changes with each of the rank's heartbeats; none if the rank is not there.
+  // Returns a number that changes with each heartbeat, or nothing if the rank has not entered.
   virtual std::optional<std::uint64_t> heartbeat(std::uint32_t rank) = 0;
   [[nodiscard]] virtual bool others_have_left() = 0;
 };

@@ -15,7 +15,7 @@ public:
 };
 
 struct ObjectStatus {
-  bool regular = true; // false for what holds the name and is no object, such as a folder
+  bool regular = true; // false if the name belongs to something else, such as a folder
   std::uint64_t size_bytes = 0;
   std::string version; // it differs once the object has been replaced
 
@@ -46,7 +46,7 @@ struct WriteHints {
   bool exact = false;           // the object will have that size, so less room is an error at once
   // Above 0, appends may return before they are written, and this many blocks are written at once.
   unsigned depth = 0;
-  // Hears of each such write that fails, at once and on any thread. Later calls throw the first.
+  // Called at once, on any thread, when such a write fails. Later calls throw the first failure.
   std::function<void(const Fault&)> on_failure;
 };
 
@@ -57,12 +57,12 @@ public:
   using OnPlaced = std::function<void(std::uint64_t offset)>;
 
   virtual ~ObjectWriter() = default;
-  // Returns the offset. `on_placed` hears it before the write of any of these bytes can fail.
+  // Returns the bytes' offset, and gives it to `on_placed` before their write can fail.
   virtual std::uint64_t append(std::span<const std::byte> bytes, const OnPlaced& on_placed) = 0;
   std::uint64_t append(std::span<const std::byte> bytes) {
     return append(bytes, [](std::uint64_t /*offset*/) {});
   }
-  // With no append under way. Only when it returns is the content whole and durable.
+  // Call it when no append is running. The content is whole and durable only once it returns.
   virtual void finish() = 0;
   // Whether appended bytes are waiting for the storage, so that it is the bottleneck.
   [[nodiscard]] virtual bool has_backlog() const { return false; }
@@ -75,7 +75,7 @@ public:
   struct Outcome {
     std::span<std::byte> bytes;
     std::optional<Fault> fault;
-    bool unreadable = false; // the fault is that of an Unreadable
+    bool unreadable = false; // the read threw Unreadable
   };
   using Callback = std::function<void(const Outcome&)>; // runs inside a later call on the channel
 
@@ -87,7 +87,8 @@ public:
                     std::span<std::byte> bytes, Callback callback) = 0;
 
   virtual void drain() = 0;
-  virtual void limit_open_objects() {} // waits until going on to another would keep only a few open
+  // Call it before reading from a further object. It waits until only a few others are still open.
+  virtual void limit_open_objects() {}
 };
 
 } // namespace dscheckpoint::store

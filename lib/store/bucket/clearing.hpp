@@ -28,7 +28,7 @@ void clear_replaced(const Folder& folder, const std::vector<Entry>& entries, con
 
 void delete_checkpoint(const Folder& folder);
 
-// Of the committed manifest; empty if there is none. It throws if that is damaged.
+// Returns the committed manifest's ID, or "" if there is no manifest. Throws if it is damaged.
 std::string committed_id(const Folder& folder);
 
 } // namespace dscheckpoint::store::bucket

@@ -1,5 +1,6 @@
-// The object ID.pending, which shows a save that has not ended. Its save and whoever would clear
-// that away both change it only by a conditional write, so that only one of them has its way.
+// A marker is the object ID.pending, which shows a save that has not ended. The save, and any
+// process that would clear the save away, change the marker only by conditional writes. So either
+// the save commits or it is cleared away, and never both.
 #pragma once
 
 #include "store/bucket/folder.hpp"
@@ -18,9 +19,9 @@ struct Marker {
   std::string etag = {};
   std::chrono::seconds age{};
 
-  // The clock decides only when to try the fence. It has no part in what that guarantees.
+  // The age decides only when a clean-up is attempted. Safety comes from the conditional writes.
   [[nodiscard]] bool is_alive() const { return state != State::dead && age <= lease; }
-  // Whoever finishes a killed deletion removes its paths while the marker is dead.
+  // A dead marker counts if it has paths, as the process that has marked it dead removes those.
   [[nodiscard]] bool may_move_files() const {
     return moves_files && age <= lease && (state != State::dead || !paths.empty());
   }

@@ -32,12 +32,14 @@ class Ranks:
     _native: Any = None
 
     def _current_store(self) -> TorchStore | JaxStore | None:
-        """Where the next call meets; None for the checkpoint's folder. Ask before each call."""
+        """Returns the store in which the next call meets, or None for the checkpoint's folder.
+        Call it before each call, since it also drops the store of a destroyed process group."""
         return None
 
     @contextlib.contextmanager
     def _calling(self, path: PathLike) -> Iterator[None]:
-        """Around a call for `path`. If it fails before the library has it, the others are told."""
+        """Wraps a call for `path`. If the block fails before the library has counted that call,
+        this rank withdraws from it, so that the other ranks raise at once."""
         yield
 
     def _gather(
@@ -58,8 +60,9 @@ class Ranks:
         return combine([work()])
 
     def _after(self, settle: Callable[[], None], save: Callable[[], _Result]) -> _Result:
-        """`settle` raises an earlier save's failure. With other ranks this save is made all the
-        same: they notice a failure at different calls, and would go on failing each other's."""
+        """Calls `settle`, which raises an earlier save's failure, and then `save`. A group saves
+        even if `settle` raises: its ranks notice a failure at different calls, and would otherwise
+        keep failing each other's saves."""
         try:
             settle()
         except Error:

@@ -218,7 +218,7 @@ class Queue:
         self._settle(wait=True)
 
     def finish(self, with_group: bool = False) -> None:
-        """At the owner's end, or the process's."""
+        """Waits for all work, when the queue's owner is closed or the process exits."""
         self.wait()
 
     def _has_work(self) -> bool:
@@ -259,7 +259,7 @@ class Queue:
 
 
 class MirroredQueue(Queue):
-    """That of a manager with a mirror, whose uploads outlast its saves."""
+    """The queue of a manager with a mirror, whose uploads outlast its saves."""
 
     def __init__(self, native: _native.Manager) -> None:
         super().__init__(native)
@@ -268,7 +268,7 @@ class MirroredQueue(Queue):
 
     @contextlib.contextmanager
     def uploading(self) -> Iterator[None]:
-        """Around a call that may start an upload."""
+        """Wraps a call that may start an upload, so that the exit waits for that upload."""
         self._may_upload = True
         _watch(self)
         yield
