@@ -14,8 +14,18 @@ bool discarded(Context& context, const Status& status, const Path& path) {
   return false;
 }
 
+// The names of an NFS client's removed files, and of those that with_smb_names() removes.
+bool is_placeholder_name(std::string_view name) {
+  constexpr std::size_t prefix_size = 4;
+  constexpr std::size_t least_digits = 16;
+  return (name.starts_with(".nfs") || name.starts_with(".smb")) &&
+         name.size() >= prefix_size + least_digits &&
+         name.find_first_not_of("0123456789abcdef", prefix_size) == name.npos;
+}
+
 // For file systems that cannot refuse a taken name as part of a rename.
-Status rename_without_flag(Context& context, const Path& from, const Path& to) {
+Status rename_without_flag(Context& context, const Path& from, const Path& to,
+                           const std::function<void()>& on_linked) {
   Os& os = context.os();
   Status linked = context.retrying([&] { return os.link(from, to); });
   // NFS can report a failure for a link that it made.
@@ -25,6 +35,7 @@ Status rename_without_flag(Context& context, const Path& from, const Path& to) {
       same_file(original, second)) {
     linked = {};
   }
+  if (linked.ok() && on_linked) on_linked();
   if (linked.ok()) discard_file(context, from);
   // Mounts that have no links say so in many ways: rclone's gives EIO.
   if (!linked.refused() && linked.cause != Cause::permission && linked.cause != Cause::other) {
@@ -117,13 +128,28 @@ bool discard_file(Context& context, const Path& path) {
 }
 
 bool discard_directory(Context& context, const Path& path) {
-  const Status status = context.retrying([&] { return context.os().remove_directory(path); });
+  Os& os = context.os();
+  const auto remove = [&] { return context.retrying([&] { return os.remove_directory(path); }); };
+  Status status = remove();
+  std::vector<std::string> names;
+  if (status.cause == Cause::exists && os.list(path, names).ok() &&
+      std::ranges::all_of(names, is_placeholder_name)) {
+    // This fails while a process on this machine has the file open, whose close then removes it.
+    for (const std::string& name : names) static_cast<void>(os.remove(path / name));
+    status = remove();
+  }
   return status.cause != Cause::exists && discarded(context, status, path);
 }
 
-Status rename_path(Context& context, const Path& from, const Path& to, bool replace) {
+bool is_removed_file(Context& context, const Path& path) {
+  return is_placeholder_name(to_utf8(path.filename())) ||
+         !status_if_present(context, path, Links::keep);
+}
+
+Status rename_path(Context& context, const Path& from, const Path& to, bool replace,
+                   const std::function<void()>& on_linked) {
   const Status status = context.retrying([&] { return context.os().rename(from, to, replace); });
-  return status.refused() && !replace ? rename_without_flag(context, from, to) : status;
+  return status.refused() && !replace ? rename_without_flag(context, from, to, on_linked) : status;
 }
 
 void rename_checked(Context& context, const Path& from, const Path& to, bool replace) {

@@ -3,6 +3,7 @@
 
 #include "aio/context.hpp"
 
+#include <functional>
 #include <optional>
 
 namespace dscheckpoint::aio {
@@ -35,9 +36,16 @@ void sync_directory(Context& context, const Path& path);
 bool discard_file(Context& context, const Path& path);
 bool discard_directory(Context& context, const Path& path);
 
+// Whether an entry of a folder only stands for a file that was removed while it was open. NFS calls
+// such a file .nfsXXXX, and SMB goes on listing its name. discard_directory() tries to remove
+// these, as a client that has been lost never will.
+bool is_removed_file(Context& context, const Path& path);
+
 // Renames atomically. Without `replace`, a taken name is Cause::exists. Where a file system reports
 // a failure for a rename that happened, as NFS can, so does this: look before cleaning up.
-Status rename_path(Context& context, const Path& from, const Path& to, bool replace);
+// Where a hard link stands in for the rename, `on_linked` runs before `from` is removed.
+Status rename_path(Context& context, const Path& from, const Path& to, bool replace,
+                   const std::function<void()>& on_linked = {});
 
 // The same, but it throws, unless the failure turns out to have moved `from` all the same.
 void rename_checked(Context& context, const Path& from, const Path& to, bool replace);

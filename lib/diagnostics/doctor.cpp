@@ -78,7 +78,9 @@ std::string try_memory_lock(aio::Context& context) {
 
 void try_file(Examination& examination, const aio::Path& path) {
   const bool created = examination.attempt("direct I/O", [&](aio::Context& context) {
-    const aio::File file(context, path, aio::Access::create, aio::Caching::direct);
+    aio::File file(context, path, aio::Access::create, aio::Caching::direct);
+    // Some file systems refuse direct I/O only at the first transfer.
+    file.write(0, aio::Buffer(limits::page_bytes).bytes());
     return file.direct() ? "the page cache is bypassed" : "switched off";
   });
   if (!created) return;

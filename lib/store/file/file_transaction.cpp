@@ -123,12 +123,17 @@ void FileTransaction::confine_marker() {
 }
 
 // The marker gets its name by a rename, which shows before any data is written that the commit's
-// rename can work.
+// rename can work. A hard link must not stand in for it: NFS would keep the first name of the open
+// file as .nfsXXXX throughout the save.
 void FileTransaction::place_marker(bool overwrite) {
   const auto rename_marker = [&] {
     const Path starting = marker(Role::starting);
     const Path pending = marker(Role::pending);
-    const aio::Status renamed = aio::rename_path(context_, starting, pending, overwrite);
+    const auto rename = [&](bool replace) {
+      return context_.retrying([&] { return context_.os().rename(starting, pending, replace); });
+    };
+    aio::Status renamed = rename(overwrite);
+    if (renamed.refused() && !overwrite) renamed = rename(true);
     if (renamed.ok() || aio::status_if_present(context_, pending)) {
       lease_.file().note_renamed(pending);
       return true;
@@ -232,9 +237,22 @@ void FileTransaction::check_committing_alone() {
   }
 }
 
+// NFS links a file by its handle, which works even if a fence has just renamed the marker. If the
+// marker still has its name after the link, then whoever fences it later will see the commit.
+void FileTransaction::confirm_linked_manifest() {
+  keep_files_ = true;
+  if (!aio::status_if_present(context_, marker(Role::pending))) {
+    if (read_stamp(context_, directory_) == stamp_) discard(format::manifest_name);
+    keep_files_ = false;
+    fail_fenced();
+  }
+  lease_.release(); // NFS would keep a marker that is removed while it is open, as .nfsXXXX
+}
+
 void FileTransaction::replace_manifest(bool replace) {
   const Path manifest = manifest_path(directory_);
-  const aio::Status renamed = aio::rename_path(context_, marker(Role::pending), manifest, replace);
+  const aio::Status renamed = aio::rename_path(context_, marker(Role::pending), manifest, replace,
+                                               [&] { confirm_linked_manifest(); });
   lease_.release(); // a mandatory lock would keep readers out of the manifest
   if (!renamed.ok() && !is_committed()) {
     if (renamed.cause != aio::Cause::exists) aio::check(renamed, marker(Role::pending));

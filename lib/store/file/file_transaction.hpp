@@ -43,6 +43,7 @@ private:
   [[nodiscard]] bool is_committed();
   void check_committing_alone();
   void check_no_rivals(const std::optional<Stored>& old);
+  void confirm_linked_manifest();
   void replace_manifest(bool replace);
   void publish();
 

@@ -15,6 +15,7 @@ namespace {
 
 class FolderBoard final : public NoteBoard {
   using Folder = RendezvousFolder;
+  using Clock = std::chrono::steady_clock;
 
 public:
   FolderBoard(aio::Context& context, const Place& directory, const Call& call)
@@ -61,7 +62,6 @@ public:
     aio::rename_checked(context_, own_file(Folder::draft), path_of(slot, call_.rank), false);
   }
 
-  // A listing makes an NFS client forget that a name was missing; a stat does not.
   std::optional<Listing> list() override {
     std::vector<std::string> names = folder_.names_in(folder_.path());
     if (names.empty()) return std::nullopt;
@@ -72,6 +72,7 @@ public:
       if (const auto rank = rank_in(name, Folder::part)) listing.reported.push_back(*rank);
       if (const auto rank = rank_in(name, Folder::left)) listing.left.push_back(*rank);
     }
+    add_unlisted_notes(listing);
     return listing;
   }
 
@@ -113,6 +114,33 @@ private:
   [[nodiscard]] Path path_of(Slot slot, std::uint32_t rank) const {
     if (slot == Slot::report) return folder_.file_of(rank, Folder::part);
     return folder_.path() / (slot == Slot::broadcast ? Folder::call : Folder::verdict);
+  }
+
+  // A mount may go on serving an old listing. Ranks that wait for each other's notes would then do
+  // so for ever, as both have a heartbeat. So now and then the notes are also sought by name.
+  void add_unlisted_notes(Listing& listing) {
+    const auto exists = [&](Slot slot, std::uint32_t rank) {
+      return aio::status_if_present(context_, path_of(slot, rank)).has_value();
+    };
+    if (Clock::now() >= next_search_) {
+      next_search_ = Clock::now() + search_interval();
+      found_.has_broadcast = listing.has_broadcast || exists(Slot::broadcast, 0);
+      found_.has_verdict = listing.has_verdict || exists(Slot::verdict, 0);
+      found_.reported.clear();
+      std::ranges::sort(listing.reported);
+      for (std::uint32_t rank = 1; call_.rank == 0 && rank < call_.size; ++rank) {
+        if (!std::ranges::binary_search(listing.reported, rank) && exists(Slot::report, rank)) {
+          found_.reported.push_back(rank);
+        }
+      }
+    }
+    listing.has_broadcast = listing.has_broadcast || found_.has_broadcast;
+    listing.has_verdict = listing.has_verdict || found_.has_verdict;
+    listing.reported.insert(listing.reported.end(), found_.reported.begin(), found_.reported.end());
+  }
+
+  [[nodiscard]] Clock::duration search_interval() const {
+    return Clock::duration(call_.timeout) / heartbeats_per_timeout;
   }
 
   void create_empty(const Path& path) {
@@ -159,6 +187,8 @@ private:
   std::optional<aio::NewDirectories> new_directories_;
   bool directory_is_new_ = false;
   std::optional<Heartbeat> heartbeat_; // from entering to leaving
+  Clock::time_point next_search_ = Clock::now() + search_interval();
+  Listing found_; // by the last search
 };
 
 } // namespace

@@ -54,10 +54,13 @@ bool is_folder(aio::Context& context, const Path& path) {
   return status && status->type == aio::FileType::directory;
 }
 
-// Returns false if an empty folder stays.
+// Returns false if a folder stays that is empty, or will be once its removed files are closed.
 bool remove_if_empty(aio::Context& context, const Place& directory) {
-  return aio::discard_directory(context, directory) || !is_folder(context, directory) ||
-         !aio::list_directory(context, directory).empty();
+  if (aio::discard_directory(context, directory) || !is_folder(context, directory)) return true;
+  return !std::ranges::all_of(aio::list_directory(context, directory),
+                              [&](const std::string& name) {
+                                return aio::is_removed_file(context, directory / from_utf8(name));
+                              });
 }
 
 // Runs `clear`, and removes the folder if that leaves it empty. An empty folder may be the user's,

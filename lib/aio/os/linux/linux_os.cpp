@@ -1,6 +1,8 @@
 // The seam on Linux.
+#include "aio/os/linux/network_mounts.hpp"
 #include "aio/os/linux/uring_queue.hpp"
 #include "aio/os/posix/posix_os.hpp"
+#include "aio/smb_names.hpp"
 #include "aio/system.hpp"
 #include "base/numbers.hpp"
 
@@ -96,6 +98,38 @@ public:
     return {};
   }
 
+  Status open(const Path& path, Access access, bool direct, Handle& out,
+              Status& direct_status) override {
+    const Mount mount = refresh_name(path);
+    return opened(mount, PosixOs::open(path, access, direct, out, direct_status), out);
+  }
+
+  Status create_limited(const Path& path, Sharing sharing, bool direct, Handle& out,
+                        Status& direct_status) override {
+    const Mount mount = refresh_name(path);
+    return opened(mount, PosixOs::create_limited(path, sharing, direct, out, direct_status), out);
+  }
+
+  // SMB's locks are mandatory, and a save holds one on its manifest for a moment after the commit.
+  Completion transfer(const Operation& operation) override {
+    Completion completion = PosixOs::transfer(operation);
+    if (completion.status.code == EACCES && mount_of(operation.handle) == Mount::smb) {
+      completion.status.cause = Cause::transient;
+    }
+    return completion;
+  }
+
+  using PosixOs::status;
+  Status status(const Path& path, bool follow_link, FileStatus& out) override {
+    const bool is_gone = refresh_name(path) == Mount::smb && is_being_removed(path);
+    return is_gone ? status_of(ENOENT, "stat") : PosixOs::status(path, follow_link, out);
+  }
+
+  Status list(const Path& directory, std::vector<std::string>& names) override {
+    refresh_listing(directory);
+    return PosixOs::list(directory, names);
+  }
+
   Status enter_direct(Handle handle) override {
     if (!takes_direct_pages(fd(handle))) return status_of(EINVAL, "statx");
     return checked(::fcntl(fd(handle), F_SETFL, O_DIRECT), "fcntl");
@@ -181,10 +215,22 @@ public:
     constexpr unsigned swap_names = 2;
     return rename_with_flag(one, other, swap_names);
   }
+
+private:
+  static Status opened(Mount mount, Status status, Handle handle) {
+    if (mount != Mount::smb) return status;
+    if (status.ok()) close_without_delay(handle);
+    // The server gives EINVAL while this client has the file open under another of its hard links.
+    if (status.cause == Cause::invalid) status.cause = Cause::transient;
+    return status;
+  }
 };
 
 } // namespace
 
-std::shared_ptr<Os> native_os() { return std::make_shared<LinuxOs>(); }
+std::shared_ptr<Os> native_os() {
+  return with_smb_names(std::make_shared<LinuxOs>(),
+                        [](const Path& path) { return mount_of(path) == Mount::smb; });
+}
 
 } // namespace dscheckpoint::aio

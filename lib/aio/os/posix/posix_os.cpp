@@ -74,7 +74,8 @@ Status converted(int result, const struct stat& native, FileStatus& out) {
 
 Status lock_file(Handle handle, int mode) {
   Status status = checked(::flock(fd(handle), mode | LOCK_NB), "flock");
-  if (status.code == EWOULDBLOCK) status.cause = Cause::locked;
+  const bool is_held = status.code == EWOULDBLOCK || status.code == EACCES; // the second on SMB
+  if (is_held) status.cause = Cause::locked;
   return status;
 }
 
