@@ -66,7 +66,9 @@ public:
     if (!is_on_smb_(to)) return Inner::rename(from, to, replace);
     Path source;
     if (const Status status = leave_one_name(from, source); !status.ok()) return status;
-    if (!is_file(source)) return Inner::rename(source, to, replace);
+    FileStatus found;
+    if (const Status status = Inner::status(source, false, found); !status.ok()) return status;
+    if (found.type == FileType::directory) return Inner::rename(source, to, replace);
     return replace ? replace_file(source, to) : Status{Cause::unsupported, ENOTSUP, "rename"};
   }
 

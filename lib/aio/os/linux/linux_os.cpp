@@ -130,6 +130,13 @@ public:
     return PosixOs::list(directory, names);
   }
 
+  // The SMB client reports success without asking the server for anything.
+  Status sync_directory(const Path& path) override {
+    const Status status = PosixOs::sync_directory(path);
+    const bool is_ignored = status.ok() && mount_of(path / "entry") == Mount::smb;
+    return is_ignored ? status_of(ENOTSUP, "fsync") : status;
+  }
+
   Status enter_direct(Handle handle) override {
     if (!takes_direct_pages(fd(handle))) return status_of(EINVAL, "statx");
     return checked(::fcntl(fd(handle), F_SETFL, O_DIRECT), "fcntl");
