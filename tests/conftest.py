@@ -8,7 +8,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 
-collect_ignore = ["browser", "buckets", "filesystems", "jax_arrays"]  # see their stages in run.sh
+# These have stages of their own in run.sh.
+collect_ignore = ["browser", "buckets", "filesystems", "jax_arrays", "network"]
 
 
 def pytest_configure(config):
