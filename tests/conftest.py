@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 
 # These have stages of their own in run.sh.
-collect_ignore = ["browser", "buckets", "filesystems", "jax_arrays", "network"]
+collect_ignore = ["bare_root", "browser", "buckets", "filesystems", "jax_arrays", "network"]
 
 
 def pytest_configure(config):
