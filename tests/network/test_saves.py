@@ -129,6 +129,14 @@ def test_an_incremental_save_shares_the_shards_of_the_other_clients(views):
     assert load(views.a / "next") == 1
 
 
+def test_an_incremental_save_works_while_its_client_reads_the_base(views):
+    save(1, views.a / "base")
+    with max((views.a / "base").glob("*.shard"), key=os.path.getsize).open("rb"):
+        save(1, views.a / "next", base=views.a / "base")
+    assert load(views.b / "next") == load(views.b / "base") == 1
+    assert_no_litter(views.server / "next")
+
+
 def test_sealed_files_and_exports_are_replaced_from_either_client(views, cli, tmp_path):
     for number, (writer, reader) in enumerate([(views.a, views.b), (views.b, views.a)]):
         content = os.urandom(5000 + number)

@@ -169,9 +169,18 @@ bool FileTransaction::clone(const Place& original, std::string_view name) {
     return false;
   }
   // The original may be a fresh copy that nobody has synced, and its count of links has changed.
-  aio::File file(context_, path, aio::Access::read);
-  file.sync();
-  file.close();
+  std::optional<aio::File> file;
+  try {
+    file.emplace(context_, path, aio::Access::read);
+  } catch (const aio::OsError& error) {
+    // An SMB client cannot open the link while a reader on this machine has the original open.
+    if (error.cause() != aio::Cause::transient) throw;
+    discard(name);
+    context_.note_fallback("a shard to be linked is in use; writing the blocks afresh");
+    return false;
+  }
+  file->sync();
+  file->close();
   return true;
 }
 
