@@ -31,7 +31,7 @@ std::pair<Place, std::string> sealed_place(const Place& directory, const SealedP
 
 Place sealed_path(const Place& directory, const SealedPart& part) {
   const auto [folder, path] = sealed_place(directory, part);
-  return Place(aio::path_below(folder, path));
+  return folder.is_local() ? Place(aio::path_below(folder, path)) : folder / from_utf8(path);
 }
 
 Place seal_path(const Place& sealed, bool is_folder) {
