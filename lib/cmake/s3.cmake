@@ -1,7 +1,7 @@
 # The store for s3:// needs Expat, SHA-256 from sha.cmake, and libcurl's headers. libcurl itself is
 # loaded on first use, by the name in DSCHECKPOINT_CURL_NAME.
 option(DSCHECKPOINT_S3 "Serve s3:// URLs" ON)
-if(WIN32 OR NOT DSCHECKPOINT_S3)
+if(NOT DSCHECKPOINT_S3)
   return()
 endif()
 
@@ -14,6 +14,8 @@ function(dscheckpoint_find_curl) # the shared one, also for a wheel
 endfunction()
 if(APPLE) # libcurl is a part of the system
   set(curl_LIBRARY libcurl.4.dylib)
+elseif(WIN32) # the DLL is looked for beside the program or the module, on first use
+  set(curl_LIBRARY libcurl.dll)
 else()
   dscheckpoint_find_curl()
 endif()
@@ -46,7 +48,7 @@ list(APPEND DSCHECKPOINT_LIBRARIES ${expat_LIBRARY})
 # A wheel carries libcurl and all that it needs, TLS included, in the two places that isal.cmake
 # explains. It loads them through an empty library, whose RPATH, unlike a RUNPATH, also serves the
 # libraries that are found through it.
-if(SKBUILD AND NOT APPLE)
+if(SKBUILD AND NOT APPLE AND NOT WIN32)
   file(CONFIGURE OUTPUT curl_loader.c CONTENT "int dscheckpoint_curl;\n")
   add_library(dscheckpoint_curl SHARED ${PROJECT_BINARY_DIR}/curl_loader.c)
   target_link_options(dscheckpoint_curl PRIVATE -Wl,--no-as-needed,--disable-new-dtags)

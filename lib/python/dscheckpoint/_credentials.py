@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import shlex
+import subprocess
 import sys
 
 
@@ -14,7 +15,8 @@ def command() -> bytes:
         return b""
     # As a script it would see the modules beside it, such as torch.py, in place of the real ones.
     code = f"import runpy; runpy.run_path({__file__!a}, run_name='__main__')"
-    return os.fsencode(shlex.join([sys.executable, "-c", code]))
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return os.fsencode(join([sys.executable, "-c", code]))
 
 
 def _main() -> None:
