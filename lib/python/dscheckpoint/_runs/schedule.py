@@ -17,7 +17,11 @@ from .._ranks.group import Group
 from .._ranks.votes import Votes
 from .._saving.completion import logger
 
-Preemption = bool | Iterable[int]  # True stands for SIGTERM, and Slurm's usual SIGUSR1
+Preemption = bool | Iterable[int]  # True stands for _USUAL_SIGNALS
+
+# Slurm's jobs usually ask for SIGUSR1. On Windows no other process can send SIGTERM, and asks for a
+# stop with CTRL_BREAK_EVENT, which arrives as SIGBREAK.
+_USUAL_SIGNALS = ("SIGTERM", "SIGUSR1", "SIGBREAK")
 
 _TIME = 0  # as a reason to save; any other is a signal's number
 
@@ -28,7 +32,7 @@ class Due(NamedTuple):
 
 def _signals_of(preemption: Preemption) -> list[int]:
     if isinstance(preemption, bool):
-        usual = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+        usual = [getattr(signal, name) for name in _USUAL_SIGNALS if hasattr(signal, name)]
         return usual if preemption else []
     numbers = list(preemption) if isinstance(preemption, Iterable) else [None]
     if not all(isinstance(each, int) and each in signal.valid_signals() for each in numbers):
