@@ -95,8 +95,6 @@ class Program:
 
     def ok(self, *arguments, **options):
         report = self.report(*arguments, **options)
-        if not report["ok"] and "lacks ISA-L" in report["error"]["message"]:
-            needs_linux()
         assert report["ok"], report["error"]["message"]
         return report
 

@@ -1,4 +1,4 @@
-"""Packs a cross build for Windows as a wheel. build_windows_wheel.sh calls it in the repository root.
+"""Packs a cross build for Windows as a wheel. Run it in the repository root.
 
 python pack_windows_wheel.py BUILD_FOLDER LIBRARY_ROOT OUTPUT_FOLDER
 

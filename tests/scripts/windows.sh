@@ -34,10 +34,12 @@ build_windows_wheel() {
 }
 
 # Makes a new Wine prefix, and leaves its server running so that each program starts quickly.
+# Python needs Windows 10.
 start_wine() {
   wineserver --persistent
   "$DSCHECKPOINT_WINE" wineboot --init &>"$WINEPREFIX/boot.log" </dev/null ||
     { cat "$WINEPREFIX/boot.log" >&2 && false; }
+  "$DSCHECKPOINT_WINE" winecfg -v win10 </dev/null
 }
 
 stop_wine() {
@@ -52,12 +54,12 @@ prepare_windows() {
   configure_release
   build release dscheckpoint_cli # the other side of the tests between the systems
   WINEPREFIX=$(mktemp -d)
-  export WINEPREFIX WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml=' DSCHECKPOINT_WINE=wine
+  export WINEPREFIX WINEDEBUG=-all WINEDLLOVERRIDES='mscoree,mshtml,winedbg.exe=' DSCHECKPOINT_WINE=wine
   export LC_ALL=C.UTF-8 DISPLAY= # Wine spells file names by the locale, and needs no window
   trap stop_wine EXIT
   (install_packages wine wine64 && start_wine) &
   local starting=$!
-  build_windows dscheckpoint_cli suites
+  build_windows dscheckpoint_cli _native suites
   wait "$starting"
 }
 
@@ -75,4 +77,16 @@ run_wine_suites() {
 run_wine_pytest() {
   DSCHECKPOINT_CLI=$builds/windows/dscheckpoint.exe \
     DSCHECKPOINT_LINUX_CLI=$builds/release/dscheckpoint python -m pytest -q -n "$jobs" "$@"
+}
+
+# Builds the wheel, and tests it under Wine beside an S3 server. Call it last: it stops Wine, whose
+# server opens the files and sockets of every program, and so must run in the test's namespaces.
+run_wine_wheel() {
+  use_servers
+  install_packages iproute2 openssl
+  build_windows_wheel "$WINEPREFIX/dist"
+  fetch_windows_test_packages
+  wineserver --kill && wineserver --wait
+  tests/scripts/isolated.sh tests/scripts/check_windows_wheel.sh "$windows_python/python.exe" \
+    "$WINEPREFIX"/dist/*.whl "$@"
 }

@@ -69,6 +69,18 @@ fetch_windows_python() {
   # On Linux, micromamba puts pip where a Linux Python would look for it.
   mv "$windows_python"/lib/python3.12/site-packages/* "$windows_python/Lib/site-packages"
   rm -rf "${windows_python:?}"/{bin,lib}
+  # Wine 8 crashes in the queries of this module, and Python's platform module can do without it.
+  rm "$windows_python/DLLs/_wmi.pyd"
+}
+
+# Gives the Windows Python what the wheel's tests import. NumPy 2 calls functions that Wine 8 lacks.
+fetch_windows_test_packages() {
+  local packages=$windows_python/Lib/site-packages
+  [[ ! -f $packages/complete ]] || return 0
+  "$windows_tools/bin/python" -m pip install --quiet --no-compile --upgrade --target "$packages" \
+    --platform win_amd64 --python-version 3.12 --only-binary :all: numpy==1.26.4 colorama==0.4.6 \
+    -c <(grep -v '^numpy==' tests/constraints.txt) pytest botocore
+  touch "$packages/complete"
 }
 
 # Fills $windows_cache, unless this very script and the same pins have filled it already.
