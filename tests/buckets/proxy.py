@@ -2,14 +2,19 @@
 
 import http.client
 import http.server
+import itertools
 import socket
 import struct
 import threading
 from typing import NamedTuple
 
+from .servers import worker_number
+
 REFUSALS = {
     "500": (500, "InternalError"),
-    "503": (503, "SlowDown"),
+    "503": (503, "ServiceUnavailable"),
+    "slow down": (503, "SlowDown"),
+    "429": (429, "TooManyRequests"),
     "200 with an error": (200, "InternalError"),
     "expired token": (400, "ExpiredToken"),
     "denied": (403, "AccessDenied"),
@@ -61,9 +66,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         server = http.client.HTTPConnection("127.0.0.1", self.server.port)
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}
         try:
+            headers, body = self.server.edit_request(self.command, self.path, headers, body)
             server.request(self.command, self.path, body, headers)
             reply = server.getresponse()
-            return reply.status, reply.getheaders(), reply.read()
+            return reply.status, self.server.edit_reply(reply.getheaders()), reply.read()
         finally:
             server.close()
 
@@ -91,16 +97,21 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self._reset()
         self._reply(status, headers, content, cut=fault == "cut body")
 
-    do_GET = do_PUT = do_POST = do_DELETE = _serve
+    do_HEAD = do_GET = do_PUT = do_POST = do_DELETE = _serve
 
 
 class Proxy(http.server.ThreadingHTTPServer):
     """`decide` gets each request, and returns its fault, a Reply or None. It may also wait."""
 
     request_queue_size = 256
+    _ports = itertools.count()
 
     def __init__(self, port, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        # The library remembers what it has learnt about an endpoint, so no port is used twice. All
+        # lie between the servers' ports and the ports that the kernel hands out.
+        super().__init__(
+            ("127.0.0.1", 20_000 + 500 * worker_number() + next(self._ports)), _Handler
+        )
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.port, self.lock = port, threading.Lock()
@@ -110,6 +121,12 @@ class Proxy(http.server.ThreadingHTTPServer):
 
     def expect(self, decide):
         self.seen, self.decide = [], decide
+
+    def edit_request(self, method, target, headers, body):
+        return headers, body
+
+    def edit_reply(self, headers):
+        return headers
 
     def handle_error(self, *_):
         """A client may hang up at any time."""

@@ -7,7 +7,7 @@ import pytest
 import dscheckpoint
 from python.support import MIB, noise
 
-on_each_server = pytest.mark.parametrize("server", ["minio", "seaweedfs"], indirect=True)
+on_each_server = pytest.mark.parametrize("server", ["minio", "seaweedfs", "ceph"], indirect=True)
 TWO_PARTS = 8 * MIB + 5000
 
 

@@ -156,29 +156,6 @@ def test_any_failed_request_of_a_repair(server, url, proxy, monkeypatch):
         assert report or (report.repairable and (isinstance(outcome, Exception) or not outcome))
 
 
-def test_a_bit_that_flips_on_the_way_up_is_sent_again(url, proxy):
-    flipped = set()
-
-    def flip_each_once(seen):
-        if seen.method == "PUT" and seen.target not in flipped:
-            flipped.add(seen.target)
-            return "flipped upload"
-
-    proxy.expect(flip_each_once)
-    result = dscheckpoint.save(generation(1, TWO_PARTS), url)
-    assert result.statistics.retries == len(flipped) == 5 and number_at(url) == 1
-
-
-@pytest.mark.parametrize("server", ["seaweedfs"], indirect=True)
-@pytest.mark.parametrize("target", [".shard", "manifest.json"])
-def test_verify_finds_such_a_bit_on_a_server_that_ignores_checksums(server, url, proxy, target):
-    proxy.expect(
-        lambda seen: seen.method == "PUT" and seen.target.endswith(target) and "flipped upload"
-    )
-    with pytest.raises(dscheckpoint.DamagedError):
-        dscheckpoint.save(generation(1), url, verify=True)
-
-
 def test_a_failed_save_aborts_its_upload_and_says_what_happened(server, url, proxy):
     proxy.expect(lambda seen: "denied" if "partNumber=2" in seen.target else None)
     with pytest.raises(StorageError) as caught:

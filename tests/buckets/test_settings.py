@@ -5,12 +5,13 @@ import json
 import time
 from pathlib import Path
 
+import boto3
 import pytest
 
 import dscheckpoint
 from dscheckpoint import StorageError, UsageError
 
-from .proxy import Proxy
+from .proxy import Proxy, Reply
 from .servers import KEY_ID, SECRET
 from .support import TWO_PARTS, generation, number_at, tls_for_loopback
 
@@ -120,6 +121,80 @@ def test_the_buckets_region_is_learnt(url, proxy):
     proxy.expect(lambda seen: "/far-1/" not in seen.headers["Authorization"] and "moved")
     dscheckpoint.save(generation(1), url)
     assert ["/far-1/" in each.headers["Authorization"] for each in proxy.seen].count(False) == 1
+
+
+@pytest.mark.parametrize("named_in", ["the error", "the reply to HeadBucket"])
+def test_a_bucket_in_an_opt_in_region_is_followed(url, proxy, named_in):
+    error = Reply.xml("Error", "<Code>IllegalLocationConstraintException</Code>", 400)
+
+    def answer(seen):
+        if "/far-1/" not in seen.headers["Authorization"]:
+            is_named = named_in == "the error" or seen.method == "HEAD"
+            return error._replace(headers={"x-amz-bucket-region": "far-1"} if is_named else {})
+
+    proxy.expect(answer)
+    dscheckpoint.save(generation(1), url)
+    assert number_at(url) == 1
+
+
+@pytest.mark.parametrize("bucket", ["runs--usw2-az1--x-s3", "point--usw2-az1--xa-s3"])
+def test_an_s3_express_bucket_is_refused_by_name(proxy, bucket):
+    with pytest.raises(UsageError, match="S3 Express One Zone.*general purpose bucket"):
+        dscheckpoint.save(1, f"s3://{bucket}/run")
+    assert proxy.seen == []
+
+
+KEYS = "aws_access_key_id = {0}\naws_secret_access_key = s\n"
+PROCESS = """echo '{"Version": 1, "AccessKeyId": "a ; b", "SecretAccessKey": "s"}'"""
+AWS_FILES = {
+    "colons": (
+        "[profile lab]\nregion: eu-1",
+        "[lab]\naws_access_key_id: A\naws_secret_access_key:s=",
+    ),
+    "a long token": ("", f"[lab]\n{KEYS.format('A')}aws_session_token = {3000 * 't'}=="),
+    "indented": ("[profile lab]\n  region = eu-1\n  s3 =\n    region = no\n  output = json", ""),
+    "quoted": (f'[profile  "lab"] # ours\nregion = eu-1\n{KEYS.format("A")}', ""),
+    "inherited": ("[DEFAULT]\nregion = eu-1\n[profile lab]", f"[lab]\n{KEYS.format('A')}"),
+    "another file's token": (
+        f"[profile lab]\n{KEYS.format('A')}aws_session_token = old",
+        f"[lab]\n{KEYS.format('B')}",
+    ),
+    "a process": (f"[profile lab]\n{KEYS.format('A')}credential_process = {PROCESS}", ""),
+}
+
+
+@pytest.mark.parametrize("case", AWS_FILES)
+def test_aws_files_mean_what_they_mean_to_botocore(url, proxy, no_keys, monkeypatch, case):
+    config, credentials = AWS_FILES[case]
+    if "aws_access_key_id" not in config + credentials:
+        credentials = f"[lab]\n{KEYS.format('A')}"
+    Path("config").write_text(config)
+    Path("credentials").write_text(credentials)
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    proxy.expect(lambda _: "denied")
+    with pytest.raises(StorageError):
+        dscheckpoint.load(url)
+    session, sent = boto3.Session(), proxy.seen[0].headers
+    keys, region = session.get_credentials(), session.region_name or "us-east-1"
+    assert f"={keys.access_key}/{sent['x-amz-date'][:8]}/{region}/" in sent["Authorization"]
+    assert sent["x-amz-security-token"] == keys.token
+
+
+def test_a_broken_aws_file_is_refused_without_showing_its_lines(url):
+    Path("credentials").write_text(f"[default]\n{SECRET}\n")
+    with pytest.raises(UsageError, match="line 2 is neither") as caught:
+        dscheckpoint.load(url)
+    assert "credentials" in str(caught.value) and SECRET not in str(caught.value)
+    Path("credentials").unlink()
+    Path("config").write_text("[default]\nservices = misspelt\n")
+    with pytest.raises(UsageError, match=r"\[services misspelt\], which is missing"):
+        dscheckpoint.load(url)
+
+
+def test_an_ip_address_gets_the_bucket_in_its_path_whatever_the_style(url, monkeypatch):
+    monkeypatch.setenv("DSCHECKPOINT_S3_ADDRESSING_STYLE", "virtual")
+    dscheckpoint.save(generation(1), url)
+    assert number_at(url) == 1
 
 
 def test_tls_checks_the_certificate(server, url, monkeypatch):

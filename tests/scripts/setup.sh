@@ -78,7 +78,25 @@ from_conda_forge() {
   micromamba create -q -y -p "$cache/$1" -c conda-forge "${@:2}" || exit
 }
 
-# Puts S3 servers on PATH, and installs the oldest supported libcurl and a new one for the tests.
+# Unpacks Ceph's packages into $cache/ceph. Installing them would bring LVM and system services, and
+# would upgrade util-linux. Only the libraries that need none of that are installed.
+unpack_ceph() (
+  install_packages python3 libaio1 libboost-{context,filesystem,iostreams,program-options,thread}1.74.0 \
+    libcurl3-gnutls libfmt9 libfuse2 libgoogle-perftools4 libibverbs1 libicu72 libleveldb1d \
+    liblua5.3-0 liboath0 libpmem1 librabbitmq4 librdkafka1 librdmacm1 libsnappy1v5 || exit
+  [[ ! -d $cache/ceph ]] || exit 0
+  mkdir -p "$cache"
+  cd "$(mktemp -d "$cache/ceph.XXXX")" || exit
+  as_root flock /var/lib/apt apt-get update -qq
+  apt-get download -qq -o APT::Sandbox::User=root radosgw ceph-{base,common,mon,osd} \
+    lib{rados2,radosstriper1,rgw2} python3-{rados,ceph-argparse,prettytable,wcwidth} || exit
+  local package
+  for package in *.deb; do dpkg-deb --extract "$package" . || exit; done
+  rm ./*.deb
+  mv -T "$PWD" "$cache/ceph"
+)
+
+# Puts S3 servers on PATH, and installs Ceph, the oldest supported libcurl and a new one.
 # Fails only if there is no micromamba to install them.
 use_servers() {
   export PATH=$PATH:$cache/servers/bin
@@ -91,6 +109,9 @@ use_servers() {
     from_conda_forge servers minio-server=2025.01.20.14.49.07 seaweedfs=4.18 garage=2.2.0
   from_conda_forge libcurl-old libcurl=7.81.0
   from_conda_forge libcurl-new libcurl=8.23.0
+  if [[ $(uname -m) == x86_64 ]] && grep -qx VERSION_CODENAME=bookworm /etc/os-release; then
+    unpack_ceph || exit
+  fi
 }
 
 # Runs the function stage_NAME for each NAME, and says how long it took.

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <thread>
+#include <charconv>
 
 namespace dscheckpoint::store::s3 {
 namespace {
@@ -16,10 +16,20 @@ using std::chrono::milliseconds;
 constexpr std::uint64_t most_xml_bytes = 8 << 20;
 constexpr milliseconds last_chance(300); // for clearing up, on a server that seems to be gone
 
-struct Regions {
+// These are multiples of the stall timeout, which is 60 s by default.
+constexpr int throttling_timeouts = 10; // how long one request outlasts the server's throttling
+constexpr int gaps_per_timeout = 30;    // the longest gap between two requests is 2 s
+
+struct KnownBuckets {
   std::mutex mutex;
-  std::map<std::string, std::string> learnt; // by the client's place
+  std::map<std::string, Knowledge> all; // by the client's place
 };
+
+Knowledge& knowledge_of(const std::string& place) {
+  auto& known = aio::per_process<KnownBuckets>();
+  const std::lock_guard lock(known.mutex);
+  return known.all[place];
+}
 
 bool is_among(std::string_view code, std::initializer_list<std::string_view> codes) {
   return std::ranges::find(codes, code) != codes.end();
@@ -30,12 +40,39 @@ bool is_expiry(const Reply& reply) {
                                "InvalidToken", "InvalidTokenId"});
 }
 
+// A 503 without such a code may come from a load balancer whose servers are dead.
+bool is_throttling(const Reply& reply) {
+  return reply.status == 429 ||
+         is_among(reply.code,
+                  {"SlowDown", "SlowDownRead", "SlowDownWrite", "Throttling", "ThrottlingException",
+                   "ThrottledException", "RequestThrottled", "RequestThrottledException",
+                   "TooManyRequestsException", "RequestLimitExceeded", "BandwidthLimitExceeded"});
+}
+
+bool is_misdirected(const Reply& reply) {
+  return reply.status / 100 == 3 || is_among(reply.code, {"AuthorizationHeaderMalformed",
+                                                          "IllegalLocationConstraintException"});
+}
+
 bool is_passing(const Reply& reply) {
   if (!reply.failure.empty()) return !reply.hopeless;
   if (reply.status >= 500) return reply.status != 501 && reply.status != 507;
-  return reply.status == 200 || reply.status == 408 || reply.status == 429 ||
-         is_among(reply.code, {"RequestTimeout", "ConditionalRequestConflict", "OperationAborted",
-                               "IncompleteBody", "BadDigest", "XAmzContentChecksumMismatch"});
+  return reply.status == 200 || reply.status == 408 || is_throttling(reply) ||
+         reply.is_checksum_mismatch() ||
+         is_among(reply.code,
+                  {"RequestTimeout", "RequestTimeoutException", "IncompleteBody",
+                   "ConditionalRequestConflict", "OperationAborted", "PriorRequestNotComplete"});
+}
+
+// Whether the reply is one that the caller has asked to see.
+bool is_answer(const Request& request, const Reply& reply) {
+  if (!reply.failure.empty()) return false;
+  if (reply.status / 100 == 2) return reply.code.empty();
+  if (request.is_trial && (reply.status == 400 || reply.status == 501)) {
+    return reply.is_checksum_mismatch() ||
+           !(is_passing(reply) || is_expiry(reply) || is_misdirected(reply));
+  }
+  return request.answers.contains(reply.status) && reply.code != "NoSuchBucket";
 }
 
 const char* remedy_for(const Reply& reply) {
@@ -51,31 +88,68 @@ const char* remedy_for(const Reply& reply) {
   if (reply.status == 401 || reply.status == 403) {
     return "Check that the credentials may list the bucket, and get, put and delete its objects";
   }
-  if (reply.status / 100 == 3 || reply.code == "AuthorizationHeaderMalformed") {
-    return "Set AWS_REGION to the bucket's region";
-  }
+  if (is_misdirected(reply)) return "Set AWS_REGION to the bucket's region";
   if (reply.status == 507) return "Free some space on the server";
+  if (is_throttling(reply)) return "Try again later, or with fewer ranks or jobs at once";
   if (is_passing(reply)) return "Try again later, or raise AWS_MAX_ATTEMPTS";
   return "Check the path and the endpoint";
 }
 
 } // namespace
 
+bool Reply::is_checksum_mismatch() const {
+  return is_among(code, {"BadDigest", "InvalidDigest", "XAmzContentChecksumMismatch"});
+}
+
+Client::Client(const bucket::Bucket& bucket)
+    : bucket_(bucket), settings_(bucket.name()), credentials_(settings_),
+      knowledge_(knowledge_of(place())) {}
+
 void Client::heed(Patience patience, Clock::duration silence) {
   try {
     bucket_.heed(patience);
   } catch (...) {
+    if (patience.stop == nullptr) is_cancelled_ = true;
     Health sound = Health::sound;
     if (silence > last_chance) health_.compare_exchange_strong(sound, Health::doubtful);
     throw;
   }
 }
 
+void Client::sleep(Clock::duration length, Patience patience, Clock::time_point start) {
+  for (const auto end = Clock::now() + length; Clock::now() < end;) {
+    std::this_thread::sleep_until(std::min(end, Clock::now() + aio::report_interval));
+    heed(patience, Clock::now() - start);
+  }
+}
+
+// A steady request cannot be cancelled at first, but throttling must not hold the user for minutes.
+// Only the operation's own thread may look for signals, and the other threads follow it.
+void Client::wait_for_turn(Patience patience, Clock::time_point start) {
+  constexpr std::chrono::seconds longest_steady_wait(5);
+  const bool is_steady = patience.kind == Patience::Kind::steady && patience.stop == nullptr;
+  for (Clock::duration wait; (wait = knowledge_.pacer.ask()) > Clock::duration::zero();) {
+    if (is_steady && Clock::now() - start > longest_steady_wait) {
+      if (is_cancelled_) fail(ErrorKind::interrupted, "the operation was cancelled");
+      if (std::this_thread::get_id() == opener_) patience.kind = Patience::Kind::usual;
+    }
+    sleep(std::min<Clock::duration>(wait, aio::report_interval), patience, start);
+  }
+}
+
+void Client::slow_down(const Reply& reply, Clock::time_point sent) {
+  const Clock::duration timeout = bucket_.settings().stall_timeout;
+  const std::string retry_after = reply.header("retry-after");
+  unsigned seconds = 0; // a date in that header leaves it at 0
+  std::from_chars(retry_after.data(), retry_after.data() + retry_after.size(), seconds);
+  knowledge_.pacer.slow_down(sent,
+                             std::min<Clock::duration>(std::chrono::seconds(seconds), timeout / 2),
+                             timeout / gaps_per_timeout);
+}
+
 Reply Client::attempt(const Request& request, const Credentials& credentials, Patience patience) {
-  auto& regions = aio::per_process<Regions>();
-  std::unique_lock lock(regions.mutex);
-  const auto learnt = regions.learnt.find(place());
-  const std::string region = learnt == regions.learnt.end() ? settings_.region : learnt->second;
+  std::unique_lock lock(knowledge_.mutex);
+  const std::string region = knowledge_.region.empty() ? settings_.region : knowledge_.region;
   lock.unlock();
 
   HttpRequest http{.method = request.method,
@@ -114,56 +188,63 @@ Reply Client::attempt(const Request& request, const Credentials& credentials, Pa
   return reply;
 }
 
-bool Client::follow_region(const Reply& reply) {
-  const std::string region =
-      reply.xml.of("Region").empty() ? reply.header("x-amz-bucket-region") : reply.xml.of("Region");
-  const bool misdirected = reply.status / 100 == 3 || reply.code == "AuthorizationHeaderMalformed";
-  if (!misdirected || !is_region(region)) return false;
-  auto& regions = aio::per_process<Regions>();
-  const std::lock_guard lock(regions.mutex);
-  regions.learnt[place()] = region;
+bool Client::follow_region(const Reply& reply, const Credentials& credentials, Patience patience) {
+  if (!is_misdirected(reply)) return false;
+  std::string region = reply.header("x-amz-bucket-region");
+  if (region.empty()) region = reply.xml.of("Region");
+  if (region.empty()) { // even a refusal of this request names it
+    const Request head_bucket{.operation = "HeadBucket", .method = "HEAD"};
+    region = attempt(head_bucket, credentials, patience).header("x-amz-bucket-region");
+  }
+  if (!is_region(region)) return false;
+  const std::lock_guard lock(knowledge_.mutex);
+  knowledge_.region = region;
   return true;
 }
 
 Reply Client::send(const Request& request, Patience patience) {
   const bool clearing = patience.kind == Patience::Kind::clearing;
   if (clearing && health_ == Health::down) reject(request, {{.failure = "the server is gone"}});
-  const unsigned most_attempts =
-      clearing ? std::min(settings_.most_attempts, 3U) : settings_.most_attempts;
+  const unsigned most_failures = clearing ? std::min(most_attempts(), 3U) : most_attempts();
   const Clock::time_point start = Clock::now();
   std::optional<Credentials> rejected;
   bool redirected = false;
-  for (unsigned attempts = 1;; ++attempts) {
+  for (unsigned attempts = 1, failures = 0;; ++attempts) {
+    if (!clearing) wait_for_turn(patience, start);
     const Credentials credentials = credentials_.get(std::exchange(rejected, std::nullopt));
+    const Clock::time_point sent = Clock::now();
     Reply reply = attempt(request, credentials, patience);
-    const bool answered = reply.status / 100 == 2 ? reply.code.empty()
-                                                  : request.answers.contains(reply.status) &&
-                                                        reply.code != "NoSuchBucket";
-    if (answered && reply.failure.empty()) {
+    reply.attempts = attempts;
+    if (is_answer(request, reply)) {
       health_ = Health::sound;
+      knowledge_.pacer.speed_up();
       return reply;
     }
-    if (!redirected && follow_region(reply)) {
+    if (!redirected && follow_region(reply, credentials, patience)) {
       redirected = true;
       continue;
     }
+    if (is_throttling(reply)) slow_down(reply, sent);
+    // Throttling is limited by time and not by attempts, unless the user has limited those.
+    const bool is_excused = is_throttling(reply) && !clearing && !settings_.most_attempts;
+    if (is_excused &&
+        Clock::now() - start > throttling_timeouts * bucket_.settings().stall_timeout) {
+      reject(request, reply);
+    }
+    if (!is_excused) ++failures;
     if (is_expiry(reply)) rejected = credentials;
-    if (!is_passing(reply) && (!rejected || attempts > 2)) reject(request, reply, attempts);
-    if (attempts >= most_attempts || (clearing && health_ != Health::sound)) {
+    if (!is_passing(reply) && (!rejected || failures > 2)) reject(request, reply);
+    if (failures >= most_failures || (clearing && health_ != Health::sound)) {
       if (!reply.failure.empty()) health_ = clearing ? Health::down : Health::doubtful;
-      reject(request, reply, attempts);
+      reject(request, reply);
     }
     bucket_.context().record([](Statistics& statistics) { ++statistics.retries; });
-    for (const auto end = Clock::now() + bucket::Bucket::pause_after(attempts);
-         Clock::now() < end;) {
-      std::this_thread::sleep_until(std::min(end, Clock::now() + aio::report_interval));
-      heed(patience, Clock::now() - start);
-    }
+    if (!is_excused) sleep(bucket::Bucket::pause_after(failures), patience, start);
   }
 }
 
 // Only the code and the message of an error are shown. Its other elements may repeat a token.
-void Client::reject(const Request& request, const Reply& reply, unsigned attempts) const {
+void Client::reject(const Request& request, const Reply& reply) const {
   std::string cause = reply.failure;
   if (reply.status >= 200) {
     cause +=
@@ -174,7 +255,7 @@ void Client::reject(const Request& request, const Reply& reply, unsigned attempt
     const std::string id = reply.header("x-amz-request-id");
     if (!id.empty()) cause += text(" (request ID {})", id.substr(0, 128));
   }
-  if (attempts > 1) cause += text(", after {} attempts", attempts);
+  if (reply.attempts > 1) cause += text(", after {} attempts", reply.attempts);
   const int code = reply.code == "NoSuchBucket" ? ENOENT : reply.status == 403 ? EACCES : 0;
   const auto prefix = request.query.find("prefix");
   throw Error(

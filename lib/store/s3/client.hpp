@@ -4,10 +4,12 @@
 #include "store/bucket/bucket.hpp"
 #include "store/s3/credentials.hpp"
 #include "store/s3/http.hpp"
+#include "store/s3/knowledge.hpp"
 #include "store/s3/xml.hpp"
 
 #include <atomic>
 #include <set>
+#include <thread>
 
 namespace dscheckpoint::store::s3 {
 
@@ -22,11 +24,15 @@ struct Request {
   std::uint64_t most_bytes = 0;   // of a reply that may be larger than any XML
   const char* result = nullptr;   // the root element of a success; a reply without it has failed
   std::set<long> answers = {};    // the statuses that are returned like a success
+  bool is_trial = false; // its checksum is wrong on purpose, so a 400 or 501 is returned too
 };
 
 struct Reply : HttpReply {
   Element xml;
   std::string code; // S3's, if it is an error
+  unsigned attempts = 1;
+
+  [[nodiscard]] bool is_checksum_mismatch() const;
 };
 
 using bucket::Patience;
@@ -34,23 +40,32 @@ using bucket::Patience;
 // It lasts as long as its context. Threads may share it.
 class Client {
 public:
-  explicit Client(const bucket::Bucket& bucket) : bucket_(bucket), credentials_(settings_) {}
+  explicit Client(const bucket::Bucket& bucket);
 
   Reply send(const Request& request, Patience patience);
-  [[noreturn]] void reject(const Request& request, const Reply& reply, unsigned attempts = 1) const;
+  [[noreturn]] void reject(const Request& request, const Reply& reply) const;
 
   [[nodiscard]] std::string place() const { return settings_.endpoint + " " + bucket_.name(); }
+  [[nodiscard]] Knowledge& knowledge() const { return knowledge_; }
+  [[nodiscard]] unsigned most_attempts() const { return settings_.most_attempts.value_or(10); }
+  [[nodiscard]] bool is_answering() const { return health_ == Health::sound; }
 
 private:
   enum class Health { sound, doubtful, down };
 
   Reply attempt(const Request& request, const Credentials& credentials, Patience patience);
   void heed(Patience patience, Clock::duration silence);
-  bool follow_region(const Reply& reply);
+  void sleep(Clock::duration length, Patience patience, Clock::time_point start);
+  void wait_for_turn(Patience patience, Clock::time_point start);
+  void slow_down(const Reply& reply, Clock::time_point sent);
+  bool follow_region(const Reply& reply, const Credentials& credentials, Patience patience);
 
   const bucket::Bucket& bucket_;
   Settings settings_;
   CredentialSource credentials_;
+  Knowledge& knowledge_;
+  std::thread::id opener_ = std::this_thread::get_id();
+  std::atomic<bool> is_cancelled_{false};
   std::atomic<Health> health_{Health::sound};
 };
 

@@ -71,20 +71,29 @@ Issued run_process(const std::string& command) {
   return issued;
 }
 
+// A profile's three parts must come from one file. aws_security_token is the token's older name.
+Credentials keys_in(const Profile& profile) {
+  const std::string token = value_in(profile, "aws_security_token");
+  return {value_in(profile, "aws_access_key_id"), value_in(profile, "aws_secret_access_key"),
+          token.empty() ? value_in(profile, "aws_session_token") : token};
+}
+
 } // namespace
 
 CredentialSource::CredentialSource(const Settings& settings)
     : fixed_{variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"),
              variable("AWS_SESSION_TOKEN")},
       profile_name_(settings.profile_name) {
-  // A role comes before the profile's keys, which may only be there to assume it.
-  const bool has_role =
-      !settings.of_profile("role_arn").empty() || !variable("AWS_WEB_IDENTITY_TOKEN_FILE").empty();
+  if (fixed_.token.empty()) fixed_.token = variable("AWS_SECURITY_TOKEN");
+  // The order is botocore's. A role comes before the profile's keys, which may only be there to
+  // assume it.
+  const bool has_role = !settings.of_profile("role_arn").empty() ||
+                        !settings.of_profile("sso_role_name").empty() ||
+                        !variable("AWS_WEB_IDENTITY_TOKEN_FILE").empty();
   if (fixed_.key_id.empty() && !has_role) {
-    fixed_ = {settings.of_profile("aws_access_key_id"),
-              settings.of_profile("aws_secret_access_key"),
-              settings.of_profile("aws_session_token")};
+    fixed_ = keys_in(settings.in_credentials);
     command_ = settings.of_profile("credential_process");
+    if (fixed_.key_id.empty() && command_.empty()) fixed_ = keys_in(settings.in_config);
   }
   if (!fixed_.key_id.empty()) {
     checked(fixed_);

@@ -143,7 +143,10 @@ private:
     set(CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
     set(CURLOPT_USERAGENT, text("dscheckpoint/{}", version()).c_str());
     set(CURLOPT_CUSTOMREQUEST, request.method.c_str());
+    set(CURLOPT_NOBODY, request.method == "HEAD" ? 1L : 0L);
     set(CURLOPT_HTTPHEADER, headers_.get());
+    // Windows's TLS would refuse a private CA that publishes no revocation list.
+    set_if_known(CURLOPT_SSL_OPTIONS, static_cast<long>(CURLSSLOPT_REVOKE_BEST_EFFORT));
     if (!request.trust.file.empty() || !request.trust.folder.empty()) trust_only(request.trust);
     if (request.method == "PUT" || request.method == "POST") {
       const auto* body = reinterpret_cast<const char*>(request.body.data());

@@ -28,21 +28,37 @@ public:
   void remove(const std::string& key, Patience patience) override;
 
   [[nodiscard]] bool copies_on_server() const override { return true; }
+  [[nodiscard]] ServerHabits habits() const override;
   [[nodiscard]] std::string identity() const override { return client_.place(); }
 
-  // The steps of a multipart upload. The first returns its ID, and the second the part's entry in
-  // the list that completes the upload.
-  std::string begin_multipart(const std::string& key, Patience patience);
-  std::string put_part(const std::string& key, const std::string& upload, std::size_t number,
-                       std::span<const std::byte> bytes, Patience patience);
-  void complete_multipart(const std::string& key, const std::string& upload,
-                          const std::string& parts, std::uint64_t size_bytes, Patience patience);
+  // For Multipart.
+  [[nodiscard]] Knowledge& knowledge() const { return client_.knowledge(); }
+  Reply send(const Request& request, Patience patience);
+  [[noreturn]] void reject(const Request& request, Reply reply, std::string failure = {}) const;
+  [[noreturn]] void fail_damaged_upload(const char* operation, const std::string& key) const;
 
 private:
-  Reply send(const Request& request, Patience patience);
+  struct Stored {
+    std::string etag;
+    bool is_checked; // by the server, against a checksum
+  };
+
+  // Both return nothing if the condition does not hold.
+  std::optional<Stored> put_in_known_spelling(const std::string& key,
+                                              std::span<const std::byte> bytes,
+                                              const bucket::Condition& condition,
+                                              Patience patience);
+  std::optional<Stored> put_with_checksum(const std::string& key, std::span<const std::byte> bytes,
+                                          const Headers& conditions, Patience patience);
+  bool is_stored_intact(const std::string& key, const std::string& etag,
+                        std::span<const std::byte> bytes, Patience patience);
 
   Client client_;
 };
+
+// Returns the header with which the server checks `bytes`. UploadCheck::compare has none.
+Headers checksum_header(UploadCheck check, std::span<const std::byte> bytes);
+bool is_md5_of(const std::string& etag, std::span<const std::byte> bytes);
 
 std::unique_ptr<bucket::Bucket> open_bucket(aio::Context& context, const std::string& scheme,
                                             const std::string& name);

@@ -1,15 +1,12 @@
 #include "store/s3/settings.hpp"
 
-#include "aio/file.hpp"
-#include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "store/s3/encodings.hpp"
 
 #include <algorithm>
-#include <charconv>
-#include <cstdlib>
-#include <sstream>
+#include <array>
+#include <cctype>
 
 namespace dscheckpoint::store::s3 {
 namespace {
@@ -19,46 +16,45 @@ std::string first_of(std::initializer_list<std::string> choices) {
   return found == choices.end() ? "" : *found;
 }
 
-std::string read_if_present(const char* override_name, const char* usual) {
-  constexpr std::uint64_t most_bytes = 16 << 20;
-  const std::string named = variable(override_name);
-  const aio::Path home = aio::home_folder("");
-  if (named.empty() && home.empty()) return {};
-  aio::Context context({});
-  const auto file = aio::File::open_if_present(
-      context, named.empty() ? home / usual : aio::locate(from_utf8(named)), aio::Access::read);
-  if (!file) return {};
-  check_limit("the size of an AWS settings file", file->status().size_bytes, most_bytes);
-  std::string content(file->status().size_bytes, '\0');
-  file->read(0, std::as_writable_bytes(std::span(content)));
-  return content.starts_with("\xEF\xBB\xBF") ? content.substr(3) : content;
+bool is_true(const std::string& setting) { return lower_case(setting) == "true"; }
+
+// Returns the domain of Amazon's endpoints in the partition that holds `region`.
+std::string_view domain_of(std::string_view region) {
+  constexpr std::array<std::array<std::string_view, 2>, 6> partitions{{
+      {"cn-", "amazonaws.com.cn"},
+      {"eusc-", "amazonaws.eu"},
+      {"us-iso-", "c2s.ic.gov"},
+      {"us-isob-", "sc2s.sgov.gov"},
+      {"eu-isoe-", "cloud.adc-e.uk"},
+      {"us-isof-", "csp.hci.ic.gov"},
+  }};
+  for (const auto& [prefix, domain] : partitions) {
+    if (region.starts_with(prefix)) return domain;
+  }
+  return "amazonaws.com";
 }
 
-// Returns whether the file has the section.
-bool read_section(const std::string& content, const std::string& wanted, Profile& profile) {
-  std::istringstream lines(content);
-  bool found = false;
-  bool inside = false;
-  std::string outer; // the last name that had no value, with a dot
-  std::size_t outer_indent = 0;
-  for (std::string raw; std::getline(lines, raw);) {
-    const std::string line = trimmed(raw);
-    if (line.empty() || line[0] == '#' || line[0] == ';') continue;
-    const std::size_t indent = raw.find(line[0]);
-    if (indent <= outer_indent) outer.clear();
-    if (line[0] == '[') {
-      inside = trimmed(line.substr(1, line.find(']') - 1)) == wanted;
-      found = found || inside;
-    } else if (const std::size_t equals = line.find('='); inside && equals != line.npos) {
-      std::string name = trimmed(line.substr(0, equals));
-      for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
-      const std::string value = profile[outer + name] = trimmed(line.substr(equals + 1));
-      if (!value.empty() || !outer.empty()) continue;
-      outer = name + ".";
-      outer_indent = indent;
-    }
-  }
-  return found;
+// A certificate's wildcard does not cover a name with dots.
+bool fits_in_host(std::string_view bucket, bool may_have_dots) {
+  const bool is_plain =
+      bucket.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-.") == bucket.npos;
+  return is_plain && bucket.size() >= 3 && bucket.size() <= 63 && !bucket.starts_with('-') &&
+         !bucket.ends_with('-') && (may_have_dots || bucket.find('.') == bucket.npos);
+}
+
+bool has_ip_address(std::string_view endpoint) {
+  const std::string_view rest = endpoint.substr(endpoint.find("://") + 3);
+  const std::string_view host = rest.substr(0, rest.find_first_of(":/"));
+  return host.starts_with('[') || host.find_first_not_of("0123456789.") == host.npos;
+}
+
+// These kinds of bucket have hosts and signatures of their own.
+void refuse_special_bucket(const std::string& bucket) {
+  const bool is_express = bucket.ends_with("--x-s3") || bucket.ends_with("--xa-s3");
+  if (!is_express && !bucket.ends_with("--op-s3")) return;
+  throw Error(Fault{.cause = text("{} belongs to {}, which is not supported", quote(bucket),
+                                  is_express ? "S3 Express One Zone" : "S3 on Outposts"),
+                    .advice = "Use a general purpose bucket"});
 }
 
 // Returns the file in which this system keeps the certificates that it trusts, or "".
@@ -98,20 +94,40 @@ bool is_region(std::string_view name) {
   });
 }
 
-Settings::Settings()
+Settings::Settings(const std::string& bucket)
     : profile_name(
           first_of({variable("AWS_PROFILE"), variable("AWS_DEFAULT_PROFILE"), "default"})) {
-  const std::string config = read_if_present("AWS_CONFIG_FILE", ".aws/config");
-  const std::string secrets = read_if_present("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials");
-  if (profile_name == "default") read_section(config, profile_name, profile);
-  const bool configured = read_section(config, "profile " + profile_name, profile);
-  if (!read_section(secrets, profile_name, profile) && !configured && profile_name != "default") {
+  refuse_special_bucket(bucket);
+  Sections config = read_aws_file("AWS_CONFIG_FILE", ".aws/config");
+  Sections secrets = read_aws_file("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials");
+  const std::string section = "profile " + profile_name;
+  if (profile_name != "default" && !config.contains(section) && !secrets.contains(profile_name)) {
     refuse("there is no AWS profile {}", quote(profile_name));
   }
-  Profile services;
-  read_section(config, "services " + of_profile("services"), services);
-  endpoint = first_of({variable("AWS_ENDPOINT_URL_S3"), variable("AWS_ENDPOINT_URL"),
-                       services["s3.endpoint_url"], of_profile("endpoint_url")});
+  in_config = config[section];
+  if (profile_name == "default") in_config.merge(config["default"]);
+  in_credentials = secrets[profile_name];
+
+  const auto is_set = [&](const char* name, const std::string& in_profile) {
+    return is_true(first_of({variable(name), in_profile}));
+  };
+  uses_fips = is_set("AWS_USE_FIPS_ENDPOINT", of_profile("use_fips_endpoint"));
+  const std::string dual_stack = of_profile("s3.use_dualstack_endpoint");
+  uses_dual_stack = dual_stack.empty()
+                        ? is_set("AWS_USE_DUALSTACK_ENDPOINT", of_profile("use_dualstack_endpoint"))
+                        : is_true(dual_stack);
+  if (!is_set("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
+              of_profile("ignore_configured_endpoint_urls"))) {
+    // Without its section, the profile would send the data to Amazon and not to the meant server.
+    const std::string services = of_profile("services");
+    if (!services.empty() && !config.contains("services " + services)) {
+      refuse("the AWS profile names the section [services {}], which is missing",
+             printable(services));
+    }
+    endpoint =
+        first_of({variable("AWS_ENDPOINT_URL_S3"), variable("AWS_ENDPOINT_URL"),
+                  config["services " + services]["s3.endpoint_url"], of_profile("endpoint_url")});
+  }
   while (endpoint.ends_with('/')) endpoint.pop_back();
   const bool is_http = endpoint.starts_with("http://") || endpoint.starts_with("https://");
   if (!endpoint.empty() && (!is_http || endpoint.find_first_of("@?#") != endpoint.npos)) {
@@ -119,6 +135,7 @@ Settings::Settings()
   }
   region = first_of(
       {variable("AWS_REGION"), variable("AWS_DEFAULT_REGION"), of_profile("region"), "us-east-1"});
+  if (region == "aws-global") region = "us-east-1";
   if (!is_region(region)) refuse("{} is not the name of a region", quote(region));
   addressing_style = first_of(
       {variable("DSCHECKPOINT_S3_ADDRESSING_STYLE"), of_profile("s3.addressing_style"), "auto"});
@@ -128,24 +145,26 @@ Settings::Settings()
   }
   if (!endpoint.starts_with("http://")) trust = trust_for(of_profile("ca_bundle"));
   const std::string attempts = first_of({variable("AWS_MAX_ATTEMPTS"), of_profile("max_attempts")});
+  if (attempts.empty()) return;
   most_attempts =
-      std::max(1U, static_cast<unsigned>(bucket::positive_setting("max_attempts", attempts, 10)));
+      std::max(1U, static_cast<unsigned>(bucket::positive_setting("max_attempts", attempts, 1)));
 }
 
 std::string Settings::of_profile(const std::string& name) const {
-  const auto found = profile.find(name);
-  return found == profile.end() ? "" : found->second;
+  return first_of({value_in(in_credentials, name), value_in(in_config, name)});
 }
 
 std::string Settings::url_of(const std::string& bucket, const std::string& in_region) const {
-  const std::string base = !endpoint.empty() ? endpoint
-                                             : text("https://s3.{}.amazonaws.com{}", in_region,
-                                                    in_region.starts_with("cn-") ? ".cn" : "");
-  // AWS's certificate does not cover a name with dots.
-  const bool fits_host = bucket.find_first_of("._ABCDEFGHIJKLMNOPQRSTUVWXYZ") == bucket.npos;
-  const bool in_host =
-      addressing_style == "auto" ? endpoint.empty() && fits_host : addressing_style == "virtual";
-  if (!in_host) return text("{}/{}", base, bucket);
+  const std::string base =
+      !endpoint.empty()
+          ? endpoint
+          : text("https://s3{}{}.{}.{}", uses_fips ? "-fips" : "",
+                 uses_dual_stack ? ".dualstack" : "", in_region, domain_of(in_region));
+  const bool is_wanted =
+      addressing_style == "auto" ? endpoint.empty() : addressing_style == "virtual";
+  if (!is_wanted || !fits_in_host(bucket, base.starts_with("http://")) || has_ip_address(base)) {
+    return text("{}/{}", base, bucket);
+  }
   return std::string(base).insert(base.find("://") + 3, bucket + ".");
 }
 

@@ -3,25 +3,26 @@
 
 #include "store/bucket/bucket.hpp"
 #include "store/s3/http.hpp"
+#include "store/s3/profiles.hpp"
 
 #include <map>
 #include <string>
 
 namespace dscheckpoint::store::s3 {
 
-// A profile's settings by name. A nested one, such as addressing_style under s3, has a dotted name.
-using Profile = std::map<std::string, std::string>;
-
 struct Settings {
-  Settings(); // reads them, and refuses what is wrong
+  explicit Settings(const std::string& bucket); // reads them, and refuses what is wrong
 
   std::string profile_name;
-  Profile profile;
-  std::string endpoint; // empty for AWS itself
+  Profile in_config;      // the profile's part of ~/.aws/config
+  Profile in_credentials; // and of ~/.aws/credentials, which overrides it
+  std::string endpoint;   // empty for AWS itself
   std::string region;
   std::string addressing_style; // "auto", "path" or "virtual"
   Trust trust;
-  unsigned most_attempts;
+  bool uses_fips = false;
+  bool uses_dual_stack = false;
+  std::optional<unsigned> most_attempts;
 
   [[nodiscard]] std::string of_profile(const std::string& name) const;
   [[nodiscard]] std::string url_of(const std::string& bucket, const std::string& in_region) const;

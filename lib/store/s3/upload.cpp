@@ -1,8 +1,7 @@
 // Writing an object as a stream of parts, many at a time.
-#include "store/s3/s3_bucket.hpp"
+#include "store/s3/multipart.hpp"
 
 #include "base/failure.hpp"
-#include "store/commits.hpp"
 
 #include <condition_variable>
 #include <cstring>
@@ -66,11 +65,6 @@ public:
   ~Upload() override {
     stop_ = true;
     flying_.clear();
-    if (id_.empty()) return;
-    tidying(bucket_.context(), [&] {
-      bucket_.abort_upload(id_, key_, {Patience::Kind::clearing});
-      bucket_.remove(note_key_, {Patience::Kind::clearing});
-    });
   }
 
   std::uint64_t append(std::span<const std::byte> bytes, const OnPlaced& on_placed) override {
@@ -94,15 +88,13 @@ public:
 
   void finish() override {
     keeping_failure([&] {
-      if (id_.empty()) {
+      if (!multipart_) {
         bucket_.put(key_, part_.bytes().first(filled_bytes_), std::nullopt, patience_);
         return;
       }
       send_part();
       while (!flying_.empty()) collect(aio::report_interval);
-      bucket_.complete_multipart(key_, id_, parts_, end_, patience_);
-      id_.clear();
-      tidying(bucket_.context(), [&] { bucket_.remove(note_key_, {Patience::Kind::steady}); });
+      multipart_->complete(parts_, end_, patience_);
     });
     part_ = {};
   }
@@ -124,7 +116,7 @@ private:
   // Takes the parts that have landed, in order, and throws the failure of one.
   void collect(Clock::duration longest) {
     while (!flying_.empty() && flying_.front().wait_for(longest) == std::future_status::ready) {
-      parts_ += flying_.front().get();
+      parts_.push_back(flying_.front().get());
       flying_.pop_front();
     }
     if (patience_.kind == Patience::Kind::usual) bucket_.context().poll();
@@ -132,11 +124,9 @@ private:
 
   void send_part() {
     check_limit("the number of an upload's parts", ++part_count_, bucket::most_parts);
-    if (id_.empty()) {
-      id_ = bucket_.begin_multipart(key_, patience_);
-      const std::string name = key_.substr(note_key_.rfind('/') + 1);
-      bucket_.put(note_key_, bytes_of(note_key_.starts_with(key_) ? id_ : id_ + '\n' + name),
-                  std::nullopt, patience_);
+    if (!multipart_) {
+      multipart_ = std::make_unique<Multipart>(bucket_, key_, note_key_);
+      multipart_->begin(Multipart::Source::process, patience_);
     }
     do {
       collect({});
@@ -156,9 +146,9 @@ private:
         std::move(part)));
   }
 
-  std::string put_part(std::size_t number, std::uint64_t offset, std::span<const std::byte> bytes) {
+  Part put_part(std::size_t number, std::uint64_t offset, std::span<const std::byte> bytes) {
     try {
-      return bucket_.put_part(key_, id_, number, bytes, {.stop = &stop_});
+      return multipart_->put_part(number, offset, bytes, {.stop = &stop_});
     } catch (const Error& error) {
       Fault fault = error.fault();
       fault.offset = offset;
@@ -177,14 +167,14 @@ private:
   std::uint64_t part_bytes_;
   std::atomic<bool> stop_{false};
 
-  std::mutex mutex_; // for the rest, during appends
-  std::string id_;   // of the multipart upload, while it is open
+  std::mutex mutex_;                     // for the rest, during appends
+  std::unique_ptr<Multipart> multipart_; // from the second part on
   aio::Buffer part_;
   std::uint64_t filled_bytes_ = 0;
   std::uint64_t end_ = 0;
   std::size_t part_count_ = 0;
-  std::deque<std::future<std::string>> flying_;
-  std::string parts_;
+  std::deque<std::future<Part>> flying_;
+  std::vector<Part> parts_;
   std::exception_ptr failure_;
 };
 
