@@ -100,10 +100,10 @@ void Multipart::complete(const std::vector<Part>& parts, std::uint64_t size_byte
                         .result = "CompleteMultipartUploadResult",
                         .answers = {404}};
   const Reply reply = bucket_.send(request, patience);
-  // The upload is gone if an attempt whose reply was lost has completed it.
+  // The upload is gone if an attempt whose reply was lost has completed it. libcurl repeats a
+  // request by itself on a reused connection, so that can hold for what seems to be the first one.
   if (reply.status == 404 &&
-      (reply.attempts == 1 ||
-       bucket_.head(key_, 1, patience).value_or(Head{}).size_bytes != size_bytes)) {
+      bucket_.head(key_, 1, patience).value_or(Head{}).size_bytes != size_bytes) {
     bucket_.reject(request, reply);
   }
   id_.clear();
