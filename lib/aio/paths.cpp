@@ -90,8 +90,10 @@ FileStatus path_status(Context& context, const Path& path) {
 
 std::optional<FileStatus> status_if_present(Context& context, const Path& path, Links links) {
   FileStatus out;
-  const Status status =
-      context.retrying([&] { return context.os().status(path, links == Links::follow, out); });
+  const auto look = [&] { return context.os().status(path, links == Links::follow, out); };
+  Status status = context.retrying(look);
+  // Another machine has removed or replaced the file during the call. A second look tells which.
+  if (status.cause == Cause::stale) status = context.retrying(look);
   if (status.cause == Cause::not_found) return std::nullopt;
   check(status, path);
   return out;

@@ -156,6 +156,20 @@ TEST_CASE("a save on NFS makes no placeholder, and another's does not keep a ste
   CHECK(fs::exists(manager.path_of(2) / ".nfs-notes"));
 }
 
+TEST_CASE("an overwrite clears old shards although a stat meets a stale handle", "[mounts]") {
+  const Workspace workspace;
+  REQUIRE(save_generation(1, workspace.root(), watch_real_os(), false).succeeded());
+  std::atomic<unsigned> looks = 0;
+  const auto os = watch_real_os([&](const Event& event) {
+    const bool on_shard = event.call == Call::path_status && event.path.extension() == ".shard";
+    return on_shard && looks++ % 2 == 0 ? Fate{aio::status_of(ESTALE, "stat"), false} : Fate{};
+  });
+  const Ending ending = save_generation(2, workspace.root(), os, true);
+  CHECK(ending.succeeded());
+  CHECK(ending.statistics.warnings.empty());
+  CHECK(looks > 0);
+}
+
 TEST_CASE("a save whose marker was fenced does not commit by a link to its handle", "[mounts]") {
   class FencedLink final : public aio::ForwardingOs {
   public:
