@@ -157,7 +157,12 @@ def test_any_failed_request_of_a_repair(server, url, proxy, monkeypatch):
 
 
 def test_a_failed_save_aborts_its_upload_and_says_what_happened(server, url, proxy):
-    proxy.expect(lambda seen: "denied" if "partNumber=2" in seen.target else None)
+    def decide(seen):
+        if "partNumber=1" in seen.target:
+            time.sleep(0.5)  # so that it is still in flight when the second part fails
+        return "denied" if "partNumber=2" in seen.target else None
+
+    proxy.expect(decide)
     with pytest.raises(StorageError) as caught:
         dscheckpoint.save(generation(1, TWO_PARTS), url)
     error = caught.value

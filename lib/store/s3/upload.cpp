@@ -62,7 +62,13 @@ public:
   Upload(const Upload&) = delete;
   Upload& operator=(const Upload&) = delete;
 
+  // A part that lands while the upload is being aborted can revive it. So after the failure of one
+  // part, the others get some time to land. A cancelled upload does not wait.
   ~Upload() override {
+    const Clock::time_point deadline = Clock::now() + std::chrono::seconds(10);
+    for (const std::future<Part>& part : flying_) {
+      if (has_failed_part_ && part.valid()) part.wait_until(deadline);
+    }
     stop_ = true;
     flying_.clear();
   }
@@ -150,6 +156,7 @@ private:
     try {
       return multipart_->put_part(number, offset, bytes, {.stop = &stop_});
     } catch (const Error& error) {
+      has_failed_part_ = true;
       Fault fault = error.fault();
       fault.offset = offset;
       fault.bytes_expected = bytes.size();
@@ -166,6 +173,7 @@ private:
   Flight& flight_;
   std::uint64_t part_bytes_;
   std::atomic<bool> stop_{false};
+  std::atomic<bool> has_failed_part_{false};
 
   std::mutex mutex_;                     // for the rest, during appends
   std::unique_ptr<Multipart> multipart_; // from the second part on
