@@ -133,10 +133,20 @@ std::vector<Finding> examine_bucket(const store::Place& url, const IoOptions& op
     static_cast<void>(store::open(context, url)->presence());
     return "the bucket can be listed";
   });
+  store::ServerHabits habits;
   const bool begun = reached && examination.attempt("conditions", [&](aio::Context& context) {
-    store::commits(context, trial)->begin({}, false);
-    return "a commit is atomic and exclusive";
+    const auto commits = store::commits(context, trial);
+    commits->begin({}, false);
+    habits = commits->habits();
+    return text("a commit is atomic and exclusive{}{}", habits.conditions.empty() ? "" : "; ",
+                habits.conditions);
   });
+  if (!habits.uploads.empty()) {
+    examination.attempt("uploads", [&](aio::Context& context) {
+      if (!habits.checks_uploads) context.note_fallback(habits.uploads);
+      return habits.uploads;
+    });
+  }
   const auto save = [&](aio::Context& context) { return try_save(context, trial); };
   if (begun && examination.attempt("save", save)) {
     examination.attempt("delete", [&](aio::Context& context) {
