@@ -2,8 +2,8 @@
 # Installs what is missing, builds, and runs the tests.
 #
 #   tests/run.sh            the release and Python suites
-#   tests/run.sh STAGE...   only those: release pytest dev filesystems buckets jax browser asan
-#                           fuzz tsan windows arm macos builds slow windows_slow
+#   tests/run.sh STAGE...   only those: release pytest dev filesystems network buckets jax browser
+#                           wheel asan fuzz tsan windows arm macos builds slow windows_slow
 #
 # docs/testing.md describes the stages and the settings.
 set -euo pipefail
@@ -11,6 +11,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 source tests/scripts/setup.sh
 source tests/scripts/arm.sh
 source tests/scripts/macos.sh
+source tests/scripts/network.sh
+source tests/scripts/wheel.sh
 source tests/scripts/windows.sh
 
 # The release build tries every case of a sweep. The far slower sanitizer builds try every nth.
@@ -97,7 +99,7 @@ stage_buckets() {
   with_release env -C tests python -c \
     'from cli.test_models import download; download("openai-community/gpt2")' || echo 'No GPT-2'
   HF_HUB_OFFLINE=1 with_release timeout --foreground -s KILL 1800 tests/scripts/isolated.sh \
-    python -m pytest -q -rs -n "$jobs" tests/buckets
+    python -m pytest -q -rs -m 'not slow' -n "$jobs" tests/buckets
 }
 
 stage_jax() {
@@ -160,6 +162,8 @@ stage_slow() {
   build_release
   "$builds/release/unit_tests" '[slow]'
   run_pytest -m slow tests
+  use_servers || return 0
+  with_release tests/scripts/isolated.sh python -m pytest -q -m slow tests/buckets
 }
 
 (($# > 0)) || set -- release pytest

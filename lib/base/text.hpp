@@ -37,6 +37,9 @@ std::from_chars_result parse_real(std::string_view digits, double& value);
 std::string to_utf8(const std::filesystem::path& path);
 std::filesystem::path from_utf8(std::string_view value);
 
+std::string hex_text(std::string_view bytes);
+std::string base64(std::string_view bytes);
+
 std::string human_size(std::uint64_t bytes);                       // "1.50 GiB"
 std::string counted(std::uint64_t count, std::string_view noun);   // "1 shard", "2 shards"
 std::string shape_text(std::span<const std::uint64_t> dimensions); // "[2, 3]"

@@ -4,13 +4,6 @@
 
 namespace dscheckpoint::interop {
 
-std::string hex_text(std::string_view bytes) {
-  constexpr std::string_view digits = "0123456789abcdef";
-  std::string out;
-  for (const char byte : bytes) out += {digits[byte >> 4 & 15], digits[byte & 15]};
-  return out;
-}
-
 StateBuilder::StateBuilder(Contents& contents, const SlabCache::Settings& settings)
     : poll(settings.poll), slabs(std::make_shared<SlabCache>(settings)), contents_(contents) {
   for (const TensorData& tensor : contents.tensors) names_.emplace(tensor.name, 1);

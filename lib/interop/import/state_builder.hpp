@@ -11,8 +11,6 @@
 
 namespace dscheckpoint::interop {
 
-std::string hex_text(std::string_view bytes);
-
 inline constexpr std::string_view unknown_advice =
     "To keep its tensors and leave the rest of it out, ask to skip unknown classes "
     "(--skip-unknown, "

@@ -272,7 +272,7 @@ bool StateWriter::write_numpy(const Value& object) {
     if (is_scalar) {
       if (bytes.size() < type.item_bytes) malformed("a scalar has too few bytes");
       bytes.resize(type.item_bytes);
-      tree_.begin_node("numpy_scalar").string(interop::hex_text(bytes)).key("dtype");
+      tree_.begin_node("numpy_scalar").string(hex_text(bytes)).key("dtype");
     } else {
       tree_.begin_node("numpy_dtype");
     }

@@ -16,23 +16,6 @@ constexpr std::int64_t largest_exact = std::int64_t{1} << 53;
 constexpr std::size_t most_inline_bytes = 16384;
 constexpr std::uint64_t node_cost_bytes = 16;
 
-std::string base64(std::string_view bytes) {
-  constexpr std::string_view digits =
-      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string out;
-  for (std::size_t start = 0; start < bytes.size(); start += 3) {
-    const std::string_view group = bytes.substr(start, 3);
-    std::uint32_t bits = 0;
-    for (std::size_t i = 0; i < 3; ++i) {
-      bits = bits << 8 | (i < group.size() ? static_cast<unsigned char>(group[i]) : 0U);
-    }
-    for (std::size_t i = 0; i < 4; ++i) {
-      out += i <= group.size() ? digits[bits >> (18 - 6 * i) & 63] : '=';
-    }
-  }
-  return out;
-}
-
 // As Python's hex() spells the little-endian two's complement `bytes`.
 std::string integer_hex(std::string bytes) {
   const bool negative = (bytes.back() & 0x80) != 0;
@@ -42,7 +25,7 @@ std::string integer_hex(std::string bytes) {
     carry = carry && byte == 0;
   }
   std::ranges::reverse(bytes);
-  const std::string digits = interop::hex_text(bytes);
+  const std::string digits = hex_text(bytes);
   return (negative ? "-0x" : "0x") +
          digits.substr(std::min(digits.find_first_not_of('0'), digits.size() - 1));
 }
@@ -262,7 +245,7 @@ void StateWriter::write_string(std::string_view value) {
     return;
   }
   if (!is_utf8_with_surrogates(value)) malformed("the string {} is not UTF-8", quote(value));
-  tree_.text_node("str", interop::hex_text(value));
+  tree_.text_node("str", hex_text(value));
 }
 
 std::string StateWriter::store_once(const Value& identity,

@@ -47,29 +47,6 @@ std::string trimmed(std::string_view line) {
   return std::string(line.substr(start, line.find_last_not_of(space) + 1 - start));
 }
 
-std::string hex(std::string_view bytes) {
-  std::string out;
-  for (const char byte : bytes) out += text("{:02x}", static_cast<unsigned char>(byte));
-  return out;
-}
-
-std::string base64(std::string_view bytes) {
-  constexpr std::string_view digits =
-      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string out;
-  for (std::size_t start = 0; start < bytes.size(); start += 3) {
-    const std::string_view group = bytes.substr(start, 3);
-    std::uint32_t bits = 0;
-    for (std::size_t index = 0; index < 3; ++index) {
-      bits = bits << 8U | (index < group.size() ? static_cast<unsigned char>(group[index]) : 0U);
-    }
-    for (std::size_t index = 0; index < 4; ++index) {
-      out += index <= group.size() ? digits[(bits >> (18 - 6 * index)) % 64] : '=';
-    }
-  }
-  return out;
-}
-
 std::optional<std::time_t> parse_iso_date(std::string_view spelling) {
   namespace chrono = std::chrono;
   const int year = take_digits(spelling, 4, "-");

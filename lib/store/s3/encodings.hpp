@@ -1,4 +1,4 @@
-// How S3 spells bytes and dates. Nothing here depends on the locale or the time zone.
+// How S3 spells headers and dates. Nothing here depends on the locale or the time zone.
 #pragma once
 
 #include <ctime>
@@ -10,8 +10,6 @@ namespace dscheckpoint::store::s3 {
 
 std::string lower_case(std::string_view ascii);
 std::string trimmed(std::string_view line); // without white space at either end
-std::string hex(std::string_view bytes);
-std::string base64(std::string_view bytes);
 
 // Parses a date such as 2026-03-01T12:00:00.5Z. The zone may be an offset, or missing for UTC.
 std::optional<std::time_t> parse_iso_date(std::string_view spelling);

@@ -40,7 +40,7 @@ Headers checksum_header(UploadCheck check, std::span<const std::byte> bytes) {
 }
 
 bool is_md5_of(const std::string& etag, std::span<const std::byte> bytes) {
-  return lower_case(without_quotes(etag)) == hex(md5_of(bytes));
+  return lower_case(without_quotes(etag)) == hex_text(md5_of(bytes));
 }
 
 std::optional<std::string> S3Bucket::put(const std::string& key, std::span<const std::byte> bytes,

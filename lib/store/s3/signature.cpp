@@ -69,11 +69,11 @@ void sign(HttpRequest& request, const Credentials& credentials, const std::strin
   for (const char* part : {day.c_str(), region.c_str(), "s3", "aws4_request"}) {
     key = hmac_sha256(key, part);
   }
-  const std::string signature = hmac_sha256(
-      key, text("AWS4-HMAC-SHA256\n{}\n{}\n{}", moment, scope, hex(sha256_of(canonical_request))));
+  const std::string signature = hmac_sha256(key, text("AWS4-HMAC-SHA256\n{}\n{}\n{}", moment, scope,
+                                                      hex_text(sha256_of(canonical_request))));
   headers["authorization"] =
       text("AWS4-HMAC-SHA256 Credential={}/{}, SignedHeaders={}, Signature={}", credentials.key_id,
-           scope, names, hex(signature));
+           scope, names, hex_text(signature));
 }
 
 } // namespace dscheckpoint::store::s3
