@@ -190,12 +190,16 @@ SaveResult Save::lead(Coordinator& coordinator, const Contents& contents) {
 
 SaveResult Save::transact(Coordinator& coordinator, store::Store& place, const Contents& contents,
                           ManifestBuilder& builder) {
+  // An overlapping save of the same step may commit at any time, even before this one begins.
+  const auto may_replace = [&] {
+    return options_.overwrite || (duties_.may_replace && duties_.may_replace());
+  };
   const std::unique_ptr<store::Transaction> transaction =
-      store::commits(context(), directory())->begin(call_, options_.overwrite);
+      store::commits(context(), directory())->begin(call_, may_replace());
   const Destination destination{directory(), place, *transaction, call_};
   return telling_first(coordinator, [&] {
     for (const SealedItems& file : builder.sealed) {
-      transaction->check_sealed_path(*file.path, options_.overwrite);
+      transaction->check_sealed_path(*file.path, may_replace());
     }
     coordinator.broadcast(transaction->id() +
                           (duties_.before ? to_utf8(options_.base.filename()) : ""));
@@ -206,7 +210,7 @@ SaveResult Save::transact(Coordinator& coordinator, store::Store& place, const C
     const SaveResult result = stage(context(), destination, written, options_);
     coordinator.prepare_outcome(encode_outcome(result));
     coordinator.check();
-    transaction->commit(options_.overwrite || (duties_.may_replace && duties_.may_replace()));
+    transaction->commit(may_replace());
     if (duties_.after) duties_.after(context());
     amending([&] { coordinator.conclude(); },
              [](Fault& fault) {
