@@ -150,6 +150,7 @@ stage_windows() (
   run_wine_pytest -m 'not slow' tests/cli/test_{windows,incremental}.py \
     tests/cli/test_faults.py::test_a_shard_truncated_while_it_is_read_is_damage \
     tests/cli/test_models.py::test_gpt2_comes_back_with_the_same_sha256
+  run_wine_wheel
 )
 
 stage_windows_slow() (
