@@ -15,12 +15,14 @@ concurrency:
 jobs:
   linux:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 90
     container:
       image: debian:12
       options: --privileged # for io_uring, and for the tests that mount small file systems
     steps:
+      - run: apt-get update && apt-get install -y bzip2 ca-certificates
       - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
       - uses: actions/cache@v4
         with:
           path: |
