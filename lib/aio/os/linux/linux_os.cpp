@@ -101,13 +101,15 @@ public:
   Status open(const Path& path, Access access, bool direct, Handle& out,
               Status& direct_status) override {
     const Mount mount = refresh_name(path);
-    return opened(mount, PosixOs::open(path, access, direct, out, direct_status), out);
+    const Status status = PosixOs::open(path, access, direct, out, direct_status);
+    return opened(mount, status, out);
   }
 
   Status create_limited(const Path& path, Sharing sharing, bool direct, Handle& out,
                         Status& direct_status) override {
     const Mount mount = refresh_name(path);
-    return opened(mount, PosixOs::create_limited(path, sharing, direct, out, direct_status), out);
+    const Status status = PosixOs::create_limited(path, sharing, direct, out, direct_status);
+    return opened(mount, status, out);
   }
 
   // SMB's locks are mandatory, and a save holds one on its manifest for a moment after the commit.
