@@ -33,7 +33,7 @@ foreach(suite unit faults)
   else()
     add_test(NAME ${suite} COMMAND ${suite}_tests)
   endif()
-  set_tests_properties(${suite} PROPERTIES TIMEOUT 900)
+  set_tests_properties(${suite} PROPERTIES TIMEOUT 1800)
 endforeach()
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

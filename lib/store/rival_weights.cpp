@@ -1,7 +1,8 @@
-#include "store/file/rival_weights.hpp"
+#include "store/rival_weights.hpp"
 
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
+#include "format/sealed.hpp"
 
 #include <algorithm>
 #include <array>
@@ -111,10 +112,13 @@ void check_no_rival_weights(aio::Context& context, const aio::Path& folder,
     }
   }
   for (const auto& [prefix, weights] : by_prefix) {
-    const aio::Path place = aio::path_below(folder, prefix);
-    const auto status = aio::status_if_present(context, place);
-    if (!status || status->type != aio::FileType::directory) continue;
-    const std::vector<std::string> names = aio::list_directory(context, place);
+    const Place place = prefix.empty()
+                            ? Place(folder)
+                            : Place(folder) / from_utf8(prefix.substr(0, prefix.size() - 1));
+    const std::unique_ptr<Store> objects = open(context, place);
+    const Presence presence = objects->presence();
+    if (presence != Presence::present && presence != Presence::linked) continue;
+    const std::vector<std::string> names = objects->list();
     const std::string adapter_config = "adapter_config.json";
     const bool has_old_adapter_config = std::ranges::binary_search(names, adapter_config) &&
                                         !written.contains(prefix + adapter_config);
@@ -132,6 +136,19 @@ void check_no_rival_weights(aio::Context& context, const aio::Path& folder,
                 .advice = "Choose another path, or move the old weights away"});
     }
   }
+}
+
+void check_no_rivals(aio::Context& context, const Place& directory, const Manifest& manifest,
+                     const std::optional<Stored>& replaced) {
+  if (format::is_in_place(manifest)) return;
+  const auto paths_in = [](const Manifest& each) {
+    std::set<std::string> paths;
+    for (const SealedPart& file : format::sealed_files(each)) paths.insert(file.path);
+    return paths;
+  };
+  const auto leaving = replaced ? paths_in(replaced->manifest) : std::set<std::string>();
+  check_no_rival_weights(context, directory, paths_in(manifest), "save",
+                         [&](const std::string& path) { return leaving.contains(path); });
 }
 
 } // namespace dscheckpoint::store

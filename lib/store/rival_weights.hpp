@@ -5,7 +5,7 @@
 // which it took. So a write must not leave an older form, a *rival*, beside the one that it writes.
 #pragma once
 
-#include "aio/context.hpp"
+#include "store/manifest.hpp"
 
 #include <set>
 
@@ -22,5 +22,10 @@ bool is_weights_index(std::string_view name);
 void check_no_rival_weights(aio::Context& context, const aio::Path& folder,
                             const std::set<std::string>& written, std::string_view operation,
                             const std::function<bool(const std::string& path)>& is_harmless);
+
+// The same for the sealed files of a save. Those of the `replaced` checkpoint go with it, and so
+// are no rivals.
+void check_no_rivals(aio::Context& context, const Place& directory, const Manifest& manifest,
+                     const std::optional<Stored>& replaced);
 
 } // namespace dscheckpoint::store

@@ -2,6 +2,7 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -65,6 +66,25 @@ def test_a_first_save_replaces_nobodys_object(server, url):
     with pytest.raises(dscheckpoint.ExistsError, match="config.json"):
         save(url, 1)
     assert server.names(url) == ["config.json"] and server.get(f"{url}/config.json") == b"mine"
+
+
+def test_a_save_is_refused_beside_older_weights_that_a_loader_would_prefer(server, url):
+    server.put(f"{url}/model.safetensors", b"old")
+    with pytest.raises(dscheckpoint.ExistsError, match="a loader could take it"):
+        dscheckpoint.save({}, url, sealed={"model.safetensors.index.json": "{}"})
+    assert server.names(url) == ["model.safetensors"]
+
+
+def test_the_advice_for_an_edited_file_works(server, url, cli):
+    save(url, 1)
+    server.put(f"{url}/config.json", b"1 and more")
+    assert "download all" in str(cli("verify", url, exit_code=1))
+    for name in server.names(url):
+        Path("copy", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("copy", name).write_bytes(server.get(f"{url}/{name}"))
+    cli("seal", "--force", "copy")
+    cli("copy", "--overwrite", "copy", url)
+    assert dscheckpoint.verify(url) and server.get(f"{url}/config.json") == b"1 and more"
 
 
 def test_racing_overwrites_leave_the_files_of_one(server, url):

@@ -69,6 +69,11 @@ std::string edit_advice(const store::Stored& stored) {
                 "`dscheckpoint repair --force`",
                 sealed_subject(stored));
   }
+  if (!stored.directory.is_local()) {
+    return "To accept the edit, download all of the checkpoint's objects with an S3 client, run "
+           "`dscheckpoint seal --force` on that folder, and copy it back with --overwrite. To undo "
+           "it, run `dscheckpoint repair --force`";
+  }
   return "To accept the edit, run `dscheckpoint seal --force` on the checkpoint. To undo it, run "
          "`dscheckpoint repair --force`";
 }

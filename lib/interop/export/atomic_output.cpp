@@ -2,7 +2,7 @@
 
 #include "aio/system.hpp"
 #include "base/failure.hpp"
-#include "store/file/rival_weights.hpp"
+#include "store/rival_weights.hpp"
 
 #include <algorithm>
 #include <map>

@@ -6,7 +6,7 @@
 #include "interop/cover/cover.hpp"
 #include "store/file/ownership.hpp"
 #include "store/file/publishing.hpp"
-#include "store/file/rival_weights.hpp"
+#include "store/rival_weights.hpp"
 #include "store/sealed.hpp"
 
 #include <algorithm>

@@ -6,7 +6,7 @@
 #include "interop/numpy/npy.hpp"
 #include "interop/numpy/npz_plan.hpp"
 #include "interop/safetensors/safetensors.hpp"
-#include "store/file/rival_weights.hpp"
+#include "store/rival_weights.hpp"
 
 #include <algorithm>
 #include <unordered_map>

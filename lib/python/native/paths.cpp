@@ -5,8 +5,8 @@
 #include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "base/secrets.hpp"
-#include "store/file/rival_weights.hpp"
 #include "store/registry.hpp"
+#include "store/rival_weights.hpp"
 
 namespace dscheckpoint::python {
 namespace {

@@ -10,6 +10,7 @@
 #include "store/bucket/heartbeat.hpp"
 #include "store/bucket/publishing.hpp"
 #include "store/manifest.hpp"
+#include "store/rival_weights.hpp"
 #include "store/saves.hpp"
 
 #include <set>
@@ -316,8 +317,10 @@ private:
     const Marker committing = begin_committing(replace);
     const std::string& expected = committing.replaces;
     if (sealing_ && !replace) check_paths_free(folder(), *sealing_);
-    if (auto old = replaces_sealed_ ? open_if_sealing(folder().context(), folder().path())
-                                    : std::nullopt) {
+    std::optional<Stored> old;
+    if (replaces_sealed_) old = open_if_sealing(folder().context(), folder().path());
+    if (sealing_) check_no_rivals(folder().context(), folder().path(), *sealing_, old);
+    if (old) {
       retracted_ = std::move(old->manifest);
       retract_files(folder(), *retracted_, [&] { set_marker(committing); });
     }

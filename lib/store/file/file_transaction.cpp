@@ -5,7 +5,7 @@
 #include "format/sealed.hpp"
 #include "store/file/clearing.hpp"
 #include "store/file/file_object.hpp"
-#include "store/file/rival_weights.hpp"
+#include "store/rival_weights.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -281,19 +281,6 @@ void FileTransaction::publish() {
   }
 }
 
-// The sealed files of the checkpoint that is replaced go with it, and so are no rivals.
-void FileTransaction::check_no_rivals(const std::optional<Stored>& old) {
-  if (format::is_in_place(sealing_.value())) return;
-  const auto paths_in = [](const Manifest& manifest) {
-    std::set<std::string> paths;
-    for (const SealedPart& file : format::sealed_files(manifest)) paths.insert(file.path);
-    return paths;
-  };
-  const std::set<std::string> leaving = old ? paths_in(old->manifest) : std::set<std::string>();
-  check_no_rival_weights(context_, directory_, paths_in(*sealing_), "save",
-                         [&](const std::string& path) { return leaving.contains(path); });
-}
-
 void FileTransaction::commit(bool replace) {
   std::optional<Stored> old;
   if (replace && (sealing_ || open_if_sealing(context_, directory_))) {
@@ -304,7 +291,7 @@ void FileTransaction::commit(bool replace) {
     for (const SealedPart& file : format::sealed_files(*sealing_)) {
       check_publishable(context_, directory_, file.path, replace);
     }
-    check_no_rivals(old);
+    check_no_rivals(context_, directory_, *sealing_, old);
   }
   try {
     if (old) retract_files(context_, directory_, old->manifest);

@@ -42,7 +42,6 @@ private:
   void remove_for_all() noexcept;
   [[nodiscard]] bool is_committed();
   void check_committing_alone();
-  void check_no_rivals(const std::optional<Stored>& old);
   void confirm_linked_manifest();
   void replace_manifest(bool replace);
   void publish();

@@ -102,7 +102,8 @@ Settings::Settings(const std::string& bucket)
   Sections secrets = read_aws_file("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials");
   const std::string section = "profile " + profile_name;
   if (profile_name != "default" && !config.contains(section) && !secrets.contains(profile_name)) {
-    refuse("there is no AWS profile {}", quote(profile_name));
+    refuse("there is no AWS profile {}; in the config file its section must be [profile NAME]",
+           quote(profile_name));
   }
   in_config = config[section];
   if (profile_name == "default") in_config.merge(config["default"]);
