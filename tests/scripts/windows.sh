@@ -88,5 +88,5 @@ run_wine_wheel() {
   fetch_windows_test_packages
   wineserver --kill && wineserver --wait
   tests/scripts/isolated.sh tests/scripts/check_windows_wheel.sh "$windows_python/python.exe" \
-    "$WINEPREFIX"/dist/*.whl "$@"
+    "$WINEPREFIX"/dist/*.whl
 }
