@@ -53,7 +53,7 @@ void convert_and_read(std::string file, ForeignKind kind) {
     ensure(std::ranges::equal(end, std::span(whole).subspan(size / 3)),
            "the bytes do not depend on where a read starts");
   }
-  checkpoint::check_sources_unchanged(contents);
+  checkpoint::check_sources_unchanged(context, contents);
 }
 
 // What a check does with a pickle.
