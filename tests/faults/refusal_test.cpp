@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <mutex>
+#include <thread>
 
 namespace dscheckpoint::testing {
 namespace {
@@ -164,10 +166,13 @@ TEST_CASE("a refused native queue gives way to the thread pool, and says so", "[
   for (const Scenario& scenario : scenarios()) {
     if (!scenario.uses_queue) continue;
     INFO(scenario.name);
-    // With one worker, each request for the native queue is followed by one for the pool.
-    std::atomic<unsigned> request_count = 0;
+    // On each thread, a request for the native queue is followed by one for the pool.
+    std::mutex mutex;
+    std::map<std::thread::id, unsigned> request_counts;
     const auto refuse_native = [&](const Event& event) {
-      const bool native = event.call == Call::make_queue && request_count++ % 2 == 0;
+      const std::lock_guard lock(mutex);
+      const bool native =
+          event.call == Call::make_queue && request_counts[std::this_thread::get_id()]++ % 2 == 0;
       return native ? Fate::fail(Cause::permission, EPERM) : Fate{};
     };
     const Run run = run_on(refuse_native, scenario, workspace);
