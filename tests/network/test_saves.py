@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +27,14 @@ def test_each_client_loads_at_once_what_the_other_has_saved_over_its_own(views):
         assert save(number, writer, overwrite=True).statistics.warnings == ()
         assert load(reader) == load(writer) == number
     assert_no_litter(views.server / "ckpt")
+
+
+@pytest.mark.skipif(PROTOCOL != "smb", reason="only SMB delays a close")
+def test_no_client_keeps_a_closed_shard_open(views):
+    save(1, views.a / "ckpt")
+    assert load(views.b / "ckpt") == 1
+    shards = {each.name for each in (views.server / "ckpt").glob("*.shard")}
+    assert shards and shards.isdisjoint(Path("/proc/fs/cifs/open_files").read_text().split())
 
 
 def test_a_save_does_not_replace_a_checkpoint_that_its_client_has_not_seen(views):
