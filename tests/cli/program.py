@@ -104,14 +104,20 @@ class Program:
         return report["error"]
 
     def frozen(self, command, *arguments, **options):
-        """Starts a run, and stops it with SIGSTOP while it has a shard open."""
+        """Starts a run, and stops it with SIGSTOP while it has a shard open. A save also looks
+        into the shards that it replaces, before and after its own, and those do not count."""
+
+        def counts(shard):
+            marker = Path(shard).with_name(f"{Path(shard).name[:32]}.pending")
+            return command != "save" or marker.exists()
+
         process = self.start(command, "--json", *arguments, **options)
         while True:
             time.sleep(0.001)
             assert process.poll() is None, f"it ended too early: {process.communicate()}"
             process.send_signal(signal.SIGSTOP)
             os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-            if any(path.endswith(".shard") for path in open_paths(process)):
+            if any(path.endswith(".shard") and counts(path) for path in open_paths(process)):
                 return process
             process.send_signal(signal.SIGCONT)
 
