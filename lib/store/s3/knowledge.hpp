@@ -1,7 +1,7 @@
 // What a process has learnt about one bucket and its server. It outlasts each operation.
 #pragma once
 
-#include "store/s3/pacer.hpp"
+#include "store/bucket/pacer.hpp"
 
 #include <string>
 
@@ -26,7 +26,7 @@ struct Knowledge {
   std::string region; // guarded by `mutex`; empty unless the server has named one
   std::atomic<UploadCheck> upload_check{UploadCheck::try_crc32};
   std::atomic<EtagSpelling> etag_spelling{EtagSpelling::unknown};
-  Pacer pacer;
+  bucket::Pacer pacer;
 };
 
 } // namespace dscheckpoint::store::s3

@@ -5,7 +5,7 @@
 #include <chrono>
 #include <mutex>
 
-namespace dscheckpoint::store::s3 {
+namespace dscheckpoint::store::bucket {
 
 // The gap between the starts of two requests is zero until the server refuses a request. It then
 // doubles with each refusal, and shrinks with each success. Threads may share a Pacer.
@@ -29,4 +29,4 @@ private:
   Clock::time_point held_until_;
 };
 
-} // namespace dscheckpoint::store::s3
+} // namespace dscheckpoint::store::bucket

@@ -1,10 +1,10 @@
-#include "store/s3/pacer.hpp"
+#include "store/bucket/pacer.hpp"
 
 #include "aio/system.hpp"
 
 #include <algorithm>
 
-namespace dscheckpoint::store::s3 {
+namespace dscheckpoint::store::bucket {
 namespace {
 
 constexpr std::chrono::milliseconds shortest_gap(10);
@@ -47,4 +47,4 @@ void Pacer::speed_up() {
   if (gap_ < shortest_gap / 10) gap_ = {};
 }
 
-} // namespace dscheckpoint::store::s3
+} // namespace dscheckpoint::store::bucket
