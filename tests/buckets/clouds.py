@@ -31,10 +31,12 @@ def error(status, code):
 
 
 class Cloud:
-    """`fault(method, key)` may return a reply to give in place of the real one."""
+    """`fault(method, key)` may return a reply to give in place of the real one. A PUT arrives with
+    a flipped bit if `damages(key, body)` is true."""
 
     def __init__(self):
         self.blobs, self.parts, self.fault = {}, {}, lambda method, key: None
+        self.damages = lambda key, body: False
         self._numbers, self._lock = itertools.count(1000), threading.Lock()
         cloud = self
 
@@ -77,6 +79,8 @@ class Cloud:
             return reply
         if bucket != "models":
             return error(404, self.no_bucket)
+        if request.command == "PUT" and body and self.damages(key, body):
+            body = body[:-1] + bytes([body[-1] ^ 1])
         with self._lock:
             if request.command in ("GET", "HEAD"):
                 return self.get(key, request.headers) if key else self.list(query)

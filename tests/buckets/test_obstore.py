@@ -146,6 +146,41 @@ def test_no_failed_request_gives_a_false_success(cloud, status, lasting):
     assert failing > 10
 
 
+@pytest.mark.parametrize("suffix", [".shard", ".sealed", ".pending", "manifest.json", "notes"])
+def test_a_small_object_that_arrives_damaged_is_replaced(cloud, suffix):
+    url, numbers = f"{cloud.url}/ckpt", itertools.count()
+    cloud.damages = lambda key, body: key.endswith(suffix) and next(numbers) == 0
+    saved = dscheckpoint.save(generation(1), url, sealed={"notes": b"text"})
+    assert saved.statistics.retries == 1 and not saved.statistics.warnings
+    assert number_at(url) == 1 and dscheckpoint.verify(url)
+    assert cloud.blobs["ckpt/notes"].content == b"text"
+
+
+@pytest.mark.parametrize(
+    ("size_bytes", "damaged"), [(5000, range(99)), (TWO_PARTS, [0]), (44 * MIB, [5])]
+)
+def test_damage_that_cannot_be_mended_fails_the_save_and_keeps_the_old_one(
+    cloud, size_bytes, damaged
+):
+    url, numbers = f"{cloud.url}/ckpt", itertools.count()
+    dscheckpoint.save(generation(1), url)
+    before = dict(cloud.blobs)
+    cloud.damages = lambda key, body: (
+        key.endswith(".shard") and len(body) > 4000 and next(numbers) in damaged
+    )
+    with pytest.raises(StorageError, match="stored other bytes"):
+        dscheckpoint.save(generation(2, size_bytes), url, overwrite=True)
+    assert cloud.blobs == before
+
+
+def test_a_put_whose_etag_is_its_md5_is_not_read_back(use):
+    cloud, requests = use(Google()), []
+    cloud.fault = lambda method, key: requests.append((method, key[-6:]))
+    dscheckpoint.save(generation(1), f"{cloud.url}/ckpt")
+    assert ("PUT", ".shard") in requests and ("GET", ".shard") not in requests
+    cloud.close()
+
+
 def test_errors_name_the_cause_and_no_secret(cloud, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
     with pytest.raises(StorageError, match=r"404.*the bucket's name"):

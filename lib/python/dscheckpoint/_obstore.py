@@ -87,11 +87,13 @@ class _Bucket:
             *((each[len(prefix) :], True, 0, 0) for each in folders),
         ]
 
-    def put(self, key: str, content: bytes, condition: str | None) -> str:
+    def put(self, key: str, content: bytes, condition: str | None) -> tuple[str, str]:
+        """Returns the ETag that conditions take, and the server's own, which may be an MD5."""
         mode: Any = "overwrite" if condition is None else "create"
         if condition:
             mode = self._version_in(condition)
-        return self._etag_of(self._store.put(key, content, mode=mode, use_multipart=False))
+        meta = self._store.put(key, content, mode=mode, use_multipart=False)
+        return self._etag_of(meta), meta["e_tag"]
 
     def upload(self, key: str, next_part: Callable[[], bytes], part_bytes: int) -> None:
         """obstore aborts the upload if `next_part` raises."""

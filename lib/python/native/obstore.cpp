@@ -4,6 +4,7 @@
 #include "aio/threads.hpp"
 #include "base/failure.hpp"
 #include "store/bucket/bucket_store.hpp"
+#include "store/bucket/upload_check.hpp"
 
 #include <nanobind/stl/tuple.h>
 
@@ -127,16 +128,22 @@ public:
                                  const store::bucket::Condition& condition,
                                  Patience patience) override {
     const auto content = std::make_shared<std::vector<std::byte>>(bytes.begin(), bytes.end());
-    const auto answer = ask(
-        patience,
-        [=](const Requester& request) {
-          return request("put", key, nb::bytes(content->data(), content->size()), condition);
-        },
-        [](nb::handle etag) { return nb::cast<std::string>(etag); });
-    count_transfer(bytes.size(), 0);
-    if (condition && (answer.is("unmet") || answer.is("missing"))) return std::nullopt;
-    check(answer, "PutObject", key);
-    return answer.value;
+    using store::bucket::StoredPut;
+    const auto put_once =
+        [&](const store::bucket::Condition& required) -> std::optional<StoredPut> {
+      const auto answer = ask(
+          patience,
+          [=](const Requester& request) {
+            return request("put", key, nb::bytes(content->data(), content->size()), required);
+          },
+          [](nb::handle etags) { return nb::cast<std::tuple<std::string, std::string>>(etags); });
+      count_transfer(bytes.size(), 0);
+      if (required && (answer.is("unmet") || answer.is("missing"))) return std::nullopt;
+      check(answer, "PutObject", key);
+      const auto& [etag, servers_etag] = answer.value;
+      return StoredPut{etag, store::bucket::is_md5_of(servers_etag, bytes)};
+    };
+    return put_until_intact(*this, key, bytes, condition, patience, most_attempts(), put_once);
   }
 
   std::shared_ptr<store::ObjectWriter> upload(const std::string& key, const std::string& note_key,
@@ -147,6 +154,10 @@ public:
         patience, [=](const Requester& request) { return request("remove", key); }, no_value);
     count_transfer(0, 0);
     if (!answer.is("missing")) check(answer, "DeleteObject", key);
+  }
+
+  [[nodiscard]] store::ServerHabits habits() const override {
+    return {.uploads = text("obstore sends no checksum; {}", store::bucket::compared_uploads)};
   }
 
   [[nodiscard]] const Requester& requester() const { return requester_; }
@@ -278,8 +289,9 @@ public:
       return;
     }
     if (!part_.empty()) send_part();
-    send_part();
+    hand_over();
     while (!has_ended(aio::report_interval)) bucket_.heed(patience_);
+    read_back(bucket_, key_, sent_, patience_);
   }
 
 private:
@@ -293,12 +305,17 @@ private:
   // If this throws, the bytes stay in `part_`, so the object can have no gap.
   void send_part() {
     if (!ending_.valid()) start();
-    const std::uint64_t size_bytes = part_.size();
+    const store::bucket::UncheckedRange range(end_ - part_.size(), bytes_of(part_));
+    hand_over();
+    sent_.push_back(range);
+    bucket_.count_transfer(range.size_bytes, 0);
+  }
+
+  void hand_over() {
     do {
       has_ended({});
       bucket_.heed(patience_);
     } while (!pipe_->offer(part_));
-    bucket_.count_transfer(size_bytes, 0);
   }
 
   void start() {
@@ -322,7 +339,8 @@ private:
   std::mutex mutex_; // for the rest, during appends
   std::string part_;
   std::uint64_t end_ = 0;
-  std::shared_future<Answer<bool>> ending_; // valid once the object has more than one part
+  std::vector<store::bucket::UncheckedRange> sent_; // obstore shows no part's ETag
+  std::shared_future<Answer<bool>> ending_;         // valid once the object has more than one part
 };
 
 std::shared_ptr<store::ObjectWriter> ObstoreBucket::upload(const std::string& key,

@@ -1,7 +1,6 @@
 #include "store/s3/multipart.hpp"
 
 #include "base/failure.hpp"
-#include "format/crc32.hpp"
 #include "store/commits.hpp"
 
 #include <algorithm>
@@ -66,8 +65,8 @@ Part Multipart::put_part(std::size_t number, std::uint64_t offset, std::span<con
   request.headers = checksum_header(check_, bytes);
   Part part{number, bucket_.send(request, patience).header("etag")};
   if (check_ == UploadCheck::crc32) part.crc32 = request.headers.begin()->second;
-  if (check_ == UploadCheck::compare && !is_md5_of(part.etag, bytes)) {
-    part.unchecked = {offset, bytes.size(), format::crc_share(bytes, 0)};
+  if (check_ == UploadCheck::compare && !bucket::is_md5_of(part.etag, bytes)) {
+    part.unchecked.emplace(offset, bytes);
   }
   return part;
 }
@@ -86,7 +85,9 @@ std::optional<Part> Multipart::copy_part(std::size_t number, Headers source,
 void Multipart::complete(const std::vector<Part>& parts, std::uint64_t size_bytes,
                          Patience patience) {
   std::string body = R"(<CompleteMultipartUpload xmlns="http://s3.amazonaws.com/doc/2006-03-01/">)";
+  std::vector<bucket::UncheckedRange> unchecked;
   for (const Part& part : parts) {
+    if (part.unchecked) unchecked.push_back(*part.unchecked);
     body += text("<Part><PartNumber>{}</PartNumber><ETag>{}</ETag>{}</Part>", part.number,
                  escape_xml(part.etag),
                  part.crc32.empty() ? "" : text("<ChecksumCRC32>{}</ChecksumCRC32>", part.crc32));
@@ -107,24 +108,9 @@ void Multipart::complete(const std::vector<Part>& parts, std::uint64_t size_byte
     bucket_.reject(request, reply);
   }
   id_.clear();
-  read_back(parts, patience);
+  bucket::read_back(bucket_, key_, unchecked, patience);
   has_note_ = false;
   tidying(bucket_.context(), [&] { bucket_.remove(note_key_, {Patience::Kind::steady}); });
-}
-
-// The parts' bytes are no longer at hand, so damage that is found here fails the upload.
-void Multipart::read_back(const std::vector<Part>& parts, Patience patience) const {
-  std::string etag;
-  std::vector<std::byte> stored;
-  for (const Part& part : parts) {
-    if (!part.unchecked) continue;
-    if (etag.empty()) etag = bucket_.head(key_, 1, patience).value_or(Head{}).etag;
-    stored.resize(part.unchecked->size_bytes);
-    if (etag.empty() || !bucket_.read(key_, etag, part.unchecked->offset, stored, patience) ||
-        format::crc_share(stored, 0) != part.unchecked->crc32) {
-      bucket_.fail_damaged_upload("UploadPart", key_);
-    }
-  }
 }
 
 } // namespace dscheckpoint::store::s3

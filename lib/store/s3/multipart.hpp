@@ -10,12 +10,7 @@ struct Part {
   std::string etag;
   std::string crc32; // in base64, if the server checks CRCs
   // For a part that neither the server nor its ETag has vouched for. It is read back at the end.
-  struct Unchecked {
-    std::uint64_t offset;
-    std::size_t size_bytes;
-    std::uint32_t crc32;
-  };
-  std::optional<Unchecked> unchecked;
+  std::optional<bucket::UncheckedRange> unchecked;
 };
 
 // Several threads may put or copy parts at once. They must have ended before the destructor runs.
@@ -41,7 +36,6 @@ public:
 
 private:
   [[nodiscard]] Request request_for_part(const char* operation, std::size_t number) const;
-  void read_back(const std::vector<Part>& parts, Patience patience) const;
 
   S3Bucket& bucket_;
   std::string key_;

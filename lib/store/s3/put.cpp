@@ -2,19 +2,12 @@
 // conditions. Servers differ in both, and ignore in silence what they do not implement.
 #include "store/s3/s3_bucket.hpp"
 
-#include "aio/sha.hpp"
 #include "base/failure.hpp"
 #include "format/crc32.hpp"
 #include "store/s3/encodings.hpp"
 
-#include <algorithm>
-
 namespace dscheckpoint::store::s3 {
 namespace {
-
-std::string md5_of(std::span<const std::byte> bytes) {
-  return aio::sha_of(aio::Sha::md5, [&](const aio::HashInput& add) { add(bytes); });
-}
 
 std::string without_quotes(std::string etag) {
   std::erase(etag, '"');
@@ -31,7 +24,7 @@ void advance(std::atomic<UploadCheck>& known, UploadCheck found) {
 Headers checksum_header(UploadCheck check, std::span<const std::byte> bytes) {
   if (check == UploadCheck::compare) return {};
   if (check == UploadCheck::md5 || check == UploadCheck::try_md5) {
-    return {{"content-md5", base64(md5_of(bytes))}};
+    return {{"content-md5", base64(bucket::md5_of(bytes))}};
   }
   const std::uint32_t crc = format::crc_share(bytes, 0);
   std::string big_endian;
@@ -39,23 +32,12 @@ Headers checksum_header(UploadCheck check, std::span<const std::byte> bytes) {
   return {{"x-amz-checksum-crc32", base64(big_endian)}};
 }
 
-bool is_md5_of(const std::string& etag, std::span<const std::byte> bytes) {
-  return lower_case(without_quotes(etag)) == hex_text(md5_of(bytes));
-}
-
 std::optional<std::string> S3Bucket::put(const std::string& key, std::span<const std::byte> bytes,
                                          const bucket::Condition& condition, Patience patience) {
-  bucket::Condition required = condition;
-  for (unsigned attempts = 1;; ++attempts) {
-    const std::optional<Stored> stored = put_in_known_spelling(key, bytes, required, patience);
-    if (!stored) return std::nullopt;
-    if (stored->is_checked || is_stored_intact(key, stored->etag, bytes, patience)) {
-      return stored->etag;
-    }
-    if (attempts >= client_.most_attempts()) fail_damaged_upload("PutObject", key);
-    context().record([](Statistics& statistics) { ++statistics.retries; });
-    if (required) required = stored->etag;
-  }
+  return bucket::put_until_intact(*this, key, bytes, condition, patience, client_.most_attempts(),
+                                  [&](const bucket::Condition& required) {
+                                    return put_in_known_spelling(key, bytes, required, patience);
+                                  });
 }
 
 std::optional<S3Bucket::Stored> S3Bucket::put_in_known_spelling(const std::string& key,
@@ -111,7 +93,8 @@ std::optional<S3Bucket::Stored> S3Bucket::put_with_checksum(const std::string& k
     if (reply.status / 100 == 2) {
       if (request.is_trial) advance(known, next);
       if (check == UploadCheck::compare) advance(known, check);
-      return Stored{reply.header("etag"), check > UploadCheck::compare || bytes.empty()};
+      const std::string etag = reply.header("etag");
+      return Stored{etag, check > UploadCheck::compare || bucket::is_md5_of(etag, bytes)};
     }
     if (reply.status == 404 || reply.status == 412) return std::nullopt;
     if (!request.is_trial) refuse_conditions(key, "it does not implement them");
@@ -120,25 +103,6 @@ std::optional<S3Bucket::Stored> S3Bucket::put_with_checksum(const std::string& k
     check = !reply.is_checksum_mismatch() ? next : is_crc ? UploadCheck::crc32 : UploadCheck::md5;
     if (reply.is_checksum_mismatch()) advance(known, check);
   }
-}
-
-// An ETag need not be an MD5, as in an encrypted bucket. If another writer has replaced the object
-// already, these bytes no longer matter.
-bool S3Bucket::is_stored_intact(const std::string& key, const std::string& etag,
-                                std::span<const std::byte> bytes, Patience patience) {
-  if (is_md5_of(etag, bytes)) return true;
-  const std::optional<Head> found = head(key, bytes.size() + 1, patience);
-  if (!found || (!etag.empty() && found->etag != etag)) return true;
-  return std::ranges::equal(bytes_of(found->start), bytes);
-}
-
-void S3Bucket::fail_damaged_upload(const char* operation, const std::string& key) const {
-  throw Error(Fault{.kind = ErrorKind::io,
-                    .cause = "the server has stored other bytes than it was sent",
-                    .operation = operation,
-                    .path = url_of(key),
-                    .advice = "Try again. If it recurs, use an endpoint with TLS, and check the "
-                              "network and the server's memory"});
 }
 
 ServerHabits S3Bucket::habits() const {
@@ -152,8 +116,7 @@ ServerHabits S3Bucket::habits() const {
     found.uploads = text("the server refuses an upload with a wrong {}",
                          check == UploadCheck::crc32 ? "CRC-32" : "MD5");
   } else if (check == UploadCheck::compare) {
-    found.uploads = "the server checks no checksum; uploads are compared with their ETags, or else "
-                    "read back";
+    found.uploads = text("the server checks no checksum; {}", bucket::compared_uploads);
   }
   return found;
 }

@@ -1,6 +1,7 @@
 // The Bucket driver for Amazon S3 and the servers that speak its protocol.
 #pragma once
 
+#include "store/bucket/upload_check.hpp"
 #include "store/s3/client.hpp"
 
 namespace dscheckpoint::store::s3 {
@@ -35,13 +36,9 @@ public:
   [[nodiscard]] Knowledge& knowledge() const { return client_.knowledge(); }
   Reply send(const Request& request, Patience patience);
   [[noreturn]] void reject(const Request& request, Reply reply, std::string failure = {}) const;
-  [[noreturn]] void fail_damaged_upload(const char* operation, const std::string& key) const;
 
 private:
-  struct Stored {
-    std::string etag;
-    bool is_checked; // by the server, against a checksum
-  };
+  using Stored = bucket::StoredPut;
 
   // Both return nothing if the condition does not hold.
   std::optional<Stored> put_in_known_spelling(const std::string& key,
@@ -50,15 +47,12 @@ private:
                                               Patience patience);
   std::optional<Stored> put_with_checksum(const std::string& key, std::span<const std::byte> bytes,
                                           const Headers& conditions, Patience patience);
-  bool is_stored_intact(const std::string& key, const std::string& etag,
-                        std::span<const std::byte> bytes, Patience patience);
 
   Client client_;
 };
 
 // Returns the header with which the server checks `bytes`. UploadCheck::compare has none.
 Headers checksum_header(UploadCheck check, std::span<const std::byte> bytes);
-bool is_md5_of(const std::string& etag, std::span<const std::byte> bytes);
 
 std::unique_ptr<bucket::Bucket> open_bucket(aio::Context& context, const std::string& scheme,
                                             const std::string& name);
