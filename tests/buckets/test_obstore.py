@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -179,6 +180,75 @@ def test_a_put_whose_etag_is_its_md5_is_not_read_back(use):
     dscheckpoint.save(generation(1), f"{cloud.url}/ckpt")
     assert ("PUT", ".shard") in requests and ("GET", ".shard") not in requests
     cloud.close()
+
+
+@pytest.mark.parametrize(
+    ("status", "method", "suffix"),
+    [(429, "PUT", ".shard"), (503, "PUT", "manifest.json"), (429, "GET", ".shard")],
+)
+def test_throttling_uses_up_no_attempts(cloud, monkeypatch, status, method, suffix):
+    monkeypatch.setenv("DSCHECKPOINT_S3_TIMEOUT", "3")  # the longest gap is then 0.1 s
+    url, numbers = f"{cloud.url}/ckpt", itertools.count()
+
+    def throttle(seen, key):
+        is_target = seen == method and key.endswith(suffix)
+        return is_target and next(numbers) < 22 and error(status, "SlowDown")
+
+    cloud.fault = throttle
+    dscheckpoint.save(generation(1, TWO_PARTS), url)
+    assert number_at(url) == 1 and next(numbers) > 22
+
+
+def test_all_requests_slow_down_together_and_recover(use):
+    """Sixteen requests that each backed off alone would make about twenty attempts a second."""
+    cloud, refused = use(Google()), []
+    urls = [f"{cloud.url}/{number}" for number in range(16)]
+    for url in urls:
+        dscheckpoint.save(generation(1), url)
+
+    def throttle(method, key):
+        if not refused or time.monotonic() < refused[0] + 2:
+            refused.append(time.monotonic())
+            return error(429, "SlowDown")
+
+    cloud.fault = throttle
+    with ThreadPoolExecutor(len(urls)) as pool:
+        assert set(pool.map(number_at, urls)) == {1}
+    assert sum(each > refused[0] + 1 for each in refused) <= 10
+    cloud.close()
+
+
+def test_a_failure_that_never_ends_is_given_up(cloud, monkeypatch):
+    url, requests = f"{cloud.url}/ckpt", []
+    dscheckpoint.save(generation(1), url)
+
+    def count_requests(url, status):
+        requests.clear()
+        cloud.fault = lambda method, key: requests.append(key) or error(status, "No")
+        with pytest.raises(StorageError, match=str(status)):
+            dscheckpoint.load(url)
+        return len(requests)
+
+    assert count_requests(url, 400) < 40  # obstore does not repeat it, so it is no throttling
+    monkeypatch.setenv("DSCHECKPOINT_S3_TIMEOUT", "0.2")
+    start = time.monotonic()
+    count_requests(url, 503)
+    assert time.monotonic() - start >= 2
+
+
+@pytest.mark.slow
+def test_a_save_outlasts_three_minutes_of_throttling_with_default_settings(cloud):
+    refused = []
+
+    def throttle(method, key):
+        if time.monotonic() < refused[0] + 180 if refused else cloud.parts:
+            refused.append(time.monotonic())
+            return error(429, "SlowDown")
+
+    cloud.fault = throttle
+    saved = dscheckpoint.save(generation(1, 100 * MIB), f"{cloud.url}/ckpt")
+    assert number_at(f"{cloud.url}/ckpt") == 1 and not saved.statistics.warnings
+    assert 0 < len(refused) < 900
 
 
 def test_errors_name_the_cause_and_no_secret(cloud, monkeypatch):

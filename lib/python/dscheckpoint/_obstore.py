@@ -13,6 +13,9 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import quote, unquote
 
+# The count, and in seconds the first pause, the longest pause and the time limit.
+_Retries = tuple[int, float, float, float]
+
 _PARTS_IN_FLIGHT = 6
 _user_process: int | None = None  # the process in which obstore's threads were started
 
@@ -28,7 +31,7 @@ def _age_of(meta: Mapping[str, Any]) -> int:
 class _Bucket:
     """One bucket of Google Cloud Storage, or one container of Azure."""
 
-    def __init__(self, scheme: str, name: str, attempts: int, variables: Any) -> None:
+    def __init__(self, scheme: str, name: str, retries: _Retries, variables: Any) -> None:
         """`variables` only keeps a cached bucket from outlasting the settings that it has read."""
         stores = importlib.import_module("obstore.store")
         self._has_generations = scheme == "gs"
@@ -38,13 +41,10 @@ class _Bucket:
         # obstore allows a whole request 30 s. It takes `config` on top of the user's variables,
         # where `client_options` would replace them.
         timeout = {} if f"{prefix}_TIMEOUT" in os.environ else {"timeout": "300s"}
-        pauses = {"init_backoff": timedelta(milliseconds=50), "max_backoff": timedelta(seconds=10)}
-        retries = {
-            "max_retries": attempts - 1,
-            "backoff": pauses | {"base": 2},
-            "retry_timeout": timedelta(minutes=15),
-        }
-        self._store = kind(name, config=timeout, retry_config=retries)
+        first, longest, limit = (timedelta(seconds=each) for each in retries[1:])
+        backoff = {"init_backoff": first, "max_backoff": longest, "base": 2}
+        policy = {"max_retries": retries[0], "backoff": backoff, "retry_timeout": limit}
+        self._store = kind(name, config=timeout, retry_config=policy)
 
     def _etag_of(self, meta: Mapping[str, Any]) -> str:
         """Google's conditional write goes by the generation, so that travels in the ETag."""
@@ -124,7 +124,9 @@ def _outcome_of(error: BaseException) -> str:
     return outcomes.get(type(error), "hopeless")
 
 
-def request(scheme: str, name: str, attempts: int, method: str, *arguments: Any) -> tuple[str, Any]:
+def request(
+    scheme: str, name: str, retries: _Retries, method: str, *arguments: Any
+) -> tuple[str, Any]:
     """Calls a method of _Bucket. Returns "ok" and its result, or a failure's kind and words."""
     global _user_process
     if _user_process not in (None, os.getpid()):
@@ -134,7 +136,7 @@ def request(scheme: str, name: str, attempts: int, method: str, *arguments: Any)
         each for each in os.environ.copy().items() if each[0].startswith(("GOOGLE_", "AZURE_"))
     )
     try:
-        bucket = _open_bucket(scheme, name, attempts, variables)
+        bucket = _open_bucket(scheme, name, retries, variables)
     except Exception as error:
         return "hopeless", _words_of(error)
     try:

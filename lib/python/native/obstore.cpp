@@ -4,6 +4,7 @@
 #include "aio/threads.hpp"
 #include "base/failure.hpp"
 #include "store/bucket/bucket_store.hpp"
+#include "store/bucket/pacing.hpp"
 #include "store/bucket/upload_check.hpp"
 
 #include <nanobind/stl/tuple.h>
@@ -28,16 +29,29 @@ template <class Value> struct Answer {
   [[nodiscard]] bool is(std::string_view name) const { return outcome == name; }
 };
 
+// How obstore itself repeats a request after a 408, a 429, a 5xx or a broken connection.
+struct Retries {
+  unsigned count = 0;
+  Clock::duration first_pause = std::chrono::milliseconds(50);
+  Clock::duration longest_pause = first_pause;
+  Clock::duration time_limit = std::chrono::hours(24);
+};
+
+double in_seconds(Clock::duration length) { return std::chrono::duration<double>(length).count(); }
+
 // Calls _obstore.request() with a method's name and its arguments, and returns the whole answer.
 struct Requester {
   std::string scheme;
   std::string name;
-  unsigned attempts;
+  Retries retries;
 
   template <class... Arguments>
   nb::object operator()(const char* method, const Arguments&... arguments) const {
     const nb::object request = nb::module_::import_("dscheckpoint._obstore").attr("request");
-    return call_python(request, scheme, name, attempts, method, arguments...);
+    const nb::tuple limits =
+        nb::make_tuple(retries.count, in_seconds(retries.first_pause),
+                       in_seconds(retries.longest_pause), in_seconds(retries.time_limit));
+    return call_python(request, scheme, name, limits, method, arguments...);
   }
 };
 
@@ -72,7 +86,7 @@ bool no_value(nb::handle /*none*/) { return true; }
 class ObstoreBucket final : public store::bucket::Bucket {
 public:
   ObstoreBucket(aio::Context& context, const std::string& scheme, const std::string& name)
-      : Bucket(context, scheme, name), requester_{scheme, name, most_attempts()} {}
+      : Bucket(context, scheme, name), scheme_(scheme), pacing_(*this, url_of("")) {}
 
   std::optional<store::bucket::Head> head(const std::string& key, std::uint64_t most_bytes,
                                           Patience patience) override {
@@ -143,7 +157,8 @@ public:
       const auto& [etag, servers_etag] = answer.value;
       return StoredPut{etag, store::bucket::is_md5_of(servers_etag, bytes)};
     };
-    return put_until_intact(*this, key, bytes, condition, patience, most_attempts(), put_once);
+    return put_until_intact(*this, key, bytes, condition, patience,
+                            most_attempts_.value_or(usual_attempts), put_once);
   }
 
   std::shared_ptr<store::ObjectWriter> upload(const std::string& key, const std::string& note_key,
@@ -160,7 +175,16 @@ public:
     return {.uploads = text("obstore sends no checksum; {}", store::bucket::compared_uploads)};
   }
 
-  [[nodiscard]] const Requester& requester() const { return requester_; }
+  [[nodiscard]] store::bucket::Pacing& pacing() { return pacing_; }
+
+  // Only obstore can repeat one part of an upload, so it must outlast the throttling itself.
+  [[nodiscard]] Requester requester_for_parts() const {
+    return {scheme_,
+            name(),
+            {.count = most_attempts_.value_or(1'000'000) - 1,
+             .longest_pause = 5 * pacing_.longest_gap(),
+             .time_limit = pacing_.longest_throttling()}};
+  }
 
   template <class Value>
   void check(const Answer<Value>& answer, const char* operation, const std::string& key) const {
@@ -184,44 +208,58 @@ public:
   }
 
 private:
-  static unsigned most_attempts() {
+  static constexpr unsigned usual_attempts = 10;
+  static constexpr unsigned quick_attempts = 6; // their pauses add up to about 3 s
+
+  static std::optional<unsigned> attempts_by_setting() {
     const char* name = "AWS_MAX_ATTEMPTS";
-    const double attempts =
-        store::bucket::positive_setting(name, store::bucket::variable(name), 10);
+    const double attempts = store::bucket::positive_setting(name, store::bucket::variable(name), 0);
+    if (attempts == 0) return std::nullopt;
     return std::max(1U, static_cast<unsigned>(attempts));
   }
 
-  // obstore itself repeats a request whose status says that it may pass. It gives up at once on
-  // other failures, such as a token service's 404, so those are repeated here for a few seconds.
+  // obstore's errors carry no status: throttling, a dead server and a bad request are all
+  // "unknown". So each such failure slows the process down, and counts as throttling if the bucket
+  // has ever answered. After the quick attempts, obstore gets retries of its own, with a known
+  // pause. If it fails before one pause has passed, it has judged the failure to be permanent.
   template <class Call, class Convert>
   Answer<std::invoke_result_t<Convert, nb::handle>> ask(Patience patience, const Call& call,
                                                         Convert convert) {
     const bool is_clearing = patience.kind == Patience::Kind::clearing;
-    Requester requester = requester_;
-    if (is_clearing) requester.attempts = std::min(requester.attempts, 3U);
+    const unsigned limit = std::min(most_attempts_.value_or(usual_attempts), is_clearing ? 3 : ~0U);
     const Clock::time_point start = Clock::now();
+    Retries retries;
     for (unsigned attempts = 1;; ++attempts) {
-      auto pending = start_request(requester, call, convert);
+      pacing_.wait_for_turn(patience, start);
+      const Clock::time_point sent = Clock::now();
+      auto pending = start_request({scheme_, name(), retries}, call, convert);
       while (pending.wait_for(aio::report_interval) != std::future_status::ready) {
-        heed(patience);
+        attempts == 1 ? pacing_.heed(patience) : pacing_.heed_while_throttled(patience, start);
         if (is_clearing && Clock::now() - start > std::chrono::seconds(10)) {
           return {"unknown", "the server does not answer"};
         }
       }
       auto answer = pending.get();
-      if (!answer.is("unknown") || is_clearing || attempts >= requester.attempts ||
-          Clock::now() - start > std::chrono::seconds(3)) {
+      if (answer.is("ok") || answer.is("missing") || answer.is("unmet")) pacing_.speed_up();
+      const bool is_permanent = retries.count > 0 && Clock::now() - sent < retries.first_pause;
+      if (!answer.is("unknown") || is_permanent) return answer;
+      pacing_.slow_down(sent);
+      const bool is_excused = pacing_.has_ever_succeeded() && !is_clearing && !most_attempts_;
+      if (is_excused ? Clock::now() - start > pacing_.longest_throttling() : attempts >= limit) {
         return answer;
       }
       context().record([](Statistics& statistics) { ++statistics.retries; });
-      for (const auto end = Clock::now() + pause_after(attempts); Clock::now() < end;) {
-        std::this_thread::sleep_for(aio::report_interval);
-        heed(patience);
+      if (attempts < quick_attempts || most_attempts_) {
+        pacing_.sleep(pause_after(attempts), patience);
+      } else {
+        retries = {.count = 2, .first_pause = pacing_.longest_gap()};
       }
     }
   }
 
-  Requester requester_;
+  std::string scheme_;
+  std::optional<unsigned> most_attempts_ = attempts_by_setting();
+  store::bucket::Pacing pacing_;
 };
 
 // Hands one part at a time from an upload's writer to obstore's thread.
@@ -290,7 +328,7 @@ public:
     }
     if (!part_.empty()) send_part();
     hand_over();
-    while (!has_ended(aio::report_interval)) bucket_.heed(patience_);
+    while (!has_ended(aio::report_interval)) bucket_.pacing().heed(patience_);
     read_back(bucket_, key_, sent_, patience_);
   }
 
@@ -304,6 +342,7 @@ private:
 
   // If this throws, the bytes stay in `part_`, so the object can have no gap.
   void send_part() {
+    bucket_.pacing().wait_for_turn(patience_, Clock::now());
     if (!ending_.valid()) start();
     const store::bucket::UncheckedRange range(end_ - part_.size(), bytes_of(part_));
     hand_over();
@@ -314,7 +353,7 @@ private:
   void hand_over() {
     do {
       has_ended({});
-      bucket_.heed(patience_);
+      bucket_.pacing().heed(patience_);
     } while (!pipe_->offer(part_));
   }
 
@@ -327,7 +366,7 @@ private:
       };
       return request("upload", key, nb::cpp_function(next_part), part_bytes);
     };
-    ending_ = start_request(bucket_.requester(), call, no_value).share();
+    ending_ = start_request(bucket_.requester_for_parts(), call, no_value).share();
   }
 
   ObstoreBucket& bucket_;

@@ -41,6 +41,7 @@ void Pacer::slow_down(Clock::time_point started, Clock::duration hold,
 }
 
 void Pacer::speed_up() {
+  has_succeeded_ = true;
   if (!is_pacing_) return;
   const std::lock_guard lock(mutex_);
   gap_ = gap_ * 7 / 10;

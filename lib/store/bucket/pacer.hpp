@@ -18,10 +18,12 @@ public:
   Clock::duration ask();
   // Records the refusal of a request that began at `started`. No request starts for `hold`.
   void slow_down(Clock::time_point started, Clock::duration hold, Clock::duration longest_gap);
-  void speed_up();
+  void speed_up(); // records a success
+  [[nodiscard]] bool has_ever_succeeded() const { return has_succeeded_; }
 
 private:
   std::atomic<bool> is_pacing_{false};
+  std::atomic<bool> has_succeeded_{false};
   std::mutex mutex_;
   Clock::duration gap_{};
   Clock::time_point slowed_;

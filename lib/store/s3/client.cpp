@@ -16,10 +16,6 @@ using std::chrono::milliseconds;
 constexpr std::uint64_t most_xml_bytes = 8 << 20;
 constexpr milliseconds last_chance(300); // for clearing up, on a server that seems to be gone
 
-// These are multiples of the stall timeout, which is 60 s by default.
-constexpr int throttling_timeouts = 10; // how long one request outlasts the server's throttling
-constexpr int gaps_per_timeout = 30;    // the longest gap between two requests is 2 s
-
 struct KnownBuckets {
   std::mutex mutex;
   std::map<std::string, Knowledge> all; // by the client's place
@@ -75,6 +71,13 @@ bool is_answer(const Request& request, const Reply& reply) {
   return request.answers.contains(reply.status) && reply.code != "NoSuchBucket";
 }
 
+std::chrono::seconds retry_after(const Reply& reply) {
+  const std::string value = reply.header("retry-after");
+  unsigned seconds = 0; // a date in that header leaves it at 0
+  std::from_chars(value.data(), value.data() + value.size(), seconds);
+  return std::chrono::seconds(seconds);
+}
+
 const char* remedy_for(const Reply& reply) {
   if (reply.hopeless) return "Check the endpoint. For a private certificate, set AWS_CA_BUNDLE";
   if (!reply.failure.empty()) return "Check the network and the endpoint, then try again";
@@ -103,48 +106,19 @@ bool Reply::is_checksum_mismatch() const {
 
 Client::Client(const bucket::Bucket& bucket)
     : bucket_(bucket), settings_(bucket.name()), credentials_(settings_),
-      knowledge_(knowledge_of(place())) {}
+      knowledge_(knowledge_of(place())), pacing_(bucket, place()) {}
 
-void Client::heed(Patience patience, Clock::duration silence) {
+// If `wait` throws after a silence, the clean-up that follows must not wait as long again.
+template <class Wait>
+void Client::note_if_given_up(Clock::time_point silent_since, const Wait& wait) {
   try {
-    bucket_.heed(patience);
+    wait();
   } catch (...) {
-    if (patience.stop == nullptr) is_cancelled_ = true;
     Health sound = Health::sound;
-    if (silence > last_chance) health_.compare_exchange_strong(sound, Health::doubtful);
+    if (Clock::now() - silent_since > last_chance)
+      health_.compare_exchange_strong(sound, Health::doubtful);
     throw;
   }
-}
-
-void Client::sleep(Clock::duration length, Patience patience, Clock::time_point start) {
-  for (const auto end = Clock::now() + length; Clock::now() < end;) {
-    std::this_thread::sleep_until(std::min(end, Clock::now() + aio::report_interval));
-    heed(patience, Clock::now() - start);
-  }
-}
-
-// A steady request cannot be cancelled at first, but throttling must not hold the user for minutes.
-// Only the operation's own thread may look for signals, and the other threads follow it.
-void Client::wait_for_turn(Patience patience, Clock::time_point start) {
-  constexpr std::chrono::seconds longest_steady_wait(5);
-  const bool is_steady = patience.kind == Patience::Kind::steady && patience.stop == nullptr;
-  for (Clock::duration wait; (wait = knowledge_.pacer.ask()) > Clock::duration::zero();) {
-    if (is_steady && Clock::now() - start > longest_steady_wait) {
-      if (is_cancelled_) fail(ErrorKind::interrupted, "the operation was cancelled");
-      if (std::this_thread::get_id() == opener_) patience.kind = Patience::Kind::usual;
-    }
-    sleep(std::min<Clock::duration>(wait, aio::report_interval), patience, start);
-  }
-}
-
-void Client::slow_down(const Reply& reply, Clock::time_point sent) {
-  const Clock::duration timeout = bucket_.settings().stall_timeout;
-  const std::string retry_after = reply.header("retry-after");
-  unsigned seconds = 0; // a date in that header leaves it at 0
-  std::from_chars(retry_after.data(), retry_after.data() + retry_after.size(), seconds);
-  knowledge_.pacer.slow_down(sent,
-                             std::min<Clock::duration>(std::chrono::seconds(seconds), timeout / 2),
-                             timeout / gaps_per_timeout);
 }
 
 Reply Client::attempt(const Request& request, const Credentials& credentials, Patience patience) {
@@ -172,7 +146,9 @@ Reply Client::attempt(const Request& request, const Credentials& credentials, Pa
     http.stall_timeout = std::min(bucket_.settings().stall_timeout, longest);
   }
 
-  Reply reply{perform(http, [&](Clock::duration silence) { heed(patience, silence); })};
+  Reply reply{perform(http, [&](Clock::duration silence) {
+    note_if_given_up(Clock::now() - silence, [&] { pacing_.heed(patience); });
+  })};
   const bool accepted = reply.status / 100 == 2;
   // An error may hide in any 200. Only an object, which has an ETag, is no message to us.
   const bool is_object = accepted && request.result == nullptr && http.method == "GET" &&
@@ -210,27 +186,24 @@ Reply Client::send(const Request& request, Patience patience) {
   std::optional<Credentials> rejected;
   bool redirected = false;
   for (unsigned attempts = 1, failures = 0;; ++attempts) {
-    if (!clearing) wait_for_turn(patience, start);
+    note_if_given_up(start, [&] { pacing_.wait_for_turn(patience, start); });
     const Credentials credentials = credentials_.get(std::exchange(rejected, std::nullopt));
     const Clock::time_point sent = Clock::now();
     Reply reply = attempt(request, credentials, patience);
     reply.attempts = attempts;
     if (is_answer(request, reply)) {
       health_ = Health::sound;
-      knowledge_.pacer.speed_up();
+      pacing_.speed_up();
       return reply;
     }
     if (!redirected && follow_region(reply, credentials, patience)) {
       redirected = true;
       continue;
     }
-    if (is_throttling(reply)) slow_down(reply, sent);
+    if (is_throttling(reply)) pacing_.slow_down(sent, retry_after(reply));
     // Throttling is limited by time and not by attempts, unless the user has limited those.
     const bool is_excused = is_throttling(reply) && !clearing && !settings_.most_attempts;
-    if (is_excused &&
-        Clock::now() - start > throttling_timeouts * bucket_.settings().stall_timeout) {
-      reject(request, reply);
-    }
+    if (is_excused && Clock::now() - start > pacing_.longest_throttling()) reject(request, reply);
     if (!is_excused) ++failures;
     if (is_expiry(reply)) rejected = credentials;
     if (!is_passing(reply) && (!rejected || failures > 2)) reject(request, reply);
@@ -239,7 +212,9 @@ Reply Client::send(const Request& request, Patience patience) {
       reject(request, reply);
     }
     bucket_.context().record([](Statistics& statistics) { ++statistics.retries; });
-    if (!is_excused) sleep(bucket::Bucket::pause_after(failures), patience, start);
+    if (is_excused) continue;
+    note_if_given_up(start,
+                     [&] { pacing_.sleep(bucket::Bucket::pause_after(failures), patience); });
   }
 }
 

@@ -1,7 +1,7 @@
 // Requests to one bucket: signing, retries, and errors that say what to do.
 #pragma once
 
-#include "store/bucket/bucket.hpp"
+#include "store/bucket/pacing.hpp"
 #include "store/s3/credentials.hpp"
 #include "store/s3/http.hpp"
 #include "store/s3/knowledge.hpp"
@@ -9,7 +9,6 @@
 
 #include <atomic>
 #include <set>
-#include <thread>
 
 namespace dscheckpoint::store::s3 {
 
@@ -54,18 +53,14 @@ private:
   enum class Health { sound, doubtful, down };
 
   Reply attempt(const Request& request, const Credentials& credentials, Patience patience);
-  void heed(Patience patience, Clock::duration silence);
-  void sleep(Clock::duration length, Patience patience, Clock::time_point start);
-  void wait_for_turn(Patience patience, Clock::time_point start);
-  void slow_down(const Reply& reply, Clock::time_point sent);
+  template <class Wait> void note_if_given_up(Clock::time_point silent_since, const Wait& wait);
   bool follow_region(const Reply& reply, const Credentials& credentials, Patience patience);
 
   const bucket::Bucket& bucket_;
   Settings settings_;
   CredentialSource credentials_;
   Knowledge& knowledge_;
-  std::thread::id opener_ = std::this_thread::get_id();
-  std::atomic<bool> is_cancelled_{false};
+  bucket::Pacing pacing_;
   std::atomic<Health> health_{Health::sound};
 };
 

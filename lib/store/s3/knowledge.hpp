@@ -1,8 +1,8 @@
 // What a process has learnt about one bucket and its server. It outlasts each operation.
 #pragma once
 
-#include "store/bucket/pacer.hpp"
-
+#include <atomic>
+#include <mutex>
 #include <string>
 
 namespace dscheckpoint::store::s3 {
@@ -26,7 +26,6 @@ struct Knowledge {
   std::string region; // guarded by `mutex`; empty unless the server has named one
   std::atomic<UploadCheck> upload_check{UploadCheck::try_crc32};
   std::atomic<EtagSpelling> etag_spelling{EtagSpelling::unknown};
-  bucket::Pacer pacer;
 };
 
 } // namespace dscheckpoint::store::s3
