@@ -2,6 +2,9 @@
 
 import datetime
 import json
+import signal
+import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -88,6 +91,33 @@ def test_a_broken_credential_process_is_named_and_not_shown(url, no_keys, comman
     with pytest.raises(StorageError, match="the credential process") as caught:
         dscheckpoint.load(url)
     assert SECRET not in str(caught.value)
+
+
+@pytest.mark.parametrize("ending", ["timeout", "interrupt"])
+def test_a_credential_process_that_hangs_is_killed(url, no_keys, cli_binary, monkeypatch, ending):
+    Path("config").write_text("[default]\ncredential_process = echo started >&2; sleep 600; true")
+    monkeypatch.setenv("DSCHECKPOINT_S3_TIMEOUT", "0.5" if ending == "timeout" else "600")
+    command = [cli_binary, "verify", url]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
+        if ending == "interrupt":
+            assert process.stderr.readline() == b"started\n"
+            process.send_signal(signal.SIGINT)
+        process.communicate(timeout=60)  # the pipe also stays open while `sleep` lives
+    assert process.returncode == (4 if ending == "timeout" else 130)
+
+
+def test_a_slow_credential_process_can_be_given_longer(server, url, no_keys, monkeypatch):
+    issue_credentials(server, 3600)
+    Path("config").write_text(
+        Path("config").read_text() + "; while ! rm go; do sleep 0.1; done 2>&-"
+    )
+    monkeypatch.setenv("DSCHECKPOINT_S3_TIMEOUT", "0.3")
+    with pytest.raises(StorageError, match="did not end in time.*DSCHECKPOINT_S3_TIMEOUT"):
+        dscheckpoint.save(generation(1), url)
+    monkeypatch.delenv("DSCHECKPOINT_S3_TIMEOUT")
+    threading.Timer(1, Path("go").absolute().touch).start()
+    dscheckpoint.save(generation(1), url)
+    assert number_at(url) == 1
 
 
 def test_python_takes_botocores_chain_where_the_program_finds_nothing(

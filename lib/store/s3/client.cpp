@@ -121,6 +121,12 @@ void Client::note_if_given_up(Clock::time_point silent_since, const Wait& wait) 
   }
 }
 
+milliseconds Client::timeout_for(Patience patience) const {
+  const milliseconds usual = bucket_.settings().stall_timeout;
+  if (patience.kind != Patience::Kind::clearing) return usual;
+  return std::min(usual, health_ == Health::sound ? milliseconds(10'000) : last_chance);
+}
+
 Reply Client::attempt(const Request& request, const Credentials& credentials, Patience patience) {
   std::unique_lock lock(knowledge_.mutex);
   const std::string region = knowledge_.region.empty() ? settings_.region : knowledge_.region;
@@ -134,17 +140,13 @@ Reply Client::attempt(const Request& request, const Credentials& credentials, Pa
                    .into = request.into,
                    .most_bytes = std::max(request.most_bytes, most_xml_bytes),
                    .trust = settings_.trust,
-                   .stall_timeout = bucket_.settings().stall_timeout};
+                   .stall_timeout = timeout_for(patience)};
   char separator = '?';
   for (const auto& [name, value] : request.query) {
     http.url += text("{}{}={}", std::exchange(separator, '&'), name, percent_encode(value));
   }
   if (http.method[0] == 'P') http.headers["content-type"] = "application/octet-stream";
   sign(http, credentials, region);
-  if (patience.kind == Patience::Kind::clearing) {
-    const milliseconds longest = health_ == Health::sound ? milliseconds(10'000) : last_chance;
-    http.stall_timeout = std::min(bucket_.settings().stall_timeout, longest);
-  }
 
   Reply reply{perform(http, [&](Clock::duration silence) {
     note_if_given_up(Clock::now() - silence, [&] { pacing_.heed(patience); });
@@ -186,8 +188,12 @@ Reply Client::send(const Request& request, Patience patience) {
   std::optional<Credentials> rejected;
   bool redirected = false;
   for (unsigned attempts = 1, failures = 0;; ++attempts) {
-    note_if_given_up(start, [&] { pacing_.wait_for_turn(patience, start); });
-    const Credentials credentials = credentials_.get(std::exchange(rejected, std::nullopt));
+    Credentials credentials;
+    note_if_given_up(start, [&] {
+      pacing_.wait_for_turn(patience, start);
+      credentials = credentials_.get(std::exchange(rejected, std::nullopt), timeout_for(patience),
+                                     [&] { pacing_.heed(patience); });
+    });
     const Clock::time_point sent = Clock::now();
     Reply reply = attempt(request, credentials, patience);
     reply.attempts = attempts;

@@ -52,6 +52,7 @@ public:
 private:
   enum class Health { sound, doubtful, down };
 
+  [[nodiscard]] std::chrono::milliseconds timeout_for(Patience patience) const;
   Reply attempt(const Request& request, const Credentials& credentials, Patience patience);
   template <class Wait> void note_if_given_up(Clock::time_point silent_since, const Wait& wait);
   bool follow_region(const Reply& reply, const Credentials& credentials, Patience patience);

@@ -9,6 +9,7 @@
 
 #include <limits>
 #include <mutex>
+#include <thread>
 
 namespace dscheckpoint::store::s3 {
 namespace {
@@ -20,7 +21,7 @@ struct Issued {
 };
 
 struct IssuedByCommand {
-  std::mutex mutex;
+  std::recursive_mutex mutex; // a signal handler may save while its thread waits for a command
   std::map<std::pair<std::string, std::string>, Issued> all; // by profile and command
 };
 
@@ -43,10 +44,15 @@ Credentials checked(Credentials found) {
 }
 
 // Neither the command nor its output is ever shown, as both may hold a secret.
-Issued run_process(const std::string& command) {
+Issued issued_in(const std::optional<std::string>& output, bool has_timed_out) {
   constexpr std::time_t never = std::numeric_limits<std::time_t>::max();
   constexpr std::time_t longest_margin = 600;
-  const std::optional<std::string> output = aio::output_of(command);
+  if (has_timed_out) {
+    throw Error(Fault{.kind = ErrorKind::io,
+                      .cause = "the credential process did not end in time",
+                      .advice = "Run it by hand to see what it waits for, or give it longer with "
+                                "DSCHECKPOINT_S3_TIMEOUT"});
+  }
   if (!output) lack_credentials(ErrorKind::io, "the credential process has failed");
   Issued issued{{}, never, never};
   try {
@@ -107,17 +113,31 @@ CredentialSource::CredentialSource(const Settings& settings)
                                          : "no AWS credentials were found");
 }
 
-Credentials CredentialSource::get(const std::optional<Credentials>& rejected) const {
+Credentials CredentialSource::get(const std::optional<Credentials>& rejected,
+                                  std::chrono::milliseconds timeout,
+                                  const std::function<void()>& heed) const {
   if (command_.empty()) return fixed_;
   auto& cache = aio::per_process<IssuedByCommand>();
-  const std::lock_guard lock(cache.mutex);
+  // The wait for another thread's command counts, so that threads do not time out one by one.
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  std::unique_lock lock(cache.mutex, std::try_to_lock);
+  while (!lock && !lock.try_lock()) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    heed();
+  }
   Issued& issued = cache.all[{profile_name_, command_}];
-  const std::time_t now = std::time(nullptr);
   const bool is_rejected = issued.credentials == rejected;
-  if (now < issued.refresh_at && !is_rejected) return issued.credentials;
+  if (std::time(nullptr) < issued.refresh_at && !is_rejected) return issued.credentials;
+  bool has_timed_out = false;
+  const std::optional<std::string> output = aio::output_of(command_, [&] {
+    heed();
+    has_timed_out = std::chrono::steady_clock::now() > deadline;
+    return !has_timed_out;
+  });
   try {
-    issued = run_process(command_);
+    issued = issued_in(output, has_timed_out);
   } catch (const Error&) {
+    const std::time_t now = std::time(nullptr);
     if (is_rejected || now >= issued.expires_at) throw;
     issued.refresh_at = now + (issued.expires_at - now) / 4; // the old ones still work
   }

@@ -3,6 +3,8 @@
 
 #include "store/s3/settings.hpp"
 
+#include <chrono>
+#include <functional>
 #include <optional>
 
 namespace dscheckpoint::store::s3 {
@@ -21,7 +23,10 @@ public:
   explicit CredentialSource(const Settings& settings); // refuses if there is none
 
   // A command is run again before its credentials expire, and if they are the `rejected` ones.
-  [[nodiscard]] Credentials get(const std::optional<Credentials>& rejected) const;
+  // It is killed after `timeout`, or when `heed`, which is called during any wait, throws.
+  [[nodiscard]] Credentials get(const std::optional<Credentials>& rejected,
+                                std::chrono::milliseconds timeout,
+                                const std::function<void()>& heed) const;
 
 private:
   Credentials fixed_;

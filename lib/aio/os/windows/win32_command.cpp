@@ -62,36 +62,43 @@ win32::Owned start_process(std::wstring command, const win32::Owned& output) {
   return win32::Owned(started.hProcess);
 }
 
+// Never waits. Returns whether `output` has grown. What exceeds its limit is dropped.
+bool read_some(const win32::Owned& pipe, std::string& output) {
+  std::array<char, 4096> chunk{};
+  DWORD count = 0;
+  if (::PeekNamedPipe(pipe.get(), nullptr, 0, nullptr, &count, nullptr) == FALSE || count == 0 ||
+      ::ReadFile(pipe.get(), chunk.data(), static_cast<DWORD>(chunk.size()), &count, nullptr) ==
+          FALSE ||
+      output.size() >= most_output_bytes) {
+    return false;
+  }
+  output.append(chunk.data(), count);
+  return true;
+}
+
 } // namespace
 
-std::optional<std::string> output_of(const std::string& command) {
+std::optional<std::string> output_of(const std::string& command,
+                                     const std::function<bool()>& may_go_on) {
   HANDLE read_end = nullptr;
   HANDLE write_end = nullptr;
   if (::CreatePipe(&read_end, &write_end, nullptr, 0) == FALSE) return std::nullopt;
-  win32::Owned pipe(read_end);
+  const win32::Owned pipe(read_end);
   const win32::Owned process = start_process(win32::widen(command), win32::Owned(write_end));
   if (!process) return std::nullopt;
 
-  std::string out(std::size_t{64} << 10, '\0');
-  DWORD size = 0;
-  bool is_read = true;
-  while (size < out.size()) {
-    DWORD count = 0;
-    if (::ReadFile(pipe.get(), out.data() + size, static_cast<DWORD>(out.size()) - size, &count,
-                   nullptr) == FALSE) {
-      is_read = ::GetLastError() == ERROR_BROKEN_PIPE; // the end of the output
-      break;
-    }
-    size += count;
-  }
-  static_cast<void>(pipe.close()); // so that a child with more to print does not wait for ever
+  const auto kill = [](HANDLE child) { ::TerminateProcess(child, 1); }; // unless it has ended
+  const std::unique_ptr<void, decltype(kill)> running(process.get(), kill);
 
-  DWORD exit_code = 0;
-  if (::WaitForSingleObject(process.get(), INFINITE) != WAIT_OBJECT_0 ||
-      ::GetExitCodeProcess(process.get(), &exit_code) == FALSE || exit_code != 0 || !is_read) {
-    return std::nullopt;
+  std::string output;
+  while (::WaitForSingleObject(process.get(), read_some(pipe, output) ? 0 : 10) == WAIT_TIMEOUT) {
+    if (!may_go_on()) return std::nullopt;
   }
-  return out.substr(0, size);
+  while (read_some(pipe, output)) {}
+  DWORD exit_code = 0;
+  if (::GetExitCodeProcess(process.get(), &exit_code) == FALSE || exit_code != 0)
+    return std::nullopt;
+  return output;
 }
 
 } // namespace dscheckpoint::aio
