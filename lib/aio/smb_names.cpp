@@ -6,9 +6,23 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <charconv>
 
 namespace dscheckpoint::aio {
 namespace {
+
+// The name that a file gets just before its removal. Its second half is the complement of its
+// first, so that nobody else's file has such a name.
+std::string last_name_for(std::uint64_t number) {
+  return text(".smb{:016x}{:016x}", number, ~number);
+}
+
+bool is_last_name(std::string_view name) {
+  if (!name.starts_with(".smb") || name.size() != last_name_for(0).size()) return false;
+  std::uint64_t number = 0;
+  std::from_chars(name.data() + 4, name.data() + 20, number, 16);
+  return name == last_name_for(number);
+}
 
 class SmbNames final : public ForwardingOs {
   using Inner = ForwardingOs;
@@ -37,6 +51,11 @@ public:
 
   Status list(const Path& directory, std::vector<std::string>& names) override {
     const Status status = Inner::list(directory, names);
+    // A kill, or another client's use of the file at that moment, has kept it from being removed.
+    std::erase_if(names, [&](const std::string& name) {
+      return is_last_name(name) && is_on_smb_(directory / name) &&
+             Inner::remove(directory / name).ok();
+    });
     const auto is_aside = [](const std::string& name) { return name.ends_with(aside_suffix); };
     const auto aside = std::ranges::find_if(names, is_aside);
     if (!status.ok() || aside == names.end() || !is_on_smb_(directory / from_utf8(*aside))) {
@@ -102,9 +121,9 @@ private:
   Status remove_aside(const Path& path) {
     std::uint64_t number = 0;
     fill_random(std::as_writable_bytes(std::span(&number, 1)));
-    const Path last_name = path.parent_path() / text(".smb{:016x}", number);
-    const Status status = Inner::rename(aside_of(path), last_name, false);
-    if (status.ok()) return Inner::remove(last_name);
+    const Path last_name = path.parent_path() / last_name_for(number);
+    Status status = Inner::rename(aside_of(path), last_name, false);
+    if (status.ok()) status = Inner::remove(last_name);
     return status.cause == Cause::not_found ? Status{} : status;
   }
 
@@ -122,9 +141,9 @@ private:
       static_cast<void>(remove_aside(to)); // or else the next change of this name does
     } else if (!is_file(to)) {
       static_cast<void>(Inner::rename(aside, to, false)); // or else it answers from where it is
-    } else if (status.cause == Cause::exists) {
-      status.cause = Cause::transient; // another process is replacing the file too
     }
+    // Another process is replacing the file too, and may have moved it aside again already.
+    if (status.cause == Cause::exists) status.cause = Cause::transient;
     return status;
   }
 

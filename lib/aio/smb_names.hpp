@@ -6,7 +6,8 @@
 // If a program has the old file open, the server refuses to replace it. The client then deletes
 // the old file, and the rename still fails. So the old file is first renamed to NAME plus
 // `aside_suffix`, which an open file allows, and is removed once the new one has its name. While
-// NAME is missing, as after a kill between those renames, the old file answers to NAME.
+// NAME is missing, as after a kill between those renames, the old file answers to NAME. Any
+// listing finishes the removal of such a file, if that was interrupted.
 #pragma once
 
 #include "aio/os.hpp"

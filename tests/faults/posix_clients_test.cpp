@@ -4,6 +4,7 @@
 #include "faults/scenarios.hpp"
 #include "support/catch.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <fstream>
@@ -115,6 +116,49 @@ TEST_CASE("on SMB an overwrite that fails or is killed at any change of a name l
     if (changes <= failing) break;
   }
   CHECK(times_aside == (killed ? 1 : 0));
+}
+
+TEST_CASE("on SMB an overwrite succeeds although another client gets in its way", "[mounts]") {
+  const Workspace workspace;
+  const Path manifest = workspace.root() / "manifest.json";
+  REQUIRE(save_generation(1, workspace.root(), watch_real_os(), false).succeeded());
+  const bool at_marker = GENERATE(false, true);
+  std::atomic<bool> is_hindered = false;
+  const auto os = watch_real_os([&](const Event& event) {
+    const bool is_target = at_marker
+                               ? event.call == Call::create && event.path.extension() == ".tmp"
+                               : event.call == Call::rename_exclusive && event.path == manifest;
+    if (!is_target || is_hindered.exchange(true)) return Fate{};
+    // The marker is created all the same. The rival's manifest has been moved aside again.
+    return Fate{aio::Status{aio::Cause::exists, EEXIST}, at_marker};
+  });
+  const Ending ending = save_generation(2, workspace.root(), as_smb(os), true);
+  INFO(ending.describe());
+  CHECK((is_hindered && ending.succeeded()));
+  CHECK(generation_at(workspace.root(), small_io(watch_real_os())) == 2);
+  CHECK(listing(workspace.tree()).find(".tmp") == std::string::npos);
+}
+
+TEST_CASE("on SMB the next save removes a replaced manifest that was busy", "[mounts]") {
+  const Workspace workspace;
+  const auto busy = as_smb(watch_real_os([&](const Event& event) {
+    const bool is_target =
+        event.call == Call::remove && event.path.filename().string().starts_with(".smb");
+    return is_target ? Fate::fail(aio::Cause::transient, EBUSY) : Fate{};
+  }));
+  for (const unsigned generation : {1U, 2U}) {
+    REQUIRE(save_generation(generation, workspace.root(), busy, true).succeeded());
+  }
+  const auto has_litter = [&] {
+    return std::ranges::any_of(workspace.tree(),
+                               [](const auto& file) { return file.first.starts_with(".smb"); });
+  };
+  REQUIRE(has_litter());
+  const Path users = workspace.root() / (".smb" + std::string(32, '0'));
+  std::ofstream(users) << "mine";
+  CHECK(save_generation(1, workspace.root(), as_smb(watch_real_os()), true).succeeded());
+  CHECK(fs::remove(users));
+  CHECK_FALSE(has_litter());
 }
 
 // As on NFS: there is no exclusive rename, and a file that is removed while it is locked stays.

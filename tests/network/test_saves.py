@@ -83,6 +83,8 @@ def test_two_overwrites_both_succeed_and_leave_one_whole_state(views, start):
     for name, winners in race(start, views, 4, overwrite=True).items():
         assert winners == [0, 1]
         assert load(views.a / name) == load(views.b / name) == load(views.server / name) != 9
+        save(2, views.b / name, overwrite=True)
+        assert_no_litter(views.server / name)
 
 
 @pytest.mark.parametrize("reader", ["a", "b"])

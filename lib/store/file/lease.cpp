@@ -19,8 +19,17 @@ void Lease::acquire(aio::Context& context, const Terms& terms) {
 
 bool Lease::try_to_acquire(aio::Context& context, const Terms& terms) {
   const std::string id = new_id();
-  file_ =
-      aio::File::open_if_present(context, terms.folder / terms.lock_name(id), aio::Access::create);
+  const aio::Path lock = terms.folder / terms.lock_name(id);
+  file_.reset();
+  try {
+    file_ = aio::File::open_if_present(context, lock, aio::Access::create);
+  } catch (const aio::OsError& error) {
+    if (error.cause() != aio::Cause::exists) throw;
+    // The ID is new, so the file is ours. An SMB client can report this while another client is
+    // clearing the folder.
+    aio::discard_file(context, lock);
+    return false;
+  }
   if (!file_) { // the folder, still empty, was taken for an abandoned save's
     aio::make_directory(context, terms.folder);
     return false;
