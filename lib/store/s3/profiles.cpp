@@ -1,6 +1,7 @@
-// These files follow Python's configparser, and no INI library for C does. inih comes closest, but
-// as it is usually built it cuts a line at 200 bytes, which is less than a session token, and takes
-// " ;" in a credential_process for a comment.
+// These files follow Python's configparser, and no INI library for C does. inih comes closest. It
+// takes the second of two indented settings for a continuation of the first, and cuts a section's
+// name at 49 bytes. Except in Debian's patched build, it also cuts a line at 200 bytes, which is
+// less than a session token, and takes " ;" in a credential_process for a comment.
 #include "store/s3/profiles.hpp"
 
 #include "aio/file.hpp"
