@@ -52,7 +52,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: brew install isa-l openssl@3 zstd && python -m pip install nanobind numpy
+      - run: brew install isa-l openssl@3 zstd && python -m pip install -c tests/constraints.txt nanobind numpy
       - run: >-
           cmake -S . -B build -DDSCHECKPOINT_TESTS=ON -DDSCHECKPOINT_PYTHON=ON
           -DPython_ROOT_DIR="$Python_ROOT_DIR"
@@ -73,7 +73,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: python -m pip install nanobind numpy
+      - run: python -m pip install -c tests/constraints.txt nanobind numpy
       - run: >-
           cmake -S . -B build -A x64 -DDSCHECKPOINT_TESTS=ON -DDSCHECKPOINT_PYTHON=ON
           -DPython_ROOT_DIR="$Python_ROOT_DIR"

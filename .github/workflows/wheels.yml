@@ -1,4 +1,5 @@
-# Builds and tries the wheels, and keeps them as artifacts.
+# Builds the wheels and keeps them as artifacts. Those for Linux and macOS are tried here, and that
+# for Windows only by the `windows` stage of CI.
 name: Wheels
 
 on:

@@ -14,7 +14,8 @@ fetch_macos_libraries() {
   fi
   rm -rf "$macos_root"
   CONDA_OVERRIDE_OSX=14.0 micromamba create -q -y -p "$macos_root" -c conda-forge \
-    --platform osx-arm64 --no-deps zstd zlib libzlib expat libexpat libcurl openssl || exit
+    --platform osx-arm64 --no-deps zstd=1.5.7 {,lib}zlib=1.3.2 {,lib}expat=2.7.5 libcurl=8.18.0 \
+    openssl=3.6.2 || exit
   link_headers "$macos_root/include"
   touch "$macos_root/complete"
 }
