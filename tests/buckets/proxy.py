@@ -59,7 +59,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 self.send_header(name, value)
         self.send_header("Content-Length", len(body))
         self.end_headers()
-        self.wfile.write(body[: len(body) // 2] if cut else body)
+        if self.command != "HEAD":  # a client would take its body for the next reply
+            self.wfile.write(body[: len(body) // 2] if cut else body)
         self.close_connection = cut
 
     def _forward(self, body):
