@@ -10,7 +10,16 @@ namespace dscheckpoint::checkpoint {
 // may be made on another thread than those of the next, in any order between the two.
 enum class Topic : std::uint32_t {
   path = 0,     // saves and resumes, which are counted for each path
-  exchange = 1, // Group::gather() and Group::broadcast(). Higher numbers are free for other uses.
+  exchange = 1, // Group::gather() and Group::broadcast()
+  farewell =
+      2, // one for each Manager, counted for each run. Higher numbers are free for other uses.
+};
+
+// Where the ranks meet for one call.
+struct Venue {
+  store::Place directory;
+  std::uint64_t serial = 0;
+  std::string key_prefix;
 };
 
 struct CallId : store::Call {
@@ -20,10 +29,15 @@ struct CallId : store::Call {
   CallId(Group* group, aio::Path path, Topic topic = Topic::path, Turn turn = Turn::take);
 
   [[nodiscard]] bool is_alone() const { return size == 1; }
+  [[nodiscard]] Venue venue() const { return {directory, serial, key_prefix}; }
+  [[nodiscard]] CallId at(const Venue& venue) const;
 
   store::Place directory;
   std::shared_ptr<KeyValueStore> key_value_store; // null if the ranks communicate in `directory`
   std::string key_prefix;
+  // A call that no rank makes, but from which a rank withdraws when it will make no further calls.
+  // A rank that waits in this call looks there now and then, and fails with that rank's reason.
+  std::optional<Venue> farewell;
   // What the error advises if a rank does not come.
   std::string absence_advice =
       "Every rank must make this call, with the same path on a shared file system or in a bucket";

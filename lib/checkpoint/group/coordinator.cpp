@@ -45,19 +45,6 @@ std::unique_ptr<Coordinator> make_coordinator(aio::Context& context, const CallI
   return std::make_unique<Rendezvous>(context, call, phase, make_board(context, call));
 }
 
-void pass_barrier(Coordinator& coordinator, const CallId& call) {
-  if (call.rank != 0) {
-    if (!coordinator.await_broadcast().empty()) refuse("rank 0 is not waiting, as this rank is");
-    coordinator.report({}, {});
-    coordinator.await_outcome();
-    return;
-  }
-  coordinator.broadcast({});
-  coordinator.gather([](const format::Note& /*note*/) {});
-  coordinator.prepare_outcome({});
-  coordinator.conclude();
-}
-
 void withdraw(const CallId& call, const std::exception_ptr& why,
               const IoOptions& options) noexcept {
   try {

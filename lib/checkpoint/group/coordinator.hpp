@@ -46,10 +46,6 @@ std::unique_ptr<store::NoteBoard> make_board(aio::Context& context, const CallId
 std::unique_ptr<Coordinator> make_coordinator(aio::Context& context, const CallId& call,
                                               std::string_view phase);
 
-// Returns when every rank has reached this barrier. Call it inside attend(), in place of the
-// coordinator's other methods.
-void pass_barrier(Coordinator& coordinator, const CallId& call);
-
 // Takes the place of a call that this rank cannot make, so that the others fail at once with `why`.
 void withdraw(const CallId& call, const std::exception_ptr& why, const IoOptions& options) noexcept;
 

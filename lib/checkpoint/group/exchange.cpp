@@ -1,6 +1,6 @@
 #include "checkpoint/group/exchange.hpp"
 
-#include "checkpoint/group/coordinator.hpp"
+#include "base/failure.hpp"
 
 namespace dscheckpoint::checkpoint {
 namespace {
@@ -9,9 +9,9 @@ std::string lead_exchange(Coordinator& coordinator, const Group::Work& work,
                           const Combine& combine) {
   try {
     coordinator.broadcast({});
-    std::vector<std::string> results{work()};
+    std::vector<std::string> results{work ? work() : ""};
     coordinator.gather([&](const format::Note& note) { results.push_back(note.body); });
-    std::string outcome = combine(std::move(results));
+    std::string outcome = combine ? combine(std::move(results)) : "";
     coordinator.prepare_outcome(outcome);
     coordinator.conclude();
     return outcome;
@@ -24,21 +24,21 @@ std::string lead_exchange(Coordinator& coordinator, const Group::Work& work,
 
 } // namespace
 
+std::string exchange(Coordinator& coordinator, const CallId& call, const Group::Work& work,
+                     const Combine& combine) {
+  if (call.rank == 0) return lead_exchange(coordinator, work, combine);
+  std::string result = work ? work() : "";
+  if (!coordinator.await_broadcast().empty()) refuse("rank 0 is not waiting, as this rank is");
+  coordinator.report(std::move(result), {});
+  return coordinator.await_outcome();
+}
+
 std::string exchange(const CallId& call, const Group::Work& work, const Combine& combine,
                      const IoOptions& options) {
   aio::Context context(options);
   const auto coordinator = make_coordinator(context, call, "gather");
   std::string outcome;
-  coordinator->attend([&] {
-    if (call.rank == 0) {
-      outcome = lead_exchange(*coordinator, work, combine);
-      return;
-    }
-    std::string result = work();
-    coordinator->await_broadcast();
-    coordinator->report(std::move(result), {});
-    outcome = coordinator->await_outcome();
-  });
+  coordinator->attend([&] { outcome = exchange(*coordinator, call, work, combine); });
   return outcome;
 }
 

@@ -2,7 +2,7 @@
 // exchange(), and the Python package calls it directly.
 #pragma once
 
-#include "checkpoint/group/call_id.hpp"
+#include "checkpoint/group/coordinator.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -12,6 +12,9 @@ using Combine = std::function<std::string(std::vector<std::string>)>;
 // rank returns what that returned. If either function throws on any rank, all ranks throw.
 std::string exchange(const CallId& call, const Group::Work& work, const Combine& combine,
                      const IoOptions& options);
+// The same, inside Coordinator::attend(). Without the two functions it is a barrier.
+std::string exchange(Coordinator& coordinator, const CallId& call, const Group::Work& work = {},
+                     const Combine& combine = {});
 
 // Returns whether another rank has joined the call or withdrawn from it. Does not join the call.
 bool is_awaited(const CallId& call, const IoOptions& options);

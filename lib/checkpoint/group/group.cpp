@@ -61,7 +61,7 @@ std::vector<std::string> Group::gather(const std::filesystem::path& place, const
 std::string Group::broadcast(const std::filesystem::path& place, const Work& work,
                              const IoOptions& options) {
   return checkpoint::exchange(
-      {this, place, checkpoint::Topic::exchange}, [] { return std::string(); },
+      {this, place, checkpoint::Topic::exchange}, nullptr,
       [&](const std::vector<std::string>& /*arrivals*/) { return work(); }, options);
 }
 
@@ -87,23 +87,34 @@ checkpoint::CallId::CallId(Group* group, aio::Path path, Topic topic, Turn turn)
   if (group == nullptr) return;
   static_cast<Call&>(*this) = {group->rank_, group->size_, group->timeout_, group->job_id_};
   if (!is_alone() && !directory.empty()) directory = store::locate(directory);
-  const aio::Path key = topic == Topic::path ? store::key_of(directory) : aio::Path();
+  const bool counts_by_path = topic == Topic::path || topic == Topic::farewell;
+  const aio::Path key = counts_by_path ? store::key_of(directory) : aio::Path();
   const auto next = [&](std::uint64_t& count) { return turn == Turn::take ? count++ : count; };
   const std::lock_guard lock(group->mutex_);
   if (!is_alone()) key_value_store = group->store_;
+  // Keys use only the last path component, as ranks may mount one file system at different paths.
+  const aio::Path name = key.filename();
+  const auto name_hash = [&] { return format::to_hex(format::checksum(bytes_of(to_utf8(name)))); };
   if (topic != Topic::path) {
     // These serials are above those of any path, so the job's own clean-up spares their boards.
     const auto number = static_cast<std::uint32_t>(topic);
-    serial = (std::uint64_t{number} << 40U) + next(group->counts_by_topic_[number]);
-    key_prefix = text("{}/{}/", job_id, serial);
+    serial = (std::uint64_t{number} << 40U) + next(group->counts_by_topic_[{number, name}]);
+    key_prefix = text("{}/{}{}/", job_id, name.empty() ? "" : name_hash() + '.', serial);
     return;
   }
   serial = next(group->call_counts_[key]);
-  if (!key_value_store) return;
-  // Keys use only the last path component, as ranks may mount one file system at different paths.
-  const aio::Path name = key.filename();
-  key_prefix = text("{}/{}-{}/", job_id, format::to_hex(format::checksum(bytes_of(to_utf8(name)))),
-                    next(group->counts_by_name_[name]));
+  if (key_value_store) {
+    key_prefix = text("{}/{}-{}/", job_id, name_hash(), next(group->counts_by_name_[name]));
+  }
+}
+
+checkpoint::CallId checkpoint::CallId::at(const Venue& venue) const {
+  CallId other = *this;
+  other.directory = venue.directory;
+  other.serial = venue.serial;
+  other.key_prefix = venue.key_prefix;
+  other.farewell.reset();
+  return other;
 }
 
 } // namespace dscheckpoint

@@ -1,7 +1,7 @@
 #include "checkpoint/group/job_name.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/group/coordinator.hpp"
+#include "checkpoint/group/exchange.hpp"
 #include "checkpoint/group/key_value_client.hpp"
 #include "store/saves.hpp"
 
@@ -39,7 +39,8 @@ public:
   // The other ranks are waiting for this call's outcome, so none is asking for a later group's ID.
   void clear_away() {
     client_.remove({answered_.begin(), answered_.end()});
-    client_.remove(std::vector<std::string>{questions_key, call_.job_id});
+    client_.remove({questions_key, call_.job_id});
+    client_.flush();
   }
 
 private:
@@ -59,6 +60,7 @@ std::string ask_for_job_id(CallId call, const IoOptions& options) {
   for (milliseconds waited{}; waited <= call.timeout;) {
     if (const std::optional<std::string> job_id = client.get(nonce)) {
       client.append(*job_id, text("{} ", call.rank));
+      client.flush();
       return *job_id;
     }
     const milliseconds pause = std::min(milliseconds(1) + waited / 8, milliseconds(500));
@@ -83,7 +85,7 @@ void confirm_job_id(CallId call, const IoOptions& options) {
       while (!coordinator->wait_for([&] { return answers.give(); })) {}
       answers.clear_away();
     }
-    pass_barrier(*coordinator, call);
+    exchange(*coordinator, call);
   });
 }
 

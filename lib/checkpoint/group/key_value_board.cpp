@@ -1,6 +1,6 @@
-// A key-value store cannot be listed, so each note is set under its own key and then announced by a
-// line in a log. Every rank reads the log `news`. Only rank 0 reads the log `ranks`, whose size
-// grows with the group.
+// A key-value store cannot be listed, so each note is announced by an entry in a log. A short note
+// is part of its entry, and a long one has a key of its own. Every rank reads the log `news`. Only
+// rank 0 reads the log `ranks`, whose size grows with the group.
 #include "checkpoint/group/key_value_board.hpp"
 
 #include "aio/ticker.hpp"
@@ -10,19 +10,41 @@
 #include "store/saves.hpp"
 
 #include <sstream>
+#include <utility>
 
 namespace dscheckpoint::checkpoint {
 namespace {
 
-// A parsed log. Maps the first word of a line to the ranks on such lines, in the log's order.
-using Log = std::map<std::string, std::vector<std::uint32_t>>;
+// All ranks read the logs again and again, so the notes in them may fill only this much.
+constexpr std::size_t logged_note_bytes = 32 << 10;
 
-Log parse_log(const std::string& lines) {
+struct LogEntry {
+  std::uint32_t rank = 0;
+  std::string note; // empty if there is none, or if it has a key of its own
+};
+
+// A parsed log. Maps the first word of an entry to such entries, in the log's order.
+using Log = std::map<std::string, std::vector<LogEntry>>;
+
+// An entry is a line with a word, a rank and a size, and then a note of that size.
+Log parse_log(const KeyValueClient::Value& value) {
   Log log;
-  std::istringstream in(lines);
+  std::istringstream in(value.value_or(""));
   std::string word;
-  for (std::uint32_t rank = 0; in >> word >> rank;) log[word].push_back(rank);
+  std::size_t size = 0;
+  for (LogEntry entry; in >> word >> entry.rank >> size && size <= logged_note_bytes;) {
+    entry.note.resize(size);
+    if (!in.ignore().read(entry.note.data(), static_cast<std::streamsize>(size))) break;
+    log[word].push_back(entry);
+  }
   return log;
+}
+
+std::vector<std::uint32_t> ranks_in(const std::vector<LogEntry>& entries) {
+  std::vector<std::uint32_t> ranks;
+  ranks.reserve(entries.size());
+  for (const LogEntry& entry : entries) ranks.push_back(entry.rank);
+  return ranks;
 }
 
 class KeyValueBoard final : public store::NoteBoard {
@@ -50,7 +72,9 @@ public:
                          const auto stop = [&] {
                            if (ending) fail(ErrorKind::interrupted, "the call has ended");
                          };
-                         KeyValueClient(call_, stop).append(alive, text(" {}", ++count));
+                         KeyValueClient client(call_, stop);
+                         client.append(alive, text(" {}", ++count));
+                         client.flush();
                        });
     return true;
   }
@@ -60,10 +84,13 @@ public:
     heartbeat_.reset();
     if (keys_.is_down()) return;
     keys_.begin_parting();
-    std::vector own{key_of(call_.rank, "alive"), key_of(call_.rank, "note")};
-    if (departure.last) own.insert(own.end(), {note_key(Slot::verdict, 0), "news", "ranks"});
-    keys_.remove(std::move(own));
+    keys_.remove({key_of(call_.rank, "alive")});
+    for (const Slot slot : keyed_notes_) {
+      if (slot != Slot::verdict || departure.last) keys_.remove({note_key(slot, call_.rank)});
+    }
+    if (departure.last) keys_.remove({"news", "ranks"});
     if (!departure.last) announce(call_.rank == 0 ? "news" : "ranks", "left");
+    keys_.flush();
   }
 
   void draft(const format::Note& note) override {
@@ -74,31 +101,38 @@ public:
 
   void post(Slot slot) override {
     if (slot == Slot::verdict) keys_.begin_parting();
-    keys_.set(note_key(slot, call_.rank), std::move(draft_));
-    if (slot == Slot::report) return announce("ranks", "part");
-    announce("news", slot == Slot::broadcast ? "call" : "verdict");
-    if (slot == Slot::broadcast || first_judge() == call_.rank) return;
+    std::string note = std::exchange(draft_, {});
+    if (note.size() > logged_note_bytes / call_.size) {
+      keys_.set(note_key(slot, call_.rank), std::exchange(note, {}));
+      keyed_notes_.push_back(slot);
+    }
+    announce(slot == Slot::report ? "ranks" : "news", word_of(slot), note);
+    if (slot != Slot::verdict) return;
+    const LogEntry* first = find_entry(slot, 0);
+    if (first != nullptr && first->rank == call_.rank) return;
     throw Error(Fault{.kind = ErrorKind::exists,
                       .cause = "another rank's verdict is there",
                       .path = to_utf8(call_.directory)});
   }
 
   std::optional<Listing> list() override {
-    Log news = read_log("news");
-    if (news.contains("verdict")) judge_ = news["verdict"].front();
-    Listing listing{news.contains("call"), news.contains("verdict"), {}, news["left"]};
+    const auto logs = call_.rank == 0 ? keys_.get_all({"news", "ranks"}) : keys_.get_all({"news"});
+    news_ = parse_log(logs.front());
+    Listing listing{!news_["call"].empty(), !news_["verdict"].empty(), {}, ranks_in(news_["left"])};
     if (call_.rank != 0) return listing;
-    Log ranks = read_log("ranks");
-    listing.reported = ranks["part"];
-    listing.left = ranks["left"];
-    listing.entered = ranks["entered"];
+    Log ranks = parse_log(logs.back());
+    listing.reported = ranks_in(ranks["part"]);
+    listing.left = ranks_in(ranks["left"]);
+    listing.entered = ranks_in(ranks["entered"]);
+    for (LogEntry& entry : ranks["part"]) reports_.try_emplace(entry.rank, std::move(entry));
     return listing;
   }
 
   std::optional<format::Note> read(Slot slot, std::uint32_t rank) override {
-    const std::optional<std::uint32_t> author = slot == Slot::verdict ? first_judge() : rank;
-    const std::optional<std::string> note =
-        author ? keys_.get(note_key(slot, *author)) : std::nullopt;
+    const LogEntry* entry = find_entry(slot, rank);
+    if (entry == nullptr) return std::nullopt;
+    const KeyValueClient::Value note =
+        entry->note.empty() ? keys_.get(note_key(slot, entry->rank)) : entry->note;
     if (!note) return std::nullopt;
     return parsing(call_.directory, "Check the group's key-value store",
                    [&] { return format::decode_note(*note); });
@@ -109,7 +143,9 @@ public:
     return beats ? std::optional(beats->size()) : std::nullopt;
   }
 
-  bool others_have_left() override { return read_log("ranks")["left"].size() + 1 >= call_.size; }
+  bool others_have_left() override {
+    return parse_log(keys_.get("ranks"))["left"].size() + 1 >= call_.size;
+  }
 
 private:
   static std::string key_of(std::uint32_t rank, std::string_view what) {
@@ -120,21 +156,29 @@ private:
     return key_of(rank, slot == Slot::verdict ? "verdict" : "note");
   }
 
-  void announce(const std::string& log, std::string_view word) {
-    keys_.append(log, text("{} {}\n", word, call_.rank));
+  static const char* word_of(Slot slot) {
+    if (slot == Slot::report) return "part";
+    return slot == Slot::broadcast ? "call" : "verdict";
   }
-  Log read_log(const std::string& log) { return parse_log(keys_.get(log).value_or("")); }
 
-  std::optional<std::uint32_t> first_judge() {
-    if (judge_) return judge_;
-    const std::vector<std::uint32_t> judges = read_log("news")["verdict"];
-    return judges.empty() ? std::nullopt : std::optional(judges.front());
+  void announce(const std::string& log, std::string_view word, std::string_view note = {}) {
+    keys_.append(log, text("{} {} {}\n{}", word, call_.rank, note.size(), note));
+  }
+
+  // Only a verdict may be asked for before a listing has shown it.
+  const LogEntry* find_entry(Slot slot, std::uint32_t rank) {
+    if (slot == Slot::report) return reports_.contains(rank) ? &reports_[rank] : nullptr;
+    const char* word = word_of(slot);
+    if (slot == Slot::verdict && news_[word].empty()) news_ = parse_log(keys_.get("news"));
+    return news_[word].empty() ? nullptr : &news_[word].front();
   }
 
   CallId call_;
   KeyValueClient keys_;
   std::string draft_;
-  std::optional<std::uint32_t> judge_; // the rank whose verdict holds, once that is known
+  std::vector<Slot> keyed_notes_;             // this rank's notes that have keys of their own
+  Log news_;                                  // as it was last read
+  std::map<std::uint32_t, LogEntry> reports_; // likewise, by rank
   std::optional<aio::Ticker> heartbeat_;
 };
 

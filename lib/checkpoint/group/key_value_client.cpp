@@ -3,33 +3,79 @@
 #include "aio/threads.hpp"
 #include "base/failure.hpp"
 
-#include <future>
+#include <condition_variable>
+#include <deque>
+#include <utility>
 
 namespace dscheckpoint::checkpoint {
 
-std::optional<std::string> KeyValueClient::get(const std::string& key) {
-  return ask(key, [](KeyValueStore& store, const std::string& whole) { return store.get(whole); });
+struct KeyValueClient::Requests {
+  std::mutex mutex;
+  std::condition_variable sent;
+  std::condition_variable finished;
+  std::deque<Request> waiting;
+  std::size_t unfinished = 0;
+  std::optional<std::string> failure; // no request runs after one has failed
+  bool is_closed = false;
+
+  void serve(KeyValueStore& store) {
+    std::unique_lock lock(mutex);
+    while (!failure) {
+      sent.wait(lock, [&] { return is_closed || !waiting.empty(); });
+      if (is_closed) return;
+      const Request request = std::move(waiting.front());
+      waiting.pop_front();
+      lock.unlock();
+      std::optional<std::string> why;
+      try {
+        request(store);
+      } catch (const std::exception& error) {
+        why = error.what();
+      } catch (...) {
+        why = "it has thrown an exception of an unknown type";
+      }
+      lock.lock();
+      failure = std::move(why);
+      if (--unfinished == 0 || failure) finished.notify_one();
+    }
+  }
+};
+
+KeyValueClient::KeyValueClient(const CallId& call, std::function<void()> stop)
+    : call_(call), timeout_(call.timeout), stop_(std::move(stop)) {}
+
+KeyValueClient::~KeyValueClient() {
+  if (!requests_) return;
+  const std::lock_guard lock(requests_->mutex);
+  requests_->is_closed = true;
+  requests_->sent.notify_one();
+}
+
+std::vector<KeyValueClient::Value> KeyValueClient::get_all(const std::vector<std::string>& keys) {
+  const auto values = std::make_shared<std::vector<Value>>(); // the request may outlive the wait
+  send([values, keys, prefix = call_.key_prefix](KeyValueStore& store) {
+    for (const std::string& key : keys) values->push_back(store.get(prefix + key));
+  });
+  flush();
+  return std::move(*values);
 }
 
 void KeyValueClient::set(const std::string& key, std::string value) {
-  ask(key, [value = std::move(value)](KeyValueStore& store, const std::string& whole) {
+  send([whole = call_.key_prefix + key, value = std::move(value)](KeyValueStore& store) {
     store.set(whole, value);
-    return Answer();
   });
 }
 
 void KeyValueClient::append(const std::string& key, std::string value) {
-  ask(key, [value = std::move(value)](KeyValueStore& store, const std::string& whole) {
+  send([whole = call_.key_prefix + key, value = std::move(value)](KeyValueStore& store) {
     store.append(whole, value);
-    return Answer();
   });
 }
 
-void KeyValueClient::remove(std::vector<std::string> keys) {
-  ask("", [keys = std::move(keys)](KeyValueStore& store, const std::string& prefix) {
-    for (const std::string& key : keys) store.remove(prefix + key);
-    return Answer();
-  });
+void KeyValueClient::remove(const std::vector<std::string>& keys) {
+  for (const std::string& key : keys) {
+    send([whole = call_.key_prefix + key](KeyValueStore& store) { store.remove(whole); });
+  }
 }
 
 void KeyValueClient::begin_parting() {
@@ -37,30 +83,45 @@ void KeyValueClient::begin_parting() {
   stop_ = nullptr;
 }
 
-KeyValueClient::Answer KeyValueClient::ask(const std::string& key, Request request) {
+void KeyValueClient::send(Request request) {
   if (is_down_) fail_with("it has failed before");
-  std::packaged_task<Answer()> task(
-      [store = call_.key_value_store, whole = call_.key_prefix + key,
-       request = std::move(request)] { return request(*store, whole); });
-  std::future<Answer> answer = task.get_future();
-  aio::start_thread(std::move(task)).detach();
-  // Count wait intervals, not elapsed time, so that suspending the job causes no timeout.
-  for (std::chrono::milliseconds waited{};
-       answer.wait_for(aio::report_interval) != std::future_status::ready;
-       waited += aio::report_interval) {
+  if (!requests_) {
+    const auto requests = std::make_shared<Requests>();
+    aio::start_thread([requests, store = call_.key_value_store] {
+      requests->serve(*store);
+    }).detach();
+    requests_ = requests;
+  }
+  const std::lock_guard lock(requests_->mutex);
+  requests_->waiting.push_back(std::move(request));
+  ++requests_->unfinished;
+  requests_->sent.notify_one();
+}
+
+void KeyValueClient::flush() {
+  if (is_down_) fail_with("it has failed before");
+  if (!requests_) return;
+  Requests& requests = *requests_;
+  // Count wait intervals, not elapsed time, so that suspending the job causes no timeout. The count
+  // starts again whenever a request finishes.
+  std::chrono::milliseconds waited{};
+  std::unique_lock lock(requests.mutex);
+  for (std::size_t unfinished = requests.unfinished;
+       !requests.finished.wait_for(lock, aio::report_interval,
+                                   [&] { return requests.unfinished == 0 || requests.failure; });
+       lock.lock()) {
+    const bool is_stuck = std::exchange(unfinished, requests.unfinished) == requests.unfinished;
+    waited = is_stuck ? waited + aio::report_interval : std::chrono::milliseconds();
+    lock.unlock();
     if (waited > timeout_) fail_with("it does not answer");
     try {
       if (stop_) stop_();
     } catch (...) {
-      is_down_ = is_down_ || waited > std::chrono::milliseconds(500);
+      is_down_ = waited > std::chrono::milliseconds(500);
       throw;
     }
   }
-  try {
-    return answer.get();
-  } catch (const std::exception& error) {
-    fail_with(error.what());
-  }
+  if (requests.failure) fail_with(*requests.failure);
 }
 
 void KeyValueClient::fail_with(std::string_view why) {

@@ -86,6 +86,7 @@ void Rendezvous::leave() noexcept {
     // can remove the board before its call returns.
     const bool last = call_.rank == 0 && outcome_ &&
                       wait([&] { return board_->others_have_left(); }, parting_wait());
+    if (departed_ && !outcome_) given_up_on_.push_back(*departed_);
     board_->leave({outcome_.has_value(), last, given_up_on_});
   } catch (const std::exception& error) {
     context_.warn(text("could not clear away {}: {}", to_utf8(board_->path()), error.what()));
@@ -128,9 +129,21 @@ void Rendezvous::read_verdict() {
     outcome_ = std::move(note->body);
     return;
   }
-  for (Fault& fault : note->faults) fault.cause = text("on rank {}: {}", note->rank, fault.cause);
-  failure_ = std::make_exception_ptr(Error(std::move(note->faults)));
+  fail_for(std::move(*note));
+}
+
+void Rendezvous::fail_for(format::Note note) {
+  for (Fault& fault : note.faults) fault.cause = text("on rank {}: {}", note.rank, fault.cause);
+  failure_ = std::make_exception_ptr(Error(std::move(note.faults)));
   std::rethrow_exception(failure_);
+}
+
+// A call that ends quickly never looks for a farewell.
+std::optional<format::Note> Rendezvous::read_farewell() {
+  const Clock::duration interval = milliseconds(250) + 4 * poll_interval();
+  if (!call_.farewell || Clock::now() < last_farewell_check_ + interval) return std::nullopt;
+  last_farewell_check_ = Clock::now();
+  return make_board(context_, call_.at(*call_.farewell))->read(Slot::verdict, 0);
 }
 
 void Rendezvous::note_others(const store::NoteBoard::Listing& listing) {
@@ -175,6 +188,9 @@ void Rendezvous::check() {
   if (failure_) std::rethrow_exception(failure_);
   if (outcome_) return;
   next_check_ = Clock::now() + poll_interval() + milliseconds(100);
+  // A rank says farewell after its last call has ended. If that was this call, then a listing that
+  // is made after the farewell was read shows the verdict.
+  std::optional<format::Note> farewell = read_farewell();
   const std::optional<store::NoteBoard::Listing> listing = board_->list();
   if (!listing) {
     fail_here(ErrorKind::incomplete,
@@ -184,6 +200,11 @@ void Rendezvous::check() {
   if (listing->has_verdict) read_verdict();
   has_broadcast_ = listing->has_broadcast;
   note_others(*listing);
+  if (farewell && !outcome_) {
+    departed_ = farewell->rank;
+    read_verdict(); // a mount may have served an old listing
+    if (!outcome_) fail_for(std::move(*farewell));
+  }
   if (!outcome_ && liveness_.is_due()) check_heartbeats();
 }
 
@@ -205,7 +226,7 @@ bool Rendezvous::wait(const std::function<bool()>& done, std::optional<Clock::du
   Clock::time_point last_progress = start;
   // Most waits are short, so the first polls come sooner, and soonest in a key-value store.
   const Clock::duration first_pause =
-      (call_.key_value_store ? group_interval() : poll_interval()) / 16;
+      call_.key_value_store ? group_interval() / 128 : poll_interval() / 16;
   while (!done()) {
     const Clock::duration waited = Clock::now() - start;
     if (longest && waited > *longest) return false;

@@ -40,6 +40,8 @@ private:
   void draft(std::string body, std::vector<Fault> faults);
   void check_origin(const format::Note& note) const;
   void read_verdict();
+  std::optional<format::Note> read_farewell();
+  [[noreturn]] void fail_for(format::Note note);
   void note_others(const store::NoteBoard::Listing& listing);
   void check_heartbeats();
   [[noreturn]] void fail_here(ErrorKind kind, std::string cause, std::string advice) const;
@@ -54,6 +56,7 @@ private:
   CancellationToken others_failure_;
   Liveness liveness_;
   Clock::time_point next_check_;
+  Clock::time_point last_farewell_check_ = Clock::now();
 
   std::string session_;
   bool entered_ = false;
@@ -64,6 +67,7 @@ private:
   std::exception_ptr failure_; // another rank's failure, once it is known
   bool told_ = false;          // some rank has posted the verdict
   std::vector<std::uint32_t> given_up_on_;
+  std::optional<std::uint32_t> departed_; // a rank that has said farewell
 };
 
 } // namespace dscheckpoint::checkpoint

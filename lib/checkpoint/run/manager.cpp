@@ -2,6 +2,7 @@
 
 #include "base/failure.hpp"
 #include "checkpoint/background/background.hpp"
+#include "checkpoint/group/exchange.hpp"
 #include "checkpoint/run/restore.hpp"
 #include "checkpoint/run/run.hpp"
 
@@ -10,10 +11,27 @@ namespace dscheckpoint {
 struct Manager::State : checkpoint::Run {
   using Run::Run;
 
+  const checkpoint::Venue farewell =
+      checkpoint::CallId(options().save.group.get(), folder().root(), checkpoint::Topic::farewell)
+          .venue();
+
+  [[nodiscard]] checkpoint::CallId next_call(bool with_group = true) const {
+    checkpoint::CallId call(with_group ? options().save.group.get() : nullptr, folder().root());
+    call.farewell = farewell;
+    return call;
+  }
+
+  checkpoint::Duties duties_of(std::uint64_t step, std::optional<double> metric) {
+    checkpoint::Duties duties = begin_save(step, metric);
+    duties.farewell = farewell;
+    return duties;
+  }
+
   std::optional<std::uint64_t> restore(checkpoint::SaveQueue& queue,
                                        const checkpoint::StepChoice& wanted, const Load& load) {
     return checkpoint::restore(folder(), options(), wanted,
-                               {.prepare = [&] { queue.wait(); },
+                               {.next_call = [&] { return next_call(); },
+                                .prepare = [&] { queue.wait(); },
                                 .load = load,
                                 .on_damage = std::bind_front(&State::note_damaged, this),
                                 .on_resumed = std::bind_front(&State::note_resumed, this)});
@@ -36,14 +54,14 @@ Manager::Manager(const std::filesystem::path& root, const ManagerOptions& option
 SaveResult Manager::save(std::uint64_t step, const Contents& contents,
                          std::optional<double> metric) {
   return checkpoint::save_after_queue(*queue_, path_of(step), state_->options().save, contents,
-                                      [&] { return state_->begin_save(step, metric); });
+                                      [&] { return state_->duties_of(step, metric); });
 }
 
 PendingSave Manager::save_async(std::uint64_t step, Contents contents, std::optional<double> metric,
                                 const Deferred& deferred) {
   return checkpoint::save_in_background(*queue_, path_of(step), state_->options().save,
                                         std::move(contents), deferred,
-                                        [&] { return state_->begin_save(step, metric); });
+                                        [&] { return state_->duties_of(step, metric); });
 }
 
 std::optional<std::uint64_t> Manager::restore_latest(const Load& load) {
@@ -81,14 +99,23 @@ void Manager::wait_for_mirror(bool with_group) {
   if (options.mirror.empty()) return wait();
   queue_->check_process();
   aio::Context context(options.save.io);
-  const checkpoint::CallId call(with_group ? options.save.group.get() : nullptr,
-                                state_->folder().root());
-  const auto coordinator = checkpoint::make_coordinator(context, call, "mirror");
-  coordinator->attend([&] {
+  const checkpoint::CallId call = state_->next_call(with_group);
+  bool has_waited = false;
+  const auto wait_here = [&] {
+    has_waited = true;
     queue_->retire(true);
     if (state_->uploader() != nullptr) state_->wait_for_mirror();
-    checkpoint::pass_barrier(*coordinator, call);
-  });
+  };
+  try {
+    const auto coordinator = checkpoint::make_coordinator(context, call, "mirror");
+    coordinator->attend([&] {
+      wait_here();
+      checkpoint::exchange(*coordinator, call);
+    });
+  } catch (const Error&) {
+    if (!has_waited) wait_here(); // another rank's failure must not keep a step from the mirror
+    throw;
+  }
   queue_->throw_unnoticed();
 }
 
@@ -97,13 +124,26 @@ void Manager::claim_mirror() {
   if (options.mirror.empty()) return;
   queue_->check_process();
   aio::Context context(options.save.io);
-  const checkpoint::CallId call(options.save.group.get(), state_->folder().root());
+  const checkpoint::CallId call = state_->next_call();
   const auto coordinator = checkpoint::make_coordinator(context, call, "mirror");
   coordinator->attend([&] {
     if (call.rank == 0) state_->claim(context, {call.job_id});
-    checkpoint::pass_barrier(*coordinator, call);
+    checkpoint::exchange(*coordinator, call);
   });
   for (const std::string& warning : context.statistics().warnings) options.on_warning(warning);
+}
+
+void Manager::withdraw(const Fault& why) {
+  using checkpoint::CallId;
+  queue_->check_process();
+  const SaveOptions& options = state_->options().save;
+  const CallId any(options.group.get(), {}, checkpoint::Topic::exchange, CallId::Turn::peek);
+  if (any.is_alone()) return;
+  queue_->retire(true);
+  Fault fault = why;
+  fault.cause = text("it has left the run: {}", why.cause);
+  checkpoint::withdraw(any.at(state_->farewell), std::make_exception_ptr(Error(fault)),
+                       {.os = options.io.os});
 }
 
 void Manager::stop_mirror() {

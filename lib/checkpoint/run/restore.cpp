@@ -43,7 +43,7 @@ public:
 
   std::optional<std::uint64_t> run() {
     for (bool first = true, settled = false; !settled; first = false) {
-      const CallId call(options_.save.group.get(), folder_.root());
+      const CallId call = work_.next_call();
       const std::unique_ptr<Coordinator> coordinator = make_coordinator(context_, call, "resume");
       coordinator->attend([&] {
         if (first) work_.prepare();

@@ -2,11 +2,13 @@
 // ranks have loaded the same one.
 #pragma once
 
+#include "checkpoint/group/call_id.hpp"
 #include "checkpoint/run/resume.hpp"
 
 namespace dscheckpoint::checkpoint {
 
 struct RestoreWork {
+  std::function<CallId()> next_call;
   std::function<void()> prepare; // runs first; the other ranks hear of its failure
   std::function<void(std::uint64_t step, const Reader&)> load;
   // Only rank 0 calls these two.

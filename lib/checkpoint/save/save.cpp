@@ -65,20 +65,10 @@ void await_shards(Coordinator& coordinator, const CallId& call, store::Store& pl
 
 // Waits until this rank sees rank 0's pending marker. Ranks that communicate through a key-value
 // store have no other proof that they share the destination.
-void await_marker(aio::Context& context, Coordinator& coordinator, const CallId& call,
-                  store::Store& place, const std::string& id) {
-  const auto is_there = [&] {
-    if (place.status(format::marker_name(id, format::Role::pending))) return true;
-    if (!call.directory.is_local()) return false;
-    // Listing the nearest existing folder makes an NFS client forget its cached failed lookups.
-    for (aio::Path path = call.directory; path.has_relative_path(); path = path.parent_path()) {
-      const std::unique_ptr<store::Store> outer = store::open(context, store::Place(path));
-      if (outer->presence() == store::Presence::absent) continue;
-      static_cast<void>(outer->list());
-      break;
-    }
-    return false;
-  };
+void await_marker(Coordinator& coordinator, const CallId& call, store::Store& place,
+                  const std::string& id) {
+  const std::string marker = format::marker_name(id, format::Role::pending);
+  const auto is_there = [&] { return place.status(marker).has_value(); };
   if (coordinator.wait_for(is_there)) return;
   throw Error(Fault{.kind = ErrorKind::incomplete,
                     .cause = "rank 0 has begun its save, but this rank does not find it there",
@@ -244,7 +234,7 @@ SaveResult Save::follow(Coordinator& coordinator, const Contents& contents) {
   }
   has_base_ = !options_.base.empty();
   const std::unique_ptr<store::Store> place = store::open(context(), directory());
-  if (call_.key_value_store) await_marker(context(), coordinator, call_, *place, id);
+  if (call_.key_value_store) await_marker(coordinator, call_, *place, id);
   const std::unique_ptr<store::Transaction> transaction =
       store::commits(context(), directory())->join(call_, id);
   const Destination destination{directory(), *place, *transaction, call_};

@@ -16,6 +16,7 @@ struct Duties {
   // Asked at the commit: whether to replace a checkpoint that has appeared since the save began.
   std::function<bool()> may_replace;
   std::function<void(aio::Context&)> after;
+  std::optional<Venue> farewell; // of the Manager, for every rank; see CallId
 };
 
 // Constructing a Save counts as the group's next call for the path, and validates the options. From
@@ -33,7 +34,10 @@ public:
 
   // Runs `work`, which comes before write(). If it throws, this rank withdraws from the save.
   void prepare(const std::function<void()>& work);
-  void set_duties(Duties duties) { duties_ = std::move(duties); }
+  void set_duties(Duties duties) {
+    duties_ = std::move(duties);
+    call_.farewell = duties_.farewell;
+  }
 
   SaveResult run(const Contents& contents);
   // The two steps of run(). divide() removes from `contents` what other ranks write, and must be

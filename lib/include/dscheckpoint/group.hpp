@@ -90,7 +90,7 @@ private:
   std::map<std::filesystem::path, std::uint64_t> call_counts_;
   std::shared_ptr<KeyValueStore> store_;
   std::map<std::filesystem::path, std::uint64_t> counts_by_name_;
-  std::map<std::uint32_t, std::uint64_t> counts_by_topic_;
+  std::map<std::pair<std::uint32_t, std::filesystem::path>, std::uint64_t> counts_by_topic_;
 };
 
 } // namespace dscheckpoint

@@ -136,6 +136,11 @@ public:
   void wait_for_mirror(bool with_group = true);
   void stop_mirror(); // cancels the uploads, until the next save or wait_for_mirror()
 
+  // Call it when this rank gives up training, as after an exception. It waits for this rank's
+  // background saves. Every call of another rank's Manager that needs this rank then throws `why`
+  // at once, instead of timing out. This Manager must not save or resume again.
+  void withdraw(const Fault& why);
+
 private:
   struct State;
   std::shared_ptr<State> state_;

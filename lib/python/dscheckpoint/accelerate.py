@@ -177,11 +177,11 @@ class Installation:
         settings = accelerator.project_configuration
         if self._writer is not self._saver and not accelerator.is_main_process:
             raise UsageError("with main_process_only, no other rank may call save_state()")
-        self._writer.gather(self._settle_here)
         step = accelerator.save_iteration
         target = locate(output_dir) if run is None else run / f"{_PREFIX}{step}"
-        if run is not None:
-            self._writer.decide(lambda: self._prepare(run, step))
+        self._writer.begin(
+            target, self._settle_here, lambda _: self._prepare(run, step) if run else None
+        )
 
         def write(scratch: Path) -> None:
             settings.automatic_checkpoint_naming = False  # it would delete before it has saved
@@ -202,7 +202,6 @@ class Installation:
         self._last_parts = self._parts()
         # Scripts put files of their own into the folder when this returns, so it is there at once.
         self._writer.save(
-            target,
             write,
             record=self._record if run else None,
             step=step if run else None,

@@ -134,11 +134,17 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
             naming.__exit__(type(error), error, None)
 
         try:
-            saver.save(checkpoint, folder, on_done=publish, on_failure=discard, **options)
+            saver.save(
+                checkpoint,
+                folder,
+                on_done=publish,
+                on_failure=discard,
+                final_path=target,
+                **options,
+            )
         except BaseException as error:
             discard(error)
             raise
-        saver.queue.then(target, lambda: None)  # so that a call for `target` waits for the save
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None

@@ -256,8 +256,8 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
             lacks_best = bool(best_step) and run.native.is_superseded(best_step)
             return list(filter(None, users)), os.path.lexists(target), lacks_best
 
-        users, is_taken, lacks_best = self.saver.gather(
-            lambda: trainer_survey.user_of_folder(trainer), make_way
+        users, is_taken, lacks_best = self.saver.begin(
+            target, lambda: trainer_survey.user_of_folder(trainer), make_way
         )
         waits = self._must_wait(users) or is_taken or bool(self.signal)
         is_watched = waits and bool(users)
@@ -277,7 +277,6 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
             run.native.delete_surplus()
 
         self.saver.save(
-            target,
             write,
             record=record,
             step=step,

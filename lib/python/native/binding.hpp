@@ -43,6 +43,7 @@ struct SharedGroup {
 
 // A Python function that the library runs returns None, or its failure as fault_of() describes it.
 void throw_if_failed(nb::handle failure);
+Fault fault_from(nb::handle failure);
 
 void bind_groups(nb::module_& module);
 void bind_contents(nb::module_& module);

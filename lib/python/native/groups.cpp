@@ -53,12 +53,6 @@ private:
   nb::handle store_;
 };
 
-Fault fault_from(nb::handle failure) {
-  return {.kind = format::error_kind_named(nb::cast<std::string>(failure[0])),
-          .cause = nb::cast<std::string>(failure[1]),
-          .os_code = nb::cast<int>(failure[2])};
-}
-
 // Calls a Python function that returns either text, or a failure as fault_of() describes it.
 template <class... Arguments>
 std::string text_from(nb::handle function, const Arguments&... arguments) {
@@ -81,6 +75,12 @@ std::string exchange_text(const SharedGroup& self, const Path& place, std::uint3
 }
 
 } // namespace
+
+Fault fault_from(nb::handle failure) {
+  return {.kind = format::error_kind_named(nb::cast<std::string>(failure[0])),
+          .cause = nb::cast<std::string>(failure[1]),
+          .os_code = nb::cast<int>(failure[2])};
+}
 
 void throw_if_failed(nb::handle failure) {
   if (!failure.is_none()) throw Error(fault_from(failure));

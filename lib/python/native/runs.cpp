@@ -120,6 +120,12 @@ void bind_runs(nb::module_& module) {
       .def("mirrored_step", &Manager::mirrored_step)
       .def("claim_mirror", &Manager::claim_mirror, Released())
       .def("wait_for_mirror", &Manager::wait_for_mirror, Released())
+      .def("withdraw",
+           [](Manager& self, nb::handle failure) {
+             const Fault why = fault_from(failure);
+             const ReleasedGil released;
+             self.withdraw(why);
+           })
       .def("stop_mirror", &Manager::stop_mirror, Released());
 
   const nb::class_<RunRecord> opaque(module, "RunRecord");

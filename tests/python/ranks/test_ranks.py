@@ -7,6 +7,8 @@ import resource
 import secrets
 import shutil
 import signal
+import subprocess
+import sys
 import time
 import warnings
 from collections import OrderedDict
@@ -304,6 +306,72 @@ def test_after_a_background_failure_the_ranks_fall_back_into_step():
 
     assert in_group(work, 3) == [1, 1, 1]
     assert steps_in("run") == [1, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("uses_store", [False, True])
+@pytest.mark.parametrize("leaver", [0, 2])
+@pytest.mark.parametrize("call", ["save", "save_async", "restore_latest", "close"])
+def test_a_rank_that_leaves_its_manager_by_an_exception_fails_the_others_at_once(
+    call, leaver, uses_store
+):
+    def train(group):
+        with dscheckpoint.Manager("run", group=group, mirror="mirror") as run:
+            run.save_async(1, {"w": rows_of(generation(1), group)})
+            if group.rank == leaver:
+                raise ZeroDivisionError("in the loss")
+            if call == "restore_latest":
+                run.restore_latest()
+            elif call != "close":
+                getattr(run, call)(2, {"x": 2})
+
+    def work(group):
+        with pytest.raises((ZeroDivisionError, dscheckpoint.Error)) as raised:
+            train(group)
+        # The next Manager is not affected. A new run's calls are in step, whatever this one's are.
+        with dscheckpoint.Manager("next", group=group) as run:
+            time.sleep(0.4 * group.rank / 2)
+            run.save(1, {"x": 1})
+        return str(raised.value)
+
+    if uses_store:
+        messages = results_of(lambda _: work(Group(timeout=PATIENT)), 3, timeout=PATIENT / 2)
+    else:
+        messages = in_group(work, 3)
+    assert messages.pop(leaver) == "in the loss"
+    for message in messages:
+        assert f"rank {leaver}: it has left the run: ZeroDivisionError('in the loss')" in message
+    assert not Path("run/step-00000002").exists()
+    for place in ("run", "mirror"):
+        step, state = dscheckpoint.Manager(place).restore_latest()
+        assert step == 1
+        assert_same(state, {"w": generation(1)})
+
+
+def test_ranks_that_have_all_left_a_manager_by_an_exception_go_on_with_a_new_one():
+    def work(group):
+        with pytest.raises(KeyError), dscheckpoint.Manager("run", group=group) as run:
+            run.save(1, {"x": 1})
+            raise KeyError
+        with dscheckpoint.Manager("run", group=group) as run:
+            time.sleep(0.4 * group.rank)  # long enough for rank 0 to look for a farewell
+            assert run.restore_latest() == (1, {"x": 1})
+            run.save(2, {"x": 2})
+
+    in_group(work, 2)
+    assert steps_in("run") == [1, 2]
+    assert not list(Path("run").glob("**/*.meeting"))
+
+
+def test_an_uncaught_exception_fails_the_other_ranks_manager_at_once():
+    script = (
+        "import dscheckpoint as d\n"
+        f"run = d.Manager('run', group=d.Group(rank=1, size=2, job='j', timeout={PATIENT}))\n"
+        "1 / 0"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 1
+    run = dscheckpoint.Manager("run", group=Group(rank=0, size=2, job="j", timeout=PATIENT))
+    with pytest.raises(dscheckpoint.Error, match="on rank 1: it has left the run: ZeroDivision"):
+        run.save(1, {"x": 1})
 
 
 def test_all_ranks_resume_from_the_same_step_though_only_one_meets_the_damage():

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import errno
 import itertools
 import json
 import math
@@ -12,16 +11,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, SupportsIndex, TypeVar
 
 from .. import _native
+from .._callbacks import Callbacks, fault_of
 from .._errors import Error, UsageError
 from .._options import PathLike, whole
 from .jax_store import JaxStore, jax_client
 from .torch_store import TorchStore, find_process_group, has_process_group, is_destroyed
 
 _Result = TypeVar("_Result")
-Failure = tuple[str, str, int]  # an error's kind, its words and its OS code
 
 # The library's checkpoint::Topic. Each topic's calls are counted apart from the others'.
-_SAVES, _EXCHANGES, _FIRST_FREE_TOPIC = 0, 1, 2
+_SAVES, _EXCHANGES, _FIRST_FREE_TOPIC = 0, 1, 3
 
 
 class Ranks:
@@ -169,29 +168,15 @@ class Group(Ranks):
         topic: int = _EXCHANGES,
         advice: str = "",
     ) -> Any:
-        own_failures: list[BaseException] = []
-
-        def attempt(function: Callable[[], Any]) -> str | Failure:
-            try:
-                return json.dumps(function())
-            except BaseException as error:
-                own_failures.append(error)
-                return fault_of(error)
-
         self._current_store()
-        try:
+        with Callbacks() as callbacks:
             outcome = self._native.exchange(
                 place,
                 topic,
-                lambda: attempt(work),
-                lambda results: attempt(lambda: combine(list(map(json.loads, results)))),
+                lambda: callbacks.run(lambda: json.dumps(work())),
+                lambda all_: callbacks.run(lambda: json.dumps(combine([*map(json.loads, all_)]))),
                 f"Every rank must make the same calls{advice}",
             )
-        except Error:
-            if not own_failures:
-                raise
-        if own_failures:  # the exception itself says more than the library's copy of it
-            raise own_failures.pop()
         return json.loads(outcome)
 
     @contextlib.contextmanager
@@ -204,17 +189,6 @@ class Group(Ranks):
             if self._native.call_count(path) == count:
                 self.withdraw(path, error)
             raise
-
-
-def fault_of(error: BaseException) -> Failure:
-    """Describes an exception for the library, which passes it on to the other ranks."""
-    if isinstance(error, Error):
-        kind, words = error.kind, str(error)
-    else:
-        kind, words = "io" if isinstance(error, OSError) else "interrupted", repr(error)
-    # The other ranks raise NotFoundError for this code. Any other code is in the words already.
-    code = errno.ENOENT if isinstance(error, FileNotFoundError) else 0
-    return kind, words.encode(errors="backslashreplace").decode(), code
 
 
 def checked_group(group: Group | None) -> Group | None:

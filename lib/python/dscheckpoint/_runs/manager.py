@@ -1,6 +1,9 @@
 """The Manager: a run folder with retention and resume."""
 
+import atexit
 import os
+import sys
+import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
@@ -8,10 +11,11 @@ from typing import Any, Literal, SupportsFloat, SupportsIndex
 
 from .. import _native
 from .._arrays.libraries import Framework
-from .._errors import DamagedError, Error, IncompleteError, Preempted, UsageError
+from .._callbacks import Callbacks, fault_of
+from .._errors import DamagedError, IncompleteError, Preempted, UsageError
 from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, size_bytes, whole
 from .._paths import locate_place
-from .._ranks.group import Failure, Group, fault_of, ranks_of
+from .._ranks.group import Group, ranks_of
 from .._results import SaveResult, StepInfo
 from .._saving.background import MirroredQueue, PendingSave, Queue, fence_all
 from .._saving.completion import OnDone, Stopwatch, logger
@@ -94,6 +98,8 @@ class Manager:
         self._must_claim_mirror = mirror is not None  # until the first save or resume
         self._open: tuple[_native.Manager, Queue] | None = (native, queue)
         self._schedule = Schedule(self.root, group, every_steps, every_seconds, preemption)
+        if self._ranks.size > 1:
+            _open_in_groups.add(self)
 
     def __repr__(self) -> str:
         return f"<Manager of {os.fspath(self.root)!r}{'' if self._open else ': closed'}>"
@@ -249,42 +255,33 @@ class Manager:
         native, queue = self._parts()
         queue.check_caller()
         state = None
-        fatal: list[BaseException] = []
 
-        def load(reader: _native.Reader) -> Failure | None:
+        def load(reader: _native.Reader) -> None:
             nonlocal state
-            fatal.clear()  # the library tries again if a writer has replaced the step
-            try:
-                state = read_state(
-                    reader,
-                    into,
-                    patterns,
-                    map_location,
-                    slices,
-                    framework,
-                    self._group,
-                    strict=strict,
-                    cast=cast,
-                    rename=rename,
-                )
-            except BaseException as error:  # the library tells the other ranks
-                if not isinstance(error, DamagedError | IncompleteError):
-                    fatal.append(error)
-                return fault_of(error)
-            return None
+            state = read_state(
+                reader,
+                into,
+                patterns,
+                map_location,
+                slices,
+                framework,
+                self._group,
+                strict=strict,
+                cast=cast,
+                rename=rename,
+            )
 
         with self._ranks._calling(self.root), queue.lock, queue.uploading():
             patterns = patterns_of(only)
             if into is not None:
                 fence_all()
             queue.wait()
-            try:
-                step = native.restore(load, None if wanted == "best" else wanted, wanted == "best")
-            except Error:
-                if not fatal:
-                    raise
-            if fatal:
-                raise fatal.pop()
+            with Callbacks(DamagedError, IncompleteError) as callbacks:
+                step = native.restore(
+                    lambda reader: callbacks.run(lambda: load(reader)),
+                    None if wanted == "best" else wanted,
+                    wanted == "best",
+                )
         self._must_claim_mirror = False
         if step is None:
             return None
@@ -319,14 +316,19 @@ class Manager:
     def close(self) -> None:
         """Does wait_for_mirror(), and frees the staging memory. In a forked child it does
         nothing."""
-        self._close(with_group=True)
+        self._close(None)
 
-    def _close(self, with_group: bool) -> None:
+    def _close(self, error: BaseException | None) -> None:
+        """`error` is the exception that ends this rank's training, if any."""
         parts, self._open = self._open, None
+        _open_in_groups.discard(self)
         if parts is not None and self._process == os.getpid():
             try:
                 self._ranks._current_store()
-                parts[1].finish(with_group)
+                if error is not None and not isinstance(error, Preempted):  # which all ranks raise
+                    fence_all()
+                    parts[0].withdraw(fault_of(error))
+                parts[1].finish(with_group=error is None)
             finally:
                 self._schedule.close()  # only now may a second signal end the process
 
@@ -339,5 +341,18 @@ class Manager:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        # After a failure the other ranks may never come.
-        self.close() if error is None or self.mirror is None else self._close(with_group=False)
+        self._close(error)
+
+
+_open_in_groups: weakref.WeakSet[Manager] = weakref.WeakSet()
+
+
+@atexit.register
+def _withdraw_after_crash() -> None:
+    """Tells the other ranks of an exception that has ended the script outside a `with` block."""
+    if error := getattr(sys, "last_value", None):
+        for manager in list(_open_in_groups):
+            if manager._open and manager._process == os.getpid():
+                fence_all()
+                manager._ranks._current_store()
+                manager._open[0].withdraw(fault_of(error))

@@ -47,11 +47,13 @@ class Saver:
         sealed: Files | None = None,
         group: Group | None = None,
         record: _native.RunRecord | None = None,
+        final_path: PathLike | None = None,
         **options: Any,
     ) -> PendingSave:
-        """Does save_async(). `options` are the fields of SaveOptions."""
+        """Does save_async(). `options` are the fields of SaveOptions. If `on_done` renames the
+        checkpoint, `final_path` is its new path, and a call for that path waits for the save."""
         place, ranks = locate_place(path), ranks_of(group)
-        stopwatch = Stopwatch(place)
+        stopwatch = Stopwatch(final_path or place)
         with ranks._calling(place):
             native = SaveOptions(**options).native(ranks._native)
             native.run = record

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ... import _native
+from ..._callbacks import Callbacks
 from ..._errors import DamagedError, Error, IncompleteError
 from ..._options import SaveOptions
-from ..._ranks.group import Failure, fault_of
 from ..._saving.background import unfinished_uploads
 
 # Reads a checkpoint's folder, and raises unless it is whole.
@@ -42,27 +42,17 @@ class Run:
     ) -> Path | None:
         """The folder of `step`, or of the latest step that is whole. None if there is no such step.
         The saves that follow descend from it."""
-        failures: list[BaseException] = []
         self._await_at_exit()
-
-        def attempt(folder: Path) -> Failure | None:
+        damage = (DamagedError, IncompleteError)
+        with Callbacks(*damage) as callbacks:
             try:
-                check(folder)
-            except BaseException as error:
-                failures.append(error)
-                return fault_of(error)
-            return None
-
-        try:
-            return self.native.resume(attempt, step, from_mirror)
-        except Error as error:
-            is_damage = (DamagedError, IncompleteError)
-            # The check's own exception says more than the library's copy of it.
-            if failures and not isinstance(failures[-1], is_damage):
-                raise failures.pop() from None
-            if failures and step is not None and isinstance(error, is_damage):
-                raise failures.pop() from None
-            raise
+                return self.native.resume(
+                    lambda folder: callbacks.run(lambda: check(folder)), step, from_mirror
+                )
+            except damage:
+                if step is None or callbacks.failure is None:
+                    raise
+                raise callbacks.failure from None  # the library has had no other step to try
 
     def check_or_fetch(self, folder: Path, check: Check) -> None:
         """Makes sure that `folder` holds this launch's own ancestor, whole. That step may have been

@@ -125,6 +125,7 @@ class Saver:
         self._shared_failure: int | None = None  # the ID of an exception that all ranks have raised
         self._meeting_place = Path(os.path.abspath(accelerator.project_dir or "."))
         self._running: _Running | None = None
+        self._places: tuple[Path, ...] = ()  # the next save's target, scratch folder and draft
         self._scratch: Scratch | None = None  # on rank 0
         self._earlier_scratches: deque[Scratch] = deque(maxlen=64)  # whose paths user code knows
         self._watch: Watch | None = None  # on rank 0, over the last checkpoint
@@ -204,9 +205,24 @@ class Saver:
             if scratch is not self._scratch:
                 scratch.deliver_stragglers()
 
+    def begin(
+        self, target: Path, work: Callable[[], Any], combine: Callable[[list[Any]], Any]
+    ) -> Any:
+        """Does gather(), and has rank 0 make the scratch folder for a save of `target` in the same
+        round of messages. Every rank must have called settle_here() by the end of `work`."""
+
+        def prepare(results: list[Any]) -> tuple[Any, str, str]:
+            outcome = combine(results)
+            self._scratch = Scratch(target)
+            return outcome, os.fspath(self._scratch.root), os.fspath(self._scratch.draft)
+
+        outcome, root, draft = self.gather(work, prepare)
+        self._meeting_place = target.parent
+        self._places = target, Path(root, target.name), Path(draft)
+        return outcome
+
     def save(
         self,
-        target: Path,
         write: Callable[[Path], None],
         *,
         record: _native.RunRecord | None,
@@ -218,21 +234,15 @@ class Saver:
         after: Callable[[], None],
         on_done: OnDone | None,
     ) -> None:
-        """Starts a save. Call settle_here() on every rank first.
+        """Starts the save that begin() has prepared.
 
-        `write` gets a scratch folder that has the name of `target`. With `hidden`, `target` appears
+        `write` gets a scratch folder that has the target's name. With `hidden`, the target appears
         only when it is whole. Rank 0 calls `after` once it is, and only its `record` counts.
         If user code has left out one of `parts`, nothing is saved.
         """
-
-        def make_scratch() -> list[str]:
-            self._scratch = Scratch(target)
-            place = self._scratch.draft if hidden else target
-            return [os.fspath(self._scratch.root / target.name), os.fspath(place)]
-
-        self._meeting_place = target.parent
         # All ranks write into one scratch folder, as the framework expects.
-        written, place = map(Path, self.decide(make_scratch))
+        target, written, draft = self._places
+        place = draft if hidden else target
         scratch, capture = self._scratch, Capture(written)
         files: dict[str, Any] = {}
 
