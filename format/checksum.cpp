@@ -1,7 +1,6 @@
 #include "format/checksum.hpp"
 
 #include "base/text.hpp"
-#include "format/cpu.hpp"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -10,10 +9,11 @@
 
 namespace dscheckpoint::format {
 
-Checksum checksum(std::span<const std::byte> bytes) {
-  if (has_avx2()) {
+Checksum checksum(std::span<const std::byte> bytes, InstructionSet set) {
+  if (set >= InstructionSet::avx2) {
     std::array<std::uint64_t, 2> halves{};
-    checksum_avx2(bytes.data(), bytes.size(), halves.data());
+    const auto twin = set == InstructionSet::avx512 ? checksum_avx512 : checksum_avx2;
+    twin(bytes.data(), bytes.size(), halves.data());
     return {halves[0], halves[1]};
   }
   const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());

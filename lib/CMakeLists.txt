@@ -43,16 +43,23 @@ if(DSCHECKPOINT_FETCHED_SOURCES)
     SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
-# Only *_avx2.cpp files may use AVX2. They are called after a check of the processor.
-set(avx2_sources ${sources})
-list(FILTER avx2_sources INCLUDE REGEX "_avx2\\.cpp$")
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set_source_files_properties(${avx2_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
-    COMPILE_OPTIONS $<IF:$<CXX_COMPILER_ID:MSVC>,/arch:AVX2,-mavx2>)
+# Only *_avx2.cpp and *_avx512.cpp files may use those instructions. They are called after a check
+# of the processor, and compile to stubs where they do not get their options.
+function(dscheckpoint_vector_sources suffix)
+  list(FILTER sources INCLUDE REGEX "_${suffix}\\.cpp$")
+  set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                              COMPILE_OPTIONS "${ARGN}")
   if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    # GCC spills 32-byte registers to a Windows stack that it aligns to only 16.
-    set_property(SOURCE ${avx2_sources} APPEND PROPERTY COMPILE_OPTIONS
-                 -Wa,-muse-unaligned-vector-move)
+    # GCC spills 32- and 64-byte registers to a Windows stack that it aligns to only 16.
+    set_property(SOURCE ${sources} APPEND PROPERTY COMPILE_OPTIONS -Wa,-muse-unaligned-vector-move)
+  endif()
+endfunction()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  dscheckpoint_vector_sources(avx2 $<IF:$<CXX_COMPILER_ID:MSVC>,/arch:AVX2,-mavx2>)
+  # MSVC has no options for these extensions, and macOS enables AVX-512 only on its first use.
+  if(NOT MSVC AND NOT APPLE)
+    dscheckpoint_vector_sources(avx512 -mavx512f -mavx512bw -mavx512vbmi -mavx512vbmi2 -mgfni)
+    target_compile_definitions(dscheckpoint PRIVATE DSCHECKPOINT_HAS_AVX512)
   endif()
 endif()
 

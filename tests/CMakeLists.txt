@@ -55,7 +55,7 @@ set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/fixtures_folder.cpp
 # The part of the unit suite that depends on the processor, for a build that runs under emulation.
 if(CMAKE_CROSSCOMPILING)
   set(emulated_sources format/codec engine/engine format/fixture engine/page_size
-      checkpoint/round_trip checkpoint/slice format/tiered)
+      checkpoint/round_trip checkpoint/slice format/tiered format/instruction_set)
   list(TRANSFORM emulated_sources REPLACE ".+" "unit/\\0_test.cpp")
   add_executable(emulated_tests EXCLUDE_FROM_ALL ${emulated_sources} unit/common.cpp
                  ${CMAKE_CURRENT_BINARY_DIR}/fixtures_folder.cpp $<TARGET_OBJECTS:test_support>)

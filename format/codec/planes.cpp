@@ -1,6 +1,5 @@
 #include "format/codec/planes.hpp"
 
-#include "format/cpu.hpp"
 #include "format/endian.hpp"
 
 #include <cstdint>
@@ -36,18 +35,22 @@ void join_planes_portable(unsigned width, const std::byte* const* planes, std::s
 }
 
 void split_planes(unsigned width, const std::byte* elements, std::size_t count,
-                  std::byte* const* planes) {
-  const std::size_t done = has_avx2()   ? split_planes_avx2(width, elements, count, planes)
-                           : has_neon() ? split_planes_neon(width, elements, count, planes)
-                                        : 0;
+                  std::byte* const* planes, InstructionSet set) {
+  const std::size_t done =
+      set == InstructionSet::avx512 ? split_planes_avx512(width, elements, count, planes)
+      : set == InstructionSet::avx2 ? split_planes_avx2(width, elements, count, planes)
+      : set == InstructionSet::neon ? split_planes_neon(width, elements, count, planes)
+                                    : 0;
   split_planes_portable(width, elements, done, count, planes);
 }
 
 void join_planes(unsigned width, const std::byte* const* planes, std::size_t count,
-                 std::byte* elements) {
-  const std::size_t done = has_avx2()   ? join_planes_avx2(width, planes, count, elements)
-                           : has_neon() ? join_planes_neon(width, planes, count, elements)
-                                        : 0;
+                 std::byte* elements, InstructionSet set) {
+  const std::size_t done =
+      set == InstructionSet::avx512 ? join_planes_avx512(width, planes, count, elements)
+      : set == InstructionSet::avx2 ? join_planes_avx2(width, planes, count, elements)
+      : set == InstructionSet::neon ? join_planes_neon(width, planes, count, elements)
+                                    : 0;
   join_planes_portable(width, planes, done, count, elements);
 }
 

@@ -1,7 +1,5 @@
 #include "format/codec/tier.hpp"
 
-#include "format/cpu.hpp"
-
 namespace dscheckpoint::format {
 
 constinit const SetBits set_bits = [] {
@@ -45,20 +43,22 @@ std::size_t unpack_tier_portable(const std::byte* codes, std::size_t groups,
   return passed;
 }
 
-std::size_t pack_tier(const std::byte* values, std::size_t groups, const std::byte* symbols,
-                      std::byte* codes, std::byte* rest) {
-  PackTier* const chosen = has_avx2()   ? pack_tier_avx2
-                           : has_neon() ? pack_tier_neon
-                                        : pack_tier_portable;
-  return chosen(values, groups, symbols, codes, rest);
+PackTier* tier_packer(InstructionSet set) {
+  switch (set) {
+  case InstructionSet::avx512: return pack_tier_avx512;
+  case InstructionSet::avx2: return pack_tier_avx2;
+  case InstructionSet::neon: return pack_tier_neon;
+  default: return pack_tier_portable;
+  }
 }
 
-std::size_t unpack_tier(const std::byte* codes, std::size_t groups, const std::byte* symbols,
-                        const std::byte* rest, std::byte* values) {
-  UnpackTier* const chosen = has_avx2()   ? unpack_tier_avx2
-                             : has_neon() ? unpack_tier_neon
-                                          : unpack_tier_portable;
-  return chosen(codes, groups, symbols, rest, values);
+UnpackTier* tier_unpacker(InstructionSet set) {
+  switch (set) {
+  case InstructionSet::avx512: return unpack_tier_avx512;
+  case InstructionSet::avx2: return unpack_tier_avx2;
+  case InstructionSet::neon: return unpack_tier_neon;
+  default: return unpack_tier_portable;
+  }
 }
 
 } // namespace dscheckpoint::format

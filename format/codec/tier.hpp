@@ -2,6 +2,8 @@
 // the value is passed on to the next tier. docs/format.md gives the layout of the bits.
 #pragma once
 
+#include "format/cpu.hpp"
+
 #include <cstddef>
 
 namespace dscheckpoint::format {
@@ -18,13 +20,15 @@ using PackTier = std::size_t(const std::byte* values, std::size_t groups, const 
 using UnpackTier = std::size_t(const std::byte* codes, std::size_t groups, const std::byte* symbols,
                                const std::byte* rest, std::byte* values);
 
-PackTier pack_tier; // the fastest that this processor has; all give the same bytes
-UnpackTier unpack_tier;
+PackTier* tier_packer(InstructionSet set);
+UnpackTier* tier_unpacker(InstructionSet set);
 
 PackTier pack_tier_portable;
 UnpackTier unpack_tier_portable;
 PackTier pack_tier_avx2;
 UnpackTier unpack_tier_avx2;
+PackTier pack_tier_avx512;
+UnpackTier unpack_tier_avx512;
 PackTier pack_tier_neon;
 UnpackTier unpack_tier_neon;
 

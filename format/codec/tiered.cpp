@@ -2,6 +2,7 @@
 
 #include "base/numbers.hpp"
 #include "format/codec/block_bytes.hpp"
+#include "format/codec/fold.hpp"
 #include "format/codec/planes.hpp"
 #include "format/codec/tier.hpp"
 #include "format/endian.hpp"
@@ -19,7 +20,6 @@ enum class PlaneForm : std::uint8_t { raw, constant, even, odd, tiers, frame };
 constexpr std::size_t slab_elements = 32'768; // its planes stay in the cache between the steps
 constexpr std::size_t most_tiers = 8;
 constexpr std::size_t tier_header_bytes = tier_symbols + sizeof(std::uint16_t);
-constexpr std::uint64_t low_bits = 0x0101'0101'0101'0101;
 
 // A buffer for each plane, two for the values that tiers pass on, and one for a coded plane.
 constexpr std::size_t first_rest_buffer = 4;
@@ -27,43 +27,6 @@ constexpr std::size_t coded_buffer = 6;
 constexpr std::size_t buffer_stride = slab_elements + 5 * 64;
 
 std::size_t groups_of(std::size_t count) { return divide_up(count, group_values); }
-
-// Even or odd planes have this many bytes less: the last ones go into the lowest bits of the
-// others.
-std::size_t folded_bytes(std::size_t count) { return count / 64 * 8; }
-
-// Returns false if the lowest bits are not all those of `lowest`.
-bool fold(std::span<const std::byte> plane, std::uint64_t lowest, std::byte* out) {
-  const std::size_t part = folded_bytes(plane.size());
-  const std::byte* last = plane.data() + plane.size() - part;
-  std::uint64_t differing = 0;
-  for (std::size_t at = 0; at < part; at += 8) {
-    const auto folded = load<std::uint64_t>(last + at);
-    differing |= folded ^ lowest;
-    for (std::size_t bit = 0; bit < 7; ++bit) {
-      const auto word = load<std::uint64_t>(plane.data() + bit * part + at) ^ lowest;
-      differing |= word;
-      store(out + bit * part + at, word | (folded >> (bit + 1) & low_bits));
-    }
-  }
-  copy_bytes(plane.subspan(7 * part, plane.size() - 8 * part), out + 7 * part);
-  return (differing & low_bits) == 0;
-}
-
-void unfold(const std::byte* stored, std::uint64_t lowest, std::span<std::byte> plane) {
-  const std::size_t part = folded_bytes(plane.size());
-  std::byte* last = plane.data() + plane.size() - part;
-  for (std::size_t at = 0; at < part; at += 8) {
-    std::uint64_t folded = lowest;
-    for (std::size_t bit = 0; bit < 7; ++bit) {
-      const auto word = load<std::uint64_t>(stored + bit * part + at);
-      folded |= (word & low_bits) << (bit + 1);
-      store(plane.data() + bit * part + at, (word & ~low_bits) | lowest);
-    }
-    store(last + at, folded);
-  }
-  copy_bytes({stored + 7 * part, plane.size() - 8 * part}, plane.data() + 7 * part);
-}
 
 // An odd step, so that it does not keep to one column of a matrix.
 std::size_t sampling_step(std::size_t count, std::size_t samples) { return count / samples | 1U; }
@@ -108,7 +71,8 @@ Ranking rank_values(std::span<const std::byte> plane) {
 
 } // namespace
 
-TieredCodec::TieredCodec() : memory_((coded_buffer + 2) * buffer_stride) {}
+TieredCodec::TieredCodec(InstructionSet set)
+    : set_(set), memory_((coded_buffer + 2) * buffer_stride) {}
 
 std::byte* TieredCodec::buffer(std::size_t index) {
   void* first = memory_.data();
@@ -128,7 +92,8 @@ std::optional<std::size_t> TieredCodec::put_tiers(std::span<std::byte> plane, st
     const std::byte* symbols = &ranking.symbols[tier * tier_symbols];
     std::fill(values.data() + values.size(), values.data() + groups * group_values, *symbols);
     std::byte* rest = buffer(first_rest_buffer + tier % 2);
-    values = {rest, pack_tier(values.data(), groups, symbols, header + tier_header_bytes, rest)};
+    values = {rest,
+              tier_packer(set_)(values.data(), groups, symbols, header + tier_header_bytes, rest)};
     copy_bytes({symbols, tier_symbols}, header);
     store(header + tier_symbols, static_cast<std::uint16_t>(values.size()));
   }
@@ -179,7 +144,7 @@ std::size_t TieredCodec::put_plane(std::span<std::byte> plane, std::byte* out) {
     if (tiers) return as(PlaneForm::tiers, *tiers);
   }
   const bool odd = (plane[0] & std::byte{1}) != std::byte{0};
-  if ((differing & std::byte{1}) == std::byte{0} && fold(plane, odd ? low_bits : 0, out + 1)) {
+  if ((differing & std::byte{1}) == std::byte{0} && fold(plane, odd, out + 1, set_)) {
     return as(odd ? PlaneForm::odd : PlaneForm::even, plane.size() - folded_bytes(plane.size()));
   }
   copy_bytes(plane, out + 1);
@@ -194,7 +159,7 @@ std::optional<std::size_t> TieredCodec::encode(Bytes block, unsigned width,
   const std::array planes{buffer(0), buffer(1), buffer(2), buffer(3)};
   while (block.size() >= width) {
     const std::size_t count = std::min(block.size() / width, slab_elements);
-    split_planes(width, take(block, count * width).data(), count, planes.data());
+    split_planes(width, take(block, count * width).data(), count, planes.data(), set_);
     for (unsigned i = 0; i < width; ++i) {
       std::byte* place = rest.size() > count ? rest.data() : buffer(coded_buffer);
       const std::size_t size = put_plane({planes[i], count}, place);
@@ -226,8 +191,8 @@ void TieredCodec::take_tiers(Bytes& stored, std::span<std::byte> plane) {
   copy_bytes(take(stored, counts[tier_count]), values_of(tier_count));
   for (std::size_t tier = tier_count; tier-- > 0;) {
     const std::size_t passed =
-        unpack_tier(headers[tier] + tier_header_bytes, groups_of(counts[tier]), headers[tier],
-                    values_of(tier + 1), values_of(tier));
+        tier_unpacker(set_)(headers[tier] + tier_header_bytes, groups_of(counts[tier]),
+                            headers[tier], values_of(tier + 1), values_of(tier));
     if (passed != counts[tier + 1]) malformed("a tier's codes contradict its count");
   }
 }
@@ -240,8 +205,8 @@ const std::byte* TieredCodec::take_plane(Bytes& stored, std::span<std::byte> spa
     break;
   case PlaneForm::even:
   case PlaneForm::odd:
-    unfold(take(stored, spare.size() - folded_bytes(spare.size())).data(),
-           form == PlaneForm::odd ? low_bits : 0, spare);
+    unfold(take(stored, spare.size() - folded_bytes(spare.size())).data(), form == PlaneForm::odd,
+           spare, set_);
     break;
   case PlaneForm::tiers: take_tiers(stored, spare); break;
   case PlaneForm::frame:
@@ -261,7 +226,7 @@ void TieredCodec::decode(Bytes stored, std::span<std::byte> out) {
     const std::size_t count = std::min(out.size() / width, slab_elements);
     std::array<const std::byte*, 4> planes{};
     for (unsigned i = 0; i < width; ++i) planes[i] = take_plane(stored, {buffer(i), count});
-    join_planes(width, planes.data(), count, out.data());
+    join_planes(width, planes.data(), count, out.data(), set_);
     out = out.subspan(count * width);
   }
   take_remainder(stored, out);

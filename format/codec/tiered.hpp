@@ -3,6 +3,7 @@
 #pragma once
 
 #include "format/codec/zstd_frames.hpp"
+#include "format/cpu.hpp"
 
 #include <vector>
 
@@ -11,7 +12,8 @@ namespace dscheckpoint::format {
 // It belongs to one thread, and keeps its working memory from block to block.
 class TieredCodec {
 public:
-  TieredCodec();
+  TieredCodec() : TieredCodec(fastest_instruction_set()) {}
+  explicit TieredCodec(InstructionSet set);
 
   // `width` is that of an element, 2 or 4. None if the result does not fit in `out`.
   std::optional<std::size_t> encode(std::span<const std::byte> block, unsigned width,
@@ -31,6 +33,7 @@ private:
   const std::byte* take_plane(Bytes& stored, std::span<std::byte> spare);
   void take_tiers(Bytes& stored, std::span<std::byte> plane);
 
+  InstructionSet set_;
   std::vector<std::byte> memory_;
   std::optional<Compressor> compressor_; // few blocks need these
   std::optional<Decompressor> decompressor_;

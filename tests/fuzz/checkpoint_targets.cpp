@@ -4,10 +4,13 @@
 #include "base/text.hpp"
 #include "format/box.hpp"
 #include "format/checksum.hpp"
+#include "format/codec/tiered.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "format/shard.hpp"
 #include "fuzz/target.hpp"
+
+#include <cstring>
 
 namespace dscheckpoint::fuzz {
 namespace {
@@ -140,6 +143,14 @@ void fuzz_decoder(std::string_view input) {
   std::vector<std::byte> room(decoded.size());
   ensure(surely([&] { return opener.open(block, stored, room).size(); }) == size,
          "a fresh decoder gives the same bytes");
+
+  for (const format::InstructionSet set : format::instruction_sets()) {
+    ensure(format::checksum(stored, set) == block.stored_checksum, "the checksums are the same");
+    if (codec != format::Codec::tiered) continue;
+    std::vector<std::byte> again(size);
+    surely([&] { format::TieredCodec(set).decode(bytes_of(input), again); });
+    ensure(std::memcmp(again.data(), decoded.data(), size) == 0, "the decoded bytes are the same");
+  }
 }
 
 std::vector<std::string> decoder_seeds() {
@@ -160,6 +171,7 @@ std::vector<std::string> decoder_seeds() {
   };
   for (const DType dtype : {DType::u8, DType::f8_e4m3, DType::bf16, DType::f32}) add(dtype);
   const std::string plain = block;
+  block.resize(2300); // enough for a whole vector in each eighth of a plane
   for (std::size_t i = 0; i < block.size(); ++i) { // planes of each form, and several tiers
     const std::array<std::size_t, 4> bytes{7, i * i / 3, i * i / 5 % 128, 60 + i * i / 7 % 5};
     block[i] = static_cast<char>(bytes[i % 4]);

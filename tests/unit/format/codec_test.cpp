@@ -1,7 +1,5 @@
 // The byte-plane codec, and when `automatic` uses it.
 #include "format/codec/codec.hpp"
-#include "format/codec/planes.hpp"
-#include "format/cpu.hpp"
 #include "support/watched_os.hpp"
 #include "unit/common.hpp"
 #include "unit/weights.hpp"
@@ -122,31 +120,6 @@ TEST_CASE("a coded block that is cut short, extended or of no known width is dam
   for (std::string& block : bad) {
     REQUIRE(error_of([&] { decoder.decode(format::Codec::planes, span_of(block), out); }).kind() ==
             ErrorKind::damaged);
-  }
-}
-
-TEST_CASE("the vector and the portable code give the same planes and the same elements",
-          "[codec]") {
-  if (!format::has_avx2() && !format::has_neon())
-    WARN("skipped: this processor has only the portable path");
-  const unsigned width = GENERATE(2U, 4U);
-  for (std::size_t count = 0; count < 200; ++count) {
-    std::string source = random_bytes(1 + count * width, count);
-    const std::byte* elements = span_of(source).data() + 1; // not aligned
-    std::array<std::string, 4> results;
-    results.fill(std::string(4 * count + 64, '?')); // with a margin that must stay as it is
-    const auto planes_in = [&](std::string& bytes) {
-      std::byte* first = span_of(bytes).data();
-      return std::array{first, first + count, first + 2 * count, first + 3 * count};
-    };
-    const auto planes = planes_in(results[0]);
-    format::split_planes(width, elements, count, planes.data());
-    format::split_planes_portable(width, elements, 0, count, planes_in(results[1]).data());
-    format::join_planes(width, planes.data(), count, span_of(results[2]).data());
-    format::join_planes_portable(width, planes.data(), 0, count, span_of(results[3]).data());
-    REQUIRE(same(results[0], results[1]));
-    REQUIRE(same(results[2], results[3]));
-    REQUIRE(results[2].starts_with(source.substr(1)));
   }
 }
 

@@ -1,12 +1,10 @@
 // The tiered codec. codec_test.cpp has every bit pattern, and when a save uses it.
 #include "format/checksum.hpp"
 #include "format/codec/codec.hpp"
-#include "format/codec/tier.hpp"
 #include "format/codec/tiered.hpp"
 #include "unit/common.hpp"
+#include "unit/instruction_sets.hpp"
 #include "unit/weights.hpp"
-
-#include <array>
 
 namespace dscheckpoint::testing {
 namespace {
@@ -43,7 +41,7 @@ TEST_CASE("the tiered code is near the entropy, and drops constant signs and byt
   CHECK(tiered_share(random_bytes(size, 1), 2) < 1.0001);
 }
 
-// The checksums hold AVX2 and NEON to each other. A change to the encoder's choices may change
+// The checksums hold x86 and Arm to each other. A change to the encoder's choices may change
 // them.
 TEST_CASE("every processor stores the same tiered bytes", "[codec]") {
   std::mt19937 generator(1);
@@ -122,7 +120,7 @@ TEST_CASE("a tiered block needs exactly its size of room", "[codec]") {
 
 TEST_CASE("a changed tiered block is damage, or decodes within its bounds", "[codec]") {
   const std::string stored = through_tiers(normal_weights(3001, 2, 0x7FFFFFFF), 2);
-  format::TieredCodec codec;
+  format::TieredCodec codec(each_instruction_set());
   std::vector<std::byte> out(3001);
   const auto is_refused = [&](std::string block) {
     try {
@@ -140,29 +138,6 @@ TEST_CASE("a changed tiered block is damage, or decodes within its bounds", "[co
     refused += is_refused(std::string(stored).replace(at, 1, 1, '\0')) ? 1 : 0;
   }
   CHECK(refused > 300); // zeroing a byte of codes passes on more values than the count says
-}
-
-TEST_CASE("the vector and the portable code give the same tiers", "[codec]") {
-  constexpr std::array symbols{std::byte{3}, std::byte{0}, std::byte{1}};
-  for (const int spread : {0, 1, 3, 7, 255}) {
-    for (std::size_t groups = 0; groups < 6; ++groups) {
-      std::string values = random_bytes(groups * format::group_values, groups);
-      for (char& value : values) value = static_cast<char>(value & spread);
-      const auto through = [&](format::PackTier* pack, format::UnpackTier* unpack) {
-        std::string codes(groups * format::group_code_bytes, '?');
-        std::string rest(values.size() + format::tier_slack_bytes, '?');
-        std::string back(values.size(), '?');
-        const std::size_t passed = pack(span_of(values).data(), groups, symbols.data(),
-                                        span_of(codes).data(), span_of(rest).data());
-        CHECK(unpack(span_of(codes).data(), groups, symbols.data(), span_of(rest).data(),
-                     span_of(back).data()) == passed);
-        CHECK(same(back, values));
-        return codes + rest.substr(0, passed);
-      };
-      CHECK(same(through(format::pack_tier, format::unpack_tier),
-                 through(format::pack_tier_portable, format::unpack_tier_portable)));
-    }
-  }
 }
 
 TEST_CASE("fast encoding leaves zeros, sparse data and other dtypes to zstd", "[codec]") {
