@@ -1,7 +1,6 @@
 // seal(): block checksums for files that stay as they are.
 #include "audit/seal.hpp"
 
-#include "aio/location.hpp"
 #include "aio/paths.hpp"
 #include "audit/walk.hpp"
 #include "base/failure.hpp"
@@ -312,7 +311,7 @@ namespace {
 
 SealResult seal_checkpoint(aio::Context& context, const store::Place& path,
                            const SealOptions& options) {
-  if (!options.force || format::is_in_place(store::open_stored(context, path).manifest)) {
+  if (format::is_in_place(store::open_stored(context, path).manifest) || !options.force) {
     refuse("{} has checksums already: it is a checkpoint or a seal. To accept an edit of a "
            "checkpoint's sealed file, give --force",
            to_utf8(path));
@@ -332,7 +331,8 @@ SealResult seal_checkpoint(aio::Context& context, const store::Place& path,
 SealResult seal(const std::filesystem::path& path, const SealOptions& options) {
   aio::Context context(options.io);
   return context.with_statistics([&] {
-    const store::Place place(aio::locate(context, path));
+    const store::Place place = store::locate(context, path);
+    if (!place.is_local()) return auditing::seal_checkpoint(context, place, options);
     const bool has_manifest = aio::path_status(context, place).type == aio::FileType::directory &&
                               interop::starts_like_manifest(context, place) &&
                               !store::find_seal(context, place);

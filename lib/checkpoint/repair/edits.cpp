@@ -141,8 +141,10 @@ void refuse_edited(aio::Context& context, const store::Place& directory) {
   std::string edited;
   try {
     const store::Stored stored = store::open_stored(context, directory);
-    if (!directory.is_local() || format::sealed_files(stored.manifest).empty()) return;
+    if (format::sealed_files(stored.manifest).empty()) return;
     const VerifyReport report = diagnose(context, directory);
+    const auto failure = std::ranges::find(report.faults, ErrorKind::io, &Fault::kind);
+    if (failure != report.faults.end()) throw Error(*failure);
     const std::optional<OpenedFiles> changed = open_changed(context, stored, report.faults);
     if (!changed || changed->empty() || changed->size() != report.edited.size()) return;
     for (const auto& [path, file] : *changed) {
@@ -150,7 +152,9 @@ void refuse_edited(aio::Context& context, const store::Place& directory) {
     }
     edited = report.edited.front();
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::interrupted) throw;
+    // A disk's read error is damage, but a failed request says nothing about the checkpoint.
+    const bool is_failed_request = error.kind() == ErrorKind::io && !directory.is_local();
+    if (error.kind() == ErrorKind::interrupted || is_failed_request) throw;
     return; // more is wrong than an edit
   }
   throw Error(Fault{

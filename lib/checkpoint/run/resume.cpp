@@ -153,7 +153,9 @@ const Step* Candidates::next() {
       if (unreadable_ && unreadable_->step > step.step) break;
       return &step;
     } else if (step.fault) {
-      if (step.has_manifest() && !step.in_mirror) refuse_edited(context_, step.place());
+      if (step.status == StepStatus::damaged && step.has_manifest()) {
+        refuse_edited(context_, step.place());
+      }
       pass_over(step, step.fault);
     } else if (step.status == StepStatus::abandoned && step.step > latest) {
       pass_over(step, std::nullopt); // a lower one may be an old step that is being deleted
@@ -258,9 +260,7 @@ bool Candidates::reject(const Error& error) {
     step.status = StepStatus::unreadable; // its other copy may serve, but no earlier step
     step.fault = error.fault();
   }
-  if (kind == ErrorKind::damaged && step.has_manifest() && !step.in_mirror) {
-    refuse_edited(context_, step.place());
-  }
+  if (kind == ErrorKind::damaged && step.has_manifest()) refuse_edited(context_, step.place());
   pass_over(step, error.fault());
   return kind == ErrorKind::damaged;
 }

@@ -152,8 +152,8 @@ struct SealResult {
 // Writes a seal: block checksums for a folder or a file, which verify_paths() and repair() then
 // use. The files themselves are not changed, and the seal is committed as a save is. Without
 // `force`, throws if a file differs from an earlier seal or fails a check of its own format. With
-// `force`, `path` may be a checkpoint, which is then saved again with its sealed files as they are
-// now.
+// `force`, `path` may be a checkpoint, also in a bucket, which is then saved again with its sealed
+// files as they are now.
 SealResult seal(const std::filesystem::path& path, const SealOptions& options = {});
 
 struct ConvertOptions {
