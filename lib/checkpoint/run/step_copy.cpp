@@ -53,6 +53,16 @@ bool is_intact_copy(aio::Context& context, const store::Stored& copy, ChangedFil
   return false;
 }
 
+// Counts an intact copy as present. Its writer may have been killed after the commit, or may still
+// be running, so this first makes the copy durable and gives its sealed files their paths.
+bool adopt_if_intact(aio::Context& context, const store::Stored& copy, ChangedFiles changed,
+                     CopyResult& result) {
+  if (!is_intact_copy(context, copy, changed)) return false;
+  store::commits(context, copy.directory)->publish(copy.manifest);
+  ++result.present_count;
+  return true;
+}
+
 } // namespace
 
 Fault another_run_in(const aio::Path& mirror) {
@@ -74,11 +84,7 @@ void copy_step(aio::Context& context, const store::Place& from, const store::Pla
   const store::Stored source = store::open_stored(context, from);
   if (const std::optional<store::Stored> there = open_if_sound(context, to)) {
     const bool same = is_copy_of(there->manifest, source.manifest);
-    if (same && is_intact_copy(context, *there, changed)) {
-      store::commits(context, to)->publish(there->manifest); // a killed copy may not have synced it
-      ++result.present_count;
-      return;
-    }
+    if (same && adopt_if_intact(context, *there, changed, result)) return;
     options.overwrite = options.overwrite || same;
   }
   bool is_refused = false;
@@ -93,9 +99,8 @@ void copy_step(aio::Context& context, const store::Place& from, const store::Pla
     if (is_refused || error.kind() != ErrorKind::exists) throw;
     const std::optional<store::Stored> there = open_if_sound(context, to);
     if (!there || !is_copy_of(there->manifest, source.manifest) ||
-        !is_intact_copy(context, *there, changed))
+        !adopt_if_intact(context, *there, changed, result))
       throw;
-    ++result.present_count;
   }
 }
 

@@ -62,12 +62,32 @@ bool add_name(aio::Context& context, const Path& file, const Path& name) {
          are_one_file(context, file, name);
 }
 
+// Two processes that copy the same step both publish it, so a step that fails may just have been
+// taken by the other one.
+void unless_done(const std::function<void()>& step, const std::function<bool()>& is_done) {
+  try {
+    step();
+  } catch (const aio::OsError& error) {
+    const bool is_race =
+        error.cause() == aio::Cause::not_found || error.cause() == aio::Cause::exists;
+    if (!is_race || !is_done()) throw;
+  }
+}
+
+void rename_to_path(aio::Context& context, const Path& own, const Path& place) {
+  unless_done([&] { aio::rename_checked(context, own, place, true); },
+              [&] { return !type_at(context, own) && type_at(context, place); });
+}
+
 void link_into_folder(aio::Context& context, const Place& directory, const SealedPart& file) {
   const Path own = directory / file.name;
   const auto [root, path] = place_of(directory, file);
   const Path place = aio::path_below(root, path);
-  if (are_one_file(context, own, place)) return;
-  if (type_at(context, place)) {
+  // In this order of looks, a file that another process has just published is never removed.
+  const auto there = aio::status_if_present(context, place, aio::Links::keep);
+  const auto ours = aio::status_if_present(context, own, aio::Links::keep);
+  if (!ours || (there && aio::same_file(*ours, *there))) return;
+  if (there) {
     aio::sync_directory(context, directory); // a repair has only just given it its own name
     remove_file(context, place);
   }
@@ -75,7 +95,7 @@ void link_into_folder(aio::Context& context, const Place& directory, const Seale
   for (const Path& folder : folders_above(root, path)) {
     aio::sync_directory(context, aio::parent_directory(folder));
   }
-  aio::rename_checked(context, own, place, true);
+  rename_to_path(context, own, place);
 }
 
 // Returns whether the file is still at its path, and ours to remove there.
@@ -131,7 +151,8 @@ void publish_files(aio::Context& context, const Place& directory, const Manifest
     folders.insert(root);
     for (const Path& folder : folders_above(root, path)) {
       if (folders.insert(folder).second && !type_at(context, folder)) {
-        aio::make_directory(context, folder);
+        unless_done([&] { aio::make_directory(context, folder); },
+                    [&] { return type_at(context, folder) == aio::FileType::directory; });
       }
     }
     if (!type_at(context, own)) continue;
@@ -140,7 +161,7 @@ void publish_files(aio::Context& context, const Place& directory, const Manifest
     if (is_nested(file) || are_one_file(context, own, place)) {
       linked.push_back(own);
     } else {
-      aio::rename_checked(context, own, place, true);
+      rename_to_path(context, own, place);
     }
   }
   for (const Path& folder : folders) aio::sync_directory(context, folder);
