@@ -126,6 +126,20 @@ std::string try_save(const aio::Context& context, const aio::Path& path) {
   return "a small checkpoint was saved and read back";
 }
 
+// In a bucket, a sealed file gets its path by a copy, which needs a request of its own kind.
+std::string try_sealed_file(const aio::Context& context, const aio::Path& path) {
+  Contents contents;
+  constexpr std::string_view name = "trial";
+  contents.files.push_back(
+      {.path = std::string(name), .data = {name.data(), name.size()}, .sealed = true});
+  amending([&] { save(contents, path, {.io = context.options(), .overwrite = true}); },
+           [](Fault& fault) {
+             fault.advice =
+                 "A save with sealed files needs a server and credentials that allow CopyObject";
+           });
+  return "an object can be copied to a sealed file's path";
+}
+
 std::vector<Finding> examine_bucket(const store::Place& url, const IoOptions& options) {
   Examination examination(options);
   const store::Place trial = trial_place(url);
@@ -149,6 +163,8 @@ std::vector<Finding> examine_bucket(const store::Place& url, const IoOptions& op
   }
   const auto save = [&](aio::Context& context) { return try_save(context, trial); };
   if (begun && examination.attempt("save", save)) {
+    examination.attempt("copy",
+                        [&](aio::Context& context) { return try_sealed_file(context, trial); });
     examination.attempt("delete", [&](aio::Context& context) {
       store::commits(context, trial)->delete_checkpoint();
       return "old checkpoints can be removed";

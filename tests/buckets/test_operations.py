@@ -99,7 +99,7 @@ def test_the_commands_find_damage_and_mend_it(server, url, cli):
 
 
 def test_doctor_and_bench_leave_nothing(server, url, cli):
-    assert [each["status"] for each in cli("doctor", url)["checks"]] == 5 * ["ok"]
+    assert [each["status"] for each in cli("doctor", url)["checks"]] == 6 * ["ok"]
     (result,) = cli("bench", url, "--write-size=20M", "--validate", "--loops=2")["results"]
     assert result["read_bytes"] == 20 * MIB and server.names(url) == []
 
