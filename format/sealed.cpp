@@ -61,6 +61,12 @@ std::vector<SealedPart> sealed_files(const Manifest& manifest) {
   return files;
 }
 
+std::set<std::string> sealed_paths(const Manifest& manifest) {
+  std::set<std::string> paths;
+  for (const SealedPart& file : sealed_files(manifest)) paths.insert(file.path);
+  return paths;
+}
+
 bool requires_sealed_files(std::string_view manifest_start) {
   const std::string_view start = manifest_start.substr(0, requires_bytes);
   return start.substr(0, start.find(']')).find(sealed_feature) != std::string_view::npos;

@@ -3,6 +3,7 @@
 
 #include "dscheckpoint/manifest.hpp"
 
+#include <set>
 #include <string_view>
 
 namespace dscheckpoint::format {
@@ -26,6 +27,7 @@ SealedPart whole_part(const FileInfo& file);
 std::uint64_t shard_file_bytes(const ShardInfo& shard);
 // The first part of each sealed file. The others follow it in the manifest's shards.
 std::vector<SealedPart> sealed_files(const Manifest& manifest);
+std::set<std::string> sealed_paths(const Manifest& manifest);
 
 // Whether a manifest has any, by this many of its first bytes.
 inline constexpr std::size_t requires_bytes = 256;

@@ -59,6 +59,11 @@ public:
   // Makes the place stop being a checkpoint, durably and in one step, before any data is removed.
   // A crash leaves an abandoned save. Objects that no save wrote stay.
   virtual void delete_checkpoint() = 0;
+  // These two are for a damaged checkpoint in a place that cannot be renamed as a folder can. They
+  // take every object below the place, byte for byte. If a move fails, one of the two places has
+  // all the objects. `to` belongs to the same driver.
+  virtual void move_unchecked(const Place& to);
+  virtual void delete_unchecked();
   // Removes what abandoned saves and deletions have left. A save that is removed can never commit.
   virtual void collect_saves(Collection& collection) = 0;
   // Removes what a group's failed save has left. Call it when none of its ranks writes any more.

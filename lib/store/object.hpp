@@ -40,6 +40,8 @@ public:
   [[nodiscard]] std::string read_start(std::uint64_t most_bytes);
 };
 
+bool have_same_bytes(Object& one, Object& other);
+
 struct WriteHints {
   bool bulk = false;            // as for reads, but the last append may have any size
   std::uint64_t most_bytes = 0; // 0 if it is not known

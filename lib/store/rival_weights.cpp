@@ -141,13 +141,9 @@ void check_no_rival_weights(aio::Context& context, const aio::Path& folder,
 void check_no_rivals(aio::Context& context, const Place& directory, const Manifest& manifest,
                      const std::optional<Stored>& replaced) {
   if (format::is_in_place(manifest)) return;
-  const auto paths_in = [](const Manifest& each) {
-    std::set<std::string> paths;
-    for (const SealedPart& file : format::sealed_files(each)) paths.insert(file.path);
-    return paths;
-  };
-  const auto leaving = replaced ? paths_in(replaced->manifest) : std::set<std::string>();
-  check_no_rival_weights(context, directory, paths_in(manifest), "save",
+  const auto leaving =
+      replaced ? format::sealed_paths(replaced->manifest) : std::set<std::string>();
+  check_no_rival_weights(context, directory, format::sealed_paths(manifest), "save",
                          [&](const std::string& path) { return leaving.contains(path); });
 }
 

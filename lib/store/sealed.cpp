@@ -2,7 +2,11 @@
 
 #include "aio/paths.hpp"
 #include "base/failure.hpp"
+#include "format/manifest.hpp"
 #include "format/names.hpp"
+#include "format/sealed.hpp"
+
+#include <cerrno>
 
 namespace dscheckpoint::store {
 namespace {
@@ -15,6 +19,32 @@ template <class Find> auto find_sealed(const Place& directory, const SealedPart&
   if (!found) found = find(sealed_path(directory, part));
   return found ? found : find(directory / part.name);
 }
+
+// Tells which files belong to the checkpoint in a folder. It reads each manifest once.
+class Owners {
+public:
+  explicit Owners(aio::Context& context) : context_(context) {}
+
+  bool owns(const Place& folder, const std::string& path) {
+    if (path == format::manifest_name || format::parse_own_name(path)) {
+      return read_stamp(context_, folder).value_or("").starts_with(format::manifest_opening);
+    }
+    const auto [known, is_new] = paths_.try_emplace(folder.path());
+    try {
+      if (const auto stored = is_new ? open_if_sealing(context_, folder) : std::nullopt) {
+        known->second = format::sealed_paths(stored->manifest);
+      }
+    } catch (const Error& error) {
+      // A user's rights often end at one folder or prefix.
+      if (error.fault().os_code != EACCES) throw;
+    }
+    return known->second.contains(path);
+  }
+
+private:
+  aio::Context& context_;
+  std::map<Path, std::set<std::string>> paths_;
+};
 
 } // namespace
 
@@ -57,6 +87,38 @@ std::optional<ObjectStatus> sealed_status(aio::Context& context, const Place& di
                                           const SealedPart& part) {
   return find_sealed(directory, part,
                      [&](const Place& path) { return object_status(context, path); });
+}
+
+void check_no_other_owner(aio::Context& context, const Place& directory, const Manifest& manifest,
+                          const std::optional<Stored>& replaced) {
+  if (format::is_in_place(manifest)) return;
+  const auto leaving =
+      replaced ? format::sealed_paths(replaced->manifest) : std::set<std::string>();
+  Owners owners(context);
+  for (const std::string& path : format::sealed_paths(manifest)) {
+    if (leaving.contains(path) || !open(context, directory)->status(path)) continue;
+    Path home = directory;
+    if (directory.is_local()) {
+      aio::check(context.retrying([&] { return context.os().real_path(directory, home); }),
+                 directory);
+    }
+    const Place file = Place(home) / from_utf8(path);
+    std::string below = to_utf8(file.filename());
+    // The parent of a bucket's root is no URL.
+    for (Place folder = file.parent_path(); folder.is_local() == directory.is_local();
+         folder = folder.parent_path()) {
+      if (folder.path() != home && owners.owns(folder, below)) {
+        throw Error(
+            Fault{.kind = ErrorKind::exists,
+                  .cause = text("it belongs to the checkpoint {}", to_utf8(folder)),
+                  .operation = "seal",
+                  .path = to_utf8(file),
+                  .advice = "Give the sealed file another path, or move that checkpoint away"});
+      }
+      if (folder.is_local() && aio::is_root(folder)) break;
+      below = text("{}/{}", to_utf8(folder.filename()), below);
+    }
+  }
 }
 
 } // namespace dscheckpoint::store

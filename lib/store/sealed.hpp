@@ -20,4 +20,9 @@ std::shared_ptr<Object> open_sealed(aio::Context& context, const Place& director
 std::optional<ObjectStatus> sealed_status(aio::Context& context, const Place& directory,
                                           const SealedPart& part);
 
+// Throws ErrorKind::exists if a sealed file of `manifest` would replace a file of another
+// checkpoint, which may lie in a folder inside `directory` or in one around it.
+void check_no_other_owner(aio::Context& context, const Place& directory, const Manifest& manifest,
+                          const std::optional<Stored>& replaced);
+
 } // namespace dscheckpoint::store

@@ -50,20 +50,6 @@ Path keep_aside(aio::Context& context, const Path& folder, const Path& file,
   return name;
 }
 
-bool have_same_bytes(Object& one, Object& other) {
-  const std::uint64_t size_bytes = one.status().size_bytes;
-  if (size_bytes != other.status().size_bytes) return false;
-  std::vector<std::byte> first;
-  std::vector<std::byte> second;
-  for (std::uint64_t offset = 0; offset < size_bytes && first == second; offset += first.size()) {
-    first.resize(std::min<std::uint64_t>(8 << 20, size_bytes - offset));
-    second.resize(first.size());
-    one.read(offset, first);
-    other.read(offset, second);
-  }
-  return first == second;
-}
-
 void keep_in_bucket(aio::Context& context, const Place& directory, const SealedPart& file,
                     std::vector<KeptFile>& kept) {
   const std::unique_ptr<Store> objects = open(context, directory);

@@ -150,11 +150,7 @@ const SealScope::Folder& SealScope::look_at(const std::string& folder) {
     found.has_seal = found.files_with_seals.contains("");
     found.has_checkpoint = holds_checkpoint(context_, path, names);
     if (found.has_checkpoint) {
-      const Stored inner = open_stored(context_, Place(path));
-      found.checkpoint_files.emplace();
-      for (const SealedPart& file : format::sealed_files(inner.manifest)) {
-        found.checkpoint_files->insert(file.path);
-      }
+      found.checkpoint_files = format::sealed_paths(open_stored(context_, Place(path)).manifest);
     }
   } catch (const Error& error) {
     // The entries in a folder that this user may not list still count. What is wrong with a

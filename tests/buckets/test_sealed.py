@@ -2,7 +2,6 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -26,6 +25,11 @@ def plain_files(server, url):
     """All that lies there under a name that is not the library's."""
     own = ("manifest.json", ".shard", ".sealed", ".pending")
     return {n: server.get(f"{url}/{n}") for n in server.names(url) if not n.endswith(own)}
+
+
+def as_if_long_ago(headers):
+    long_ago = "Wed, 01 Jan 2020 00:00:00 GMT"
+    return [(name, long_ago if name == "Last-Modified" else value) for name, value in headers]
 
 
 def assert_tidy(server, url, number):
@@ -78,12 +82,8 @@ def test_a_save_is_refused_beside_older_weights_that_a_loader_would_prefer(serve
 def test_the_advice_for_an_edited_file_works(server, url, cli):
     save(url, 1)
     server.put(f"{url}/config.json", b"1 and more")
-    assert "download all" in str(cli("verify", url, exit_code=1))
-    for name in server.names(url):
-        Path("copy", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("copy", name).write_bytes(server.get(f"{url}/{name}"))
-    cli("seal", "--force", "copy")
-    cli("copy", "--overwrite", "copy", url)
+    assert "`dscheckpoint seal --force` on the checkpoint" in str(cli("verify", url, exit_code=1))
+    cli("seal", "--force", url)
     assert dscheckpoint.verify(url) and server.get(f"{url}/config.json") == b"1 and more"
 
 
@@ -116,6 +116,13 @@ def test_after_any_failed_request_the_files_are_one_saves_and_a_repair_completes
             assert plain_files(server, place) == files_of(2)
         assert dscheckpoint.repair(place) and plain_files(server, place) == files_of(number)
         save(place, 3, overwrite=True)
+        assert plain_files(server, place) == files_of(3)
+        # The failed save might only be paused, so its marker stays for a day.
+        with monkeypatch.context() as later:
+            later.setattr(proxy, "edit_reply", as_if_long_ago)
+            later.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+            if any(name.endswith(".pending") for name in server.names(place)):
+                save(place, 3, overwrite=True)
         assert_tidy(server, place, 3)
 
 

@@ -41,12 +41,25 @@ std::string mending_advice(const store::Stored& stored, bool mends_all) {
               sealed_subject(stored), mends_all ? "" : ", with a copy");
 }
 
+// A sealed file leaves its own name when it gets its path, but in a bucket it may keep both.
+bool lacks_path(aio::Context& context, const store::Place& directory, const SealedPart& file) {
+  if (directory.is_local()) return store::object_status(context, directory / file.name).has_value();
+  const std::unique_ptr<store::Store> objects = store::open(context, directory);
+  const auto own = objects->open(file.name, {});
+  const auto there = own ? objects->open(file.path, {}) : nullptr;
+  try {
+    return own && !(there && store::have_same_bytes(*own, *there));
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::incomplete) throw;
+    return false; // a running save has just moved the file
+  }
+}
+
 } // namespace
 
 void warn_of_unpublished(aio::Context& context, const store::Stored& stored) {
-  if (!stored.directory.is_local()) return;
   for (const SealedPart& file : format::sealed_files(stored.manifest)) {
-    if (!store::object_status(context, stored.directory / file.name)) continue;
+    if (!lacks_path(context, stored.directory, file)) continue;
     context.warn(
         text("{}: the sealed file {} is not at its path, so other programs cannot find it. "
              "If no save is running there, run `dscheckpoint repair`",
@@ -68,11 +81,6 @@ std::string edit_advice(const store::Stored& stored) {
     return text("To accept the edit, run `dscheckpoint seal --force` on {}. To undo it, run "
                 "`dscheckpoint repair --force`",
                 sealed_subject(stored));
-  }
-  if (!stored.directory.is_local()) {
-    return "To accept the edit, download all of the checkpoint's objects with an S3 client, run "
-           "`dscheckpoint seal --force` on that folder, and copy it back with --overwrite. To undo "
-           "it, run `dscheckpoint repair --force`";
   }
   return "To accept the edit, run `dscheckpoint seal --force` on the checkpoint. To undo it, run "
          "`dscheckpoint repair --force`";

@@ -2,7 +2,6 @@
 
 #include "base/failure.hpp"
 #include "checkpoint/copy/checkpoint_copy.hpp"
-#include "checkpoint/copy/unchecked_copy.hpp"
 #include "checkpoint/run/step_index.hpp"
 #include "format/checksum.hpp"
 #include "format/manifest.hpp"
@@ -93,7 +92,7 @@ void move_in_bucket(aio::Context& context, const store::Place& step, const store
     copy_checkpoint(context, store::open_stored(context, step), to, {}, unused);
   } catch (const Error& error) {
     if (!is_damage(error)) throw;
-    return move_objects(context, step, to);
+    return store::commits(context, step)->move_unchecked(to);
   }
   RunFolder::remove(context, step, false);
 }
@@ -420,7 +419,7 @@ void RunFolder::remove(aio::Context& context, const store::Place& step, bool who
     store::commits(context, step)->delete_checkpoint();
   } catch (const Error& error) {
     if (!whole || !is_damage(error)) throw;
-    remove_objects(context, step);
+    store::commits(context, step)->delete_unchecked();
   }
 }
 

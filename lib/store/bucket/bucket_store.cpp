@@ -118,7 +118,10 @@ public:
     return make_bucket_board(folder_, call);
   }
 
-  void publish(const Manifest& committed) override { publish_files(folder_, committed); }
+  void publish(const Manifest& committed) override {
+    publish_files(folder_, committed,
+                  [&] { return other_movers(folder_, folder_.list(), committed.id).empty(); });
+  }
 
   std::vector<SaveTrace> saves() override {
     std::vector<SaveTrace> traces;
@@ -132,9 +135,12 @@ public:
   }
 
   void delete_checkpoint() override { bucket::delete_checkpoint(folder_); }
+  void move_unchecked(const Place& to) override { move_objects(folder_, folder_.at(to)); }
+  void delete_unchecked() override { delete_objects(folder_); }
 
   void collect_saves(Collection& collection) override {
-    tidying(folder_.context(), [&] { clear_abandoned(folder_, folder_.list(), collection); });
+    tidying(folder_.context(),
+            [&] { clear_abandoned(folder_, folder_.list(), collection, Clearer::other); });
   }
 
   void collect_leftover(std::string_view name, Collection& collection) override {

@@ -12,6 +12,7 @@
 #include "store/manifest.hpp"
 #include "store/rival_weights.hpp"
 #include "store/saves.hpp"
+#include "store/sealed.hpp"
 
 #include <set>
 #include <thread>
@@ -112,7 +113,7 @@ public:
     create_marker(running);
     keep_alive(running);
     Collection abandoned{.spared = {call_.job_id}};
-    if (!call_.resumes) clear_abandoned(folder(), entries, abandoned);
+    if (!call_.resumes) clear_abandoned(folder(), entries, abandoned, Clearer::save);
   }
 
   void hand_over() noexcept override { keeps_data_ = true; }
@@ -137,7 +138,7 @@ public:
       if (!entries) return;
       std::erase_if(*entries, [&](const Entry& entry) { return entry.name == marker_of(id()); });
       Collection abandoned{.spared = {call_.job_id, call_.serial}};
-      clear_abandoned(steady, *entries, abandoned);
+      clear_abandoned(steady, *entries, abandoned, Clearer::save);
       if (replace) clear_replaced(steady, *entries, {id(), etag}, replaced_id_);
     };
     if (!sealing_) {
@@ -181,6 +182,7 @@ private:
   void set_marker(const Marker& marker) {
     heartbeat_.reset();
     if (!update_marker(folder(), id(), marker)) fail_fenced("its marker is dead or gone");
+    marker_ = marker;
     if (marker.moves_files) keep_alive(marker);
   }
 
@@ -189,9 +191,15 @@ private:
     own.remove(marker_of(id()));
   }
 
+  // The marker is renewed before any deletion, in case this is the save that has been paused.
+  void publish_as(const Folder& own, const Manifest& manifest) const {
+    publish_files(own, manifest,
+                  [&] { return !has_met_lapsed_mover_ && update_marker(own, id(), marker_); });
+  }
+
   void publish() {
     try {
-      amending([&] { publish_files(folder(), sealing_.value()); },
+      amending([&] { publish_as(folder(), sealing_.value()); },
                [](Fault& fault) {
                  fault.advice = "The new checkpoint is whole, but its sealed files lack their "
                                 "paths. Run `dscheckpoint repair` on it";
@@ -274,16 +282,7 @@ private:
 
   void republish() const {
     const Folder clearing = folder().with(Patience::Kind::clearing);
-    if (committed_id(clearing) == retracted_.value().id)
-      publish_files(clearing, retracted_.value());
-  }
-
-  [[nodiscard]] bool is_another_moving_files(const std::vector<Entry>& entries) const {
-    return std::ranges::any_of(sort_by_save(entries), [&](const auto& save) {
-      if (save.first == id() || !save.second.marker) return false;
-      const std::optional<Marker> marker = read_marker(folder(), save.first);
-      return marker && marker->may_move_files();
-    });
+    if (committed_id(clearing) == retracted_.value().id) publish_as(clearing, retracted_.value());
   }
 
   // Marks the save as committing, once no other save moves sealed files. A save that finds another
@@ -300,7 +299,12 @@ private:
       const std::vector<Entry> entries = folder().list();
       // Some servers take If-Match on a missing key, and so let a heartbeat bring a marker back.
       check_objects(entries);
-      if (!committing.moves_files || !is_another_moving_files(entries)) return committing;
+      if (!committing.moves_files) return committing;
+      const std::vector<Marker> movers = other_movers(folder(), entries, id());
+      if (std::ranges::none_of(movers, &Marker::may_move_files)) {
+        has_met_lapsed_mover_ = has_met_lapsed_mover_ || !movers.empty();
+        return committing;
+      }
       set_marker({Marker::State::running, committing.lease});
       const auto end =
           Clock::now() + std::min<Clock::duration>(Bucket::pause_after(attempts),
@@ -320,6 +324,8 @@ private:
     std::optional<Stored> old;
     if (replaces_sealed_) old = open_if_sealing(folder().context(), folder().path());
     if (sealing_) check_no_rivals(folder().context(), folder().path(), *sealing_, old);
+    if (sealing_ && replace)
+      check_no_other_owner(folder().context(), folder().path(), *sealing_, old);
     if (old) {
       retracted_ = std::move(old->manifest);
       retract_files(folder(), *retracted_, [&] { set_marker(committing); });
@@ -354,6 +360,8 @@ private:
   std::string manifest_;
   std::optional<Manifest> sealing_; // the new manifest, if it has sealed files
   bool replaces_sealed_ = false;
+  bool has_met_lapsed_mover_ = false; // see publishing.hpp
+  Marker marker_;                     // as set_marker() last wrote it
   std::optional<Manifest> retracted_; // the old manifest, once its files may have left their paths
   std::map<std::string, std::uint64_t> objects_; // their sizes by name
   std::optional<Heartbeat> heartbeat_;

@@ -9,6 +9,8 @@
 #include "store/manifest.hpp"
 #include "store/saves.hpp"
 
+#include <array>
+
 namespace dscheckpoint::store::bucket {
 namespace {
 
@@ -33,22 +35,44 @@ bool fence(const Folder& folder, const std::string& id, const Marker& marker, bo
   return dry_run || folder.put_if(marker_of(id), dead.encode(), marker.etag);
 }
 
-void clear_if_abandoned(const Folder& folder, const std::string& id, Collection& collection) {
+void clear_if_abandoned(const Folder& folder, const std::string& id, Collection& collection,
+                        Clearer clearer) {
   const std::optional<Marker> marker = read_marker(folder, id);
   if (!marker || !fence(folder, id, *marker, collection.dry_run)) return;
   const std::string current = committed_id(folder);
   Remains remains = sort_by_save(folder.list())[id]; // it may have added some until it was fenced
   if (current == id) remains.data.clear();
+  const bool is_remembered =
+      marker->moves_files && (clearer == Clearer::save || !current.empty()) &&
+      (marker->state != Marker::State::dead || marker->age < std::chrono::hours(24));
   if (!collection.dry_run) {
     if (current.empty()) folder.remove_all(marker->paths);
     remove_data(folder, remains);
-    folder.remove(marker_of(id));
+    if (!is_remembered) {
+      folder.remove(marker_of(id));
+    } else if (!marker->paths.empty()) { // saves wait for a marker that has paths
+      folder.put(marker_of(id), bytes_of(Marker{.moves_files = true}.encode()));
+    }
   }
-  if (remains.marker) remains.data.push_back(*remains.marker);
+  if (remains.marker && !is_remembered) remains.data.push_back(*remains.marker);
   for (const Entry& entry : remains.data) {
     collection.garbage.files.push_back(folder.path_of(entry.name));
     collection.garbage.size_bytes += entry.size_bytes;
   }
+}
+
+// All objects below a folder, in the order of their deletion. The manifests come first, so that
+// none names a missing object. The objects of saves come last, because they show that whatever is
+// left is a damaged checkpoint.
+using Stages = std::array<std::vector<std::string>, 3>;
+
+Stages list_in_stages(const Folder& folder) {
+  Stages stages;
+  for (const Entry& entry : folder.list(true)) {
+    const bool is_manifest = entry.name.substr(entry.name.rfind('/') + 1) == format::manifest_name;
+    stages.at(is_manifest ? 0 : format::parse_own_name(entry.name) ? 2 : 1).push_back(entry.name);
+  }
+  return stages;
 }
 
 } // namespace
@@ -63,6 +87,16 @@ std::map<std::string, Remains> sort_by_save(const std::vector<Entry>& entries) {
     if (entry.name == marker_of(id)) saves[id].marker = entry;
   }
   return saves;
+}
+
+std::vector<Marker> other_movers(const Folder& folder, const std::vector<Entry>& entries,
+                                 const std::string& own_id) {
+  std::vector<Marker> movers;
+  for (const auto& [id, remains] : sort_by_save(entries)) {
+    const auto marker = remains.marker && id != own_id ? read_marker(folder, id) : std::nullopt;
+    if (marker && marker->moves_files) movers.push_back(*marker);
+  }
+  return movers;
 }
 
 void remove_data(const Folder& folder, const Remains& remains) {
@@ -82,10 +116,10 @@ std::string committed_id(const Folder& folder) {
 }
 
 void clear_abandoned(const Folder& folder, const std::vector<Entry>& entries,
-                     Collection& collection) {
+                     Collection& collection, Clearer clearer) {
   for (const auto& save : sort_by_save(entries)) {
     if (!save.second.marker) continue;
-    tidying(folder.context(), [&] { clear_if_abandoned(folder, save.first, collection); });
+    tidying(folder.context(), [&] { clear_if_abandoned(folder, save.first, collection, clearer); });
   }
   for (const Entry& entry : entries) {
     if (entry.is_folder) collect_board(folder, entry.name, collection);
@@ -126,7 +160,26 @@ void delete_checkpoint(const Folder& folder) {
   remove_data(folder, sort_by_save(entries)[id]);
   folder.remove(marker_of(id));
   Collection abandoned;
-  clear_abandoned(folder, entries, abandoned);
+  clear_abandoned(folder, entries, abandoned, Clearer::other);
+}
+
+void move_objects(const Folder& from, const Folder& to) {
+  const Stages stages = list_in_stages(from);
+  for (auto stage = stages.rbegin(); stage != stages.rend(); ++stage) {
+    for (const std::string& name : *stage) {
+      if (to.copy(from, name, name)) continue;
+      throw Error(Fault{.kind = ErrorKind::incomplete,
+                        .cause = "it was replaced or deleted while it was being moved",
+                        .operation = "CopyObject",
+                        .path = to_utf8(from.path_of(name)),
+                        .advice = "Try again when nothing else writes there"});
+    }
+  }
+  for (const std::vector<std::string>& names : stages) from.remove_all(names);
+}
+
+void delete_objects(const Folder& folder) {
+  for (const std::vector<std::string>& names : list_in_stages(folder)) folder.remove_all(names);
 }
 
 } // namespace dscheckpoint::store::bucket

@@ -2,6 +2,7 @@
 
 #include "base/failure.hpp"
 #include "format/sealed.hpp"
+#include "store/bucket/download.hpp"
 
 #include <algorithm>
 
@@ -13,12 +14,16 @@ struct FoundFile {
   SealedPart part;
   std::optional<std::uint64_t> own_bytes;
   std::optional<std::uint64_t> path_bytes;
-
-  // While the file has its own name, an object of another size at its path is somebody else's.
-  [[nodiscard]] bool is_at_path() const {
-    return path_bytes && (!own_bytes || own_bytes == path_bytes);
-  }
 };
+
+// While the file has its own name, an object with other bytes at its path is somebody else's.
+bool is_at_path(const Folder& folder, const FoundFile& file) {
+  if (!file.path_bytes || !file.own_bytes) return file.path_bytes.has_value();
+  if (file.own_bytes != file.path_bytes) return false;
+  const std::shared_ptr<Object> own = open_download(folder, file.part.name, {});
+  const std::shared_ptr<Object> there = open_download(folder, file.part.path, {});
+  return there && (!own || have_same_bytes(*own, *there));
+}
 
 std::vector<FoundFile> find_files(const Folder& folder, const Manifest& manifest) {
   // A seal's files lie outside its folder, and a bucket has no seals of its own.
@@ -47,6 +52,10 @@ void copy_files(const Folder& folder, const std::vector<SealedPart>& parts, bool
   const auto copy = [&](const Folder& own, const SealedPart& part) {
     const std::string& from = to_paths ? part.name : part.path;
     if (own.copy(own, from, to_paths ? part.path : part.name, part.name)) return;
+    // Another process that copies or repairs the same checkpoint may have made the move.
+    if (const auto there = to_paths ? own.head(part.path) : std::nullopt) {
+      if (there->size_bytes == part.file_bytes) return;
+    }
     throw Error(Fault{.kind = ErrorKind::incomplete,
                       .cause = "it was replaced or deleted while it was being moved",
                       .operation = "CopyObject",
@@ -74,7 +83,8 @@ void check_paths_free(const Folder& folder, const Manifest& manifest) {
   }
 }
 
-void publish_files(const Folder& folder, const Manifest& manifest) {
+void publish_files(const Folder& folder, const Manifest& manifest,
+                   const std::function<bool()>& is_alone) {
   std::vector<SealedPart> waiting;
   std::vector<std::string> own_names;
   for (const FoundFile& file : find_files(folder, manifest)) {
@@ -83,7 +93,7 @@ void publish_files(const Folder& folder, const Manifest& manifest) {
     own_names.push_back(file.part.name);
   }
   copy_files(folder, waiting, true);
-  folder.remove_all(own_names);
+  if (!own_names.empty() && is_alone()) folder.remove_all(own_names);
 }
 
 void retract_files(const Folder& folder, const Manifest& manifest,
@@ -91,7 +101,7 @@ void retract_files(const Folder& folder, const Manifest& manifest,
   std::vector<SealedPart> waiting;
   std::vector<std::string> paths;
   for (const FoundFile& file : find_files(folder, manifest)) {
-    if (!file.is_at_path()) continue;
+    if (!is_at_path(folder, file)) continue;
     if (!file.own_bytes) waiting.push_back(file.part);
     paths.push_back(file.part.path);
   }
@@ -103,7 +113,7 @@ void retract_files(const Folder& folder, const Manifest& manifest,
 std::vector<std::string> published_paths(const Folder& folder, const Manifest& manifest) {
   std::vector<std::string> paths;
   for (const FoundFile& file : find_files(folder, manifest)) {
-    if (file.is_at_path()) paths.push_back(file.part.path);
+    if (is_at_path(folder, file)) paths.push_back(file.part.path);
   }
   return paths;
 }

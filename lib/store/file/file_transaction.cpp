@@ -6,6 +6,7 @@
 #include "store/file/clearing.hpp"
 #include "store/file/file_object.hpp"
 #include "store/rival_weights.hpp"
+#include "store/sealed.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -292,6 +293,7 @@ void FileTransaction::commit(bool replace) {
       check_publishable(context_, directory_, file.path, replace);
     }
     check_no_rivals(context_, directory_, *sealing_, old);
+    if (replace) check_no_other_owner(context_, directory_, *sealing_, old);
   }
   try {
     if (old) retract_files(context_, directory_, old->manifest);

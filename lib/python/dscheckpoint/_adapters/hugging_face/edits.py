@@ -76,6 +76,11 @@ class Watch:
             return True
         return (before.inode, before.size_bytes) != (now.inode, now.size_bytes)
 
+    def _is_state(self, name: str) -> bool:
+        """Whether a new file holds weights or state that no inner checkpoint protects."""
+        inner = (self.folder / parent for parent in Path(name).parents if parent.name)
+        return name.endswith(_STATE_SUFFIXES) and not any(map(is_ours, inner))
+
     def accept(
         self, parts: Collection[Part] | None, options: IoOptions | None, save: SaveAgain
     ) -> bool:
@@ -127,7 +132,7 @@ class Watch:
         files: dict[str, Any] = {
             name: PLACEHOLDER if name in held and is_placeholder(path) else path
             for name, path in entries(self.folder).items()
-            if path.is_file() and (name in reader.files or name.endswith(_STATE_SUFFIXES))
+            if path.is_file() and (name in reader.files or self._is_state(name))
         }
         try:
             refuse_unusable(self.folder, files, parts)
