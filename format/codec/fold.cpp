@@ -23,8 +23,8 @@ bool fold(std::span<const std::byte> plane, bool odd, std::byte* out, Instructio
   const std::uint64_t lowest = odd ? low_bits : 0;
   const std::size_t part = folded_bytes(plane.size());
   const std::size_t done = vector_share(part, set);
-  if (done > 0 && !fold_avx512(plane.data(), part, done, odd, out)) return false;
   const std::byte* last = plane.data() + plane.size() - part;
+  if (done > 0 && !fold_avx512(plane.data(), last, part, done, odd, out)) return false;
   std::uint64_t differing = 0;
   for (std::size_t at = done; at < part; at += 8) {
     const auto folded = load<std::uint64_t>(last + at);
@@ -43,8 +43,8 @@ void unfold(const std::byte* stored, bool odd, std::span<std::byte> plane, Instr
   const std::uint64_t lowest = odd ? low_bits : 0;
   const std::size_t part = folded_bytes(plane.size());
   const std::size_t done = vector_share(part, set);
-  if (done > 0) unfold_avx512(stored, part, done, odd, plane.data());
   std::byte* last = plane.data() + plane.size() - part;
+  if (done > 0) unfold_avx512(stored, part, done, odd, plane.data(), last);
   for (std::size_t at = done; at < part; at += 8) {
     std::uint64_t folded = lowest;
     for (std::size_t bit = 0; bit < 7; ++bit) {

@@ -16,10 +16,11 @@ std::size_t folded_bytes(std::size_t count);
 bool fold(std::span<const std::byte> plane, bool odd, std::byte* out, InstructionSet set);
 void unfold(const std::byte* stored, bool odd, std::span<std::byte> plane, InstructionSet set);
 
-// These do the first `size_bytes`, a multiple of 64, of each eighth of `part_bytes`.
-bool fold_avx512(const std::byte* plane, std::size_t part_bytes, std::size_t size_bytes, bool odd,
-                 std::byte* out);
+// These do the first `size_bytes`, a multiple of 64, of each eighth of `part_bytes`. The last
+// eighth starts at `last`, after the few bytes of the plane that are not folded.
+bool fold_avx512(const std::byte* plane, const std::byte* last, std::size_t part_bytes,
+                 std::size_t size_bytes, bool odd, std::byte* out);
 void unfold_avx512(const std::byte* stored, std::size_t part_bytes, std::size_t size_bytes,
-                   bool odd, std::byte* plane);
+                   bool odd, std::byte* plane, std::byte* last);
 
 } // namespace dscheckpoint::format
