@@ -42,7 +42,8 @@ class _Bucket:
         # where `client_options` would replace them.
         timeout = {} if f"{prefix}_TIMEOUT" in os.environ else {"timeout": "300s"}
         first, longest, limit = (timedelta(seconds=each) for each in retries[1:])
-        backoff = {"init_backoff": first, "max_backoff": longest, "base": 2}
+        # A pause is drawn at random, up to `base` times the one before. With 2 they stay short.
+        backoff = {"init_backoff": first, "max_backoff": longest, "base": 8}
         policy = {"max_retries": retries[0], "backoff": backoff, "retry_timeout": limit}
         self._store = kind(name, config=timeout, retry_config=policy)
 
