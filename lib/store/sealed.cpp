@@ -25,7 +25,7 @@ class Owners {
 public:
   explicit Owners(aio::Context& context) : context_(context) {}
 
-  bool owns(const Place& folder, const std::string& path) {
+  bool owns(const Place& folder, const std::string& path, bool is_outside) {
     if (path == format::manifest_name || format::parse_own_name(path)) {
       return read_stamp(context_, folder).value_or("").starts_with(format::manifest_opening);
     }
@@ -36,7 +36,7 @@ public:
       }
     } catch (const Error& error) {
       // A user's rights often end at one folder or prefix.
-      if (error.fault().os_code != EACCES) throw;
+      if (!is_outside || error.fault().os_code != EACCES) throw;
     }
     return known->second.contains(path);
   }
@@ -107,7 +107,7 @@ void check_no_other_owner(aio::Context& context, const Place& directory, const M
     // The parent of a bucket's root is no URL.
     for (Place folder = file.parent_path(); folder.is_local() == directory.is_local();
          folder = folder.parent_path()) {
-      if (folder.path() != home && owners.owns(folder, below)) {
+      if (folder.path() != home && owners.owns(folder, below, below.size() > path.size())) {
         throw Error(
             Fault{.kind = ErrorKind::exists,
                   .cause = text("it belongs to the checkpoint {}", to_utf8(folder)),

@@ -1,5 +1,6 @@
 """Sealed files in a bucket, beside edits, other people's objects and other savers."""
 
+import importlib
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import pytest
 
 import dscheckpoint
 from dscheckpoint import Manager, StorageError, UsageError
+from python.adapters.test_trainer import run as run_trainer
 from python.saving.test_nested_checkpoints import check_nested_checkpoints
 
 from .support import generation, number_at
@@ -87,6 +89,19 @@ def test_an_edit_stops_a_resume_until_it_is_accepted(server, url, proxy, cli, as
         assert run.restore_latest()[0] == number_at(step) == 2
         run.save(3, generation(3))
     assert dscheckpoint.verify(step) and server.get(f"{step}/config.json") == b'{"a": 10}'
+
+
+def test_a_trainer_stops_at_an_edit_in_its_mirror(server, url, cli):
+    train = importlib.import_module("python.trainer_jobs").train
+    job = {"install": {"mirror": url}}
+    run_trainer(train, 1, "run", 6, until=4, **job)
+    shutil.rmtree("run")
+    edited = f"{url}/checkpoint-4/trainer_state.json"
+    server.put(edited, server.get(edited) + b"\n")
+    with pytest.raises(Exception, match=f"UsageError: .*seal --force {url}/checkpoint-4"):
+        run_trainer(train, 1, "run", 6, resume=True, **job)
+    cli("seal", "--force", f"{url}/checkpoint-4")
+    assert run_trainer(train, 1, "run", 6, resume=True, **job)[1] == 5
 
 
 def test_a_strangers_object_of_the_same_size_outlasts_an_overwrite_and_a_deletion(

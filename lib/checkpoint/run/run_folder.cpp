@@ -191,7 +191,12 @@ std::set<std::string> RunFolder::marks(aio::Context& context, const Names& names
 
 void RunFolder::mark(aio::Context& context, const std::string& id) const {
   const std::unique_ptr<store::Store> root = store::open(context, root_);
-  root->create(text("{}{}", run_prefix, id), {})->finish();
+  try {
+    root->create(text("{}{}", run_prefix, id), {})->finish();
+  } catch (const Error& error) {
+    // Another process that copies the same run may have been first.
+    if (error.kind() != ErrorKind::exists || marks(context, {.run_ids = {id}}).empty()) throw;
+  }
   root->persist();
 }
 

@@ -248,13 +248,15 @@ def test_weights_that_a_callback_adds_are_sealed_and_its_other_files_are_no_dama
         (folder / "second").mkdir()
         shutil.copy(folder / "adapter_model.safetensors", folder / "second")
         shutil.copy(folder / "adapter_config.json", folder / "second")
+        dscheckpoint.save({}, folder / "inner", sealed={"table.bin": b"its own"})
 
     def check():
         train(jobs, "run", lora=True, **acting(jobs, "on_save", add))
         train(jobs, "run", 3, resume=True, lora=True)
 
     alone(check)
-    assert "second/adapter_model.safetensors" in dscheckpoint.Reader("run/checkpoint-2").files
+    files = dscheckpoint.Reader("run/checkpoint-2").files
+    assert "second/adapter_model.safetensors" in files and "inner/table.bin" not in files
 
 
 def test_a_save_leaves_no_older_weights_that_a_resume_would_prefer(jobs):
