@@ -19,6 +19,8 @@ public:
   // None if they share nothing. Refuses an overlap that would split a byte of a sub-byte dtype.
   static std::optional<Overlap> between(const Box& source, const Box& target, DType dtype);
 
+  [[nodiscard]] std::uint64_t size_bytes() const { return run_bytes_ * run_count_; }
+
   // Whether any of the source bytes [begin, end) is shared.
   [[nodiscard]] bool touches(std::uint64_t begin, std::uint64_t end) const {
     const std::uint64_t run = first_run_after(begin);

@@ -180,6 +180,7 @@ void Context::warn(const std::string& message) {
 }
 
 void Context::report(Progress progress) {
+  if (WorkerGroup::of_this_thread(*this) != nullptr) return poll();
   {
     const std::lock_guard lock(mutex_);
     progress_ = progress;

@@ -92,7 +92,7 @@ public:
   void warn(const std::string& message);
   [[nodiscard]] Statistics statistics() const;
 
-  // Tells `on_progress`, and throws if the operation is to stop. Workers do not call it.
+  // Tells `on_progress`, and throws if the operation is to stop. On a worker it only does poll().
   void report(Progress progress);
   [[nodiscard]] Progress latest_progress() const;
   // For a long loop with no progress to show, on any thread. Throws if the loop is to end.

@@ -4,7 +4,7 @@
 #include "base/numbers.hpp"
 
 #include <algorithm>
-#include <cstring>
+#include <utility>
 
 namespace dscheckpoint::aio {
 
@@ -19,7 +19,8 @@ void FreshMemory::add(std::span<std::byte> array) {
   if (tail < end) joints_[tail].covered_bytes += end - tail;
 }
 
-void FreshMemory::write(std::byte* to, std::span<const std::byte> bytes) {
+std::span<std::byte> FreshMemory::prepare(std::span<std::byte> bytes) {
+  std::byte* to = bytes.data();
   const auto begin = reinterpret_cast<std::uintptr_t>(to);
   for (auto entry = joints_.lower_bound(round_down(begin, huge_page_bytes));
        merging_ && entry != joints_.end() && entry->first < begin + bytes.size(); ++entry) {
@@ -31,7 +32,7 @@ void FreshMemory::write(std::byte* to, std::span<const std::byte> bytes) {
       merging_ = false;
   }
   if (bytes.size() >= 4 * limits::page_bytes) prefault(to, bytes.size());
-  std::memcpy(to, bytes.data(), bytes.size()); // the zeroes that it replaces are in the cache
+  return bytes;
 }
 
 } // namespace dscheckpoint::aio

@@ -13,8 +13,9 @@ namespace dscheckpoint::aio {
 // many huge pages, so a huge page is also put behind each place where neighbours meet.
 class FreshMemory {
 public:
-  void add(std::span<std::byte> array);                        // all of them before the first write
-  void write(std::byte* to, std::span<const std::byte> bytes); // threads may do so side by side
+  void add(std::span<std::byte> array); // all of them before the first prepare()
+  // Maps a range that is about to be written, and returns it. Threads may do so side by side.
+  std::span<std::byte> prepare(std::span<std::byte> bytes);
 
 private:
   // An aligned range of the size of a huge page, which no one array covers.

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <thread>
+#include <utility>
 
 namespace dscheckpoint::aio {
 namespace {
@@ -92,6 +93,14 @@ void WorkerGroup::run(unsigned workers, const std::function<void(unsigned)>& wor
   if (foreign_) std::rethrow_exception(foreign_);
   if (!faults_.empty()) throw Error(std::move(faults_));
   if (stopping_) throw WorkerStopped(); // with the group of this thread
+}
+
+void WorkerGroup::join_for(const std::function<void()>& work) {
+  const WorkerGroup* outer = std::exchange(this_threads_group(), this);
+  guarded(work);
+  this_threads_group() = outer;
+  if (foreign_) std::rethrow_exception(foreign_);
+  if (!faults_.empty()) throw Error(std::move(faults_));
 }
 
 void WorkerGroup::for_each(std::size_t count, std::size_t scratch_bytes, const Job& job) {

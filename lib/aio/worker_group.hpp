@@ -22,6 +22,11 @@ public:
   void run(unsigned workers, const std::function<void(unsigned)>& work,
            const std::function<void()>& wind_up = {});
 
+  // Makes the calling thread a worker for the length of `work`, and throws what that throws.
+  // Nothing reports progress for it. Another thread may stop it, and it then returns early.
+  void join_for(const std::function<void()>& work);
+  void stop() { stopping_ = true; }
+
   // Runs `job` for each index below `count`, on as many workers as suit them. Each worker has a
   // buffer of `scratch_bytes`, which it passes to its jobs.
   using Job = std::function<void(std::size_t index, std::span<std::byte> scratch)>;

@@ -38,6 +38,7 @@ void name_unlisted_tensors(aio::Context& context, std::vector<Fault>& faults) {
 
 std::optional<aio::Path> find_covering_seal(aio::Context& context, const aio::Path& path) {
   std::optional<aio::Path> found;
+  if (!store::Place(path).is_local()) return found;
   faults_of([&] { // what is wrong with `path` itself shows when it is opened
     if (store::find_seal(context, store::Place(path))) found = path;
     for (aio::Path above = whole_path(path); !found && !aio::is_root(above);) {

@@ -17,7 +17,7 @@ struct Session {
 };
 
 // An audit reads each byte once, so it bypasses the page cache, and it refuses no pickled class.
-inline const interop::OpenOptions for_audit{interop::Unknown::inspected, aio::Caching::direct};
+inline const interop::OpenOptions for_audit{interop::Unknown::inspected};
 
 // A fingerprint or a comparison of nothing would make any two such checkpoints look alike.
 [[noreturn]] void refuse_no_tensors(const aio::Path& path, std::string_view operation);

@@ -1,6 +1,5 @@
 #include "audit/walk.hpp"
 
-#include "aio/paths.hpp"
 #include "audit/seal.hpp"
 #include "base/text.hpp"
 #include "format/names.hpp"
@@ -9,6 +8,7 @@
 #include "interop/hub/record.hpp"
 #include "interop/import/source_tree.hpp"
 #include "interop/placeholder.hpp"
+#include "interop/sources.hpp"
 #include "store/file/publishing.hpp"
 #include "store/sealed.hpp"
 
@@ -55,14 +55,15 @@ public:
     std::vector<Find> finds;
     const bool readable = trying(root_, [&] {
       root_ = store::locate(context_, given);
-      if (!root_.is_local()) {
-        is_folder = recursive_;
-        if (!recursive_) finds.push_back({root_});
-        return;
+      // A checkpoint in a bucket can be read without the right to list its keys.
+      if (!root_.is_local() && !recursive_ &&
+          interop::status_if_visible(context_, store::manifest_path(root_)) &&
+          starts_like_manifest(context_, root_)) {
+        return finds.push_back({root_});
       }
       const std::optional<aio::Path> sealed =
           options_.with_seals ? find_covering_seal(context_, root_) : std::nullopt;
-      const auto status = aio::status_if_present(context_, root_);
+      const auto status = interop::find_source(context_, root_);
       is_folder = status && status->type == aio::FileType::directory;
       if (sealed) finds.push_back({.path = root_, .sealed = sealed});
       if (!is_folder) identify_named_file(finds, status.has_value());
@@ -117,41 +118,12 @@ private:
     if (own) finds.push_back({root_, own});
   }
 
-  // Other programs' files cannot be read there, so they are reported as not checked.
-  void search_bucket(const store::Place& url, bool is_in_checkpoint = false) {
-    std::vector<std::string> names;
-    std::vector<std::string> places;
-    bool is_checkpoint = false;
-    trying(url, [&] {
-      const std::unique_ptr<store::Store> place = store::open(context_, url);
-      names = place->list();
-      if (names.empty() && url == root_) place->check_present();
-      places = place->list_places();
-      is_checkpoint =
-          !store::commits(context_, url)->saves().empty() || starts_like_manifest(context_, url);
-    });
-    if (is_checkpoint) found({url});
-    for (const std::string& name : names) {
-      context_.report({"verify", 0, 0});
-      const store::Place child = url / from_utf8(name);
-      if (format::parse_own_name(name)) continue;
-      if (std::ranges::binary_search(places, name)) {
-        search_bucket(child, is_in_checkpoint || is_checkpoint);
-      } else if (!is_in_checkpoint && !is_checkpoint && interop::has_foreign_name(name)) {
-        found({.path = child,
-               .fault = Fault{.cause = "another program's file cannot be checked in a bucket",
-                              .path = to_utf8(child),
-                              .advice = "Download it, and verify the copy"}});
-      }
-    }
-  }
-
   // Lists a folder, and hands over the find of the checkpoint of ours that it holds, if any.
   EntryNames enter(const aio::Path& folder, bool& is_checkpoint) {
     EntryNames names;
     const std::vector<Fault> faults = faults_of([&] {
       try {
-        names = aio::list_directory(context_, folder);
+        names = interop::list_source(context_, folder);
       } catch (const aio::OsError& error) {
         // A checkpoint can be read without the right to list its folder.
         if (error.cause() != aio::Cause::permission || recursive_ || folder != root_ ||
@@ -168,11 +140,12 @@ private:
   }
 
   void search(const aio::Path& folder, Surroundings around) {
-    if (const store::Place place(folder); !place.is_local()) return search_bucket(place);
     bool is_checkpoint = false;
     EntryNames names = enter(folder, is_checkpoint);
     if (is_checkpoint) std::erase(names, format::manifest_name);
-    const bool has_seal = std::ranges::binary_search(names, format::seal_suffix);
+    // In a bucket a seal is not checked as a whole, but as the cover of each of its files.
+    const bool has_seal =
+        interop::is_local(folder) && std::ranges::binary_search(names, format::seal_suffix);
     if (has_seal && options_.with_seals && folder != root_) add_seal(folder, folder);
     around.checkpoint = around.checkpoint || is_checkpoint;
     around.own_format = around.own_format || is_checkpoint || has_seal;
@@ -232,14 +205,15 @@ private:
     for (const std::string& name : names) {
       const aio::Path path = folder / from_utf8(name);
       if (is_own_entry(name) || members_.contains(path.lexically_normal()) ||
-          std::ranges::binary_search(names, name + std::string(format::seal_suffix))) {
+          (interop::is_local(folder) &&
+           std::ranges::binary_search(names, name + std::string(format::seal_suffix)))) {
         continue;
       }
       context_.poll();
-      std::optional<aio::FileStatus> status; // if this fails, visit() reports it
-      faults_of([&] { status = aio::status_if_present(context_, path, aio::Links::keep); });
-      const bool is_link = status && status->type == aio::FileType::link;
-      if (!is_link && (links_only || !status || status->type != aio::FileType::regular)) continue;
+      std::optional<aio::FileType> type; // if this fails, visit() reports it
+      faults_of([&] { type = interop::entry_type(context_, path); });
+      const bool is_link = type == aio::FileType::link;
+      if (!is_link && (links_only || type != aio::FileType::regular)) continue;
       Find find{path};
       const std::vector<Fault> faults =
           faults_of([&] { find.cover = interop::find_cover(context_, path); });
@@ -260,8 +234,9 @@ private:
   }
 
   void add_seals_of_files(const aio::Path& folder, const EntryNames& names) {
+    if (!options_.with_seals || !interop::is_local(folder)) return;
     for (const std::string& name : names) {
-      if (!options_.with_seals || !name.ends_with(format::seal_suffix)) continue;
+      if (!name.ends_with(format::seal_suffix)) continue;
       const std::string file = name.substr(0, name.size() - format::seal_suffix.size());
       if (file.empty() || interop::is_companion_name(name)) continue;
       add_seal(folder / from_utf8(file), folder / from_utf8(file));
@@ -314,9 +289,11 @@ private:
     bool is_folder = false;
     Find find{path};
     const std::vector<Fault> faults = faults_of([&] {
-      const auto status = aio::status_if_present(context_, path, aio::Links::keep);
-      is_folder = status && status->type == aio::FileType::directory;
-      if (!status || is_folder || (around.orbax && !interop::has_foreign_name(name))) return;
+      const auto type = interop::entry_type(context_, path);
+      is_folder = type == aio::FileType::directory;
+      // In a bucket each look at a file's content is a request, and most files there are data.
+      const bool goes_by_name = around.orbax || (!interop::is_local(path) && !around.own_format);
+      if (!type || is_folder || (goes_by_name && !interop::has_foreign_name(name))) return;
       identify(find, name, has_records, around);
     });
     // Most files are nobody's checkpoint, so one that cannot be opened is not a failure.
@@ -341,7 +318,7 @@ private:
 
   void identify(Find& find, const std::string& name, bool has_records, Surroundings around) {
     const aio::Path& path = find.path;
-    const auto status = aio::status_if_present(context_, path);
+    const auto status = interop::find_source(context_, path);
     if (!status && has_records && interop::hub::blob_behind(context_, path)) {
       throw Error(Fault{.kind = ErrorKind::damaged,
                         .cause = "its blob is missing from the cache",
@@ -349,7 +326,7 @@ private:
                         .advice = "Download it again"});
     }
     if (!status && !interop::has_foreign_name(name)) return;
-    const aio::FileType type = aio::path_status(context_, path).type;
+    const aio::FileType type = interop::source_status(context_, path).type;
     if (type == aio::FileType::directory && around.own_format) {
       find.unchecked = "it is a link to a folder; verify that by itself";
     }
@@ -370,7 +347,7 @@ private:
   }
 
   std::optional<ForeignKind> file_kind(const aio::Path& path) {
-    if (aio::path_status(context_, path).type != aio::FileType::regular) return std::nullopt;
+    if (interop::source_status(context_, path).type != aio::FileType::regular) return std::nullopt;
     return interop::recognise_foreign(context_, path);
   }
 

@@ -114,4 +114,10 @@ void Target::write(std::uint64_t offset, std::span<const std::byte> bytes) const
   stream_copy(bytes, memory_ + offset);
 }
 
+std::span<std::byte> Target::lend(std::uint64_t offset, std::size_t size_bytes) const {
+  check_range(offset, size_bytes, size_bytes_);
+  if (sink_) return sink_->lend(offset_ + offset, size_bytes);
+  return memory_ == nullptr ? std::span<std::byte>() : std::span(memory_ + offset, size_bytes);
+}
+
 } // namespace dscheckpoint

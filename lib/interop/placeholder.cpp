@@ -1,13 +1,13 @@
 #include "interop/placeholder.hpp"
 
-#include "aio/paths.hpp"
 #include "base/text.hpp"
 #include "interop/check/file_scan.hpp"
+#include "interop/sources.hpp"
 
 namespace dscheckpoint::interop {
 
 bool is_placeholder(aio::Context& context, const aio::Path& path) {
-  const aio::FileStatus status = aio::path_status(context, path);
+  const aio::FileStatus status = source_status(context, path);
   if (status.type != aio::FileType::regular || status.size_bytes > placeholder_text.size())
     return false;
   // DeepSpeed only looks for the names, so its adapter also accepts a line that a kill has cut.

@@ -36,6 +36,10 @@ public:
   [[nodiscard]] virtual const ObjectStatus& status() const = 0; // as it was when opened
   // Fills `out`, or throws. A range past the end is ErrorKind::damaged.
   virtual void read(std::uint64_t offset, std::span<std::byte> out) = 0;
+  // Whether it has been opened for `bulk` reads in a way that really needs their alignment.
+  [[nodiscard]] virtual bool needs_whole_pages() const { return false; }
+  // Whether it has been written in place since it was opened, which only a file can be.
+  [[nodiscard]] virtual bool has_changed() const { return false; }
 
   [[nodiscard]] std::string read_start(std::uint64_t most_bytes);
 };
@@ -85,6 +89,7 @@ public:
 
   // Waits for room, and returns the buffer that the next transfer is to use.
   virtual std::span<std::byte> acquire() = 0;
+  // `bytes` lies in the buffer just acquired, or in memory that outlives the transfer.
   virtual void read(const std::shared_ptr<Object>& object, std::uint64_t offset,
                     std::span<std::byte> bytes, Callback callback) = 0;
 

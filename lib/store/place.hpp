@@ -13,7 +13,7 @@ class Place {
 public:
   Place() = default;
   // For a path that needs no checking, such as one that was found by listing a folder.
-  explicit Place(Path located) : path_(std::move(located)) {}
+  explicit Place(Path located);
 
   // Whether the operating system serves it, so that it has modes, links, locks and renames.
   [[nodiscard]] bool is_local() const;

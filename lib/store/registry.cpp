@@ -12,6 +12,7 @@
 #include "store/s3/s3_bucket.hpp"
 #endif
 
+#include <algorithm>
 #include <map>
 
 namespace dscheckpoint::store {
@@ -48,6 +49,14 @@ void serve(std::string_view scheme, Driver driver) {
 std::string& last_credential_process() {
   static auto* const command = new std::string;
   return *command;
+}
+
+// On Windows, joining a name to a Path puts a backslash between them.
+Place::Place(Path located) : path_(std::move(located)) {
+  if (Path::preferred_separator == '/' || is_local()) return;
+  Path::string_type url = path_.native();
+  std::ranges::replace(url, Path::preferred_separator, Path::value_type{'/'});
+  path_ = std::move(url);
 }
 
 bool Place::is_local() const { return driver_for(path_) == nullptr; }

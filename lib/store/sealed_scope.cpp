@@ -110,8 +110,12 @@ bool holds_checkpoint(aio::Context& context, const Path& folder,
     // Damage can leave shards unrecognisable, and they must not then be passed over.
     const bool has_shard = std::ranges::any_of(
         names, [](const auto& name) { return format::shard_number(name).has_value(); });
-    if (has_shard || std::ranges::any_of(list_own_saves(context, Place(folder)), has_files))
+    const Place place(folder);
+    if (has_shard ||
+        (place.is_local() ? std::ranges::any_of(list_own_saves(context, place), has_files)
+                          : !commits(context, place)->saves().empty())) {
       return true;
+    }
   }
   return std::ranges::find(names, format::manifest_name) != names.end() &&
          read_stamp(context, Place(folder)).value_or("").starts_with(format::manifest_opening);

@@ -90,7 +90,7 @@ def test_the_commands_find_damage_and_mend_it(server, url, cli):
     server.flip(second)
     report = cli("verify", "--recursive", url, exit_code=1)
     assert [each["ok"] for each in report["checkpoints"]] == [False, True, False]
-    assert "cannot be checked in a bucket" in report["faults"][0]["cause"]
+    assert report["faults"][0]["kind"] == "damaged"
     assert cli("latest", "--verify", f"{url}/run")["path"] == first
     with pytest.warns(dscheckpoint.CheckpointWarning, match="passing over step 2"):
         assert dscheckpoint.Manager(f"{url}/run").restore_latest()[0] == 1

@@ -306,6 +306,18 @@ Statistics read_checkpoint(const Place& place) {
   return reader.statistics();
 }
 
+Statistics stream_tensors(const Path& name, const Place& place) {
+  const Reader reader(place.root / name, place.io);
+  NamedBytes found;
+  TensorStream stream = reader.stream();
+  while (const std::optional<StreamedTensor> each = stream.next()) {
+    found[each->tensor->name].assign(reinterpret_cast<const char*>(each->bytes.data()),
+                                     each->bytes.size());
+  }
+  if (found != model(new_generation).tensors) throw Wrong("a stream delivered wrong bytes");
+  return reader.statistics();
+}
+
 Statistics verify_checkpoint(const Place& place) {
   VerifyReport report;
   try {
@@ -396,7 +408,6 @@ Scenario converting_to_a_file() {
   };
   scenario.run = [=](const Place& place) { return run(place, false); };
   scenario.run_again = [=](const Place& place) { run(place, true); };
-  scenario.uses_queue = false;
   return scenario;
 }
 
@@ -420,6 +431,8 @@ std::vector<Scenario> make_scenarios() {
       converting_to_a_file(),
       {"read", saved(new_generation), read_checkpoint},
       covered_read_scenario(),
+      {"stream", saved(new_generation), std::bind_front(stream_tensors, "checkpoint")},
+      {"stream of a torch file", torch_source(), std::bind_front(stream_tensors, "model.pt")},
       {"verify", saved(new_generation), verify_checkpoint},
       {"check of a torch file", torch_source(), check_torch_file},
       exporting("export to a .npz", {}, "model.npz", examine_new_npz),

@@ -30,54 +30,75 @@ void Load::Want::for_each(std::uint64_t from, std::uint64_t to, Deliver deliver)
 
 void Load::add_tensor(const TensorInfo& tensor, const std::optional<Box>& slice,
                       const Target& target, std::uint64_t offset) {
-  const TensorInfo& holder = tensor.alias_of ? stored_.manifest.tensors[*tensor.alias_of] : tensor;
   const std::uint64_t size_bytes = byte_size(tensor.dtype, slice ? slice->shape : tensor.shape);
   if (size_bytes > 0 && (offset >= window_.second || offset + size_bytes <= window_.first)) return;
-  total_bytes_ += size_bytes;
-  if (!slice && holder.pieces.size() == 1 && !holder.pieces.front().box) {
-    return add_extents(holder.pieces.front().data, nullptr, target, offset);
+  if (!slice && tensor.pieces.size() == 1 && !tensor.pieces.front().box) {
+    return add_bytes(tensor.pieces.front().data, target, offset);
   }
   const Box whole = format::whole_box(tensor.shape);
-  for (const Piece& piece : holder.pieces) {
+  for (const Piece& piece : tensor.pieces) {
     auto overlap = format::Overlap::between(piece.box ? *piece.box : whole, slice ? *slice : whole,
                                             tensor.dtype);
     if (!overlap) continue;
+    total_bytes_ += overlap->size_bytes();
     add_extents(piece.data, &overlaps_.emplace_back(std::move(*overlap)), target, offset,
-                slice.has_value());
+                slice ? Kind::slice : Kind::whole);
   }
+}
+
+void Load::add_bytes(const std::vector<Extent>& extents, const Target& target,
+                     std::uint64_t offset) {
+  for (const Extent& extent : extents) total_bytes_ += extent.size_bytes;
+  add_extents(extents, nullptr, target, offset, Kind::whole);
+}
+
+void Load::watch(const std::vector<Extent>& extents, const Target& target) {
+  add_extents(extents, nullptr, target, 0, Kind::watched);
 }
 
 void Load::add_file(const FileInfo& file, const Target& target) {
   if (format::is_small(file)) return small_files_.push_back({&file, &target, window_});
-  add_extents(file.data, nullptr, target, 0);
+  add_bytes(file.data, target, 0);
   std::uint64_t offset = 0;
   for (const Extent& extent : file.data) offset += extent.size_bytes;
-  total_bytes_ += offset;
   for (const std::size_t index : file.tensors) {
-    const TensorInfo& tensor = stored_.manifest.tensors[index];
+    const std::vector<TensorInfo>& tensors = stored_->manifest.tensors;
+    const TensorInfo& tensor = tensors[tensors[index].alias_of.value_or(index)];
     add_tensor(tensor, std::nullopt, target, offset);
     offset += byte_size(tensor.dtype, tensor.shape);
   }
 }
 
 void Load::add_extents(const std::vector<Extent>& extents, const format::Overlap* overlap,
-                       const Target& target, std::uint64_t offset, bool of_slice) {
+                       const Target& target, std::uint64_t offset, Kind kind) {
   std::uint64_t piece_offset = 0;
   for (const Extent& extent : extents) {
-    if (overlap == nullptr || overlap->touches(piece_offset, piece_offset + extent.size_bytes)) {
+    if (extent.size_bytes > 0 &&
+        (overlap == nullptr || overlap->touches(piece_offset, piece_offset + extent.size_bytes))) {
       jobs_[extent.shard].wants.push_back(
-          {extent, piece_offset, overlap, &target, offset, of_slice, window_});
+          {extent, piece_offset, overlap, &target, offset, kind, window_});
     }
     piece_offset += extent.size_bytes;
   }
 }
 
 void Load::run(aio::Context& context) {
+  for (auto& [shard, job] : jobs_) job.may_lend = targets_ == Targets::fresh;
+  if (stored_ != nullptr) return run_on_shards(context);
+  std::vector<PlainJob> plain;
+  for (auto& [file, job] : jobs_) {
+    std::vector<Extent>& ranges = plain.emplace_back(PlainJob{files_->at(file), {}, &job}).ranges;
+    for (const Want& want : job.wants) ranges.push_back(want.extent);
+  }
+  read_plain_files(context, plain, total_bytes_);
+}
+
+void Load::run_on_shards(aio::Context& context) {
   ReadPlan plan{.phase = "load", .total_bytes = total_bytes_};
   for (auto& [shard, job] : jobs_) plan.jobs.emplace_back(shard, &job);
-  read_shards(context, stored_, plan);
+  read_shards(context, *stored_, plan);
   for (const auto& [file, target, window] : small_files_) {
-    const std::string content = read_small_file(context, stored_, *file);
+    const std::string content = read_small_file(context, *stored_, *file);
     const std::uint64_t end = std::min<std::uint64_t>(window.second, content.size());
     if (window.first >= end) continue;
     device::Copies copies;
@@ -86,10 +107,11 @@ void Load::run(aio::Context& context) {
   }
 }
 
-bool Load::Job::takes_much_of(const ShardInfo& shard) const {
+bool Load::Job::takes_much_of(std::uint64_t size_bytes) const {
   std::uint64_t whole_bytes = 0;
-  for (const Want& want : wants) whole_bytes += want.of_slice ? 0 : want.extent.size_bytes;
-  return whole_bytes >= shard.size_bytes / 4;
+  for (const Want& want : wants)
+    whole_bytes += want.kind == Kind::whole ? want.extent.size_bytes : 0;
+  return whole_bytes >= size_bytes / 4;
 }
 
 std::vector<std::size_t> Load::Job::choose(const format::BlockTable& table) {
@@ -118,22 +140,43 @@ std::vector<std::size_t> Load::Job::choose(const format::BlockTable& table) {
   std::vector<std::size_t> chosen;
   for (auto& [block, served] : needed) {
     chosen.push_back(block);
-    served_.push_back(std::move(served));
+    chosen_.push_back({std::move(served)});
   }
   return chosen;
+}
+
+std::span<std::byte> Load::Job::lend(std::size_t position, const format::BlockEntry& block) {
+  if (!may_lend) return {};
+  for (const Want* want : chosen_[position].wants) {
+    const auto [begin, end] = shared_range(want->extent, block);
+    if (end - begin != block.decoded_bytes) continue;
+    const std::uint64_t from = want->piece_offset + (begin - want->extent.offset);
+    std::span<std::byte> lent;
+    want->for_each(from, from + block.decoded_bytes, [&](auto /*source*/, auto target, auto size) {
+      if (size == block.decoded_bytes) lent = want->target->lend(target, size);
+    });
+    if (lent.empty()) continue;
+    chosen_[position].lender = want;
+    return lent;
+  }
+  return {};
 }
 
 std::uint64_t Load::Job::take(std::size_t position, const format::BlockEntry& block,
                               std::span<const std::byte> content) {
   std::uint64_t delivered = 0;
   device::Copies copies;
-  for (const Want* want : served_[position]) {
+  for (const Want* want : chosen_[position].wants) {
+    if (want == chosen_[position].lender) {
+      delivered += content.size();
+      continue;
+    }
     const auto [begin, end] = shared_range(want->extent, block);
     const std::span bytes = content.subspan(begin - block.stream_offset, end - begin);
     const std::uint64_t from = want->piece_offset + (begin - want->extent.offset);
     want->for_each(from, from + bytes.size(), [&](auto source, auto target, auto size) {
       copies.write(*want->target, target, bytes.subspan(source - from, size));
-      delivered += size;
+      delivered += want->kind == Kind::watched ? 0 : size;
     });
   }
   copies.wait();

@@ -1,7 +1,7 @@
 // Loading: turns requests for tensors, slices and files into reads of the blocks that hold them.
 #pragma once
 
-#include "checkpoint/read/shard_reader.hpp"
+#include "checkpoint/read/plain_reader.hpp"
 #include "dscheckpoint/reader.hpp"
 #include "format/box.hpp"
 
@@ -9,21 +9,36 @@
 
 namespace dscheckpoint::checkpoint {
 
+// Whether the caller will keep using the targets after a failed read (`in_use`) or discard them.
+// Bytes are read and decoded straight into fresh targets, before they have been checked.
+enum class Targets { in_use, fresh };
+
 // The add methods only validate and record a request. Targets are borrowed until run() returns.
 class Load {
 public:
-  explicit Load(const store::Stored& stored) : stored_(stored) {}
+  // The `shard` of each extent is an index into the checkpoint's shards.
+  Load(const store::Stored& stored, Targets targets) : stored_(&stored), targets_(targets) {}
+  // Here it is an index into `files`, and the extent's offset is one in that file.
+  Load(const std::vector<const PlainFile*>& files, Targets targets)
+      : files_(&files), targets_(targets) {}
 
-  // The bytes go to `target` from `offset` on; the caller has checked that they fit.
+  // The bytes go to `target` from `offset` on; the caller has checked that they fit. `tensor` is no
+  // alias, and only its pieces are read, even if they do not tile it.
   void add_tensor(const TensorInfo& tensor, const std::optional<Box>& slice, const Target& target,
                   std::uint64_t offset);
-  // `file` must be an entry of the manifest, or otherwise stay valid until run() returns.
+  // The same for extents that hold the bytes one after another.
+  void add_bytes(const std::vector<Extent>& extents, const Target& target, std::uint64_t offset);
+  // The same, for a target that only examines the bytes. They do not count as progress.
+  void watch(const std::vector<Extent>& extents, const Target& target);
+  // `file` must be an entry of the checkpoint's manifest.
   void add_file(const FileInfo& file, const Target& target);
   // Limits the requests added after this call to the offsets [begin, end) of their targets.
   void clip(std::uint64_t begin, std::uint64_t end) { window_ = {begin, end}; }
   void run(aio::Context& context);
 
 private:
+  enum class Kind { whole, slice, watched };
+
   // An extent that a target needs: all of it if `overlap` is null, or else the selected bytes.
   struct Want {
     Extent extent;
@@ -31,7 +46,7 @@ private:
     const format::Overlap* overlap;
     const Target* target;
     std::uint64_t target_offset;
-    bool of_slice;
+    Kind kind;
     std::pair<std::uint64_t, std::uint64_t> window; // see clip()
 
     // Calls deliver(piece offset, target offset, size) for each needed range of piece bytes in the
@@ -48,21 +63,31 @@ private:
 
   class Job final : public ShardJob {
   public:
-    [[nodiscard]] bool takes_much_of(const ShardInfo& shard) const override;
+    [[nodiscard]] bool takes_much_of(std::uint64_t size_bytes) const override;
     std::vector<std::size_t> choose(const format::BlockTable& table) override;
+    std::span<std::byte> lend(std::size_t position, const format::BlockEntry& block) override;
     std::uint64_t take(std::size_t position, const format::BlockEntry& block,
                        std::span<const std::byte> content) override;
 
     std::vector<Want> wants;
+    bool may_lend = false;
 
   private:
-    std::vector<std::vector<const Want*>> served_; // for each chosen block, the wants it serves
+    struct Chosen {
+      std::vector<const Want*> wants; // those that the block serves
+      const Want* lender = nullptr;   // the one in whose target the block is produced
+    };
+    std::vector<Chosen> chosen_;
   };
 
   void add_extents(const std::vector<Extent>& extents, const format::Overlap* overlap,
-                   const Target& target, std::uint64_t offset, bool of_slice = false);
+                   const Target& target, std::uint64_t offset, Kind kind);
 
-  const store::Stored& stored_;
+  void run_on_shards(aio::Context& context);
+
+  const store::Stored* stored_ = nullptr;
+  const std::vector<const PlainFile*>* files_ = nullptr;
+  Targets targets_;
   std::deque<format::Overlap> overlaps_;
   std::map<std::size_t, Job> jobs_;
   std::vector<SmallFile> small_files_;

@@ -1,17 +1,15 @@
 #include "checkpoint/read/shard_reader.hpp"
 
 #include "aio/local_ranks.hpp"
-#include "aio/worker_group.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/read/extent_index.hpp"
-#include "dscheckpoint/aio.hpp"
+#include "checkpoint/read/pipeline.hpp"
 #include "format/checksum.hpp"
 #include "format/sealed.hpp"
 #include "store/sealed.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 
 namespace dscheckpoint::checkpoint {
@@ -73,77 +71,33 @@ std::shared_ptr<store::Object> as_recorded(aio::Context& context, const store::S
   return file;
 }
 
-// One transfer, which reads the blocks at positions [begin, end) of ShardInput::order.
-struct Read {
-  std::size_t begin;
-  std::size_t end;
-  std::size_t size_bytes;
-};
-
-// A shard being read. It lives, and keeps its file open, until its last block has been handled.
-struct ShardInput {
-  std::size_t index;
-  ShardJob* job;
-  std::shared_ptr<store::Object> file; // holds the blocks: the shard or its sealed file
-  const SealedPart* sealed;
-  std::shared_ptr<store::Object> tail; // the sealed file, for a last block that ends mid-page
-  format::BlockTable table;
-  std::vector<std::size_t> chosen;
-  std::vector<std::size_t> order; // positions in `chosen`, in the order of reading
-  std::vector<Read> reads;
-  std::size_t largest_bytes = 0; // the size of the largest read
-  std::size_t next_read = 0;
-
-  [[nodiscard]] const format::BlockEntry& block_at(std::size_t place) const {
-    return table.blocks[chosen[order[place]]];
-  }
-  [[nodiscard]] bool is_tail(const format::BlockEntry& block) const {
-    return tail && block.stored_bytes % limits::page_bytes != 0;
-  }
-
-  [[nodiscard]] std::uint64_t offset_of(const format::BlockEntry& block) const {
-    return sealed != nullptr ? sealed->offset + block.stream_offset : block.file_offset;
-  }
-};
-
-void plan_reads(ShardInput& shard, std::size_t joined_bytes) {
-  shard.order.resize(shard.chosen.size());
-  std::iota(shard.order.begin(), shard.order.end(), 0);
-  if (joined_bytes > 0) {
-    std::ranges::sort(shard.order, {}, [&](std::size_t position) {
-      return shard.table.blocks[shard.chosen[position]].file_offset;
-    });
-  }
-  for (std::size_t place = 0; place < shard.order.size(); ++place) {
-    const format::BlockEntry& block = shard.block_at(place);
-    const std::size_t size = round_up(block.stored_bytes);
-    const auto can_join = [&](const Read& last) {
-      return last.size_bytes + size <= joined_bytes && !shard.is_tail(block) &&
-             shard.block_at(last.begin).file_offset + last.size_bytes == block.file_offset;
-    };
-    if (place == 0 || !can_join(shard.reads.back())) shard.reads.push_back({place, place, 0});
-    Read& read = shard.reads.back();
-    ++read.end;
-    read.size_bytes += size;
-    shard.largest_bytes = std::max(shard.largest_bytes, read.size_bytes);
-  }
-}
-
-// Checks and decodes blocks for one worker. The output buffer is page-aligned, so it can be pinned
-// for a GPU copy.
-class BufferedOpener {
+// What an operation remembers of the shards that it has loaded from, by their paths. Objects in a
+// bucket stay open, since they hold no descriptor and their opening costs a request.
+class KnownShards {
 public:
-  std::span<const std::byte> open(const format::BlockEntry& block,
-                                  std::span<const std::byte> stored) {
-    if (block.codec != format::Codec::raw && room_.size() < block.decoded_bytes) {
-      room_ = aio::Buffer(std::bit_ceil(round_up(block.decoded_bytes)));
-    }
-    return opener_.open(block, stored, room_.bytes());
+  struct Entry {
+    Checksum table_checksum;
+    std::shared_ptr<const format::BlockTable> table;
+    std::shared_ptr<store::Object> object;
+  };
+
+  Entry find(const store::Place& path, const ShardInfo& shard) {
+    const std::lock_guard lock(mutex_);
+    const auto found = entries_.find(path);
+    const bool is_known =
+        found != entries_.end() && found->second.table_checksum == shard.table_checksum;
+    return is_known ? found->second : Entry{shard.table_checksum};
+  }
+
+  void add(const store::Place& path, Entry entry) {
+    if (path.is_local()) entry.object = nullptr;
+    const std::lock_guard lock(mutex_);
+    entries_[path] = std::move(entry);
   }
 
 private:
-  format::BlockOpener opener_;
-  aio::Buffer room_;
+  std::mutex mutex_;
+  std::map<aio::Path, Entry> entries_;
 };
 
 class ShardReader {
@@ -154,20 +108,11 @@ public:
         group_(context, plan.phase, plan.total_bytes), extent_index_(stored.manifest) {}
 
   std::vector<ShardFault> run() {
-    // The first shard's blocks tell how large the buffers will be, and so how many are affordable.
-    std::uint64_t block_count = 0;
-    std::size_t buffer_bytes = 0;
-    if (open_next()) {
-      block_count = current_->chosen.size();
-      for (const format::BlockEntry& block : current_->table.blocks) {
-        buffer_bytes = std::max<std::size_t>(buffer_bytes, round_up(block.decoded_bytes));
-      }
+    Pass pass{plan_.jobs.size(), std::bind_front(&ShardReader::open, this)};
+    for (std::size_t i = 1; i < plan_.jobs.size(); ++i) {
+      pass.later_read_count += stored_.manifest.shards[plan_.jobs[i].first].block_count;
     }
-    for (std::size_t i = next_job_; i < plan_.jobs.size(); ++i) {
-      block_count += stored_.manifest.shards[plan_.jobs[i].first].block_count;
-    }
-    const unsigned workers = context_.staffing(block_count, buffer_bytes).workers;
-    group_.run(current_ ? workers : 0, [&](unsigned) { work(block_count, workers); });
+    run_pass(context_, *store_, group_, pass);
     std::ranges::stable_sort(faults_, {}, [](const ShardFault& found) {
       return std::tie(found.fault.path, found.fault.offset);
     });
@@ -175,141 +120,140 @@ public:
   }
 
 private:
-  struct Claim {
-    std::shared_ptr<ShardInput> shard;
-    Read read;
+  struct ShardInput final : Input {
+    ShardInput(ShardReader& owner, std::size_t shard, ShardJob& shard_job)
+        : reader(owner), index(shard), job(shard_job) {}
+
+    [[nodiscard]] const format::BlockEntry& block_at(std::size_t place) const {
+      return table->blocks[chosen[order[place]]];
+    }
+    [[nodiscard]] std::uint64_t offset_of(const format::BlockEntry& block) const {
+      return sealed != nullptr ? sealed->offset + block.stream_offset : block.file_offset;
+    }
+
+    // Neighbouring blocks share a read of up to `joined_bytes`.
+    void plan_reads(std::size_t joined_bytes) {
+      order.resize(chosen.size());
+      std::iota(order.begin(), order.end(), 0);
+      if (joined_bytes > 0) {
+        std::ranges::sort(order, {}, [&](std::size_t position) {
+          return table->blocks[chosen[position]].file_offset;
+        });
+      }
+      for (std::size_t place = 0; place < order.size(); ++place) {
+        const format::BlockEntry& block = block_at(place);
+        content_bytes = std::max<std::size_t>(content_bytes, block.decoded_bytes);
+        const bool is_tail = tail && block.stored_bytes % limits::page_bytes != 0;
+        const std::size_t size = is_tail ? block.stored_bytes : round_up(block.stored_bytes);
+        if (!reads.empty() && !is_tail && reads.back().size_bytes + size <= joined_bytes &&
+            reads.back().offset + reads.back().size_bytes == offset_of(block)) {
+          reads.back().size_bytes += size;
+          continue;
+        }
+        reads.push_back({is_tail ? tail : file, offset_of(block), size});
+        first_places.push_back(place);
+      }
+      first_places.push_back(order.size());
+    }
+
+    void take(std::size_t read, const store::Channel::Outcome& outcome,
+              BlockChecker& checker) override {
+      std::span rest(outcome.bytes.data(), round_up(outcome.bytes.size()));
+      std::ranges::fill(rest.subspan(outcome.bytes.size()), std::byte{0});
+      for (std::size_t place = first_places[read]; place < first_places[read + 1]; ++place) {
+        const std::span stored = rest.first(round_up(block_at(place).stored_bytes));
+        rest = rest.subspan(stored.size());
+        take_block(place, outcome, stored, checker);
+      }
+    }
+
+    void take_block(std::size_t place, const store::Channel::Outcome& outcome,
+                    std::span<const std::byte> stored, BlockChecker& checker) {
+      const format::BlockEntry& block = block_at(place);
+      // A block's checksum includes its padding, for which a target has no room.
+      const bool may_decode_in_place = block.codec != format::Codec::raw && !outcome.fault &&
+                                       block.decoded_bytes % limits::page_bytes == 0;
+      const std::span lent =
+          may_decode_in_place ? job.lend(order[place], block) : std::span<std::byte>();
+      std::span<const std::byte> content;
+      try {
+        if (outcome.fault && outcome.unreadable) throw store::Unreadable(*outcome.fault);
+        if (outcome.fault) throw Error(*outcome.fault);
+        content = checking(file->path(), offset_of(block),
+                           sealed != nullptr ? block.stored_bytes : stored.size(),
+                           [&] { return checker.open(block, stored, lent); });
+      } catch (const Error& error) {
+        return reader.report(error, {index, block.stream_offset, block.decoded_bytes});
+      }
+      if (!reader.group_.stopping()) reader.group_.advance(job.take(order[place], block, content));
+    }
+
+    ShardReader& reader;
+    std::size_t index;
+    ShardJob& job;
+    std::shared_ptr<store::Object> file; // holds the blocks: the shard or its sealed file
+    const SealedPart* sealed = nullptr;
+    std::shared_ptr<store::Object> tail; // the sealed file, for a last block that ends mid-page
+    std::shared_ptr<const format::BlockTable> table;
+    std::vector<std::size_t> chosen;
+    std::vector<std::size_t> order;        // positions in `chosen`, in the order of reading
+    std::vector<std::size_t> first_places; // in `order`, of each read, and then the end
   };
 
-  [[nodiscard]] unsigned depth_for(std::uint64_t block_count, std::size_t buffer_bytes,
-                                   unsigned workers) const {
-    // Object storage has a long time to first byte, and needs this many requests for full speed.
-    constexpr unsigned least_requests = 24;
-    const auto staffing = context_.staffing(block_count, buffer_bytes);
-    const unsigned depth = staffing.read_depth * std::min(staffing.workers, workers) / workers;
-    if (buffer_bytes > store_->joined_read_bytes() || context_.options().queue_depth != 0) {
-      return std::max(depth, 1U);
-    }
-    return std::max(least_requests / workers, 4U);
-  }
-
-  void work(std::uint64_t block_count, unsigned workers) {
-    BufferedOpener opener;
-    std::unique_ptr<store::Channel> channel;
-    std::size_t buffer_bytes = 0;
-    std::size_t last_shard = SIZE_MAX;
-    while (const std::optional<Claim> claim = next_read()) {
-      const ShardInput& shard = *claim->shard;
-      if (shard.largest_bytes > buffer_bytes) {
-        if (channel) channel->drain();
-        buffer_bytes = shard.largest_bytes;
-        channel = store_->make_channel(depth_for(block_count, buffer_bytes, workers), buffer_bytes);
-      }
-      if (std::exchange(last_shard, shard.index) != shard.index) channel->limit_open_objects();
-      const format::BlockEntry& first = shard.block_at(claim->read.begin);
-      const std::span buffer = channel->acquire().first(claim->read.size_bytes);
-      if (shard.is_tail(first)) {
-        take_blocks(opener, *claim, read_tail(shard, first, buffer));
-        continue;
-      }
-      channel->read(shard.file, shard.offset_of(first), buffer,
-                    [this, &opener, claim = *claim](const store::Channel::Outcome& outcome) {
-                      take_blocks(opener, claim, outcome);
-                    });
-      channel->acquire(); // wait for a free buffer first, so that the next claim is read at once
-    }
-    if (channel) channel->drain();
-  }
-
-  static store::Channel::Outcome read_tail(const ShardInput& shard, const format::BlockEntry& block,
-                                           std::span<std::byte> buffer) {
-    std::ranges::fill(buffer.subspan(block.stored_bytes), std::byte{0});
+  std::shared_ptr<Input> open(std::size_t job_index) {
+    const auto [index, job] = plan_.jobs[job_index];
     try {
-      shard.tail->read(shard.offset_of(block), buffer.first(block.stored_bytes));
-      return {buffer};
+      return prepare(index, *job);
     } catch (const Error& error) {
-      if (error.kind() == ErrorKind::interrupted) throw;
-      return {buffer, error.fault(), loses_bytes(error)};
+      report(error, {index, 0, limits::max_total_bytes});
+      return nullptr;
     }
-  }
-
-  void take_blocks(BufferedOpener& opener, const Claim& claim, store::Channel::Outcome outcome) {
-    std::span rest = outcome.bytes;
-    for (std::size_t place = claim.read.begin; place < claim.read.end; ++place) {
-      outcome.bytes = rest.first(round_up(claim.shard->block_at(place).stored_bytes));
-      rest = rest.subspan(outcome.bytes.size());
-      take_block(opener, *claim.shard, place, outcome);
-    }
-  }
-
-  void take_block(BufferedOpener& opener, const ShardInput& shard, std::size_t place,
-                  const store::Channel::Outcome& outcome) {
-    const format::BlockEntry& block = shard.block_at(place);
-    std::span<const std::byte> content;
-    try {
-      if (outcome.fault && outcome.unreadable) throw store::Unreadable(*outcome.fault);
-      if (outcome.fault) throw Error(*outcome.fault);
-      content = checking(shard.file->path(), shard.offset_of(block),
-                         shard.sealed != nullptr ? block.stored_bytes : outcome.bytes.size(),
-                         [&] { return opener.open(block, outcome.bytes); });
-    } catch (const Error& error) {
-      return report(error, {shard.index, block.stream_offset, block.decoded_bytes});
-    }
-    if (!group_.stopping()) group_.advance(shard.job->take(shard.order[place], block, content));
-  }
-
-  std::optional<Claim> next_read() {
-    const std::lock_guard lock(shard_mutex_);
-    if (group_.stopping() || (!current_ && !open_next())) return std::nullopt;
-    Claim claim{current_, current_->reads[current_->next_read++]};
-    if (current_->next_read == current_->reads.size()) current_.reset();
-    return claim;
-  }
-
-  // Makes the next shard that has blocks to read the current one.
-  bool open_next() {
-    while (!current_ && next_job_ < plan_.jobs.size() && !group_.stopping()) {
-      const auto [index, job] = plan_.jobs[next_job_++];
-      try {
-        current_ = prepare(index, *job);
-      } catch (const Error& error) {
-        report(error, {index, 0, limits::max_total_bytes});
-      }
-    }
-    return current_ != nullptr;
   }
 
   std::shared_ptr<ShardInput> prepare(std::size_t index, ShardJob& job) {
     const ShardInfo& info = stored_.manifest.shards[index];
     const store::ReadHints hints{.bulk = true,
                                  .from_storage = plan_.verifying,
-                                 .shared = others_read_ && job.takes_much_of(info)};
-    ShardInput shard{
-        index, &job,
-        open_recorded(context_, stored_, info.name, format::shard_file_bytes(info), hints),
-        info.sealed ? &*info.sealed : nullptr};
-    shard.table = load_table(*shard.file, info);
-    if (plan_.verifying) {
-      try {
-        check_header(*shard.file, shard.table);
-      } catch (const Error& error) {
-        report(error, {index, 0, 0});
-      }
-    }
-    shard.chosen =
-        parsing(shard.file->path(), store::damage_advice, [&] { return job.choose(shard.table); });
-    if (shard.sealed != nullptr) open_sealed_file(shard, hints);
-    plan_reads(shard, store_->joined_read_bytes());
-    return shard.chosen.empty() ? nullptr : std::make_shared<ShardInput>(std::move(shard));
+                                 .shared = others_read_ && job.takes_much_of(info.size_bytes)};
+    const auto shard = std::make_shared<ShardInput>(*this, index, job);
+    open_table(*shard, info, hints);
+    shard->chosen = parsing(shard->file->path(), store::damage_advice,
+                            [&] { return job.choose(*shard->table); });
+    if (info.sealed) open_sealed_file(*shard, *info.sealed, hints);
+    shard->plan_reads(store_->joined_read_bytes());
+    return shard;
   }
 
-  void open_sealed_file(ShardInput& shard, store::ReadHints hints) const {
-    const SealedPart& part = *shard.sealed;
+  void open_table(ShardInput& shard, const ShardInfo& info, store::ReadHints hints) {
+    const store::Place path = stored_.directory / info.name;
+    auto& known_shards = context_.kept<KnownShards>("shards");
+    KnownShards::Entry known;
+    if (!plan_.verifying) known = known_shards.find(path, info);
+    if (!known.object) {
+      known.object =
+          open_recorded(context_, stored_, info.name, format::shard_file_bytes(info), hints);
+    }
+    if (!known.table) {
+      known.table = std::make_shared<format::BlockTable>(load_table(*known.object, info));
+    }
+    shard.file = known.object;
+    shard.table = known.table;
+    if (!plan_.verifying) return known_shards.add(path, std::move(known));
+    try {
+      check_header(*shard.file, *shard.table);
+    } catch (const Error& error) {
+      report(error, {shard.index, 0, 0});
+    }
+  }
+
+  void open_sealed_file(ShardInput& shard, const SealedPart& part, store::ReadHints hints) const {
     const auto open = [&](bool bulk) {
       hints.bulk = bulk;
       return open_recorded_sealed(context_, stored_, part, hints);
     };
+    shard.sealed = &part;
     if (part.size_bytes % limits::page_bytes != 0) shard.tail = open(false);
-    shard.file = shard.tail && shard.table.blocks.size() == 1 ? shard.tail : open(true);
+    shard.file = shard.tail && shard.table->blocks.size() == 1 ? shard.tail : open(true);
   }
 
   // Returns a "replaced" fault instead of `fault` if a later save or a deletion explains it. On a
@@ -345,10 +289,6 @@ private:
   std::unique_ptr<store::Store> store_;
   bool others_read_ = context_.options().shared_reads || aio::local_ranks().on_machine > 1;
   aio::WorkerGroup group_;
-
-  std::mutex shard_mutex_;
-  std::size_t next_job_ = 0;
-  std::shared_ptr<ShardInput> current_;
 
   std::mutex fault_mutex_;
   ExtentIndex extent_index_;

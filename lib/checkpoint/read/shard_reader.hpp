@@ -1,4 +1,4 @@
-// The read pipeline that load and verify share: open shards, read blocks, check and decode them.
+// Shards as inputs of the read pipeline: opens them, and checks and decodes their blocks.
 #pragma once
 
 #include "format/shard.hpp"
@@ -14,9 +14,14 @@ public:
   virtual ~ShardJob() = default;
   // Whether the job reads a large part of the shard as whole tensors, which other ranks probably
   // read too. Slices do not count, as they differ from rank to rank.
-  [[nodiscard]] virtual bool takes_much_of(const ShardInfo& /*shard*/) const { return false; }
+  [[nodiscard]] virtual bool takes_much_of(std::uint64_t /*size_bytes*/) const { return false; }
   // Called once, with the shard's checked table. Returns the indexes of the blocks to read.
   virtual std::vector<std::size_t> choose(const format::BlockTable& table) = 0;
+  // Returns memory of the content's size in which the block at `position` may be produced before it
+  // has been checked, or nothing. If it is used, take() gets that same memory.
+  virtual std::span<std::byte> lend(std::size_t /*position*/, const format::BlockEntry& /*block*/) {
+    return {};
+  }
   // Receives, on any thread, the checked content of the block at `position` in the list that
   // choose() returned. Returns the number of bytes to count as progress.
   virtual std::uint64_t take(std::size_t position, const format::BlockEntry& block,

@@ -1,7 +1,6 @@
 #include "checkpoint/read/tensor_set.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/read/load.hpp"
 #include "dscheckpoint/audit.hpp"
 
 namespace dscheckpoint::checkpoint {
@@ -60,23 +59,23 @@ public:
   [[nodiscard]] const store::Place& path() const override { return stored_.directory; }
   [[nodiscard]] const Manifest& manifest() const override { return stored_.manifest; }
   [[nodiscard]] Manifest take_manifest() override { return std::move(stored_.manifest); }
+  [[nodiscard]] std::unique_ptr<TensorSet> reopen(aio::Context& context) const override {
+    return stored_tensors(context, stored_);
+  }
 
   void load(std::span<const Wanted> wanted, std::optional<Clip> clip) const override {
-    Load load(stored_);
+    Load load(stored_, Targets::in_use);
     if (clip) load.clip(clip->begin, clip->end);
-    for (const Wanted& each : wanted) {
-      if (each.file != nullptr) {
-        load.add_file(*each.file, *each.target);
-        continue;
-      }
-      about_tensor(each.tensor->name,
-                   [&] { load.add_tensor(*each.tensor, each.slice, *each.target, each.offset); });
-    }
-    load.run(context_);
+    run(load, wanted);
+  }
+
+  void load_confirmed(std::span<const Wanted> wanted, Targets targets) const override {
+    Load load(stored_, targets);
+    run(load, wanted);
   }
 
   void read(std::span<const TensorRange> ranges) const override {
-    Load load(stored_);
+    Load load(stored_, Targets::fresh);
     std::deque<Target> targets;
     for (const TensorRange& range : ranges) {
       const Target& target = targets.emplace_back(range.out.data(), range.out.size());
@@ -102,6 +101,19 @@ public:
   }
 
 private:
+  void run(Load& load, std::span<const Wanted> wanted) const {
+    for (const Wanted& each : wanted) {
+      if (each.file != nullptr) {
+        load.add_file(*each.file, *each.target);
+        continue;
+      }
+      const TensorInfo& tensor = tensors()[holder(*each.tensor)];
+      about_tensor(each.tensor->name,
+                   [&] { load.add_tensor(tensor, each.slice, *each.target, each.offset); });
+    }
+    load.run(context_);
+  }
+
   aio::Context& context_;
   store::Stored stored_;
 };

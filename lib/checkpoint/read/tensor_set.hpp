@@ -6,8 +6,7 @@
 // was opened with must outlive it.
 #pragma once
 
-#include "dscheckpoint/reader.hpp"
-#include "store/manifest.hpp"
+#include "checkpoint/read/load.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -28,9 +27,6 @@ struct TensorRange {
   std::span<std::byte> out;
 };
 
-// Whether the caller will keep using the targets after a failed read (`in_use`) or discard them.
-enum class Targets { in_use, fresh };
-
 class TensorSet {
 public:
   // The offsets [begin, end) of the targets.
@@ -45,6 +41,8 @@ public:
   [[nodiscard]] virtual const store::Place& path() const = 0;
   [[nodiscard]] virtual const Manifest& manifest() const = 0;
   [[nodiscard]] virtual Manifest take_manifest() = 0; // the set cannot be used afterwards
+  // Returns the same set for another context. It takes no lock of this one.
+  [[nodiscard]] virtual std::unique_ptr<TensorSet> reopen(aio::Context& context) const = 0;
 
   // Some checksums, such as a zip entry's CRC, can be judged only after all of their bytes have
   // been read. So nothing that load() or read() has delivered may be trusted until confirm() has
@@ -55,9 +53,7 @@ public:
 
   // Loads and confirms in one call, and leaves no file open. After a failure, `in_use` targets hold
   // no wrong byte, which takes a second pass for the checksums described above.
-  virtual void load_confirmed(std::span<const Wanted> wanted, Targets /*targets*/) const {
-    load(wanted, std::nullopt);
-  }
+  virtual void load_confirmed(std::span<const Wanted> wanted, Targets targets) const = 0;
 
   // Whether load() delivers that tensor's bytes roughly in their order.
   [[nodiscard]] virtual bool can_stream(std::size_t /*tensor*/) const { return false; }
@@ -66,6 +62,9 @@ public:
   // Returns the index of the tensor that stores the bytes: an alias's target, or else `tensor`.
   [[nodiscard]] std::size_t holder(std::size_t tensor) const {
     return tensors()[tensor].alias_of.value_or(tensor);
+  }
+  [[nodiscard]] std::size_t holder(const TensorInfo& tensor) const {
+    return holder(static_cast<std::size_t>(&tensor - tensors().data()));
   }
   [[nodiscard]] std::uint64_t size_bytes(std::size_t tensor) const {
     return byte_size(tensors()[tensor].dtype, tensors()[tensor].shape);

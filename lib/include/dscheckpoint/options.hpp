@@ -73,6 +73,9 @@ struct IoOptions {
   // Restricts the operation's output to be no more readable than each of these files and folders.
   // The operation's own sources, and the files that it replaces, apply without being listed here.
   std::vector<std::filesystem::path> private_as;
+
+  // Lets a Reader read ahead in the background when it is asked for one tensor after another.
+  bool read_ahead = true;
 };
 
 struct Statistics {

@@ -6,6 +6,7 @@
 #include "dscheckpoint/options.hpp"
 
 #include <filesystem>
+#include <map>
 #include <span>
 
 namespace dscheckpoint {
@@ -16,6 +17,11 @@ public:
   virtual ~Sink() = default;
   // Takes checked bytes, or throws. Called from several threads at once, for disjoint ranges.
   virtual void write(std::uint64_t offset, std::span<const std::byte> bytes) = 0;
+  // If that range is plain memory, it may return the memory in place of getting a write() for it.
+  // It is asked only where the targets are discarded after a failure, as in Reader::read_fresh().
+  virtual std::span<std::byte> lend(std::uint64_t /*offset*/, std::size_t /*size_bytes*/) {
+    return {};
+  }
   // Called after the last write. If the writes had to take a slower way, returns a message for
   // Statistics::fallbacks.
   [[nodiscard]] virtual std::optional<std::string> fallback() const { return std::nullopt; }
@@ -38,6 +44,7 @@ public:
   [[nodiscard]] Sink* sink() const { return sink_.get(); } // null for plain memory
   [[nodiscard]] std::uint64_t sink_offset() const { return offset_; }
   void write(std::uint64_t offset, std::span<const std::byte> bytes) const;
+  [[nodiscard]] std::span<std::byte> lend(std::uint64_t offset, std::size_t size_bytes) const;
 
 private:
   std::byte* memory_ = nullptr;
@@ -57,8 +64,39 @@ struct FileRead {
   Target target; // exactly FileInfo::size_bytes
 };
 
-// An open checkpoint, ours or another program's. A Reader holds no file open between calls, and
-// threads may share it.
+struct StreamOptions {
+  std::vector<std::string> only;     // patterns, as in matches(); none means every tensor
+  std::map<std::string, Box> slices; // by the tensor's name
+};
+
+struct StreamedTensor {
+  const TensorInfo* tensor = nullptr;
+  Shape shape;                      // of the tensor, or of its slice
+  std::span<const std::byte> bytes; // checked and row-major; valid until the next call of next()
+};
+
+// Delivers tensors one at a time, while it reads the next ones in the background. It holds about
+// 200 MiB, or more while it passes tensors of over 48 MiB. It belongs to one thread of one process,
+// and must not outlive its Reader.
+class TensorStream {
+public:
+  struct State; // private to the library
+  explicit TensorStream(std::unique_ptr<State> state);
+  TensorStream(TensorStream&&) noexcept;
+  TensorStream& operator=(TensorStream&&) noexcept;
+  ~TensorStream();
+
+  // Returns nothing after the last tensor. Once it has thrown a read's failure, it always does.
+  std::optional<StreamedTensor> next();
+
+private:
+  std::unique_ptr<State> state_;
+};
+
+// An open checkpoint, ours or another program's. Threads may share it. It keeps its buffers and the
+// shards' tables from call to call. When whole tensors are read one after another, in the order of
+// the manifest or of their names, it reads ahead of the calls. Otherwise it holds no file open
+// between them.
 class Reader {
 public:
   // Reads and checks the manifest, and nothing else. `path` may also be anything that inspect()
@@ -81,8 +119,8 @@ public:
   // exception the targets are partly filled but hold no wrong byte.
   void read(std::span<const TensorRead> tensors, std::span<const FileRead> files = {}) const;
   // Like read(), for memory that the caller discards if the call throws: the targets may then hold
-  // wrong bytes. This avoids the second pass that read() needs when a checksum covers a whole file
-  // or zip entry.
+  // wrong bytes. It is faster, because it reads and decodes straight into the targets, and needs no
+  // second pass when a checksum covers a whole file or zip entry.
   void read_fresh(std::span<const TensorRead> tensors) const;
 
   // Reads one tensor, or a slice of it, into a vector, array or span.
@@ -93,7 +131,15 @@ public:
     read({&request, 1});
   }
 
+  // Returns the chosen tensors in the manifest's order. Throws ErrorKind::usage if a pattern
+  // matches nothing, or if a slice is not that of a chosen tensor.
+  [[nodiscard]] TensorStream stream(const StreamOptions& options = {}) const;
+
+  // Ends any reading ahead, and frees the buffers. The Reader stays usable.
+  void release() const;
+
   [[nodiscard]] Statistics statistics() const; // of all calls so far
+  [[nodiscard]] State& state() const;          // private to the library
 
 private:
   std::unique_ptr<State> state_;

@@ -1,9 +1,10 @@
 // Reading all of a file from storage, as fast as it can deliver.
 #pragma once
 
-#include "aio/file.hpp"
 #include "aio/worker_group.hpp"
 #include "interop/region.hpp"
+#include "interop/sources.hpp"
+#include "store/store.hpp"
 
 namespace dscheckpoint::interop {
 
@@ -22,7 +23,7 @@ public:
   FileScan(aio::Context& context, const aio::Path& path);
 
   [[nodiscard]] const Region& region() const { return region_; }
-  [[nodiscard]] bool changed() const;
+  [[nodiscard]] bool changed() const { return direct_->has_changed(); }
 
   // Reads small ranges, in rising order, many at a time. Calls `take` on this thread for each that
   // could be read. Returns the faults.
@@ -46,9 +47,9 @@ public:
 
 private:
   aio::Context& context_;
-  std::shared_ptr<aio::File> buffered_;
-  std::shared_ptr<aio::File> direct_;
-  aio::FileStatus status_;
+  std::unique_ptr<store::Store> store_;
+  std::shared_ptr<store::Object> buffered_;
+  std::shared_ptr<store::Object> direct_;
   Region region_;
 };
 

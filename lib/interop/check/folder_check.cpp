@@ -1,11 +1,11 @@
 // The checkpoints that are folders.
-#include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "interop/check/file_check.hpp"
 #include "interop/check/training_folders.hpp"
 #include "interop/dcp/dcp.hpp"
 #include "interop/import/source_tree.hpp"
 #include "interop/orbax/check.hpp"
+#include "interop/sources.hpp"
 
 #include <algorithm>
 
@@ -16,7 +16,7 @@ std::optional<ForeignKind> recognise_folder(aio::Context& context, const aio::Pa
   const auto is_of_dcp = [&](const std::string& name) {
     if (name.ends_with(dcp::data_extension)) return !is_companion_name(name);
     if (!dcp::is_metadata_name(name)) return false;
-    const auto status = aio::status_if_present(context, folder / name);
+    const auto status = find_source(context, folder / name);
     return status && status->type == aio::FileType::regular &&
            open_region(context, folder / name).read_text(0, 256).find("torch.distributed") !=
                std::string::npos;

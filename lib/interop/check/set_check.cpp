@@ -127,8 +127,11 @@ private:
   // They are no part of the set, so neither they nor a failure to find them can make it unsound.
   std::vector<std::string> add_leftovers() {
     std::vector<std::string> names;
-    if (!context_.os().list(aio::parent_directory(index_), names).ok()) return {};
-    std::ranges::sort(names);
+    try {
+      names = list_source(context_, aio::parent_directory(index_));
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::interrupted) throw;
+    }
     std::vector<std::string> leftovers = leftover_shards(weights_, names);
     for (const std::string& name : leftovers) {
       warn(text("{} is named like a shard of this set, but the index omits it", quote(name)));

@@ -1,8 +1,8 @@
 #include "interop/check/training_folders.hpp"
 
-#include "aio/paths.hpp"
 #include "dscheckpoint/reader.hpp"
 #include "interop/check/file_check.hpp"
+#include "interop/sources.hpp"
 #include "interop/torch/container.hpp"
 
 #include <algorithm>
@@ -85,7 +85,7 @@ bool is_trainer_folder(const aio::Path& folder, const Names& names) {
 }
 
 void check_trainer_folder(aio::Context& context, const aio::Path& folder) {
-  const Names names = aio::list_directory(context, folder);
+  const Names names = list_source(context, folder);
   const bool has_deepspeed = has_any(names, {"global_step[0-9]*"});
   const bool has_optimizer = has_deepspeed || has_any(names, {"optimizer*", "rank*-optimizer.pt"});
   const bool has_scheduler = has_deepspeed || has_any(names, {"scheduler.*"});
@@ -99,7 +99,7 @@ void check_trainer_folder(aio::Context& context, const aio::Path& folder) {
   }
   // A subclass may put the weights in folders of its own.
   const auto is_folder = [&](const std::string& name) {
-    const auto status = aio::status_if_present(context, folder / from_utf8(name));
+    const auto status = find_source(context, folder / from_utf8(name));
     return status && status->type == aio::FileType::directory;
   };
   const Names weights = matching(names, {"*.safetensors*", "*model*.bin*", "*model*.pt"});
@@ -135,7 +135,7 @@ std::string naming_advice(const Names& names) {
 }
 
 void check_deepspeed_folder(aio::Context& context, const aio::Path& folder) {
-  const Names names = aio::list_directory(context, folder);
+  const Names names = list_source(context, folder);
   const Names models = matching(names, {"*mp_rank_[0-9]*_model_states.pt"});
   const Names optimizers = matching(names, {"*zero_pp_rank_[0-9]*_optim_states.pt"});
   std::uint64_t model_ranks = 1;

@@ -1,6 +1,5 @@
 #include "interop/cover/cover.hpp"
 
-#include "aio/file.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/read/shard_reader.hpp"
 #include "format/endian.hpp"
@@ -57,10 +56,11 @@ struct CoverIndex {
 
 // A sealed file's shard holds only a header and a table, whose last bytes give the block count.
 bool is_shard_of_sealed_file(aio::Context& context, const aio::Path& path) {
-  const auto file = aio::File::open_if_present(context, path, aio::Access::read);
+  const auto file = store::open_object(context, store::Place(path));
   const std::uint64_t size_bytes = file ? file->status().size_bytes : 0;
   if (size_bytes < 2 * limits::page_bytes) return false;
-  const std::string end = file->read_text(size_bytes - 16, 16);
+  std::string end(16, '\0');
+  file->read(size_bytes - end.size(), std::as_writable_bytes(std::span(end)));
   const auto block_count = format::load<std::uint64_t>(bytes_of(end).data());
   return end.ends_with(format::shard_trailer_magic) &&
          block_count <= limits::max_blocks_per_shard &&
@@ -89,6 +89,19 @@ bool has_committed_sealed_files(aio::Context& context, const aio::Path& folder,
   return false;
 }
 
+// The manifests that could cover a file in a bucket.
+std::vector<aio::Path> possible_manifests(const aio::Path& file) {
+  store::Place place(file);
+  if (place.is_local() || is_top(place)) return {};
+  std::vector<aio::Path> paths{store::manifest_path(store::seal_path(place, false))};
+  while (!is_top(place)) {
+    place = place.parent_path();
+    paths.push_back(store::manifest_path(place));
+    paths.push_back(store::manifest_path(store::seal_path(place, true)));
+  }
+  return paths;
+}
+
 // What one operation has learnt about the folders above its files.
 class CoverSearch {
 public:
@@ -99,6 +112,7 @@ public:
   }
 
   std::optional<Cover> find(const aio::Path& file) {
+    look_ahead(context_, possible_manifests(file));
     const std::lock_guard lock(mutex_);
     for (const aio::Path& spelling : spellings(file)) {
       if (const Cover* cover = find_as_spelt(spelling)) return *cover;
@@ -118,12 +132,13 @@ public:
   }
 
   void check_present(const aio::Path& folder) {
+    look_ahead(context_, possible_manifests(folder / format::manifest_name));
     const std::lock_guard lock(mutex_);
     for (const aio::Path& spelling : cached_spellings(folder)) {
       std::string prefix;
       for (aio::Path above = spelling;; above = above.parent_path()) {
         for (const CoverIndex& index : indexes_in(above)) check_present(index, above, prefix);
-        if (aio::is_root(above)) break;
+        if (is_top(above)) break;
         prefix = text("{}/{}", to_utf8(above.filename()), prefix);
       }
     }
@@ -137,7 +152,8 @@ private:
 
   // Most files are no links, and share the spellings of their folder.
   std::vector<aio::Path> spellings(const aio::Path& file) {
-    const auto status = aio::status_if_present(context_, file, aio::Links::keep);
+    if (!is_local(file)) return {store::Place(file)};
+    const auto status = find_source(context_, file, aio::Links::keep);
     if (status && status->type == aio::FileType::link) return cached_spellings(file);
     std::vector<aio::Path> paths = cached_spellings(aio::parent_directory(file));
     for (aio::Path& path : paths) path /= file.filename();
@@ -153,7 +169,7 @@ private:
         if (!index.by_path.empty()) return &index.by_path.begin()->second;
       }
     }
-    for (aio::Path folder = file; !aio::is_root(folder);) {
+    for (aio::Path folder = file; !is_top(folder);) {
       folder = folder.parent_path();
       for (const CoverIndex& index : indexes_in(folder)) {
         if (const Cover* cover = index.find(relative)) return cover;
@@ -167,9 +183,10 @@ private:
   const std::vector<CoverIndex>& indexes_in(const aio::Path& folder) {
     if (const auto known = indexes_.find(folder); known != indexes_.end()) return known->second;
     std::vector<CoverIndex> found;
-    const auto status = status_if_visible(context_, folder);
+    const auto status = is_local(folder) ? status_if_visible(context_, folder)
+                                         : aio::FileStatus{aio::FileType::directory};
     if (status && status->type == aio::FileType::directory) {
-      if (!to_utf8(folder.filename()).ends_with(format::seal_suffix) &&
+      if (!to_utf8(folder.filename()).ends_with(format::seal_suffix) && may_hold_cover(folder) &&
           (says_it_has_sealed_files(context_, folder) ||
            has_committed_sealed_files(context_, folder, *status))) {
         found.push_back(open_cover(store::Place(folder), "checkpoint", folder));
@@ -182,11 +199,20 @@ private:
     return indexes_[folder] = std::move(found);
   }
 
+  // In a bucket only a manifest shows a cover, as a listing there has no bound that is known
+  // before.
+  bool may_hold_cover(const aio::Path& folder) {
+    return is_local(folder) ||
+           status_if_visible(context_, store::manifest_path(store::Place(folder)));
+  }
+
   // None if there is no seal, or only the start of a first one that has not been committed.
   std::optional<CoverIndex> open_seal(const store::Place& seal) {
-    if (!status_if_visible(context_, seal)) return std::nullopt;
+    if (seal.is_local() ? !status_if_visible(context_, seal) : !may_hold_cover(seal)) {
+      return std::nullopt;
+    }
     const auto has_marker = [](const auto& save) { return save.second.has_marker(); };
-    if (!aio::status_if_present(context_, store::manifest_path(seal))) {
+    if (!find_source(context_, store::manifest_path(seal))) {
       const auto saves = store::list_saves(context_, seal);
       if (!saves.empty() && std::ranges::all_of(saves, has_marker)) return std::nullopt;
     }
@@ -211,7 +237,7 @@ private:
     for (auto entry = index.by_path.lower_bound(prefix);
          entry != index.by_path.end() && entry->first.starts_with(prefix); ++entry) {
       const aio::Path path = aio::path_below(folder, entry->first);
-      if (has_foreign_name(to_utf8(path.filename())) && !aio::status_if_present(context_, path) &&
+      if (has_foreign_name(to_utf8(path.filename())) && !find_source(context_, path) &&
           index.scope->covers(entry->first)) {
         entry->second.fail_missing(context_, path);
       }
@@ -271,6 +297,12 @@ bool says_it_has_sealed_files(aio::Context& context, const aio::Path& folder) {
     if (error.cause() != aio::Cause::permission) throw;
     return false;
   }
+}
+
+void look_ahead_for_cover(aio::Context& context, const aio::Path& file) {
+  std::vector<aio::Path> paths = possible_manifests(file);
+  paths.push_back(file);
+  look_ahead(context, std::move(paths));
 }
 
 std::optional<Cover> find_cover(aio::Context& context, const aio::Path& file) {

@@ -35,6 +35,8 @@ bool says_it_has_sealed_files(aio::Context& context, const aio::Path& folder);
 // None if nothing covers the file, which need not exist. Throws if a checkpoint or a seal that may
 // cover it has a damaged or missing manifest.
 std::optional<Cover> find_cover(aio::Context& context, const aio::Path& file);
+// In a bucket, asks at once for the file and for each manifest that the search will look for.
+void look_ahead_for_cover(aio::Context& context, const aio::Path& file);
 
 // The hash that a Hugging Face cache or download has recorded for the file, under any spelling.
 // None if the file was written after its download, which makes the record out of date.

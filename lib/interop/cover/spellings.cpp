@@ -5,17 +5,8 @@
 
 namespace dscheckpoint::interop {
 
-std::optional<aio::FileStatus> status_if_visible(aio::Context& context, const aio::Path& path,
-                                                 aio::Links links) {
-  try {
-    return aio::status_if_present(context, path, links);
-  } catch (const aio::OsError& error) {
-    if (error.cause() != aio::Cause::permission) throw;
-    return std::nullopt;
-  }
-}
-
 std::vector<aio::Path> spellings_of(aio::Context& context, const aio::Path& path) {
+  if (!is_local(path)) return {store::Place(path)};
   constexpr unsigned most_links = 40; // Linux's limit, past which the file cannot be opened
   aio::Path resolved;                 // the parts so far, none of which is a link
   std::deque<aio::Path> rest;

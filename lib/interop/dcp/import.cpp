@@ -1,8 +1,8 @@
 // A DCP folder as whole tensors and one state.
-#include "aio/paths.hpp"
 #include "format/box.hpp"
 #include "interop/dcp/dcp.hpp"
 #include "interop/import/convert.hpp"
+#include "interop/sources.hpp"
 #include "interop/torch/torch_state.hpp"
 
 #include <set>
@@ -11,10 +11,25 @@ namespace dscheckpoint::interop::dcp {
 namespace {
 
 // The row-major bytes of a tensor, from those of pieces that tile it.
-class Assembled final : public Source {
+class Assembled final : public FileBackedSource {
 public:
-  void add(format::Overlap place, Data bytes) {
+  void add(const Box& box, format::Overlap place, Data bytes) {
+    boxes_.push_back(box);
+    size_bytes_ += bytes.size_bytes();
     pieces_.emplace_back(std::move(place), std::move(bytes));
+  }
+
+  [[nodiscard]] std::vector<PlainPiece> plain_pieces(std::uint64_t offset,
+                                                     std::uint64_t size_bytes) const override {
+    if (pieces_.size() == 1) return plain_pieces_of(pieces_[0].second.slice(offset, size_bytes));
+    std::vector<PlainPiece> all;
+    for (std::size_t i = 0; i < pieces_.size() && size_bytes == size_bytes_; ++i) {
+      const std::vector<PlainPiece> own = plain_pieces_of(pieces_[i].second);
+      if (own.size() != 1) return {};
+      all.push_back(own.front());
+      all.back().box = boxes_[i];
+    }
+    return all;
   }
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
@@ -49,6 +64,8 @@ public:
 
 private:
   std::vector<std::pair<format::Overlap, Data>> pieces_;
+  std::vector<Box> boxes_; // of the pieces
+  std::uint64_t size_bytes_ = 0;
 };
 
 // The nesting that the planner has flattened.
@@ -68,8 +85,8 @@ public:
     std::vector<std::shared_ptr<SourceFile>> metadata;
     const std::vector<Entry> entries =
         read_metadata(files_.context(), folder_, [&](const aio::Path& path) {
-          return whole_file(metadata.emplace_back(std::make_shared<SourceFile>(
-              files_, path, aio::path_status(files_.context(), path))));
+          return whole_file(metadata.emplace_back(
+              std::make_shared<SourceFile>(files_, path, source_status(files_.context(), path))));
         });
     for (const auto& file : metadata) file->check_unchanged();
     Node root;
@@ -190,7 +207,7 @@ private:
       if (!seen.emplace(item.box.start, item.box.shape).second) continue;
       boxes.push_back(&item.box);
       check_limit("the number of pieces", boxes.size(), limits::max_pieces_per_tensor);
-      assembled->add(format::Overlap::between(whole, item.box, *entry.dtype).value(),
+      assembled->add(item.box, format::Overlap::between(whole, item.box, *entry.dtype).value(),
                      piece_of(entry, item, layout));
     }
     const Region bytes{assembled, 0, byte_size(*entry.dtype, entry.shape)};

@@ -1,9 +1,9 @@
-#include "aio/paths.hpp"
 #include "format/box.hpp"
 #include "format/names.hpp"
 #include "interop/check/file_check.hpp"
 #include "interop/dcp/dcp.hpp"
 #include "interop/import/source_tree.hpp"
+#include "interop/sources.hpp"
 #include "interop/torch/torch_file.hpp"
 
 #include <set>
@@ -187,7 +187,7 @@ void parse_metadata(std::string_view source, const Poll& poll, std::vector<Entry
 
 std::vector<Entry> read_metadata(aio::Context& context, const aio::Path& folder,
                                  const std::function<Region(const aio::Path&)>& open_file) {
-  std::vector<std::string> names = aio::list_directory(context, folder);
+  std::vector<std::string> names = list_source(context, folder);
   std::erase_if(names, std::not_fn(is_metadata_name));
   if (names.empty()) {
     throw Error(Fault{.kind = ErrorKind::incomplete,
@@ -210,7 +210,7 @@ std::vector<Entry> read_metadata(aio::Context& context, const aio::Path& folder,
 }
 
 aio::FileStatus data_status(aio::Context& context, const aio::Path& path) {
-  if (const auto status = aio::status_if_present(context, path)) return *status;
+  if (const auto status = find_source(context, path)) return *status;
   throw Error(Fault{.kind = ErrorKind::damaged,
                     .cause = "the file is missing, and the metadata names it",
                     .operation = "check",

@@ -2,6 +2,7 @@
 
 #include "aio/file.hpp"
 #include "base/failure.hpp"
+#include "base/function_sink.hpp"
 #include "format/crc32.hpp"
 #include "interop/numpy/npy.hpp"
 
@@ -12,18 +13,7 @@
 namespace dscheckpoint::interop {
 namespace {
 
-using Put = std::function<void(std::uint64_t offset, std::span<const std::byte> bytes)>;
-
-class PutSink final : public Sink {
-public:
-  explicit PutSink(Put put) : put_(std::move(put)) {}
-  void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
-    put_(offset, bytes);
-  }
-
-private:
-  Put put_;
-};
+using Put = FunctionSink::Write;
 
 // One output's bytes: those that are loaded, and the records around them.
 class Parts {
@@ -32,7 +22,7 @@ public:
 
   // `put` takes the loaded bytes, on any thread.
   void add_to(std::vector<Wanted>& wanted, Put put) {
-    target_ = Target(std::make_shared<PutSink>(std::move(put)), 0, output_.size_bytes);
+    target_ = Target(std::make_shared<FunctionSink>(std::move(put)), 0, output_.size_bytes);
     if (output_.saved != nullptr) wanted.push_back({output_.saved, nullptr, &target_, 0});
     for (const auto& [tensor, offset] : output_.tensors) {
       wanted.push_back({nullptr, tensor, &target_, offset});

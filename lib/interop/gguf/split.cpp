@@ -1,10 +1,10 @@
 // A GGUF model as all of its files.
-#include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "interop/check/file_check.hpp"
 #include "interop/gguf/gguf.hpp"
 #include "interop/import/array_view.hpp"
 #include "interop/import/source_tree.hpp"
+#include "interop/sources.hpp"
 
 #include <charconv>
 
@@ -13,7 +13,7 @@ namespace gguf {
 namespace {
 
 aio::FileStatus part_status(aio::Context& context, const aio::Path& part) {
-  if (const auto status = aio::status_if_present(context, part)) return *status;
+  if (const auto status = find_source(context, part)) return *status;
   throw Error(Fault{.kind = ErrorKind::damaged,
                     .cause = "this part of the split GGUF file is missing",
                     .operation = "check",

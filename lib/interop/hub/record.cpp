@@ -61,6 +61,7 @@ std::optional<Record> read_note(aio::Context& context, const aio::Path& file) {
 } // namespace
 
 std::optional<aio::Path> blob_behind(aio::Context& context, const aio::Path& link) {
+  if (!is_local(link)) return std::nullopt;
   const auto status = aio::status_if_present(context, link, aio::Links::keep);
   if (!status || status->type != aio::FileType::link) return std::nullopt;
   const aio::Path blob = (link.parent_path() / aio::read_link(context, link)).lexically_normal();
@@ -70,12 +71,14 @@ std::optional<aio::Path> blob_behind(aio::Context& context, const aio::Path& lin
 }
 
 bool may_have_records(aio::Context& context, const aio::Path& folder) {
+  if (!is_local(folder)) return false;
   const aio::Path path = normal(folder);
   return std::find(path.begin(), path.end(), "snapshots") != path.end() ||
          is_blob_folder(context, path) || notes_of(context, path);
 }
 
 std::optional<Record> find_record(aio::Context& context, const aio::Path& file) {
+  if (!is_local(file)) return std::nullopt;
   const aio::Path path = normal(file);
   const std::optional<aio::Path> blob = blob_behind(context, file);
   const std::string name = to_utf8(blob.value_or(path).filename());

@@ -1,12 +1,12 @@
 #include "interop/import/import.hpp"
 
-#include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "format/names.hpp"
 #include "interop/dcp/dcp.hpp"
 #include "interop/gguf/gguf.hpp"
 #include "interop/import/convert.hpp"
 #include "interop/safetensors/shard_set.hpp"
+#include "interop/sources.hpp"
 
 #include <algorithm>
 #include <set>
@@ -183,8 +183,7 @@ Contents open_foreign(OpenFiles& files, const aio::Path& path, ForeignKind kind,
         .cause = text("the format {} is checked, but its tensors are not read", to_string(kind)),
         .path = to_utf8(path)});
   }
-  const auto file =
-      std::make_shared<SourceFile>(files, path, aio::path_status(files.context(), path));
+  const auto file = std::make_shared<SourceFile>(files, path, source_status(files.context(), path));
   Contents contents;
   convert_sources(files, {{to_utf8(path.filename()), kind, file}}, contents, unknown);
   if (contents.tensors.empty()) file->check_unchanged(); // no tensor will ask for that

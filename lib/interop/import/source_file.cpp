@@ -1,9 +1,9 @@
 #include "interop/import/source_file.hpp"
 
-#include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/read/shard_reader.hpp"
+#include "interop/sources.hpp"
 
 #include <algorithm>
 
@@ -46,8 +46,8 @@ MatchedRecords& matched_records(aio::Context& context) {
 } // namespace
 
 // A worker's range starts in one block and ends in another.
-OpenFiles::OpenFiles(aio::Context& context, aio::Caching bulk)
-    : context_(context), bulk_(bulk),
+OpenFiles::OpenFiles(aio::Context& context)
+    : context_(context),
       checked_blocks_(
           {.most_slabs = 2 * std::size_t{context.staffing(UINT32_MAX, 0).workers} + 2}) {}
 
@@ -56,37 +56,32 @@ void OpenFiles::close_all() {
   recent_.clear();
 }
 
-std::shared_ptr<aio::File> OpenFiles::get(const aio::Path& path, const aio::FileStatus& expected,
-                                          aio::Caching caching) {
+std::shared_ptr<store::Object> OpenFiles::get(const checkpoint::PlainFile& file) {
+  if (!file.place().is_local()) return file.open({}); // sources.hpp keeps those open
   const std::lock_guard lock(mutex_);
-  for (const auto& [opened_for, file] : recent_) {
-    if (opened_for == caching && file->path().native() == path.native()) return file;
+  for (const std::shared_ptr<store::Object>& object : recent_) {
+    if (object->path().native() == file.place().path().native()) return object;
   }
   if (recent_.size() == most_open_files) recent_.pop_back();
-  auto file = std::make_shared<aio::File>(context_, path, aio::Access::read, caching);
-  if (file->status() != expected) fail_changed(path);
-  return recent_.emplace_front(caching, std::move(file)).second;
+  return recent_.emplace_front(file.open({}));
 }
 
-std::size_t SourceFile::read_some(std::uint64_t offset, std::span<std::byte> out) const {
-  constexpr std::size_t least_direct_bytes = std::size_t{256} << 10;
-  constexpr std::size_t direct_bytes = std::size_t{4} << 20;
-  constexpr std::size_t buffered_bytes = std::size_t{16} << 20;
-  const std::uint64_t first = round_down(offset);
-  const std::uint64_t end =
-      std::min({round_up(offset + out.size()), first + direct_bytes, round_down(size_bytes())});
-  if (files_.bulk() == aio::Caching::buffered || end < first + least_direct_bytes) {
-    out = out.first(std::min(out.size(), buffered_bytes));
-    files_.get(path_, status_)->read(offset, out);
-    return out.size();
-  }
-  const aio::BufferPool::Loan loan(files_.context().buffer_pool(), direct_bytes);
-  const std::span pages = loan.buffer.bytes().first(end - first);
-  files_.get(path_, status_, aio::Caching::direct)->read(first, pages);
-  const std::span wanted =
-      pages.subspan(offset - first, std::min<std::uint64_t>(out.size(), end - offset));
-  std::ranges::copy(wanted, out.begin());
-  return wanted.size();
+std::shared_ptr<store::Object> SourceFile::open(store::ReadHints hints) const {
+  std::shared_ptr<store::Object> object = open_source(files_.context(), path_, hints);
+  if (!has_status(*object, status_)) fail_changed(path_);
+  return object;
+}
+
+void SourceFile::explain(Fault& fault) const {
+  if (fault.kind != ErrorKind::damaged || fault.advice == change_advice) return;
+  fault.cause = "the source changed while it was being read: " + fault.cause;
+  fault.advice = change_advice;
+}
+
+std::vector<PlainPiece> SourceFile::plain_pieces(std::uint64_t offset,
+                                                 std::uint64_t size_bytes) const {
+  if (cover() != nullptr && cover()->shards.empty()) return {}; // the manifest has its checksum
+  return {{this, offset, size_bytes}};
 }
 
 const CoveredFile* SourceFile::covered() const {
@@ -112,22 +107,21 @@ void SourceFile::read(std::uint64_t offset, std::span<std::byte> out) const {
 }
 
 void SourceFile::read_unchecked(std::uint64_t offset, std::span<std::byte> out) const {
+  constexpr std::size_t step_bytes = std::size_t{16} << 20;
   const auto read_in_steps = [&] {
-    for (std::size_t at = 0; at < out.size(); at += read_some(offset + at, out.subspan(at))) {
+    for (std::size_t at = 0; at < out.size(); at += step_bytes) {
       files_.poll();
+      files_.get(*this)->read(offset + at, out.subspan(at, std::min(step_bytes, out.size() - at)));
     }
   };
-  amending(read_in_steps, [](Fault& fault) {
-    if (fault.kind != ErrorKind::damaged) return;
-    fault.cause = "the source changed while it was being read: " + fault.cause;
-    fault.advice = change_advice;
-  });
+  amending(read_in_steps, [&](Fault& fault) { explain(fault); });
 }
 
 void SourceFile::check_unchanged() const {
   aio::Context& context = files_.context();
   const auto record = cover() == nullptr ? find_recorded_hash(context, path_) : std::nullopt;
   std::optional<Fault> mismatch;
+  const std::lock_guard lock(hash_mutex_);
   if (record && !matched_records(context).contains(path_, status_)) {
     mismatch = hub::compare_record(context, *record, size_bytes(), [&](const aio::HashInput& add) {
       std::vector<std::byte> buffer(std::min<std::uint64_t>(size_bytes(), 1 << 20));
@@ -140,7 +134,7 @@ void SourceFile::check_unchanged() const {
     });
     if (!mismatch) matched_records(context).add(path_, status_);
   }
-  if (aio::status_if_present(context, path_) != status_) {
+  if (find_source(context, path_) != status_) {
     if (cover() != nullptr) checkpoint::check_not_replaced(context, *cover()->stored);
     fail_changed(path_);
   }

@@ -3,9 +3,11 @@
 // shares a few descriptors with the other files of its operation.
 #pragma once
 
-#include "aio/file.hpp"
+#include "checkpoint/read/plain_reader.hpp"
 #include "interop/cover/covered_file.hpp"
+#include "interop/import/plain_pieces.hpp"
 #include "interop/region.hpp"
+#include "interop/sources.hpp"
 
 #include <deque>
 
@@ -14,14 +16,10 @@ namespace dscheckpoint::interop {
 // The most recently used files of one operation.
 class OpenFiles {
 public:
-  // `bulk` is for long reads. Direct ones spare the cost of filling the page cache.
-  explicit OpenFiles(aio::Context& context, aio::Caching bulk = aio::Caching::buffered);
+  explicit OpenFiles(aio::Context& context);
 
   [[nodiscard]] aio::Context& context() const { return context_; }
-  [[nodiscard]] aio::Caching bulk() const { return bulk_; }
-  // Throws if it has to open the file and finds that its status is no longer `expected`.
-  std::shared_ptr<aio::File> get(const aio::Path& path, const aio::FileStatus& expected,
-                                 aio::Caching caching = aio::Caching::buffered);
+  std::shared_ptr<store::Object> get(const checkpoint::PlainFile& file);
   void close_all();
 
   [[nodiscard]] SlabCache& checked_blocks() { return checked_blocks_; }
@@ -29,21 +27,21 @@ public:
 
 private:
   aio::Context& context_;
-  aio::Caching bulk_;
   SlabCache checked_blocks_;
   std::mutex mutex_;
-  std::deque<std::pair<aio::Caching, std::shared_ptr<aio::File>>> recent_;
+  std::deque<std::shared_ptr<store::Object>> recent_;
 };
 
-class SourceFile final : public Source {
+class SourceFile final : public FileBackedSource, public checkpoint::PlainFile {
 public:
   SourceFile(OpenFiles& files, aio::Path path, const aio::FileStatus& status)
       : files_(files), path_(std::move(path)), status_(status) {
-    files_.context().privacy().add_source(path_);
+    if (path_.is_local()) files_.context().privacy().add_source(path_);
   }
 
   [[nodiscard]] const aio::Path& path() const { return path_; }
-  [[nodiscard]] std::uint64_t size_bytes() const { return status_.size_bytes; }
+  [[nodiscard]] const store::Place& place() const override { return path_; }
+  [[nodiscard]] std::uint64_t size_bytes() const override { return status_.size_bytes; }
   [[nodiscard]] const aio::FileStatus& status() const { return status_; }
 
   // Null if neither a checkpoint nor a seal covers the file.
@@ -56,15 +54,21 @@ public:
   // If the file has no cover but a recorded hash, this also reads it whole and compares that.
   void check_unchanged() const override;
 
+  // The pipeline reads a file that has a cover through that cover's shards, and never opens it
+  // here.
+  [[nodiscard]] std::vector<PlainPiece> plain_pieces(std::uint64_t offset,
+                                                     std::uint64_t size_bytes) const override;
+  [[nodiscard]] std::shared_ptr<store::Object> open(store::ReadHints hints) const override;
+  void explain(Fault& fault) const override;
+
 private:
   [[nodiscard]] const CoveredFile* covered() const;
-  // Reads the start of `out`, and returns the size of that.
-  [[nodiscard]] std::size_t read_some(std::uint64_t offset, std::span<std::byte> out) const;
 
   OpenFiles& files_;
-  aio::Path path_;
+  store::Place path_;
   aio::FileStatus status_;
-  mutable std::mutex mutex_; // for the search for a cover, which the first read makes
+  mutable std::mutex mutex_;      // for the search for a cover, which the first read makes
+  mutable std::mutex hash_mutex_; // so that two threads do not both compute the recorded hash
   mutable bool has_searched_ = false;
   mutable std::unique_ptr<CoveredFile> covered_;
 };

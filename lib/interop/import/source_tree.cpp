@@ -1,9 +1,9 @@
 #include "interop/import/source_tree.hpp"
 
-#include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "format/names.hpp"
+#include "interop/sources.hpp"
 
 #include <algorithm>
 #include <set>
@@ -43,11 +43,10 @@ class Collector {
 public:
   Collector(OpenFiles& files, const aio::Path& checkpoint)
       : files_(files), context_(files.context()), checkpoint_(checkpoint),
-        destination_(checkpoint.empty() ? std::nullopt
-                                        : aio::status_if_present(context_, checkpoint)) {}
+        destination_(checkpoint.empty() ? std::nullopt : find_source(context_, checkpoint)) {}
 
   void add_source(const aio::Path& path, const std::string& name, bool only_source) {
-    const aio::FileStatus status = aio::path_status(context_, path);
+    const aio::FileStatus status = source_status(context_, path);
     if (is_destination(path, status))
       refuse("{} is both a source and the checkpoint", to_utf8(path));
     if (status.type == aio::FileType::regular && add_conversion(path, name, status)) return;
@@ -94,7 +93,7 @@ private:
     if (checkpoint_.empty() || status.type != aio::FileType::directory) return false;
     // Another rank may have created it meanwhile.
     if (!destination_ && path.filename() == checkpoint_.filename()) {
-      destination_ = aio::status_if_present(context_, checkpoint_);
+      destination_ = find_source(context_, checkpoint_);
     }
     return destination_ && same_file(status, *destination_);
   }
@@ -110,7 +109,7 @@ private:
     check_limit("the file count", tree_.files.size(), limits::max_files);
     if (!is_new) {
       // A shard may be named both by itself and by its index.
-      if (same_file(status, aio::path_status(context_, entry->second->path()))) return;
+      if (same_file(status, source_status(context_, entry->second->path()))) return;
       refuse("{} and {} would both be stored as {}", to_utf8(entry->second->path()), to_utf8(path),
              quote(name));
     }
@@ -125,15 +124,23 @@ private:
     }
     context_.report({"save", 0, 0});
     check_covered_files_present(context_, path);
-    const std::vector<std::string> children = aio::list_directory(context_, path);
+    const std::vector<std::string> children = list_source(context_, path);
     if (children.empty() && !name.empty()) tree_.empty_directories.push_back(name);
     open_folders_.push_back(status);
+    look_ahead_below(path, children);
     for (const std::string& child : children) {
       if (format::is_kept_name(child)) continue; // a damaged file that a repair has set aside
       const aio::Path child_path = path / from_utf8(child);
-      add(child_path, joined(name, child), aio::path_status(context_, child_path));
+      add(child_path, joined(name, child), source_status(context_, child_path));
     }
     open_folders_.pop_back();
+  }
+
+  template <class Names> void look_ahead_below(const aio::Path& folder, const Names& names) {
+    if (is_local(folder)) return;
+    std::vector<aio::Path> paths;
+    for (const std::string& name : names) paths.push_back(aio::path_below(folder, name));
+    look_ahead(context_, paths);
   }
 
   void add_shards(const std::shared_ptr<SourceFile>& index, const std::string& name) {
@@ -145,6 +152,7 @@ private:
       shards.insert(shard);
       shard = joined(folder, shard);
     }
+    look_ahead_below(index->path().parent_path(), shards);
     for (const std::string& shard : shards) {
       const aio::Path path = aio::path_below(index->path().parent_path(), shard);
       add(path, joined(folder, shard), shard_status(context_, index->path(), shard));
@@ -179,7 +187,7 @@ safetensors::WeightMap read_index(const Region& file) {
 aio::FileStatus shard_status(aio::Context& context, const aio::Path& index,
                              const std::string& shard) {
   const std::optional<aio::FileStatus> status =
-      aio::status_if_present(context, aio::path_below(index.parent_path(), shard));
+      find_source(context, aio::path_below(index.parent_path(), shard));
   if (status && status->type == aio::FileType::regular) return *status;
   throw Error(Fault{.kind = ErrorKind::damaged,
                     .cause = text("the shard {} that the index names is missing", quote(shard)),

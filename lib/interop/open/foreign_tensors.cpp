@@ -1,11 +1,11 @@
 #include "interop/open/foreign_tensors.hpp"
 
-#include "aio/paths.hpp"
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
-#include "checkpoint/read/load.hpp"
 #include "checkpoint/write/sources.hpp"
+#include "interop/import/piece_load.hpp"
 
+#include <set>
 #include <unordered_map>
 
 namespace dscheckpoint::interop {
@@ -39,33 +39,6 @@ bool has_same_outline(const Manifest& one, const Manifest& other) {
          std::ranges::equal(one.tensors, other.tensors, {}, traits, traits);
 }
 
-// The cover of a tensor that is a plain range of a sealed file, or else null.
-const Cover* cover_of(const Data& data) {
-  const auto* file = dynamic_cast<const SourceFile*>(data.source());
-  const Cover* cover = file != nullptr ? file->cover() : nullptr;
-  return cover != nullptr && !cover->shards.empty() ? cover : nullptr;
-}
-
-// The manifest of a seal does not name the tensors of a private file, but the file's header does.
-void name_tensors_hit(const Contents& contents, Fault& fault) {
-  if (!fault.tensors.empty() || !fault.offset || fault.bytes_done) return;
-  for (const TensorData& tensor : contents.tensors) {
-    const Cover* cover = cover_of(tensor.data);
-    const std::uint64_t start = tensor.data.source_offset();
-    if (cover != nullptr && std::ranges::count(fault.files, cover->file->path) > 0 &&
-        start < *fault.offset + fault.bytes_expected.value_or(0) &&
-        *fault.offset < start + tensor.data.size_bytes()) {
-      fault.tensors.push_back(tensor.name);
-    }
-  }
-}
-
-// The tensors that lie in the files of one cover. They go through the read pipeline of shards.
-struct CoveredLoad {
-  const Cover* cover;
-  checkpoint::Load load;
-};
-
 // A tensor that has to be read through its Source.
 struct SourceCopy {
   const Data* data;
@@ -77,7 +50,7 @@ class ForeignTensors final : public TensorSet {
 public:
   ForeignTensors(aio::Context& context, ForeignPath place, OpenOptions options)
       : context_(context), place_(std::move(place)), options_(std::move(options)),
-        status_(aio::path_status(context, place_.path)), files_(context, options_.caching),
+        status_(source_status(context, place_.path)), files_(context),
         contents_(open_contents(files_, place_, options_.unknown)),
         manifest_(outline_of(contents_)) {
     files_.close_all();
@@ -90,56 +63,134 @@ public:
   [[nodiscard]] const Manifest& manifest() const override { return manifest_; }
   [[nodiscard]] Manifest take_manifest() override { return std::move(manifest_); }
 
-  void load(std::span<const Wanted> wanted, std::optional<Clip> clip) const override {
-    load_from(contents_, wanted, clip.value_or(everything));
+  [[nodiscard]] std::unique_ptr<TensorSet> reopen(aio::Context& context) const override {
+    auto set = std::make_unique<ForeignTensors>(context, place_, options_);
+    if (set->status_ != status_ || !has_same_outline(set->manifest_, manifest_)) fail_replaced();
+    return set;
   }
 
-  // One thread takes a whole range: a compressed entry can only be read from its start.
+  // With a clip, the pipeline could not tell which bytes of a zip entry it has delivered.
+  void load(std::span<const Wanted> wanted, std::optional<Clip> clip) const override {
+    PieceLoad load(context_, checkpoint::Targets::in_use);
+    if (clip) load.clip(clip->begin, clip->end);
+    std::vector<Wanted> others;
+    for (const Wanted& each : wanted) {
+      const std::vector<PlainPiece> pieces = plain_pieces_of(data_of(contents_, each));
+      const bool has_crc = std::ranges::any_of(pieces, &PlainPiece::archive);
+      if (pieces.empty() || (has_crc && (clip || each.slice))) {
+        others.push_back(each);
+        continue;
+      }
+      add(load, each, pieces);
+      for (const PlainPiece& piece : pieces) load.count(piece);
+    }
+    load.run();
+    copy_from_sources(contents_, others, clip.value_or(everything));
+  }
+
   void read(std::span<const checkpoint::TensorRange> ranges) const override {
-    aio::WorkerGroup(context_, "load", 0).for_each(ranges.size(), 0, [&](std::size_t i, auto) {
-      contents_.tensors[ranges[i].tensor].data.read(ranges[i].offset, ranges[i].out);
+    PieceLoad load(context_, checkpoint::Targets::fresh);
+    std::vector<std::pair<Data, std::span<std::byte>>> others;
+    for (const checkpoint::TensorRange& range : ranges) {
+      const Data data = contents_.tensors[range.tensor].data.slice(range.offset, range.out.size());
+      const std::vector<PlainPiece> pieces = plain_pieces_of(data);
+      if (pieces.size() != 1) {
+        others.emplace_back(data, range.out);
+        continue;
+      }
+      load.add_bytes(pieces.front(), {range.out.data(), range.out.size()});
+      load.count(pieces.front());
+    }
+    load.run();
+    // One thread takes a whole range: a compressed entry can only be read from its start.
+    aio::WorkerGroup(context_, "load", 0).for_each(others.size(), 0, [&](std::size_t i, auto) {
+      others[i].first.read(0, others[i].second);
     });
   }
 
-  void confirm() const override { confirm_in(contents_, {}); }
+  void confirm() const override {
+    checkpoint::SourceCheck check;
+    for (const TensorData& tensor : contents_.tensors) check(tensor.data);
+  }
 
   void load_confirmed(std::span<const Wanted> wanted, checkpoint::Targets targets) const override {
-    if (targets == checkpoint::Targets::in_use) {
-      pass([&](const Contents& contents) { confirm_in(contents, wanted); });
+    if (place_.kind && find_source(context_, place_.path) != status_) fail_replaced();
+    const std::unique_ptr<OpenFiles, void (*)(OpenFiles*)> closer(
+        &files_, [](OpenFiles* files) { files->close_all(); });
+    // A read that wants no tensor returns only the state, which may come from any of the files.
+    if (wanted.empty()) return confirm();
+    Division division;
+    for (const Wanted& each : wanted) {
+      std::vector<PlainPiece> pieces = plain_pieces_of(data_of(contents_, each));
+      if (!pieces.empty()) {
+        division.plain.emplace_back(&each, std::move(pieces));
+      } else if (wanted_bytes(each) > 0) {
+        division.others.push_back(each);
+      } else {
+        checkpoint::SourceCheck()(data_of(contents_, each));
+      }
     }
-    pass([&](const Contents& contents) {
-      load_from(contents, wanted, everything);
-      confirm_in(contents, wanted);
-    });
+    if (targets == checkpoint::Targets::in_use) pass(division, std::nullopt);
+    pass(division, targets);
   }
 
 private:
   static constexpr Clip everything{0, UINT64_MAX};
 
-  [[nodiscard]] const Data& data_of(const Contents& contents, const Wanted& wanted) const {
-    return contents.tensors[holder(static_cast<std::size_t>(wanted.tensor - tensors().data()))]
-        .data;
+  // The tensors that the pipeline can read, and those that have to be read through their Sources.
+  struct Division {
+    std::vector<std::pair<const Wanted*, std::vector<PlainPiece>>> plain;
+    std::vector<Wanted> others;
+  };
+
+  static std::uint64_t wanted_bytes(const Wanted& wanted) {
+    return byte_size(wanted.tensor->dtype,
+                     wanted.slice ? wanted.slice->shape : wanted.tensor->shape);
   }
 
-  // Confirms the files that hold the wanted tensors. A read that wants none returns only the state,
-  // which may come from any of the files.
-  void confirm_in(const Contents& contents, std::span<const Wanted> wanted) const {
-    checkpoint::SourceCheck check;
-    for (const Wanted& each : wanted) check(data_of(contents, each));
-    if (!wanted.empty()) return;
-    for (const TensorData& tensor : contents.tensors) check(tensor.data);
+  [[nodiscard]] const Data& data_of(const Contents& contents, const Wanted& wanted) const {
+    return contents.tensors[holder(*wanted.tensor)].data;
+  }
+
+  static void add(PieceLoad& load, const Wanted& wanted, const std::vector<PlainPiece>& pieces) {
+    about_tensor(wanted.tensor->name, [&] {
+      for (const PlainPiece& piece : pieces) {
+        load.add_piece(*wanted.tensor, piece, wanted.slice, *wanted.target, wanted.offset);
+      }
+    });
+  }
+
+  // Checks every checksum that covers the tensors. With `targets`, it also delivers them.
+  void pass(const Division& division, std::optional<checkpoint::Targets> targets) const {
+    PieceLoad load(context_, targets.value_or(checkpoint::Targets::in_use));
+    std::set<const SourceFile*> files;
+    for (const auto& [wanted, pieces] : division.plain) {
+      if (targets) add(load, *wanted, pieces);
+      for (const PlainPiece& piece : pieces) {
+        if (is_needed(*wanted, piece)) load.check_entry(piece);
+        files.insert(piece.file);
+      }
+    }
+    load.run();
+    for (const SourceFile* file : files) file->check_unchanged();
+    if (division.others.empty()) return;
+    with_uncounted_sources([&](const Contents& contents) {
+      copy_from_sources(contents, division.others, everything, targets.has_value());
+      checkpoint::SourceCheck check;
+      for (const Wanted& each : division.others) check(data_of(contents, each));
+    });
+  }
+
+  static bool is_needed(const Wanted& wanted, const PlainPiece& piece) {
+    return !wanted.slice || !piece.box ||
+           format::Overlap::between(*piece.box, *wanted.slice, wanted.tensor->dtype);
   }
 
   // A zip archive counts each byte towards its CRC only the first time that it is read. So a format
-  // with a state, which may be such an archive, is parsed anew for each pass.
-  void pass(const std::function<void(const Contents&)>& work) const {
-    if (place_.kind && aio::status_if_present(context_, place_.path) != status_) fail_replaced();
-    if (manifest_.state.empty()) {
-      const std::unique_ptr<OpenFiles, void (*)(OpenFiles*)> closer(
-          &files_, [](OpenFiles* files) { files->close_all(); });
-      return work(contents_);
-    }
-    OpenFiles files(context_, options_.caching);
+  // with a state, which may be such an archive, is parsed anew.
+  void with_uncounted_sources(const std::function<void(const Contents&)>& work) const {
+    if (manifest_.state.empty()) return work(contents_);
+    OpenFiles files(context_);
     const Contents contents = open_contents(files, place_, options_.unknown);
     if (!has_same_outline(outline_of(contents), manifest_)) fail_replaced();
     work(contents);
@@ -153,52 +204,22 @@ private:
                       .advice = "Open it again"});
   }
 
-  void load_from(const Contents& contents, std::span<const Wanted> wanted, Clip clip) const {
-    std::map<const store::Stored*, CoveredLoad> covered;
+  // One thread takes a whole tensor: a compressed entry can only be read from its start.
+  void copy_from_sources(const Contents& contents, std::span<const Wanted> wanted, Clip clip,
+                         bool delivers = true) const {
     std::vector<SourceCopy> copies;
+    std::uint64_t total_bytes = 0;
     for (const Wanted& each : wanted) {
-      const TensorInfo& tensor = *each.tensor;
-      const Data& data = data_of(contents, each);
-      const Cover* cover = cover_of(data);
-      about_tensor(tensor.name, [&] {
-        const Box whole = format::whole_box(tensor.shape);
-        if (byte_size(tensor.dtype, each.slice.value_or(whole).shape) == 0) return;
-        if (cover == nullptr) {
-          const auto overlap =
-              format::Overlap::between(whole, each.slice.value_or(whole), tensor.dtype);
-          return copies.push_back({&data, overlap.value(), &each});
-        }
-        checkpoint::Load& load =
-            covered
-                .try_emplace(cover->stored.get(),
-                             CoveredLoad{cover, checkpoint::Load(*cover->stored)})
-                .first->second.load;
-        const Piece piece{std::nullopt, cover->extents(data.source_offset(), data.size_bytes())};
-        load.clip(clip.begin, clip.end);
-        load.add_tensor({tensor.name, tensor.dtype, tensor.shape, {piece}}, each.slice,
-                        *each.target, each.offset);
+      if (wanted_bytes(each) == 0) continue;
+      total_bytes += wanted_bytes(each);
+      const Box whole = format::whole_box(each.tensor->shape);
+      about_tensor(each.tensor->name, [&] {
+        const auto overlap =
+            format::Overlap::between(whole, each.slice.value_or(whole), each.tensor->dtype);
+        copies.push_back({&data_of(contents, each), overlap.value(), &each});
       });
     }
-    for (auto& entry : covered) {
-      CoveredLoad& part = entry.second;
-      amending([&] { part.load.run(context_); },
-               [&](Fault& fault) {
-                 part.cover->advise(fault);
-                 name_tensors_hit(contents, fault);
-               });
-    }
-    copy_from_sources(copies, clip);
-  }
-
-  // One thread takes a whole tensor: a compressed entry can only be read from its start.
-  void copy_from_sources(const std::vector<SourceCopy>& copies, Clip clip) const {
     if (copies.empty()) return;
-    std::uint64_t total_bytes = 0;
-    for (const SourceCopy& copy : copies) {
-      const Wanted& each = *copy.wanted;
-      total_bytes +=
-          each.slice ? byte_size(each.tensor->dtype, each.slice->shape) : copy.data->size_bytes();
-    }
     aio::WorkerGroup group(context_, "load", total_bytes);
     const auto copy_one = [&](std::size_t index, std::span<std::byte> buffer) {
       const SourceCopy& copy = copies[index];
@@ -212,6 +233,7 @@ private:
         const std::span bytes = buffer.first(std::min<std::uint64_t>(buffer.size(), end - at));
         if (!copy.overlap.touches(at, at + bytes.size())) continue;
         copy.data->read(at, bytes);
+        if (!delivers) continue;
         copy.overlap.for_each(at, at + bytes.size(), [&](auto from, auto to, auto size) {
           each.target->write(each.offset + to, bytes.subspan(from - at, size));
           group.advance(size);

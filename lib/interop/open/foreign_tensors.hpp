@@ -17,7 +17,6 @@ struct ForeignPath {
 // These concern only other programs' files.
 struct OpenOptions {
   Unknown unknown = Unknown::opaque;
-  aio::Caching caching = aio::Caching::buffered; // for long reads
 };
 
 // Its manifest has the metadata, the state, and the tensors without their pieces.

@@ -1,15 +1,16 @@
 #include "interop/open/open.hpp"
 
-#include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "format/manifest.hpp"
 #include "interop/check/training_folders.hpp"
 #include "interop/cover/cover.hpp"
 #include "interop/import/source_tree.hpp"
 #include "interop/safetensors/shard_set.hpp"
+#include "interop/sources.hpp"
 #include "store/sealed_scope.hpp"
 
 #include <algorithm>
+#include <cerrno>
 
 namespace dscheckpoint {
 namespace interop {
@@ -22,14 +23,14 @@ std::optional<ForeignPath> find_unpublished(aio::Context& context, const store::
   if (!cover->shards.empty()) {
     const SealedPart& part = cover->stored->manifest.shards[cover->shards.front()].sealed.value();
     const aio::Path own = cover->stored->directory / part.name;
-    if (aio::status_if_present(context, own))
+    if (find_source(context, own))
       return ForeignPath{store::Place(own), named_file_kind(context, store::Place(own))};
   }
   cover->fail_missing(context, path);
 }
 
 std::optional<ForeignPath> find_in_folder(aio::Context& context, const store::Place& folder) {
-  const std::vector<std::string> names = aio::list_directory(context, folder);
+  const std::vector<std::string> names = list_source(context, folder);
   if (store::holds_checkpoint(context, folder, names)) return std::nullopt;
   check_covered_files_present(context, folder);
   const std::optional<ForeignKind> kind = recognise_folder(context, folder, names);
@@ -54,6 +55,12 @@ std::optional<ForeignPath> find_in_folder(aio::Context& context, const store::Pl
   return std::nullopt;
 }
 
+// People give torch's extensions to checkpoints of ours too.
+bool is_named_as_file(std::string_view name) {
+  return has_foreign_name(name) && !name.ends_with(".ckpt") && !name.ends_with(".pt") &&
+         !name.ends_with(".pth");
+}
+
 } // namespace
 
 bool starts_like_manifest(aio::Context& context, const store::Place& folder) {
@@ -61,7 +68,7 @@ bool starts_like_manifest(aio::Context& context, const store::Place& folder) {
 }
 
 ForeignKind named_file_kind(aio::Context& context, const store::Place& path) {
-  const aio::FileStatus status = aio::path_status(context, path);
+  const aio::FileStatus status = source_status(context, path);
   if (status.type == aio::FileType::regular) {
     if (const auto kind = recognise_foreign(context, path)) return *kind;
     if (hub::find_record(context, path)) return ForeignKind::hub_file;
@@ -79,8 +86,8 @@ ForeignKind named_file_kind(aio::Context& context, const store::Place& path) {
 }
 
 std::optional<ForeignPath> find_foreign(aio::Context& context, const store::Place& path) {
-  if (!path.is_local()) return std::nullopt;
-  const auto status = aio::status_if_present(context, path);
+  look_ahead_for_cover(context, path);
+  const auto status = find_source(context, path);
   if (!status) return find_unpublished(context, path);
   if (status->type != aio::FileType::directory) {
     return ForeignPath{path, named_file_kind(context, path)};
@@ -91,6 +98,20 @@ std::optional<ForeignPath> find_foreign(aio::Context& context, const store::Plac
 
 std::unique_ptr<TensorSet> open(aio::Context& context, const store::Place& path,
                                 const OpenOptions& options) {
+  // In a bucket each question is a request, so the likelier answer is tried first.
+  if (!path.is_local() && !is_named_as_file(to_utf8(path.filename()))) {
+    try {
+      return checkpoint::stored_tensors(context, store::open_stored(context, path));
+    } catch (const Error& error) {
+      const int code = error.fault().os_code;
+      const bool may_be_foreign = error.kind() == ErrorKind::incomplete ||
+                                  error.kind() == ErrorKind::damaged || code == ENOENT ||
+                                  code == EACCES;
+      const auto place = may_be_foreign ? find_foreign(context, path) : std::nullopt;
+      if (!place) throw;
+      return foreign_tensors(context, *place, options);
+    }
+  }
   if (const std::optional<ForeignPath> place = find_foreign(context, path)) {
     return foreign_tensors(context, *place, options);
   }

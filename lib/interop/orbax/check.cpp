@@ -1,12 +1,12 @@
 #include "interop/orbax/check.hpp"
 
-#include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "format/json.hpp"
 #include "interop/check/file_check.hpp"
 #include "interop/orbax/ocdbt.hpp"
 #include "interop/orbax/zarr.hpp"
+#include "interop/sources.hpp"
 
 #include <algorithm>
 #include <set>
@@ -61,12 +61,12 @@ private:
 
   void list_files(const std::string& prefix) {
     context_.poll();
-    for (const std::string& name : aio::list_directory(context_, folder_ / from_utf8(prefix))) {
+    for (const std::string& name : list_source(context_, folder_ / from_utf8(prefix))) {
       const aio::Path path = folder_ / from_utf8(prefix + name);
-      const auto own = aio::status_if_present(context_, path, aio::Links::keep);
+      const auto own = find_source(context_, path, aio::Links::keep);
       if (own && own->type == aio::FileType::directory) list_files(prefix + name + "/");
       const auto status =
-          own && own->type == aio::FileType::link ? aio::status_if_present(context_, path) : own;
+          own && own->type == aio::FileType::link ? find_source(context_, path) : own;
       if (!status || status->type != aio::FileType::regular) continue;
       files_[prefix + name] = std::make_shared<SourceFile>(open_files_, path, *status);
       report_.size_bytes += status->size_bytes;

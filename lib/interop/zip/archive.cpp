@@ -1,8 +1,10 @@
 #include "interop/zip/archive.hpp"
 
 #include "base/failure.hpp"
+#include "base/numbers.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "format/crc32.hpp"
+#include "interop/import/piece_load.hpp"
 #include "interop/import/source_tree.hpp"
 
 #include <algorithm>
@@ -14,12 +16,60 @@ Archive::Archive(aio::Context& context, aio::Path path, Region file,
     : context_(context), path_(std::move(path)), file_(std::move(file)),
       entries_(std::move(entries)), starts_{0}, tensors_(entries_.size()), has_crcs_(has_crcs),
       inflater_(file_), crcs_(entries_.size()) {
-  for (zip::Entry& entry : entries_) {
-    if (starts_.size() % 1024 == 0) context_.report({"verify", 0, 0});
-    zip::locate(entry, file_.read_text(entry.header_offset, zip::local_header_bytes(entry)));
+  locate_entries();
+  for (const zip::Entry& entry : entries_) {
     starts_.push_back(starts_.back() + entry.size_bytes);
     check_limit("the size of the zip entries", starts_.back(), limits::max_total_bytes);
   }
+}
+
+// The local headers are scattered through the file, so many are read at a time.
+void Archive::locate_entries() {
+  constexpr std::size_t least_batch = 16;
+  constexpr std::size_t most_batch = 1024;
+  for (std::span rest(entries_); !rest.empty();) {
+    const std::span batch = rest.first(std::min(rest.size(), most_batch));
+    rest = rest.subspan(batch.size());
+    context_.report({"verify", 0, 0});
+    std::vector<std::string> headers(batch.size());
+    PieceLoad load(context_, checkpoint::Targets::fresh);
+    for (std::size_t i = 0; i < batch.size(); ++i) {
+      const std::uint64_t offset = batch[i].header_offset;
+      const std::uint64_t size = zip::local_header_bytes(batch[i]);
+      const bool is_batched = batch.size() >= least_batch && fits(offset, size, file_.size_bytes);
+      const auto pieces =
+          is_batched ? plain_pieces_of(file_.part(offset, size).data()) : std::vector<PlainPiece>();
+      headers[i] = pieces.empty() ? file_.read_text(offset, size) : std::string(size, '\0');
+      if (!pieces.empty()) load.add_bytes(pieces.front(), {headers[i].data(), size});
+    }
+    load.run();
+    for (std::size_t i = 0; i < batch.size(); ++i) zip::locate(batch[i], headers[i]);
+  }
+}
+
+std::size_t Archive::entry_at(std::uint64_t offset) const {
+  return static_cast<std::size_t>(std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1);
+}
+
+std::vector<PlainPiece> Archive::plain_pieces(std::uint64_t offset,
+                                              std::uint64_t size_bytes) const {
+  const std::size_t index = entry_at(offset);
+  if (index == entries_.size() || entries_[index].deflated() ||
+      offset + size_bytes > starts_[index + 1]) {
+    return {};
+  }
+  std::vector<PlainPiece> pieces = plain_pieces_of(
+      file_.part(entries_[index].data_offset + (offset - starts_[index]), size_bytes).data());
+  if (pieces.size() != 1 || file_.offset != 0) return {};
+  pieces.front().archive = has_crcs_ ? this : nullptr;
+  pieces.front().entry = index;
+  return pieces;
+}
+
+void Archive::note_read(std::size_t index, std::uint64_t file_offset,
+                        std::span<const std::byte> bytes) const {
+  const std::uint64_t offset = starts_[index] + (file_offset - entries_[index].data_offset);
+  count(index, {offset, offset + bytes.size()}, bytes, false);
 }
 
 Region Archive::region(std::size_t index) const {
@@ -29,8 +79,7 @@ Region Archive::region(std::size_t index) const {
 
 void Archive::read(std::uint64_t offset, std::span<std::byte> out) const {
   while (!out.empty()) {
-    const auto index =
-        static_cast<std::size_t>(std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1);
+    const std::size_t index = entry_at(offset);
     const std::span part =
         out.first(std::min<std::uint64_t>(out.size(), starts_.at(index + 1) - offset));
     read_entry(index, offset - starts_[index], part);
@@ -64,6 +113,7 @@ void Archive::count(std::size_t index, Range range, std::span<const std::byte> b
   // A scattered view would make the record large. What is left out is read again at the end.
   constexpr std::size_t most_ranges = 1 << 16;
   std::unique_lock lock(mutex_);
+  unjudged_.insert(index);
   const std::vector<Range> gaps = uncounted(range);
   if (gaps.empty() || (!surely && counted_.size() >= most_ranges + entries_.size())) return;
   Range merged = range;
@@ -102,8 +152,13 @@ std::optional<Fault> Archive::judge(std::size_t index) const {
     }
   }
   lock.lock();
-  if (crcs_[index] == entries_[index].crc) return std::nullopt;
-  Fault fault = zip::crc_fault(entries_[index], crcs_[index]);
+  if (crcs_[index] == entries_[index].crc) unjudged_.erase(index);
+  return compare(index, crcs_[index]);
+}
+
+std::optional<Fault> Archive::compare(std::size_t index, std::uint32_t found) const {
+  if (found == entries_[index].crc) return std::nullopt;
+  Fault fault = zip::crc_fault(entries_[index], found);
   fault.path = to_utf8(path_);
   fault.tensors = tensors_[index];
   return fault;
@@ -122,15 +177,13 @@ void Archive::confirm_unused() const {
 void Archive::check_unchanged() const {
   std::vector<Fault> faults;
   std::unique_lock lock(mutex_);
-  const std::size_t count = all_confirmed_ ? 0 : entries_.size();
+  const std::set<std::size_t> touched = unjudged_;
   lock.unlock();
-  for (std::size_t index = 0; index < count; ++index) {
+  for (const std::size_t index : touched) {
     if (std::optional<Fault> fault = judge(index)) faults.push_back(std::move(*fault));
   }
   file_.source->check_unchanged();
   if (!faults.empty()) throw Error(std::move(faults));
-  lock.lock();
-  all_confirmed_ = true;
 }
 
 } // namespace dscheckpoint::interop

@@ -2,13 +2,17 @@
 #pragma once
 
 #include "aio/context.hpp"
+#include "interop/import/plain_pieces.hpp"
 #include "interop/zip/inflater.hpp"
+
+#include <set>
 
 namespace dscheckpoint::interop {
 
 // Its offsets run through the decoded entries, one after another. A CRC can be judged only when all
-// of its entry has been read, so check_unchanged() reads what nobody asked for and then compares.
-class Archive final : public Source, public std::enable_shared_from_this<Archive> {
+// of its entry has been read, so check_unchanged() reads the rest of each entry that has been
+// touched, and then compares. Each byte counts only the first time that it is read.
+class Archive final : public FileBackedSource, public std::enable_shared_from_this<Archive> {
 public:
   // `entries` are those of zip::read_directory(file).
   Archive(aio::Context& context, aio::Path path, Region file, std::vector<zip::Entry> entries,
@@ -28,9 +32,19 @@ public:
   void read(std::uint64_t offset, std::span<std::byte> out) const override;
   void check_unchanged() const override;
 
+  [[nodiscard]] std::vector<PlainPiece> plain_pieces(std::uint64_t offset,
+                                                     std::uint64_t size_bytes) const override;
+  // Counts bytes of a stored entry that have been read from the file by other means.
+  void note_read(std::size_t index, std::uint64_t file_offset,
+                 std::span<const std::byte> bytes) const;
+  // Returns the fault of an entry whose bytes have the CRC `found`, unless that is the right one.
+  [[nodiscard]] std::optional<Fault> compare(std::size_t index, std::uint32_t found) const;
+
 private:
   using Range = std::pair<std::uint64_t, std::uint64_t>; // [first, second)
 
+  void locate_entries();
+  [[nodiscard]] std::size_t entry_at(std::uint64_t offset) const;
   void read_entry(std::size_t index, std::uint64_t offset, std::span<std::byte> out) const;
   void count(std::size_t index, Range range, std::span<const std::byte> bytes, bool surely) const;
   [[nodiscard]] std::vector<Range> uncounted(Range range) const;
@@ -48,7 +62,8 @@ private:
   mutable std::mutex mutex_;                               // for the rest
   mutable std::map<std::uint64_t, std::uint64_t> counted_; // disjoint ranges that do not touch
   mutable std::vector<std::uint32_t> crcs_;                // the XOR of the shares of those ranges
-  mutable bool all_confirmed_ = false;
+  mutable std::set<std::size_t>
+      unjudged_; // the entries that have been touched and not yet found sound
 };
 
 } // namespace dscheckpoint::interop

@@ -131,11 +131,19 @@ def set_staging_limit(limit: Size | None) -> None:
 
 
 def open_reader(
-    path: PathLike, io: IoOptions | None, group: Group | None = None, opaque: bool = True
+    path: PathLike,
+    io: IoOptions | None,
+    group: Group | None = None,
+    opaque: bool = True,
+    *,
+    read_ahead: bool = False,
 ) -> _native.Reader:
+    """With `read_ahead`, the caller must call release() before it lets go of the reader, whose
+    threads may need the GIL."""
     settle(path)
     options = io_options(io)
     options.shared_reads = ranks_of(group).size > 1
+    options.read_ahead = read_ahead
     reader = _native.Reader(locate_place(path), options, opaque)
     for message in reader.statistics()["warnings"]:
         warn(message)

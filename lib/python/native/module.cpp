@@ -45,8 +45,12 @@ public:
     memory.add({data_, size_bytes});
   }
 
+  // An ordinary copy is the fastest here, as the zeroes that it replaces are in the cache.
   void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
-    memory_.write(data_ + offset, bytes);
+    std::ranges::copy(bytes, lend(offset, bytes.size()).begin());
+  }
+  std::span<std::byte> lend(std::uint64_t offset, std::size_t size_bytes) override {
+    return memory_.prepare({data_ + offset, size_bytes});
   }
 
 private:
@@ -135,6 +139,7 @@ void bind_options(nb::module_& module) {
            })
       .def("show_progress", [](IoOptions& self) { self.on_progress = show_progress; })
       .def_rw("private_as", &IoOptions::private_as)
+      .def_rw("read_ahead", &IoOptions::read_ahead)
       .def_rw("shared_reads", &IoOptions::shared_reads);
 }
 

@@ -2,6 +2,7 @@
 #include "python/native/binding.hpp"
 
 #include "checkpoint/read/pattern_set.hpp"
+#include "checkpoint/read/reader_state.hpp"
 #include "dscheckpoint/copy.hpp"
 #include "interop/open/open.hpp"
 
@@ -26,21 +27,63 @@ nb::list tensor_names(const Reader& reader) {
   return names;
 }
 
-// Each request is (name, memory, size in bytes, None or (start, shape)). `in_use` says that some of
-// the memory belongs to the caller's own tensors, which outlive a failure.
-void read_tensors(const Reader& reader, const nb::list& requests, bool in_use) {
+// Each request is (name, memory, size in bytes, None or (start, shape)).
+struct Requests {
+  explicit Requests(const nb::list& requests) {
+    reads.reserve(requests.size());
+    for (const nb::handle request : requests) {
+      TensorRead& read = reads.emplace_back();
+      read.name = nb::cast<std::string>(request[0]);
+      read.target = target_from(request[1], nb::cast<std::uint64_t>(request[2]), fresh);
+      const nb::object slice = request[3];
+      if (!slice.is_none()) read.slice = Box{nb::cast<Shape>(slice[0]), nb::cast<Shape>(slice[1])};
+    }
+  }
+
   aio::FreshMemory fresh;
   std::vector<TensorRead> reads;
-  reads.reserve(requests.size());
-  for (const nb::handle request : requests) {
-    TensorRead& read = reads.emplace_back();
-    read.name = nb::cast<std::string>(request[0]);
-    read.target = target_from(request[1], nb::cast<std::uint64_t>(request[2]), fresh);
-    const nb::object slice = request[3];
-    if (!slice.is_none()) read.slice = Box{nb::cast<Shape>(slice[0]), nb::cast<Shape>(slice[1])};
-  }
-  without_gil([&] { in_use ? reader.read(reads) : reader.read_fresh(reads); });
+};
+
+// `in_use` says that some of the memory belongs to the caller's own tensors, which outlive a
+// failure.
+void read_tensors(const Reader& reader, const nb::list& list, bool in_use) {
+  const Requests requests(list);
+  without_gil([&] { in_use ? reader.read(requests.reads) : reader.read_fresh(requests.reads); });
 }
+
+// Reads batches of new tensors in the background. The package must close it before it lets go of
+// their memory.
+class Batches {
+public:
+  Batches(const Reader& reader, std::vector<std::uint64_t> sizes_bytes)
+      : state_(reader.state()), prefetcher_(std::in_place, state_.context, std::move(sizes_bytes)) {
+    state_.note_background_use();
+  }
+
+  // `allocate(first, end)` returns the requests for the tensors at those positions. Returns whether
+  // there was another batch, which has then been read.
+  bool next(nb::handle allocate) {
+    const ReleasedGil released;
+    const auto prepare = [&](checkpoint::Prefetcher::Batch& batch) {
+      const HeldGil held;
+      const auto requests = std::make_shared<Requests>(
+          nb::cast<nb::list>(call_python(allocate, batch.first, batch.end)));
+      batch.memory = requests;
+      batch.read = [&state = state_, wanted = state_.wanted_by(requests->reads, {})] {
+        state.set->load_confirmed(wanted, checkpoint::Targets::fresh);
+      };
+    };
+    const bool found = prefetcher_.value().next(prepare).has_value();
+    prefetcher_->start_more(prepare);
+    return found;
+  }
+
+  void close() { prefetcher_.reset(); }
+
+private:
+  Reader::State& state_;
+  std::optional<checkpoint::Prefetcher> prefetcher_;
+};
 
 // Each is (path, size, whether it is sealed, the names of its tensors, its metadata).
 nb::list list_files(const Reader& reader) {
@@ -112,11 +155,19 @@ void bind_reading(nb::module_& module) {
       .def("files", list_files)
       .def("read", read_tensors)
       .def("read_file", read_file)
+      .def("release", &Reader::release, Released())
       .def("statistics", [](const Reader& self) { return to_python(self.statistics()); });
+  nb::class_<Batches>(module, "Batches")
+      .def(nb::init<const Reader&, std::vector<std::uint64_t>>(), nb::keep_alive<1, 2>())
+      .def("next", &Batches::next)
+      .def("close", &Batches::close, Released());
   nb::class_<checkpoint::PatternSet>(module, "PatternSet")
       .def(nb::init<std::vector<std::string>>())
       .def("match", &checkpoint::PatternSet::match)
       .def("first_unmatched", &checkpoint::PatternSet::first_unmatched);
+  module.def("byte_size", [](std::string_view dtype, const Shape& shape) {
+    return byte_size(parse_dtype(dtype).value(), shape);
+  });
   module.def("copy", copy_between);
 }
 

@@ -29,8 +29,7 @@ public:
                       .operation = "open",
                       .path = to_utf8(folder_.path()),
                       .os_code = ENOENT,
-                      .advice = "Check the path. In a bucket only dscheckpoint's own checkpoints "
-                                "can be read, so download another program's file first"});
+                      .advice = "Check the path"});
   }
 
   std::vector<std::string> list() override {

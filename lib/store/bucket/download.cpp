@@ -11,17 +11,38 @@
 namespace dscheckpoint::store::bucket {
 namespace {
 
-constexpr std::uint64_t start_bytes = 64 << 10; // with which most manifests come in one request
+// The least that is fetched of an object that is not opened for bulk reads. Most manifests and
+// headers then come with the first request, and a parser's small reads share the later ones.
+constexpr std::uint64_t window_bytes = 64 << 10;
 
 class Download final : public Object {
 public:
-  Download(Folder folder, std::string_view name, Head head)
+  Download(Folder folder, std::string_view name, Head head, bool bulk)
       : folder_(std::move(folder)), name_(name), path_(folder_.path_of(name)),
-        status_(status_of(head)), start_(std::move(head.start)) {}
+        status_(status_of(head)), bulk_(bulk), start_(std::move(head.start)) {}
 
   [[nodiscard]] const Path& path() const override { return path_; }
   [[nodiscard]] const ObjectStatus& status() const override { return status_; }
-  void read(std::uint64_t offset, std::span<std::byte> out) override { read({}, offset, out); }
+  void read(std::uint64_t offset, std::span<std::byte> out) override {
+    const std::uint64_t end = offset + out.size();
+    if (bulk_ || out.empty() || out.size() > window_bytes / 2 || end <= start_.size() ||
+        !fits(offset, out.size(), status_.size_bytes)) {
+      return read({}, offset, out);
+    }
+    std::unique_lock lock(mutex_);
+    std::shared_ptr<const Window> window = window_;
+    lock.unlock();
+    if (!window || offset < window->offset || end > window->offset + window->bytes.size()) {
+      // It reaches back a little too, since a zip file is parsed from its end.
+      const std::uint64_t begin = offset - std::min(offset, window_bytes / 8);
+      const auto fetched = std::make_shared<Window>(Window{
+          begin, std::vector<std::byte>(std::min(window_bytes, status_.size_bytes - begin))});
+      read({}, begin, fetched->bytes);
+      lock.lock();
+      window = window_ = fetched;
+    }
+    std::memcpy(out.data(), &window->bytes[offset - window->offset], out.size());
+  }
 
   void read(Patience patience, std::uint64_t offset, std::span<std::byte> out) const {
     if (!fits(offset, out.size(), status_.size_bytes)) {
@@ -45,20 +66,30 @@ public:
   }
 
 private:
+  struct Window {
+    std::uint64_t offset;
+    std::vector<std::byte> bytes;
+  };
+
   Folder folder_;
   std::string name_;
   Path path_;
   ObjectStatus status_;
+  bool bulk_;
   std::string start_;
+  std::mutex mutex_; // for the latest window
+  std::shared_ptr<const Window> window_;
 };
 
 // Each read has a thread and a connection.
 class DownloadChannel final : public Channel {
 public:
   DownloadChannel(aio::Context& context, unsigned depth, std::size_t buffer_bytes)
-      : context_(context), buffers_(depth * round_up(buffer_bytes)), slots_(depth) {
+      : context_(context), buffers_(context.buffer_pool(), depth * round_up(buffer_bytes)),
+        slots_(depth) {
     for (std::size_t index = 0; index < depth; ++index) {
-      slots_[index].buffer = buffers_.bytes().subspan(index * round_up(buffer_bytes), buffer_bytes);
+      slots_[index].buffer =
+          buffers_.buffer.bytes().subspan(index * round_up(buffer_bytes), buffer_bytes);
       free_.push_back(&slots_[index]);
     }
   }
@@ -122,7 +153,7 @@ private:
   }
 
   aio::Context& context_;
-  aio::Buffer buffers_;
+  aio::BufferPool::Loan buffers_;
   std::atomic<bool> stop_{false};
   std::mutex mutex_;
   std::condition_variable one_ended_;
@@ -137,8 +168,8 @@ ObjectStatus status_of(const Head& head) { return {true, head.size_bytes, head.e
 
 std::shared_ptr<Object> open_download(const Folder& folder, std::string_view name,
                                       ReadHints hints) {
-  std::optional<Head> head = folder.head(name, hints.bulk ? 1 : start_bytes);
-  return head ? std::make_shared<Download>(folder, name, std::move(*head)) : nullptr;
+  std::optional<Head> head = folder.head(name, hints.bulk ? 1 : window_bytes);
+  return head ? std::make_shared<Download>(folder, name, std::move(*head), hints.bulk) : nullptr;
 }
 
 std::unique_ptr<Channel> make_download_channel(aio::Context& context, unsigned depth,

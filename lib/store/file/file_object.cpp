@@ -26,20 +26,35 @@ aio::Caching caching_for(bool bulk) { return bulk ? aio::Caching::direct : aio::
 class FileObject final : public Object {
 public:
   explicit FileObject(std::shared_ptr<aio::File> file)
-      : file_(std::move(file)), status_(status_of_file(file_->status())) {}
+      : file_(std::move(file)), opened_(file_->status()), status_(status_of_file(opened_)) {}
 
   [[nodiscard]] const Path& path() const override { return file_->path(); }
   [[nodiscard]] const ObjectStatus& status() const override { return status_; }
   void read(std::uint64_t offset, std::span<std::byte> out) override {
     reading([&] { file_->read(offset, out); });
   }
+  [[nodiscard]] bool needs_whole_pages() const override { return file_->direct(); }
+  [[nodiscard]] bool has_changed() const override {
+    const aio::FileStatus now = file_->status();
+    return now.size_bytes != opened_.size_bytes || now.modified_ns != opened_.modified_ns ||
+           now.inode != opened_.inode;
+  }
 
   [[nodiscard]] const std::shared_ptr<aio::File>& file() const { return file_; }
 
 private:
   std::shared_ptr<aio::File> file_;
+  aio::FileStatus opened_;
   ObjectStatus status_;
 };
+
+std::shared_ptr<Object> object_of(const std::shared_ptr<aio::File>& file, ReadHints hints) {
+  auto object = std::make_shared<FileObject>(file);
+  if (!object->status().regular) return object;
+  if (!hints.from_storage) file->use_cache(hints.shared, object->status().size_bytes);
+  if (hints.from_storage && !file->direct()) file->drop_cache();
+  return object;
+}
 
 // Each append is written before it returns.
 class PlainWriter final : public ObjectWriter {
@@ -101,13 +116,15 @@ std::shared_ptr<Object> open_file(aio::Context& context, const Path& path, ReadH
   return reading([&]() -> std::shared_ptr<Object> {
     const std::shared_ptr<aio::File> file =
         aio::File::open_if_present(context, path, aio::Access::read, caching_for(hints.bulk));
-    if (!file) return nullptr;
-    const auto object = std::make_shared<FileObject>(file);
-    if (!object->status().regular) return object;
-    if (!hints.from_storage) file->use_cache(hints.shared, object->status().size_bytes);
-    if (hints.from_storage && !file->direct()) file->drop_cache();
-    return object;
+    return file ? object_of(file, hints) : nullptr;
   });
+}
+
+std::shared_ptr<Object> open_existing_file(aio::Context& context, const Path& path,
+                                           ReadHints hints) {
+  return object_of(
+      std::make_shared<aio::File>(context, path, aio::Access::read, caching_for(hints.bulk)),
+      hints);
 }
 
 std::shared_ptr<ObjectWriter> create_file(aio::Context& context, const Path& path, WriteHints hints,

@@ -36,7 +36,8 @@ TEST_CASE("filling new arrays keeps what lies between them", "[copy][concurrent]
   }
   const auto fill = [&](std::size_t first) {
     for (std::size_t i = first; i < count; i += 2) {
-      fresh.write(array(i), bytes_of(random_bytes(array_bytes, i)));
+      std::ranges::copy(bytes_of(random_bytes(array_bytes, i)),
+                        fresh.prepare({array(i), array_bytes}).begin());
     }
   };
   auto other = std::async(std::launch::async, fill, 1);

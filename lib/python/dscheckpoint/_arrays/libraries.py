@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import sys
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +13,17 @@ from .numpy import NumpyAdapter
 from .tensors import is_jax_array, is_jax_template, is_torch_tensor
 
 Framework = Literal["torch", "jax", "numpy"]
+
+
+def checked_framework(framework: str | None) -> str | None:
+    if framework not in (None, "torch", "jax", "numpy"):
+        raise UsageError(f"framework is {framework!r}, and must be 'torch', 'jax' or 'numpy'")
+    return framework
+
+
+def usual_framework() -> str:
+    """For tensors that do not say whose they are."""
+    return "torch" if sys.modules.get("torch") or importlib.util.find_spec("torch") else "numpy"
 
 
 def torch_support() -> Any:

@@ -1,6 +1,7 @@
 """An open checkpoint, for code that first looks at what it holds and then reads parts of it."""
 
 import os
+import weakref
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
@@ -18,16 +19,19 @@ from .._state.decode import Tree, read_state
 from .._state.fill import Filler, Slices, is_tensor
 from .._state.matching import Rename
 from .._state.text import is_text
+from .stream import Stream, stream_tensors
 
 
 class Reader:
     """Reads the manifest once. If the checkpoint is replaced, a read raises IncompleteError.
 
-    It takes what load() takes. Another program's file has no `id` and no `files`.
+    It takes what load() takes. Another program's file has no `id` and no `files`. When it is asked
+    for one whole tensor after another, in the order of `tensors` or of their names, it reads ahead.
     """
 
     def __init__(self, path: PathLike, io: IoOptions | None = None) -> None:
-        self._native = open_reader(path, io)
+        self._native = open_reader(path, io, read_ahead=True)
+        weakref.finalize(self, self._native.release)
         self._path = os.fspath(path)
         self.id = self._native.id()
         self.metadata = self._native.metadata()
@@ -87,6 +91,21 @@ class Reader:
             except UsageError as error:
                 raise UsageError(f"cannot load {name!r}: {error}") from None
         filler.read()
+
+    def stream(
+        self,
+        only: str | Iterable[str] | None = None,
+        slices: Slices | None = None,
+        *,
+        map_location: Any = None,
+        framework: Framework | None = None,
+    ) -> Stream:
+        """Yields (name, tensor) in the order of `tensors`, while the next ones are being read.
+
+        Each tensor is new, row-major and checked, and is the caller's to keep. It is on the CPU
+        unless `map_location` names a device. `only` and `slices` are those of load().
+        """
+        return stream_tensors(self._native, only, slices, map_location, framework)
 
     def load(
         self,

@@ -1,6 +1,7 @@
 """Where each loaded tensor goes: a new tensor, or one of the caller's. Nothing is read until every
 tensor has been placed and checked."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,12 +16,12 @@ from .._errors import Error, UsageError
 from .._progress import showing
 from .._results import StoredTensor
 from . import pytrees
+from .batches import read_in_batches
 
 Slices = Mapping[str, slice | tuple[slice, ...]]
 
 _FLOATS = {"F16", "BF16", "F32", "F64", "F8_E5M2", "F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2FNUZ"}
 _FIT_I64 = {"U8", "I8", "U16", "I16", "U32", "I32"}
-_CAST_BATCH_BYTES = 128 << 20
 
 
 def is_tensor(value: object) -> bool:
@@ -252,31 +253,52 @@ class Filler:
             raise UsageError(f"its target is tied to that of {earlier[0]!r}, but it was not")
 
     def _read_casts(self) -> None:
-        """Through temporary arrays, a few at a time."""
+        """Through temporary arrays, of which the next few are read while one is converted."""
         hosts = Adapters()
-        batch: list[tuple[_Wanted, Any]] = []
-        requests: list[Any] = []
-        batch_bytes = 0
-        for each in self._casts:
-            host, shape = hosts.of_tag(each.adapter.tag), tuple(each.target.shape)
-            array, memory, size, _ = host.allocate(each.dtype, shape, {}, None)
-            batch.append((each, array))
-            requests.append((each.name, memory, size, each.box))
-            batch_bytes += size
-            if batch_bytes >= _CAST_BATCH_BYTES or each is self._casts[-1]:
-                self._reader.read(requests, False)
+
+        def allocate(first: int, end: int) -> tuple[list[tuple[_Wanted, Any]], list[Any]]:
+            batch, requests = [], []
+            for each in self._casts[first:end]:
+                host, shape = hosts.of_tag(each.adapter.tag), tuple(each.target.shape)
+                array, memory, size, _ = host.allocate(each.dtype, shape, {}, None)
+                batch.append((each, array))
+                requests.append((each.name, memory, size, each.box))
+            return batch, requests
+
+        sizes = [_native.byte_size(each.dtype, tuple(each.target.shape)) for each in self._casts]
+        with contextlib.closing(read_in_batches(self._reader, sizes, allocate)) as batches:
+            for batch in batches:
                 for wanted, values in batch:
                     wanted.adapter.assign(wanted.target, values)
-                batch, requests, batch_bytes = [], [], 0
 
-    def read(self) -> None:
+    def sizes_of(self, names: list[str]) -> list[int]:
+        """The sizes of these tensors or of their slices. It refuses a slice of any other."""
+        located = [self._locate(name) for name in names]
+        self._check_slices_used()
+        return [_native.byte_size(dtype, shape) for dtype, shape, _, _ in located]
+
+    def hand_over(self) -> list[Any]:
+        """In place of read(): returns the requests, for a caller that has them read. That caller
+        must then call finish()."""
+        self._adapters.follow_caller()
+        return self._requests
+
+    def finish(self) -> None:
+        for finish in self._finishers:
+            finish()
+
+    def _check_slices_used(self) -> None:
         if self._slices:
             raise UsageError(f"slices names {next(iter(self._slices))!r}, which is not loaded")
+
+    def read(self) -> None:
+        self._check_slices_used()
         self._adapters.follow_caller()
         try:
             with showing():
                 self._reader.read(self._requests, self._changes_targets)
-                self._read_casts()
+                if self._casts:
+                    self._read_casts()
         except UsageError:
             self._finishers.clear()  # it was refused before any target was touched
             raise
@@ -285,5 +307,4 @@ class Filler:
                 raise
             raise type(error)(f"{error}. The target is partly filled", error.faults) from None
         finally:
-            for finish in self._finishers:
-                finish()
+            self.finish()
