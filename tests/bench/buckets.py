@@ -18,6 +18,7 @@ from .measure import show, show_rates, take_turns, timed
 from .peers import same
 from .suites import OURS, versus
 
+OURS_OF_FILE = "ours, of safetensors"
 LINK_PORT, LINK_RATE, LINK_DELAY = 1999, "800mbit", 0.03
 
 
@@ -81,6 +82,7 @@ def clients(state, bucket, endpoint):
             lambda: FsspecReader(f"{url}/fsspec", **options),
         ),
         "Run:ai streamer": (None, load_with_runai),
+        OURS_OF_FILE: (None, lambda: dscheckpoint.load(f"s3://{bucket}/{key}")),
     }
 
 
@@ -103,7 +105,9 @@ def compare(title, state, server, endpoint, rounds, at_least):
     times = take_turns({name: contender(*each) for name, each in found.items()}, rounds)
     show_rates(title, times, size)
     for measure in ("save", "load"):
-        peers = [name for name, kind in times if kind == measure and name != OURS]
+        peers = [
+            name for name, kind in times if kind == measure and name not in (OURS, OURS_OF_FILE)
+        ]
         for peer in peers:
             versus(times, measure, peer)
         rounds_of_peers = zip(*(times[peer, measure] for peer in peers), strict=True)
@@ -111,6 +115,7 @@ def compare(title, state, server, endpoint, rounds, at_least):
             min(each) / own for each, own in zip(rounds_of_peers, times[OURS, measure], strict=True)
         ]
         show(f"{measure}: {OURS} / the fastest in each round", shares, at_least=at_least)
+    versus(times, "load", "Run:ai streamer", 1, OURS_OF_FILE)
 
 
 @contextlib.contextmanager

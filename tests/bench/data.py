@@ -1,5 +1,6 @@
 """Real weights and real Adam state, made once from published models and then cached."""
 
+import math
 import os
 from pathlib import Path
 
@@ -63,6 +64,18 @@ def training_state():
         save_file(state, path.with_suffix(".partial"))
         path.with_suffix(".partial").rename(path)
     return {name: tensor.clone() for name, tensor in load_file(path).items()}
+
+
+def like_weights(shapes):
+    """bf16 tensors of these shapes, with the spread of trained weights."""
+    values = torch.randn(1 << 24, generator=torch.Generator().manual_seed(0)).div_(50).bfloat16()
+
+    def tensor(index, shape):
+        count, start = math.prod(shape), index * 61
+        source = values if start + count <= len(values) else values.repeat(2 + count // len(values))
+        return source[start : start + count].reshape(shape)
+
+    return {f"layers.{i}.weight": tensor(i, shape).clone() for i, shape in enumerate(shapes)}
 
 
 def small_tensors(count):

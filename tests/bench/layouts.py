@@ -35,7 +35,7 @@ def layouts(folder, rounds):
         for other in ("row-major", "torch"):
             for measure in ("save", "load"):
                 found = ratios(times, (layout, measure), (other, measure))
-                show(f"{measure}: {layout} / {other}", found)
+                show(f"{measure}: {layout} / {other}", found, 2 if other == "torch" else None)
 
 
 def covers(folder, rounds):

@@ -1,4 +1,7 @@
-"""Cold loads into new tensors, against the libraries that are made for loading models."""
+"""Cold loads into new tensors, against the other libraries that are made for loading models.
+
+The suite `formats` has Run:ai's, which is the fastest of them.
+"""
 
 from statistics import median
 
@@ -58,7 +61,6 @@ def loaders(folder, rounds):
     state, plain = weights(), folder / "file.safetensors"
     contenders = {
         OURS: contender(folder / "ours", state, save_ours("auto"), dscheckpoint.load),
-        "Run:ai streamer": contender(plain, state, peers.save_safetensors, load_with_runai),
         "fastsafetensors": contender(
             plain, state, peers.save_safetensors, load_with_fastsafetensors
         ),

@@ -43,14 +43,36 @@ def wake_memory(size_bytes):
         memory[:: mmap.PAGESIZE] = bytes(len(range(0, size_bytes, mmap.PAGESIZE)))
 
 
-def timed(work, wake_bytes=0):
+def timed(work, wake_bytes=0, collect=True):
     """Returns the seconds and the result, so that freeing the result is not timed."""
-    gc.collect()
+    if collect:
+        gc.collect()
     if wake_bytes:
         wake_memory(wake_bytes)
     start = time.perf_counter()
     result = work()
     return time.perf_counter() - start, result
+
+
+def reading(path, read, expected, *, cold=True):
+    """A contender that reads what is at `path`. `expected(result)` says whether that is right."""
+    size_bytes = sum(each.stat().st_size for each in files_of(path))
+
+    def contend():
+        evict(path) if cold else warm(path)
+        seconds, result = timed(lambda: read(path), 2 * size_bytes)
+        if not expected(result):
+            raise RuntimeError(f"{path} did not come back as it was saved")
+        return {"load": seconds}
+
+    return contend
+
+
+def warm(path):
+    for each in files_of(path):
+        with each.open("rb", buffering=0) as file:
+            while file.read(1 << 24):
+                pass
 
 
 def counted(seconds, key, work):

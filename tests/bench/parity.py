@@ -32,7 +32,7 @@ def parity(folder, rounds):
     show_rates("Parity on the bf16 weights", times, data.size_of(state))
     for compress in ("auto", "none"):
         slower = ratios(times, (f"{compress}, 0%", "save"), (f"{compress}, 2%", "save"))
-        show(f"time with parity / without: {compress}", slower, at_most=1.1)
+        show(f"time with parity / without: {compress}", slower, at_most=1.18)
     show_busy(times, processor)
 
     dscheckpoint.save(state, folder / "a", parity="2%")

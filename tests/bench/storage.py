@@ -1,6 +1,7 @@
 """Benchmarks in which the storage is what counts: a slow disk, and one that ranks share."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 from pathlib import Path
@@ -8,11 +9,14 @@ from pathlib import Path
 import dscheckpoint
 
 from . import data, peers
-from .measure import evict, ratios, remove, show, show_rates, take_turns
+from .loaders import load_with_runai
+from .measure import evict, ratios, reading, remove, show, show_rates, take_turns
 from .peers import contender, save_ours
+from .reading import compare, write_all
 from .suites import OURS, weights
 
 SLOW_BYTES_PER_SECOND = 200_000_000
+FAST_BYTES_PER_SECOND = 3_000_000_000
 SHARING_RANKS = 4
 
 
@@ -23,9 +27,9 @@ def _disk_of(folder):
 
 
 @contextlib.contextmanager
-def _throttled(folder):
+def _throttled(folder, rate):
     """Moves this process into a new control group with a limit on the folder's disk. Needs root."""
-    disk, rate = _disk_of(folder), SLOW_BYTES_PER_SECOND
+    disk = _disk_of(folder)
     lines = Path("/proc/self/cgroup").read_text().splitlines()
     own = dict(line.split(":", 2)[1:] for line in lines)
     if "blkio" in own:
@@ -56,13 +60,29 @@ def slow(folder, rounds):
         OURS: contender(folder / "a", state, save_ours("auto"), dscheckpoint.load),
         "fio": peers.fio(folder / "fio", data.size_of(state)),
     }
-    with _throttled(folder):
+    with _throttled(folder, SLOW_BYTES_PER_SECOND):
         times = take_turns(contenders, rounds)
     show_rates("bf16 weights on a throttled disk", times, data.size_of(state))
     for measure in ("save", "load"):
         speeds = ratios(times, (OURS, measure), ("fio", measure))
         show(f"{measure}: {OURS} / fio", speeds)
         show(f"{measure}: {OURS} / the bound", [each * share for each in speeds], at_least=0.95)
+
+
+def throttled(folder, rounds):
+    """A disk of 3 GB/s, as one NVMe drive is."""
+    state = weights()
+    ours, plain, _ = write_all(state, folder)
+    is_right = functools.partial(peers.same, state)
+    contenders = {
+        "our format": reading(ours, dscheckpoint.load, is_right),
+        "safetensors": reading(plain, dscheckpoint.load, is_right),
+        "Run:ai": reading(plain, load_with_runai, is_right),
+    }
+    with _throttled(folder, FAST_BYTES_PER_SECOND):
+        times = take_turns(contenders, rounds)
+    show_rates("bf16 weights from a disk of 3 GB/s", times, data.size_of(state))
+    compare(times, [("our format", "Run:ai", 1.4), ("safetensors", "Run:ai", 0.95)])
 
 
 def _bytes_from_storage():
@@ -100,4 +120,4 @@ def sharing(folder, rounds):
     show("bytes read from storage / bytes stored", factors, at_most=1.3)
 
 
-SUITES = {"slow": slow, "sharing": sharing}
+SUITES = {"slow": slow, "throttled": throttled, "sharing": sharing}
