@@ -71,5 +71,32 @@ TEST_CASE("Any range of a strided view is read and written in row-major order", 
   }
 }
 
+TEST_CASE("Transposed planes are copied whole at the edges of tiles and blocks", "[strided]") {
+  const std::size_t width = GENERATE(1U, 2U, 4U, 8U);
+  const auto [rows, columns] = GENERATE(
+      table<std::size_t, std::size_t>({{513, 65}, {65, 257}, {515, 9}, {9, 130}, {64, 64}}));
+  // Three planes with a gap after each column, at an odd address.
+  const std::size_t column_bytes = (rows + 1) * width;
+  const Shape shape{3, rows, columns};
+  const std::vector strides{static_cast<std::int64_t>(columns * column_bytes),
+                            static_cast<std::int64_t>(width),
+                            static_cast<std::int64_t>(column_bytes)};
+  std::string bytes = random_bytes(3 * rows * columns * width, 1);
+  std::string expected(1 + 3 * columns * column_bytes, 'x');
+  for (std::size_t i = 0; i < bytes.size() / width; ++i) {
+    const std::size_t column = i / (rows * columns) * columns + i % columns;
+    bytes.copy(&expected[1 + column * column_bytes + i / columns % rows * width], width, i * width);
+  }
+  CAPTURE(width, rows, columns);
+
+  std::string target(expected.size(), 'x');
+  Target::strided(&target[1], width, shape, strides).write(0, span_of(bytes));
+  CHECK(same(target, expected));
+
+  std::string found(bytes.size(), '?');
+  Data::strided(&expected[1], width, shape, strides).read(0, span_of(found));
+  CHECK(same(found, bytes));
+}
+
 } // namespace
 } // namespace dscheckpoint::testing
