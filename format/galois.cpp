@@ -8,6 +8,19 @@
 
 namespace dscheckpoint::format::galois {
 
+std::uint64_t bit_matrix(unsigned char factor) {
+  constexpr unsigned polynomial = 0x11D; // ISA-L's
+  std::uint64_t matrix = 0;
+  unsigned product = factor; // times 2 to the power of `in_bit`
+  for (unsigned in_bit = 0; in_bit < 8; ++in_bit) {
+    for (unsigned out_bit = 0; out_bit < 8; ++out_bit) {
+      matrix |= std::uint64_t{product >> out_bit & 1U} << (8 * (7 - out_bit) + in_bit);
+    }
+    product = product << 1U ^ (product >= 0x80 ? polynomial : 0);
+  }
+  return matrix;
+}
+
 #ifdef DSCHECKPOINT_HAS_ISAL
 
 bool available() { return true; }

@@ -14,7 +14,7 @@ using limits::page_bytes;
 using SolvedPages = std::map<std::uint64_t, std::vector<std::byte>>;
 
 void solve_column(DamageScan& scan, const format::ParityShape& shape, std::uint64_t column,
-                  const format::ParityCoder& coder, SolvedPages& pages) {
+                  format::ParityCoder& coder, SolvedPages& pages) {
   const std::vector<std::uint64_t> lost = scan.lost_in(column);
   if (lost.empty()) return;
   const std::vector<std::uint64_t> sound = scan.parity_for(column);

@@ -27,7 +27,7 @@ std::uint64_t shard_bytes_with_parity(std::uint64_t total_bytes, std::uint64_t l
   return std::min(limit, divide_up(total_bytes, count) + std::min(block_bytes, most / 2));
 }
 
-void ParityWriter::write(store::ObjectWriter& out, ShardInfo& shard) const {
+void ParityWriter::write(store::ObjectWriter& out, ShardInfo& shard) {
   shard.parity = {shape_.rows, std::min(shape_.row_bytes, shard.size_bytes)};
   const format::ParityShape shape = format::ParityShape::of(shard);
   shape.check();

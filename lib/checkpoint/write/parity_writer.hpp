@@ -18,14 +18,16 @@ std::uint64_t shard_bytes_with_parity(std::uint64_t total_bytes, std::uint64_t l
 class ParityWriter {
   format::ParityShape shape_;
   aio::Buffer rows_;
+  aio::Buffer held_;
 
 public:
   explicit ParityWriter(const format::ParityShape& shape)
-      : shape_(shape), rows_(shape.parity_bytes()), coder(shape, rows_.bytes()) {}
+      : shape_(shape), rows_(shape.parity_bytes()), held_(format::ParityCoder::held_bytes(shape)),
+        coder(shape, rows_.bytes(), held_.bytes()) {}
 
   // Writes the parity to `out`, finishes `out`, and sets `shard.parity`. All of the shard's bytes
   // must have been added to `coder`.
-  void write(store::ObjectWriter& out, ShardInfo& shard) const;
+  void write(store::ObjectWriter& out, ShardInfo& shard);
 
   format::ParityCoder coder;
 };
