@@ -40,7 +40,7 @@ private:
     std::unique_lock lock(mutex_);
     Unfinished& chunk = unfinished_[number];
     chunk.bytes.resize(whole);
-    std::ranges::copy(part, &chunk.bytes[skipped]);
+    std::copy(part.begin(), part.end(), &chunk.bytes[skipped]);
     if ((chunk.filled_bytes += part.size()) < whole) return;
     const auto finished = unfinished_.extract(number);
     lock.unlock();

@@ -28,7 +28,13 @@ ExportResult convert_to_checkpoint(const aio::Path& source, const aio::Path& des
     refuse("a checkpoint takes the whole state; to choose, rename or split tensors, convert to "
            ".safetensors");
   }
-  checkpoint::Save save(destination, {.io = output.io, .overwrite = output.overwrite});
+  SaveOptions settings{.io = output.io, .overwrite = output.overwrite};
+  // Each worker of a save waits for the block that it reads, and a bucket is slow to answer.
+  constexpr unsigned workers_for_bucket = 24;
+  if (settings.io.threads == 0 && !store::locate(source).is_local()) {
+    settings.io.threads = workers_for_bucket;
+  }
+  checkpoint::Save save(destination, settings);
   interop::check_not_named_as_file(save.context(), save.directory());
   const store::Place path = store::locate(save.context(), source);
   const std::optional<interop::ForeignPath> place = interop::find_foreign(save.context(), path);

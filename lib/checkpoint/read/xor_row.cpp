@@ -112,7 +112,7 @@ void WorkedOutShard::read_table(std::uint64_t offset, std::span<std::byte> out) 
     read_row(at, buffer.bytes().first(std::min(xor_block_bytes, row_bytes_ - at)));
   }
   format::encode_table(table_, buffer.bytes().first(format::table_bytes(table_.blocks.size())));
-  std::ranges::copy(buffer.bytes().subspan(offset, out.size()), out.begin());
+  std::copy_n(buffer.data() + offset, out.size(), out.data());
 }
 
 void WorkedOutShard::read(std::uint64_t offset, std::span<std::byte> out) {

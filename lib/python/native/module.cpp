@@ -47,7 +47,7 @@ public:
 
   // An ordinary copy is the fastest here, as the zeroes that it replaces are in the cache.
   void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
-    std::ranges::copy(bytes, lend(offset, bytes.size()).begin());
+    std::memcpy(lend(offset, bytes.size()).data(), bytes.data(), bytes.size());
   }
   std::span<std::byte> lend(std::uint64_t offset, std::size_t size_bytes) override {
     return memory_.prepare({data_ + offset, size_bytes});

@@ -40,7 +40,7 @@ def repeated(size_bytes: int, span_bytes: int) -> int | None:
 
 def fresh_memory(memory: Any, size_bytes: int) -> Any:
     """Marks a View's `memory` as that of a new, dense array. A large one gets huge pages."""
-    return [memory] if size_bytes >= 64 << 10 else memory
+    return [memory] if size_bytes >= 16 << 10 else memory
 
 
 def is_torch_tensor(value: object) -> bool:
