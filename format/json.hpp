@@ -1,7 +1,7 @@
 // JSON, read into a compact tree and written as a stream.
 //
-// nlohmann-json does the parsing. Its own tree takes several times the memory and time of this one
-// for a manifest of 100,000 tensors, and it has no streaming writer.
+// nlohmann-json only words the syntax errors. Its parser and its tree take several times the memory
+// and time of these for a large manifest, and it has no streaming writer.
 #pragma once
 
 #include "dscheckpoint/limits.hpp"

@@ -1,9 +1,7 @@
 #include "base/failure.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "format/json.hpp"
-
-#define JSON_NO_IO
-#include <nlohmann/json.hpp>
+#include "format/json_cursor.hpp"
 
 namespace dscheckpoint::json {
 namespace {
@@ -12,92 +10,208 @@ const Node* next_sibling(const Node* node) {
   return node + 1 + (node->type == Type::array || node->type == Type::object ? node->value : 0);
 }
 
-// Receives nlohmann's parse events.
-class TreeBuilder {
+// Checks the syntax and the limits of a text, and tells a Listener what it finds.
+template <class Listener> class Parser {
 public:
-  TreeBuilder(std::vector<Node>& nodes, std::string& texts, std::size_t max_nesting)
-      : nodes_(nodes), texts_(texts), max_nesting_(max_nesting) {}
-
-  bool null() { return add({Type::null, 0, 0}); }
-  bool boolean(bool value) { return add({Type::boolean, 0, value ? 1U : 0U}); }
-  bool number_unsigned(std::uint64_t value) { return add({Type::whole, 0, value}); }
-  bool number_integer(std::int64_t value) {
-    return add(text_node(Type::number, value == 0 ? "-0" : std::to_string(value)));
-  }
-  bool number_float(double /*value*/, std::string spelling) {
-    // The lexer writes the decimal point as the process's locale does.
-    for (char& letter : spelling) {
-      if (std::string_view("0123456789+-eE").find(letter) == std::string_view::npos) letter = '.';
+  Parser(std::string_view source, std::size_t max_nesting, Listener& listener)
+      : cursor_(source), max_nesting_(max_nesting), listener_(listener) {
+    check_limit("the size of the JSON text", source.size(), limits::max_manifest_bytes);
+    if (source.starts_with("\xEF\xBB\xBF")) malformed("invalid JSON: it has a byte-order mark");
+    // The cursor takes a NUL for the end of the text.
+    if (const std::size_t nul = source.find('\0'); nul != std::string_view::npos) {
+      malformed("invalid JSON near byte {}: a NUL character", nul);
     }
-    return add(text_node(Type::number, spelling));
   }
-  bool string(const std::string& value) { return add(text_node(Type::string, value)); }
-  static bool binary(const nlohmann::json::binary_t& /*value*/) { return false; }
-  bool key(const std::string& value) {
-    nodes_.push_back(text_node(Type::string, value));
-    return true;
-  }
-  bool start_object(std::size_t /*size*/) { return open(Type::object); }
-  bool start_array(std::size_t /*size*/) { return open(Type::array); }
-  bool end_object() { return close(); }
-  bool end_array() { return close(); }
 
-  static bool parse_error(std::size_t position, const std::string& /*token*/,
-                          const std::exception& error) {
-    std::string_view detail = error.what();
-    if (const std::size_t dash = detail.find(" - "); dash != std::string_view::npos) {
-      detail.remove_prefix(dash + 3);
-    }
-    malformed("invalid JSON near byte {}: {}", position, detail.substr(0, 120));
+  void parse() {
+    value(0);
+    if (cursor_.peek() != '\0') cursor_.refuse_syntax();
   }
 
 private:
-  Node text_node(Type type, std::string_view value) {
-    const Node node{type, static_cast<std::uint32_t>(value.size()), texts_.size()};
+  void value(std::size_t depth) {
+    if (count_++ > limits::max_json_values) {
+      check_limit("the number of JSON values", count_ - 1, limits::max_json_values);
+    }
+    switch (cursor_.peek()) {
+    case '[': return container(Type::array, depth + 1);
+    case '{': return container(Type::object, depth + 1);
+    case '"': return listener_.string(cursor_.string());
+    case 't': return word("true", {Type::boolean, 0, 1});
+    case 'f': return word("false", {Type::boolean, 0, 0});
+    case 'n': return word("null", {Type::null, 0, 0});
+    default: return listener_.number(cursor_.number());
+    }
+  }
+
+  void word(std::string_view spelling, const Node& node) {
+    cursor_.word(spelling);
+    listener_.word(node);
+  }
+
+  void container(Type type, std::size_t depth) {
+    if (depth > max_nesting_) check_limit("the JSON nesting depth", depth, max_nesting_);
+    const bool is_object = type == Type::object;
+    const char closing = is_object ? '}' : ']';
+    cursor_.expect(is_object ? '{' : '[');
+    const std::size_t opened = listener_.open(type);
+    std::uint32_t size = 0;
+    if (!cursor_.accept(closing)) {
+      do {
+        is_object ? member(depth) : value(depth);
+        ++size;
+      } while (cursor_.accept(','));
+      cursor_.expect(closing);
+    }
+    listener_.close(opened, size);
+  }
+
+  void member(std::size_t depth) {
+    ++count_;
+    const bool is_wanted = listener_.key(cursor_.string(), depth);
+    cursor_.expect(':');
+    const std::size_t start = cursor_.offset();
+    const std::size_t irregular_count = cursor_.irregular_count;
+    value(depth);
+    if (is_wanted) {
+      listener_.found(start, cursor_.offset(), cursor_.irregular_count == irregular_count);
+    }
+  }
+
+  Cursor cursor_;
+  std::size_t max_nesting_;
+  Listener& listener_;
+  std::size_t count_ = 0; // of values and keys
+};
+
+// A Listener that ignores everything.
+struct Deaf {
+  static void word(const Node& /*node*/) {}
+  static void number(const Number& /*number*/) {}
+  static void string(std::string_view /*value*/) {}
+  // Returns a number that close() gets back.
+  static std::size_t open(Type /*type*/) { return 0; }
+  static void close(std::size_t /*opened*/, std::uint32_t /*size*/) {}
+  // Returns whether found() should be told where the member's value lies.
+  static bool key(std::string_view /*name*/, std::size_t /*depth*/) { return false; }
+  static void found(std::size_t /*start*/, std::size_t /*end*/, bool /*is_regular*/) {}
+};
+
+class TreeBuilder : public Deaf {
+public:
+  TreeBuilder(std::vector<Node>& nodes, std::string& texts) : nodes_(nodes), texts_(texts) {}
+
+  void word(const Node& node) { nodes_.push_back(node); }
+  void string(std::string_view value) { add_text(Type::string, value); }
+
+  void number(const Number& number) {
+    if (!number.magnitude || number.spelling.starts_with('-')) {
+      return add_text(Type::number, number.spelling);
+    }
+    nodes_.push_back({Type::whole, 0, *number.magnitude});
+  }
+
+  bool key(std::string_view name, std::size_t /*depth*/) {
+    string(name);
+    return false;
+  }
+
+  std::size_t open(Type type) {
+    nodes_.push_back({type, 0, 0});
+    return nodes_.size() - 1;
+  }
+
+  void close(std::size_t opened, std::uint32_t size) {
+    nodes_[opened].size = size;
+    nodes_[opened].value = nodes_.size() - opened - 1;
+  }
+
+private:
+  void add_text(Type type, std::string_view value) {
+    nodes_.push_back({type, static_cast<std::uint32_t>(value.size()), texts_.size()});
     texts_ += value;
-    return node;
-  }
-
-  bool add(const Node& node) {
-    check_limit("the number of JSON values", nodes_.size(), limits::max_json_values);
-    if (!open_.empty()) ++nodes_[open_.back()].size;
-    nodes_.push_back(node);
-    return true;
-  }
-
-  bool open(Type type) {
-    add({type, 0, 0});
-    open_.push_back(nodes_.size() - 1);
-    check_limit("the JSON nesting depth", open_.size(), max_nesting_);
-    return true;
-  }
-
-  bool close() {
-    nodes_[open_.back()].value = nodes_.size() - open_.back() - 1;
-    open_.pop_back();
-    return true;
   }
 
   std::vector<Node>& nodes_;
   std::string& texts_;
-  std::size_t max_nesting_;
-  std::vector<std::size_t> open_;
 };
+
+// Finds the first member of the root object that has the wanted name.
+struct MemberFinder : Deaf {
+  explicit MemberFinder(std::string_view name) : wanted(name) {}
+
+  [[nodiscard]] bool key(std::string_view name, std::size_t depth) const {
+    return depth == 1 && end == 0 && name == wanted;
+  }
+
+  void found(std::size_t value_start, std::size_t value_end, bool value_is_regular) {
+    start = value_start;
+    end = value_end;
+    is_regular = value_is_regular;
+  }
+
+  std::string_view wanted;
+  std::size_t start = 0;
+  std::size_t end = 0;
+  bool is_regular = false;
+};
+
+// Drops the white space of a valid text, and spells its strings as a Writer does.
+std::string regularised(std::string_view source) {
+  std::string out;
+  out.reserve(source.size());
+  Cursor cursor(source);
+  std::size_t copied = 0;
+  for (std::size_t at = 0; at < source.size();) {
+    if (source[at] > '"') {
+      ++at;
+      continue;
+    }
+    std::string replacement;
+    std::size_t end = at + 1;
+    if (source[at] == '"') {
+      cursor.seek(at);
+      const std::size_t irregular_count = cursor.irregular_count;
+      const std::string_view value = cursor.string();
+      end = cursor.offset();
+      if (cursor.irregular_count == irregular_count) {
+        at = end;
+        continue;
+      }
+      replacement = Writer().string(value).take();
+    }
+    out.append(source, copied, at - copied).append(replacement);
+    at = copied = end;
+  }
+  out.append(source, copied);
+  return out;
+}
 
 } // namespace
 
 Document::Document(std::string_view source, std::size_t max_nesting) {
-  check_limit("the size of the JSON text", source.size(), limits::max_manifest_bytes);
-  // nlohmann would skip the mark, and take a NUL for the end of the text.
-  if (source.starts_with("\xEF\xBB\xBF")) malformed("invalid JSON: it has a byte-order mark");
-  if (const std::size_t nul = source.find('\0'); nul != std::string_view::npos) {
-    malformed("invalid JSON near byte {}: a NUL character", nul);
-  }
+  TreeBuilder builder(nodes_, texts_);
+  Parser parser(source, max_nesting, builder);
   nodes_.reserve(source.size() / 6);
-  TreeBuilder builder(nodes_, texts_, max_nesting);
-  if (!nlohmann::json::sax_parse(source.data(), source.data() + source.size(), &builder)) {
-    malformed("invalid JSON");
-  }
+  parser.parse();
+}
+
+std::size_t checked_size(std::string_view source) {
+  struct : Deaf {
+    void close(std::size_t /*opened*/, std::uint32_t size) { last_size = size; }
+    std::size_t last_size = 0; // the root is closed last
+  } counter;
+  Parser(source, limits::max_json_nesting, counter).parse();
+  return counter.last_size;
+}
+
+std::optional<SplitDocument> split_off_member(std::string_view source, std::string_view key) {
+  MemberFinder finder(key);
+  Parser(source, limits::max_json_nesting, finder).parse();
+  if (finder.end == 0) return std::nullopt;
+  const std::string_view value = source.substr(finder.start, finder.end - finder.start);
+  return SplitDocument{text("{}null{}", source.substr(0, finder.start), source.substr(finder.end)),
+                       finder.is_regular ? std::string(value) : regularised(value)};
 }
 
 void Value::expect(Type type, const char* description) const {

@@ -2,6 +2,7 @@
 #include "dscheckpoint/limits.hpp"
 #include "format/checksum.hpp"
 #include "format/json.hpp"
+#include "format/json_cursor.hpp"
 #include "format/manifest.hpp"
 #include "format/parity.hpp"
 #include "format/sealed.hpp"
@@ -304,7 +305,11 @@ void check_readable(const json::Value& root) {
   }
 }
 
-Manifest read_manifest(const json::Value& root) {
+Manifest read_manifest(std::string_view source) {
+  // The state can be far larger than the rest, and only its text is kept.
+  std::optional<json::SplitDocument> split = json::split_off_member(source, "state");
+  const json::Document document(split ? split->rest : source);
+  const json::Value root = document.root();
   check_readable(root);
   const auto read_string = [](const json::Value& value) { return std::string(value.string()); };
   const auto state = root.find("state");
@@ -324,7 +329,7 @@ Manifest read_manifest(const json::Value& root) {
           .files = read_list(root.at("files"), "the file count", limits::max_files, read_file),
           .directories =
               read_list(root.at("directories"), "the folder count", limits::max_files, read_string),
-          .state = state ? json::Writer().copy(*state).take() : "",
+          .state = state && split ? std::move(split->member) : "",
           .run = run ? std::optional(read_run(*run)) : std::nullopt,
           .has_spare = spare && spare->boolean(),
           .in_place = in_place};
@@ -396,7 +401,7 @@ std::string encode_manifest(const Manifest& manifest) {
 
 Manifest decode_manifest(std::string_view source, Coverage coverage) {
   check_stamp(source);
-  Manifest manifest = read_manifest(json::Document(source).root());
+  Manifest manifest = read_manifest(source);
   // What would be a caller's mistake in a save is damage in a file.
   amending(
       [&] {

@@ -2,7 +2,7 @@
 
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
-#include "format/json.hpp"
+#include "format/json_cursor.hpp"
 #include "format/manifest.hpp"
 
 #include <unordered_map>
@@ -97,8 +97,7 @@ void check_state(const std::string& state) {
   amending(
       [&] {
         // The brackets stand for the level of nesting that the manifest adds.
-        const json::Document document("[" + state + "]");
-        if (document.root().size() != 1) refuse("it is not one JSON value");
+        if (json::checked_size("[" + state + "]") != 1) refuse("it is not one JSON value");
       },
       [](Fault& fault) {
         fault.kind = ErrorKind::usage;
