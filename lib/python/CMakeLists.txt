@@ -9,7 +9,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED NO_CMAKE_FIND_ROOT_PATH)
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
-nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS ${sources})
+# NOMINSIZE keeps nanobind from optimising the walks over a state for size.
+nanobind_add_module(_native NOMINSIZE STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS ${sources})
 dscheckpoint_settings(_native)
 target_link_libraries(_native PRIVATE dscheckpoint)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

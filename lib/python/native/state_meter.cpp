@@ -1,7 +1,7 @@
 // Encoding a state that is over a limit would take minutes and gigabytes. This walk allocates next
 // to nothing and stops at the limit, so it ends in about a second whatever the state holds. Its
 // sizes are lower bounds on the tree that _state/encode.py writes: it never refuses what would fit.
-#include "python/native/binding.hpp"
+#include "python/native/plain_values.hpp"
 
 #include "base/expansion.hpp"
 #include "base/failure.hpp"
@@ -62,9 +62,7 @@ std::uint64_t escape_bytes(nb::handle string) {
 
 class StateMeter {
 public:
-  StateMeter(unsigned max_depth, std::uint64_t max_inline_bytes, std::uint64_t metadata_bytes)
-      : max_depth_(max_depth), max_inline_bytes_(max_inline_bytes),
-        metadata_bytes_(metadata_bytes) {
+  explicit StateMeter(std::uint64_t metadata_bytes) : metadata_bytes_(metadata_bytes) {
     check_limit("the size of the metadata", metadata_bytes, limits::max_manifest_bytes);
   }
 
@@ -75,7 +73,7 @@ public:
   // or 0 if it only stands for its contents, and those contents.
   void add(nb::handle value, unsigned depth, nb::handle describe, nb::list keys) {
     describe_ = describe;
-    path_.assign(max_depth_ + 2, {});
+    path_.assign(max_state_depth + 2, {});
     try {
       walk(value, {.depth = depth});
       // An entry of the manifest's list of tensors has at least this many values.
@@ -139,6 +137,7 @@ private:
   }
 
   void walk(nb::handle value, const Place& place) {
+    signals_.step();
     PyObject* object = value.ptr();
     if (PyLong_CheckExact(object)) return spend(integer_bytes(value));
     if (PyFloat_CheckExact(object)) return spend(float_bytes(PyFloat_AsDouble(object)));
@@ -157,7 +156,7 @@ private:
   }
 
   void add_bytes(std::uint64_t size, const Place& place) {
-    if (size > max_inline_bytes_ && !place.in_key) return add_tensor(place);
+    if (size > max_inline_bytes && !place.in_key) return add_tensor(place);
     spend(state::empty_node_bytes("bytes") + (size + 2) / 3 * 4);
   }
 
@@ -169,23 +168,19 @@ private:
 
   // Pays for the frame and the commas around `count` values, each of which takes a byte or more.
   void open(const Place& place, std::uint64_t frame_bytes, std::uint64_t count) {
-    if (place.depth > max_depth_) {
-      refuse("it contains itself, or is nested more than {} deep", max_depth_);
+    if (place.depth > max_state_depth) {
+      refuse("it contains itself, or is nested more than {} deep", max_state_depth);
     }
     check_room(2 * count);
     spend(frame_bytes + (count > 0 ? count - 1 : 0));
   }
 
-  // describe() runs Python code, which may change a container. So each item is held while it is
-  // walked, and the length is read again.
-  void walk_sequence(nb::handle items, const Place& place, std::uint64_t frame_bytes) {
-    const auto length = [&] { return static_cast<std::size_t>(Py_SIZE(items.ptr())); };
-    const auto item_at = PyList_CheckExact(items.ptr()) ? PyList_GetItem : PyTuple_GetItem;
-    open(place, frame_bytes, length());
-    for (std::size_t i = 0; i < length(); ++i) {
+  void walk_sequence(nb::handle sequence, const Place& place, std::uint64_t frame_bytes) {
+    const SequenceItems items(sequence);
+    open(place, frame_bytes, items.size());
+    for (std::size_t i = 0; i < items.size(); ++i) {
       path_[place.depth].index = i;
-      walk(nb::borrow(item_at(items.ptr(), static_cast<Py_ssize_t>(i))),
-           place.child(digit_count(i)));
+      walk(items[i], place.child(digit_count(i)));
     }
     path_[place.depth].index.reset();
   }
@@ -232,8 +227,7 @@ private:
     walk(description.contents, place);
   }
 
-  unsigned max_depth_;
-  std::uint64_t max_inline_bytes_;
+  SignalCheck signals_;
   std::uint64_t metadata_bytes_;
   nb::handle describe_;    // during add()
   std::vector<Step> path_; // by depth
@@ -245,13 +239,16 @@ private:
 
 void bind_state_meter(nb::module_& module) {
   nb::class_<StateMeter>(module, "StateMeter")
-      .def(nb::init<unsigned, std::uint64_t, std::uint64_t>())
+      .def(nb::init<std::uint64_t>())
       .def("add", &StateMeter::add, nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def_rw("tree_bytes", &StateMeter::tree_bytes)
       .def_rw("tensor_count", &StateMeter::tensor_count);
   module.def("check_expansion", check_expansion);
   module.attr("MAX_NAME_BYTES") = limits::max_name_bytes;
   module.attr("MAX_TOTAL_BYTES") = limits::max_total_bytes;
+  bind_tree_encoding(module);
+  bind_tree_text(module);
+  bind_tree_parsing(module);
 }
 
 } // namespace dscheckpoint::python

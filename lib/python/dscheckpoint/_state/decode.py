@@ -1,14 +1,13 @@
 """From a checkpoint's tree back to a state.
 
 The tree is walked once, placing each tensor. What needs the tensors' values (bytes, registered
-classes, and the tuples around them) is built after the read.
+classes, and the tuples around them) is built after the read. native/tree_parsing.cpp builds the
+plain values, unless `into`, `only` or sharing makes the walk look inside them.
 """
 
-import base64
 import dataclasses
 import importlib.util
 import operator
-import struct
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -25,15 +24,17 @@ from .._ranks.group import Group, checked_group
 from .._results import LoadResult
 from . import layouts, pytrees
 from .classes import Classes
+from .collector import collector_paused
 from .fill import Filler, Slices, children, holds_tensor, is_tensor
 from .matching import Matcher, Rename, wrapper_hint
+from .nodes import items_of, opened, tag_of
 from .places import PlacedError
 from .records import NOT_RECORDED, Attributes
 from .selection import KeyIndex, Leads, Selection, patterns_of
 from .sharing import SharedValues
 from .stand_ins import MAPPINGS, mapping_of, set_of
 from .text import child_name
-from .tree import Tree, items_of, tag_of
+from .tree import Tree
 
 __all__ = ["Tree", "patterns_of", "read_state"]
 
@@ -47,14 +48,8 @@ _MALFORMED = (
     AttributeError,
     StopIteration,
     RecursionError,
-    struct.error,
 )
-_ATOMS: dict[str, Callable[[Any], Any]] = {
-    "int": lambda digits: int(digits, 16),
-    "float": lambda digits: struct.unpack(">d", bytes.fromhex(digits))[0],
-    "str": lambda digits: bytes.fromhex(digits).decode("utf-8", "surrogatepass"),
-    "bytes": base64.b64decode,
-}
+_ATOM_TAGS = ("int", "float", "str", "bytes")
 
 
 def _now(value: Any) -> Any:
@@ -62,9 +57,17 @@ def _now(value: Any) -> Any:
 
 
 def _assemble(make: Callable[[list[Any]], Any], parts: list[Any]) -> Any:
-    if any(type(part) is Later for part in parts):
-        return Later(lambda: make([_now(part) for part in parts]))
-    return make(parts)
+    waiting = _native.positions_of_type(parts, Later)
+    if not waiting:
+        return make(parts)
+
+    def build() -> Any:
+        built = parts.copy()
+        for position in waiting:
+            built[position] = parts[position].build()
+        return make(built)
+
+    return Later(build)
 
 
 def _has(into: Any, key: Any) -> bool:
@@ -100,8 +103,8 @@ def _assigned(target: Any, value: Later, parts: Any) -> Later:
     """A tensor that is made of others is built anew, and then copied into its target."""
     if not is_torch_tensor(target):
         raise UsageError(f"it is a tensor, but into has a {type(target).__name__} there")
-    items = items_of(parts["dict"])
-    shape = items[items.index("shape") + 1]
+    items = items_of(opened(parts)["dict"])
+    shape = opened(items[items.index("shape") + 1])
     if list(target.shape) != shape:
         raise UsageError(f"it is {shape}, but its target is {list(target.shape)}")
 
@@ -164,12 +167,20 @@ class _Decoder:
 
     def _plain(self, node: Any) -> Any:
         """A value that holds no tensor, such as a key."""
-        if type(node) not in (dict, list):
-            return node
         only, self._only = self._only, None  # its parts have no names for a pattern to match
         value = _now(self._value(node, "", None, True))
         self._only = only
         return value
+
+    def _plain_values(self, nodes: list[Any]) -> list[Any]:
+        values, pending = _native.plain_values(nodes, None)
+        for position in pending:
+            values[position] = self._plain(nodes[position])
+        return values
+
+    def _takes_all(self, name: str, chosen: bool) -> bool:
+        """Whether the values inside `name` are loaded without a look at their names."""
+        return chosen and (self._only is None or not self._only.may_match_anew(name))
 
     def _value(self, node: Any, name: str, into: Any, chosen: bool) -> Any:
         value = self._own_value(node, name, into, chosen)
@@ -182,13 +193,20 @@ class _Decoder:
         return self._shared.share(node, value, into if is_target else None)
 
     def _own_value(self, node: Any, name: str, into: Any, chosen: bool) -> Any:
+        if type(node) is _native.PlainNode:
+            # An open node may hold a shared one.
+            if not node.is_open and self._takes_all(name, chosen) and _native.is_plain(into):
+                return node.value()
+            node = node.open()
         tag = tag_of(node)
         if tag == "per_rank":
             return self._per_rank(node, name, into, chosen)
         if type(into) is PerRank and chosen:
             raise UsageError("into has a PerRank there, but it was not saved as one")
         if into is not None and (pytree := _template_of(node, tag, into)) is not None:
-            return self._pytree(node[tag] if tag == "object" else node, name, pytree, chosen)
+            return self._pytree(
+                opened(node[tag]) if tag == "object" else node, name, pytree, chosen
+            )
         if tag in MAPPINGS:
             return self._mapping(node, tag, name, into, chosen)
         if type(node) is list or tag == "tuple":
@@ -224,7 +242,7 @@ class _Decoder:
         return value
 
     def _pytree(self, node: Any, name: str, pytree: pytrees.Opened, chosen: bool) -> Any:
-        for key in self._keys(items_of(node[tag_of(node)])[::2]):
+        for key in self._plain_values(items_of(node[tag_of(node)])[::2]):
             if key not in pytree.children and self._wanted(name, key, chosen):
                 raise UsageError(f"into lacks {key!r}; leave it out with only=")
         values = self._own_value(node, name, pytree.children, chosen)
@@ -260,6 +278,7 @@ class _Decoder:
                 node = nodes[min(nodes, key=int)] if nodes else None
             if node is None:
                 return Attributes({}, True)
+            node = opened(node)
         complete = "partial" not in node
         return _assemble(lambda parts: Attributes(parts[0], complete), [self._whole(node, name)])
 
@@ -310,10 +329,10 @@ class _Decoder:
 
     def _leaf(self, node: dict[str, Any], tag: str) -> Any:
         content = node[tag]
-        if tag in _ATOMS:
-            return _ATOMS[tag](content)
+        if tag in _ATOM_TAGS:
+            return _native.atom_value(tag, content)
         if tag in ("set", "frozenset"):
-            return set_of(tag, [self._plain(item) for item in content])
+            return set_of(tag, self._plain_values(list(content)))
         if tag == "blob":
             return Later(self._filler.new(tag, node).tobytes)
         if tag == "numpy_dtype":
@@ -336,9 +355,27 @@ class _Decoder:
         chosen: bool,
         leads: Leads | None,
     ) -> list[Any]:
-        pairs = zip(keys, nodes, strict=True)
-        if into is None:
-            return [self._at(key, node, name, None, chosen) for key, node in pairs]
+        targets = None if into is None else self._targets(keys, nodes, name, into, chosen, leads)
+        pending: Iterable[int] = range(len(nodes))
+        if self._takes_all(name, chosen):
+            values, pending = _native.plain_values(nodes, targets)
+        else:
+            values = [None] * len(nodes)
+        for at in pending:
+            target = targets[at] if targets else None
+            values[at] = self._at(keys[at], nodes[at], name, target, chosen)
+        return values
+
+    def _targets(
+        self,
+        keys: Sequence[Any],
+        nodes: list[Any],
+        name: str,
+        into: Any,
+        chosen: bool,
+        leads: Leads | None,
+    ) -> list[Any]:
+        """The child of `into`, or None, for each key. Refuses an `into` that does not fit."""
         if is_tensor(into):
             raise UsageError("into has a tensor there, and the checkpoint has a container")
         if hasattr(into, "state_dict"):
@@ -363,12 +400,14 @@ class _Decoder:
         ]
         if lacking and any(is_tensor(target) for _, target in children(into)):
             raise UsageError(f"into lacks the tensor {lacking[0]!r}; leave it out with only=")
-        return [self._at(key, node, name, targets.get(key), chosen) for key, node in pairs]
+        return list(map(targets.get, keys))
 
     def _wanted(self, name: str, key: object, chosen: bool) -> bool:
         return chosen or self._only is None or self._only.match(child_name(name, key))
 
     def _sequence(self, nodes: list[Any], make: Any, name: str, into: Any, chosen: bool) -> Any:
+        if type(nodes) is not list:
+            raise TypeError("a tuple needs a list of items")
         length, leads = len(nodes), self._leads(name, chosen)
         indexes: Sequence[int] = range(length)
         if leads is not None and not leads.key_starts:
@@ -391,16 +430,13 @@ class _Decoder:
 
         return _assemble(spread, list(found.values()))
 
-    def _keys(self, nodes: list[Any]) -> list[Any]:
-        return [key if type(key) is str else self._plain(key) for key in nodes]
-
     def _search(self, content: Any, leads: Leads) -> list[Any]:
         """As items_of(), but only those under which a match may lie."""
         if not leads.keys and not leads.key_starts:
             return []
         if id(content) not in self._tree.searched:
             items = items_of(content)
-            index = KeyIndex([child_name("", key) for key in self._keys(items[::2])])
+            index = KeyIndex([child_name("", key) for key in self._plain_values(items[::2])])
             self._tree.searched[id(content)] = items, index
         items, index = self._tree.searched[id(content)]
         return [part for at in index.positions(leads) for part in items[2 * at : 2 * at + 2]]
@@ -408,7 +444,7 @@ class _Decoder:
     def _mapping(self, node: dict[str, Any], tag: str, name: str, into: Any, chosen: bool) -> Any:
         leads = self._leads(name, chosen)
         items = items_of(node[tag]) if leads is None else self._search(node[tag], leads)
-        keys = self._keys(items[::2])
+        keys = self._plain_values(items[::2])
         values = self._children(keys, items[1::2], name, into, chosen, leads)
         if not chosen:
             keys = [key for key, value in zip(keys, values, strict=True) if value is not _LEFT_OUT]
@@ -468,8 +504,9 @@ def read_state(
     matcher = None if strict and rename is None else Matcher(into, rename)
     group = checked_group(group)
     try:
-        decoder = _Decoder(tree, filler, selection, group, outline, Classes(into), matcher)
-        state = decoder.root(None if matcher else into)
+        with collector_paused():
+            decoder = _Decoder(tree, filler, selection, group, outline, Classes(into), matcher)
+            state = decoder.root(None if matcher else into)
     except PlacedError as error:
         raise error.usage_error("load") from None
     except _MALFORMED as error:

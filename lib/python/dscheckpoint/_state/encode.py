@@ -1,9 +1,9 @@
-"""From a state to its tensors and its tree. docs/state.md defines the tree."""
+"""From a state to its tensors and its tree. docs/state.md defines the tree.
 
-import base64
-import json
-import math
-import struct
+native/tree_encoding.cpp walks the built-in containers, and calls `_at` and `_key` for each value in
+them that is not plain.
+"""
+
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -25,15 +25,14 @@ from . import pytrees as _pytrees
 from . import registry as _registry
 from .collector import collector_paused
 from .files import File, describe
-from .limits import MAX_DEPTH, MOST_INLINE_BYTES, Meter
+from .limits import Meter
 from .places import PlacedError, brief_key
-from .sharing import Occurrences, can_change, note_shared_memory
+from .sharing import can_change, note_shared_memory, shared_entry
 from .text import child_name, is_text
 
-_LARGEST_EXACT = 2**53  # above it, other JSON readers round
 _SCALARS = frozenset((type(None), bool, int, float, str))
 _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
-_COLLECTION_TAGS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset"}
+_CONTAINERS = frozenset((list, tuple, dict, set, frozenset))
 
 
 class Encoded:
@@ -70,7 +69,7 @@ class Encoded:
         self._layouts: dict[str, _layouts.Layout] = {}  # of the arrays that ranks share
         self._arrays: list[Any] = []  # those that may be views of each other, and their storages
         self._storages: list[int] = []
-        self._occurrences = Occurrences()
+        self._nodes = _native.NodeMaker(self._size == 1)
         self._warnings: dict[object, str] = {}
         labels = dict(metadata or {})
         self._meter = self._meter_class(labels)
@@ -80,16 +79,16 @@ class Encoded:
             described = [self._file(each) for each in files]
             self._measure(state, 0)
             with collector_paused():
-                root = self._root(self._child(state, "", 0), ranks)
+                text = _native.tree_text(self._root(self._child(state, "", 0), ranks))
+                self._nodes.clear()  # or the collector would walk them all
         except PlacedError as error:
             raise error.usage_error("save") from None
         finally:
             # A background save must not keep the state alive.
-            del self._meter, self._instances, self._arrays, self._occurrences
+            del self._meter, self._instances, self._arrays, self._nodes
         for message in self._warnings.values():
             warn(message)
         self._adapters.follow_caller()
-        text = json.dumps(root, separators=(",", ":"), check_circular=False)
         self.contents = _native.Contents(self._tensors, self._aliases, text, labels, described)
 
     def _root(self, tree: Any, ranks: Ranks) -> dict[str, Any]:
@@ -98,8 +97,8 @@ class Encoded:
         root = {"python": tree}
         if self._size > 1:
             root["layouts"] = _layouts.table_entry(self._layouts, ranks)
-        if self._size > 1 or self._occurrences.repeats:
-            root["shared"] = self._occurrences.table_entry(tree)
+        if self._size > 1 or self._nodes.repeats:
+            root["shared"] = shared_entry(self._nodes.repeats, tree)
         return root
 
     def _file(self, file: File) -> tuple[Any, ...]:
@@ -152,8 +151,6 @@ class Encoded:
             raise PlacedError(str(error), isinstance(error, _registry.UnsavedStateError)) from None
 
     def _at(self, key: object, value: Any, name: str, depth: int) -> Any:
-        if type(value) in _SCALARS:
-            return _scalar(value)
         # No tensor may have a longer name, and copying one for each child would be slow.
         name = child_name(name, key)[: _native.MAX_NAME_BYTES + 1]
         try:
@@ -167,22 +164,14 @@ class Encoded:
         if kind in self._adapter_of:
             return self._array(self._adapter_of[kind], value, name, depth)
         if kind in _SCALARS:
-            return _scalar(value)
-        if depth > MAX_DEPTH and not can_save(value):
-            raise UsageError(f"it contains itself, or is nested more than {MAX_DEPTH} deep")
-        repeats = len(self._occurrences.repeats)
+            return self._nodes.scalar(value)
+        if depth > _native.MAX_DEPTH and not can_save(value):
+            raise UsageError(f"it contains itself, or is nested more than {_native.MAX_DEPTH} deep")
+        if kind in _CONTAINERS:
+            return self._nodes.container(value, self, name, depth, bool(self._replica))
         if kind in _MAPPING_TAGS:
-            return self._occurrences.add(value, self._mapping(value, name, depth), repeats)
-        if kind is list or kind is tuple:
-            items = [self._at(index, item, name, depth) for index, item in enumerate(value)]
-            return (
-                self._occurrences.add(value, items, repeats) if kind is list else {"tuple": items}
-            )
-        if kind in _COLLECTION_TAGS:
-            members = [self._key(item, depth) for item in value]
-            # The order of a set differs from process to process.
-            node = {_COLLECTION_TAGS[kind]: sorted(members, key=repr) if self._replica else members}
-            return self._occurrences.add(value, node, repeats) if kind is set else node
+            repeats = len(self._nodes.repeats)
+            return self._nodes.note(value, self._mapping(value, name, depth), repeats)
         if kind is bytes:
             return self._bytes(value, name)
         return self._other(value, name, depth)
@@ -198,9 +187,9 @@ class Encoded:
         if registration is not None and (
             self._takes_records or not registration.is_implied or registration.kind == "enum"
         ):
-            repeats = len(self._occurrences.repeats)
+            repeats = len(self._nodes.repeats)
             node = self._object(registration, value, name, depth)
-            return self._occurrences.add(value, node, repeats) if can_change(value) else node
+            return self._nodes.note(value, node, repeats) if can_change(value) else node
         if type(value) is Held:
             outside, self._replica = self._replica, self._replica and value.replica
             node = self._value(value.value, name, depth)
@@ -240,7 +229,7 @@ class Encoded:
         if registration.kind:
             node["kind"] = registration.kind
         if registration.kind == "enum":
-            node["member"] = _scalar(value.name)
+            node["member"] = self._nodes.scalar(value.name)
         if registration.attributes is not None:
             values = registration.attributes(value)
             attributes = self._attributes(value, values, name, depth, registration.is_implied)
@@ -322,14 +311,8 @@ class Encoded:
         return encoded
 
     def _mapping(self, mapping: Any, name: str, depth: int) -> Any:
-        items = []
-        for key, value in mapping.items():
-            items.append(key if type(key) is str and key.isascii() else self._key(key, depth))
-            items.append(self._at(key, value, name, depth))
-        node: dict[str, Any] = {_MAPPING_TAGS[type(mapping)]: items}
-        if self._replica and all(type(key) is str for key in items[::2]):
-            merged = dict(zip(items[::2], items[1::2], strict=True))
-            node[_MAPPING_TAGS[type(mapping)]] = {"union": merged}
+        entries = self._nodes.entries(mapping, self, name, depth, bool(self._replica))
+        node: dict[str, Any] = {_MAPPING_TAGS[type(mapping)]: entries}
         if hasattr(mapping, "_metadata"):
             node["metadata"] = self._at("_metadata", mapping._metadata, name, depth)
         if type(mapping) is not dict:
@@ -342,8 +325,8 @@ class Encoded:
         return node
 
     def _bytes(self, value: bytes, name: str) -> Any:
-        if len(value) <= MOST_INLINE_BYTES or self._key_depth:
-            return {"bytes": base64.b64encode(value).decode()}
+        if len(value) <= _native.MOST_INLINE_BYTES or self._key_depth:
+            return self._nodes.scalar(value)
         return {"blob": self._store(_numpy.source(np.frombuffer(value, np.uint8)), name)}
 
     def _dtype(self, dtype: Any) -> Any:
@@ -475,14 +458,3 @@ class Encoded:
         if holder is not name:
             self._aliases.append((name, holder))
         return name, holder is name
-
-
-def _scalar(value: Any) -> Any:
-    kind = type(value)
-    if kind is int and abs(value) > _LARGEST_EXACT:
-        return {"int": hex(value)}
-    if kind is float and not math.isfinite(value):
-        return {"float": struct.pack(">d", value).hex()}
-    if kind is str and not is_text(value):
-        return {"str": value.encode("utf-8", "surrogatepass").hex()}
-    return value

@@ -3,7 +3,7 @@ tensor has been placed and checked."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from .. import _native
@@ -28,18 +28,21 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, Sharded) or is_array(value)
 
 
-def children(container: object) -> Iterator[tuple[Any, Any]]:
+def children(container: object) -> Iterable[tuple[Any, Any]]:
     if (pytree := pytrees.opened(container)) is not None:
-        yield from pytree.children.items()
-    elif isinstance(container, Mapping):
-        yield from container.items()
-    elif isinstance(container, list | tuple):
-        yield from enumerate(container)
-    elif isinstance(container, PerRank) and container.has_value:
-        yield None, container.value
+        return pytree.children.items()
+    if isinstance(container, Mapping):
+        return container.items()
+    if isinstance(container, list | tuple):
+        return enumerate(container)
+    if isinstance(container, PerRank) and container.has_value:
+        return [(None, container.value)]
+    return ()
 
 
 def holds_tensor(value: object) -> bool:
+    if _native.is_plain(value):
+        return False
     return is_tensor(value) or any(holds_tensor(child) for _, child in children(value))
 
 

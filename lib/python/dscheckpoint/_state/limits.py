@@ -14,9 +14,6 @@ from .._arrays.tensors import View, check_expansion
 from . import pytrees as _pytrees
 from . import registry as _registry
 
-MAX_DEPTH = 64
-MOST_INLINE_BYTES = 16384
-
 
 class Meter:
     """The totals of one save. native/state_meter.cpp walks the built-in types."""
@@ -24,7 +21,7 @@ class Meter:
     def __init__(self, metadata: Mapping[str, object]) -> None:
         texts = (each for pair in metadata.items() for each in pair if isinstance(each, str))
         metadata_bytes = sum(len(text) + len('"",') for text in texts)
-        self._native = _native.StateMeter(MAX_DEPTH, MOST_INLINE_BYTES, metadata_bytes)
+        self._native = _native.StateMeter(metadata_bytes)
         self._encoded: dict[int, tuple[object, Any]] = {}
         # Of the views whose elements share memory: their size, and that of the memory.
         self._expanded_bytes = self._held_bytes = 0

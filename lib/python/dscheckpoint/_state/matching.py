@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from .. import _native
 from .._arrays.adapter import Later
 from .._arrays.sharded import PerRank
 from .._arrays.tensors import is_jax_template
@@ -56,6 +57,8 @@ def _brief(names: list[str]) -> str:
 
 
 def _holds_template(value: object) -> bool:
+    if _native.is_plain(value):
+        return False
     return is_jax_template(value) or any(_holds_template(child) for _, child in children(value))
 
 
@@ -103,6 +106,8 @@ class Matcher:
             raise UsageError(
                 f"into has a {type(value).__name__} at {name!r}; give its state_dict()"
             )
+        elif _native.is_plain(value):
+            return
         for key, child in self._children(value):
             inner = (name, container) if type(value) is PerRank else (child_name(name, key), name)
             yield from self._flatten(child, *inner)

@@ -114,6 +114,13 @@ class Selection:
         ends = [*(dot.start() for dot in re.finditer(r"\.", name)), len(name)]
         return any(self.match(name[:end]) for end in ends)
 
+    def may_match_anew(self, name: str) -> bool:
+        """Whether a pattern that has matched nothing yet may match inside the container `name`."""
+        leads = self.leads(name)
+        if leads is not None and not leads.keys and not leads.key_starts:
+            return False
+        return self._patterns.first_unmatched() is not None
+
     def check_all_matched(self) -> None:
         if (pattern := self._patterns.first_unmatched()) is not None:
             raise UsageError(f"the pattern {pattern!r} matches nothing")

@@ -11,10 +11,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from .. import _native
 from .._arrays.adapter import ArrayAdapter, Later
 from .layouts import Layout, digest_of
+from .nodes import opened
 
-_Path = list[int | str]  # of indexes and member names, from the root of the tree's JSON
 _NAMING_TAGS = ("tensor", "array", "blob")
 
 
@@ -83,50 +84,25 @@ def can_change(value: Any) -> bool:
     return cls.__hash__ is None or cls.__eq__ is object.__eq__ or hasattr(value, "__dict__")
 
 
-class Occurrences:
-    """The nodes that one save has made for each of its mutable values."""
-
-    def __init__(self) -> None:
-        self._first: dict[int, Any] = {}  # nodes, by the ids of their values
-        self._values: list[object] = []  # so that no id recurs
-        self.repeats: list[tuple[Any, Any]] = []  # the first node of a value, and a later one
-
-    def add(self, value: object, node: Any, repeats_before: int) -> Any:
-        """`repeats_before` is the length that `repeats` had before the walk entered the value."""
-        first = self._first.setdefault(id(value), node)
-        if first is node:
-            self._values.append(value)
-        else:
-            self.repeats[repeats_before:] = [(first, node)]  # its parts are shared with it
-        return node
-
-    def table_entry(self, tree: Any) -> dict[str, Any]:
-        """The value of the state's member "shared"."""
-        sets = {id(node): id(pair[0]) for pair in self.repeats for node in pair}
-        paths = collections.defaultdict(list)
-        for node, path in _containers(tree, []) if sets else ():
-            if id(node) in sets:
-                paths[sets[id(node)]].append(list(path))
-        return {"union": {digest_of(each): each for each in paths.values() if len(each) > 1}}
-
-
-def _containers(node: Any, path: _Path) -> Iterator[tuple[Any, _Path]]:
-    yield node, path
-    for step, child in node.items() if type(node) is dict else enumerate(node):
-        if type(child) is dict or type(child) is list:
-            path.append(step)
-            yield from _containers(child, path)
-            path.pop()
+def shared_entry(repeats: list[tuple[Any, Any]], tree: Any) -> dict[str, Any]:
+    """The state's member "shared". Each repeat is the first node of a value and a later one."""
+    sets = {id(node): id(pair[0]) for pair in repeats for node in pair}
+    paths = collections.defaultdict(list)
+    for node, path in _native.find_paths(tree, list(sets)) if sets else ():
+        paths[sets[id(node)]].append(path)
+    return {"union": {digest_of(each): each for each in paths.values() if len(each) > 1}}
 
 
 def shared_nodes(entry: Any, tree: Any) -> dict[int, int]:
     """Maps the id of each node that the member "shared" lists to the number of its set."""
-    sets = entry["union"].values() if entry else ()
-    return {
-        id(functools.reduce(lambda node, step: node[step], path, tree)): number
-        for number, paths in enumerate(sets)
-        for path in paths
-    }
+    numbers = {}
+    for number, paths in enumerate(entry["union"].values() if entry else ()):
+        for path in paths:
+            node = functools.reduce(lambda node, step: opened(node)[step], path, tree)
+            if type(node) is _native.PlainNode:
+                node.is_shared = True
+            numbers[id(node)] = number
+    return numbers
 
 
 class SharedValues:
@@ -147,6 +123,9 @@ class SharedValues:
         return made if first is node or self._are_alike(first, node) else value
 
     def _are_alike(self, one: Any, other: Any, key: object = None) -> bool:
+        if type(one) is type(other) is _native.PlainNode and one.is_spelled_as(other):
+            return True
+        one, other = opened(one), opened(other)
         if type(one) is not type(other):
             return False
         if type(one) is list:

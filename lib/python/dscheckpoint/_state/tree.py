@@ -1,16 +1,12 @@
 """A checkpoint's state tree, parsed. docs/state.md defines its nodes."""
 
 import functools
-import json
 from typing import Any
 
 from .. import _native
+from .collector import collector_paused
 from .selection import KeyIndex
 from .sharing import shared_nodes
-
-
-def tag_of(node: Any) -> str:
-    return next(iter(node)) if type(node) is dict else ""
 
 
 class Tree:
@@ -19,7 +15,8 @@ class Tree:
 
     def __init__(self, reader: _native.Reader) -> None:
         state = reader.state()
-        root = json.loads(state) if state else None
+        with collector_paused():
+            root = _native.parse_tree(state) if state else None
         self.from_python = isinstance(root, dict) and "python" in root
         self.root: Any
         self._shared = root.get("shared") if root and self.from_python else None
@@ -35,12 +32,3 @@ class Tree:
     @functools.cached_property
     def shared(self) -> dict[int, int]:
         return shared_nodes(self._shared, self.root)
-
-
-def items_of(content: Any) -> list[Any]:
-    """A mapping's keys and values, in turn."""
-    if type(content) is dict:
-        return [part for pair in content["union"].items() for part in pair]
-    if type(content) is not list or len(content) % 2:
-        raise ValueError("a mapping needs a value for each key")
-    return content
