@@ -61,7 +61,16 @@ template <int left> VectorPair rotated(VectorPair halves) {
 }
 
 inline VectorPair join_halves(const std::byte* low, const std::byte* high) {
+  // A raw plane is read where it is stored, which may no longer be in the cache.
+  prefetch_ahead(low);
+  prefetch_ahead(high);
   return permuted({load_512(low), load_512(high)}, merge_bytes);
+}
+
+// Prefetches the output of a later step.
+template <std::size_t width>
+[[gnu::always_inline]] inline void prefetch_output(const std::byte* out) {
+  for (std::size_t i = 0; i < width; ++i) prefetch_ahead(out + i * step);
 }
 
 } // namespace
@@ -95,12 +104,14 @@ std::size_t join_planes_avx512(unsigned width, const std::byte* const* planes, s
   const std::size_t done = count / step * step;
   for (std::size_t i = 0; width == 2 && i < done; i += step) {
     std::byte* out = elements + i * 2;
+    prefetch_output<2>(out);
     store_pair(rotated<15>(join_halves(low + i, high + i)), out, out + step);
   }
   for (std::size_t i = 0; width == 4 && i < done; i += step) {
     const VectorPair top = rotated<15>(join_halves(low + i, high + i));
     const VectorPair bottom = join_halves(first + i, second + i);
     std::byte* out = elements + i * 4;
+    prefetch_output<4>(out);
     store_pair(permuted({bottom.first, top.first}, merge_halves), out, out + step);
     store_pair(permuted({bottom.second, top.second}, merge_halves), out + 2 * step, out + 3 * step);
   }

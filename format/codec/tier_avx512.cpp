@@ -61,6 +61,7 @@ std::size_t unpack_tier_avx512(const std::byte* codes, std::size_t groups, const
     return _mm512_mask_expand_epi8(_mm512_shuffle_epi8(by_code, code), passed, candidates);
   };
   for (; groups > 0; --groups, values += group_values, codes += group_code_bytes) {
+    prefetch_ahead(codes);
     const __m512i packed =
         _mm512_broadcast_i64x4(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes)));
     const __m512i upper_rows = unpack_rows(packed, shifts_from(0));

@@ -10,6 +10,7 @@
 #include "format/shard.hpp"
 #include "fuzz/target.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 namespace dscheckpoint::fuzz {
@@ -200,7 +201,23 @@ void fuzz_encoder(std::string_view input) {
     decoder.decode(encoded->codec, std::span(stored).first(encoded->size_bytes),
                    std::as_writable_bytes(std::span(decoded)));
     ensure(decoded == input, "a block survives a round trip");
+    if (encoded->codec != format::Codec::tiered) return;
+    const auto width = std::to_integer<unsigned>(stored[0]);
+    for (const format::InstructionSet set : format::instruction_sets()) {
+      std::vector<std::byte> again(stored.size());
+      ensure(format::TieredCodec(set).encode(bytes_of(input), width, again) ==
+                     encoded->size_bytes &&
+                 std::memcmp(again.data(), stored.data(), encoded->size_bytes) == 0,
+             "the stored bytes are the same");
+    }
   });
+}
+
+std::vector<std::string> encoder_seeds() {
+  std::string positive{
+      static_cast<char>(std::ranges::find(all_dtypes(), DType::bf16) - all_dtypes().begin())};
+  for (std::size_t i = 0; i < 601; ++i) positive += {static_cast<char>(i * 37), '\x3c'};
+  return {'\x0e' + std::string(301, 'a'), '\x11' + std::string(99, 'b'), positive};
 }
 
 // What this parser accepts may be deleted by an overwrite.
@@ -217,12 +234,11 @@ void fuzz_file_name(std::string_view input) {
 
 std::vector<FuzzTarget> checkpoint_targets() {
   const std::string id(32, '0');
-  return {
-      {"manifest", fuzz_manifest, manifest_seeds()},
-      {"block_table", fuzz_block_table, {block_table_seed()}},
-      {"decoder", fuzz_decoder, decoder_seeds()},
-      {"encoder", fuzz_encoder, {'\x0e' + std::string(301, 'a'), '\x11' + std::string(99, 'b')}},
-      {"file_name", fuzz_file_name, {id + "-00001.shard", id + ".pending"}}};
+  return {{"manifest", fuzz_manifest, manifest_seeds()},
+          {"block_table", fuzz_block_table, {block_table_seed()}},
+          {"decoder", fuzz_decoder, decoder_seeds()},
+          {"encoder", fuzz_encoder, encoder_seeds()},
+          {"file_name", fuzz_file_name, {id + "-00001.shard", id + ".pending"}}};
 }
 
 } // namespace dscheckpoint::fuzz
