@@ -51,7 +51,7 @@ public:
     std::uint64_t wanted_bytes = 0;
     for (const Extent& range : job.ranges) wanted_bytes += range.size_bytes;
     // The page cache serves a few small reads better, since it reads ahead of them.
-    constexpr std::uint64_t least_bulk_bytes = 256 << 10;
+    const std::uint64_t least_bulk_bytes = context.options().block_size_bytes / 4;
     const bool others_read = context.options().shared_reads || aio::local_ranks().on_machine > 1;
     const std::shared_ptr<store::Object> object =
         file_.open({.bulk = wanted_bytes >= least_bulk_bytes,
