@@ -1,4 +1,6 @@
 // How many ranks of a job run on this machine, as its launcher says in the environment.
+// The count is the largest that the variables of torchrun, DeepSpeed, MPI and Slurm give. If each
+// Slurm task runs torchrun, the two counts are multiplied.
 #pragma once
 
 #include <cstdint>

@@ -81,7 +81,11 @@ bool is_plain_text(std::string_view start) {
   });
 }
 
-// For a file with a torch name that does not start as a torch file does.
+// For a file with a torch name that does not start as a torch file does. Other programs share those
+// extensions. A .ckpt counts as a damaged torch file only if it holds nothing, zeros, a Git LFS
+// pointer, an HTML page or a truncated zip. A .pt, a .tar or a .bin of a known name counts unless
+// it is another zip, a plain pickle, gzip, zstd, tar, HDF5 or GGML, and so does a .pth that is not
+// text.
 std::optional<ForeignKind> recognise_remains(const Region& file, std::string_view name,
                                              std::string_view start) {
   if (mentions(start, "protocol_version") && mentions(start, "little_endian") &&

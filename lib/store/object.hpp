@@ -94,6 +94,7 @@ public:
                     std::span<std::byte> bytes, Callback callback) = 0;
 
   virtual void drain() = 0;
+  virtual void limit_reads(unsigned /*count*/) {} // may wait until fewer than that are in flight
   // Call it before reading from a further object. It waits until only a few others are still open.
   virtual void limit_open_objects() {}
 };

@@ -1,4 +1,6 @@
 // A fuzz target: a parser, what must hold of all that it accepts, and inputs to start from.
+// Where a format has a checksum, the target recomputes it, so that mutations reach the code behind
+// it.
 #pragma once
 
 #include <string>

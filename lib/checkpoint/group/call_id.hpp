@@ -6,13 +6,13 @@
 
 namespace dscheckpoint::checkpoint {
 
-// Calls are matched by counting, and each topic has a count of its own. So the calls of one topic
-// may be made on another thread than those of the next, in any order between the two.
+// Calls are matched by counting, and each topic has a count of its own. So only the calls within
+// one topic need the same order on every rank, and two topics may be used from different threads.
+// The Python package takes further topics from the numbers above these.
 enum class Topic : std::uint32_t {
   path = 0,     // saves and resumes, which are counted for each path
   exchange = 1, // Group::gather() and Group::broadcast()
-  farewell =
-      2, // one for each Manager, counted for each run. Higher numbers are free for other uses.
+  farewell = 2, // one for each Manager, counted for each run
 };
 
 // Where the ranks meet for one call.
@@ -30,13 +30,14 @@ struct CallId : store::Call {
 
   [[nodiscard]] bool is_alone() const { return size == 1; }
   [[nodiscard]] Venue venue() const { return {directory, serial, key_prefix}; }
-  [[nodiscard]] CallId at(const Venue& venue) const;
+  [[nodiscard]] CallId at(const Venue& venue) const; // this call moved there, without a farewell
 
   store::Place directory;
   std::shared_ptr<KeyValueStore> key_value_store; // null if the ranks communicate in `directory`
   std::string key_prefix;
-  // A call that no rank makes, but from which a rank withdraws when it will make no further calls.
-  // A rank that waits in this call looks there now and then, and fails with that rank's reason.
+  // The venue at which a rank announces that it has left the run (Manager::withdraw). No call is
+  // ever made there. A rank that waits in this call looks there now and then, and fails with the
+  // reason that it finds.
   std::optional<Venue> farewell;
   // What the error advises if a rank does not come.
   std::string absence_advice =

@@ -1,4 +1,6 @@
 // The Coordinator for ranks that share a note board. docs/distributed.md explains each step.
+// With a key-value store, each rank checks that it sees rank 0's marker before it writes. After a
+// failure, rank 0 waits up to five seconds for the other ranks to stop, and clears the folder.
 #pragma once
 
 #include "checkpoint/group/coordinator.hpp"

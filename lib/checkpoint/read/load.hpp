@@ -18,17 +18,19 @@ class Load {
 public:
   // The `shard` of each extent is an index into the checkpoint's shards.
   Load(const store::Stored& stored, Targets targets) : stored_(&stored), targets_(targets) {}
-  // Here it is an index into `files`, and the extent's offset is one in that file.
+  // Loads from plain files. An extent's `shard` is then an index into `files`, and its `offset` is
+  // a position in that file.
   Load(const std::vector<const PlainFile*>& files, Targets targets)
       : files_(&files), targets_(targets) {}
 
-  // The bytes go to `target` from `offset` on; the caller has checked that they fit. `tensor` is no
-  // alias, and only its pieces are read, even if they do not tile it.
+  // The bytes go to `target` from `offset` on; the caller has checked that they fit. `tensor` must
+  // not be an alias. If its pieces do not cover it, the rest of the target stays untouched.
   void add_tensor(const TensorInfo& tensor, const std::optional<Box>& slice, const Target& target,
                   std::uint64_t offset);
   // The same for extents that hold the bytes one after another.
   void add_bytes(const std::vector<Extent>& extents, const Target& target, std::uint64_t offset);
-  // The same, for a target that only examines the bytes. They do not count as progress.
+  // Like add_bytes(), for a target that only computes something from the bytes, such as a CRC.
+  // These bytes do not count as progress.
   void watch(const std::vector<Extent>& extents, const Target& target);
   // `file` must be an entry of the checkpoint's manifest.
   void add_file(const FileInfo& file, const Target& target);
@@ -75,7 +77,7 @@ private:
   private:
     struct Chosen {
       std::vector<const Want*> wants; // those that the block serves
-      const Want* lender = nullptr;   // the one in whose target the block is produced
+      const Want* lender = nullptr;   // the want whose target the block is read or decoded into
     };
     std::vector<Chosen> chosen_;
   };

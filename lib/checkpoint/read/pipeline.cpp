@@ -1,6 +1,7 @@
 #include "checkpoint/read/pipeline.hpp"
 
 #include "base/numbers.hpp"
+#include "checkpoint/read/depth_tuner.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -28,6 +29,10 @@ public:
     const Input& first = *ready_.begin()->second.input;
     read_count_ = first.reads.size() + pass_.later_read_count;
     workers_ = context_.staffing(read_count_, round_up(first.content_bytes)).workers;
+    if (store_.joined_read_bytes() == 0 && context_.options().queue_depth == 0) {
+      tuner_.emplace(depth_for(ready_.begin()->second.buffer_bytes), workers_,
+                     DepthTuner::Clock::now());
+    }
     // Opening an object in a bucket takes round trips, for which further threads wait.
     if (store_.joined_read_bytes() > 0) {
       openers_ = static_cast<unsigned>(
@@ -73,9 +78,11 @@ private:
       const std::span buffer = channel->acquire().first(read.size_bytes);
       const std::span destination = claim->input->destination(claim->read);
       channel->read(read.object, read.offset, destination.empty() ? buffer : destination,
-                    [&checker, claim = *claim](const store::Channel::Outcome& outcome) {
+                    [this, &checker, claim = *claim](const store::Channel::Outcome& outcome) {
                       claim.input->take(claim.read, outcome, checker);
+                      if (tuner_) tuner_->note_read(outcome.bytes.size(), DepthTuner::Clock::now());
                     });
+      if (tuner_) channel->limit_reads(tuner_->depth());
       channel->acquire(); // wait for a free buffer first, so that the next claim is read at once
     }
     if (channel) channel->drain();
@@ -144,6 +151,7 @@ private:
   std::uint64_t read_count_ = 0;
   unsigned workers_ = 0;
   unsigned openers_ = 0; // with none, the workers open the inputs
+  std::optional<DepthTuner> tuner_;
 
   std::mutex mutex_; // for the rest
   std::condition_variable changed_;

@@ -12,7 +12,8 @@ namespace dscheckpoint::checkpoint {
 // It belongs to one thread. Its destructor stops the reads and waits for them.
 class Prefetcher {
 public:
-  static constexpr std::uint64_t batch_bytes = std::uint64_t{48} << 20; // a larger tensor is alone
+  static constexpr std::uint64_t batch_bytes = std::uint64_t{48}
+                                               << 20; // a larger tensor gets its own
 
   // The tensors at the positions [first, end) of the list.
   struct Batch {
@@ -21,7 +22,8 @@ public:
     std::function<void()> read;   // it runs on another thread
     std::shared_ptr<void> memory; // whatever must last as long as the batch
   };
-  // Makes room for a batch, and sets its last two members. It runs inside next().
+  // Allocates the batch's memory, and sets `read` and `memory`. It runs on the consumer's thread,
+  // inside next() or start_more().
   using Prepare = std::function<void(Batch&)>;
 
   // The first batches are small, so that the first tensor comes soon, and so that little is wasted

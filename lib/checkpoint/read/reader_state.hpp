@@ -43,8 +43,9 @@ public:
   ReadAhead(aio::Context& context, const TensorSet& set, std::function<void()> on_start)
       : context_(context), set_(set), on_start_(std::move(on_start)) {}
 
-  // Fills the targets and returns true, or leaves them alone. It reports no failure of a read,
-  // since the caller's own read will meet that if it matters. Threads may call it.
+  // If `wanted` is one whole tensor that has been read ahead, fills its target and returns true.
+  // Otherwise it returns false, and the caller reads as usual. A failed read ahead also gives
+  // false, and ends the reading ahead for good. While one thread is inside, the others get false.
   bool serve(std::span<const Wanted> wanted);
   void stop();
 
@@ -65,7 +66,7 @@ private:
   std::function<void()> on_start_;
   std::mutex mutex_; // for the rest
   std::optional<std::size_t> last_tensor_;
-  std::vector<Order> orders_; // made at the second call
+  std::vector<Order> orders_; // the manifest's and that of the names; built at the second call
   bool has_failed_ = false;
   std::unique_ptr<TensorStream::State> stream_;
 };
@@ -81,7 +82,8 @@ struct Reader::State {
   wanted_by(std::span<const TensorRead> tensor_reads, std::span<const FileRead> file_reads) const;
   void read(std::span<const TensorRead> tensor_reads, std::span<const FileRead> file_reads,
             checkpoint::Targets targets);
-  // Call it before starting a thread that outlasts a call.
+  // Call it before starting a background thread. It records this process, so that a forked child
+  // knows that it must not use this state.
   void note_background_use() { background_process_ = aio::process_id(); }
   // Returns this state, or a new one in a forked child: a background thread may have held any of
   // this one's locks at the fork.

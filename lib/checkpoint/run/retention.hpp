@@ -20,7 +20,7 @@ std::vector<const Step*> by_metric(std::vector<const Step*> steps, bool higher_i
 struct Division {
   std::vector<std::uint64_t> kept; // from the oldest save to the latest, as is `surplus`
   std::vector<std::uint64_t> surplus;
-  std::vector<std::uint64_t> relied_on; // the few latest and best of `kept`
+  std::vector<std::uint64_t> relied_on; // the 8 latest and best of `kept`; in a bucket, 1 of each
 };
 
 Division divide_steps(const StepCache& cache, const Rules& rules, const IsSound& is_sound);

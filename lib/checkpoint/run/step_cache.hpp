@@ -11,7 +11,8 @@ public:
   explicit StepCache(RunFolder folder) : folder_(std::move(folder)) {}
 
   // Call it before `step` is written. It examines that step, all that are new or not complete, and
-  // a fixed number of the others in rotation. It also removes what killed saves have left in them.
+  // 24 of the others in rotation, or none in a bucket. It also removes what killed saves have left
+  // in them.
   void update(aio::Context& context, RunFolder::Names names, std::uint64_t step,
               const store::Spared& spared);
   // Whether the last update() read the sequence number of every step.

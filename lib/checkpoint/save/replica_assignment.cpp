@@ -18,8 +18,8 @@ constexpr std::uint64_t digest_chunk_bytes = std::uint64_t{1} << 20; // the same
 constexpr std::uint64_t smallest_slice_bytes = std::uint64_t{2} << 20;
 
 // Returns a digest of each piece: the checksum of its chunks' checksums, so that several threads
-// can hash one large piece. Bytes outside host memory pass through a per-worker buffer, which can
-// be pinned for a GPU copy.
+// can hash one large piece. Bytes outside host memory pass through a buffer of 1 MiB for each
+// worker, which can be pinned for a GPU copy.
 std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const Data*>& pieces) {
   struct Chunk {
     const Data* data;

@@ -18,7 +18,8 @@ struct FileToSeal {
   // Some readers of the manifest may not read this file, so the manifest's checksums must not let
   // them confirm a guess at its content.
   bool is_private = false;
-  std::size_t group = 0; // only files of one group share an XOR shard
+  std::size_t group =
+      0; // files with the same readers form a group, and only those share an XOR shard
 };
 
 // The counterpart of write_data() for a seal. Reads each file once, or twice if an XOR shard covers

@@ -25,6 +25,7 @@ struct BackgroundOptions {
 
 // The names of tensors that may be captured after save() has returned. The caller must leave them
 // unchanged until PendingSave::fence() returns.
+// These tensors come first in the manifest.
 using Deferred = std::set<std::string, std::less<>>;
 
 // A handle to a background save. Destroying the handle neither cancels the save nor hides its

@@ -75,9 +75,9 @@ struct StreamedTensor {
   std::span<const std::byte> bytes; // checked and row-major; valid until the next call of next()
 };
 
-// Delivers tensors one at a time, while it reads the next ones in the background. It holds about
-// 200 MiB, or more while it passes tensors of over 48 MiB. It belongs to one thread of one process,
-// and must not outlive its Reader.
+// Delivers tensors one at a time, while it reads the next ones in the background. It uses about 200
+// MiB of buffers, and a tensor of over 48 MiB gets a further buffer of its own size. It belongs to
+// one thread of one process, and must not outlive its Reader.
 class TensorStream {
 public:
   struct State; // private to the library
@@ -94,9 +94,9 @@ private:
 };
 
 // An open checkpoint, ours or another program's. Threads may share it. It keeps its buffers and the
-// shards' tables from call to call. When whole tensors are read one after another, in the order of
-// the manifest or of their names, it reads ahead of the calls. Otherwise it holds no file open
-// between them.
+// shards' tables from call to call. After four calls that each read the next whole tensor, in the
+// order of the manifest or of the names, it reads tensors of up to 24 MiB ahead in the background.
+// Unless it is reading ahead, it holds no file open between calls.
 class Reader {
 public:
   // Reads and checks the manifest, and nothing else. `path` may also be anything that inspect()
@@ -131,11 +131,12 @@ public:
     read({&request, 1});
   }
 
-  // Returns the chosen tensors in the manifest's order. Throws ErrorKind::usage if a pattern
-  // matches nothing, or if a slice is not that of a chosen tensor.
+  // Returns a stream of the chosen tensors, in the manifest's order. Reading starts at its first
+  // next(). Throws ErrorKind::usage if a pattern matches nothing, or if `slices` names a tensor
+  // that is not chosen.
   [[nodiscard]] TensorStream stream(const StreamOptions& options = {}) const;
 
-  // Ends any reading ahead, and frees the buffers. The Reader stays usable.
+  // Ends any reading ahead, and frees the idle buffers. The Reader and its streams stay usable.
   void release() const;
 
   [[nodiscard]] Statistics statistics() const; // of all calls so far

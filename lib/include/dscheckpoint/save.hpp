@@ -89,6 +89,7 @@ struct FileData {
   bool sealed = false;
 };
 
+// In a group, the files and aliases of all ranks are merged.
 struct Contents {
   std::vector<TensorData> tensors;
   std::vector<Alias> aliases;

@@ -27,6 +27,7 @@ void PieceLoad::add_piece(const TensorInfo& tensor, const PlainPiece& piece,
   load.clip(window_.first, window_.second);
   load.add_tensor({{}, tensor.dtype, tensor.shape, {{piece.box, std::move(extents)}}}, slice,
                   target, offset);
+  load.clip(0, UINT64_MAX);
   if (&load != &plain_) covered_pieces_.push_back({&tensor.name, piece});
 }
 

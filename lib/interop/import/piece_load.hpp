@@ -1,5 +1,5 @@
-// One pass of the read pipeline over plain pieces of other programs' files. A piece in a file that
-// has a cover is read through the cover's shards, and so is checked block by block.
+// Reads plain pieces of other programs' files through the read pipeline. A piece in a file that has
+// a cover is read through the cover's shards, and so is checked block by block.
 #pragma once
 
 #include "checkpoint/read/load.hpp"
@@ -18,11 +18,13 @@ public:
   void add_piece(const TensorInfo& tensor, const PlainPiece& piece, const std::optional<Box>& slice,
                  const Target& target, std::uint64_t offset);
   void add_bytes(const PlainPiece& piece, Target target);
+  // Limits later calls of add_piece(), as Load::clip() does.
   void clip(std::uint64_t begin, std::uint64_t end) { window_ = {begin, end}; }
 
-  // The two ways to check a piece that lies in a zip entry. count() gives the piece's bytes to its
-  // Archive, which judges the entry later. With check_entry(), run() reads the whole entry, and
-  // throws if the bytes that it has delivered from there do not have the entry's CRC.
+  // A piece in a zip entry is checked in one of two ways. count() adds the piece's bytes to the
+  // Archive's running CRC, which Archive::check_unchanged() completes and compares later.
+  // check_entry() makes run() read the whole entry, in the same reads that fill the targets, and
+  // throw if its CRC is wrong. Both ignore a piece without an archive.
   void count(const PlainPiece& piece);
   void check_entry(const PlainPiece& piece);
 

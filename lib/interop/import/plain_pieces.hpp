@@ -9,7 +9,8 @@ namespace dscheckpoint::interop {
 class Archive;
 class SourceFile;
 
-// One range of a file, which holds all of the bytes in question or the row-major bytes of `box`.
+// A range of a file that holds a tensor's bytes unchanged: all the requested bytes, or with `box`
+// the row-major bytes of that part of the tensor.
 struct PlainPiece {
   const SourceFile* file = nullptr;
   std::uint64_t offset = 0;
@@ -21,7 +22,7 @@ struct PlainPiece {
 
 class FileBackedSource : public Source {
 public:
-  // Returns no piece if the bytes have to be decoded or gathered.
+  // Returns an empty list if the bytes have to be decoded or gathered.
   [[nodiscard]] virtual std::vector<PlainPiece> plain_pieces(std::uint64_t offset,
                                                              std::uint64_t size_bytes) const = 0;
 };

@@ -18,6 +18,7 @@ public:
     std::size_t slab_bytes = std::size_t{32} << 20;
     // The largest slab over deflated storage, where each slab costs a pass through all of it. 0
     // divides half of this process's memory among the slabs.
+    // There is one slab more than there are threads.
     std::size_t large_slab_bytes = 0;
     // Where each worker writes a shard of its own, each is in a slab of its own. With room for
     // fewer, every block would evict a slab and gather another.

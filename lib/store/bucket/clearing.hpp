@@ -1,4 +1,5 @@
 // Removing the objects of saves that are abandoned, replaced or deleted.
+// The server's clock decides only when a clean-up is attempted. Conditional writes make it safe.
 #pragma once
 
 #include "store/bucket/marker.hpp"

@@ -99,6 +99,9 @@ public:
   }
 
   void drain() override { channel_.drain(); }
+  void limit_reads(unsigned count) override {
+    while (channel_.in_flight() >= count) channel_.wait_one();
+  }
   void limit_open_objects() override { channel_.limit_open_files(); }
 
 private:

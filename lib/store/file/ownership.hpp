@@ -10,9 +10,10 @@ namespace dscheckpoint::store {
 
 using FileNames = std::set<std::string, std::less<>>;
 
-// The part of `files` that the save `id` wrote, and that may therefore be removed. A file counts
-// if its content is ours or a manifest names it, as `vouched` does. One with no content yet counts
-// only if something else shows that the save was real.
+// The part of `files` that the save `id` wrote, and that may therefore be removed. A file counts if
+// its content is ours or a manifest names it, as `vouched` does. Content cannot identify parity,
+// ID-N.sealed or a file that a kill left blank. Such a file counts only if its ID is a real save's,
+// as shown by the check digits or by another file of that save.
 SaveFiles own_files(aio::Context& context, const Place& directory, const std::string& id,
                     const SaveFiles& files, const FileNames& vouched = {});
 

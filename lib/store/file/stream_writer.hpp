@@ -9,8 +9,9 @@
 
 namespace dscheckpoint::store {
 
-// Appends go into a ring of chunks. A thread of its own writes each chunk
-// that is full, in order. Storage takes such writes faster than odd ones, and some take no others.
+// Appends go into a ring of chunks, with streaming stores. A thread of its own writes each chunk
+// that is full, in order. Writes of odd sizes, and syncs along the way, each cost a seventh or more
+// of the speed on some disks, and some storage takes no writes out of order.
 class StreamWriter final : public ObjectWriter {
 public:
   StreamWriter(aio::Context& context, const Path& path, WriteHints hints,

@@ -1,4 +1,6 @@
 // What the files of the Windows backend share.
+// Direct I/O is FILE_FLAG_NO_BUFFERING. Files and folders are synced with FlushFileBuffers. A
+// rename uses POSIX semantics (FileRenameInfoEx), or else MoveFileExW.
 #pragma once
 
 #include "aio/os.hpp"

@@ -54,5 +54,7 @@ def is_jax_array(value: object) -> bool:
 
 def is_jax_template(value: object) -> bool:
     """JAX's arrays cannot change, so in `into` they only say what to make."""
+    if value is None:  # a load asks this for each tensor that has no target
+        return False
     abstract = getattr(sys.modules.get("jax"), "ShapeDtypeStruct", ())
     return is_jax_array(value) or isinstance(value, abstract)

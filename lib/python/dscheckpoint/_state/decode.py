@@ -6,16 +6,14 @@ plain values, unless `into`, `only` or sharing makes the walk look inside them.
 """
 
 import dataclasses
-import importlib.util
 import operator
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .. import _native
 from .._arrays import numpy as _numpy
 from .._arrays.adapter import Later
-from .._arrays.libraries import Adapters, jax_support
+from .._arrays.libraries import Adapters, checked_framework, jax_support, usual_framework
 from .._arrays.sharded import PerRank
 from .._arrays.tensors import is_jax_template, is_torch_tensor
 from .._errors import DamagedError, UsageError, warn
@@ -482,8 +480,7 @@ def read_state(
     cast: bool = False,
     rename: Rename | None = None,
 ) -> Any:
-    if framework not in (None, "torch", "jax", "numpy"):
-        raise UsageError(f"framework is {framework!r}, and must be 'torch', 'jax' or 'numpy'")
+    checked_framework(framework)
     if (
         into is not None
         and not isinstance(into, Mapping | list | tuple | PerRank)
@@ -496,8 +493,7 @@ def read_state(
         raise UsageError("strict, cast and rename say how to fill `into`, and need it")
     tree = tree or Tree(reader)
     if framework is None and not tree.from_python:
-        has_torch = sys.modules.get("torch") or importlib.util.find_spec("torch")
-        framework = "torch" if has_torch else "numpy"
+        framework = usual_framework()
     filler = Filler(reader, slices, map_location, framework, cast)
     patterns = patterns_of(only)
     selection = None if patterns is None else Selection(patterns)
