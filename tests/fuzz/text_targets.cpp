@@ -9,6 +9,9 @@
 #include <algorithm>
 #include <fnmatch.h>
 
+#define JSON_NO_IO
+#include <nlohmann/json.hpp>
+
 namespace dscheckpoint::fuzz {
 namespace {
 
@@ -59,6 +62,10 @@ void fuzz_json(std::string_view input) {
   });
   const std::string written = rewrite(input);
   ensure(surely([&] { return rewrite(written); }) == written, "JSON survives a round trip");
+  const auto parse = [](std::string_view source) {
+    return nlohmann::json::parse(source, nullptr, false);
+  };
+  ensure(parse(input) == parse(written), "another parser reads the same values");
 }
 
 void fuzz_size(std::string_view input) {
