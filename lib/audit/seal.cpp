@@ -332,6 +332,7 @@ SealResult seal(const std::filesystem::path& path, const SealOptions& options) {
   aio::Context context(options.io);
   return context.with_statistics([&] {
     const store::Place place = store::locate(context, path);
+    store::refuse_plain_objects(context, place, "seal");
     if (!place.is_local()) return auditing::seal_checkpoint(context, place, options);
     const bool has_manifest = aio::path_status(context, place).type == aio::FileType::directory &&
                               interop::starts_like_manifest(context, place) &&

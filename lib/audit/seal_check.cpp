@@ -11,7 +11,18 @@ namespace dscheckpoint::auditing {
 namespace {
 
 aio::Path whole_path(const aio::Path& path) {
+  if (!interop::is_local(path)) return store::Place(path);
   return aio::tidy_path(aio::absolute_path(path).lexically_normal());
+}
+
+// Unlike store::find_seal(), it also finds a seal that has been uploaded with its files.
+std::optional<store::Place> find_any_seal(aio::Context& context, const store::Place& sealed) {
+  if (sealed.is_local()) return store::find_seal(context, sealed);
+  const bool is_file = interop::status_if_visible(context, sealed).has_value();
+  const store::Place seal = store::seal_path(sealed, !is_file);
+  const bool is_there = interop::status_if_visible(context, store::manifest_path(seal)) ||
+                        interop::find_source(context, seal);
+  return is_there ? std::optional(seal) : std::nullopt;
 }
 
 // The manifest does not list the tensors of a private or a small file, so its header names them.
@@ -38,12 +49,11 @@ void name_unlisted_tensors(aio::Context& context, std::vector<Fault>& faults) {
 
 std::optional<aio::Path> find_covering_seal(aio::Context& context, const aio::Path& path) {
   std::optional<aio::Path> found;
-  if (!store::Place(path).is_local()) return found;
   faults_of([&] { // what is wrong with `path` itself shows when it is opened
-    if (store::find_seal(context, store::Place(path))) found = path;
-    for (aio::Path above = whole_path(path); !found && !aio::is_root(above);) {
+    if (find_any_seal(context, store::Place(path))) found = path;
+    for (aio::Path above = whole_path(path); !found && !interop::is_top(above);) {
       above = above.parent_path();
-      if (!store::find_seal(context, store::Place(above))) continue;
+      if (!find_any_seal(context, store::Place(above))) continue;
       bool covers = true; // a seal that cannot be opened may
       faults_of([&] { covers = !Seal(context, store::Place(above)).files_at(path).empty(); });
       if (covers) found = above;
@@ -55,7 +65,7 @@ std::optional<aio::Path> find_covering_seal(aio::Context& context, const aio::Pa
 Seal::Seal(aio::Context& context, store::Place sealed)
     : context_(context), sealed_(std::move(sealed)),
       found_(checkpoint::open_or_recover(
-          context, store::find_seal(context, sealed_).value_or(store::seal_path(sealed_, false)))) {
+          context, find_any_seal(context, sealed_).value_or(store::seal_path(sealed_, false)))) {
   if (!format::is_in_place(manifest()))
     refuse("{} is a checkpoint, and no seal", to_utf8(found_.stored.directory));
 }
@@ -97,7 +107,8 @@ std::vector<aio::Path> Seal::inner(const aio::Path& path) const {
 
 VerifyReport Seal::verify(const aio::Path& path) const {
   const std::string start = start_of(path);
-  std::map<std::string, aio::FileStatus> others = store::list_seal_contents(context_, path).files;
+  std::map<std::string, aio::FileStatus> others; // in a bucket, the walk checks those by themselves
+  if (sealed_.is_local()) others = store::list_seal_contents(context_, path).files;
   for (const FileInfo& file : manifest().files) {
     if (const auto rest = below(start, file.path)) others.erase(*rest);
   }

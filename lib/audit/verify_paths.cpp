@@ -45,10 +45,7 @@ void judge_covered(aio::Context& context, const interop::Cover& cover, Verdict& 
   verdict.checksummed = true;
   verdict.sealed = owner;
   VerifyReport& report = verdict.report;
-  if (format::is_in_place(cover.stored->manifest) && !cover.stored->directory.is_local()) {
-    const auto is_wanted = [&](const std::string& path) { return path == cover.file->path; };
-    report = checkpoint::verify_sealed_files(context, *cover.stored, is_wanted).report;
-  } else if (format::is_in_place(cover.stored->manifest)) {
+  if (format::is_in_place(cover.stored->manifest)) {
     const Seal seal(context, store::Place(owner));
     report = seal.verify(seal.is_of_folder() ? aio::path_below(owner, cover.file->path) : owner);
   } else {

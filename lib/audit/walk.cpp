@@ -143,9 +143,7 @@ private:
     bool is_checkpoint = false;
     EntryNames names = enter(folder, is_checkpoint);
     if (is_checkpoint) std::erase(names, format::manifest_name);
-    // In a bucket a seal is not checked as a whole, but as the cover of each of its files.
-    const bool has_seal =
-        interop::is_local(folder) && std::ranges::binary_search(names, format::seal_suffix);
+    const bool has_seal = std::ranges::binary_search(names, format::seal_suffix);
     if (has_seal && options_.with_seals && folder != root_) add_seal(folder, folder);
     around.checkpoint = around.checkpoint || is_checkpoint;
     around.own_format = around.own_format || is_checkpoint || has_seal;
@@ -205,8 +203,7 @@ private:
     for (const std::string& name : names) {
       const aio::Path path = folder / from_utf8(name);
       if (is_own_entry(name) || members_.contains(path.lexically_normal()) ||
-          (interop::is_local(folder) &&
-           std::ranges::binary_search(names, name + std::string(format::seal_suffix)))) {
+          std::ranges::binary_search(names, name + std::string(format::seal_suffix))) {
         continue;
       }
       context_.poll();
@@ -234,7 +231,7 @@ private:
   }
 
   void add_seals_of_files(const aio::Path& folder, const EntryNames& names) {
-    if (!options_.with_seals || !interop::is_local(folder)) return;
+    if (!options_.with_seals) return;
     for (const std::string& name : names) {
       if (!name.ends_with(format::seal_suffix)) continue;
       const std::string file = name.substr(0, name.size() - format::seal_suffix.size());

@@ -41,6 +41,20 @@ Stored open_stored(aio::Context& context, const Place& directory, bool from_stor
           source.substr(0, format::manifest_stamp_bytes), source.size()};
 }
 
+void refuse_plain_objects(aio::Context& context, const Place& place, std::string_view command) {
+  if (place.is_local() || read_stamp(context, place)) return;
+  const bool is_plain = open(context, place)->presence() == Presence::absent
+                            ? !place.parent_path().is_local() && object_status(context, place)
+                            : commits(context, place)->saves().empty();
+  if (!is_plain) return;
+  throw Error(Fault{.kind = ErrorKind::usage,
+                    .cause = "in a bucket this works only on a checkpoint, and that is none",
+                    .operation = std::string(command),
+                    .path = to_utf8(place),
+                    .advice = "Download the files with any seal that they have, run the command on "
+                              "the copy, and upload the result"});
+}
+
 std::optional<std::string> read_manifest_start(aio::Context& context, const Place& directory,
                                                std::uint64_t most_bytes) {
   return aio::reopening([&]() -> std::optional<std::string> {

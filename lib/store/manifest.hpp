@@ -19,6 +19,9 @@ struct Stored {
 
 Place manifest_path(const Place& directory);
 Stored open_stored(aio::Context& context, const Place& directory, bool from_storage = false);
+// For a command that can change other programs' files only on a disk. Throws ErrorKind::usage if
+// `place` is an object in a bucket, or a prefix with objects and no checkpoint.
+void refuse_plain_objects(aio::Context& context, const Place& place, std::string_view command);
 // Returns the checkpoint only if it has sealed files, and its manifest is sound enough to say
 // which.
 std::optional<Stored> open_if_sealing(aio::Context& context, const Place& directory);

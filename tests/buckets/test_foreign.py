@@ -129,6 +129,34 @@ def test_a_flipped_bit_in_a_bucket_is_found_by_what_covers_it(server, url, cli, 
     assert not Path("out.safetensors").exists()
 
 
+@pytest.mark.parametrize("lost", ["model.safetensors", "config.json", "the seal's manifest"])
+def test_a_sealed_folder_that_lacks_a_file_fails_as_it_does_on_a_disk(server, url, cli, lost):
+    folder = Path("models/one")
+    folder.mkdir(parents=True)
+    safetensors.torch.save_file(weights(2), folder / "model.safetensors")
+    (folder / "config.json").write_text("{}")
+    dscheckpoint.seal(folder)
+    (next(folder.glob("*/manifest.json")) if "seal" in lost else folder / lost).unlink()
+    upload(server, folder, url)
+    for path, recursive in (("models", True), ("models/one", False)):
+        here, there = (
+            dscheckpoint.verify(each, recursive=recursive) for each in (path, f"{url}/{path}")
+        )
+        assert not there and there.faults[0].kind == here.faults[0].kind
+
+
+def test_commands_that_do_not_take_plain_objects_say_what_to_do(server, url, cli):
+    Path("model").mkdir()
+    torch.save(weights(1), "model/w.pt")
+    folder = upload(server, Path("model"), url)
+    for command in ("repair", "seal"):
+        for place in (folder, f"{folder}/w.pt"):
+            assert "Download the files" in cli(command, place, exit_code=2)["faults"][0]["advice"]
+    for place in ("model/w.pt", f"{folder}/w.pt"):
+        report = cli("load", place, "out.safetensors", exit_code=2)
+        assert "dscheckpoint convert" in report["faults"][0]["advice"]
+
+
 def test_an_object_that_is_replaced_under_a_reader_gives_no_mixture(server, url):
     state, path = weights(8), Path("model.safetensors")
     safetensors.torch.save_file(state, path)

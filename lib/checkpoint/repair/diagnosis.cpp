@@ -79,11 +79,11 @@ VerifyReport diagnose(aio::Context& context, const store::Place& directory,
 std::string edit_advice(const store::Stored& stored) {
   if (format::is_in_place(stored.manifest)) {
     return text("To accept the edit, run `dscheckpoint seal --force` on {}. To undo it, run "
-                "`dscheckpoint repair --force`",
+                "`dscheckpoint repair --force` there, which needs parity or a copy",
                 sealed_subject(stored));
   }
   return "To accept the edit, run `dscheckpoint seal --force` on the checkpoint. To undo it, run "
-         "`dscheckpoint repair --force`";
+         "`dscheckpoint repair --force` there, which needs parity or a copy";
 }
 
 VerifyReport diagnose(aio::Context& context, const Recovered& found,

@@ -162,9 +162,10 @@ void refuse_edited(aio::Context& context, const store::Place& directory) {
       .cause = text("its file {} looks edited since the save", quote(edited)),
       .operation = "resume",
       .path = to_utf8(directory),
-      .advice = text("To accept the edit, run `dscheckpoint seal --force {}`. If nobody has edited "
-                     "it, run `dscheckpoint repair --force` or move the folder away",
-                     to_utf8(directory))});
+      .advice = text(
+          "To accept the edit, run `dscheckpoint seal --force {0}`. If nobody has edited "
+          "it, move the folder away, or if it has parity run `dscheckpoint repair --force {0}`",
+          to_utf8(directory))});
 }
 
 std::optional<SaveResult> accept_edits(aio::Context& context, const store::Place& directory,

@@ -407,6 +407,7 @@ RepairReport repair(const std::filesystem::path& path, const RepairOptions& opti
   check_limit("the number of copies", options.copies.size(), checkpoint::most_copies);
   aio::Context context(options.io);
   const store::Place located = store::locate(context, path);
+  store::refuse_plain_objects(context, located, "repair");
   std::vector<store::Place> copies;
   copies.reserve(options.copies.size());
   for (const aio::Path& copy : options.copies) copies.push_back(store::locate(context, copy));

@@ -8,15 +8,39 @@
 #include "interop/export/output_writer.hpp"
 #include "interop/import/usable_weights.hpp"
 #include "interop/numpy/npy.hpp"
+#include "interop/open/open.hpp"
 #include "interop/safetensors/safetensors.hpp"
 
 #include <algorithm>
+#include <cerrno>
 
 namespace dscheckpoint {
 namespace interop {
 namespace {
 
 constexpr std::size_t most_open_outputs = 8;
+
+store::Stored open_for_export(aio::Context& context, const aio::Path& typed) {
+  const store::Place path = store::locate(context, typed);
+  try {
+    return store::open_stored(context, path);
+  } catch (const Error& error) {
+    const bool is_absent = error.kind() == ErrorKind::usage || error.fault().os_code == ENOENT ||
+                           error.fault().os_code == ENOTDIR;
+    bool is_foreign = false;
+    try {
+      is_foreign = is_absent && find_foreign(context, path);
+    } catch (const Error& second) {
+      if (second.kind() == ErrorKind::interrupted) throw;
+    }
+    if (!is_foreign) throw;
+    throw Error(Fault{.kind = ErrorKind::usage,
+                      .cause = "it is another program's file, and no checkpoint",
+                      .operation = "open",
+                      .path = to_utf8(path),
+                      .advice = "Use `dscheckpoint convert`"});
+  }
+}
 
 } // namespace
 
@@ -105,8 +129,7 @@ ExportResult export_stored(const store::Stored& stored, const aio::Path& destina
 ExportResult export_files(const std::filesystem::path& checkpoint,
                           const std::filesystem::path& destination, const ExportOptions& options) {
   const auto open = [&](aio::Context& context) {
-    return checkpoint::stored_tensors(
-        context, store::open_stored(context, store::locate(context, checkpoint)));
+    return checkpoint::stored_tensors(context, interop::open_for_export(context, checkpoint));
   };
   return interop::export_opened(open, destination, options, interop::default_loose_name);
 }

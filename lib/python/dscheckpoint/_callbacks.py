@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ._errors import Error
 
@@ -37,6 +37,14 @@ class Callbacks:
         except BaseException as error:
             self.failure = error
             return fault_of(error)
+
+    def checking(self, check: Callable[[Any], object]) -> Callable[[Any], Failure | None]:
+        """Returns a callback that runs `check`, and returns None unless that fails."""
+
+        def call(argument: Any) -> None:
+            check(argument)
+
+        return lambda argument: self.run(lambda: call(argument))
 
     def __enter__(self) -> "Callbacks":
         return self

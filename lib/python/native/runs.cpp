@@ -9,12 +9,13 @@ namespace {
 
 using checkpoint::FrameworkRun;
 
+void warn(const std::string& message) {
+  const HeldGil held;
+  call_python(nb::module_::import_("dscheckpoint._errors").attr("warn"), to_python(message));
+}
+
 ManagerOptions run_options(const SaveOptions& save, const std::optional<aio::Path>& mirror,
                            const Retention& retention) {
-  const auto warn = [](const std::string& message) {
-    const HeldGil held;
-    call_python(nb::module_::import_("dscheckpoint._errors").attr("warn"), to_python(message));
-  };
   return {.retention = retention,
           .save = save,
           .background = {.on_wait = check_signals},
@@ -82,9 +83,21 @@ nb::list list_steps(const aio::Path& root) {
   return steps;
 }
 
+// `check` takes a step's place, and returns None or its failure.
+nb::object find_latest_step(const aio::Path& root, nb::handle check) {
+  const auto use = [&](const StepInfo& step) {
+    const HeldGil held;
+    throw_if_failed(call_python(check, place_to_python(step.path)));
+  };
+  const IoOptions options = interruptible({});
+  const auto found = without_gil([&] { return find_latest(root, use, warn, options); });
+  return found ? place_to_python(found->path) : nb::none();
+}
+
 } // namespace
 
 void bind_runs(nb::module_& module) {
+  module.def("find_latest", find_latest_step);
   module.def("list_run", list_steps);
   module.def(
       "has_sealed_files",

@@ -84,6 +84,21 @@ def test_resuming_a_named_step_supersedes_the_later_ones(jobs):
     assert run(jobs.train, 1, "run", 9, resume=True)[1] == 6
 
 
+def test_a_named_run_is_resumed_by_the_usual_rules(jobs):
+    wanted, _, _ = run(jobs.train, 1, "stock", 6, install=None)
+    run(jobs.train, 1, "run", 6, until=4)
+    config = Path("run/checkpoint-4/config.json")
+    saved = config.read_text()
+    config.write_text(json.dumps(json.loads(saved) | {"note": "mine"}))
+    assert "dscheckpoint seal --force" in str(failure_of(jobs, 1, "other", 6, resume="run"))
+    config.write_text(saved)
+    with open("run/checkpoint-4/model.safetensors", "r+b") as weights:
+        weights.seek(-9, 2)
+        weights.write(b"damage")
+    found, first_step, warned = run(jobs.train, 1, "other", 6, resume="run")
+    assert (found, first_step) == (wanted, 3) and "passing over step 4" in warned[0]
+
+
 def test_an_edited_config_stops_the_resume_until_it_is_accepted(jobs, cli):
     wanted, _, _ = run(jobs.train, 1, "stock", 6, install=None)
     run(jobs.train, 1, "run", 6, until=4, install={"parity": "2%"})

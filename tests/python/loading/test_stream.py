@@ -62,11 +62,13 @@ def test_a_stream_takes_only_slices_and_framework(saved):
     assert array.tobytes() == state["layer.2.w"].view(torch.uint8).numpy().tobytes()
 
 
-def test_a_stream_names_nested_and_tied_tensors_and_makes_them_row_major():
+def test_a_stream_names_nested_and_tied_tensors_and_gives_each_its_own_rows():
     tied = torch.randn(5, 7).t()
     dscheckpoint.save({"model": {"in": tied, "out": tied}, "step": 3}, "ckpt")
     expected = {"model.in": tied.contiguous(), "model.out": tied.contiguous()}
-    assert_same(dict(dscheckpoint.Reader("ckpt").stream()), expected)
+    streamed = dict(dscheckpoint.Reader("ckpt").stream())
+    assert_same(streamed, expected)
+    assert streamed["model.in"].data_ptr() != streamed["model.out"].data_ptr()
 
 
 @pytest.mark.parametrize(

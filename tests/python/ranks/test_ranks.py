@@ -21,7 +21,7 @@ import torch
 import dscheckpoint
 from dscheckpoint import Group, PerRank, Sharded, StoredTensor
 
-from ..launch import results_of, run_ranks
+from ..launch import free_address, results_of, run_ranks
 from ..support import (
     CRAWL,
     MIB,
@@ -32,6 +32,7 @@ from ..support import (
     measured,
     names_in,
     noise,
+    run_script,
     steps_in,
     wait_until,
 )
@@ -372,6 +373,22 @@ def test_an_uncaught_exception_fails_the_other_ranks_manager_at_once():
     run = dscheckpoint.Manager("run", group=Group(rank=0, size=2, job="j", timeout=PATIENT))
     with pytest.raises(dscheckpoint.Error, match="on rank 1: it has left the run: ZeroDivision"):
         run.save(1, {"x": 1})
+
+
+def test_an_exit_fails_the_other_ranks_manager_at_once_through_the_store():
+    script = f"""
+        import os, sys, torch.distributed as dist
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        rank = int(os.fork() == 0)
+        dist.init_process_group("gloo", "{free_address()}", rank=rank, world_size=2)
+        run = dscheckpoint.Manager("run", group=dscheckpoint.Group(timeout={PATIENT}))
+        run.save_async(1, {{"x": 1}})
+        if rank == 1:
+            sys.exit(3)
+        run.save(2, {{"x": 2}})
+    """
+    assert "on rank 1: it has left the run: its script has ended" in run_script(script).stderr
+    assert steps_in("run") == [1]
 
 
 def test_all_ranks_resume_from_the_same_step_though_only_one_meets_the_damage():

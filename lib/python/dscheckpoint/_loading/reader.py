@@ -102,8 +102,8 @@ class Reader:
     ) -> Stream:
         """Yields (name, tensor) in the order of `tensors`, while the next ones are being read.
 
-        Each tensor is new, row-major and checked, and is the caller's to keep. It is on the CPU
-        unless `map_location` names a device. `only` and `slices` are those of load().
+        Each tensor is new, row-major and checked, and shares no memory, even if it was tied. It is
+        on the CPU unless `map_location` names a device. `only` and `slices` are those of load().
         """
         return stream_tensors(self._native, only, slices, map_location, framework)
 

@@ -42,6 +42,7 @@ def stream_tensors(
                 tensors.append((name, filler.new("tensor", {"tensor": name})))
             except UsageError as error:
                 raise UsageError(f"cannot load {name!r}: {error}") from None
+            filler.untie()  # or sharing would depend on where the batches end
         return (filler, tensors), filler.hand_over()
 
     def generate() -> Stream:

@@ -12,7 +12,7 @@ from typing import Any, Literal, SupportsFloat, SupportsIndex
 from .. import _native
 from .._arrays.libraries import Framework
 from .._callbacks import Callbacks, fault_of
-from .._errors import DamagedError, IncompleteError, Preempted, UsageError
+from .._errors import DamagedError, Error, IncompleteError, Preempted, UsageError
 from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, size_bytes, whole
 from .._paths import locate_place
 from .._ranks.group import Group, ranks_of
@@ -278,7 +278,7 @@ class Manager:
             queue.wait()
             with Callbacks(DamagedError, IncompleteError) as callbacks:
                 step = native.restore(
-                    lambda reader: callbacks.run(lambda: load(reader)),
+                    callbacks.checking(load),
                     None if wanted == "best" else wanted,
                     wanted == "best",
                 )
@@ -348,11 +348,14 @@ _open_in_groups: weakref.WeakSet[Manager] = weakref.WeakSet()
 
 
 @atexit.register
-def _withdraw_after_crash() -> None:
-    """Tells the other ranks of an exception that has ended the script outside a `with` block."""
-    if error := getattr(sys, "last_value", None):
-        for manager in list(_open_in_groups):
-            if manager._open and manager._process == os.getpid():
-                fence_all()
-                manager._ranks._current_store()
-                manager._open[0].withdraw(fault_of(error))
+def _withdraw_at_exit() -> None:
+    """Tells the other ranks that this one's script has ended without closing its Managers."""
+    crash = getattr(sys, "last_value", None)
+    for manager in list(_open_in_groups):
+        if manager._open is None or manager._process != os.getpid():
+            continue
+        # Python does not show whether sys.exit() was called, so a script's ordinary end counts
+        # too. Without a store, that would write to the run's folder, which may be gone by now.
+        if manager._ranks._current_store() or crash:
+            fence_all()
+            manager._open[0].withdraw(fault_of(crash or Error("its script has ended")))

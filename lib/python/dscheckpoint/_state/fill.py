@@ -280,6 +280,11 @@ class Filler:
         self._check_slices_used()
         return [_native.byte_size(dtype, shape) for dtype, shape, _, _ in located]
 
+    def untie(self) -> None:
+        """Gives later tensors memory of their own, even if they are tied to earlier ones."""
+        self._owners.append(self._made)
+        self._made = {}
+
     def hand_over(self) -> list[Any]:
         """In place of read(): returns the requests, for a caller that has them read. That caller
         must then call finish()."""

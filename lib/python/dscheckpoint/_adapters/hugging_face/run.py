@@ -46,9 +46,7 @@ class Run:
         damage = (DamagedError, IncompleteError)
         with Callbacks(*damage) as callbacks:
             try:
-                return self.native.resume(
-                    lambda folder: callbacks.run(lambda: check(folder)), step, from_mirror
-                )
+                return self.native.resume(callbacks.checking(check), step, from_mirror)
             except damage:
                 if step is None or callbacks.failure is None:
                     raise

@@ -8,8 +8,9 @@ from typing import Any
 
 from transformers.trainer import FSDP_MODEL_NAME, TRAINING_ARGS_NAME
 
-from ... import _api, _native
-from ..._errors import Error, NotFoundError, warn
+from ... import _api, _audit, _native
+from ..._callbacks import Callbacks
+from ..._errors import DamagedError, Error, IncompleteError, NotFoundError, from_faults, warn
 from ..._options import IoOptions
 from ..._paths import locate_place
 from . import folders
@@ -71,14 +72,26 @@ class Chooser:
             self._follow_up(chosen)
         return chosen
 
+    def _latest_in(self, root: Path | str) -> Path | str:
+        """Chooses a step of a run that the user has named, by the rules of any other resume."""
+
+        def check(step: Path | str) -> None:
+            if isinstance(step, Path):
+                folders.vet(step, self._shows_torn_save, self._io)
+            elif not (report := _audit.verify(step, io=self._io)):
+                raise from_faults(report.faults)
+
+        with Callbacks(DamagedError, IncompleteError) as callbacks:
+            found = _native.find_latest(root, callbacks.checking(check))
+        if found is None:
+            raise NotFoundError(f"there is no whole checkpoint in {root}")
+        return found
+
     def named(self, wanted: Any, cleanup: contextlib.ExitStack) -> str:
         """The folder to give Trainer for a path or a URL. A download lasts until `cleanup` ends."""
         place = locate_place(wanted)
-        if (isinstance(place, str) or place.is_dir()) and (steps := _native.list_run(place)):
-            complete = [each["path"] for each in steps if each["status"] == "complete"]
-            if not complete:
-                raise NotFoundError(f"there is no whole checkpoint in {place}")
-            wanted = place = complete[-1]
+        if (isinstance(place, str) or place.is_dir()) and _native.list_run(place):
+            wanted = place = self._latest_in(place)
         parent, name = os.path.split(os.fspath(place).rstrip("/"))
         from_mirror = self._run.mirror is not None and parent == os.fspath(self._run.mirror)
         if from_mirror or isinstance(place, Path):
