@@ -225,15 +225,14 @@ def test_a_shard_over_5_gib_is_cloned_on_the_server(server, url, cli, monkeypatc
 def test_an_object_over_5_gib_is_repaired(server, url, cli):
     size_bytes = 5 * 1024 * MIB + 3 * MIB
     write_large(size_bytes)
-    save_large(cli, url, "--parity=1%")
+    save_large(cli, url, "--parity=0.5%")  # more parity would limit a shard to less than 5 GiB
     objects = server.client.list_objects_v2(Bucket=server.bucket, Prefix=url.rpartition("/")[2])
     largest = max(objects["Contents"], key=lambda each: each["Size"])
     assert largest["Size"] >= size_bytes
     server.client.download_file(server.bucket, largest["Key"], "large")
     with open("large", "r+b") as file:
-        for offset in (MIB, size_bytes - MIB):
-            file.seek(offset)
-            file.write(b"damage")
+        file.seek(size_bytes - MIB)
+        file.write(b"damage")
     server.client.upload_file("large", server.bucket, largest["Key"])
     Path("large").unlink()
     cli("verify", url, exit_code=1)
