@@ -110,7 +110,7 @@ def _simulate(path, size):
         tensors = [(name, "U8", (size, PIECE_BYTES), address, box, None) for name in names]
         group = dscheckpoint.Group(rank=rank, size=size, job=job)._native
         options = _options.SaveOptions(compress="none", io=io).native(group)
-        return _native.Contents(tensors, [], "", {}), path, options
+        return _native.Contents(tensors, [], "", {}, []), path, options
 
     saver = _native.BackgroundSaver(0)
     leader = saver.save(*arguments(0), names)
