@@ -76,3 +76,32 @@ def test_a_reader_beside_a_rotating_run_always_finds_a_step(views, start, cli, r
     assert steps == sorted(steps)
     assert latest(views.b) == 5
     wait_until(lambda: cli.ok("gc", views.b / "run") and steps_in(views) == [5])
+
+
+def arrive_just_after_a_look(views, made):
+    """Moves a folder into view right after client b has missed it, and returns its name.
+
+    NFS 3 tells changes apart by the time of their folder, so this tries for one that leaves it the
+    same. A server with a fine clock never allows that, and the last try then has to do.
+    """
+    for attempt in range(200):
+        name = f"try-{attempt}"
+        os.utime(views.server)
+        os.listdir(views.b)
+        before = os.stat(views.server).st_ctime_ns
+        assert not os.path.exists(views.b / name)
+        made = made.rename(views.server / name)
+        if os.stat(views.b).st_ctime_ns == before == os.stat(views.server).st_ctime_ns:
+            break
+    return name
+
+
+@pytest.mark.parametrize("call", ["resume", "load"])
+def test_a_folder_that_a_client_has_just_missed_is_found(views, call):
+    with manager(views.server / "made") as run:
+        run.save(1, state_of(1))
+    arrived = views.b / arrive_just_after_a_look(views, views.server / "made")
+    if call == "resume":
+        assert latest(arrived) == 1
+    else:
+        assert number_of(dscheckpoint.load(arrived / "run/step-00000001")) == 1

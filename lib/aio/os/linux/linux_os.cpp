@@ -100,14 +100,15 @@ public:
 
   Status open(const Path& path, Access access, bool direct, Handle& out,
               Status& direct_status) override {
-    const Mount mount = refresh_name(path);
+    const Mount mount =
+        refresh_name(path, access == Access::create ? Lookup::create : Lookup::find);
     const Status status = PosixOs::open(path, access, direct, out, direct_status);
     return opened(mount, status, out);
   }
 
   Status create_limited(const Path& path, Sharing sharing, bool direct, Handle& out,
                         Status& direct_status) override {
-    const Mount mount = refresh_name(path);
+    const Mount mount = refresh_name(path, Lookup::create);
     const Status status = PosixOs::create_limited(path, sharing, direct, out, direct_status);
     return opened(mount, status, out);
   }
@@ -123,7 +124,7 @@ public:
 
   using PosixOs::status;
   Status status(const Path& path, bool follow_link, FileStatus& out) override {
-    const bool is_gone = refresh_name(path) == Mount::smb && is_being_removed(path);
+    const bool is_gone = refresh_name(path, Lookup::find) == Mount::smb && is_being_removed(path);
     return is_gone ? status_of(ENOENT, "stat") : PosixOs::status(path, follow_link, out);
   }
 

@@ -46,6 +46,7 @@ struct Ancestor {
   Path folder;
   Path child; // its entry on the way to the path
   Mount mount = Mount::other;
+  off_t listing_bytes = 0;
 };
 
 Ancestor find_ancestor(const Path& path) {
@@ -53,6 +54,7 @@ Ancestor find_ancestor(const Path& path) {
     struct stat native {};
     if (::stat(found.folder.c_str(), &native) == 0) {
       found.mount = mount_of_folder(found.folder, native.st_dev);
+      found.listing_bytes = native.st_size;
       return found;
     }
     if ((errno != ENOENT && errno != ESTALE) || found.folder == found.child) return found;
@@ -67,14 +69,25 @@ void fetch_attributes(const Path& path) {
       ::statx(AT_FDCWD, path.c_str(), AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &unused));
 }
 
-// Returns whether the folder could be opened. Reading it also corrects the cached lookups of the
-// names that the server sends.
-bool drop_listing(const Path& folder, bool read_again) {
-  const std::unique_ptr<DIR, int (*)(DIR*)> stream(::opendir(folder.c_str()), ::closedir);
-  if (!stream) return false;
-  static_cast<void>(::posix_fadvise(::dirfd(stream.get()), 0, 0, POSIX_FADV_DONTNEED));
-  if (read_again) static_cast<void>(::readdir(stream.get()));
-  return true;
+using Listing = std::unique_ptr<DIR, int (*)(DIR*)>;
+
+// Opens a folder so that its names will come from the server. The result is null on failure.
+Listing drop_listing(const Path& folder) {
+  Listing stream(::opendir(folder.c_str()), ::closedir);
+  if (stream) static_cast<void>(::posix_fadvise(::dirfd(stream.get()), 0, 0, POSIX_FADV_DONTNEED));
+  return stream;
+}
+
+// NFS 3 detects a change by the folder's time, which two changes in one tick of the server's clock
+// share. A name that the client missed between those two would stay missing for ever. No call
+// repeats such a lookup, but a listing corrects those of the names that it brings.
+void doubt_miss(const Ancestor& ancestor) {
+  constexpr off_t largest_listed_bytes = 1 << 20;
+  struct stat unused {};
+  if (::lstat(ancestor.child.c_str(), &unused) == 0 || errno != ENOENT) return;
+  if (ancestor.listing_bytes > largest_listed_bytes) return;
+  const Listing stream = drop_listing(ancestor.folder);
+  while (stream && ::readdir(stream.get()) != nullptr) continue;
 }
 
 void refresh_below(const Ancestor& ancestor, const Path& path) {
@@ -100,19 +113,17 @@ Mount mount_of(Handle handle) {
   return ::fstatfs(fd(handle), &volume) == 0 ? mount_with(volume) : Mount::other;
 }
 
-Mount refresh_name(const Path& path) {
+Mount refresh_name(const Path& path, Lookup lookup) {
   const Ancestor ancestor = find_ancestor(path);
   if (ancestor.mount != Mount::other) refresh_below(ancestor, path);
+  if (ancestor.mount == Mount::nfs && lookup == Lookup::find) doubt_miss(ancestor);
   return ancestor.mount;
 }
 
-// NFS 3 detects a change by the folder's time, which two changes in one tick of the server's clock
-// share. What a client has cached between those two would stay in its cache for ever.
+// A cached listing has the weakness that doubt_miss() describes.
 void refresh_listing(const Path& folder) {
-  refresh_name(folder);
-  const Ancestor nearest = find_ancestor(folder / "entry"); // the folder may be a mount's root
-  if (nearest.mount != Mount::nfs || drop_listing(folder, false)) return;
-  drop_listing(nearest.folder, true);
+  refresh_name(folder, Lookup::find);
+  if (mount_of(folder / "entry") == Mount::nfs) drop_listing(folder); // it may be a mount's root
 }
 
 // The client closes a file at once if any call has concerned its locks. This one takes no lock.

@@ -13,8 +13,11 @@ enum class Mount { other, nfs, smb };
 Mount mount_of(const Path& path);
 Mount mount_of(Handle handle);
 
+// Whether a call looks for a name or creates it. The server itself tests a name that is created.
+enum class Lookup { find, create };
+
 // Makes the next lookup of `path` find what the server has there now. Returns mount_of(path).
-Mount refresh_name(const Path& path);
+Mount refresh_name(const Path& path, Lookup lookup);
 // The same, and also makes the next listing of the folder come from the server.
 void refresh_listing(const Path& folder);
 
