@@ -102,6 +102,15 @@ Context::Context(IoOptions options) : options_(std::move(options)) {
   }
 }
 
+Context::~Context() {
+  if (crew() == nullptr) std::ignore = crew_.release();
+}
+
+void Context::keep_buffers_and_threads() {
+  buffer_pool_ = std::make_unique<BufferPool>();
+  crew_ = std::make_unique<Crew>();
+}
+
 Context::Staffing Context::staffing(std::uint64_t job_count, std::size_t buffer_bytes) const {
   const std::uint64_t buffers = default_pool_bytes / std::max(buffer_bytes, limits::page_bytes);
   std::uint64_t workers = options_.threads;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "aio/buffer_pool.hpp"
+#include "aio/crew.hpp"
 #include "aio/os.hpp"
 #include "aio/privacy.hpp"
 #include "dscheckpoint/aio.hpp"
@@ -43,6 +44,7 @@ private:
 class Context {
 public:
   explicit Context(IoOptions options); // validates them
+  ~Context();
 
   [[nodiscard]] Os& os() const { return *options_.os; }
   [[nodiscard]] const IoOptions& options() const { return options_; }
@@ -57,9 +59,13 @@ public:
   [[nodiscard]] Staffing staffing(std::uint64_t job_count, std::size_t buffer_bytes) const;
 
   std::unique_ptr<Queue> make_queue(unsigned depth);
-  // Null unless reuse_buffers() has been called, before any worker ran.
+  // For an operation of many short passes. Call it before any worker runs.
+  void keep_buffers_and_threads();
+  // Both are null without that call. A forked child has no crew either.
   [[nodiscard]] BufferPool* buffer_pool() const { return buffer_pool_.get(); }
-  void reuse_buffers() { buffer_pool_ = std::make_unique<BufferPool>(); }
+  [[nodiscard]] Crew* crew() const {
+    return crew_ && !crew_->is_inherited() ? crew_.get() : nullptr;
+  }
 
   // Repeats `call` while it fails transiently. Never for a sync or a close.
   template <class Call> Status retrying(Call&& call) {
@@ -124,6 +130,7 @@ private:
   bool any_buffered_ = false;
   bool any_unlocked_ = false;
   std::unique_ptr<BufferPool> buffer_pool_;
+  std::unique_ptr<Crew> crew_;
   std::mutex kept_mutex_;
   std::map<std::string, std::shared_ptr<void>> kept_;
 };

@@ -1,10 +1,7 @@
 #include "aio/worker_group.hpp"
 
-#include "aio/threads.hpp"
-
 #include <chrono>
 #include <condition_variable>
-#include <thread>
 #include <utility>
 
 namespace dscheckpoint::aio {
@@ -66,28 +63,34 @@ void WorkerGroup::run(unsigned workers, const std::function<void(unsigned)>& wor
                       const std::function<void()>& wind_up) {
   std::condition_variable worker_ended;
   std::size_t ended = 0;
-  std::vector<std::thread> threads;
-  threads.reserve(workers);
+  std::size_t started = 0;
+  std::optional<Crew> own_crew;
+  Crew& crew = context_.crew() != nullptr ? *context_.crew() : own_crew.emplace();
   report();
   for (unsigned worker = 0; worker < workers && !stopping_; ++worker) {
     guarded([&] {
-      threads.push_back(start_thread([&, worker] {
-        this_threads_group() = this;
-        guarded([&] { work(worker); });
-        const std::lock_guard lock(mutex_);
-        ++ended;
-        worker_ended.notify_one();
-      }));
+      crew.start(
+          [&, worker] {
+            this_threads_group() = this;
+            guarded([&] { work(worker); });
+            this_threads_group() = nullptr;
+          },
+          [&] {
+            const std::lock_guard lock(mutex_);
+            ++ended;
+            worker_ended.notify_one();
+          });
+      ++started;
     });
   }
   std::unique_lock lock(mutex_);
-  while (!worker_ended.wait_for(lock, report_interval, [&] { return ended == threads.size(); })) {
+  while (!worker_ended.wait_for(lock, report_interval, [&] { return ended == started; })) {
     lock.unlock();
     report();
     lock.lock();
   }
   lock.unlock();
-  for (std::thread& thread : threads) thread.join();
+  own_crew.reset();
   if (wind_up) guarded(wind_up);
   report();
   if (foreign_) std::rethrow_exception(foreign_);

@@ -16,7 +16,7 @@ IoOptions reporting(IoOptions options, const std::optional<Progress>& overall) {
 } // namespace
 
 Session::Session(const IoOptions& options) : context(reporting(options, overall)) {
-  context.reuse_buffers();
+  context.keep_buffers_and_threads();
 }
 
 void refuse_no_tensors(const aio::Path& path, std::string_view operation) {

@@ -18,7 +18,7 @@ void check_target_size(const Target& target, std::uint64_t size) {
 Reader::State::State(const IoOptions& options, const checkpoint::SetOpener& open)
     : context(options), set(open(context)),
       read_ahead(context, *set, [this] { note_background_use(); }) {
-  context.reuse_buffers();
+  context.keep_buffers_and_threads();
   tensors.reserve(set->tensors().size());
   for (const TensorInfo& tensor : set->tensors()) tensors.emplace(tensor.name, &tensor);
   for (const FileInfo& file : set->manifest().files) files.emplace(file.path, &file);
