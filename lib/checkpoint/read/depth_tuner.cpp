@@ -5,7 +5,8 @@
 namespace dscheckpoint::checkpoint {
 
 DepthTuner::DepthTuner(unsigned full_depth, unsigned workers, Clock::time_point now)
-    : depths_{full_depth, std::min(full_depth, 3U)}, workers_(workers), round_start_(now) {}
+    : depths_{full_depth, std::min(full_depth, std::max(3U, 16 / workers))}, workers_(workers),
+      round_start_(now) {}
 
 void DepthTuner::note_read(std::size_t size_bytes, Clock::time_point now) {
   constexpr std::size_t reads_per_worker = 24;
