@@ -112,11 +112,15 @@ private:
     std::mutex mutex;
     sweep(session, "diff", {&before_, &after_}, items, [&](const Chunk& chunk) {
       const auto& [one, other] = items[chunk.item];
-      const Gap gap = compare_elements({before_.tensors()[one.tensor].dtype, chunk.bytes[0]},
-                                       {after_.tensors()[other.tensor].dtype, chunk.bytes[1]});
-      if (gap.changed_count == 0) return;
-      const std::lock_guard lock(mutex);
-      gaps_.at({one.tensor, other.tensor}).merge(gap, chunk.number * chunk_elements);
+      Gap& whole = gaps_.at({one.tensor, other.tensor});
+      std::unique_lock lock(mutex);
+      const double largest = whole.largest;
+      lock.unlock();
+      const Gap gap =
+          compare_elements({before_.tensors()[one.tensor].dtype, chunk.bytes[0]},
+                           {after_.tensors()[other.tensor].dtype, chunk.bytes[1]}, largest);
+      lock.lock();
+      if (gap.changed_count > 0) whole.merge(gap, chunk.number * chunk_elements);
     });
   }
 

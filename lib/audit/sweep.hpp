@@ -8,7 +8,7 @@
 namespace dscheckpoint::auditing {
 
 inline constexpr std::size_t max_chunk_bytes = std::size_t{1} << 20;
-// The memory of all windows. Each filling starts the read pipeline anew.
+// The memory of all windows. Each filling is one pass of the read pipeline.
 inline constexpr std::uint64_t usual_window_bytes = std::uint64_t{96} << 20;
 
 struct Cut {

@@ -175,7 +175,7 @@ void Gap::merge(const Gap& run, std::uint64_t first) {
   }
 }
 
-Gap compare_elements(const Elements& one, const Elements& other) {
+Gap compare_elements(const Elements& one, const Elements& other, double least) {
   const bool alike = one.dtype == other.dtype;
   if (one.bytes.empty() ||
       (alike && std::memcmp(one.bytes.data(), other.bytes.data(), one.bytes.size()) == 0)) {
@@ -187,8 +187,8 @@ Gap compare_elements(const Elements& one, const Elements& other) {
   const std::uint64_t total = element_count(one.dtype, one.bytes.size());
   const bool has_kernel =
       alike && format::has_avx2() && (one.dtype == DType::bf16 || one.dtype == DType::f32);
-  Gap gap;
-  float bound = 0;
+  Gap gap{.largest = std::nextafter(least, 0.0)};
+  float bound = float_at_most(gap.largest);
   Batch left;
   Batch right;
   std::array<FloatBatch, 2> floats{};
@@ -218,6 +218,7 @@ Gap compare_elements(const Elements& one, const Elements& other) {
     gap.merge(measure_batch(left, right, changed, count, complex, gap.largest), first);
     bound = float_at_most(gap.largest);
   }
+  if (gap.largest < least) gap.largest = 0;
   return gap;
 }
 

@@ -33,7 +33,8 @@ struct Elements {
   std::span<const std::byte> bytes;
 };
 
-// Both hold the same number of elements.
-Gap compare_elements(const Elements& one, const Elements& other);
+// Both hold the same number of elements. A largest difference below `least` is given as 0, which
+// saves the search for it.
+Gap compare_elements(const Elements& one, const Elements& other, double least = 0);
 
 } // namespace dscheckpoint::auditing

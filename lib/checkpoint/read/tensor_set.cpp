@@ -76,16 +76,15 @@ public:
 
   void read(std::span<const TensorRange> ranges) const override {
     Load load(stored_, Targets::fresh);
-    std::deque<Target> targets;
     for (const TensorRange& range : ranges) {
-      const Target& target = targets.emplace_back(range.out.data(), range.out.size());
-      if (range.out.size() == size_bytes(range.tensor)) {
+      const Target& target = range.out;
+      if (target.size_bytes() == size_bytes(range.tensor)) {
         load.add_tensor(tensors()[range.tensor], std::nullopt, target, 0);
         continue;
       }
       const TensorInfo bytes = as_bytes(tensors()[range.tensor]);
-      for (std::uint64_t done = 0; done < range.out.size();) {
-        const Box box = box_from(bytes.shape, range.offset + done, range.out.size() - done);
+      for (std::uint64_t done = 0; done < target.size_bytes();) {
+        const Box box = box_from(bytes.shape, range.offset + done, target.size_bytes() - done);
         load.add_tensor(bytes, box, target, done);
         done += byte_size(DType::u8, box.shape);
       }

@@ -24,7 +24,7 @@ struct Wanted {
 struct TensorRange {
   std::size_t tensor; // the tensor's index in the manifest; not an alias
   std::uint64_t offset;
-  std::span<std::byte> out;
+  Target out; // plain memory, unless can_stream() is true of the tensor
 };
 
 class TensorSet {

@@ -50,7 +50,7 @@ private:
     Range(std::shared_ptr<const StoredBytes> all, std::size_t number)
         : owner(std::move(all)), index(number) {}
     void read(std::uint64_t offset, std::span<std::byte> out) const override {
-      owner->set_->read(std::array{TensorRange{index, offset, out}});
+      owner->set_->read(std::array{TensorRange{index, offset, {out.data(), out.size()}}});
     }
 
     std::shared_ptr<const StoredBytes> owner;

@@ -48,7 +48,7 @@ void await_shards(Coordinator& coordinator, const CallId& call, store::Store& pl
           (!shard->parity || place.status(format::parity_name(shard->name)))) {
         continue;
       }
-      static_cast<void>(place.list()); // a listing refreshes an NFS client's cache
+      static_cast<void>(place.list()); // in a huge folder, only this refreshes an NFS client
       return false;
     }
     return true;

@@ -92,13 +92,14 @@ public:
     PieceLoad load(context_, checkpoint::Targets::fresh);
     std::vector<std::pair<Data, std::span<std::byte>>> others;
     for (const checkpoint::TensorRange& range : ranges) {
-      const Data data = contents_.tensors[range.tensor].data.slice(range.offset, range.out.size());
+      const std::uint64_t size_bytes = range.out.size_bytes();
+      const Data data = contents_.tensors[range.tensor].data.slice(range.offset, size_bytes);
       const std::vector<PlainPiece> pieces = plain_pieces_of(data);
       if (pieces.size() != 1) {
-        others.emplace_back(data, range.out);
+        others.emplace_back(data, range.out.lend(0, size_bytes));
         continue;
       }
-      load.add_bytes(pieces.front(), {range.out.data(), range.out.size()});
+      load.add_bytes(pieces.front(), range.out);
       load.count(pieces.front());
     }
     load.run();
@@ -106,6 +107,10 @@ public:
     aio::WorkerGroup(context_, "load", 0).for_each(others.size(), 0, [&](std::size_t i, auto) {
       others[i].first.read(0, others[i].second);
     });
+  }
+
+  [[nodiscard]] bool can_stream(std::size_t tensor) const override {
+    return plain_pieces_of(contents_.tensors[tensor].data).size() == 1;
   }
 
   void confirm() const override {

@@ -39,7 +39,7 @@ void check_every_range(const fs::path& checkpoint, const std::string& whole) {
   std::vector<auditing::TensorRange> ranges;
   for (std::size_t begin = 0; begin < whole.size(); ++begin) {
     for (std::size_t size = 1; begin + size <= whole.size(); ++size) {
-      ranges.push_back({0, begin, span_of(found.emplace_back(size, '?'))});
+      ranges.push_back({0, begin, {found.emplace_back(size, '?').data(), size}});
     }
   }
   set->read(ranges);
