@@ -140,6 +140,10 @@ class _Decoder:
         self._only = only
         self._layouts = layouts.for_rank(tree.layouts, group)
         self._shared = SharedValues({} if filler.has_slices else tree.shared, filler.stored_as)
+        # Whether a node that only names a tensor says all that there is to do with it.
+        self._has_plain_tensors = not (
+            outline or matcher or self._layouts or self._shared.sets or filler.has_slices
+        )
 
     def root(self, into: Any) -> Any:
         try:
@@ -357,6 +361,8 @@ class _Decoder:
         pending: Iterable[int] = range(len(nodes))
         if self._takes_all(name, chosen):
             values, pending = _native.plain_values(nodes, targets)
+            if targets is None and self._has_plain_tensors:
+                pending = self._filler.new_plain(nodes, pending, values)
         else:
             values = [None] * len(nodes)
         for at in pending:

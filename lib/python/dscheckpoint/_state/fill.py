@@ -133,6 +133,22 @@ class Filler:
         self._unplaced.append(place)
         return Later(lambda: made.build() if type(made := place()) is Later else made)
 
+    def new_plain(self, nodes: list[Any], positions: Iterable[int], values: list[Any]) -> list[int]:
+        """As new(), for those of the nodes that only name a tensor, which most do. It puts the
+        arrays in `values`, and returns the positions that are left. The load has no slices."""
+        left, adapter = [], None
+        for at in positions:
+            node = nodes[at]
+            if type(node) is not dict or len(node) != 1 or "tensor" not in node:
+                left.append(at)
+                continue
+            try:
+                adapter = adapter or self._adapters.of_node("tensor", node, self._framework)
+                values[at] = self._allocated(adapter, node["tensor"], node, None)
+            except UsageError:
+                left.append(at)  # new() fails too, and its caller says where
+        return left
+
     def _view_or_allocated(
         self, adapter: ArrayAdapter, name: str, node: Node, recorded_dtype: Any
     ) -> Any:
