@@ -12,7 +12,7 @@ import dscheckpoint
 from cli.program import Program
 
 from . import data, peers
-from .measure import evict, files_of, ratios, show, show_rates, take_turns, timed
+from .measure import evict, files_of, ratios, show, show_rates, take_turns, timed, wake_memory
 
 
 def _flip(path):
@@ -68,9 +68,9 @@ def _measure(folder, expected, size_bytes, rounds):
     def read(*arguments, exit_code=0):
         """The seconds that a cold run takes to read `size_bytes`, start-up included."""
         evict(folder)
-        seconds, report = timed(lambda: program.report(*arguments))
+        seconds, report = timed(lambda: program.report(*arguments), 1 << 30)
         found = {os.path.basename(e["path"]): e["status"] for e in report.get("checkpoints", [])}
-        found.pop(sealed.name, None)
+        found = {name: found[name] for name in found.keys() - {sealed.name, "changed"}}
         if report["exit_code"] != exit_code or not found.items() <= expected.items():
             raise RuntimeError(f"{arguments} gave {found} and {report['error']}")
         if tree in arguments and found != expected:
@@ -93,10 +93,12 @@ def _measure(folder, expected, size_bytes, rounds):
         "verify, sealed": lambda: read("verify", sealed),
         "inspect --digest": lambda: read("inspect", "--digest", good),
         "diff, all changed": lambda: read("diff", good, folder / "changed", exit_code=1),
+        "verify both sides": lambda: read("verify", good, folder / "changed"),
         "diff with a .pt": lambda: read("diff", good, tree / "model.pt"),
     }
 
     def fio():
+        wake_memory(1 << 30)
         return {"read": size_bytes / _fio_rate(tree)}
 
     times = take_turns({"fio": fio, **commands}, rounds)

@@ -14,7 +14,7 @@ import dscheckpoint
 from cli.program import Program
 
 from . import data, peers
-from .measure import evict, ratios, remove, show, show_rates, sync, take_turns, timed
+from .measure import evict, ratios, remove, show, show_rates, sync, sync_one, take_turns, timed
 from .suites import OURS, versus, weights
 
 
@@ -58,6 +58,24 @@ def tiny(folder, rounds):
         with path.open("rb") as file:
             os.fsync(file.fileno())
 
+    content = bytes(data.size_of(state) * 2 // 3)  # as the codec leaves it
+
+    def only_the_commit(_, path):
+        """The writes and syncs of a save, with no other work."""
+
+        def write(name, content):
+            with (path / name).open("wb", buffering=0) as file:
+                file.write(content)
+                os.fsync(file.fileno())
+
+        path.mkdir()
+        write("shard", content)
+        sync_one(path)
+        write("pending", content[:4000])
+        (path / "pending").rename(path / "manifest.json")
+        for each in (path, *path.parents):
+            sync_one(each)
+
     def contender(save):
         def contend():
             (folder / "saves").mkdir()
@@ -74,12 +92,14 @@ def tiny(folder, rounds):
     contenders = {
         OURS: contender(dscheckpoint.save),
         "safetensors and one sync": contender(with_one_sync),
+        "only the commit": contender(only_the_commit),
     }
     times = take_turns(contenders, rounds)
     print("\n## A durable save of 1 MB")
     for name in contenders:
         show(f"milliseconds: {name}", [1e3 * each for each in times[name, "save"]])
     versus(times, "save", "safetensors and one sync", 0.6)
+    versus(times, "save", "safetensors and one sync", None, "only the commit")
 
 
 def moves(folder, rounds):

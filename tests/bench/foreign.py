@@ -43,16 +43,11 @@ def foreign(folder, rounds):
 
 def _compare(program, path, rounds):
     size_bytes = path.stat().st_size
-    same_file = path.with_name("fio")
-
-    def fio():
-        os.link(path, same_file)  # which the contender removes
-        return peers.fio(same_file, size_bytes >> 20 << 20, ["read"])()
 
     def cold(work):
         def contend():
             evict(path)
-            return {"load": timed(work)[0]}
+            return {"load": timed(work, 1 << 30)[0]}
 
         return contend
 
@@ -60,7 +55,7 @@ def _compare(program, path, rounds):
         with zipfile.ZipFile(path) as archive:
             assert archive.testzip() is None
 
-    contenders = {"fio": fio, "verify": cold(lambda: program.ok("verify", path))}
+    contenders = {"fio": peers.fio_on(path), "verify": cold(lambda: program.ok("verify", path))}
     if path.suffix == ".pt":
         contenders["zipfile"] = cold(test_zip)
     times = take_turns(contenders, rounds)

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import mmap
 import os
+import random
 import shutil
 import time
 from statistics import median
@@ -13,12 +14,16 @@ def files_of(path):
     return [each for each in path.rglob("*") if each.is_file()] if path.is_dir() else [path]
 
 
+def sync_one(path):
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
 def sync(path):
     """What a tool that does not sync leaves to its caller: its files, and their names."""
     for each in {*files_of(path), path, path.parent}:
-        descriptor = os.open(each, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
+        sync_one(each)
 
 
 def evict(path):
@@ -98,9 +103,10 @@ def show_busy(times, processor):
 def take_turns(contenders, rounds):
     """Each contender returns {measure: seconds}. The result maps (contender, measure) to a list."""
     times = {}
-    names = list(contenders)
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    chance = random.Random(0)
+    for _ in range(rounds):
+        # A step pays for what the one before has left, so none may always follow the same one.
+        for name in chance.sample(list(contenders), len(contenders)):
             for measure, seconds in contenders[name]().items():
                 times.setdefault((name, measure), []).append(seconds)
     return times

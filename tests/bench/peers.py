@@ -39,6 +39,17 @@ def fio(path, size_bytes, modes=("write", "read")):
     return contend
 
 
+def fio_on(path):
+    """fio's read of a file that another contender has written."""
+    same_file = path.with_name("fio")
+
+    def contend():
+        os.link(path, same_file)  # which fio() removes
+        return fio(same_file, path.stat().st_size >> 20 << 20, ["read"])()
+
+    return contend
+
+
 def contender(path, state, save, load=None, **more):
     """Times a save and then cold reads, and checks that the load gives back the state."""
 

@@ -9,7 +9,7 @@ import dscheckpoint
 
 from . import data, peers
 from .loaders import load_with_runai
-from .measure import counted, ratios, reading, remove, show, show_rates, take_turns
+from .measure import counted, ratios, reading, remove, show, show_rates, take_turns, timed
 from .suites import weights
 
 LAYER_OF_8B = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (4096,), (4096,)]
@@ -44,6 +44,18 @@ def cloned(path):
     return {name: each.clone() for name, each in safetensors.torch.load_file(path).items()}
 
 
+def new_tensors(state):
+    """What any load into new tensors must do besides reading: make them, and write each byte."""
+
+    def contend():
+        def work():
+            return [torch.empty(each.shape, dtype=each.dtype).zero_() for each in state.values()]
+
+        return {"load": timed(work, 2 * data.size_of(state))[0]}
+
+    return contend
+
+
 def compare(times, rows):
     for ours, peer, target in rows:
         show(f"{ours} / {peer}", ratios(times, (ours, "load"), (peer, "load")), target)
@@ -55,6 +67,8 @@ def _formats_of(title, state, folder, rounds):
     processor = {}
     contenders = {
         "Run:ai": reading(plain, load_with_runai, is_right),
+        "fio": peers.fio_on(plain),
+        "new tensors": new_tensors(state),
         "load_file": reading(plain, peers.load_safetensors, is_right),
         "torch.load": reading(pickled, torch.load, is_right),
         "our format": reading(ours, counted(processor, "load", dscheckpoint.load), is_right),
@@ -79,6 +93,10 @@ def _formats_of(title, state, folder, rounds):
             ("stream of safetensors", "Run:ai", None),
             ("cached safetensors", "load_file and a clone", 1),
             (".pt", "torch.load", 0.95),
+            ("fio", "Run:ai", None),
+            ("fio", "load_file", None),
+            ("new tensors", "Run:ai", None),
+            ("new tensors", "load_file and a clone", None),
         ],
     )
     show(
@@ -149,9 +167,14 @@ def many(folder, rounds):
         "load_file": reading(plain, peers.load_safetensors, is_right),
         "torch.load": reading(pickled, torch.load, is_right),
     }
-    times = take_turns({"our format": reading(ours, dscheckpoint.load, is_right), **others}, rounds)
+    own = {
+        "our format": reading(ours, dscheckpoint.load, is_right),
+        "new tensors": new_tensors(state),
+    }
+    times = take_turns(own | others, rounds)
     show_rates("Loading 20,000 tensors of 32 KiB", times, data.size_of(state))
     compare(times, [("our format", peer, 2) for peer in others])
+    compare(times, [("new tensors", "load_file", None)])
     for path in paths:
         remove(path)
 
