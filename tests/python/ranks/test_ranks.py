@@ -341,7 +341,8 @@ def test_a_rank_that_leaves_its_manager_by_an_exception_fails_the_others_at_once
     assert messages.pop(leaver) == "in the loss"
     for message in messages:
         assert f"rank {leaver}: it has left the run: ZeroDivisionError('in the loss')" in message
-    assert not Path("run/step-00000002").exists()
+    # A rank that hears of it first never enters the meeting, which then stays as after a kill.
+    assert all(each.suffix == ".meeting" for each in Path("run").glob("step-00000002/*"))
     for place in ("run", "mirror"):
         step, state = dscheckpoint.Manager(place).restore_latest()
         assert step == 1
