@@ -48,6 +48,20 @@ std::size_t most_divided_axis(const std::vector<const Box*>& boxes, std::size_t 
 
 Box whole_box(const Shape& shape) { return {Shape(shape.size(), 0), shape}; }
 
+Box box_from(const Shape& shape, std::uint64_t first, std::uint64_t most) {
+  Box box{Shape(shape.size()), Shape(shape.size(), 1)};
+  bool growing = true;
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    box.start[axis] = first % shape[axis];
+    first /= shape[axis];
+    if (!growing) continue;
+    box.shape[axis] = std::min(most, shape[axis] - box.start[axis]);
+    growing = box.shape[axis] == shape[axis];
+    most /= shape[axis];
+  }
+  return box;
+}
+
 void check_box(const Box& box, const Shape& shape) {
   bool inside = box.start.size() == shape.size() && box.shape.size() == shape.size();
   for (std::size_t axis = 0; inside && axis < shape.size(); ++axis) {

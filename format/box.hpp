@@ -8,6 +8,9 @@
 namespace dscheckpoint::format {
 
 Box whole_box(const Shape& shape);
+// Returns the largest box that starts at element `first` and holds at most `most` elements that are
+// contiguous in row-major order.
+Box box_from(const Shape& shape, std::uint64_t first, std::uint64_t most);
 void check_box(const Box& box, const Shape& shape); // refuses a box that is not inside the shape
 // Refuses non-empty boxes that overlap or leave a gap. Each has passed check_box().
 void check_tiling(std::vector<const Box*> boxes, const Shape& shape);

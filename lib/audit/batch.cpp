@@ -1,74 +1,16 @@
 #include "audit/batch.hpp"
 
 #include "format/endian.hpp"
+#include "format/floats.hpp"
 
 #include <algorithm>
-#include <limits>
 
 namespace dscheckpoint::auditing {
 namespace {
 
+using format::half_values;
 using format::load;
-
-constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
-
-// A sign, an exponent and a mantissa, with no code set aside for NaN or infinity.
-double plain_float(unsigned code, unsigned exponent_bits, unsigned mantissa_bits, int bias) {
-  const unsigned one = 1U << mantissa_bits;
-  const unsigned exponent = (code >> mantissa_bits) & ((1U << exponent_bits) - 1);
-  const double size = std::ldexp(code % one + (exponent == 0 ? 0 : one),
-                                 static_cast<int>(std::max(exponent, 1U) - mantissa_bits) - bias);
-  return (code >> (exponent_bits + mantissa_bits)) % 2 == 0 ? size : -size;
-}
-
-double half_float(unsigned code) {
-  const double value = plain_float(code, 5, 10, 15);
-  if ((code & 0x7C00U) != 0x7C00U) return value;
-  return (code & 0x3FFU) != 0 ? not_a_number
-                              : std::copysign(std::numeric_limits<double>::infinity(), value);
-}
-
-double narrow_value(DType dtype, unsigned code) {
-  switch (dtype) {
-  case DType::boolean: return code == 0 ? 0 : 1;
-  case DType::i8: return static_cast<std::int8_t>(code);
-  case DType::f4: return plain_float(code, 2, 1, 1);
-  case DType::f6_e2m3: return plain_float(code, 2, 3, 1);
-  case DType::f6_e3m2: return plain_float(code, 3, 2, 3);
-  case DType::f8_e5m2: return half_float(code << 8U);
-  case DType::f8_e4m3: return (code & 0x7FU) == 0x7F ? not_a_number : plain_float(code, 4, 3, 7);
-  case DType::f8_e8m0:
-    return code == 0xFF ? not_a_number : std::ldexp(1.0, static_cast<int>(code) - 127);
-  case DType::f8_e4m3fnuz: return code == 0x80 ? not_a_number : plain_float(code, 4, 3, 8);
-  case DType::f8_e5m2fnuz: return code == 0x80 ? not_a_number : plain_float(code, 5, 2, 16);
-  default: return code;
-  }
-}
-
-// The value of each code of a dtype of at most 8 bits.
-const std::array<double, 256>& narrow_values(DType dtype) {
-  static const auto tables = [] {
-    std::vector<std::array<double, 256>> out(all_dtypes().size());
-    for (const DType each : all_dtypes()) {
-      for (unsigned code = 0; element_bits(each) <= 8 && code < 256; ++code) {
-        out[static_cast<std::size_t>(each)][code] = narrow_value(each, code);
-      }
-    }
-    return out;
-  }();
-  return tables[static_cast<std::size_t>(dtype)];
-}
-
-const std::vector<float>& half_values() {
-  static const auto table = [] {
-    std::vector<float> out(std::size_t{1} << 16);
-    for (unsigned code = 0; code < out.size(); ++code) {
-      out[code] = static_cast<float>(half_float(code));
-    }
-    return out;
-  }();
-  return table;
-}
+using format::narrow_values;
 
 template <class Stored, class Convert>
 void decode_reals(const std::byte* data, std::size_t count, Batch& out, Convert convert) {

@@ -34,22 +34,6 @@ TensorInfo as_bytes(const TensorInfo& tensor) {
   return out;
 }
 
-// Returns the largest box that starts at element `first` and holds at most `most` elements that are
-// contiguous in row-major order.
-Box box_from(const Shape& shape, std::uint64_t first, std::uint64_t most) {
-  Box box{Shape(shape.size()), Shape(shape.size(), 1)};
-  bool growing = true;
-  for (std::size_t axis = shape.size(); axis-- > 0;) {
-    box.start[axis] = first % shape[axis];
-    first /= shape[axis];
-    if (!growing) continue;
-    box.shape[axis] = std::min(most, shape[axis] - box.start[axis]);
-    growing = box.shape[axis] == shape[axis];
-    most /= shape[axis];
-  }
-  return box;
-}
-
 class StoredTensors final : public TensorSet {
 public:
   StoredTensors(aio::Context& context, store::Stored stored)
@@ -78,13 +62,16 @@ public:
     Load load(stored_, Targets::fresh);
     for (const TensorRange& range : ranges) {
       const Target& target = range.out;
-      if (target.size_bytes() == size_bytes(range.tensor)) {
+      const bool is_file = range.tensor >= tensors().size();
+      if (!is_file && target.size_bytes() == size_bytes(range.tensor)) {
         load.add_tensor(tensors()[range.tensor], std::nullopt, target, 0);
         continue;
       }
-      const TensorInfo bytes = as_bytes(tensors()[range.tensor]);
+      const TensorInfo bytes = is_file ? file_as_bytes(range.tensor - tensors().size())
+                                       : as_bytes(tensors()[range.tensor]);
       for (std::uint64_t done = 0; done < target.size_bytes();) {
-        const Box box = box_from(bytes.shape, range.offset + done, target.size_bytes() - done);
+        const Box box =
+            format::box_from(bytes.shape, range.offset + done, target.size_bytes() - done);
         load.add_tensor(bytes, box, target, done);
         done += byte_size(DType::u8, box.shape);
       }
@@ -100,6 +87,12 @@ public:
   }
 
 private:
+  [[nodiscard]] TensorInfo file_as_bytes(std::size_t index) const {
+    const FileInfo& file = manifest().files[index];
+    if (manifest().in_place) refuse("{} is a seal; name what it seals", to_utf8(path()));
+    return {file.path, DType::u8, {own_bytes(manifest(), file)}, {{std::nullopt, file.data}}};
+  }
+
   void run(Load& load, std::span<const Wanted> wanted) const {
     for (const Wanted& each : wanted) {
       if (each.file != nullptr) {
@@ -118,6 +111,14 @@ private:
 };
 
 } // namespace
+
+std::uint64_t own_bytes(const Manifest& manifest, const FileInfo& file) {
+  std::uint64_t size_bytes = file.size_bytes;
+  for (const std::size_t index : file.tensors) {
+    size_bytes -= byte_size(manifest.tensors[index].dtype, manifest.tensors[index].shape);
+  }
+  return size_bytes;
+}
 
 std::unique_ptr<TensorSet> stored_tensors(aio::Context& context, store::Stored stored) {
   return std::make_unique<StoredTensors>(context, std::move(stored));

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "checkpoint/read/load.hpp"
+#include "dscheckpoint/save.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -22,7 +23,9 @@ struct Wanted {
 
 // A range of one tensor's bytes, which may cut through elements.
 struct TensorRange {
-  std::size_t tensor; // the tensor's index in the manifest; not an alias
+  // The tensor's index in the manifest; not an alias. The indexes after the last tensor's stand for
+  // the files, without the tensors in them.
+  std::size_t tensor;
   std::uint64_t offset;
   Target out; // plain memory, unless can_stream() is true of the tensor
 };
@@ -58,6 +61,9 @@ public:
   // Whether load() delivers that tensor's bytes roughly in their order.
   [[nodiscard]] virtual bool can_stream(std::size_t /*tensor*/) const { return false; }
 
+  // What a save of another program's files would store. It has the files that the manifest lacks.
+  [[nodiscard]] virtual const Contents* foreign_contents() const { return nullptr; }
+
   [[nodiscard]] const std::vector<TensorInfo>& tensors() const { return manifest().tensors; }
   // Returns the index of the tensor that stores the bytes: an alias's target, or else `tensor`.
   [[nodiscard]] std::size_t holder(std::size_t tensor) const {
@@ -70,6 +76,9 @@ public:
     return byte_size(tensors()[tensor].dtype, tensors()[tensor].shape);
   }
 };
+
+// The size of a file without the tensors in it.
+std::uint64_t own_bytes(const Manifest& manifest, const FileInfo& file);
 
 // Returns a TensorSet for one of our checkpoints. It checks each block before delivering any of it.
 std::unique_ptr<TensorSet> stored_tensors(aio::Context& context, store::Stored stored);
