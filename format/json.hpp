@@ -32,6 +32,7 @@ public:
   Value(const Node* node, const char* texts, std::string_view label)
       : node_(node), texts_(texts), label_(label) {}
 
+  [[nodiscard]] const Node* node() const { return node_; } // identifies the value in its document
   [[nodiscard]] Type type() const { return node_->type; }
   [[nodiscard]] bool boolean() const;
   [[nodiscard]] std::uint64_t whole() const;     // an integer from 0 to 2^64 - 1

@@ -15,6 +15,8 @@ namespace {
 
 constexpr std::string_view format_name = "dscheckpoint";
 constexpr std::string_view tiered_feature = "tiered-codec";
+// A release that did not know of pruning would resume from such a step as if it were whole.
+constexpr std::string_view pruned_feature = "pruned";
 
 void write_metadata(json::Writer& out, const Metadata& metadata) {
   out.key("metadata").begin_object();
@@ -92,6 +94,8 @@ void write_run(json::Writer& out, const RunRecord& run) {
   out.key("run").begin_object().key("id").string(run.id);
   out.key("step").whole(run.step).key("sequence").whole(run.sequence);
   if (run.metric) out.key("metric").string(text("{}", *run.metric));
+  if (run.higher_is_better) out.key("best").string(*run.higher_is_better ? "max" : "min");
+  if (!run.pruned.empty()) out.key("pruned").strings(run.pruned);
   if (!run.lineage.empty()) {
     out.key("lineage").begin_array();
     for (const LaunchSpan& span : run.lineage) {
@@ -229,6 +233,10 @@ RunRecord read_run(const json::Value& entry) {
     const auto parsed = parse_real(digits, run.metric.emplace());
     if (parsed.ec != std::errc() || parsed.ptr != end) malformed("the metric is not a number");
   }
+  if (const auto best = entry.find("best")) run.higher_is_better = best->string() == "max";
+  if (const auto pruned = entry.find("pruned")) {
+    for (const json::Value& pattern : pruned->elements()) run.pruned.emplace_back(pattern.string());
+  }
   if (const auto lineage = entry.find("lineage")) {
     for (const json::Value& span : lineage->elements()) {
       const std::vector<json::Value> fields = span.elements();
@@ -298,7 +306,7 @@ void check_readable(const json::Value& root) {
   }
   for (const json::Value& feature : root.at("requires").elements()) {
     constexpr std::array known{tiered_feature, sealed_feature, in_place_feature,
-                               small_files_feature};
+                               small_files_feature, pruned_feature};
     if (std::ranges::count(known, feature.string()) > 0) continue;
     refuse("it requires the feature {}, which this release lacks; upgrade dscheckpoint",
            quote(feature.string()));
@@ -379,6 +387,7 @@ std::string encode_manifest(const Manifest& manifest) {
     out.string(sealed_feature);
   }
   if (std::ranges::any_of(manifest.files, is_small)) out.string(small_files_feature);
+  if (manifest.run && !manifest.run->pruned.empty()) out.string(pruned_feature);
   out.end_array();
   out.new_line().key("id").string(manifest.id).key("created").string(manifest.created);
   out.key("writer").string(manifest.writer);

@@ -60,6 +60,12 @@ struct Tombstone {
 std::string tombstone_name(const Tombstone& tombstone);
 std::optional<Tombstone> parse_tombstone_name(std::string_view name);
 
+// The name that a tensor has in the safetensors file `path`. Its stored name may be PATH:NAME.
+inline std::string_view key_in_file(std::string_view tensor, std::string_view path) {
+  const bool is_qualified = tensor.starts_with(path) && tensor.substr(path.size()).starts_with(':');
+  return tensor.substr(is_qualified ? path.size() + 1 : 0);
+}
+
 // Refuses a path that is not relative, or has an empty, "." or ".." part, or a NUL.
 void check_stored_path(std::string_view path);
 void check_sealed_path(std::string_view path); // also one that a checkpoint's own file may have

@@ -1,20 +1,22 @@
 #include "app/command.hpp"
-#include "app/export_options.hpp"
-#include "base/text.hpp"
-#include "dscheckpoint/audit.hpp"
+#include "app/convert_options.hpp"
 
 namespace dscheckpoint::cli {
 namespace {
 
 constexpr const char* convert_details = R"(
-SRC is a torch.distributed.checkpoint folder, or anything else that inspect takes.
+SRC is anything that inspect takes, a run's folder, or a folder of DeepSpeed's, whose ZeRO
+partitions are merged into fp32 weights. No pickle is run.
 A DEST that ends in .safetensors or .npz becomes one file with the tensors.
-Any other DEST becomes a checkpoint with the whole state. No pickle is run.
+One that ends in .pt, .pth or .bin becomes a torch file with the whole state.
+Any other DEST becomes a checkpoint with the whole state.
 
 Examples:
   dscheckpoint convert dcp/step-900 step-900.ckpt
   dscheckpoint convert dcp/step-900 model.safetensors --only 'model.*' --strip-prefix model.
-  dscheckpoint convert lightning.ckpt weights.safetensors --skip-unknown
+  dscheckpoint convert runs/gpt2 best.pt --step best
+  dscheckpoint convert runs/zero3 release/ --config-from models/llama --dtype bf16
+  dscheckpoint convert out/checkpoint-500 stock/checkpoint-500 --native
 )";
 
 class ConvertCommand final : public Command {
@@ -22,9 +24,9 @@ public:
   void declare(Syntax& syntax) override {
     syntax.operand_list("SRC DEST", 2, 2);
     syntax.details = convert_details;
-    declare_export_options(syntax, options_.output);
-    syntax.flag("--skip-unknown", "Of a pickled class that is not known, keep only its tensors",
-                options_.skip_unknown);
+    declare_convert_options(syntax, options_);
+    syntax.value("--native", "", "Write what the framework would have, without its adapter",
+                 [this](const std::string&) { choose_layout(options_, Layout::native); });
   }
 
   void run(const std::vector<std::string>& operands, const IoOptions& io, Report& report) override {
@@ -32,10 +34,7 @@ public:
     report.field("destination", operands[1]);
     options_.output.io = io;
     const ExportResult result = convert(from_utf8(operands[0]), from_utf8(operands[1]), options_);
-    add_export_fields(result, report);
-    report.line(text("converted {} to {}: {}, {}, {}", operands[0], operands[1],
-                     counted(result.tensor_count, "tensor"), human_size(result.size_bytes),
-                     report.timing(result.size_bytes)));
+    report_conversion("converted", result, operands[1], report);
   }
 
 private:

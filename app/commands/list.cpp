@@ -19,9 +19,9 @@ std::string remarks(const StepInfo& info) {
   if (info.fault) return info.fault->describe();
   if (info.status != StepStatus::complete) return {};
   if (info.plain) return "written by the framework, without checksums";
-  return text("{:>10}  {}{}{}", human_size(info.stored_bytes), info.created,
+  return text("{:>10}  {}{}{}{}", human_size(info.stored_bytes), info.created,
               info.metric ? text("  metric {}", *info.metric) : "",
-              info.owned ? "" : "  not saved by this run");
+              info.pruned.empty() ? "" : "  pruned", info.owned ? "" : "  not saved by this run");
 }
 
 class List final : public Command {
@@ -42,7 +42,7 @@ public:
                        info.superseded ? "  superseded" : ""));
       out.begin_object().key("step").whole(info.step).key("path").string(to_utf8(info.path));
       out.key("status").string(to_string(info.status)).key("owned").boolean(info.owned);
-      out.key("superseded").boolean(info.superseded);
+      out.key("superseded").boolean(info.superseded).key("pruned").strings(info.pruned);
       out.key("created").string(info.created).key("stored_bytes").whole(info.stored_bytes);
       info.metric ? out.key("metric").real(*info.metric) : out.key("metric").null();
       info.fault ? write_json(out.key("fault"), *info.fault) : void(out.key("fault").null());

@@ -32,6 +32,29 @@ std::optional<std::string_view> tensor_name_of(const json::Value& node) {
   return is_tensor ? std::optional(first->value.string()) : std::nullopt;
 }
 
+std::string_view tag_of(const json::Value& node) {
+  const std::optional<json::Member> first = tag_and_content(node);
+  return first ? first->key : std::string_view();
+}
+
+std::optional<json::Value> entry_of(const json::Value& node, std::string_view key) {
+  for (const json::Member& entry : named_entries_of(node)) {
+    if (entry.key == key) return entry.value;
+  }
+  return std::nullopt;
+}
+
+std::vector<json::Value> items_of(const json::Value& node) {
+  if (node.type() == json::Type::array) return node.elements();
+  const std::string_view tag = tag_of(node);
+  const bool has_items = tag == "object" || tag == "tuple" || tag == "set" || tag == "frozenset";
+  return has_items ? items_of(node.at(tag)) : std::vector<json::Value>();
+}
+
+bool is_tensor_tag(std::string_view tag) {
+  return tag == "tensor" || tag == "array" || tag == "blob";
+}
+
 bool is_mapping_tag(std::string_view tag) {
   return tag == "dict" || tag == "ordered_dict" || tag == "counter";
 }

@@ -25,7 +25,15 @@ std::optional<json::Value> tree_of(const json::Document& state);
 std::optional<json::Value> member_of(const json::Value& node, std::string_view key);
 std::optional<std::string_view> tensor_name_of(const json::Value& node);
 
+std::string_view tag_of(const json::Value& node); // empty for a list or a scalar
+// The value at a string key of a mapping, or of an object whose content is a mapping.
+std::optional<json::Value> entry_of(const json::Value& node, std::string_view key);
+// The items of a list, a tuple or a set, or of an object whose content is one, such as a
+// torch.Size.
+std::vector<json::Value> items_of(const json::Value& node);
+
 bool is_mapping_tag(std::string_view tag);
+bool is_tensor_tag(std::string_view tag); // of a node whose content is the name of a stored tensor
 
 // One entry of a mapping. `name` is set if the key is a string, and `key` otherwise.
 struct Entry {

@@ -31,6 +31,33 @@ std::string numpy_text(std::string_view digits, const json::Value& dtype) {
   return text("<{} {}>", type, digits);
 }
 
+std::optional<std::string> scalar_text(const json::Value& node, bool is_tree) {
+  switch (node.type()) {
+  case Type::null: return "None";
+  case Type::boolean: return node.boolean() ? "True" : "False";
+  case Type::whole: return std::to_string(node.whole());
+  case Type::number: { // Python and C++ spell some alike numbers differently
+    const std::string_view digits = node.number();
+    double value = 0;
+    const bool is_real =
+        digits.find_first_of(".eE") != digits.npos && parse_real(digits, value).ec == std::errc();
+    return is_real ? text("{}", value) : std::string(digits);
+  }
+  case Type::string: return text("'{}'", node.string());
+  case Type::array: return std::nullopt;
+  case Type::object: break;
+  }
+  const std::vector<json::Member> members = node.members();
+  if (members.empty()) return "{}";
+  const auto& [tag, content] = members.front();
+  if (!is_tree || content.type() != Type::string) return std::nullopt;
+  if (tag == "int") return std::string(content.string());
+  if (tag == "float") return text("{}", std::bit_cast<double>(hex_number(content.string())));
+  if (tag == "numpy_scalar") return numpy_text(content.string(), node.at("dtype"));
+  const bool is_opaque = tag == "str" || tag == "bytes" || tag == "numpy_dtype";
+  return is_opaque ? std::optional(text("<{} {}>", tag, content.string())) : std::nullopt;
+}
+
 class ValueList {
 public:
   explicit ValueList(bool is_tree) : is_tree_(is_tree) {}
@@ -60,39 +87,12 @@ private:
                 format::to_hex(format::checksum(bytes_of(name))));
   }
 
-  [[nodiscard]] std::optional<std::string> scalar_text(const json::Value& node) const {
-    switch (node.type()) {
-    case Type::null: return "None";
-    case Type::boolean: return node.boolean() ? "True" : "False";
-    case Type::whole: return std::to_string(node.whole());
-    case Type::number: { // Python and C++ spell some alike numbers differently
-      const std::string_view digits = node.number();
-      double value = 0;
-      const bool is_real =
-          digits.find_first_of(".eE") != digits.npos && parse_real(digits, value).ec == std::errc();
-      return is_real ? text("{}", value) : std::string(digits);
-    }
-    case Type::string: return text("'{}'", node.string());
-    case Type::array: return std::nullopt;
-    case Type::object: break;
-    }
-    const std::vector<json::Member> members = node.members();
-    if (members.empty()) return "{}";
-    const auto& [tag, content] = members.front();
-    if (!is_tree_ || content.type() != Type::string) return std::nullopt;
-    if (tag == "int") return std::string(content.string());
-    if (tag == "float") return text("{}", std::bit_cast<double>(hex_number(content.string())));
-    if (tag == "numpy_scalar") return numpy_text(content.string(), node.at("dtype"));
-    const bool is_opaque = tag == "str" || tag == "bytes" || tag == "numpy_dtype";
-    return is_opaque ? std::optional(text("<{} {}>", tag, content.string())) : std::nullopt;
-  }
-
   // Returns the text of a scalar or of a list of scalars, and nothing for any other node.
   [[nodiscard]] std::optional<std::string> text_of(const json::Value& node) const {
-    if (node.type() != Type::array) return scalar_text(node);
+    if (node.type() != Type::array) return scalar_text(node, is_tree_);
     std::string list;
     for (const json::Value& item : node.elements()) {
-      const std::optional<std::string> own = scalar_text(item);
+      const std::optional<std::string> own = scalar_text(item, is_tree_);
       if (!own) return std::nullopt;
       list += (list.empty() ? "" : ", ") + *own;
     }
@@ -106,7 +106,7 @@ private:
 
   void add_tagged(const json::Value& node, const std::string& name) {
     const auto [tag, content] = node.members().front();
-    if (tag == "tensor" || tag == "array" || tag == "blob") return;
+    if (is_tensor_tag(tag)) return;
     if (tag == "per_rank") return add_members(content.at(union_key), name, "rank");
     if (tag == "object" && node.at("class").string() == opaque_class) {
       const std::vector<json::Value> parts = content.at("tuple").elements();
@@ -117,8 +117,7 @@ private:
     }
     if (!is_mapping_tag(tag)) return add(content, name);
     for (const auto& [string_key, key, value] : entries_in(content)) {
-      add(value, child(name, key ? scalar_text(*key).value_or(json::Writer().copy(*key).take())
-                                 : std::string(string_key.value_or(""))));
+      add(value, child(name, key ? key_text(*key) : std::string(string_key.value_or(""))));
     }
   }
 
@@ -126,6 +125,10 @@ private:
 };
 
 } // namespace
+
+std::string key_text(const json::Value& key) {
+  return scalar_text(key, true).value_or(json::Writer().copy(key).take());
+}
 
 std::vector<PlainValue> plain_values(const std::string& state) {
   if (state.empty()) return {};

@@ -1,5 +1,6 @@
 #include "base/text.hpp"
 
+#include "base/failure.hpp"
 #include "base/secrets.hpp"
 
 #include <fmt/format.h>
@@ -98,16 +99,38 @@ std::filesystem::path from_utf8(std::string_view value) {
   return std::u8string(value.begin(), value.end());
 }
 
-std::string hex_text(std::string_view bytes) {
-  constexpr std::string_view digits = "0123456789abcdef";
+namespace {
+
+constexpr std::string_view hex_digits = "0123456789abcdef";
+constexpr std::string_view base64_digits =
+    "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+
+// Each letter stands for `width` bits: its position in `digits`.
+std::string from_digits(std::string_view letters, std::string_view digits, unsigned width) {
   std::string out;
-  for (const char byte : bytes) out += {digits[byte >> 4 & 15], digits[byte & 15]};
+  std::size_t bits = 0;
+  unsigned count = 0;
+  for (const char letter : letters) {
+    const std::size_t value = digits.find(letter);
+    if (value == digits.npos) malformed("{} is not an encoding of bytes", quote(letters));
+    bits = bits << width | value;
+    count += width;
+    if (count >= 8) out += static_cast<char>(bits >> (count -= 8));
+  }
   return out;
 }
 
+} // namespace
+
+std::string hex_text(std::string_view bytes) {
+  std::string out;
+  for (const char byte : bytes) out += {hex_digits[byte >> 4 & 15], hex_digits[byte & 15]};
+  return out;
+}
+
+std::string from_hex_text(std::string_view digits) { return from_digits(digits, hex_digits, 4); }
+
 std::string base64(std::string_view bytes) {
-  constexpr std::string_view digits =
-      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
   std::string out;
   for (std::size_t start = 0; start < bytes.size(); start += 3) {
     const std::string_view group = bytes.substr(start, 3);
@@ -116,10 +139,14 @@ std::string base64(std::string_view bytes) {
       bits = bits << 8U | (index < group.size() ? static_cast<unsigned char>(group[index]) : 0U);
     }
     for (std::size_t index = 0; index < 4; ++index) {
-      out += index <= group.size() ? digits[(bits >> (18 - 6 * index)) % 64] : '=';
+      out += index <= group.size() ? base64_digits[(bits >> (18 - 6 * index)) % 64] : '=';
     }
   }
   return out;
+}
+
+std::string from_base64(std::string_view letters) {
+  return from_digits(letters.substr(0, letters.find('=')), base64_digits, 6);
 }
 
 std::string human_size(std::uint64_t bytes) {

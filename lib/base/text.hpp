@@ -39,6 +39,9 @@ std::filesystem::path from_utf8(std::string_view value);
 
 std::string hex_text(std::string_view bytes);
 std::string base64(std::string_view bytes);
+// Their inverses. Both throw ErrorKind::damaged for any other text.
+std::string from_hex_text(std::string_view digits);
+std::string from_base64(std::string_view letters);
 
 std::string human_size(std::uint64_t bytes);                       // "1.50 GiB"
 std::string counted(std::uint64_t count, std::string_view noun);   // "1 shard", "2 shards"

@@ -35,6 +35,7 @@ struct Unknown {
   Unknown(Policy chosen) : policy(chosen) {} // NOLINT(*-explicit-*)
 
   Policy policy;
+  bool is_quiet = false; // no warning tells of the values that are left opaque
   // Whether the process that loads the state can rebuild instances of the class with this full
   // name. It must answer alike each time. Without it, the state is converted for a later load.
   std::function<bool(std::string_view)> knows_class;

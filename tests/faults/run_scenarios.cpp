@@ -1,5 +1,5 @@
 // The operations on a run folder: retention, an upload to the mirror, a restart, an adapter's fetch
-// and deletion, and the acceptance of an edit.
+// and deletion, the acceptance of an edit, and pruning.
 #include "aio/paths.hpp"
 #include "checkpoint/repair/edits.hpp"
 #include "checkpoint/run/framework_run.hpp"
@@ -296,6 +296,45 @@ Scenario accepting_edit() {
           .counts_all_transfers = false};
 }
 
+// The older of two steps loses a tensor. It has a sealed file, which the rewrite must keep.
+Scenario pruning() {
+  const auto disk = std::make_shared<SimulatedDisk>();
+  const std::string moments = "the optimizer's state";
+  Manager manager("/run", {.save = small_save(small_io(disk), false)});
+  Contents old = model(old_generation).sealed_contents();
+  old.add("moments", DType::u8, {moments.size()}, moments);
+  manager.save(old_generation, old);
+  Contents latest;
+  latest.add("moments", DType::u8, {moments.size()}, moments);
+  manager.save(new_generation, latest);
+  const auto run = [](const Place& place) {
+    const PruneResult result = prune_run(place.root / "run", {{"moments"}}, false, place.io);
+    if (!result.faults.empty()) throw Error(result.faults);
+    return result.statistics;
+  };
+  const auto observe = [](const Place& place) {
+    const std::vector<StepInfo> steps = list_run(place.root / "run", place.io);
+    if (steps.size() != 2 || !steps[0].owned ||
+        generation_at(steps[0].path, place.io) != old_generation) {
+      throw Wrong("the step has lost its place or its weights");
+    }
+    const bool is_pruned = !steps[0].pruned.empty();
+    if (is_pruned != (Reader(steps[0].path, place.io).find("moments") == nullptr)) {
+      throw Wrong("the step does not say what it holds");
+    }
+    const bool is_published = read_tree(*place.io.os, steps[0].path).contains("tensors/weight.bin");
+    return !is_pruned ? Holds::before : is_published ? Holds::after : Holds::unpublished;
+  };
+  return {.name = "pruning",
+          .start = read_tree(*disk, "/"),
+          .run = run,
+          .observe = observe,
+          .atomic = false, // after a commit, running it again finds nothing to do
+          .survives_reads = true,
+          .needs_every_sync = false,
+          .counts_all_transfers = false};
+}
+
 } // namespace
 
 std::vector<Scenario> run_scenarios() {
@@ -305,7 +344,8 @@ std::vector<Scenario> run_scenarios() {
           superseding(),
           fetching(),
           deleting_folder(),
-          accepting_edit()};
+          accepting_edit(),
+          pruning()};
 }
 
 } // namespace dscheckpoint::testing

@@ -446,6 +446,7 @@ std::vector<Scenario> make_scenarios() {
       {.name = "engine write", .run = engine_write, .observe = examine_plain_file, .atomic = false},
       {"engine read", {{"plain.bin", plain_bytes()}}, engine_read},
   };
+  for (Scenario& each : conversion_scenarios()) all.push_back(std::move(each));
   for (Scenario& each : run_scenarios()) all.push_back(std::move(each));
   if (format::galois::available()) {
     all.push_back(saving("save with parity", {}, "checkpoint", save_with_parity));

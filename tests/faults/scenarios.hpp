@@ -58,6 +58,7 @@ Scenario seal_scenario();
 Scenario small_seal_scenario();   // it needs ISA-L
 Scenario small_repair_scenario(); // so does this
 Scenario covered_read_scenario();
+std::vector<Scenario> conversion_scenarios();
 std::vector<Scenario> run_scenarios();
 
 const std::vector<Scenario>& scenarios();

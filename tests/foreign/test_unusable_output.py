@@ -40,7 +40,7 @@ def write_zero_3():
 def test_zero_3_placeholders_are_refused(cli, arguments):
     write_zero_3()
     error = cli.fails(USAGE, *arguments)
-    assert "'module.table'" in error["cause"] and "zero_to_fp32.py" in error["advice"]
+    assert "'module.table'" in error["cause"] and "dscheckpoint convert" in error["advice"]
     assert os.listdir() == ["tag"]
 
 
@@ -55,12 +55,13 @@ def test_zero_3_placeholders_can_be_audited_and_not_loaded(cli):
 
 def test_the_advice_for_a_tag_leads_to_its_weights(cli):
     write_zero_3()
-    advice = cli.fails(INCOMPLETE, "convert", "tag", "w.safetensors")["advice"]
-    assert "zero_to_fp32.py" in advice and "model_states" not in advice
+    assert "_optim_states.pt" in cli.fails(INCOMPLETE, "convert", "tag", "w.safetensors")["cause"]
+    advice = cli.fails(INCOMPLETE, "inspect", "tag")["advice"]
+    assert "dscheckpoint convert" in advice and "model_states" not in advice
     os.remove(ZERO_3)
     torch.save({}, "tag/bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt")
     torch.save({"module": {"w": torch.ones(2)}}, "tag/mp_rank_00_model_states.pt")
-    named = cli.fails(INCOMPLETE, "convert", "tag", "w.safetensors")["advice"].split("'")[1]
+    named = cli.fails(INCOMPLETE, "inspect", "tag")["advice"].split("'")[1]
     assert cli.ok("convert", f"tag/{named}", "w.safetensors")["tensor_count"] == 1
 
 

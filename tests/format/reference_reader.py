@@ -54,7 +54,7 @@ def read_manifest(path):
     require((manifest["format"], manifest["version"]) == ("dscheckpoint", 1), "format and version")
     require(
         set(manifest["requires"])
-        <= {"tiered-codec", "sealed-files", "sealed-in-place", "small-files"},
+        <= {"tiered-codec", "sealed-files", "sealed-in-place", "small-files", "pruned"},
         f"unknown in {manifest['requires']}",
     )
     return manifest

@@ -3,6 +3,7 @@
 #include "checkpoint/write/manifest_builder.hpp"
 #include "checkpoint/write/sources.hpp"
 #include "format/box.hpp"
+#include "format/state/edit.hpp"
 #include "format/state/plain_values.hpp"
 #include "fuzz/foreign_seeds.hpp"
 #include "fuzz/target.hpp"
@@ -12,6 +13,7 @@
 #include "interop/import/convert.hpp"
 #include "interop/orbax/ocdbt.hpp"
 #include "interop/orbax/zarr.hpp"
+#include "interop/torch/state_pickler.hpp"
 #include "interop/torch/torch_file.hpp"
 #include "support/foreign_files.hpp"
 
@@ -23,13 +25,30 @@ namespace {
 using interop::ForeignKind;
 using interop::Region;
 
-std::string unhexed(std::string_view digits) {
-  std::string bytes;
-  for (std::size_t i = 0; i < digits.size(); i += 2) {
-    bytes += static_cast<char>(std::stoi(std::string(digits.substr(i, 2)), nullptr, 16));
+// A stored state tree may be any JSON.
+void fuzz_state_tree(std::string_view input) {
+  const std::string source(input);
+  if (!state::is_tree(source)) return;
+  aio::Context context({});
+  checkpoint::Derivation derivation{.state = source};
+  const auto nothing = std::make_shared<checkpoint::Recipe>(1, checkpoint::Term{DType::f32});
+  derivation.tensors.push_back({"t", DType::f32, {0, 2}, nothing});
+  const auto matches = [](std::string_view name) { return name.size() % 2 == 1; };
+  for (const auto& edited :
+       {state::keep_values(source, matches), state::drop_values(source, matches)}) {
+    ensure(!edited || state::is_tree(*edited), "an edited tree is a tree");
   }
-  return bytes;
+  torch::PickleSource shared(context, derivation);
+  const torch::Pickled file = torch::StatePickler(shared, shared.tree.root()).run();
+  ensure(file.pickle.ends_with('.'), "a pickle ends with STOP");
+  state::strip_prefix(source, "a.");
 }
+
+constexpr const char* state_tree_seed =
+    R"({"python":{"dict":["a",{"ordered_dict":[1,{"tensor":"t","strides":[1,1]},"b",[-1,0.5]]},)"
+    R"("c",{"object":{"tuple":[{"int":"-0x20"},{"bytes":"YQ=="}]},"class":"collections.deque"},)"
+    R"("d",{"array":"t"},"e",{"per_rank":{"union":{"0":[]}},"size":1}]},)"
+    R"("shared":{"union":{"k":[["dict",1],["dict",3]]}}})";
 
 void convert_and_read(std::string file, ForeignKind kind) {
   aio::Context context({});
@@ -170,7 +189,7 @@ void fuzz_npy(std::string_view input) {
 } // namespace
 
 std::vector<FuzzTarget> foreign_targets() {
-  const std::vector pickles{unhexed(tensors_pickle), unhexed(arrays_pickle)};
+  const std::vector pickles{from_hex_text(tensors_pickle), from_hex_text(arrays_pickle)};
   const std::string zarr_array =
       R"({"zarr_format":2,"shape":[4],"chunks":[2],"compressor":{"id":"zstd"}})"
       "\n";
@@ -179,20 +198,21 @@ std::vector<FuzzTarget> foreign_targets() {
   const std::string records =
       numpy::encode_header(R"([(('t', '\u00e9'), '<U1', (2,)), ('b', [('c', '<M8[5s]')])])", {1}) +
       std::string(16, 'x');
-  return {{"pickle", fuzz_pickle, pickles},
+  return {{"state_edits", fuzz_state_tree, {state_tree_seed}},
+          {"pickle", fuzz_pickle, pickles},
           {"torch_file", fuzz_torch_file, pickles},
-          {"legacy_torch", fuzz_legacy_torch, {unhexed(legacy_torch_file)}},
-          {"legacy_tar", fuzz_legacy_tar, {unhexed(legacy_tar_members)}},
-          {"gguf", fuzz_gguf, {unhexed(gguf_file)}},
-          {"dcp_metadata", fuzz_dcp_metadata, {unhexed(dcp_metadata)}},
-          {"ocdbt", fuzz_ocdbt, {unhexed(ocdbt_leaf)}},
+          {"legacy_torch", fuzz_legacy_torch, {from_hex_text(legacy_torch_file)}},
+          {"legacy_tar", fuzz_legacy_tar, {from_hex_text(legacy_tar_members)}},
+          {"gguf", fuzz_gguf, {from_hex_text(gguf_file)}},
+          {"dcp_metadata", fuzz_dcp_metadata, {from_hex_text(dcp_metadata)}},
+          {"ocdbt", fuzz_ocdbt, {from_hex_text(ocdbt_leaf)}},
           {"zarr",
            fuzz_zarr,
-           {zarr_array + unhexed("28b52ffd2001090000"
-                                 "61")}},
+           {zarr_array + from_hex_text("28b52ffd2001090000"
+                                       "61")}},
           {"zip",
            fuzz_zip,
-           {unhexed(deflated_npz), testing::zip_file({{"a.npy", turned}, {"b", "c"}})}},
+           {from_hex_text(deflated_npz), testing::zip_file({{"a.npy", turned}, {"b", "c"}})}},
           {"npy", fuzz_npy, {turned, records}}};
 }
 

@@ -133,6 +133,52 @@ def resume_at_each_stage(cases):
                 assert_same(ours[name], value.detach().float())
             trained = adapter.fp32_state_dict(folder, "global_step3", True)
             assert "frozen.bias" not in trained and "last.bias" in trained
+            assert_same(adapter.fp32_state_dict(stock), ours)
+        leave(folder, stage, precision)
+
+
+def on_rank_0(work):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        work()
+    dist.barrier()
+
+
+def leave(folder, stage, precision):
+    """DeepSpeed's own engine goes on from a converted tag as from its own."""
+    on_rank_0(lambda: dscheckpoint.convert(folder, f"{folder}-left", native=True))
+    never_came = start(stage, precision, install=False)
+    advance(never_came, 6)
+    left = start(stage, precision, seed=1, install=False)
+    left.load_checkpoint(f"{folder}-left")
+    advance(left, 3)
+    assert_same(weights(left), weights(never_came))
+
+
+def export_for_from_pretrained():
+    import transformers
+
+    sizes = {"vocab_size": 63, "n_positions": 7, "n_embd": 6, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    tokens = torch.arange(7)[None]
+    for stage, install in ((3, False), (3, True), (2, False)):
+        engine = start(
+            stage, "fp32", install=install, make=lambda: transformers.GPT2LMHeadModel(config)
+        )
+        for _ in range(2):
+            engine.backward(engine(tokens, labels=tokens).loss)
+            engine.step()
+        engine.save_checkpoint(folder := f"{stage}-{install}")
+
+        def export(folder=folder):
+            config.save_pretrained("base")
+            dscheckpoint.convert(folder, f"{folder}-release", config_from="base")
+
+        on_rank_0(export)
+        opened = transformers.GPT2LMHeadModel.from_pretrained(f"{folder}-release")
+        with torch.no_grad():
+            engine.eval()
+            assert_same(opened(tokens).logits, engine(tokens).logits)
 
 
 class WithExperts(nn.Module):
@@ -363,8 +409,8 @@ def live_beside_torch_files():
     assert save.call_args.kwargs["io"] == expected
 
     stock.save_checkpoint("run", "new")  # over ours, whose manifest is then out of date
-    with pytest.raises(dscheckpoint.UsageError, match="without dscheckpoint"):
-        adapter.fp32_state_dict("run", "new")
+    for name, value in get_fp32_state_dict_from_zero_checkpoint("run", "new").items():
+        assert_same(adapter.fp32_state_dict("run", "new")[name], value.detach().float())
     other = start(3)
     before = set(Path("run/old").glob("*.pt"))
     with pytest.raises(dscheckpoint.ExistsError):

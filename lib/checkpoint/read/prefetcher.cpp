@@ -5,8 +5,10 @@
 
 namespace dscheckpoint::checkpoint {
 
-Prefetcher::Prefetcher(aio::Context& context, std::vector<std::uint64_t> sizes_bytes)
-    : context_(context), sizes_bytes_(std::move(sizes_bytes)) {}
+Prefetcher::Prefetcher(aio::Context& context, std::vector<std::uint64_t> sizes_bytes,
+                       std::uint64_t most_batch_bytes)
+    : context_(context), sizes_bytes_(std::move(sizes_bytes)), most_batch_bytes_(most_batch_bytes) {
+}
 
 Prefetcher::~Prefetcher() {
   // A forked child has none of the threads, and must neither wait for them nor destroy them.
@@ -23,7 +25,7 @@ void Prefetcher::start_more(const Prepare& prepare) {
   constexpr std::size_t most_tensors = 4096;
   while (next_position_ < sizes_bytes_.size() &&
          (running_->empty() ||
-          (running_->size() == 1 && running_->front().size_bytes <= 2 * batch_bytes))) {
+          (running_->size() == 1 && running_->front().size_bytes <= 2 * most_batch_bytes_))) {
     Batch batch{next_position_, next_position_};
     std::uint64_t size_bytes = 0;
     do {
@@ -38,7 +40,7 @@ void Prefetcher::start_more(const Prepare& prepare) {
     Running& running = running_->emplace_back(
         Running{std::move(batch), size_bytes, std::move(group), task.get_future().share()});
     next_position_ = end;
-    next_batch_bytes_ = std::min(2 * next_batch_bytes_, batch_bytes);
+    next_batch_bytes_ = std::min(2 * next_batch_bytes_, most_batch_bytes_);
     running.thread = aio::start_thread(std::move(task));
   }
 }

@@ -28,7 +28,8 @@ public:
 
   // The first batches are small, so that the first tensor comes soon, and so that little is wasted
   // if no more are wanted.
-  Prefetcher(aio::Context& context, std::vector<std::uint64_t> sizes_bytes);
+  Prefetcher(aio::Context& context, std::vector<std::uint64_t> sizes_bytes,
+             std::uint64_t most_batch_bytes = batch_bytes);
   Prefetcher(const Prefetcher&) = delete;
   Prefetcher& operator=(const Prefetcher&) = delete;
   ~Prefetcher();
@@ -53,7 +54,8 @@ private:
   std::vector<std::uint64_t> sizes_bytes_;
   std::uint64_t process_ = aio::process_id();
   std::size_t next_position_ = 0;
-  std::uint64_t next_batch_bytes_ = batch_bytes / 16;
+  std::uint64_t most_batch_bytes_;
+  std::uint64_t next_batch_bytes_ = most_batch_bytes_ / 16;
   std::unique_ptr<std::deque<Running>> running_ = std::make_unique<std::deque<Running>>();
 };
 

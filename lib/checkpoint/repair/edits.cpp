@@ -1,10 +1,9 @@
 #include "checkpoint/repair/edits.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/read/tensor_set.hpp"
+#include "checkpoint/derive/rewriting.hpp"
 #include "checkpoint/repair/diagnosis.hpp"
 #include "format/json.hpp"
-#include "format/parity.hpp"
 #include "format/sealed.hpp"
 #include "store/sealed.hpp"
 
@@ -24,42 +23,6 @@ public:
 
 private:
   std::shared_ptr<store::Object> object_;
-};
-
-// Ranges of a checkpoint's shards, checked as they are read. Each is given to the reader as a
-// tensor of bytes.
-class StoredBytes : public std::enable_shared_from_this<StoredBytes> {
-public:
-  StoredBytes(const IoOptions& io, store::Stored stored) : context_(io), view_(std::move(stored)) {
-    view_.manifest.tensors.clear();
-    view_.manifest.files.clear();
-  }
-
-  Data add(const std::vector<Extent>& extents) {
-    std::uint64_t size_bytes = 0;
-    for (const Extent& extent : extents) size_bytes += extent.size_bytes;
-    std::vector<TensorInfo>& ranges = view_.manifest.tensors;
-    ranges.push_back({std::to_string(ranges.size()), DType::u8, {size_bytes}, {{{}, extents}}});
-    return {std::make_shared<Range>(shared_from_this(), ranges.size() - 1), 0, size_bytes};
-  }
-
-  void open() { set_ = stored_tensors(context_, std::move(view_)); } // after the last add()
-
-private:
-  struct Range final : Source {
-    Range(std::shared_ptr<const StoredBytes> all, std::size_t number)
-        : owner(std::move(all)), index(number) {}
-    void read(std::uint64_t offset, std::span<std::byte> out) const override {
-      owner->set_->read(std::array{TensorRange{index, offset, {out.data(), out.size()}}});
-    }
-
-    std::shared_ptr<const StoredBytes> owner;
-    std::size_t index;
-  };
-
-  aio::Context context_;
-  store::Stored view_;
-  std::unique_ptr<TensorSet> set_;
 };
 
 // Opens the sealed files that `faults` are about. None if any fault is about something else, or
@@ -92,47 +55,6 @@ bool is_broken_json(const std::string& path, store::Object& file) {
   } catch (const Error&) {
     return true;
   }
-}
-
-Contents contents_with(const IoOptions& io, const store::Stored& stored,
-                       const OpenedFiles& changed) {
-  const Manifest& manifest = stored.manifest;
-  const auto bytes = std::make_shared<StoredBytes>(io, stored);
-  Contents contents{
-      .directories = manifest.directories, .metadata = manifest.metadata, .state = manifest.state};
-  for (const TensorInfo& tensor : manifest.tensors) {
-    if (tensor.alias_of) {
-      contents.aliases.push_back({tensor.name, manifest.tensors[*tensor.alias_of].name});
-    } else if (tensor.pieces.empty()) {
-      contents.tensors.push_back({tensor.name, tensor.dtype, tensor.shape, {}});
-    }
-    for (const Piece& piece : tensor.pieces) {
-      contents.tensors.push_back(
-          {tensor.name, tensor.dtype, tensor.shape, bytes->add(piece.data), piece.box});
-    }
-  }
-  for (const FileInfo& file : manifest.files) {
-    FileData& data = contents.files.emplace_back(
-        FileData{.path = file.path, .metadata = file.metadata, .sealed = file.sealed});
-    for (const std::size_t index : file.tensors)
-      data.tensors.push_back(manifest.tensors[index].name);
-    const auto now = changed.find(file.path);
-    data.data = now == changed.end() ? bytes->add(file.data)
-                                     : Data(std::make_shared<ObjectBytes>(now->second), 0,
-                                            now->second->status().size_bytes);
-  }
-  bytes->open();
-  return contents;
-}
-
-// The manifest does not record the share that was asked for, but its largest shard shows it.
-double parity_share_of(const Manifest& manifest) {
-  if (!manifest.has_spare) return 0;
-  const auto largest = std::ranges::max_element(manifest.shards, {}, &ShardInfo::size_bytes);
-  const ParityInfo parity = largest->parity.value_or(ParityInfo{});
-  return std::clamp(static_cast<double>(parity.rows * parity.row_bytes) /
-                        static_cast<double>(largest->size_bytes),
-                    format::least_parity_share, format::most_parity_share);
 }
 
 } // namespace
@@ -179,13 +101,18 @@ std::optional<SaveResult> accept_edits(aio::Context& context, const store::Place
                             "hold no tensors. Run `dscheckpoint repair` first";
     throw Error(std::move(faults));
   }
-  IoOptions reading = context.options();
-  reading.on_progress = nullptr;
-  const SaveResult saved = save(contents_with(reading, stored, *changed), directory,
-                                {.io = context.options(),
-                                 .overwrite = true,
-                                 .parity = parity.value_or(parity_share_of(stored.manifest)),
-                                 .run = stored.manifest.run});
+  const auto take_files = [&](Derivation& derivation) {
+    for (DerivedFile& file : derivation.files) {
+      const auto now = changed->find(file.path);
+      if (now == changed->end()) continue;
+      file.data = {std::make_shared<ObjectBytes>(now->second), 0, now->second->status().size_bytes};
+      file.stretch.reset();
+    }
+  };
+  const SaveResult saved = rewrite(stored, {.io = context.options(),
+                                            .parity = parity,
+                                            .run = stored.manifest.run,
+                                            .change = take_files});
   for (const std::string& fallback : saved.statistics.fallbacks) context.note_fallback(fallback);
   for (const std::string& warning : saved.statistics.warnings) context.warn(warning);
   return saved;

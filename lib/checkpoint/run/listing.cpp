@@ -1,6 +1,5 @@
 // The functions that list and clean a run folder without a Manager.
-#include "checkpoint/read/verify.hpp"
-#include "checkpoint/run/run_folder.hpp"
+#include "checkpoint/run/retention.hpp"
 #include "store/folders.hpp"
 
 #include <algorithm>
@@ -8,17 +7,6 @@
 namespace dscheckpoint {
 namespace checkpoint {
 namespace {
-
-// Throws if the latest step is damaged, because a superseded step may then be the only one left to
-// resume from.
-void check_survivor(aio::Context& context, const Step& latest) {
-  if (latest.plain) return; // it has no checksums
-  std::vector<Fault> faults =
-      verify_stored(context, store::open_stored(context, latest.place())).report.faults;
-  if (faults.empty()) return;
-  faults.front().advice = "No superseded step was deleted. Repair the latest step, or move it away";
-  throw Error(std::move(faults));
-}
 
 // Lists the steps, and verifies the latest one if any is superseded. A launch may commit during
 // that long read, so the steps are then listed again. The names are read first, because a launch
@@ -33,7 +21,7 @@ std::vector<Step> list_for_removal(aio::Context& context, const RunFolder& folde
     if (verified && (is_same_save(latest, *verified) || is_in(latest.lineage, *verified))) {
       return steps;
     }
-    check_survivor(context, latest);
+    check_survivor(context, latest, "No superseded step was deleted");
     verified = latest;
   }
 }

@@ -68,14 +68,16 @@ std::optional<std::uint64_t> Manager::restore_latest(const Load& load) {
   return state_->restore(*queue_, {}, load);
 }
 
-void Manager::restore(std::uint64_t step, const Load& load) {
-  if (!state_->restore(*queue_, {.step = step}, load)) state_->lacks(text("step {}", step));
+void Manager::restore(std::uint64_t step, const Load& load, bool is_partial) {
+  if (!state_->restore(*queue_, {.step = step, .takes_pruned = is_partial}, load))
+    state_->lacks(text("step {}", step));
 }
 
-std::uint64_t Manager::restore_best(const Load& load) {
+std::uint64_t Manager::restore_best(const Load& load, bool is_partial) {
   const bool higher_is_better = state_->options().retention.higher_is_better;
-  const auto step =
-      state_->restore(*queue_, {.best = true, .higher_is_better = higher_is_better}, load);
+  const auto step = state_->restore(
+      *queue_, {.best = true, .higher_is_better = higher_is_better, .takes_pruned = is_partial},
+      load);
   if (!step) state_->lacks("step with a metric");
   return *step;
 }

@@ -81,6 +81,10 @@ private:
       proposal_ = {step->step, {}, step->in_mirror, step->name};
       try {
         Reader reader = open();
+        const std::optional<RunRecord>& run = reader.manifest().run;
+        if (run && !run->pruned.empty() && !wanted_.takes_pruned) { // since it was listed
+          throw Error(pruned_fault(step->path, run->pruned));
+        }
         proposal_.id = reader.manifest().id;
         return reader;
       } catch (const Error& error) {

@@ -11,6 +11,19 @@
 namespace dscheckpoint {
 namespace checkpoint {
 
+constexpr std::string_view resuming_pruned = "resume from";
+
+Fault pruned_fault(const aio::Path& path, const std::vector<std::string>& pruned) {
+  std::string patterns;
+  for (const std::string& each : pruned) patterns += (patterns.empty() ? "" : ", ") + quote(each);
+  return {.kind = ErrorKind::incomplete,
+          .cause = text("it has been pruned of {}", patterns),
+          .operation = std::string(resuming_pruned),
+          .path = to_utf8(path),
+          .advice =
+              "Resume from a whole step. What is left of this one can be loaded or converted"};
+}
+
 std::vector<Step> Candidates::list_place(const RunFolder& place) {
   std::vector<Step> steps = place.list(context_, use_index_);
   for (const Step& step : steps) {
@@ -111,7 +124,7 @@ void Candidates::keep_wanted() {
            !(step.step == wanted.step && !step.has_manifest() && !step.plain);
   });
   for (const Step& step : steps_) {
-    if (step.superseded)
+    if (step.superseded && !wanted_.only_reads)
       (step.in_mirror ? mirror_ : folder_).mark_resumed(context_, step.name, warn_);
   }
 }
@@ -149,6 +162,8 @@ const Step* Candidates::next() {
                           !step.in_mirror && (step.has_manifest() || step.plain);
     if (earlier != passed_over_.end()) {
       pass_over(step, earlier->second);
+    } else if (!step.pruned.empty() && !wanted_.takes_pruned) {
+      pass_over(step, pruned_fault(step.path, step.pruned));
     } else if (step.status == StepStatus::complete || is_tried) {
       if (unreadable_ && unreadable_->step > step.step) break;
       return &step;
@@ -184,13 +199,14 @@ void Candidates::throw_unless_new() {
   if (mirror_failure_) { // to start afresh might lose all progress
     faults_.insert(faults_.begin(), *mirror_failure_);
   } else if (!faults_.empty() && wanted_.is_latest()) {
-    faults_.insert(
-        faults_.begin(),
-        {.kind = ErrorKind::damaged,
-         .cause = text("every checkpoint of this run is damaged ({} in all)", faults_.size()),
-         .operation = "resume",
-         .path = to_utf8(folder_.root()),
-         .advice = "Bring back a good copy, or move these away to start afresh"});
+    const bool has_pruned = std::ranges::count(faults_, resuming_pruned, &Fault::operation) > 0;
+    faults_.insert(faults_.begin(),
+                   {.kind = ErrorKind::damaged,
+                    .cause = text("every checkpoint of this run is damaged{} ({} in all)",
+                                  has_pruned ? " or pruned" : "", faults_.size()),
+                    .operation = "resume",
+                    .path = to_utf8(folder_.root()),
+                    .advice = "Bring back a good copy, or move these away to start afresh"});
   }
   if (!faults_.empty()) throw Error(std::move(faults_));
 }

@@ -14,6 +14,8 @@ struct StepChoice {
   bool best = false;
   bool higher_is_better = false;
   bool tries_damaged = false; // the caller can repair a step, or can use a part of one
+  bool takes_pruned = false;
+  bool only_reads = false; // no launch will go on from the step, so it gets no resume mark
 
   [[nodiscard]] bool is_latest() const { return !step && !best; }
 };
@@ -73,6 +75,9 @@ private:
   // Keyed by path and version, so that a new listing repeats neither an attempt nor a warning.
   std::map<std::pair<aio::Path, std::string>, std::optional<Fault>> passed_over_;
 };
+
+// Why a step that has lost these values cannot be resumed.
+Fault pruned_fault(const aio::Path& path, const std::vector<std::string>& pruned);
 
 // Opens a step. Throws ErrorKind::incomplete if it has been deleted since it was listed.
 Reader open_step(const aio::Path& path, const IoOptions& options);

@@ -1,5 +1,8 @@
 #include "checkpoint/run/retention.hpp"
 
+#include "base/text.hpp"
+#include "checkpoint/read/verify.hpp"
+
 #include <algorithm>
 #include <cmath>
 #include <utility>
@@ -55,6 +58,15 @@ std::vector<std::uint64_t> find_surplus(aio::Context& context, StepCache& cache,
     }
     if (!looked) return division.surplus;
   }
+}
+
+void check_survivor(aio::Context& context, const Step& latest, std::string_view outcome) {
+  if (latest.plain) return; // it has no checksums
+  std::vector<Fault> faults =
+      verify_stored(context, store::open_stored(context, latest.place())).report.faults;
+  if (faults.empty()) return;
+  faults.front().advice = text("{}. Repair the latest step, or move it away", outcome);
+  throw Error(std::move(faults));
 }
 
 } // namespace dscheckpoint::checkpoint

@@ -31,4 +31,8 @@ Division divide_steps(const StepCache& cache, const Rules& rules, const IsSound&
 std::vector<std::uint64_t> find_surplus(aio::Context& context, StepCache& cache, const Rules& rules,
                                         const IsSound& is_sound);
 
+// Reads all of the latest step, and throws if it is damaged. Call it before removing what a resume
+// could otherwise fall back on. `outcome` starts the advice.
+void check_survivor(aio::Context& context, const Step& latest, std::string_view outcome);
+
 } // namespace dscheckpoint::checkpoint

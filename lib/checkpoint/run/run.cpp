@@ -2,6 +2,7 @@
 
 #include "aio/worker_group.hpp"
 #include "base/failure.hpp"
+#include "checkpoint/run/pruning.hpp"
 #include "checkpoint/run/step_copy.hpp"
 #include "store/saves.hpp"
 
@@ -37,6 +38,7 @@ void print_warning(const std::string& message) {
 ManagerOptions checked_options(const aio::Path& root, ManagerOptions options) {
   static_cast<void>(aio::Context(options.save.io)); // refuses bad options at once
   check_options(options.save);
+  check_pruning(options.pruning);
   const Retention& rules = options.retention;
   if (rules.keep_last == 0 && (rules.keep_every != 0 || rules.keep_best != 0)) {
     refuse("keep_every and keep_best need keep_last, as without it every checkpoint is kept");
@@ -259,6 +261,7 @@ void Run::prepare(aio::Context& context, const std::shared_ptr<Save>& save, Save
       const bool is_users = there->plain && there->fault && !found_damaged_.contains(save->step);
       settings.overwrite = is_users || folder_.make_way(context, *there, launch_.lineage);
     }
+    if (record.metric) record.higher_is_better = options_.retention.higher_is_better;
     record.lineage = launch_.lineage = extended(launch_.lineage, launch_.id, record.sequence);
     knows_parent_ = true;
     last_sequence_ = record.sequence;
@@ -345,6 +348,64 @@ void Run::delete_surplus(aio::Context& context) {
     const std::lock_guard lock(mutex_);
     store::tidying(context, [&] { delete_surplus_locked(context); });
   });
+  prune_aged(context);
+}
+
+std::vector<Step> Run::steps_to_prune(aio::Context& context) {
+  const std::lock_guard lock(mutex_);
+  if (!last_committed_) return {};
+  std::vector<std::uint64_t> ancestors =
+      divide_steps(cache_, {}, std::bind_front(&Run::is_sound, this)).kept;
+  std::ranges::reverse(ancestors);
+  std::vector<Step> steps;
+  std::uint64_t whole_count = 0;
+  for (const std::uint64_t number : ancestors) {
+    const auto is_candidate = [&](const Step* step) {
+      return step != nullptr && is_sound(*step) && !is_pruned_of(*step, options_.pruning.drop) &&
+             !unprunable_.contains(step->sequence);
+    };
+    // The cache may be out of date, and no step is pruned in favour of one that is gone.
+    const bool stays_whole = whole_count < options_.pruning.keep_whole;
+    if (stays_whole || is_candidate(cache_.find(number))) cache_.refresh(context, number);
+    const Step* step = cache_.find(number);
+    if (stays_whole) {
+      whole_count += step != nullptr && is_sound(*step) && step->pruned.empty() ? 1 : 0;
+    } else if (is_candidate(step) && !step->plain && number != last_committed_ &&
+               !(uploader_ && uploader_->has_yet_to_send(number))) {
+      steps.push_back(*step);
+    }
+  }
+  if (!steps.empty()) mark_.check(folder_, folder_.read_names(context));
+  return steps;
+}
+
+// The mutex is not held meanwhile. The step has been committed, so nothing interrupts this.
+void Run::prune_aged(aio::Context& context) {
+  if (options_.pruning.drop.empty()) return;
+  IoOptions io = options_.save.io;
+  io.on_progress = nullptr;
+  io.cancellation = nullptr;
+  aio::Context quiet(io);
+  std::vector<Step> steps;
+  store::tidying(quiet, [&] { steps = steps_to_prune(quiet); });
+  for (const Step& step : steps) {
+    try {
+      PatternSet patterns(options_.pruning.drop);
+      if (find_prunable(quiet, step, patterns)) {
+        prune_step(quiet, step, options_.pruning.drop, options_.save.compression);
+        continue;
+      }
+      const std::lock_guard lock(mutex_);
+      if (unprunable_.empty()) {
+        quiet.warn(text("nothing in {} matches the patterns to drop", to_utf8(step.path)));
+      }
+      unprunable_.insert(step.sequence);
+    } catch (const Error& error) {
+      quiet.warn(text("step {} could not be pruned: {}", step.step, error.what()));
+      if (error.kind() == ErrorKind::damaged) note_damaged(step);
+    }
+  }
+  for (const std::string& warning : quiet.statistics().warnings) context.warn(warning);
 }
 
 void Run::delete_surplus_locked(aio::Context& context) {
@@ -376,6 +437,7 @@ void Run::wait_for_mirror() {
     cache_.expire();
     if (unfinished_.empty()) store::tidying(context, [&] { delete_surplus_locked(context); });
   });
+  prune_aged(context);
   for (const std::string& warning : context.statistics().warnings) options_.on_warning(warning);
   tell_of_mirror();
 }

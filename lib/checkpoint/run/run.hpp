@@ -58,8 +58,8 @@ public:
                const store::Spared& spared);
   void note_committed(aio::Context& context, const Save& save, std::optional<std::uint64_t> pinned);
   void send_to_mirror(std::uint64_t step);
-  // Deletes the ancestors that no retention rule keeps. A failure is only a warning, because the
-  // next save tries again.
+  // Deletes the ancestors that no retention rule keeps, and prunes the older ones of the rest. A
+  // failure is only a warning, because the next save tries again.
   void delete_surplus(aio::Context& context);
 
   // The sound steps in the folder that belong to this launch's lineage.
@@ -81,6 +81,8 @@ private:
   void find_lineage(aio::Context& context, std::uint64_t first_step);
   void warn_of_passed_steps(aio::Context& context, std::uint64_t step);
   void delete_surplus_locked(aio::Context& context);
+  std::vector<Step> steps_to_prune(aio::Context& context);
+  void prune_aged(aio::Context& context);
   [[nodiscard]] bool is_sound(const Step& step) const;
 
   const RunFolder folder_;
@@ -103,6 +105,7 @@ private:
   std::optional<std::uint64_t> last_committed_;
   std::list<std::weak_ptr<Save>> unfinished_;
   std::set<std::uint64_t> found_damaged_;
+  std::set<std::uint64_t> unprunable_; // the sequence numbers of steps that have nothing to drop
 };
 
 } // namespace dscheckpoint::checkpoint

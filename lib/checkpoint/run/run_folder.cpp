@@ -250,7 +250,9 @@ void RunFolder::describe_committed(aio::Context& context, const Names& names, St
   info.status = StepStatus::complete;
   info.created = summary.created;
   info.stored_bytes = summary.manifest_bytes;
-  if (summary.run) {
+  if (summary.run) info.pruned = summary.run->pruned;
+  if (summary.run && !summary.run->id.empty()) { // pruning gives an empty ID to a step without one
+    info.higher_is_better = summary.run->higher_is_better;
     info.of_this_run = names.run_ids.contains(summary.run->id) && summary.run->step == info.step;
     info.run_id = summary.run->id;
     info.sequence = summary.run->sequence;

@@ -17,6 +17,7 @@ struct Step : StepInfo {
   std::string run_id;       // empty if it has no run record
   std::string launch;
   Lineage lineage;
+  std::optional<bool> higher_is_better;
   bool in_mirror = false;
   bool is_aside = false; // its name is _superseded-K-NAME
   bool is_hint = false;  // read from the run's index, so `lineage` is empty

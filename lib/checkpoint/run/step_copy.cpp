@@ -11,12 +11,17 @@
 namespace dscheckpoint::checkpoint {
 namespace {
 
+bool is_pruned(const Manifest& manifest) { return manifest.run && !manifest.run->pruned.empty(); }
+
+// A step that has been pruned on one side is still the same save.
 bool is_copy_of(const Manifest& one, const Manifest& other) {
   const auto sequence = [](const Manifest& each) {
-    return each.run.value_or(RunRecord{}).sequence;
+    return each.run && !each.run->id.empty() ? each.run->sequence : 0;
   };
-  return one.created == other.created && sequence(one) == sequence(other) &&
-         one.state == other.state &&
+  if (one.created != other.created || sequence(one) != sequence(other)) return false;
+  if (is_pruned(one) || is_pruned(other))
+    return one.run.value_or(RunRecord{}).id == other.run.value_or(RunRecord{}).id;
+  return one.state == other.state &&
          std::ranges::equal(one.shards, other.shards, {}, &ShardInfo::table_checksum,
                             &ShardInfo::table_checksum);
 }
@@ -84,7 +89,9 @@ void copy_step(aio::Context& context, const store::Place& from, const store::Pla
   const store::Stored source = store::open_stored(context, from);
   if (const std::optional<store::Stored> there = open_if_sound(context, to)) {
     const bool same = is_copy_of(there->manifest, source.manifest);
-    if (same && adopt_if_intact(context, *there, changed, result)) return;
+    const bool gains =
+        is_pruned(there->manifest) && !is_pruned(source.manifest) && options.overwrite;
+    if (same && !gains && adopt_if_intact(context, *there, changed, result)) return;
     options.overwrite = options.overwrite || same;
   }
   bool is_refused = false;

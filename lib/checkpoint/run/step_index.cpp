@@ -18,6 +18,9 @@ Step hint_from(const json::Value& entry, const RunFolder& folder) {
   step.launch = entry.at("launch").string();
   step.created = entry.at("created").string();
   if (const auto bits = entry.find("metric")) step.metric = std::bit_cast<double>(bits->whole());
+  if (const auto pruned = entry.find("pruned")) {
+    for (const json::Value& each : pruned->elements()) step.pruned.emplace_back(each.string());
+  }
   return step;
 }
 
@@ -49,6 +52,7 @@ void write_index(aio::Context& context, const RunFolder& folder, RunFolder::Name
     out.begin_object().key("step").whole(step->step).key("sequence").whole(step->sequence);
     out.key("launch").string(step->launch).key("created").string(step->created);
     if (step->metric) out.key("metric").whole(std::bit_cast<std::uint64_t>(*step->metric));
+    if (!step->pruned.empty()) out.key("pruned").strings(step->pruned);
     out.end_object();
   }
   const std::string encoded =

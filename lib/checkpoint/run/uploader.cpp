@@ -74,6 +74,12 @@ bool Uploader::release(std::uint64_t step) {
   return true;
 }
 
+bool Uploader::has_yet_to_send(std::uint64_t step) {
+  const std::lock_guard lock(mutex_);
+  return (current_ && current_->step == step) ||
+         std::ranges::count(waiting_, step, &Entry::step) > 0;
+}
+
 void Uploader::start() {
   hurried_ = true;
   changed_.notify_all();

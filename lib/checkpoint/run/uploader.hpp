@@ -30,6 +30,7 @@ public:
   // Removes a step from the queue before retention deletes it. Returns false if the step is being
   // uploaded, and so must stay for now.
   [[nodiscard]] bool release(std::uint64_t step);
+  [[nodiscard]] bool has_yet_to_send(std::uint64_t step);
 
   // The latest that a resume saw in the mirror.
   void note_arrived(std::optional<std::uint64_t> step);

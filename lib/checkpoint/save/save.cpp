@@ -196,6 +196,7 @@ SaveResult Save::transact(Coordinator& coordinator, store::Store& place, const C
     Written written = write_data(context(), destination, contents, builder, options_);
     written.manifest.run = options_.run;
     merge_parts(coordinator, place, written);
+    if (duties_.amend) duties_.amend(written.manifest);
 
     const SaveResult result = stage(context(), destination, written, options_);
     coordinator.prepare_outcome(encode_outcome(result));

@@ -15,6 +15,7 @@ struct Duties {
   std::function<void(aio::Context&, SaveOptions&, const store::Spared&)> before;
   // Asked at the commit: whether to replace a checkpoint that has appeared since the save began.
   std::function<bool()> may_replace;
+  std::function<void(Manifest&)> amend; // runs when all data is written
   std::function<void(aio::Context&)> after;
   std::optional<Venue> farewell; // of the Manager, for every rank; see CallId
 };

@@ -2,7 +2,7 @@
 // converting and salvaging them. docs/auditing.md defines the results.
 #pragma once
 
-#include "dscheckpoint/files.hpp"
+#include "dscheckpoint/convert.hpp"
 
 namespace dscheckpoint {
 
@@ -155,16 +155,6 @@ struct SealResult {
 // `force`, `path` may be a checkpoint, also in a bucket, which is then saved again with its sealed
 // files as they are now.
 SealResult seal(const std::filesystem::path& path, const SealOptions& options = {});
-
-struct ConvertOptions {
-  ExportOptions output;      // a checkpoint destination uses only `io` and `overwrite`
-  bool skip_unknown = false; // as in SaveOptions
-};
-
-// Streams the tensors of any source that inspect() accepts to a .safetensors or .npz file. Any
-// other `destination` is written as a checkpoint, which also keeps the source's state.
-ExportResult convert(const std::filesystem::path& source, const std::filesystem::path& destination,
-                     const ConvertOptions& options = {});
 
 struct SalvageResult {
   ExportResult written; // no files if nothing was intact; the statistics are of the whole salvage

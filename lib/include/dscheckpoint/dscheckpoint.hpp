@@ -5,6 +5,7 @@
 #include "dscheckpoint/audit.hpp"
 #include "dscheckpoint/background.hpp"
 #include "dscheckpoint/cancellation.hpp"
+#include "dscheckpoint/convert.hpp"
 #include "dscheckpoint/copy.hpp"
 #include "dscheckpoint/cuda.hpp"
 #include "dscheckpoint/files.hpp"

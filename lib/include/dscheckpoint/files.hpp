@@ -32,11 +32,13 @@ struct ExportResult {
   std::uint64_t file_count = 0;
   std::uint64_t size_bytes = 0;
   Statistics statistics;
+  std::vector<std::filesystem::path> sources; // of convert() and average(); for a run, its steps
 };
 
 // If `destination` ends in .safetensors or .npz, writes the checkpoint's tensors to that file.
 // Otherwise writes the checkpoint's saved files, byte for byte, to that folder. The output is
-// synced. An exception leaves no output, or the complete output if only the last sync failed.
+// synced. An exception leaves no output, or the complete output if only the last sync failed. In a
+// bucket, only a single file is atomic: see docs/guarantees.md.
 ExportResult export_files(const std::filesystem::path& checkpoint,
                           const std::filesystem::path& destination,
                           const ExportOptions& options = {});

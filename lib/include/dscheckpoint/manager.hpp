@@ -30,8 +30,9 @@ struct StepInfo {
   std::optional<double> metric;
   std::string created;
   std::uint64_t stored_bytes = 0;
-  std::optional<Fault> fault; // why it is damaged or unreadable
-  std::string name;           // of its folder
+  std::optional<Fault> fault;      // why it is damaged or unreadable
+  std::string name;                // of its folder
+  std::vector<std::string> pruned; // as in RunRecord; a resume passes over such a step
 };
 
 // Lists the steps in a run folder, from the oldest save to the latest. Checkpoints that were copied
@@ -67,6 +68,33 @@ Garbage collect_garbage(const std::filesystem::path& root, bool dry_run,
 Garbage remove_superseded(const std::filesystem::path& root, bool dry_run,
                           const IoOptions& options = {});
 
+// Which values the older steps of a run lose.
+struct Pruning {
+  // Patterns, as in matches(), over the dotted names of values and the paths of files. A pattern
+  // that matches a container takes all that is in it.
+  std::vector<std::string> drop;
+  std::uint64_t keep_whole = 1; // the latest N steps stay as they are; at least 1
+};
+
+struct PrunedStep {
+  std::uint64_t step = 0;
+  std::filesystem::path path;
+  std::uint64_t dropped_bytes = 0; // before compression
+};
+
+struct PruneResult {
+  std::vector<PrunedStep> steps; // those that have lost something
+  std::vector<Fault> faults;     // of the steps that could not be pruned, and are as they were
+  Statistics statistics;
+};
+
+// Saves each older step again without those values, atomically. A pruned step keeps its place, its
+// metric and its retention, and can be loaded, but not resumed. Superseded steps stay as they are.
+// Before it changes anything, it throws if a pattern matches nothing in any step, or if the latest
+// step is damaged. With `dry_run` it only reports what it would drop.
+PruneResult prune_run(const std::filesystem::path& root, const Pruning& pruning, bool dry_run,
+                      const IoOptions& options = {});
+
 // A step stays if any rule keeps it. The step that was just saved always stays.
 struct Retention {
   std::uint64_t keep_last = 0;  // the latest N saves; 0 keeps everything
@@ -88,6 +116,9 @@ struct ManagerOptions {
   // retention applies there, and restore_latest() takes the latest step of either place.
   std::filesystem::path mirror;
   std::uint64_t mirror_keep_last = 0; // replaces `keep_last` in the mirror, unless it is 0
+  // Applied after each commit, as part of the save. A failure is a warning. The mirror's copies
+  // stay whole.
+  Pruning pruning;
 };
 
 // A Manager saves step N as ROOT/step-0000000N. It deletes a step only after a later commit, and
@@ -114,9 +145,9 @@ public:
   std::optional<std::uint64_t> restore_latest(const Load& load);
   // These resume a given step, or the step with the best metric that is not superseded. They throw
   // if there is no such step, or it is damaged. The next save supersedes the steps that came after
-  // it.
-  void restore(std::uint64_t step, const Load& load);
-  std::uint64_t restore_best(const Load& load);
+  // it. A pruned step is refused, unless `is_partial` says that `load` wants only some values.
+  void restore(std::uint64_t step, const Load& load, bool is_partial = false);
+  std::uint64_t restore_best(const Load& load, bool is_partial = false);
 
   [[nodiscard]] std::filesystem::path path_of(std::uint64_t step) const;
   void check(); // throws the unseen failures of background saves that have ended

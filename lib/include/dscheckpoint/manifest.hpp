@@ -111,6 +111,8 @@ struct RunRecord {
   // Not stored. A save calls it just before its commit, and fails if it throws. That stops the save
   // of a launch whose run another launch has taken over meanwhile.
   std::function<void()> before_commit;
+  std::optional<bool> higher_is_better; // of the metric; older checkpoints do not say
+  std::vector<std::string> pruned;      // the patterns of the values that prune_run() has dropped
 };
 
 struct Manifest {

@@ -15,9 +15,8 @@ bool is_deepspeed_folder(const std::vector<std::string>& names);
 void check_deepspeed_folder(aio::Context& context, const aio::Path& folder);
 
 inline constexpr std::string_view zero_3_advice =
-    "ZeRO-3 keeps the weights in the optimizer files of all ranks. To merge them, run DeepSpeed's "
-    "zero_to_fp32.py, or for a tag that dscheckpoint saved call "
-    "dscheckpoint.deepspeed.fp32_state_dict()";
+    "ZeRO-3 keeps the weights in the optimizer files of all ranks. To merge them, give the tag's "
+    "folder to `dscheckpoint convert`";
 
 // How to get at the tensors of a folder that cannot be read as a whole. Empty if none of its
 // entries is named like a model's file.

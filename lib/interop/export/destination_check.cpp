@@ -129,11 +129,11 @@ void check_not_named_as_file(aio::Context& context, const aio::Path& folder) {
   if (std::ranges::count(extensions, extension) == 0 || !store::Place(folder).is_local()) return;
   const auto status = aio::status_if_present(context, folder);
   if (status && status->type == aio::FileType::directory) return;
-  throw Error(Fault{.cause = text("a {} file cannot be written, and no program would open a folder "
-                                  "of that name",
-                                  extension),
-                    .path = to_utf8(folder),
-                    .advice = "Name a .safetensors or .npz file, or a folder without that ending"});
+  throw Error(
+      Fault{.cause = text("no program would open a folder whose name ends in {}", extension),
+            .path = to_utf8(folder),
+            .advice = "Name a .safetensors or .npz file, or a folder without that ending. "
+                      "`dscheckpoint convert` also writes torch files"});
 }
 
 void check_sources_outlast_save(aio::Context& context, const store::Place& checkpoint) {

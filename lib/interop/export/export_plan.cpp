@@ -2,7 +2,8 @@
 #include "format/names.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/read/pattern_set.hpp"
+#include "base/numbers.hpp"
+#include "checkpoint/derive/derivation.hpp"
 #include "interop/numpy/npy.hpp"
 #include "interop/numpy/npz_plan.hpp"
 #include "interop/safetensors/safetensors.hpp"
@@ -22,12 +23,7 @@ public:
 
   bool takes(std::string_view name) { return patterns_.empty() || patterns_.match(name); }
 
-  void check_all_used() const {
-    if (const auto unused = patterns_.first_unmatched()) {
-      refuse("the pattern {} matches nothing; inspect the checkpoint for its names",
-             quote(*unused));
-    }
-  }
+  void check_all_used() const { checkpoint::check_all_matched(patterns_); }
 
 private:
   checkpoint::PatternSet patterns_;
@@ -49,20 +45,15 @@ Metadata merged_metadata(const Manifest& manifest, const std::vector<bool>& chos
 std::vector<NamedTensor> name_tensors(const Manifest& manifest, const std::vector<bool>& chosen,
                                       const std::string& prefix) {
   std::vector<NamedTensor> named;
-  std::unordered_set<std::string_view> names;
-  bool stripped = prefix.empty();
+  std::vector<std::string_view> names;
   for (std::size_t i = 0; i < chosen.size(); ++i) {
     if (!chosen[i]) continue;
-    const TensorInfo& tensor = manifest.tensors[i];
-    const bool strip = tensor.name.starts_with(prefix);
-    stripped = stripped || strip;
-    const std::string_view name = std::string_view(tensor.name).substr(strip ? prefix.size() : 0);
-    if (!names.insert(name).second) {
-      refuse("without the prefix, two tensors would be named {}", quote(name));
-    }
-    named.push_back({std::string(name), &tensor});
+    named.push_back({{}, &manifest.tensors[i]});
+    names.push_back(manifest.tensors[i].name);
   }
-  if (!stripped) refuse("no tensor to write starts with {}", quote(prefix));
+  for (std::size_t i = 0; const std::string_view name : stripped_names(std::move(names), prefix)) {
+    named[i++].name = name;
+  }
   return named;
 }
 
@@ -141,6 +132,45 @@ std::vector<bool> choose_tensors(const Manifest& manifest, Selection& selection)
 }
 
 } // namespace
+
+void OutputFile::add_entry(std::string name, std::string start, const TensorInfo* tensor,
+                           std::uint64_t alignment) {
+  zip::Entry entry{.name = std::move(name), .header_offset = size_bytes};
+  entry.size_bytes = entry.stored_bytes =
+      start.size() + (tensor != nullptr ? byte_size(tensor->dtype, tensor->shape) : 0);
+  entry.data_offset = size_bytes + zip::encode_local_header(entry).size();
+  if (entry.data_offset % alignment != 0) {
+    const std::uint64_t aligned = round_up(entry.data_offset + 4, alignment);
+    entry.padding_bytes = static_cast<std::uint16_t>(aligned - entry.data_offset);
+    entry.data_offset = aligned;
+  }
+  size_bytes = entry.end_offset = entry.data_offset + entry.size_bytes;
+  check_limit("the file's size", size_bytes, limits::max_total_bytes);
+  if (tensor != nullptr) tensors.emplace_back(tensor, entry.data_offset + start.size());
+  entries.push_back(std::move(entry));
+  entry_headers.push_back(std::move(start));
+}
+
+void OutputFile::end_zip() {
+  is_zip = true;
+  size_bytes += zip::encode_directory(entries, size_bytes).size();
+}
+
+std::vector<std::string_view> stripped_names(std::vector<std::string_view> names,
+                                             std::string_view prefix) {
+  if (prefix.empty()) return names;
+  std::unordered_set<std::string_view> taken;
+  bool is_used = false;
+  for (std::string_view& name : names) {
+    is_used = is_used || name.starts_with(prefix);
+    name.remove_prefix(name.starts_with(prefix) ? prefix.size() : 0);
+    if (!taken.insert(name).second) {
+      refuse("without the prefix, two tensors would be named {}", quote(name));
+    }
+  }
+  if (!is_used) refuse("no tensor to write starts with {}", quote(prefix));
+  return names;
+}
 
 ExportPlan plan_merged(const Manifest& manifest, const std::string& name,
                        const ExportOptions& options) {

@@ -15,9 +15,15 @@ struct OutputFile {
   const FileInfo* saved = nullptr;
   std::string header;
   std::vector<std::pair<const TensorInfo*, std::uint64_t>> tensors; // with their offsets
-  // Of a .npz file: each tensor's entry, and the bytes that precede the tensor in it.
+  // Of a zip file: its entries, and the bytes that each has before its tensor, if it has one.
+  bool is_zip = false;
   std::vector<zip::Entry> entries;
   std::vector<std::string> entry_headers;
+
+  // Appends an entry, whose content starts at a multiple of `alignment`.
+  void add_entry(std::string name, std::string start, const TensorInfo* tensor,
+                 std::uint64_t alignment = 1);
+  void end_zip(); // after the last entry
 };
 
 struct NamedTensor {
@@ -30,6 +36,10 @@ struct ExportPlan {
   std::vector<std::string> directories;
   std::vector<std::string> warnings;
 };
+
+// Refuses a prefix that no tensor has, and two tensors that would have one name.
+std::vector<std::string_view> stripped_names(std::vector<std::string_view> names,
+                                             std::string_view prefix);
 
 // The selected tensors as the .npz or safetensors file `name`, or as its shards and their index.
 ExportPlan plan_merged(const Manifest& manifest, const std::string& name,

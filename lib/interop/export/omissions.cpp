@@ -2,25 +2,11 @@
 
 #include "base/text.hpp"
 #include "checkpoint/read/pattern_set.hpp"
+#include "format/placeholder.hpp"
 #include "format/state/plain_values.hpp"
-#include "interop/placeholder.hpp"
-
-#include <set>
 
 namespace dscheckpoint::interop {
 namespace {
-
-constexpr std::size_t most_names_listed = 16;
-
-std::string listed(const std::set<std::string>& names) {
-  std::string out;
-  std::size_t count = 0;
-  for (const std::string& name : names) {
-    if (count == most_names_listed) return text("{} and {} more", out, names.size() - count);
-    out += (count++ == 0 ? "" : ", ") + quote(name);
-  }
-  return out;
-}
 
 // The first `depth` parts of a dotted name. An index into a list ends it early, unless it is first.
 std::string shortened(const std::string& name, std::size_t depth) {
@@ -54,23 +40,35 @@ std::set<std::string> summary_of(const std::vector<std::string>& names) {
 
 } // namespace
 
+std::string listed(const std::set<std::string>& names) {
+  constexpr std::size_t most_names_listed = 16;
+  std::string out;
+  std::size_t count = 0;
+  for (const std::string& name : names) {
+    if (count == most_names_listed) return text("{} and {} more", out, names.size() - count);
+    out += (count++ == 0 ? "" : ", ") + quote(name);
+  }
+  return out;
+}
+
 void leave_out_placeholders(const TensorSet& source, ExportPlan& plan) {
   if (source.manifest().state.empty()) return; // the files are then all that was saved
   std::set<std::string> placeholders;
   for (const OutputFile& file : plan.files) {
-    if (file.saved == nullptr || file.size_bytes != placeholder_text.size()) continue;
-    std::string content(placeholder_text.size(), '\0');
+    if (file.saved == nullptr || !format::has_placeholder_size(file.size_bytes)) continue;
+    std::string content(file.size_bytes, '\0');
     const Target target(content.data(), content.size());
     const Wanted wanted{file.saved, nullptr, &target, 0};
     source.load({&wanted, 1}, std::nullopt);
-    if (content == placeholder_text) placeholders.insert(file.path);
+    if (format::placeholder_text.starts_with(content)) placeholders.insert(file.path);
   }
   if (placeholders.empty()) return;
   std::erase_if(plan.files,
                 [&](const OutputFile& file) { return placeholders.contains(file.path); });
   plan.warnings.push_back(
       text("left out {}, which the checkpoint holds as state and not as files, so training cannot "
-           "resume from the output. To move a checkpoint whole, use `dscheckpoint copy`",
+           "resume from the output. To move a checkpoint whole, use `dscheckpoint copy`, and for "
+           "the framework's own files `dscheckpoint convert --native`",
            listed(placeholders)));
 }
 

@@ -4,10 +4,15 @@
 #include "interop/export/export_plan.hpp"
 #include "interop/open/open.hpp"
 
+#include <set>
+
 namespace dscheckpoint::interop {
 
+// The first few of these names, in quotes.
+std::string listed(const std::set<std::string>& names);
+
 // A framework's adapter keeps the contents of a file such as optimizer.pt in the state, and saves a
-// one-line placeholder under that name. This removes the placeholders from the plan, with a
+// placeholder under that name. This removes the placeholders from the plan, with a
 // warning.
 void leave_out_placeholders(const TensorSet& source, ExportPlan& plan);
 

@@ -4,7 +4,6 @@
 #include "base/failure.hpp"
 #include "base/function_sink.hpp"
 #include "format/crc32.hpp"
-#include "interop/numpy/npy.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -43,8 +42,7 @@ public:
   // By offset, all but the header. Call it once, when all loaded bytes are in the CRCs.
   std::map<std::uint64_t, std::string> zip_records() {
     std::map<std::uint64_t, std::string> records;
-    if (!output_.path.ends_with(numpy::archive_extension) || output_.saved != nullptr)
-      return records;
+    if (!output_.is_zip) return records;
     std::vector<zip::Entry> entries = output_.entries;
     for (std::size_t i = 0; i < entries.size(); ++i) {
       const std::string& header = output_.entry_headers[i];
@@ -118,10 +116,19 @@ std::optional<aio::OsError> write_as_read(aio::Context& context, const TensorSet
   return std::nullopt;
 }
 
+} // namespace
+
+bool write_outputs(aio::Context& context, const TensorSet& source, const AtomicOutput& staged,
+                   std::span<const OutputFile> outputs, const aio::VolumeStatus& volume) {
+  const auto refusal = write_as_read(context, source, staged, outputs, !volume.in_memory);
+  if (refusal) context.note_fallback(aio::in_order_fallback(*refusal));
+  return !refusal;
+}
+
 // A window at a time is put together in memory. A zip entry's CRC comes before its bytes, so those
 // are read twice.
-void write_in_order(aio::Context& context, const TensorSet& source, const AtomicOutput& staged,
-                    const OutputFile& output) {
+void produce_in_order(aio::Context& context, const TensorSet& source, const OutputFile& output,
+                      const FunctionSink::Write& take) {
   Parts parts(output);
   if (parts.has_crcs()) {
     std::vector<Wanted> wanted;
@@ -134,7 +141,6 @@ void write_in_order(aio::Context& context, const TensorSet& source, const Atomic
   const std::uint64_t window_bytes =
       std::min<std::uint64_t>(64 * context.options().block_size_bytes, 64U << 20U);
   const aio::Buffer window(std::min(output.size_bytes, window_bytes));
-  aio::File file(context, staged.path_for(output.path), staged.limit_for(output.path));
   for (std::uint64_t begin = 0; begin < output.size_bytes; begin += window.size()) {
     const std::uint64_t end = std::min(begin + window.size(), output.size_bytes);
     const Put put = [&](std::uint64_t offset, std::span<const std::byte> bytes) {
@@ -147,24 +153,17 @@ void write_in_order(aio::Context& context, const TensorSet& source, const Atomic
     std::vector<Wanted> wanted;
     parts.add_to(wanted, put);
     source.load(wanted, {{begin, end}});
-    file.write(begin, window.bytes().first(end - begin));
+    take(begin, window.bytes().first(end - begin));
   }
-  file.sync();
-  file.close();
-}
-
-} // namespace
-
-bool write_outputs(aio::Context& context, const TensorSet& source, const AtomicOutput& staged,
-                   std::span<const OutputFile> outputs, const aio::VolumeStatus& volume) {
-  const auto refusal = write_as_read(context, source, staged, outputs, !volume.in_memory);
-  if (refusal) context.note_fallback(aio::in_order_fallback(*refusal));
-  return !refusal;
 }
 
 void write_output_in_order(aio::Context& context, const TensorSet& source,
                            const AtomicOutput& staged, const OutputFile& output) {
-  write_in_order(context, source, staged, output);
+  aio::File file(context, staged.path_for(output.path), staged.limit_for(output.path));
+  produce_in_order(context, source, output,
+                   [&](std::uint64_t offset, auto bytes) { file.write(offset, bytes); });
+  file.sync();
+  file.close();
 }
 
 } // namespace dscheckpoint::interop

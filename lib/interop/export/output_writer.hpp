@@ -1,6 +1,7 @@
 // Writing an export's files.
 #pragma once
 
+#include "base/function_sink.hpp"
 #include "interop/export/atomic_output.hpp"
 #include "interop/export/export_plan.hpp"
 #include "interop/open/open.hpp"
@@ -14,5 +15,8 @@ bool write_outputs(aio::Context& context, const TensorSet& source, const AtomicO
 // The same for one, from front to back.
 void write_output_in_order(aio::Context& context, const TensorSet& source,
                            const AtomicOutput& staged, const OutputFile& output);
+// Gives `take` the file's bytes from front to back, on the calling thread.
+void produce_in_order(aio::Context& context, const TensorSet& source, const OutputFile& output,
+                      const FunctionSink::Write& take);
 
 } // namespace dscheckpoint::interop

@@ -219,7 +219,8 @@ void build_state(OpenFiles& files, Contents& contents, const Unknown& unknown,
   write(out);
   out.finish();
   if (unknown.policy != Unknown::inspected) refuse_placeholders(contents);
-  if (const std::string warning = out.opaque_warning(); !warning.empty()) context.warn(warning);
+  if (const std::string warning = out.opaque_warning(); !warning.empty() && !unknown.is_quiet)
+    context.warn(warning);
 }
 
 } // namespace dscheckpoint::interop

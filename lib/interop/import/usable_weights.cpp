@@ -156,8 +156,13 @@ void refuse_unusable_export(const Manifest& manifest, const ExportPlan& plan) {
     // Beside a model's saved weights, nobody takes the other tensors for the model.
     if (file.saved != nullptr && !file.saved->tensors.empty()) return;
     for (const auto& placed : file.tensors) written.push_back(placed.first);
-    keeps_metadata = keeps_metadata && file.entries.empty(); // only a .npz file has entries
+    keeps_metadata = keeps_metadata && !file.is_zip;
   }
+  refuse_unusable_tensors(manifest, written, keeps_metadata);
+}
+
+void refuse_unusable_tensors(const Manifest& manifest, std::span<const TensorInfo* const> written,
+                             bool keeps_metadata) {
   if (written.empty()) return;
   const TensorRoles roles(manifest.state);
   if (roles.model_part_count > 1) {

@@ -74,24 +74,17 @@ OutputFile plan_npz(const Manifest& manifest, const std::string& path,
   std::map<DType, std::uint64_t> raw_counts;
   for (const NamedTensor& named : tensors) {
     const TensorInfo& tensor = *named.tensor;
-    zip::Entry entry{.name = text("{}{}", named.name, numpy::array_extension),
-                     .header_offset = file.size_bytes};
+    std::string name = text("{}{}", named.name, numpy::array_extension);
     std::string header = about_tensor(tensor.name, [&] {
-      if (entry.name.size() > UINT16_MAX || entry.name.find('\0') != std::string::npos) {
+      if (name.size() > UINT16_MAX || name.find('\0') != std::string::npos) {
         refuse(".npz cannot hold a name that is so long, or has a NUL");
       }
       return array_header(tensor, descr_nodes);
     });
     if (!numpy::descr_of(tensor.dtype)) ++raw_counts[tensor.dtype];
-    entry.size_bytes = entry.stored_bytes = header.size() + byte_size(tensor.dtype, tensor.shape);
-    entry.data_offset = entry.header_offset + zip::encode_local_header(entry).size();
-    file.size_bytes = entry.end_offset = entry.data_offset + entry.size_bytes;
-    check_limit("the file's size", file.size_bytes, limits::max_total_bytes);
-    file.tensors.emplace_back(&tensor, entry.data_offset + header.size());
-    file.entries.push_back(std::move(entry));
-    file.entry_headers.push_back(std::move(header));
+    file.add_entry(std::move(name), std::move(header), &tensor);
   }
-  file.size_bytes += zip::encode_directory(file.entries, file.size_bytes).size();
+  file.end_zip();
   for (const auto& [dtype, count] : raw_counts) {
     warnings.push_back(
         text("NumPy has no {}, so the .npz holds {} as raw |V{} items, as np.savez does",

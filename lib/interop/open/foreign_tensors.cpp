@@ -61,6 +61,7 @@ public:
   }
   [[nodiscard]] const store::Place& path() const override { return place_.path; }
   [[nodiscard]] const Manifest& manifest() const override { return manifest_; }
+  [[nodiscard]] const Contents* foreign_contents() const override { return &contents_; }
   [[nodiscard]] Manifest take_manifest() override { return std::move(manifest_); }
 
   [[nodiscard]] std::unique_ptr<TensorSet> reopen(aio::Context& context) const override {
@@ -71,6 +72,7 @@ public:
 
   // With a clip, the pipeline could not tell which bytes of a zip entry it has delivered.
   void load(std::span<const Wanted> wanted, std::optional<Clip> clip) const override {
+    const Closer closer = close_at_end();
     PieceLoad load(context_, checkpoint::Targets::in_use);
     if (clip) load.clip(clip->begin, clip->end);
     std::vector<Wanted> others;
@@ -89,6 +91,7 @@ public:
   }
 
   void read(std::span<const checkpoint::TensorRange> ranges) const override {
+    const Closer closer = close_at_end();
     PieceLoad load(context_, checkpoint::Targets::fresh);
     std::vector<std::pair<Data, std::span<std::byte>>> others;
     for (const checkpoint::TensorRange& range : ranges) {
@@ -114,14 +117,14 @@ public:
   }
 
   void confirm() const override {
+    const Closer closer = close_at_end();
     checkpoint::SourceCheck check;
     for (const TensorData& tensor : contents_.tensors) check(tensor.data);
   }
 
   void load_confirmed(std::span<const Wanted> wanted, checkpoint::Targets targets) const override {
     if (place_.kind && find_source(context_, place_.path) != status_) fail_replaced();
-    const std::unique_ptr<OpenFiles, void (*)(OpenFiles*)> closer(
-        &files_, [](OpenFiles* files) { files->close_all(); });
+    const Closer closer = close_at_end();
     // A read that wants no tensor returns only the state, which may come from any of the files.
     if (wanted.empty()) return confirm();
     Division division;
@@ -141,6 +144,12 @@ public:
 
 private:
   static constexpr Clip everything{0, UINT64_MAX};
+
+  // A conversion may read more sets than a process can have files open.
+  using Closer = std::unique_ptr<OpenFiles, void (*)(OpenFiles*)>;
+  [[nodiscard]] Closer close_at_end() const {
+    return {&files_, [](OpenFiles* files) { files->close_all(); }};
+  }
 
   // The tensors that the pipeline can read, and those that have to be read through their Sources.
   struct Division {

@@ -332,6 +332,12 @@ std::optional<DType> dtype_named(std::string_view global) {
   return type == torch_types.end() ? std::nullopt : type->dtype;
 }
 
+std::optional<TypeNames> names_of(DType dtype) {
+  const auto type = std::ranges::find(torch_types, dtype, &TorchType::dtype);
+  return type == torch_types.end() ? std::nullopt
+                                   : std::optional(TypeNames{type->name, type->storage});
+}
+
 const std::vector<Value*>* dictionary_items(const Value& value) {
   if (value.callee() == "collections.OrderedDict") return &value.part(Value::assigned).items;
   return value.kind == Kind::dict ? &value.items : nullptr;

@@ -80,6 +80,12 @@ std::optional<Tensor> parse_dense_call(const pickle::Value& call);
 bool is_dtype_name(std::string_view global);
 std::optional<DType> dtype_named(std::string_view global); // none if the format lacks it
 
+struct TypeNames {
+  std::string_view dtype;   // "torch.float32"
+  std::string_view storage; // "FloatStorage"; empty for a dtype that uses UntypedStorage
+};
+std::optional<TypeNames> names_of(DType dtype); // none if torch lacks it
+
 // The keys and values of a dict or OrderedDict, in turn. Null for anything else.
 const std::vector<pickle::Value*>* dictionary_items(const pickle::Value& value);
 

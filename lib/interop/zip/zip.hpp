@@ -26,6 +26,8 @@ struct Entry {
   std::uint32_t crc = 0;
   std::uint16_t method = 0;
   bool encrypted = false;
+  std::uint16_t padding_bytes =
+      0; // for writing: the size of a field that aligns the data; 0, or 4 or more
 
   [[nodiscard]] bool deflated() const { return method != 0; }
 };

@@ -30,7 +30,9 @@ std::string zip64_field(std::initializer_list<std::uint64_t> values) {
 void put_description(std::string& out, const Entry& entry, const std::string& extra) {
   constexpr std::uint64_t name_is_utf8 = 1 << 11;
   constexpr std::uint64_t first_day = (1 << 5) | 1; // 1980-01-01, so that the output is repeatable
-  put(out, extra.empty() ? plain_version : zip64_version, 2);
+  put(out,
+      std::max(entry.size_bytes, entry.header_offset) < marker_32 ? plain_version : zip64_version,
+      2);
   put(out, name_is_utf8, 2);
   put(out, 0, 4); // stored, at midnight
   put(out, first_day, 2);
@@ -60,7 +62,12 @@ void put_zip64_end(std::string& out, std::uint64_t count, std::uint64_t director
 } // namespace
 
 std::string encode_local_header(const Entry& entry) {
-  const std::string extra = zip64_field({entry.size_bytes, entry.size_bytes});
+  std::string extra = zip64_field({entry.size_bytes, entry.size_bytes});
+  if (entry.padding_bytes > 0) { // torch's own field
+    extra += "FB";
+    put(extra, entry.padding_bytes - 4U, 2);
+    extra.append(entry.padding_bytes - 4U, 'Z');
+  }
   std::string out(local_signature);
   put_description(out, entry, extra);
   return out + entry.name + extra;

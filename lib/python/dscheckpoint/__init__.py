@@ -7,7 +7,8 @@ from types import ModuleType
 from . import _credentials, _native, _obstore, _shutdown
 from ._api import copy, load, metadata, save, save_async, set_staging_limit, wait
 from ._arrays.sharded import PerRank, Sharded
-from ._audit import convert, diff, inspect, repair, seal, verify
+from ._audit import diff, inspect, repair, seal, verify
+from ._converting import average, convert, prune
 from ._errors import (
     CheckpointWarning,
     DamagedError,
@@ -32,6 +33,7 @@ from ._results import (
     Inspection,
     LoadResult,
     Opaque,
+    PruneResult,
     RepairReport,
     SaveResult,
     SealResult,
@@ -85,6 +87,7 @@ __all__ = [
     "PendingSave",
     "PerRank",
     "Preempted",
+    "PruneResult",
     "Reader",
     "Record",
     "RepairReport",
@@ -99,6 +102,7 @@ __all__ = [
     "TensorDifference",
     "UsageError",
     "VerifyReport",
+    "average",
     "check",
     "convert",
     "copy",
@@ -106,6 +110,7 @@ __all__ = [
     "inspect",
     "load",
     "metadata",
+    "prune",
     "register",
     "repair",
     "save",

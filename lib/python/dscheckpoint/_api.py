@@ -1,5 +1,6 @@
 """save, load, verify, repair, copy and save_async."""
 
+import os
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -182,6 +183,8 @@ def load(
     """
     start = time.perf_counter()
     reader = open_reader(path, io, group, bool(opaque))
+    if only is None and (pruned := reader.pruned()):
+        warn(f"{os.fspath(path)} has been pruned of {', '.join(map(repr, pruned))}")
     if into is not None:
         fence_all()
     state = read_state(

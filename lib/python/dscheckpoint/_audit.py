@@ -1,4 +1,4 @@
-"""Judging, sealing, mending and converting checkpoints, ours and other programs'."""
+"""Judging, sealing, mending and comparing checkpoints, ours and other programs'."""
 
 import contextlib
 import os
@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import _native
-from ._errors import Error, UsageError, warn
-from ._options import IoOptions, PathLike, io_options, share
+from ._errors import Error, warn
+from ._options import IoOptions, PathLike, globs, io_options, share
 from ._paths import checked_path, locate_place
 from ._progress import showing
 from ._results import (
-    ConvertResult,
     DiffResult,
     Inspection,
     RepairReport,
@@ -23,22 +22,14 @@ from ._results import (
     repair_report,
 )
 from ._saving.savers import settle
-from ._state.text import is_text
 from ._verifying import verify_found
 
 
-def _with_statistics(fields: dict[str, Any]) -> dict[str, Any]:
+def with_statistics(fields: dict[str, Any]) -> dict[str, Any]:
     statistics = Statistics(**fields["statistics"])
     for message in statistics.warnings:
         warn(message)
     return fields | {"statistics": statistics}
-
-
-def _globs(only: str | Iterable[str] | None) -> list[str]:
-    globs = list(only) if isinstance(only, Iterable) and not isinstance(only, str) else [only]
-    if only is not None and not (globs and all(map(is_text, globs))):
-        raise UsageError(f"only is {only!r}, and must be a glob or several")
-    return [each for each in globs if each is not None]
 
 
 def verify(
@@ -92,14 +83,14 @@ def seal(
     amount = None if parity is None else share("parity", parity)
     with showing():
         fields = _native.seal(checked_path(path), io_options(io), amount, bool(force))
-    return SealResult(**_with_statistics(fields))
+    return SealResult(**with_statistics(fields))
 
 
 def inspect(path: PathLike, *, digest: bool = False, io: IoOptions | None = None) -> Inspection:
     """Describes a checkpoint in any format. It reads the tensors only for the `digest`."""
     settle(path)
     with showing():
-        fields = _with_statistics(_native.inspect(path, io_options(io), bool(digest)))
+        fields = with_statistics(_native.inspect(path, io_options(io), bool(digest)))
     tensors = {name: StoredTensor(name, *kind) for name, kind in fields.pop("tensors")}
     digests = dict(zip(tensors, fields.pop("tensor_digests"), strict=False))
     values = dict(fields.pop("values"))
@@ -118,27 +109,6 @@ def diff(
     settle(before)
     settle(after)
     with showing():
-        fields = _native.diff(before, after, io_options(io), _globs(only), bool(values))
+        fields = _native.diff(before, after, io_options(io), globs("only", only), bool(values))
     tensors = {each["name"]: TensorDifference(**each) for each in fields.pop("tensors")}
-    return DiffResult(tensors, dict(fields.pop("values")), **_with_statistics(fields))
-
-
-def convert(
-    source: PathLike,
-    destination: PathLike,
-    overwrite: bool = False,
-    *,
-    only: str | Iterable[str] | None = None,
-    strip_prefix: str = "",
-    skip_unknown: bool = False,
-    io: IoOptions | None = None,
-) -> ConvertResult:
-    """Streams anything that inspect() takes to a .safetensors or .npz file, or to a checkpoint."""
-    settle(source)
-    settle(destination)
-    if not is_text(strip_prefix):
-        raise UsageError(f"strip_prefix is {strip_prefix!r}, and must be text")
-    choices = bool(overwrite), _globs(only), strip_prefix, bool(skip_unknown)
-    with showing():
-        fields = _native.convert(source, destination, io_options(io), *choices)
-    return ConvertResult(**_with_statistics(fields))
+    return DiffResult(tensors, dict(fields.pop("values")), **with_statistics(fields))

@@ -86,6 +86,9 @@ class BackgroundSaver:
     def check(self) -> None: ...
     def wait(self) -> None: ...
 
+class Pruning:
+    def __init__(self, drop: list[str], keep_whole: int, /) -> None: ...
+
 class Manager:
     def __init__(
         self,
@@ -99,6 +102,7 @@ class Manager:
         staging_bytes: int,
         mirror: _Path | None,
         mirror_keep_last: int,
+        pruning: Pruning,
         /,
     ) -> None: ...
     def save(self, step: int, contents: Contents, metric: float | None, /) -> dict[str, Any]: ...
@@ -106,7 +110,12 @@ class Manager:
         self, step: int, contents: Contents, metric: float | None, deferred: list[str], /
     ) -> PendingSave: ...
     def restore(
-        self, load: Callable[[Reader], _Failure | None], step: int | None, best: bool, /
+        self,
+        load: Callable[[Reader], _Failure | None],
+        step: int | None,
+        best: bool,
+        is_partial: bool,
+        /,
     ) -> int | None: ...
     def path_of(self, step: int, /) -> Path | str: ...
     def check(self) -> None: ...
@@ -121,7 +130,14 @@ class RunRecord: ...
 
 class FrameworkRun:
     def __init__(
-        self, root: _Path, prefix: str, save: SaveOptions, keep_last: int, mirror: _Path | None, /
+        self,
+        root: _Path,
+        prefix: str,
+        save: SaveOptions,
+        keep_last: int,
+        mirror: _Path | None,
+        pruning: Pruning,
+        /,
     ) -> None: ...
     def step_named(self, name: str, /) -> int | None: ...
     def resume(
@@ -148,6 +164,7 @@ class Reader:
     def __init__(self, path: _Path, options: IoOptions, opaque: bool, /) -> None: ...
     def id(self) -> str: ...
     def run(self) -> RunRecord | None: ...
+    def pruned(self) -> list[str]: ...
     def writer(self) -> str: ...
     def names(self) -> list[str]: ...
     def find(self, name: str, /) -> tuple[str, tuple[int, ...], str] | None: ...
@@ -232,16 +249,37 @@ def inspect(path: _Path, options: IoOptions, digest: bool, /) -> dict[str, Any]:
 def diff(
     before: _Path, after: _Path, options: IoOptions, only: list[str], values: bool, /
 ) -> dict[str, Any]: ...
-def convert(
-    source: _Path,
+
+class ConvertOptions:
+    def __init__(
+        self,
+        io: IoOptions,
+        overwrite: bool,
+        only: list[str],
+        strip_prefix: str,
+        max_file_size_bytes: int,
+        skip_unknown: bool,
+        step: str,
+        dtype: str | None,
+        is_native: bool,
+        is_pretrained: bool,
+        config_from: _Path | None,
+        /,
+    ) -> None: ...
+
+def convert(source: _Path, destination: _Path, options: ConvertOptions, /) -> dict[str, Any]: ...
+def average(
+    sources: list[_Path],
     destination: _Path,
-    options: IoOptions,
-    overwrite: bool,
-    only: list[str],
-    strip_prefix: str,
-    skip_unknown: bool,
+    options: ConvertOptions,
+    weights: list[float],
+    last: int,
     /,
 ) -> dict[str, Any]: ...
+def prune(
+    root: _Path, drop: list[str], keep_whole: int, dry_run: bool, io: IoOptions, /
+) -> dict[str, Any]: ...
+def open_consolidated(tag: _Path, io: IoOptions, excludes_frozen: bool, /) -> Reader: ...
 def repair(
     path: _Path, copies: list[_Path], options: IoOptions, force: bool, /
 ) -> dict[str, Any]: ...
@@ -252,7 +290,7 @@ def has_sealed_files(folder: _Path, /) -> bool: ...
 def find_latest(root: _Path, check: Callable[[Any], object], /) -> Path | str | None: ...
 def list_run(root: _Path, /) -> list[dict[str, Any]]: ...
 
-PLACEHOLDER: str
+PLACEHOLDERS: tuple[str, str]  # what is written now, and its first line, which older ones have
 
 def version() -> str: ...
 def parse_size(spelling: str, /) -> int: ...

@@ -2,11 +2,13 @@
 
 import operator
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsIndex
 
 from . import _native, _progress
 from ._errors import UsageError
+from ._state.text import is_text
 
 PathLike = str | os.PathLike[str]
 Size = int | str  # bytes, or a spelling such as "4M" or "1GiB"
@@ -53,6 +55,22 @@ def share(name: str, value: Share) -> float:
     except (TypeError, ValueError):
         pass
     raise UsageError(f"{name} is {value!r}, and must be a share such as 0.02 or '2%'")
+
+
+def globs(name: str, given: str | Iterable[str] | None) -> list[str]:
+    if given is None:
+        return []
+    found = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not found or not all(map(is_text, found)):
+        raise UsageError(f"{name} is {given!r}, and must be a glob or several")
+    return found
+
+
+def pruning(drop: str | Iterable[str] | None, keep_whole: int | None) -> _native.Pruning:
+    if drop is None and keep_whole is not None:
+        raise UsageError("keep_whole needs drop, which names what the older steps lose")
+    count = 1 if keep_whole is None else whole("keep_whole", keep_whole, least=1)
+    return _native.Pruning(globs("drop", drop), count)
 
 
 def io_options(io: IoOptions | None) -> _native.IoOptions:

@@ -180,6 +180,13 @@ class ConvertResult:
     tensor_count: int
     size_bytes: int
     statistics: Statistics = field(repr=False)
+    sources: tuple[Any, ...] = ()  # what was read, as Paths or URLs; for a run, its steps
+
+
+@dataclass(frozen=True)
+class PruneResult:
+    dropped_bytes: dict[int, int]  # by step, before compression
+    statistics: Statistics = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -256,6 +263,7 @@ class StepInfo:
     owned: bool
     metric: float | None
     superseded: bool = False  # the latest step does not descend from it
+    pruned: tuple[str, ...] = ()  # the globs of what it has lost
 
 
 def verify_report(fields: dict[str, Any]) -> VerifyReport:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from ._adapters.hugging_face.serving import serving
 from ._adapters.hugging_face.user_code import overriders
 from ._errors import Error, ExistsError, NotFoundError, Preempted, UsageError
 from ._loading.moments import match_parameter_layouts
-from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
+from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, pruning
 from ._paths import locate, locate_place
 from ._runs.schedule import Preemption, Schedule
 from ._saving.completion import OnDone
@@ -47,11 +48,12 @@ class Installation:
         preemption: Preemption,
         on_done: OnDone | None,
         mirror: Path | str | None,
+        rule: _native.Pruning,
     ) -> None:
         self._accelerator, self._saver = accelerator, saver
         self._writer = writer  # the same, unless only the main process saves
         self._background, self._overlap, self._on_done = background, overlap, on_done
-        self._mirror = mirror
+        self._mirror, self._pruning = mirror, rule
         self._run: Run | None = None  # on the main process, with automatic naming
         self._record: _native.RunRecord | None = None  # there too, for the next save
         self._has_resumed_latest = False
@@ -152,7 +154,9 @@ class Installation:
         if self._run is None or self._run.root != root:
             limit = self._accelerator.project_configuration.total_limit
             keep_last = 0 if limit is None else max(limit, 1)
-            self._run = Run(root, _PREFIX, self._saver.options, keep_last, self._mirror)
+            self._run = Run(
+                root, _PREFIX, self._saver.options, keep_last, self._mirror, self._pruning
+            )
         return self._run
 
     def _prepare(self, root: Path, step: int) -> None:
@@ -230,6 +234,7 @@ class Installation:
 
     def _check(self, folder: Path) -> None:
         folders.vet(folder, self._lacks, self._saver.options.io)
+        folders.refuse_pruned(folder, self._saver.options.io)
 
     def _choose_named(self, folder: Path) -> Path:
         root = self._automatic_folder()
@@ -294,6 +299,8 @@ def install(
     io: IoOptions | None = None,
     timeout: float = 600.0,
     mirror: PathLike | None = None,
+    drop: str | Iterable[str] | None = None,
+    keep_whole: int | None = None,
 ) -> Installation:
     """Makes `save_state` and `load_state` of an Accelerator use dscheckpoint.
 
@@ -309,9 +316,14 @@ def install(
     require_methods(Accelerator, accelerate, _RELIED_ON)
     if accelerator.project_configuration.save_on_each_node and accelerator.num_processes > 1:
         raise UsageError("save_on_each_node is not served: all ranks must share one folder")
+    if drop is not None and not accelerator.project_configuration.automatic_checkpoint_naming:
+        raise UsageError("drop needs automatic_checkpoint_naming, which numbers the steps")
+    rule = pruning(drop, keep_whole)
     options = SaveOptions(True, compress, verify, shard_size, parity, io=io)
     advice = "; if only the main process calls save_state(), give install() main_process_only=True"
     saver = Saver(accelerator, options, timeout, advice=advice)
     writer = Saver(accelerator, options, timeout, alone=True) if main_process_only else saver
     place = None if mirror is None else locate_place(mirror)
-    return Installation(accelerator, saver, writer, background, overlap, preemption, on_done, place)
+    return Installation(
+        accelerator, saver, writer, background, overlap, preemption, on_done, place, rule
+    )

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from ._adapters.hugging_face.trainer_survey import PREFIX, STATE_NAME
 from ._adapters.hugging_face.user_code import overriders
 from ._errors import Preempted, UsageError, warn
 from ._loading.moments import match_parameter_layouts
-from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size
+from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, pruning
 from ._paths import locate_place
 from ._runs.schedule import Preemption, Schedule
 from ._saving import savers
@@ -66,6 +66,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         preemption: Preemption,
         on_done: OnDone | None,
         mirror: Path | str | None,
+        rule: _native.Pruning,
     ) -> None:
         self.saver = saver
         self.scratch: Path | None = None  # while Trainer's own code writes a checkpoint
@@ -75,7 +76,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         self._preemption, self._on_done = preemption, on_done
         self._schedule: Schedule | None = None
         self._told_why = False
-        self._mirror = mirror
+        self._mirror, self._pruning = mirror, rule
         self._run: Run | None = None  # on rank 0; that of the last call of train()
         self._send: Callable[[], None] = lambda: None  # gives the mirror the last checkpoint
         self._watches: list[Watch] | None = None  # while callbacks run; empty but on rank 0
@@ -96,7 +97,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
             self._finish_mirror()
             mirror = self._mirror if root == Path(os.path.abspath(args.output_dir)) else None
             limit = max(args.save_total_limit or 0, 0)
-            self._run = Run(root, PREFIX, self.saver.options, limit, mirror)
+            self._run = Run(root, PREFIX, self.saver.options, limit, mirror, self._pruning)
         return self._run
 
     def _chooser(self) -> Chooser:
@@ -427,14 +428,17 @@ def install(
     io: IoOptions | None = None,
     timeout: float = 600.0,
     mirror: PathLike | None = None,
+    drop: str | Iterable[str] | None = None,
+    keep_whole: int | None = None,
 ) -> None:
     """Makes a Trainer save and resume through dscheckpoint. Every rank calls it, before train().
 
     By default a save is in the background unless a callback or a subclass may use its folder at
     once. `overlap` copies the state during the next step. With `preemption`, SIGTERM or SIGUSR1
     makes all ranks save the same step and exit. `mirror` is a URL or a folder that gets a copy of
-    each checkpoint in the background, and serves a resume. `timeout` is that of a Group, and the
-    rest are as for save_async().
+    each checkpoint in the background, and serves a resume. `drop` and `keep_whole` are those of a
+    Manager, as in drop="optimizer.pt". `timeout` is that of a Group, and the rest are as for
+    save_async().
 
     train(resume_from_checkpoint="auto") then resumes from the folder or the mirror, and starts
     afresh only if neither holds a checkpoint.
@@ -445,10 +449,11 @@ def install(
         raise UsageError("dscheckpoint is installed in this Trainer already")
     require_methods(Trainer, transformers, _RELIED_ON)
     trainer_survey.refuse_unserved(trainer)
+    rule = pruning(drop, keep_whole)
     options = SaveOptions(True, compress, verify, shard_size, parity, io=io)
     place = None if mirror is None else locate_place(mirror)
     saver = Saver(trainer.accelerator, options, timeout)
-    adapter = _Adapter(trainer, saver, background, overlap, preemption, on_done, place)
+    adapter = _Adapter(trainer, saver, background, overlap, preemption, on_done, place, rule)
     cls = type(trainer)
     bases = (_Above, _Below) if cls is Trainer else (_Above, cls, _Below)
     trainer._dscheckpoint = adapter

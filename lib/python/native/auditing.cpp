@@ -1,4 +1,4 @@
-// verify, repair, seal, inspect, diff and convert. Each gives the fields of a class in _results.py.
+// verify, repair, seal, inspect and diff. Each gives the fields of a class in _results.py.
 #include "base/secrets.hpp"
 #include "base/text.hpp"
 #include "python/native/binding.hpp"
@@ -124,20 +124,6 @@ nb::dict diff_paths(const Path& before, const Path& after, const IoOptions& opti
   return out;
 }
 
-nb::dict convert_path(const Path& source, const Path& destination, const IoOptions& options,
-                      bool overwrite, const std::vector<std::string>& only,
-                      const std::string& strip_prefix, bool skip_unknown) {
-  const ExportResult result = without_gil([&] {
-    return convert(source, destination,
-                   {{interruptible(options), overwrite, only, strip_prefix}, skip_unknown});
-  });
-  nb::dict out;
-  out["tensor_count"] = result.tensor_count;
-  out["size_bytes"] = result.size_bytes;
-  out["statistics"] = to_python(result.statistics);
-  return out;
-}
-
 nb::dict repair_checkpoint(const Path& path, const std::vector<Path>& copies,
                            const IoOptions& options, bool force) {
   const RepairReport report = without_gil([&] {
@@ -166,7 +152,6 @@ void bind_auditing(nb::module_& module) {
   module.def("seal", seal_path, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   module.def("inspect", inspect_path);
   module.def("diff", diff_paths);
-  module.def("convert", convert_path);
 }
 
 } // namespace dscheckpoint::python

@@ -50,6 +50,7 @@ void bind_contents(nb::module_& module);
 void bind_saving(nb::module_& module);
 void bind_runs(nb::module_& module);
 void bind_auditing(nb::module_& module);
+void bind_converting(nb::module_& module);
 void bind_reading(nb::module_& module);
 void bind_state_meter(nb::module_& module);
 void bind_transfers(nb::module_& module);

@@ -2,7 +2,7 @@
 #include "python/native/binding.hpp"
 
 #include "base/failure.hpp"
-#include "interop/placeholder.hpp"
+#include "format/placeholder.hpp"
 
 #include <cstdio>
 #include <cstdlib>
@@ -250,12 +250,14 @@ NB_MODULE(_native, module) {
   python::bind_runs(module);
   python::bind_reading(module);
   python::bind_auditing(module);
+  python::bind_converting(module);
   python::bind_state_meter(module);
   python::bind_transfers(module);
   python::bind_paths(module);
   python::bind_drafts(module);
   python::bind_obstore(module);
-  module.attr("PLACEHOLDER") = python::to_python(interop::placeholder_text);
+  module.attr("PLACEHOLDERS") =
+      nanobind::make_tuple(format::placeholder_texts[0], format::placeholder_texts[1]);
   module.def("version", version);
   module.def("parse_size", parse_size);
   module.def("matches", matches);

@@ -4,6 +4,7 @@
 #include "checkpoint/read/pattern_set.hpp"
 #include "checkpoint/read/reader_state.hpp"
 #include "dscheckpoint/copy.hpp"
+#include "format/state/edit.hpp"
 #include "interop/open/open.hpp"
 
 namespace dscheckpoint::python {
@@ -150,7 +151,13 @@ void bind_reading(nb::module_& module) {
       .def("writer", [](const Reader& self) { return to_python(self.manifest().writer); })
       .def("names", tensor_names)
       .def("find", find_tensor)
-      .def("state", [](const Reader& self) { return to_python(self.manifest().state); })
+      .def("state",
+           [](const Reader& self) {
+             const std::optional<std::string> whole = state::with_weight_files(self.manifest());
+             return to_python(whole ? *whole : self.manifest().state);
+           })
+      .def("pruned",
+           [](const Reader& self) { return self.manifest().run.value_or(RunRecord{}).pruned; })
       .def("metadata", [](const Reader& self) { return self.manifest().metadata; })
       .def("files", list_files)
       .def("read", read_tensors)

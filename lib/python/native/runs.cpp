@@ -15,20 +15,22 @@ void warn(const std::string& message) {
 }
 
 ManagerOptions run_options(const SaveOptions& save, const std::optional<aio::Path>& mirror,
-                           const Retention& retention) {
+                           const Retention& retention, const Pruning& pruning) {
   return {.retention = retention,
           .save = save,
           .background = {.on_wait = check_signals},
           .on_warning = warn,
-          .mirror = mirror.value_or(aio::Path())};
+          .mirror = mirror.value_or(aio::Path()),
+          .pruning = pruning};
 }
 
 void make_manager(Manager* self, const aio::Path& root, const SaveOptions& save,
                   std::uint64_t keep_last, std::uint64_t keep_every, std::uint64_t keep_best,
                   bool higher_is_better, bool incremental, std::uint64_t staging_bytes,
-                  const std::optional<aio::Path>& mirror, std::uint64_t mirror_keep_last) {
+                  const std::optional<aio::Path>& mirror, std::uint64_t mirror_keep_last,
+                  const Pruning& pruning) {
   ManagerOptions options =
-      run_options(save, mirror, {keep_last, keep_every, keep_best, higher_is_better});
+      run_options(save, mirror, {keep_last, keep_every, keep_best, higher_is_better}, pruning);
   options.background = {staging_bytes, check_signals};
   options.incremental = incremental;
   options.mirror_keep_last = mirror_keep_last;
@@ -37,14 +39,15 @@ void make_manager(Manager* self, const aio::Path& root, const SaveOptions& save,
 
 // `load` takes a Reader that lasts only for the call.
 std::optional<std::uint64_t> restore_step(Manager& manager, nb::handle load,
-                                          std::optional<std::uint64_t> step, bool best) {
+                                          std::optional<std::uint64_t> step, bool best,
+                                          bool is_partial) {
   const ReleasedGil released;
   const Manager::Load call = [&](std::uint64_t /*step*/, const Reader& reader) {
     const HeldGil held;
     throw_if_failed(call_python(load, nb::cast(&reader, nb::rv_policy::reference)));
   };
-  if (!step) return best ? manager.restore_best(call) : manager.restore_latest(call);
-  manager.restore(*step, call);
+  if (!step) return best ? manager.restore_best(call, is_partial) : manager.restore_latest(call);
+  manager.restore(*step, call, is_partial);
   return step;
 }
 
@@ -78,6 +81,7 @@ nb::list list_steps(const aio::Path& root) {
     out["owned"] = info.owned;
     out["metric"] = info.metric;
     out["superseded"] = info.superseded;
+    out["pruned"] = nb::tuple(nb::cast(info.pruned));
     steps.append(out);
   }
   return steps;
@@ -107,9 +111,15 @@ void bind_runs(nb::module_& module) {
       },
       Released());
 
+  nb::class_<Pruning>(module, "Pruning")
+      .def("__init__",
+           [](Pruning* self, const std::vector<std::string>& drop, std::uint64_t keep_whole) {
+             new (self) Pruning{drop, keep_whole};
+           });
+
   nb::class_<Manager>(module, "Manager")
       .def("__init__", make_manager, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def(
           "save",
           [](Manager& self, std::uint64_t step, const Contents& contents,
@@ -125,7 +135,7 @@ void bind_runs(nb::module_& module) {
                                    {deferred.begin(), deferred.end()});
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), Released())
-      .def("restore", restore_step, nb::arg(), nb::arg().none(), nb::arg())
+      .def("restore", restore_step, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("path_of", [](const Manager& self,
                          std::uint64_t step) { return place_to_python(self.path_of(step)); })
       .def("check", &Manager::check, Released())
@@ -148,10 +158,10 @@ void bind_runs(nb::module_& module) {
           "__init__",
           [](FrameworkRun* self, const aio::Path& root, std::string_view prefix,
              const SaveOptions& save, std::uint64_t keep_last,
-             const std::optional<aio::Path>& mirror) {
-            new (self) FrameworkRun(root, prefix, run_options(save, mirror, {keep_last}));
+             const std::optional<aio::Path>& mirror, const Pruning& pruning) {
+            new (self) FrameworkRun(root, prefix, run_options(save, mirror, {keep_last}, pruning));
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("step_named",
            [](const FrameworkRun& self, const aio::Path& name) {
              return self.run().folder().naming().parse(to_utf8(name));

@@ -34,6 +34,10 @@ def test_each_zero_stage_does_so_in_every_precision():
     succeed("resume_at_each_stage", [*cases, (1, "bf16-sums")])
 
 
+def test_from_pretrained_gives_the_engines_logits_from_either_kind_of_tag():
+    succeed("export_for_from_pretrained")
+
+
 @pytest.mark.parametrize("kind", ["pipeline", "experts"])
 def test_a_model_that_is_split_over_the_ranks_resumes(kind):
     succeed("resume_split", kind)

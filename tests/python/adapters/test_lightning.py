@@ -390,3 +390,14 @@ def test_a_failed_background_save_is_raised_by_its_own_plugin_and_not_by_another
 
     assert exit_code(started(run)) == 0
     assert names_in(".") == ["new.ckpt"]
+
+
+def test_a_run_that_leaves_half_way_ends_as_one_that_never_came(lightning, adapter, example, cli):
+    trainer, _ = fit(lightning, example, 2, [adapter.CheckpointIO()])
+    cli("convert", trainer.checkpoint_callback.best_model_path, "stock.ckpt", "--native")
+    assert torch.load("stock.ckpt", weights_only=True)["global_step"] == 8
+    (left, model), (stayed, expected) = (
+        fit(lightning, example, 4, [], resume) for resume in ("stock.ckpt", None)
+    )
+    assert_same(model.state_dict(), expected.state_dict())
+    assert_same(left.optimizers[0].state_dict(), stayed.optimizers[0].state_dict())

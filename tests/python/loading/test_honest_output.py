@@ -190,9 +190,11 @@ def test_a_checkpoint_is_not_named_as_weights_beside_older_ones(save):
 def test_no_folder_is_made_under_the_name_of_a_file(cli, name):
     torch.save({"w": torch.ones(2)}, "a.pt")
     cli("convert", "a.pt", "c")
-    for arguments in (("convert", "a.pt"), ("load", "c")):
-        assert "cannot be written" in cli(*arguments, name)["error"]["cause"]
+    assert "no program would open" in cli("load", "c", name)["error"]["cause"]
     assert not Path(name).exists()
+    is_torchs = name.endswith((".pt", ".bin"))
+    assert cli("convert", "a.pt", name)["ok"] == Path(name).is_file() == is_torchs
+    assert not Path(name).is_dir()
 
 
 def test_an_export_neither_takes_a_part_of_a_seal_nor_falls_under_an_old_one(cli):

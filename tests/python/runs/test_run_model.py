@@ -13,7 +13,7 @@ import pytest
 import dscheckpoint
 from dscheckpoint import ExistsError, Manager, _native
 from dscheckpoint._adapters.hugging_face.run import Run
-from dscheckpoint._options import SaveOptions
+from dscheckpoint._options import SaveOptions, pruning
 from dscheckpoint._state.encode import Encoded
 
 from ..support import CRAWL, exit_code, noise, started
@@ -41,7 +41,9 @@ class AdapterJob:
 
     def __init__(self, prefix):
         self.options = SaveOptions(overwrite=True, io=CRAWL)
-        self.run = Run(Path("run").absolute(), prefix, self.options, KEEP_LAST, "mirror")
+        self.run = Run(
+            Path("run").absolute(), prefix, self.options, KEEP_LAST, "mirror", pruning(None, None)
+        )
 
     def resume(self):
         found = self.run.resume(dscheckpoint.load)

@@ -23,7 +23,8 @@ from .stream import Stream, stream_tensors
 
 
 class Reader:
-    """Reads the manifest once. If the checkpoint is replaced, a read raises IncompleteError.
+    """Reads the manifest once. If the checkpoint is replaced, a read gives the old values or
+    raises IncompleteError.
 
     It takes what load() takes. Another program's file has no `id` and no `files`. When it is asked
     for one whole tensor after another, in the order of `tensors` or of their names, it reads ahead.

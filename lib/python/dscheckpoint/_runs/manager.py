@@ -13,7 +13,17 @@ from .. import _native
 from .._arrays.libraries import Framework
 from .._callbacks import Callbacks, fault_of
 from .._errors import DamagedError, Error, IncompleteError, Preempted, UsageError
-from .._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, size_bytes, whole
+from .._options import (
+    Compress,
+    IoOptions,
+    PathLike,
+    SaveOptions,
+    Share,
+    Size,
+    pruning,
+    size_bytes,
+    whole,
+)
 from .._paths import locate_place
 from .._ranks.group import Group, ranks_of
 from .._results import SaveResult, StepInfo
@@ -38,6 +48,7 @@ class Manager:
     and the `keep_best` with the lowest or highest metric. It deletes only the steps that the new
     one descends from, and its first save takes the run over from any earlier Manager.
     With `incremental`, each save links the unchanged shards of the one before.
+    With `drop`, all but the latest `keep_whole` steps, by default 1, lose what those globs match.
 
     maybe_save() saves each step that is a multiple of `every_steps`, and when `every_seconds` have
     passed since the last save. With `preemption`, it also saves and exits after SIGTERM or SIGUSR1,
@@ -71,6 +82,8 @@ class Manager:
         io: IoOptions | None = None,
         mirror: PathLike | None = None,
         mirror_keep_last: int | None = None,
+        drop: str | Iterable[str] | None = None,
+        keep_whole: int | None = None,
     ) -> None:
         if best not in ("min", "max"):
             raise UsageError(f"best is {best!r}, and must be 'min' or 'max'")
@@ -92,6 +105,7 @@ class Manager:
             0 if staging_limit is None else size_bytes("staging_limit", staging_limit),
             self.mirror,
             0 if mirror_keep_last is None else whole("mirror_keep_last", mirror_keep_last, least=1),
+            pruning(drop, keep_whole),
         )
         queue = Queue(native) if mirror is None else MirroredQueue(native)
         self._process = os.getpid()
@@ -232,7 +246,8 @@ class Manager:
         **options: Any,
     ) -> tuple[int, Any]:
         """As restore_latest(), for one step or for the one with the best metric. It raises if that
-        step is missing or damaged. The next save supersedes the steps that came after it."""
+        step is missing or damaged, or is pruned and `only` is not given. The next save supersedes
+        the steps that came after it."""
         wanted = step if step == "best" else whole("step", step)
         found = self._restore(wanted, into, only, map_location, **options)
         assert found is not None
@@ -281,6 +296,7 @@ class Manager:
                     callbacks.checking(load),
                     None if wanted == "best" else wanted,
                     wanted == "best",
+                    patterns is not None,
                 )
         self._must_claim_mirror = False
         if step is None:

@@ -21,6 +21,7 @@ from .._ranks.group import Group
 from .._state.registry import register
 
 _WRITERS = "writers"
+_PLACEHOLDER = _native.PLACEHOLDERS[0]
 
 
 def _register_classes() -> list[type]:
@@ -47,8 +48,8 @@ _CLASSES = _register_classes()
 
 def is_placeholder(path: Path) -> bool:
     with open(path, "rb") as file:
-        start = file.read(len(_native.PLACEHOLDER) + 1)
-    return _native.PLACEHOLDER.encode().startswith(start)  # a kill may have cut it
+        start = file.read(len(_PLACEHOLDER) + 1)
+    return _PLACEHOLDER.encode().startswith(start)  # a kill may have cut it
 
 
 def is_foreign(folder: Path) -> bool:
@@ -70,7 +71,7 @@ def prepare(folder: Path, files: dict[str, Any], rank: int) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
     for name in files:
         with contextlib.suppress(ExistsError):
-            _native.write_new_file(folder / name, _native.PLACEHOLDER)
+            _native.write_new_file(folder / name, _PLACEHOLDER)
         if not is_placeholder(folder / name):
             raise ExistsError(f"{folder / name} was saved without dscheckpoint; use another tag")
     _native.sync_path(folder)
@@ -110,7 +111,6 @@ class Tag:
             raise UsageError(f"{folder} was not saved by DeepSpeed") from None
         self.files_by_rank: dict[int, list[str]] = {int(r): names for r, names in writers.items()}
         self._writer = {name: r for r, names in self.files_by_rank.items() for name in names}
-        self.names = list(self._writer)
 
     def check_placeholders(self, rank: int) -> None:
         for name in self.files_by_rank.get(rank, ()):
@@ -140,8 +140,3 @@ class Tag:
         group = Group(rank=rank, size=len(self.files_by_rank), job="reading")
         loaded = self.reader.load(only=names, map_location="cpu", group=group)
         return {name: loaded[name].value for name in names}
-
-    def outlines(self) -> dict[str, Any]:
-        """Each file's state, with no tensor read."""
-        outline = self.reader.outline()
-        return {name: outline[name].by_rank[rank] for name, rank in self._writer.items()}

@@ -126,11 +126,12 @@ class Watch:
         self, reader: Reader, edited: set[str], parts: Collection[Part], save: SaveAgain
     ) -> None:
         """The files that nobody has edited are checked as they are copied."""
-        held = reader.outline().keys() & reader.files.keys()
+        stored = {name for name, file in reader.files.items() if not file.tensors}
+        held = reader.outline().keys() & stored
         # A new file of weights or state may replace a sealed one, so it is sealed too. Other new
         # files, such as logs, may go on changing.
         files: dict[str, Any] = {
-            name: PLACEHOLDER if name in held and is_placeholder(path) else path
+            name: PLACEHOLDER if name in stored and is_placeholder(path) else path
             for name, path in entries(self.folder).items()
             if path.is_file() and (name in reader.files or self._is_state(name))
         }
@@ -142,7 +143,7 @@ class Watch:
                 _native.write_new_file(self.folder / name, PLACEHOLDER.decode())
             raise
         kept = [name for name, content in files.items() if content is PLACEHOLDER]
-        objects = {name: load_object(reader, name, "cpu") for name in kept}
+        objects = {name: load_object(reader, name, "cpu") for name in kept if name in held}
         with contextlib.closing(Workspace(self.folder.parent)) as workspace:
             # In the checkpoint's folder, an edited file would be refused as damaged.
             for name in edited & files.keys() - {*kept}:

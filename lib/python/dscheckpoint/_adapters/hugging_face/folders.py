@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ... import _audit, _native
+from ... import _api, _audit, _native
 from ..._errors import Fault, IncompleteError, from_faults, warn
 from ..._options import IoOptions, io_options
 from ..._progress import showing
@@ -23,7 +23,8 @@ Lacks = Callable[[Path], str | None]
 # The content of a file such as optimizer.pt, whose value is stored in the shards. The frameworks
 # pass over a missing file in silence. With this in its place, a program that lacks the adapter
 # fails to resume instead.
-PLACEHOLDER = _native.PLACEHOLDER.encode()
+PLACEHOLDER = _native.PLACEHOLDERS[0].encode()
+PLACEHOLDER_SIZES = tuple(map(len, _native.PLACEHOLDERS))
 
 
 class Signature(NamedTuple):
@@ -43,8 +44,8 @@ def signature(path: Path) -> Signature | None:
 
 
 def is_placeholder(path: Path) -> bool:
-    has_its_size = path.is_file() and path.stat().st_size == len(PLACEHOLDER)
-    return has_its_size and path.read_bytes() == PLACEHOLDER
+    has_its_size = path.is_file() and path.stat().st_size in PLACEHOLDER_SIZES
+    return has_its_size and PLACEHOLDER.startswith(path.read_bytes())
 
 
 def is_own_name(name: str) -> bool:
@@ -110,6 +111,15 @@ def verify_own_files(folder: Path, io: IoOptions | None) -> VerifyReport:
     savers.settle(folder)
     with showing():
         return verify_report(_native.verify(folder, io_options(io)))
+
+
+def refuse_pruned(folder: Path, io: IoOptions | None) -> None:
+    """Call it after vet(), unless only the weights are wanted."""
+    if is_ours(folder) and (pruned := _api.open_reader(folder, io).pruned()):
+        message = (
+            f"{folder} has been pruned of {', '.join(map(repr, pruned))}, and cannot be resumed"
+        )
+        raise IncompleteError(message, [Fault("incomplete", message, path=str(folder))])
 
 
 def vet(folder: Path, lacks: Lacks, io: IoOptions | None, *, may_lack_files: bool = False) -> None:

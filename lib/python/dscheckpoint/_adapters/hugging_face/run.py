@@ -25,9 +25,12 @@ class Run:
         options: SaveOptions,
         keep_last: int,
         mirror: Path | str | None,
+        pruning: _native.Pruning,
     ) -> None:
         self.root, self.mirror, self._prefix = root, mirror, prefix
-        self.native = _native.FrameworkRun(root, prefix, options.native(), keep_last, mirror)
+        self.native = _native.FrameworkRun(
+            root, prefix, options.native(), keep_last, mirror, pruning
+        )
 
     def path_of(self, step: int) -> Path:
         return self.root / f"{self._prefix}{step}"

@@ -14,7 +14,7 @@ import torch
 from ..._errors import Error
 from ..._loading.reader import Reader
 from ..._options import IoOptions
-from .folders import PLACEHOLDER, is_ours, is_placeholder, name_in
+from .folders import PLACEHOLDER_SIZES, is_ours, is_placeholder, name_in
 from .patches import LOAD_FILE, TORCH_LOAD
 
 
@@ -45,7 +45,7 @@ class _Server:
         if file is None:
             return original(f, map_location, *positional, **named)
         with self._noting_failures():
-            if file.size_bytes == len(PLACEHOLDER):
+            if file.size_bytes in PLACEHOLDER_SIZES:
                 return load_object(self._reader, file.path, map_location)
             if file.tensors:  # torch.load also opens safetensors files
                 return Reader(f, self._options).load(map_location=map_location, framework="torch")

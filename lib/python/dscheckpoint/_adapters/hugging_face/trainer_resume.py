@@ -58,16 +58,24 @@ class Chooser:
         if (lacking := self._lacks(folder)) is not None:
             warn(f"{folder} lacks {lacking}")
 
-    def _check_named(self, folder: Path) -> None:
+    def _check_weights(self, folder: Path) -> None:
         """A folder that the user has named may be meant for its weights alone."""
         has_weights = self._lacks(folder, only_model=True) is None
         folders.vet(folder, lambda _: None, self._io, may_lack_files=has_weights)
 
+    def _check_named(self, folder: Path) -> None:
+        self._check_weights(folder)
+        folders.refuse_pruned(folder, self._io)
+
+    def _check_whole(self, folder: Path) -> None:
+        folders.vet(folder, self._shows_torn_save, self._io)
+        folders.refuse_pruned(folder, self._io)
+
     def check_best(self, folder: Path) -> None:
-        self._run.check_or_fetch(Path(os.path.abspath(folder)), self._check_named)
+        self._run.check_or_fetch(Path(os.path.abspath(folder)), self._check_weights)
 
     def latest(self) -> Path | None:
-        chosen = self._run.resume(lambda each: folders.vet(each, self._shows_torn_save, self._io))
+        chosen = self._run.resume(self._check_whole)
         if chosen:
             self._follow_up(chosen)
         return chosen
@@ -77,7 +85,7 @@ class Chooser:
 
         def check(step: Path | str) -> None:
             if isinstance(step, Path):
-                folders.vet(step, self._shows_torn_save, self._io)
+                self._check_whole(step)
             elif not (report := _audit.verify(step, io=self._io)):
                 raise from_faults(report.faults)
 
