@@ -20,7 +20,7 @@ from ..support import TIMEOUT_SECONDS, assert_same, exit_code, started, steps_in
 
 pytestmark = pytest.mark.xdist_group("trainer")
 # Unpacking fails if the page gains a block that no test runs. A folder stands in for each bucket.
-LOOP, TRAINER, RANKS, EXPORT, RECEIVE, COPY, AUDIT = (
+LOOP, TRAINER, RANKS, EXPORT, RECEIVE, COPY, AVERAGE, PRUNE, LEAVE, AUDIT = (
     code.replace("s3://", "buckets/") for _, code in readme.code_blocks("docs/guide.md")
 )
 
@@ -121,10 +121,13 @@ def test_ranks_save_one_step_that_loads_whole_and_resumes_on_another_number():
 def test_an_export_opens_without_dscheckpoint_and_its_recipient_can_mend_it(shell):
     model = new_model()
     train(LOOP, model, 200)
-    Path("config.json").write_text("{}")
+    Path("models/base").mkdir(parents=True)
+    Path("models/base/config.json").write_text("{}")
     assert shell(EXPORT) == 0
     sent = Path("release/model.safetensors").read_bytes()
-    assert_same(sorted(safetensors.torch.load(sent).items()), sorted(model.state_dict().items()))
+    assert_same(
+        sorted(safetensors.torch.load(sent).items()), sorted(model.bfloat16().state_dict().items())
+    )
 
     Path("release").rename("original")
     assert shell("cp -r original release") == 0
@@ -137,10 +140,10 @@ def test_from_pretrained_opens_an_export(jobs, shell):
     model = jobs.language_model()
     with dscheckpoint.Manager("runs/a") as run:
         run.save(1, {"model": model.state_dict()})
-    model.config.to_json_file("config.json")
+    model.config.save_pretrained("models/base")
     assert shell(EXPORT) == 0
     opened = type(model).from_pretrained("release")
-    assert_same(dict(opened.state_dict()), dict(model.state_dict()))
+    assert_same(dict(opened.bfloat16().state_dict()), dict(model.bfloat16().state_dict()))
 
 
 def test_a_copied_run_can_be_trained_on(shell):
@@ -148,6 +151,30 @@ def test_a_copied_run_can_be_trained_on(shell):
     assert shell(COPY) == 0
     shutil.rmtree("runs")
     assert train(LOOP.replace("runs/a", "buckets/shared/a"), new_model(), 101) == 1
+
+
+def test_pruned_steps_can_be_averaged_and_the_latest_resumes(shell):
+    train(LOOP, new_model(), 300)
+    weights = [dscheckpoint.load(f"runs/a/step-00000{n}00")["model"]["weight"] for n in (1, 2, 3)]
+    assert shell(PRUNE) == 0
+    with pytest.warns(dscheckpoint.CheckpointWarning, match="pruned"):
+        assert dscheckpoint.load("runs/a/step-00000200").keys() == {"model", "rng"}
+    assert shell(AVERAGE) == 0
+    model = new_model()
+    model.load_state_dict(torch.load("mean.pt"))
+    assert_same(model.weight.detach(), (sum(each.double() for each in weights) / 3).float())
+    assert train(LOOP, new_model(), 301) == 1
+
+
+def test_torch_and_a_stock_trainer_go_on_from_what_was_converted(jobs, shell):
+    model = new_model()
+    train(LOOP, model, 100)
+    adapted = "dscheckpoint.transformers.install(trainer); trainer.train()"
+    ((_, expected),) = results_of(run_trainer, 1, jobs, "out", adapted, gloo=False)
+    assert shell(LEAVE) == 0
+    assert_same(torch.load("last.pt")["model"], model.state_dict())
+    resumed = "trainer.train(resume_from_checkpoint=True)"
+    assert results_of(run_trainer, 1, jobs, "stock", resumed, gloo=False) == [(5, expected)]
 
 
 def test_the_audit_exits_with_the_codes_that_the_guide_gives(shell):
