@@ -8,7 +8,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 source tests/scripts/setup.sh
 
-install_packages fio libaio-dev
+install_packages fio libaio-dev time
 use_python
 pip_install -r tests/bench/requirements.txt
 configure_release
