@@ -154,6 +154,13 @@ def test_the_fixture_with_small_files_holds_its_known_values(tmp_path):
     assert Checkpoint(folder / ".dscheckpoint-seal").files == expected
 
 
+def test_the_pruned_fixture_says_what_it_has_lost():
+    manifest = Checkpoint(FIXTURE.with_name("format-1-pruned") / "step-00000001").manifest
+    assert manifest["requires"] == ["pruned"]
+    assert (manifest["run"]["pruned"], manifest["run"]["best"]) == (["optimizer"], "max")
+    assert [each["name"] for each in manifest["tensors"]] == ["model"]
+
+
 @pytest.mark.parametrize("parity", [[], ["--parity=20%"]])
 def test_it_reads_a_seal_of_small_large_and_private_files(tmp_path, parity):
     files = {f"{i}": noise(i * 800, i) for i in range(50)}

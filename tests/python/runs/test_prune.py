@@ -12,7 +12,7 @@ import torch
 import dscheckpoint
 from dscheckpoint import CheckpointWarning, DamagedError, IncompleteError, Manager, UsageError
 
-from ..support import MIB, assert_same, damage, manifest, noise, seeded_random
+from ..support import MIB, ROOT, assert_same, damage, manifest, noise, seeded_random
 
 
 def state_of(step):
@@ -154,3 +154,14 @@ def test_a_killed_prune_leaves_each_step_whole_or_pruned(cli_binary):
                 )
     dscheckpoint.prune("run", "optimizer", 1)
     assert pruned_steps() == [1, 2, 3, 4, 5] and dscheckpoint.verify("run", recursive=True)
+
+
+def test_the_stored_run_keeps_its_pruned_best_step_and_resumes_the_whole_one():
+    shutil.copytree(ROOT / "tests/fixtures/format-1-pruned", "run")
+    with pytest.warns(CheckpointWarning, match="pruned of 'optimizer'"):
+        dscheckpoint.convert("run", "best", step="best")
+    assert {key: list(each) for key, each in dscheckpoint.load("best").items()} == {
+        "model": [0, 1, 2, 3]
+    }
+    step, state = Manager("run").restore_latest()
+    assert (step, list(state["optimizer"]["m"])) == (2, [2] * 4)
