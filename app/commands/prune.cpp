@@ -11,7 +11,7 @@ atomically. A pruned step can be loaded and converted, but training cannot resum
 
 Examples:
   dscheckpoint prune runs/gpt2 --drop optimizer --keep-whole 2 --dry-run
-  dscheckpoint prune out/ --drop optimizer.pt --keep-whole 1
+  dscheckpoint prune out/ --drop optimizer.pt
 )";
 
 class Prune final : public Command {
@@ -21,14 +21,13 @@ public:
     syntax.details = prune_details;
     syntax.value("--drop", "GLOB", "The values or files to drop; may be repeated",
                  [this](const std::string& glob) { drop_.push_back(glob); });
-    syntax.count("--keep-whole", "Leave the latest N steps as they are", keep_whole_);
+    syntax.count("--keep-whole", "Leave the latest N steps as they are; 2 by default", keep_whole_);
     syntax.flag("--dry-run", "Only list what would be dropped", dry_run_);
   }
 
   void run(const std::vector<std::string>& operands, const IoOptions& io, Report& report) override {
     report.field("path", operands.front());
-    if (drop_.empty() || keep_whole_ == 0)
-      refuse("prune needs --drop GLOB, and --keep-whole N with an N of at least 1");
+    if (drop_.empty()) refuse("prune needs --drop GLOB");
     const PruneResult result =
         prune_run(from_utf8(operands.front()), {drop_, keep_whole_}, dry_run_, io);
     report.add_statistics(result.statistics);
@@ -49,7 +48,7 @@ public:
 
 private:
   std::vector<std::string> drop_;
-  unsigned keep_whole_ = 0;
+  unsigned keep_whole_ = static_cast<unsigned>(Pruning().keep_whole);
   bool dry_run_ = false;
 };
 

@@ -74,7 +74,7 @@ private:
 
   bool is_dropped(const json::Value& node) {
     const bool is_gone = dropped.contains(node.node());
-    dropped_count_ += is_gone ? 1 : 0;
+    changed_count_ += is_gone ? 1 : 0;
     return is_gone;
   }
 
@@ -86,7 +86,7 @@ private:
   }
 
   void copy(const json::Value& node) {
-    const std::size_t earlier_count = dropped_count_;
+    const std::size_t earlier_count = changed_count_;
     if (node.type() == json::Type::array) {
       out_.begin_array();
       for (std::size_t index = 0; const json::Value& item : node.elements()) {
@@ -100,7 +100,7 @@ private:
       return void(out_.copy(node));
     }
     const std::optional<std::size_t> number = tree.shared_number(node);
-    if (!number || dropped_count_ != earlier_count) return;
+    if (!number || changed_count_ != earlier_count) return;
     json::Writer path;
     path.begin_array();
     for (const Step& step : path_) step.name ? path.string(*step.name) : path.whole(step.index);
@@ -118,6 +118,7 @@ private:
         if (!fate->name)
           malformed("the state tree names {}, which is no tensor", quote(value.string()));
         seen_.emplace(value.string());
+        changed_count_ += fate->is_untied ? 1 : 0;
         out_.key(key).string(*fate->name);
       } else if (fate) {
         copy_tensor_member(key, value, *fate);
@@ -162,7 +163,7 @@ private:
     if (key == "dtype" && fate.is_cast) return;
     if (key != "view") return copy_at({.name = key}, value);
     const Fate base = fate_of(value.at("of").string());
-    if (!base.name || base.is_cast || fate.is_cast) return;
+    if (!base.name || base.is_cast || fate.is_cast || base.is_computed || fate.is_computed) return;
     out_.key(key).begin_object();
     for (const json::Member& member : value.members()) {
       out_.key(member.key);
@@ -194,7 +195,7 @@ private:
   std::vector<Step> path_;                                // in the new tree
   std::map<std::size_t, std::vector<std::string>> paths_; // of the shared nodes, by their number
   std::unordered_set<std::string_view> seen_;             // the tensors that have been written
-  std::size_t dropped_count_ = 0;
+  std::size_t changed_count_ = 0;
 };
 
 // Finds the values that a selection leaves out.
@@ -288,11 +289,18 @@ std::optional<std::string> drop_values(const std::string& state, const Matches& 
   return Selector(state, matches, false).run();
 }
 
+void check_stripped(std::string_view prefix, std::string_view rest) {
+  if (!rest.empty() && !rest.starts_with('.')) return;
+  refuse("without the prefix {}, a name would be {}; the prefix must include its last dot",
+         quote(prefix), quote(rest));
+}
+
 std::string strip_prefix(const std::string& state, std::string_view prefix) {
   Rewriter rewriter(state);
   std::vector<json::Value> whole;
   const bool is_emptied = hoist(rewriter, rewriter.root, prefix, whole);
   if (rewriter.added.empty()) refuse("no value to write starts with {}", quote(prefix));
+  for (const Child& child : rewriter.added) check_stripped(prefix, child.key);
   if (is_emptied && whole.size() == 1 && children_of(whole[0]).size() == rewriter.added.size()) {
     rewriter.root = whole[0]; // which so keeps its class, and the types of its keys
     rewriter.added.clear();

@@ -20,10 +20,15 @@ std::optional<std::string> drop_values(const std::string& state, const Matches& 
 // Throws ErrorKind::usage if there is no such value, or if two would have one name.
 std::string strip_prefix(const std::string& state, std::string_view prefix);
 
+// Refuses the rest of a name that shows a mistake in the prefix.
+void check_stripped(std::string_view prefix, std::string_view rest);
+
 // What has become of a stored tensor.
 struct Fate {
   std::optional<std::string> name; // none if it is gone, which only the base of a view may be
   bool is_cast = false;
+  bool is_computed = false; // so it neither is a view any more, nor has one
+  bool is_untied = false;   // so nothing that holds it is one object with anything else
 };
 std::string follow_tensors(const std::string& state,
                            const std::function<Fate(std::string_view name)>& fate_of);

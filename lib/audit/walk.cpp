@@ -2,6 +2,7 @@
 
 #include "audit/seal.hpp"
 #include "base/text.hpp"
+#include "checkpoint/run/naming.hpp"
 #include "format/names.hpp"
 #include "format/sealed.hpp"
 #include "interop/gguf/gguf.hpp"
@@ -308,8 +309,11 @@ private:
       }
     }
     if (!is_folder) return;
-    const bool may_wait = !recursive_ && !any_found_ && !format::parse_step_name(name) &&
-                          path.parent_path() / "" == root_ / "";
+    const bool may_wait =
+        !recursive_ && !any_found_ &&
+        std::ranges::none_of(checkpoint::namings,
+                             [&](const auto& each) { return each.parse(name).has_value(); }) &&
+        path.parent_path() / "" == root_ / "";
     may_wait ? postponed_.push_back(path) : search(path, around);
   }
 

@@ -308,7 +308,7 @@ Scenario pruning() {
   latest.add("moments", DType::u8, {moments.size()}, moments);
   manager.save(new_generation, latest);
   const auto run = [](const Place& place) {
-    const PruneResult result = prune_run(place.root / "run", {{"moments"}}, false, place.io);
+    const PruneResult result = prune_run(place.root / "run", {{"moments"}, 1}, false, place.io);
     if (!result.faults.empty()) throw Error(result.faults);
     return result.statistics;
   };

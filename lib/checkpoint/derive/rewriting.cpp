@@ -21,11 +21,11 @@ double parity_share_of(const Manifest& manifest) {
 } // namespace
 
 SaveResult rewrite(const store::Stored& stored, const Rewrite& how) {
-  Save save(stored.directory, {.io = how.io,
-                               .overwrite = true,
-                               .compression = how.compression,
-                               .parity = how.parity.value_or(parity_share_of(stored.manifest)),
-                               .run = how.run});
+  SaveOptions options{.io = how.io, .overwrite = true, .compression = how.compression};
+  options.parity = how.parity.value_or(parity_share_of(stored.manifest));
+  options.run = how.run;
+  options.base = how.base;
+  Save save(stored.directory, std::move(options));
   aio::Context& context = save.context();
   context.keep_buffers_and_threads();
   const auto check_unchanged = [&] {

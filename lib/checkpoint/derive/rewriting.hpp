@@ -12,6 +12,7 @@ struct Rewrite {
   std::optional<RunRecord> run = std::nullopt;
   bool is_same_save = false; // it keeps its time of creation, by which a run knows its copies
   std::function<void(Derivation&)> change;
+  aio::Path base = {}; // as in SaveOptions
 };
 
 // It is atomic, as any save is. Throws ErrorKind::incomplete if the checkpoint is replaced or

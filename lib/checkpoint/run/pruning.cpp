@@ -1,11 +1,15 @@
 #include "checkpoint/run/pruning.hpp"
 
+#include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/derive/rewriting.hpp"
 #include "checkpoint/run/retention.hpp"
+#include "format/checksum.hpp"
 #include "format/placeholder.hpp"
+#include "store/saves.hpp"
 
 #include <algorithm>
+#include <cerrno>
 
 namespace dscheckpoint {
 namespace checkpoint {
@@ -44,62 +48,147 @@ std::uint64_t derived_bytes(const Derivation& derivation) {
   return total;
 }
 
-// The steps that may be pruned, from the oldest save to the latest.
-std::vector<const Step*> prunable_steps(aio::Context& context, const std::vector<Step>& steps) {
-  std::vector<const Step*> own;
-  for (const Step& step : steps) {
-    if (step.superseded || step.is_aside || !step.of_this_run) continue;
-    if (step.status == StepStatus::complete) {
-      own.push_back(&step);
-    } else if (step.fault) {
-      context.warn(text("step {} is left as it is: {}", step.step, step.fault->describe()));
-    }
+// A job that deletes the step during its pruning cannot remove the folder, nor the sealed files
+// that get their names afterwards.
+void clear_if_deleted(aio::Context& context, const store::Stored& step) {
+  if (!step.directory.is_local() ||
+      aio::status_if_present(context, store::manifest_path(step.directory)))
+    return;
+  for (const FileInfo& file : step.manifest.files) {
+    if (file.sealed) aio::discard_file(context, aio::path_below(step.directory, file.path));
   }
-  return own;
+  aio::discard_directory(context, step.directory);
 }
 
-PruneResult prune_folder(aio::Context& context, const RunFolder& folder, const Pruning& pruning,
-                         bool dry_run) {
-  const std::vector<Step> listed = folder.list(context);
-  const std::vector<const Step*> steps = prunable_steps(context, listed);
-  if (steps.empty()) refuse("{} holds no step of a run", to_utf8(folder.root()));
-  PatternSet patterns(pruning.drop);
-  std::vector<std::pair<const Step*, std::uint64_t>> chosen;
-  const Step* survivor = nullptr;
-  for (std::size_t left = steps.size(), whole_count = 0; left-- > 0;) {
-    const Step& step = *steps[left];
-    const bool stays_whole = step.pruned.empty() && ++whole_count <= pruning.keep_whole;
-    if (stays_whole && survivor == nullptr) survivor = &step;
-    if (!step.plain && step.owned) {
-      const std::optional<std::uint64_t> size_bytes = find_prunable(context, step, patterns);
-      if (size_bytes && !stays_whole) chosen.emplace_back(&step, *size_bytes);
-    } else if (!stays_whole) {
-      context.warn(text("{} is left as it is: {}", step.name,
-                        step.plain ? "the framework wrote it by itself" : "it is a link"));
+std::optional<std::uint64_t> bytes_to_drop(aio::Context& context, store::Stored stored,
+                                           PatternSet& patterns) {
+  Derivation derivation = derive(context, stored_tensors(context, std::move(stored)));
+  const std::uint64_t before = derived_bytes(derivation);
+  if (!drop(derivation, patterns)) return std::nullopt;
+  return before - derived_bytes(derivation);
+}
+
+// Prunes a run that a job may still be saving to, and deleting from.
+class FolderPruning {
+public:
+  FolderPruning(aio::Context& context, const RunFolder& folder, const Pruning& pruning)
+      : context_(context), folder_(folder), pruning_(pruning), patterns_(pruning.drop) {}
+
+  PruneResult run(bool dry_run) {
+    find_steps();
+    choose();
+    check_patterns();
+    const auto verify = [&] { check_survivor(context_, *survivor_, "No step was pruned"); };
+    if (!dry_run && !chosen_.empty() && survivor_ != nullptr) unless_replaced(*survivor_, verify);
+    aio::Path base;
+    for (const Step& step : steps_) {
+      const auto chosen = chosen_.find(&step);
+      if (chosen != chosen_.end()) prune(step, chosen->second, dry_run, base);
+      if (is_incremental_ && (chosen != chosen_.end() || !step.pruned.empty())) base = step.path;
+    }
+    return std::move(result_);
+  }
+
+private:
+  void find_steps() {
+    std::optional<Fault> of_latest;
+    for (Step& step : folder_.list(context_)) {
+      if (step.status == StepStatus::unreadable) throw Error(step.fault.value());
+      // A step without its manifest does not say to which run it belongs.
+      const bool is_nameless =
+          step.status == StepStatus::damaged && !step.has_manifest() && !step.plain;
+      if (step.superseded || step.is_aside || !(step.of_this_run || is_nameless)) continue;
+      if (step.status == StepStatus::complete) {
+        of_latest.reset();
+        steps_.push_back(std::move(step));
+      } else if (step.status == StepStatus::damaged) {
+        result_.faults.push_back(step.fault.value());
+        if (!is_nameless || steps_.empty() || step.step > steps_.back().step)
+          of_latest = step.fault;
+      }
+    }
+    if (of_latest) {
+      of_latest->advice = "No step was pruned. Repair the latest step, or move it away";
+      throw Error(*of_latest);
+    }
+    if (std::ranges::all_of(steps_, &Step::plain)) {
+      refuse("{} holds no step that a Manager or the adapter of Trainer or Accelerate has saved; "
+             "name the folder that holds the steps",
+             to_utf8(folder_.root()));
     }
   }
-  for (const std::string& pattern : pruning.drop) {
-    const auto has_lost_it = [&](const Step* step) { return is_pruned_of(*step, {pattern}); };
-    if (patterns.has_matched(pattern) || std::ranges::any_of(steps, has_lost_it)) continue;
-    refuse("the pattern {} matches nothing in any step that dscheckpoint has saved; inspect one "
-           "for its names",
-           quote(pattern));
+
+  void choose() {
+    for (std::size_t left = steps_.size(), whole_count = 0; left-- > 0;) {
+      const Step& step = steps_[left];
+      const bool stays_whole = step.pruned.empty() && ++whole_count <= pruning_.keep_whole;
+      if (stays_whole && survivor_ == nullptr) survivor_ = &step;
+      if (!step.plain && step.owned) {
+        unless_replaced(step, [&] { examine(step, stays_whole); });
+      } else if (!stays_whole) {
+        context_.warn(text("{} is left as it is: {}", step.name,
+                           step.plain ? "the framework wrote it by itself" : "it is a link"));
+      }
+    }
   }
-  if (!dry_run && !chosen.empty() && survivor != nullptr)
-    check_survivor(context, *survivor, "No step was pruned");
-  PruneResult result;
-  std::ranges::reverse(chosen);
-  for (const auto& [step, size_bytes] : chosen) {
+
+  void examine(const Step& step, bool stays_whole) {
+    store::Stored stored = open_listed(context_, step);
+    for (const ShardInfo& shard : stored.manifest.shards) {
+      const auto [user, is_new] = users_.try_emplace(format::to_hex(shard.table_checksum), &step);
+      is_incremental_ = is_incremental_ || (!shard.sealed && user->second != &step);
+    }
+    const std::optional<std::uint64_t> size_bytes =
+        bytes_to_drop(context_, std::move(stored), patterns_);
+    if (size_bytes && !stays_whole) chosen_.emplace(&step, *size_bytes);
+  }
+
+  void check_patterns() const {
+    for (const std::string& pattern : pruning_.drop) {
+      const auto has_lost_it = [&](const Step& step) { return is_pruned_of(step, {pattern}); };
+      if (users_.empty() && has_replaced_) continue;
+      if (patterns_.has_matched(pattern) || std::ranges::any_of(steps_, has_lost_it)) continue;
+      refuse("the pattern {} matches nothing in any step; inspect one for its names. The tensors "
+             "of a safetensors file go only with that file",
+             quote(pattern));
+    }
+  }
+
+  void prune(const Step& step, std::uint64_t size_bytes, bool dry_run, const aio::Path& base) {
     try {
-      if (!dry_run) prune_step(context, *step, pruning.drop, Compression::automatic);
-      result.steps.push_back({step->step, step->path, size_bytes});
+      unless_replaced(step, [&] {
+        if (!dry_run) prune_step(context_, step, pruning_.drop, Compression::automatic, base);
+        result_.steps.push_back({step.step, step.path, size_bytes});
+      });
     } catch (const Error& error) {
       if (!is_damage(error)) throw;
-      result.faults.insert(result.faults.end(), error.faults().begin(), error.faults().end());
+      result_.faults.insert(result_.faults.end(), error.faults().begin(), error.faults().end());
     }
   }
-  return result;
-}
+
+  // A failure does not count if the job has meanwhile deleted the step, or saved it again.
+  void unless_replaced(const Step& step, const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const Error& error) {
+      const bool may_be_gone = is_damage(error) || error.fault().os_code == ENOENT;
+      if (!may_be_gone || store::read_stamp(context_, step.place()) == step.version) throw;
+      has_replaced_ = true;
+    }
+  }
+
+  aio::Context& context_;
+  const RunFolder& folder_;
+  const Pruning& pruning_;
+  PatternSet patterns_;
+  std::vector<Step> steps_; // the sound ones, from the oldest save to the latest
+  std::map<const Step*, std::uint64_t> chosen_; // with the bytes that each loses
+  const Step* survivor_ = nullptr;              // the latest whole step
+  std::map<std::string, const Step*> users_;    // of each shard, by its checksum
+  bool is_incremental_ = false;
+  bool has_replaced_ = false;
+  PruneResult result_;
+};
 
 } // namespace
 
@@ -117,29 +206,36 @@ bool is_pruned_of(const Step& step, const std::vector<std::string>& drop) {
   });
 }
 
-std::optional<std::uint64_t> find_prunable(aio::Context& context, const Step& step,
-                                           PatternSet& patterns) {
-  Derivation derivation = derive(context, stored_tensors(context, open_listed(context, step)));
-  const std::uint64_t before = derived_bytes(derivation);
-  if (!drop(derivation, patterns)) return std::nullopt;
-  return before - derived_bytes(derivation);
+bool has_prunable(aio::Context& context, const Step& step, PatternSet& patterns) {
+  return bytes_to_drop(context, open_listed(context, step), patterns).has_value();
 }
 
 void prune_step(aio::Context& context, const Step& step, const std::vector<std::string>& drop,
-                Compression compression) {
+                Compression compression, const aio::Path& base) {
   const store::Stored stored = open_listed(context, step);
   RunRecord record =
       stored.manifest.run.value_or(RunRecord{.step = step.step, .sequence = step.sequence});
   for (const std::string& pattern : drop) {
     if (std::ranges::count(record.pruned, pattern) == 0) record.pruned.push_back(pattern);
   }
-  const SaveResult saved = rewrite(
-      stored, {.io = context.options(),
-               .compression = compression,
-               .run = std::move(record),
-               .is_same_save = true,
-               .change = [&](Derivation& derivation) { drop_from_step(derivation, drop); }});
+  const bool has_base = !base.empty() && store::read_stamp(context, store::Place(base));
+  const Rewrite how{.io = context.options(),
+                    .compression = compression,
+                    .run = std::move(record),
+                    .is_same_save = true,
+                    .change = [&](Derivation& derivation) { drop_from_step(derivation, drop); },
+                    .base = has_base ? base : aio::Path()};
+  const auto tidy = [&] { store::tidying(context, [&] { clear_if_deleted(context, stored); }); };
+  SaveResult saved;
+  try {
+    saved = rewrite(stored, how);
+  } catch (const Error&) {
+    tidy();
+    throw;
+  }
+  tidy();
   for (const std::string& warning : saved.statistics.warnings) context.warn(warning);
+  for (const std::string& fallback : saved.statistics.fallbacks) context.note_fallback(fallback);
 }
 
 } // namespace checkpoint
@@ -151,7 +247,7 @@ PruneResult prune_run(const std::filesystem::path& root, const Pruning& pruning,
   aio::Context context(options);
   return context.with_statistics([&] {
     const auto folder = checkpoint::RunFolder::detect(context, store::locate(context, root));
-    return checkpoint::prune_folder(context, folder, pruning, dry_run);
+    return checkpoint::FolderPruning(context, folder, pruning).run(dry_run);
   });
 }
 

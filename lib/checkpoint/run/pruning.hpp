@@ -11,14 +11,14 @@ void check_pruning(const Pruning& pruning); // throws ErrorKind::usage
 // Whether the step's record says that it has lost all that these patterns match.
 bool is_pruned_of(const Step& step, const std::vector<std::string>& drop);
 
-// Reads only the manifest. Returns the bytes that the step would lose, or none if it would lose
-// nothing. `patterns` notes which of them have matched.
-std::optional<std::uint64_t> find_prunable(aio::Context& context, const Step& step,
-                                           PatternSet& patterns);
+// Whether the step would lose anything. It reads only the manifest. `patterns` notes which of them
+// have matched.
+bool has_prunable(aio::Context& context, const Step& step, PatternSet& patterns);
 
 // Throws ErrorKind::incomplete if the step is no longer the one that was listed. The warnings go to
-// the context.
+// the context. In an incremental run, `base` is an earlier pruned step, so that unchanged weights
+// are still stored once.
 void prune_step(aio::Context& context, const Step& step, const std::vector<std::string>& drop,
-                Compression compression);
+                Compression compression, const aio::Path& base);
 
 } // namespace dscheckpoint::checkpoint

@@ -163,6 +163,8 @@ const Step* Candidates::next() {
     if (earlier != passed_over_.end()) {
       pass_over(step, earlier->second);
     } else if (!step.pruned.empty() && !wanted_.takes_pruned) {
+      if (!wanted_.is_latest() && steps_.size() == 1)
+        throw Error(pruned_fault(step.path, step.pruned));
       pass_over(step, pruned_fault(step.path, step.pruned));
     } else if (step.status == StepStatus::complete || is_tried) {
       if (unreadable_ && unreadable_->step > step.step) break;

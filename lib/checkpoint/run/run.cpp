@@ -391,15 +391,21 @@ void Run::prune_aged(aio::Context& context) {
   for (const Step& step : steps) {
     try {
       PatternSet patterns(options_.pruning.drop);
-      if (find_prunable(quiet, step, patterns)) {
-        prune_step(quiet, step, options_.pruning.drop, options_.save.compression);
+      const bool has_any = has_prunable(quiet, step, patterns);
+      std::unique_lock lock(mutex_);
+      if (const auto unused = patterns.first_unmatched();
+          unused && step.pruned.empty() && !std::exchange(told_of_pattern_, true)) {
+        quiet.warn(text("nothing in {} matches {}, which was to be dropped", to_utf8(step.path),
+                        quote(*unused)));
+      }
+      if (!has_any) {
+        unprunable_.insert(step.sequence);
         continue;
       }
-      const std::lock_guard lock(mutex_);
-      if (unprunable_.empty()) {
-        quiet.warn(text("nothing in {} matches the patterns to drop", to_utf8(step.path)));
-      }
-      unprunable_.insert(step.sequence);
+      const aio::Path base = std::exchange(last_pruned_, step.path);
+      lock.unlock();
+      prune_step(quiet, step, options_.pruning.drop, options_.save.compression,
+                 options_.incremental && base != step.path ? base : aio::Path());
     } catch (const Error& error) {
       quiet.warn(text("step {} could not be pruned: {}", step.step, error.what()));
       if (error.kind() == ErrorKind::damaged) note_damaged(step);

@@ -106,6 +106,8 @@ private:
   std::list<std::weak_ptr<Save>> unfinished_;
   std::set<std::uint64_t> found_damaged_;
   std::set<std::uint64_t> unprunable_; // the sequence numbers of steps that have nothing to drop
+  aio::Path last_pruned_;
+  bool told_of_pattern_ = false;
 };
 
 } // namespace dscheckpoint::checkpoint

@@ -58,6 +58,15 @@ bool is_intact_copy(aio::Context& context, const store::Stored& copy, ChangedFil
   return false;
 }
 
+// What a pruned source lacks may still be saved from a whole copy that is damaged.
+void check_whole_copy(aio::Context& context, const store::Stored& copy) {
+  std::vector<Fault> faults = verify_stored(context, copy).report.faults;
+  if (faults.empty()) return;
+  faults.front().advice =
+      "The source is pruned, and this copy is not. Repair it, or ask to overwrite";
+  throw Error(std::move(faults));
+}
+
 // Counts an intact copy as present. Its writer may have been killed after the commit, or may still
 // be running, so this first makes the copy durable and gives its sealed files their paths.
 bool adopt_if_intact(aio::Context& context, const store::Stored& copy, ChangedFiles changed,
@@ -89,9 +98,15 @@ void copy_step(aio::Context& context, const store::Place& from, const store::Pla
   const store::Stored source = store::open_stored(context, from);
   if (const std::optional<store::Stored> there = open_if_sound(context, to)) {
     const bool same = is_copy_of(there->manifest, source.manifest);
-    const bool gains =
-        is_pruned(there->manifest) && !is_pruned(source.manifest) && options.overwrite;
-    if (same && !gains && adopt_if_intact(context, *there, changed, result)) return;
+    const bool gains = same && is_pruned(there->manifest) && !is_pruned(source.manifest);
+    const bool loses = same && is_pruned(source.manifest) && !is_pruned(there->manifest);
+    if (gains && !options.overwrite) {
+      context.warn(
+          text("{} is pruned, and stays so. For the whole step, ask to overwrite", to_utf8(to)));
+    }
+    if (loses && !options.overwrite) check_whole_copy(context, *there);
+    if (same && !(gains && options.overwrite) && adopt_if_intact(context, *there, changed, result))
+      return;
     options.overwrite = options.overwrite || same;
   }
   bool is_refused = false;

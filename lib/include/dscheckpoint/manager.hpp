@@ -73,7 +73,9 @@ struct Pruning {
   // Patterns, as in matches(), over the dotted names of values and the paths of files. A pattern
   // that matches a container takes all that is in it.
   std::vector<std::string> drop;
-  std::uint64_t keep_whole = 1; // the latest N steps stay as they are; at least 1
+  // The latest N steps stay as they are. With 1, no step is left to resume from if that one is
+  // damaged.
+  std::uint64_t keep_whole = 2;
 };
 
 struct PrunedStep {

@@ -137,6 +137,23 @@ private:
   std::map<std::vector<const checkpoint::Recipe*>, std::shared_ptr<const checkpoint::Recipe>> made_;
 };
 
+// What is a view or one object in the last source need not be so in the others.
+void detach(Derivation& mean, const Derivation& last) {
+  if (!state::is_tree(mean.state)) return;
+  std::map<const checkpoint::Recipe*, std::set<const checkpoint::Recipe*>> successors;
+  for (std::size_t i = 0; i < last.tensors.size(); ++i) {
+    successors[last.tensors[i].recipe.get()].insert(mean.tensors[i].recipe.get());
+  }
+  const TensorsByName before = by_name(last);
+  mean.state = state::follow_tensors(mean.state, [&](std::string_view name) {
+    const auto found = before.find(name);
+    if (found == before.end()) return state::Fate();
+    return state::Fate{.name = std::string(name),
+                       .is_computed = true,
+                       .is_untied = successors.at(found->second->recipe.get()).size() > 1};
+  });
+}
+
 } // namespace
 
 void cast(Derivation& derivation, DType dtype) {
@@ -189,6 +206,7 @@ Derivation mean_of(aio::Context& context, std::vector<Derivation> sources,
     if (recipe) tensor.recipe = recipe;
     sizes_bytes.at(recipe ? 0 : 1) += tensor.size_bytes();
   }
+  detach(out, sources.back());
   if (sizes_bytes[1] > sizes_bytes[0]) {
     context.warn(text("only {} are floating-point tensors, and {} are taken from the last source. "
                       "Quantised weights cannot be averaged",

@@ -67,6 +67,21 @@ std::vector<double> checked_weights(std::vector<double> weights, std::size_t cou
   return weights;
 }
 
+// A file of tensors has no containers, so a pattern that names one is made to match its tensors.
+void open_containers(std::vector<std::string>& only, const Derivation& derivation) {
+  checkpoint::PatternSet patterns(only);
+  std::vector<std::string> wider = only;
+  for (std::string& pattern : wider) pattern += ".*";
+  checkpoint::PatternSet inner(wider);
+  for (const DerivedTensor& tensor : derivation.tensors) {
+    patterns.match(tensor.name);
+    inner.match(tensor.name);
+  }
+  for (std::size_t i = 0; i < only.size(); ++i) {
+    if (!patterns.has_matched(only[i]) && inner.has_matched(wider[i])) only[i] = wider[i];
+  }
+}
+
 class Converter {
 public:
   Converter(const std::vector<aio::Path>& sources, const aio::Path& destination,
@@ -99,7 +114,8 @@ private:
 
   void find_all(aio::Context& context) {
     for (const aio::Path& source : sources_) {
-      for (Origin& origin : find_origins(context, source, options_.step, average_.last))
+      for (Origin& origin : find_origins(context, source, options_.step, average_.last,
+                                         options_.layout == Layout::native))
         origins_.push_back(std::move(origin));
     }
     weights_ = checked_weights(average_.weights, origins_.size());
@@ -154,12 +170,14 @@ private:
     }
     if (!names_one_file(destination_))
       return plan_torch_file(context, whole_state(context), name, options_.skip_unknown);
+    ExportOptions output = options_.output;
     const auto open_one = [&](const Origin& origin) {
-      return derive_consolidated(context, origin, unknown());
+      Derivation derivation = derive_consolidated(context, origin, unknown());
+      open_containers(output.only, derivation);
+      return derivation;
     };
-    return plan_export(
-        checkpoint::derived_set(context, combine(context, open_one, options_.output.only)), name,
-        options_.output);
+    Derivation all = combine(context, open_one, output.only);
+    return plan_export(checkpoint::derived_set(context, std::move(all)), name, output);
   }
 
   ExportResult save() {
@@ -169,6 +187,7 @@ private:
     context.keep_buffers_and_threads();
     check_not_named_as_file(context, save.directory());
     find_all(context);
+    check_nothing_hidden(context, save.directory());
     const Contents contents = checkpoint::contents_of(context, whole_state(context));
     check_sources_outlast_save(context, save.directory());
     const SaveResult saved = save.run(contents);

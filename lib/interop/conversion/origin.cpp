@@ -23,6 +23,20 @@ std::optional<std::uint64_t> step_number(const std::string& step) {
   return number;
 }
 
+bool holds_steps(const std::vector<std::string>& names) {
+  return std::ranges::any_of(checkpoint::namings, [&](const checkpoint::Naming& naming) {
+    const RunFolder run({}, naming);
+    return std::ranges::any_of(names, [&](const std::string& name) {
+      return naming.parse(name) || run.is_aside_name(name);
+    });
+  });
+}
+
+bool is_source_folder(aio::Context& context, const store::Place& place) {
+  const std::optional<aio::FileStatus> status = find_source(context, place);
+  return status && status->type == aio::FileType::directory;
+}
+
 [[noreturn]] void fail_no_step(const RunFolder& run, std::string_view what) {
   throw Error(Fault{.kind = ErrorKind::incomplete,
                     .cause = text("the run has no {}", what),
@@ -126,8 +140,7 @@ Origin origin_at(aio::Context& context, const store::Place& place) {
   // A checkpoint can be read without the right to list its folder.
   const bool may_be_ours = !place.is_local() && !has_foreign_name(to_utf8(place.filename()));
   if (may_be_ours && starts_like_manifest(context, place) && !is_overwritten()) return {place, {}};
-  const std::optional<aio::FileStatus> status = find_source(context, place);
-  if (!status || status->type != aio::FileType::directory) return {place, {}};
+  if (!is_source_folder(context, place)) return {place, {}};
   if (starts_like_manifest(context, place) && !is_overwritten()) return {place, {}};
   Origin origin{place, list_source(context, place)};
   if (store::holds_checkpoint(context, place, origin.names) && !is_overwritten())
@@ -140,17 +153,17 @@ Origin origin_at(aio::Context& context, const store::Place& place) {
 }
 
 std::vector<Origin> find_origins(aio::Context& context, const aio::Path& typed,
-                                 const std::string& step, std::uint64_t count) {
+                                 const std::string& step, std::uint64_t count, bool prefers_steps) {
   const std::optional<std::uint64_t> number = step_number(step);
   Origin origin = origin_at(context, store::locate(context, typed));
   const bool asks_for_run = !step.empty() || count > 0;
-  const RunFolder run =
-      origin.names.empty() ? RunFolder(origin.place) : RunFolder::detect(context, origin.place);
-  const auto is_step = [&](const std::string& name) {
-    return run.naming().parse(name) || run.is_aside_name(name);
-  };
-  if (std::ranges::any_of(origin.names, is_step)) {
-    if (asks_for_run || !origin.weights_file()) return steps_of(context, run, step, count);
+  // A checkpoint may lie in the folder of a run, beside its steps.
+  const bool may_hide_run =
+      asks_for_run && origin.names.empty() && is_source_folder(context, origin.place);
+  if (holds_steps(may_hide_run ? list_source(context, origin.place) : origin.names)) {
+    if (asks_for_run || prefers_steps || !origin.weights_file()) {
+      return steps_of(context, RunFolder::detect(context, origin.place), step, count);
+    }
     context.warn(
         text("{} has weights of its own, which are taken. For one of its steps, name the step",
              to_utf8(typed)));
@@ -163,6 +176,18 @@ std::vector<Origin> find_origins(aio::Context& context, const aio::Path& typed,
     origin.tag = number ? tag : latest_tag(context, origin.place);
   }
   return {origin};
+}
+
+void check_nothing_hidden(aio::Context& context, const store::Place& destination) {
+  if (!is_source_folder(context, destination)) return;
+  const Origin folder = origin_at(context, destination);
+  const std::optional<std::string> weights = folder.weights_file();
+  if (!weights && !holds_steps(folder.names)) return;
+  throw Error(Fault{.kind = ErrorKind::exists,
+                    .cause = text("it holds {}, which a checkpoint there would hide",
+                                  weights.value_or("the steps of a run")),
+                    .path = to_utf8(destination),
+                    .advice = "Choose another destination, which comes last"});
 }
 
 std::string read_source_file(aio::Context& context, const store::Place& path) {

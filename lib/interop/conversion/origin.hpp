@@ -27,9 +27,13 @@ struct Origin {
 
 Origin origin_at(aio::Context& context, const store::Place& place); // takes the place as it is
 // `step` is as in ConvertOptions. With a `count` above 0 the path must be a run, and the steps
-// before that step come first.
+// before that step come first. With `prefers_steps`, weights that lie beside a run's steps do not
+// count.
 std::vector<Origin> find_origins(aio::Context& context, const aio::Path& typed,
-                                 const std::string& step, std::uint64_t count = 0);
+                                 const std::string& step, std::uint64_t count, bool prefers_steps);
+// A checkpoint in a folder that holds a run's steps or a model's weights would hide those from
+// every later read, so this refuses such a destination.
+void check_nothing_hidden(aio::Context& context, const store::Place& destination);
 
 inline constexpr std::uint64_t most_small_file_bytes = std::uint64_t{128} << 20;
 // Reads a small file, checked against any checksum that covers it.

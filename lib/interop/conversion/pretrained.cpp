@@ -4,6 +4,7 @@
 #include "checkpoint/derive/computing.hpp"
 #include "checkpoint/derive/derived_set.hpp"
 #include "format/names.hpp"
+#include "format/state/edit.hpp"
 #include "interop/check/file_check.hpp"
 #include "interop/conversion/changes.hpp"
 #include "interop/conversion/zero.hpp"
@@ -241,7 +242,8 @@ Model find_model(aio::Context& context, const Origin& origin, const ConvertOptio
     if (chosen.contains(tensor.name)) written.push_back(&tensor);
   }
   refuse_unusable_tensors(whole, written, false);
-  for (DerivedTensor& tensor : all.tensors) tensor.name.erase(0, prefix->size());
+  for (DerivedTensor& tensor : all.tensors)
+    state::check_stripped(*prefix, tensor.name.erase(0, prefix->size()));
   remove_wrappers(all.tensors);
   all.state.clear();
   all.directories.clear();
@@ -256,8 +258,11 @@ Export plan_pretrained(aio::Context& context, Model model, const ConvertOptions&
   if (!options.config_from.empty()) add_description(context, all, options.config_from);
   const bool is_adapter = model.stem == "adapter_model";
   std::erase_if(all.files, [&](const DerivedFile& file) {
-    return !is_adapter && file.path == "adapter_config.json";
+    return file.path == (is_adapter ? "config.json" : "adapter_config.json");
   });
+  if (is_adapter && !options.config_from.empty()) {
+    context.warn("the source holds only a PEFT adapter, so the result needs its base model too");
+  }
   const std::string config_name = is_adapter ? "adapter_config.json" : "config.json";
   const auto config = std::ranges::find(all.files, config_name, &FileData::path);
   if (config == all.files.end()) {
@@ -273,7 +278,10 @@ Export plan_pretrained(aio::Context& context, Model model, const ConvertOptions&
   }
   const std::string content = content_of(*config);
   const json::Document document =
-      parsing(config_name, {}, [&] { return read_python_json(Region::holding(content)); });
+      parsing(config_name,
+              options.config_from.empty() ? "Mend that file in the source"
+                                          : "Mend that file in the folder of the config",
+              [&] { return read_python_json(Region::holding(content)); });
   leave_out_tied_head(all, document.root());
   if (options.dtype && !is_adapter)
     config->data = Region::holding(with_dtype(content, *options.dtype)).data();

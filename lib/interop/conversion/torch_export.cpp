@@ -3,6 +3,7 @@
 #include "base/failure.hpp"
 #include "checkpoint/derive/derived_set.hpp"
 #include "checkpoint/run/resume.hpp"
+#include "format/names.hpp"
 #include "format/placeholder.hpp"
 #include "format/state/edit.hpp"
 #include "interop/conversion/changes.hpp"
@@ -68,10 +69,35 @@ std::optional<std::vector<json::Member>> files_in_state(const Manifest& manifest
   return has_any && std::ranges::all_of(entries, is_file) ? std::optional(entries) : std::nullopt;
 }
 
+// Files that a callback has put into a step's folder are no part of its checkpoint.
+void add_users_files(aio::Context& context, const store::Place& place, Derivation& derivation) {
+  std::set<std::string> own{to_utf8(store::manifest_path(place).filename())};
+  for (const FileInfo& file : derivation.sets.front()->manifest().files)
+    own.insert(file.path.substr(0, file.path.find('/')));
+  std::set<std::string> left_out;
+  std::uint64_t room_bytes = most_small_file_bytes;
+  for (const std::string& name : list_source(context, place)) {
+    if (own.contains(name) || name.ends_with("_states.pt") || format::parse_own_name(name) ||
+        format::is_bookkeeping_name(name))
+      continue;
+    const std::optional<aio::FileStatus> status = find_source(context, place / from_utf8(name));
+    if (!status || status->type != aio::FileType::regular || status->size_bytes > room_bytes) {
+      left_out.insert(name);
+      continue;
+    }
+    room_bytes -= status->size_bytes;
+    derivation.files.push_back(
+        {{name, Region::holding(read_source_file(context, place / from_utf8(name))).data()}});
+  }
+  if (!left_out.empty())
+    context.warn(text("copy {} yourself, as that is no part of the checkpoint", listed(left_out)));
+}
+
 } // namespace
 
 Export plan_torch_file(aio::Context& context, Derivation derivation, const std::string& name,
                        bool skips_unknown) {
+  if (name.empty()) refuse("the output is one file, so its path cannot end in a slash");
   if (derivation.metadata.contains(std::string(gguf::types_key))) {
     refuse("it is quantised, and a torch file cannot record its GGUF types; write a .safetensors "
            "file");
@@ -114,7 +140,8 @@ Export plan_torch_file(aio::Context& context, Derivation derivation, const std::
 Export plan_native(aio::Context& context, const Origin& origin, const std::string& name) {
   const store::Place place = origin.chosen();
   if (!origin_at(context, place).names.empty() || find_foreign(context, place)) {
-    refuse("{} was not saved by dscheckpoint, so it is the framework's own already",
+    refuse("{} is neither an adapter's checkpoint nor a folder of such steps. What a framework has "
+           "written by itself needs no conversion",
            to_utf8(place));
   }
   Derivation derivation = checkpoint::derive(context, open(context, place, {}));
@@ -140,6 +167,7 @@ Export plan_native(aio::Context& context, const Origin& origin, const std::strin
   }
   std::erase_if(derivation.files,
                 [&](const DerivedFile& file) { return paths.contains(file.path); });
+  add_users_files(context, place, derivation);
   for (DerivedFile& file : derivation.files) file.path.insert(0, folder);
   if (!folder.empty()) derivation.files.push_back({{"latest", Region::holding(origin.tag).data()}});
   Export out = plan_with_pickles(context, std::move(derivation), std::move(files));

@@ -13,7 +13,7 @@ namespace {
 [[noreturn]] void refuse_existing(const aio::Path& path, std::string cause, bool overwrite_helps) {
   throw Error(Fault{.kind = ErrorKind::exists,
                     .cause = std::move(cause),
-                    .operation = "load",
+                    .operation = "write",
                     .path = to_utf8(path),
                     .advice = overwrite_helps ? "Choose another path, or ask to overwrite"
                                               : "Choose another path, or move that away"});

@@ -30,7 +30,7 @@ bool completes_folder(const OutputFile* file) {
                                 bool overwrite_helps) {
   throw Error(Fault{.kind = ErrorKind::exists,
                     .cause = std::move(cause),
-                    .operation = "load",
+                    .operation = "write",
                     .path = to_utf8(place),
                     .advice = overwrite_helps ? "Choose another path, or ask to overwrite"
                                               : "Choose another path"});

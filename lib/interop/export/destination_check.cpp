@@ -133,7 +133,8 @@ void check_not_named_as_file(aio::Context& context, const aio::Path& folder) {
       Fault{.cause = text("no program would open a folder whose name ends in {}", extension),
             .path = to_utf8(folder),
             .advice = "Name a .safetensors or .npz file, or a folder without that ending. "
-                      "`dscheckpoint convert` also writes torch files"});
+                      "For a torch file, give that name to `dscheckpoint convert`, with no slash "
+                      "at its end and no option that asks for a folder"});
 }
 
 void check_sources_outlast_save(aio::Context& context, const store::Place& checkpoint) {

@@ -4,6 +4,7 @@
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
 #include "checkpoint/derive/derivation.hpp"
+#include "format/state/edit.hpp"
 #include "interop/numpy/npy.hpp"
 #include "interop/numpy/npz_plan.hpp"
 #include "interop/safetensors/safetensors.hpp"
@@ -163,7 +164,7 @@ std::vector<std::string_view> stripped_names(std::vector<std::string_view> names
   bool is_used = false;
   for (std::string_view& name : names) {
     is_used = is_used || name.starts_with(prefix);
-    name.remove_prefix(name.starts_with(prefix) ? prefix.size() : 0);
+    if (name.starts_with(prefix)) state::check_stripped(prefix, name = name.substr(prefix.size()));
     if (!taken.insert(name).second) {
       refuse("without the prefix, two tensors would be named {}", quote(name));
     }

@@ -1,7 +1,8 @@
 """Getting weights and states out: convert, average and prune."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, Literal, SupportsFloat, SupportsIndex
 
 from . import _native
@@ -51,6 +52,15 @@ def _options(
         is_pretrained,
         None if config_from is None else checked_path(config_from),
     )
+
+
+def _numbers(weights: Any) -> list[float]:
+    with contextlib.suppress(TypeError, ValueError):
+        if not isinstance(weights, str | bytes | Mapping | Set) and (
+            numbers := list(map(float, weights))
+        ):
+            return numbers
+    raise UsageError(f"weights is {weights!r}, and must be a list with a number for each source")
 
 
 def convert(
@@ -112,12 +122,11 @@ def average(
     With `last`, the one source is a run, and so many of its steps are averaged. `weights` has one
     for each source or step, the oldest first. `options` are those of convert().
     """
+    if isinstance(overwrite, str | os.PathLike):
+        raise UsageError("give the sources as one list, and then the destination")
     is_one = isinstance(sources, str | os.PathLike) or not isinstance(sources, Iterable)
     paths = [checked_path(each) for each in ([sources] if is_one else sources)]  # type: ignore[union-attr]
-    try:
-        numbers = [] if weights is None else [float(each) for each in weights]
-    except (TypeError, ValueError):
-        raise UsageError(f"weights is {weights!r}, and must hold numbers") from None
+    numbers = [] if weights is None else _numbers(weights)
     count = 0 if last is None else whole("last", last, least=1)
     settings = _options(overwrite, **options)
     for path in (*paths, checked_path(destination)):
@@ -130,7 +139,7 @@ def average(
 def prune(
     run: PathLike,
     drop: str | Iterable[str],
-    keep_whole: int,
+    keep_whole: int = 2,
     *,
     dry_run: bool = False,
     io: IoOptions | None = None,

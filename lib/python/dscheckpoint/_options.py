@@ -69,7 +69,7 @@ def globs(name: str, given: str | Iterable[str] | None) -> list[str]:
 def pruning(drop: str | Iterable[str] | None, keep_whole: int | None) -> _native.Pruning:
     if drop is None and keep_whole is not None:
         raise UsageError("keep_whole needs drop, which names what the older steps lose")
-    count = 1 if keep_whole is None else whole("keep_whole", keep_whole, least=1)
+    count = 2 if keep_whole is None else whole("keep_whole", keep_whole, least=1)
     return _native.Pruning(globs("drop", drop), count)
 
 

@@ -22,7 +22,7 @@ from ._adapters.hugging_face.trainer_survey import PREFIX, STATE_NAME
 from ._adapters.hugging_face.user_code import overriders
 from ._errors import Preempted, UsageError, warn
 from ._loading.moments import match_parameter_layouts
-from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, pruning
+from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, globs, pruning
 from ._paths import locate_place
 from ._runs.schedule import Preemption, Schedule
 from ._saving import savers
@@ -449,7 +449,9 @@ def install(
         raise UsageError("dscheckpoint is installed in this Trainer already")
     require_methods(Trainer, transformers, _RELIED_ON)
     trainer_survey.refuse_unserved(trainer)
-    rule = pruning(drop, keep_whole)
+    patterns = globs("drop", drop)
+    trainer_survey.refuse_dropped_weights(trainer, patterns)
+    rule = pruning(patterns or None, keep_whole)
     options = SaveOptions(True, compress, verify, shard_size, parity, io=io)
     place = None if mirror is None else locate_place(mirror)
     saver = Saver(trainer.accelerator, options, timeout)

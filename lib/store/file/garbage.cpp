@@ -3,6 +3,7 @@
 #include "aio/file.hpp"
 #include "aio/paths.hpp"
 #include "base/text.hpp"
+#include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "store/file/clearing.hpp"
 #include "store/file/publishing.hpp"
@@ -47,6 +48,17 @@ void remove_dead_shards(aio::Context& context, const Place& directory) {
   aio::sync_directory(context, directory);
   for (const SaveFiles& files : dead) discard_shards(context, directory, files);
   aio::sync_directory(context, directory);
+}
+
+// Another process may have saved over the checkpoint, as pruning does, just before its manifest
+// became `marker`. Without a marker of their own, that save's shards would look like damage.
+void mark_if_replaced(aio::Context& context, const Stored& deleted, const Path& marker) {
+  const std::string moved = read_manifest_text(context, Place(marker));
+  if (moved.starts_with(deleted.stamp) || !format::matches_stamp(moved)) return;
+  const Manifest later = format::decode_manifest(moved);
+  const Path own_marker = deleted.directory / format::marker_name(later.id, format::Role::dead);
+  aio::File(context, own_marker, aio::Access::create).close();
+  retract_files(context, deleted.directory, later);
 }
 
 bool is_folder(aio::Context& context, const Path& path) {
@@ -124,6 +136,7 @@ void delete_from_folder(aio::Context& context, const Place& directory) {
   clear_replaced(context, directory, stored.manifest.id, stored.stamp);
   retract_files(context, directory, stored.manifest);
   aio::check(aio::rename_path(context, manifest, marker, true), manifest);
+  tidying(context, [&] { mark_if_replaced(context, stored, marker); });
   remove_dead_shards(context, directory);
   clear_and_remove(context, directory, [&] { clear_abandoned(context, directory, {}); });
 }

@@ -155,7 +155,7 @@ def test_a_trainer_prunes_as_it_goes_keeps_its_best_model_and_resumes_only_whole
         "greater_is_better": False,
     }
     expected = run(jobs.train, 1, "stock", 8, install=None, **job)[0]
-    pruning = {"drop": "optimizer.pt"}
+    pruning = {"drop": "optimizer.pt", "keep_whole": 1}
     run(jobs.train, 1, "out", 8, until=4, install=pruning, **job)
     assert run(jobs.train, 1, "out", 8, resume="auto", install=pruning, **job) == (expected, 5, [])
     assert [each.step for each in dscheckpoint.Manager("out").steps() if each.pruned] == [2, 4, 6]
@@ -185,7 +185,7 @@ def test_a_trainer_prunes_as_it_goes_keeps_its_best_model_and_resumes_only_whole
 
 
 def test_accelerate_prunes_as_it_goes_and_refuses_a_pruned_step(jobs):
-    run(jobs.accelerate_loop, 1, "out", 4, install={"drop": "optimizer.bin.state"})
+    run(jobs.accelerate_loop, 1, "out", 4, install={"drop": "optimizer.bin.state", "keep_whole": 1})
 
     def load_first():
         accelerator, *_ = jobs.prepared("other")
@@ -195,3 +195,30 @@ def test_accelerate_prunes_as_it_goes_and_refuses_a_pruned_step(jobs):
         accelerator.load_state("out/checkpoints/checkpoint_1")
 
     alone(load_first)
+
+
+def test_a_trainers_folder_with_a_final_model_and_added_files_verifies_and_converts(jobs, cli):
+    run(jobs.train, 1, "out", 4, install={})
+    assert cli("verify", "out")["ok"]
+    shutil.copy("out/checkpoint-2/model.safetensors", "out")
+    Path("out/checkpoint-4/notes.txt").write_text("mine")
+    dscheckpoint.convert("out", "left", native=True)
+    assert Path("left/notes.txt").read_text() == "mine"
+    assert json.loads(Path("left/trainer_state.json").read_text())["global_step"] == 4
+
+
+def test_the_best_model_is_never_dropped_in_silence(jobs):
+    job = {"cls": jobs.WithEpochMetric, "eval_strategy": "steps", "eval_steps": 2}
+    job |= {"load_best_model_at_end": True, "metric_for_best_model": "epoch"}
+
+    def work():
+        trainer = jobs.make_trainer("out", 6, greater_is_better=False, **job)
+        with pytest.raises(dscheckpoint.UsageError, match="load_best_model_at_end"):
+            dscheckpoint.transformers.install(trainer, drop="*.safetensors")
+        dscheckpoint.transformers.install(trainer)
+        trainer.train()
+        dscheckpoint.prune("out", "model.safetensors")
+        with pytest.raises(IncompleteError, match="pruned"):
+            trainer._load_best_model()
+
+    alone(work)

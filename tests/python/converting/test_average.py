@@ -115,3 +115,38 @@ def test_a_tensor_that_has_no_such_mean_is_refused(value):
     dscheckpoint.save({"w": value}, "a")
     with pytest.raises(UsageError, match="cannot be averaged"):
         dscheckpoint.average(["a", "a"], "out")
+
+
+@pytest.mark.parametrize("save", [torch.save, dscheckpoint.save])
+@pytest.mark.parametrize(("destination", "load"), [("o.pt", torch.load), ("o", dscheckpoint.load)])
+def test_what_shares_memory_only_in_the_last_source_gets_its_own_mean(save, destination, load):
+    base = torch.arange(4.0).reshape(2, 2)
+    part = {"w": torch.ones(2)}
+    last = {"a": base, "row": base[1], "turned": base.t(), "p": part, "q": part}
+    first = {name: last[name] * 3 + i for i, name in enumerate(("a", "row", "turned"))}
+    first |= {"p": {"w": torch.full([2], 3.0)}, "q": {"w": torch.full([2], 5.0)}}
+    save(first, "first.pt")
+    save(last, "last.pt")
+    dscheckpoint.average(["first.pt", "last.pt"], destination)
+    mean = load(destination)
+    for name in ("a", "row", "turned"):
+        assert torch.equal(mean[name], (first[name] + last[name]) / 2)
+    assert (mean["p"]["w"].tolist(), mean["q"]["w"].tolist()) == ([2, 2], [3, 3])
+
+
+def test_ordinary_mistakes_are_refused_and_hide_nothing():
+    with dscheckpoint.Manager("run") as run:
+        for step in (1, 2):
+            run.save(step, {"model": {"w": torch.tensor(float(step))}, "other": torch.ones(1)})
+    dscheckpoint.average("run", "mean.safetensors", last=2, only="model", strip_prefix="model.")
+    assert safetensors.torch.load_file("mean.safetensors") == {"w": 1.5}
+    for weights in ({1: 1, 2: 9}, "19", []):
+        with pytest.raises(UsageError, match="a number for each source"):
+            dscheckpoint.average("run", "out", last=2, weights=weights)
+    for destination in ("out", "out.pt", "out.safetensors"):
+        with pytest.raises(UsageError, match="include its last dot"):
+            dscheckpoint.convert("run", destination, strip_prefix="model")
+    with pytest.raises(dscheckpoint.ExistsError, match="steps of a run"):
+        dscheckpoint.convert("mean.safetensors", "run", overwrite=True)
+    dscheckpoint.save({"final": 1}, "run")
+    assert dscheckpoint.convert("run", "out", step=1).sources[0].name == "step-00000001"

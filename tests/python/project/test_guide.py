@@ -158,7 +158,7 @@ def test_pruned_steps_can_be_averaged_and_the_latest_resumes(shell):
     weights = [dscheckpoint.load(f"runs/a/step-00000{n}00")["model"]["weight"] for n in (1, 2, 3)]
     assert shell(PRUNE) == 0
     with pytest.warns(dscheckpoint.CheckpointWarning, match="pruned"):
-        assert dscheckpoint.load("runs/a/step-00000200").keys() == {"model", "rng"}
+        assert dscheckpoint.load("runs/a/step-00000100").keys() == {"model", "rng"}
     assert shell(AVERAGE) == 0
     model = new_model()
     model.load_state_dict(torch.load("mean.pt"))

@@ -3,7 +3,10 @@
 import contextlib
 import shutil
 import subprocess
+import threading
 import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -122,7 +125,7 @@ def test_a_manager_warns_of_a_pattern_that_matches_nothing_and_leaves_superseded
     with pytest.warns(CheckpointWarning, match="nothing in .* matches") as caught:
         save_steps(drop="optimiser")
     assert len(caught) == 1
-    with pytest.warns(CheckpointWarning), Manager("run", drop="optimizer") as run:
+    with pytest.warns(CheckpointWarning), Manager("run", drop="optimizer", keep_whole=1) as run:
         run.restore(2)
         run.save(5, state_of(5))
     assert pruned_steps() == [1, 2]
@@ -165,3 +168,59 @@ def test_the_stored_run_keeps_its_pruned_best_step_and_resumes_the_whole_one():
     }
     step, state = Manager("run").restore_latest()
     assert (step, list(state["optimizer"]["m"])) == (2, [2] * 4)
+
+
+def test_a_missing_shard_stops_it_in_the_latest_step_and_is_reported_in_an_older_one():
+    for root, step, expected in (("latest", 4, []), ("older", 1, [2])):
+        save_steps(root=root)
+        next(Path(root, f"step-{step:08}").glob("*.shard")).unlink()
+        with pytest.raises(DamagedError, match=f"step-{step:08}"):
+            dscheckpoint.prune(root, "optimizer")
+        assert pruned_steps(root) == expected
+
+
+@pytest.mark.parametrize("drop", [None, "optimizer"])
+def test_unchanged_weights_of_an_incremental_run_are_not_multiplied(drop):
+    with Manager("run", incremental=True, drop=drop) as run:
+        for step in range(8):
+            run.save(step, {"model": noise(4 * MIB, 0), "optimizer": noise(MIB // 8, step + 1)})
+    dscheckpoint.prune("run", "optimizer")
+    assert pruned_steps() == list(range(6))
+    files = {each.stat().st_ino: each.stat().st_size for each in Path("run").rglob("*.shard")}
+    assert sum(files.values()) < 9 * MIB
+    assert dscheckpoint.verify("run")
+
+
+def test_it_passes_over_steps_that_a_running_job_deletes():
+    save_steps()
+    is_done = threading.Event()
+
+    def train():
+        with Manager("run", keep_last=3) as run:
+            step, _ = run.restore_latest()
+            while not is_done.is_set():
+                run.save(step := step + 1, state_of(0))
+
+    with ThreadPoolExecutor() as pool, warnings.catch_warnings():
+        warnings.simplefilter("ignore", CheckpointWarning)
+        job = pool.submit(train)
+        try:
+            for _ in range(40):
+                dscheckpoint.prune("run", "optimizer", 1)
+        finally:
+            is_done.set()
+        job.result()
+    assert dscheckpoint.verify("run")
+    assert "optimizer" in Manager("run").restore_latest()[1]
+
+
+def test_a_copy_never_trades_a_whole_step_for_a_pruned_one():
+    save_steps()
+    dscheckpoint.copy("run", "backup")
+    dscheckpoint.prune("run", "optimizer")
+    with pytest.warns(CheckpointWarning, match="ask to overwrite"):
+        dscheckpoint.copy("backup", "run")
+    damage("backup/step-00000001", state_of(1)["model"]["w"].numpy())
+    with pytest.raises(DamagedError, match="source is pruned"):
+        dscheckpoint.copy("run", "backup")
+    assert (pruned_steps("run"), pruned_steps("backup")) == ([1, 2], [])

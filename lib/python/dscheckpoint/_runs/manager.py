@@ -48,7 +48,7 @@ class Manager:
     and the `keep_best` with the lowest or highest metric. It deletes only the steps that the new
     one descends from, and its first save takes the run over from any earlier Manager.
     With `incremental`, each save links the unchanged shards of the one before.
-    With `drop`, all but the latest `keep_whole` steps, by default 1, lose what those globs match.
+    With `drop`, all but the latest `keep_whole` steps, by default 2, lose what those globs match.
 
     maybe_save() saves each step that is a multiple of `every_steps`, and when `every_seconds` have
     passed since the last save. With `preemption`, it also saves and exits after SIGTERM or SIGUSR1,

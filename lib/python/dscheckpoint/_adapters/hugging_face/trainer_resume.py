@@ -72,7 +72,13 @@ class Chooser:
         folders.refuse_pruned(folder, self._io)
 
     def check_best(self, folder: Path) -> None:
-        self._run.check_or_fetch(Path(os.path.abspath(folder)), self._check_weights)
+        self._run.check_or_fetch(Path(os.path.abspath(folder)), self._check_best)
+
+    def _check_best(self, folder: Path) -> None:
+        """Trainer would only log that it finds no weights, and go on with the last ones."""
+        self._check_weights(folder)
+        if self._lacks(folder, only_model=True) is not None:
+            folders.refuse_pruned(folder, self._io)
 
     def latest(self) -> Path | None:
         chosen = self._run.resume(self._check_whole)

@@ -1,5 +1,6 @@
 """What a Trainer's subclass, callbacks and model may do around a save, and what a resume needs."""
 
+import fnmatch
 import inspect
 from typing import Any
 
@@ -62,6 +63,13 @@ def refuse_unserved(trainer: Any) -> None:
             raise UsageError(
                 f"{full_name(cls)} is not served: its _save_checkpoint must call that of super()"
             )
+
+
+def refuse_dropped_weights(trainer: Any, drop: list[str]) -> None:
+    (weights,) = parts(trainer)["_load_from_checkpoint"]
+    for pattern in drop if trainer.args.load_best_model_at_end else ():
+        if fnmatch.filter(weights.patterns, pattern):
+            raise UsageError(f"drop has {pattern!r}, but load_best_model_at_end needs the weights")
 
 
 def _acts_on_save(callback: Any) -> bool:
