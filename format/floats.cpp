@@ -117,13 +117,12 @@ bool store_floats(const FloatRun<float>& values, std::size_t count, DType dtype,
   return beyond < 0;
 }
 
-// Rounds towards zero, and sets the last bit if that has lost anything. Rounding the result again,
-// to a narrower type, gives what a single rounding would.
+// Cuts the mantissa to 14 bits, and sets the last one if that has lost anything. Rounding the
+// result to a 16-bit type then gives what a single rounding would, also for a subnormal BF16.
 float rounded_to_odd(double value) {
-  const auto nearest = static_cast<float>(value);
-  const std::uint32_t is_beyond = std::abs(nearest) > std::abs(value) ? 1 : 0;
-  const std::uint32_t is_inexact = nearest != value ? 1 : 0;
-  return std::bit_cast<float>((std::bit_cast<std::uint32_t>(nearest) - is_beyond) | is_inexact);
+  constexpr std::uint64_t lost = (std::uint64_t{1} << (52 - 14)) - 1;
+  const auto bits = std::bit_cast<std::uint64_t>(value);
+  return static_cast<float>(std::bit_cast<double>((bits | ((bits & lost) + lost)) & ~lost));
 }
 
 void weighted_mean(std::span<const Addend> addends, std::size_t first, std::size_t count,
@@ -187,9 +186,13 @@ std::optional<double> combine_floats(std::span<const Addend> addends, std::size_
       for_each_float(addends.front(), first, run, keep);
     } else {
       weighted_mean(addends, first, run, means);
-      const bool is_narrow = element_bits(dtype) == 16;
-      for (std::size_t i = 0; i < run; ++i) {
-        singles[i] = is_narrow ? rounded_to_odd(means[i]) : static_cast<float>(means[i]);
+      const std::span exact = std::span(means).first(run);
+      if (element_bits(dtype) == 16) {
+        std::ranges::transform(exact, singles.begin(),
+                               [](double each) { return rounded_to_odd(each); });
+      } else {
+        std::ranges::transform(exact, singles.begin(),
+                               [](double each) { return static_cast<float>(each); });
       }
     }
     if (dtype == DType::f64) {

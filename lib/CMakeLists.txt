@@ -43,6 +43,10 @@ if(DSCHECKPOINT_FETCHED_SOURCES)
     SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
+# GCC vectorises the loops of casts and averages only at -O3.
+set_source_files_properties(${PROJECT_SOURCE_DIR}/format/floats.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS $<$<AND:$<CXX_COMPILER_ID:GNU>,$<CONFIG:Release>>:-O3>)
+
 # Only *_avx2.cpp and *_avx512.cpp files may use those instructions. They are called after a check
 # of the processor, and compile to stubs where they do not get their options.
 function(dscheckpoint_vector_sources suffix)
