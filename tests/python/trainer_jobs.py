@@ -12,7 +12,10 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate import Accelerator
-from accelerate.utils import ProjectConfiguration
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin, ProjectConfiguration
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import dscheckpoint.accelerate
@@ -30,6 +33,30 @@ def describe_launch():
     else:
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             os.environ.pop(name, None)
+
+
+def allow_fsdp_on_cpus():
+    """Accelerate chooses FSDP only on accelerators, although torch's FSDP2 runs on gloo too."""
+    original = AcceleratorState.__init__
+
+    def initialise(self, *positional, fsdp_plugin=None, **named):
+        original(self, *positional, fsdp_plugin=fsdp_plugin, **named)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+
+    AcceleratorState.__init__ = initialise
+
+
+def fsdp_arguments(kind):
+    """`kind` is "FULL" or "SHARDED"."""
+    allow_fsdp_on_cpus()
+    config = {
+        "version": 2,
+        "state_dict_type": f"{kind}_STATE_DICT",
+        "cpu_ram_efficient_loading": False,
+    }
+    return {"fsdp": True, "fsdp_config": config, "ddp_backend": "gloo"}
 
 
 def language_model(lora=False):
@@ -58,14 +85,16 @@ def settings(folder, steps, **more):
     return {"output_dir": folder, "max_steps": steps} | usual | quiet | more
 
 
-def make_trainer(folder, steps, lora=False, cls=Trainer, callbacks=None, **more):
+def make_trainer(folder, steps, lora=False, cls=Trainer, callbacks=None, sharding=None, **more):
+    more |= fsdp_arguments(sharding) if sharding else {}
     arguments = TrainingArguments(**settings(folder, steps, **more))
     data = {"train_dataset": samples(), "eval_dataset": samples(4)}
     return cls(language_model(lora), arguments, callbacks=callbacks, **data)
 
 
 def fingerprint(model, optimizer):
-    return described([dict(model.state_dict()), optimizer.state_dict()["state"]])
+    state = [dict(model.state_dict()), optimizer.state_dict()["state"]]
+    return described(tree_map_only(DTensor, DTensor.full_tensor, state))
 
 
 def kill_all_ranks(after, seconds):
@@ -144,9 +173,16 @@ class Counter:
         self.step = state["step"]
 
 
-def prepared(folder, **project):
+def prepared(folder, sharding=None, **project):
     describe_launch()
-    accelerator = Accelerator(cpu=True, project_config=ProjectConfiguration(folder, **project))
+    plugin = None
+    if sharding:
+        allow_fsdp_on_cpus()
+        plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2, state_dict_type=f"{sharding}_STATE_DICT"
+        )
+    config = ProjectConfiguration(folder, **project)
+    accelerator = Accelerator(cpu=True, project_config=config, fsdp_plugin=plugin)
     model = language_model()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
@@ -157,7 +193,7 @@ def prepared(folder, **project):
 def accelerate_loop(rank, folder, steps, job):
     """As train(), in a loop of its own."""
     accelerator, model, optimizer, schedule, counter = prepared(
-        folder, automatic_checkpoint_naming=True, total_limit=2
+        folder, job.get("sharding"), automatic_checkpoint_naming=True, total_limit=2
     )
     torch.manual_seed(rank)
     installing = job.get("install", {})
@@ -169,9 +205,9 @@ def accelerate_loop(rank, folder, steps, job):
         if job.get("resume"):
             accelerator.load_state()
     if "kill_after" in job:
-        known = set(matches(f"{folder}/*/*/model.safetensors"))
+        known = set(matches(f"{folder}/*/*/random_states_0.pkl"))
         kill_all_ranks(
-            lambda: set(matches(f"{folder}/*/*/model.safetensors")) - known, job["kill_after"]
+            lambda: set(matches(f"{folder}/*/*/random_states_0.pkl")) - known, job["kill_after"]
         )
     first = counter.step + 1
     while counter.step < steps:
@@ -188,5 +224,6 @@ def accelerate_loop(rank, folder, steps, job):
         if counter.step % 2 == 0:
             accelerator.save_state()
     time.sleep(100 if "kill_after" in job else 0)
+    result = fingerprint(accelerator.unwrap_model(model), optimizer)
     accelerator.end_training()
-    return fingerprint(accelerator.unwrap_model(model), optimizer), first, our_warnings(caught)
+    return result, first, our_warnings(caught)

@@ -109,7 +109,8 @@ Model open_model(aio::Context& context, const Origin& origin, const Unknown& unk
 // Returns the dotted name of the dictionary that holds the model, with its dot. It is empty if the
 // state is that dictionary.
 std::optional<std::string> model_prefix(const json::Value& node, unsigned depth) {
-  for (const char* key : {"model", "state_dict", "model_state_dict", "module", "app", "state"}) {
+  for (const char* key : {"model", "state_dict", "model_state_dict", "module", "app", "state",
+                          "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0/.metadata"}) {
     const std::optional<json::Value> inner = depth < 2 ? state::entry_of(node, key) : std::nullopt;
     if (!inner || state::named_entries_of(*inner).empty()) continue;
     if (const std::optional<std::string> rest = model_prefix(*inner, depth + 1))

@@ -7,6 +7,7 @@
 #include "format/placeholder.hpp"
 #include "format/state/edit.hpp"
 #include "interop/conversion/changes.hpp"
+#include "interop/dcp/metadata_write.hpp"
 #include "interop/export/omissions.hpp"
 #include "interop/gguf/gguf.hpp"
 #include "interop/torch/state_pickler.hpp"
@@ -67,6 +68,42 @@ std::optional<std::vector<json::Member>> files_in_state(const Manifest& manifest
   };
   const bool has_any = !entries.empty() || !manifest.files.empty();
   return has_any && std::ranges::all_of(entries, is_file) ? std::optional(entries) : std::nullopt;
+}
+
+// Under FSDP, Accelerate keeps a sharded state in such a folder.
+struct DcpFolder {
+  std::string metadata_path;
+  std::vector<dcp::Entry> entries;
+
+  [[nodiscard]] std::string path_of(const dcp::Entry& entry) const {
+    return metadata_path.substr(0, metadata_path.rfind('/') + 1) + entry.items.front().file;
+  }
+};
+
+DcpFolder pickle_items(torch::PickleSource& source, const std::string& metadata_path,
+                       const json::Value& root, PickledFiles& files) {
+  DcpFolder folder{metadata_path, {}};
+  for (auto& [entry, node] : dcp::flatten(root)) {
+    entry.items.push_back({text("__0_{}{}", folder.entries.size(), dcp::data_extension)});
+    files.emplace_back(folder.path_of(entry), torch::StatePickler(source, node).run());
+    if (state::tag_of(node) == "tensor") {
+      const DerivedTensor& tensor = *source.tensors.at(node.at("tensor").string());
+      entry.is_tensor = true;
+      entry.dtype = tensor.dtype;
+      entry.shape = tensor.shape;
+    }
+    folder.entries.push_back(std::move(entry));
+  }
+  return folder;
+}
+
+void add_metadata(ExportPlan& plan, DcpFolder& folder) {
+  std::unordered_map<std::string_view, std::uint64_t> sizes_bytes;
+  for (const OutputFile& file : plan.files) sizes_bytes.emplace(file.path, file.size_bytes);
+  for (dcp::Entry& entry : folder.entries)
+    entry.items.front().size_bytes = sizes_bytes.at(folder.path_of(entry));
+  std::string content = dcp::encode_metadata(folder.entries);
+  plan.files.push_back({folder.metadata_path, content.size(), nullptr, std::move(content)});
 }
 
 // Files that a callback has put into a step's folder are no part of its checkpoint.
@@ -158,12 +195,18 @@ Export plan_native(aio::Context& context, const Origin& origin, const std::strin
 
   const std::string folder = origin.tag.empty() ? "" : origin.tag + "/";
   PickledFiles files;
+  std::vector<DcpFolder> dcp_folders;
   std::set<std::string_view> paths;
   for (const json::Member& value : *values) {
     paths.insert(value.key);
-    files.emplace_back(folder + std::string(value.key),
-                       parsing(place / from_utf8(value.key), {},
-                               [&] { return torch::StatePickler(source, value.value).run(); }));
+    const std::string path = folder + std::string(value.key);
+    parsing(place / from_utf8(value.key), {}, [&] {
+      if (path.ends_with("/.metadata")) {
+        dcp_folders.push_back(pickle_items(source, path, value.value, files));
+      } else {
+        files.emplace_back(path, torch::StatePickler(source, value.value).run());
+      }
+    });
   }
   std::erase_if(derivation.files,
                 [&](const DerivedFile& file) { return paths.contains(file.path); });
@@ -171,6 +214,7 @@ Export plan_native(aio::Context& context, const Origin& origin, const std::strin
   for (DerivedFile& file : derivation.files) file.path.insert(0, folder);
   if (!folder.empty()) derivation.files.push_back({{"latest", Region::holding(origin.tag).data()}});
   Export out = plan_with_pickles(context, std::move(derivation), std::move(files));
+  for (DcpFolder& each : dcp_folders) add_metadata(out.plan, each);
   out.is_folder = true;
   return out;
 }

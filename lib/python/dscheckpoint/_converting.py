@@ -38,7 +38,7 @@ def _options(
     if native and is_pretrained:
         raise UsageError("native and pretrained are different outputs; choose one")
     if step is not None and step not in ("latest", "best"):
-        step = whole("step", step)  # type: ignore[arg-type]
+        step = whole("step", step)
     return _native.ConvertOptions(
         io_options(io),
         bool(overwrite),

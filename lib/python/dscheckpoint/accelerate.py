@@ -12,6 +12,7 @@ from accelerate import Accelerator
 
 from . import _audit, _native
 from ._adapters.hugging_face import folders
+from ._adapters.hugging_face.fsdp import Slot
 from ._adapters.hugging_face.overlap import late_optimizers
 from ._adapters.hugging_face.parts import Part
 from ._adapters.hugging_face.run import Run
@@ -118,9 +119,18 @@ class Installation:
             ]
 
         models = [] if accelerator._save_model_state_pre_hook else accelerator._models
+        weights = each(models, "a model's weights", "model.safetensors", "pytorch_model.bin")
+        moments = each(accelerator._optimizers, "an optimizer's state", "optimizer.bin")
+        if accelerator.is_fsdp2:
+            weights = [
+                Part(own.description, Slot.of_model(i).names) for i, own in enumerate(weights)
+            ]
+            moments = [
+                Part(own.description, Slot.of_optimizer(i).names) for i, own in enumerate(moments)
+            ]
         return [
-            *each(models, "a model's weights", "model.safetensors", "pytorch_model.bin"),
-            *each(accelerator._optimizers, "an optimizer's state", "optimizer.bin"),
+            *weights,
+            *moments,
             *each(accelerator._schedulers, "a scheduler's state", "scheduler.bin"),
             Part("the random state", ("random_states_0.pkl",)),
             *(

@@ -11,7 +11,7 @@ import transformers
 from transformers import Trainer, TrainerCallback
 
 from . import _native
-from ._adapters.hugging_face import folders, trainer_survey
+from ._adapters.hugging_face import folders, fsdp, trainer_survey
 from ._adapters.hugging_face.edits import Watch
 from ._adapters.hugging_face.patches import SORT_CHECKPOINTS
 from ._adapters.hugging_face.run import Run
@@ -33,6 +33,7 @@ __all__ = ["install"]
 _RELIED_ON = {
     "train": ("resume_from_checkpoint", "trial", "ignore_keys_for_eval"),
     "save_model": ("output_dir", "_internal_call"),
+    "_save": ("output_dir", "state_dict"),
     "_save_checkpoint": ("model", "trial"),
     "_get_output_dir": ("trial",),
     "_push_from_checkpoint": ("checkpoint_folder",),
@@ -70,6 +71,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         self.saver = saver
         self.scratch: Path | None = None  # while Trainer's own code writes a checkpoint
+        self.spares_gather = False  # for that checkpoint
         self.signal = 0
         self._trainer = trainer
         self._background, self._overlap = background, overlap
@@ -262,6 +264,10 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         )
         waits = self._must_wait(users) or is_taken or bool(self.signal)
         is_watched = waits and bool(users)
+        exposure = trainer_survey.exposure(trainer)
+        # Under FSDP, the pieces of the weights are enough unless user code may look for their file.
+        needs_file = users or exposure.sees_folder or trainer.args.save_only_model
+        self.spares_gather = trainer.is_fsdp_enabled and not needs_file
 
         def write(scratch: Path) -> None:
             nonlocal best
@@ -282,7 +288,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
             record=record,
             step=step,
             hidden=not is_taken,
-            exposure=trainer_survey.exposure(trainer),
+            exposure=exposure,
             parts=trainer_survey.required_parts(trainer),
             overlap=trainer_survey.overlap(trainer) if self._overlap and not users else None,
             after=after,
@@ -332,6 +338,15 @@ class _Below(Trainer):  # type: ignore[misc]
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self._dscheckpoint.save(lambda: Trainer._save_checkpoint(self, model, trial), trial)
+
+    def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
+        if self._dscheckpoint.scratch is None or not self._dscheckpoint.spares_gather:
+            super().save_model(output_dir, _internal_call)
+            return
+        adapter_weights = fsdp.gathered_adapter(self.model)
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        if self.args.should_save and hasattr(model, "save_pretrained"):
+            self._save(output_dir, adapter_weights)  # with the config and the tokenizer
 
     def _maybe_log_save_evaluate(self, *positional: Any, **named: Any) -> None:
         super()._maybe_log_save_evaluate(*positional, **named)

@@ -328,7 +328,7 @@ def test_what_is_not_served_is_refused_at_install(jobs):
         ):
             install(trainer)
         with (
-            mock.patch.object(trainer, "is_fsdp_enabled", True),
+            mock.patch.object(trainer, "is_fsdp_xla_enabled", True),
             pytest.raises(UsageError, match="FSDP"),
         ):
             install(trainer)

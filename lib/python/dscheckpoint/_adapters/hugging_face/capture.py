@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from ..._state.files import Safetensors
+from . import fsdp
 from .folders import name_in
 from .patches import SAVE_FILE, TORCH_SAVE
 from .user_code import has_user_frame
@@ -30,6 +31,7 @@ class Capture:
 
     def __init__(self, folder: Path) -> None:
         self.objects: dict[str, Any] = {}
+        self.shares: dict[str, Any] = {}  # of the values in which every rank has a part
         self.tensor_files: dict[str, Safetensors] = {}
         self._folder = folder
         self._caller: FrameType | None = None
@@ -37,7 +39,11 @@ class Capture:
     def run(self, write: Callable[[], _Result]) -> _Result:
         self._caller = sys._getframe()
         try:
-            with TORCH_SAVE.handled_by(self._save), SAVE_FILE.handled_by(self._save_file):
+            with (
+                TORCH_SAVE.handled_by(self._save),
+                SAVE_FILE.handled_by(self._save_file),
+                fsdp.capturing(self._name_to_take, self.shares),
+            ):
                 return write()
         finally:
             self._caller = None

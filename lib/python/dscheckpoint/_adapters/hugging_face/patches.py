@@ -1,4 +1,4 @@
-"""Replaces functions of torch and safetensors for one thread, during one call of a framework.
+"""Replaces other packages' functions for one thread, during one call of a framework.
 
 A module attribute is visible to every thread, and a module that is imported meanwhile may keep the
 replacement for good. So a replacement holds no state: it asks the calling thread for a handler, and
@@ -95,3 +95,8 @@ LOAD_FILE = Patch(
     }
 )
 SORT_CHECKPOINTS = Patch({"transformers.trainer": "sort_checkpoints"})
+SAVE_FSDP_MODEL, SAVE_FSDP_OPTIMIZER, LOAD_FSDP_MODEL, LOAD_FSDP_OPTIMIZER = (
+    Patch(dict.fromkeys(("transformers.trainer", "accelerate.accelerator"), f"{verb}_fsdp_{what}"))
+    for verb in ("save", "load")
+    for what in ("model", "optimizer")
+)

@@ -104,7 +104,11 @@ class Saver:
         advice: str = "",
     ) -> None:
         kind = accelerator.distributed_type.value
-        if kind not in ("NO", "DEEPSPEED") and not kind.startswith("MULTI_"):
+        if kind == "FSDP" and not accelerator.is_fsdp2:
+            raise UsageError("only version 2 of FSDP is served")
+        if kind == "FSDP" and alone:
+            raise UsageError("under FSDP every rank has a part of the state, so every rank saves")
+        if kind not in ("NO", "DEEPSPEED", "FSDP") and not kind.startswith("MULTI_"):
             raise UsageError(f"the distributed type {kind} is not served")
         layout = getattr(accelerator, "parallelism_config", None)
         if layout is not None and layout.non_data_parallel_size > 1:
@@ -251,7 +255,9 @@ class Saver:
 
         def collect() -> list[str]:
             (written / _UNUSABLE_SCRIPT).unlink(missing_ok=True)
-            files.update(dict.fromkeys(capture.objects, PLACEHOLDER) | capture.tensor_files)
+            files.update(
+                dict.fromkeys(capture.objects | capture.shares, PLACEHOLDER) | capture.tensor_files
+            )
             files.update(real_files(written, may_be_open=exposure.sees_folder))
             return list(files)
 
@@ -283,10 +289,12 @@ class Saver:
 
         def start(taken: set[str]) -> None:
             own = {name: each for name, each in files.items() if name not in taken}
-            objects = {name: capture.objects[name] for name in own if own[name] is PLACEHOLDER}
+            objects = {
+                name: each for name, each in capture.objects.items() if own.get(name) is PLACEHOLDER
+            }
             sealed = {name: PerRank(each) for name, each in own.items()}
             self._running = _Running(
-                self._state_of(objects),
+                self._state_of(objects) | capture.shares,
                 sealed,
                 place,
                 self.options,

@@ -14,6 +14,7 @@ import torch
 from ..._errors import Error
 from ..._loading.reader import Reader
 from ..._options import IoOptions
+from . import fsdp
 from .folders import PLACEHOLDER_SIZES, is_ours, is_placeholder, name_in
 from .patches import LOAD_FILE, TORCH_LOAD
 
@@ -24,9 +25,9 @@ def load_object(reader: Reader, name: str, map_location: Any) -> Any:
 
 
 class _Server:
-    def __init__(self, folder: Path, options: IoOptions | None) -> None:
+    def __init__(self, folder: Path, reader: Reader, options: IoOptions | None) -> None:
         self._folder = folder
-        self._reader = Reader(folder, options)
+        self._reader = reader
         self._options = options
         self.failures: list[Error] = []
 
@@ -70,8 +71,14 @@ def serving(folder: str | os.PathLike[str] | None, options: IoOptions | None) ->
     if folder is None or not is_ours(Path(folder)):
         yield
         return
-    server = _Server(Path(os.path.abspath(folder)), options)
-    with TORCH_LOAD.handled_by(server.load), LOAD_FILE.handled_by(server.load_file):
+    folder = Path(os.path.abspath(folder))
+    reader = Reader(folder, options)
+    server = _Server(folder, reader, options)
+    with (
+        TORCH_LOAD.handled_by(server.load),
+        LOAD_FILE.handled_by(server.load_file),
+        fsdp.serving(folder, reader),
+    ):
         yield
     if server.failures:  # Accelerate goes on without random states that it could not read
         raise server.failures[0]

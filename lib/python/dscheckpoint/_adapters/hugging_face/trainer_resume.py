@@ -33,7 +33,9 @@ class Chooser:
         if (folder / "checkpoint-is-incomplete.txt").exists():
             return "the end of its just-in-time save"
         names = folders.entries(folder)
-        if any(name.startswith(FSDP_MODEL_NAME) for name in names):
+        if not self._trainer.is_fsdp_enabled and any(
+            name.startswith(FSDP_MODEL_NAME) for name in names
+        ):
             return None  # it may be whole, and Trainer refuses it with the reason
         # A subclass that loads a part may store it under any name.
         for loader, loaded in parts(self._trainer, only_model=only_model).items():

@@ -10,6 +10,7 @@ from transformers import trainer as stock
 from transformers.utils import peft_utils
 
 from ..._errors import UsageError, full_name
+from .fsdp import Slot
 from .overlap import late_optimizers, may_change_its_weights
 from .parts import Part
 from .saver import Exposure
@@ -42,7 +43,10 @@ def refuse_unserved(trainer: Any) -> None:
     arguments = trainer.args
     plugin = trainer.accelerator.state.deepspeed_plugin if trainer.is_deepspeed_enabled else None
     unserved = {
-        "FSDP is not served": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
+        "FSDP on XLA is not served": trainer.is_fsdp_xla_enabled,
+        "a model that from_pretrained() has sharded is not served; use Trainer's fsdp argument": (
+            getattr(trainer, "is_distributed_loading_by_transformers", False)
+        ),
         "SageMaker's model parallelism is not served": transformers.utils.is_sagemaker_mp_enabled(),
         "save_on_each_node is not served: all ranks must share one folder": (
             arguments.save_on_each_node and arguments.world_size > 1
@@ -127,6 +131,7 @@ def parts(trainer: Any, *, only_model: bool | None = None) -> dict[str, list[Par
         *(utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME),
         *(utils.WEIGHTS_NAME, utils.WEIGHTS_INDEX_NAME),
         *(*adapters, *(f"*/{name}" for name in adapters), *engine),
+        *Slot.of_model(0).names,
     )
     advice = "Keep that file, or override _load_from_checkpoint to load the weights"
     needed = {
@@ -136,7 +141,11 @@ def parts(trainer: Any, *, only_model: bool | None = None) -> dict[str, list[Par
     if not (trainer.args.save_only_model if only_model is None else only_model):
         advice = "Keep that file, or set save_only_model=True"
         needed["_load_optimizer_and_scheduler"] = [
-            Part("the optimizer's state", (stock.OPTIMIZER_NAME, *engine), advice),
+            Part(
+                "the optimizer's state",
+                (stock.OPTIMIZER_NAME, *Slot.of_optimizer(0).names, *engine),
+                advice,
+            ),
             Part("the scheduler's state", (stock.SCHEDULER_NAME, *engine), advice),
         ]
         needed["_load_rng_state"] = [Part("a random state", ("rng_state*.pth",), advice)]
