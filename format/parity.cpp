@@ -5,6 +5,7 @@
 #include "base/stream_copy.hpp"
 #include "format/checksum.hpp"
 #include "format/endian.hpp"
+#include "format/names.hpp"
 #include "format/sealed.hpp"
 
 #include <algorithm>
@@ -62,6 +63,17 @@ std::uint64_t ParityShape::table_bytes() const {
 std::uint64_t stored_bytes(const ShardInfo& shard) {
   return shard_file_bytes(shard) + (shard.sealed ? shard.sealed->size_bytes : 0) +
          (shard.parity ? ParityShape::of(shard).file_bytes() : 0);
+}
+
+std::map<std::string, std::uint64_t> object_sizes(const Manifest& manifest) {
+  std::map<std::string, std::uint64_t> sizes;
+  for (const ShardInfo& shard : manifest.shards) {
+    sizes[shard.name] = shard_file_bytes(shard);
+    if (shard.sealed) sizes[shard.sealed->name] = shard.sealed->file_bytes;
+    if (!shard.parity) continue;
+    sizes[parity_name(shard.name)] = ParityShape::of(shard).file_bytes();
+  }
+  return sizes;
 }
 
 bool page_matches(std::span<const std::byte> table, const ShardInfo& shard, std::uint64_t index,

@@ -35,6 +35,8 @@ struct ParityShape {
 
 // The bytes of a shard and of its parity file.
 std::uint64_t stored_bytes(const ShardInfo& shard);
+// The size of each shard, parity file and sealed file, by the name that it has before the commit.
+std::map<std::string, std::uint64_t> object_sizes(const Manifest& manifest);
 
 // Whether entry `index` of the parity table of `shard` is that of `page`.
 bool page_matches(std::span<const std::byte> table, const ShardInfo& shard, std::uint64_t index,

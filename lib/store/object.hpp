@@ -22,6 +22,10 @@ struct ObjectStatus {
   bool operator==(const ObjectStatus&) const = default;
 };
 
+inline std::optional<std::uint64_t> size_in(const std::optional<ObjectStatus>& status) {
+  return status ? std::optional(status->size_bytes) : std::nullopt;
+}
+
 struct ReadHints {
   bool bulk = false;         // every read is of whole pages, into page-aligned memory
   bool from_storage = false; // no read may come from a cache

@@ -32,6 +32,15 @@ public:
   // Both return nothing if the object is missing.
   [[nodiscard]] virtual std::optional<ObjectStatus> status(std::string_view name) = 0;
   [[nodiscard]] virtual std::shared_ptr<Object> open(std::string_view name, ReadHints hints) = 0;
+  // Returns each object's size, or nothing for one that is missing. Where a request has a price,
+  // this is far cheaper than a status() of each.
+  [[nodiscard]] virtual std::vector<std::optional<std::uint64_t>>
+  sizes(const std::vector<std::string>& names) {
+    std::vector<std::optional<std::uint64_t>> found;
+    found.reserve(names.size());
+    for (const std::string& name : names) found.push_back(size_in(status(name)));
+    return found;
+  }
   virtual std::unique_ptr<Channel> make_channel(unsigned depth, std::size_t buffer_bytes) = 0;
   // Where each read has a price, neighbouring blocks are read together up to this size.
   [[nodiscard]] virtual std::size_t joined_read_bytes() const { return 0; }

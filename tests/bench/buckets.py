@@ -146,6 +146,26 @@ def distant(server):
             control("qdisc del dev lo root")
 
 
+def resume_of_many_shards(server, rounds):
+    """A resume of one small tensor takes as long as a whole one does before its data flows."""
+    state = {str(number): torch.full((1024,), float(number)) for number in range(4096)}
+    url = f"s3://{server.bucket}/many"
+    os.environ["AWS_ENDPOINT_URL"] = server.endpoint
+    with dscheckpoint.Manager(url, shard_size=4096) as manager:
+        shard_count = manager.save(1, state).shard_count
+
+    def resume():
+        seconds, (_, found) = timed(lambda: dscheckpoint.Manager(url).restore_latest(only="7"))
+        if not torch.equal(found["7"], state["7"]):
+            raise RuntimeError("the state did not come back as it was saved")
+        return seconds
+
+    with distant(server) as endpoint:
+        os.environ["AWS_ENDPOINT_URL"] = endpoint
+        seconds = [resume() for _ in range(rounds)]
+    show(f"seconds to resume one tensor of {shard_count:,} shards", seconds, at_most=5)
+
+
 def buckets(folder, rounds):
     from buckets.servers import Server
 
@@ -157,6 +177,7 @@ def buckets(folder, rounds):
             compare(
                 "The same at 100 MB/s, with 30 ms a request", state, server, endpoint, rounds, 1.3
             )
+        resume_of_many_shards(server, rounds)
     finally:
         server.kill()
 

@@ -6,6 +6,7 @@ import shutil
 import threading
 from functools import partial
 
+import numpy as np
 import pytest
 
 import dscheckpoint
@@ -97,6 +98,20 @@ def test_a_resume_and_a_mirrored_save_take_few_requests_however_many_steps_are_k
             assert len(requests_of(manager.restore_latest)) <= 40
             assert len(requests_of(partial(manager.save, step, generation(step)))) <= 40
     assert [each.step for each in dscheckpoint.Manager(url).steps()] == list(range(2, kept + 2))
+
+
+def test_a_resume_checks_many_shards_by_a_listing_and_still_misses_none(server, url, proxy):
+    state = {str(number): np.full(4096, number, np.uint8) for number in range(200)}
+    with dscheckpoint.Manager(url, shard_size=4096) as manager:
+        for step in (1, 2):
+            assert manager.save(step, state).shard_count == len(state)
+    before = len(proxy.seen)
+    assert dscheckpoint.Manager(url).restore_latest(only="7")[0] == 2
+    assert len(proxy.seen) - before <= 40
+    last = max(name for name in server.names(f"{url}/step-00000002") if name.endswith(".shard"))
+    server.put(f"{url}/step-00000002/{last}", b"cut short")
+    with pytest.warns(dscheckpoint.CheckpointWarning, match="passing over step 2.*wrong size"):
+        assert dscheckpoint.Manager(url).restore_latest(only="7")[0] == 1
 
 
 @pytest.mark.filterwarnings("ignore::dscheckpoint.CheckpointWarning")

@@ -103,18 +103,22 @@ std::optional<Fault> find_wrong_size(aio::Context& context, const store::Place& 
                                      const std::vector<ShardInfo>& shards) {
   std::optional<Fault> fault;
   const auto check = [&](std::string_view what, const aio::Path& path, std::uint64_t size_bytes,
-                         const std::optional<store::ObjectStatus>& found) {
-    if (found && found->size_bytes == size_bytes) return;
+                         std::optional<std::uint64_t> found) {
+    if (found == size_bytes) return;
     fault = {.kind = ErrorKind::damaged,
              .cause = text("the {} {}", what, found ? "has the wrong size" : "is missing"),
              .path = to_utf8(path)};
   };
-  for (const ShardInfo& shard : shards) {
-    check("shard", directory / shard.name, format::shard_file_bytes(shard),
-          store::object_status(context, directory / shard.name));
+  std::vector<std::string> names;
+  names.reserve(shards.size());
+  for (const ShardInfo& shard : shards) names.push_back(shard.name);
+  const auto sizes = store::open(context, directory)->sizes(names);
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    const ShardInfo& shard = shards[i];
+    check("shard", directory / shard.name, format::shard_file_bytes(shard), sizes[i]);
     if (!shard.sealed || shard.sealed->offset > 0) continue;
     check("sealed file", store::sealed_path(directory, *shard.sealed), shard.sealed->file_bytes,
-          store::sealed_status(context, directory, *shard.sealed));
+          store::size_in(store::sealed_status(context, directory, *shard.sealed)));
   }
   return fault;
 }

@@ -5,8 +5,8 @@
 #include "format/checksum.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
+#include "format/parity.hpp"
 #include "format/part_merge.hpp"
-#include "format/sealed.hpp"
 #include "store/manifest.hpp"
 
 #include <array>
@@ -39,27 +39,28 @@ SaveResult decode_outcome(const std::string& id, const std::string& body) {
 // this machine may see them late, or may not share their folder at all.
 void await_shards(Coordinator& coordinator, const CallId& call, store::Store& place,
                   const Manifest& manifest) {
-  auto shard = manifest.shards.begin();
+  std::map<std::string, std::uint64_t> unseen = format::object_sizes(manifest);
   const auto all_there = [&] {
-    for (; shard != manifest.shards.end(); ++shard) {
-      const auto found = place.status(shard->name);
-      if (found && found->size_bytes == format::shard_file_bytes(*shard) &&
-          (!shard->sealed || place.status(shard->sealed->name)) &&
-          (!shard->parity || place.status(format::parity_name(shard->name)))) {
-        continue;
-      }
-      static_cast<void>(place.list()); // in a huge folder, only this refreshes an NFS client
-      return false;
+    std::vector<std::string> names;
+    names.reserve(unseen.size());
+    for (const auto& each : unseen) names.push_back(each.first);
+    const auto sizes = place.sizes(names);
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (sizes[i] == unseen.at(names[i])) unseen.erase(names[i]);
     }
-    return true;
+    // In a huge folder, only a listing refreshes an NFS client.
+    if (!unseen.empty()) static_cast<void>(place.list());
+    return unseen.empty();
   };
   if (coordinator.wait_for(all_there)) return;
+  const std::string& name = unseen.begin()->first;
+  const std::string shard = name.substr(0, name.rfind('.')) + ".shard";
   throw Error(
       Fault{.kind = ErrorKind::incomplete,
             .cause = text("rank {} has written this shard, but rank 0 does not find it whole",
-                          format::shard_number(shard->name).value_or(0) % call.size),
+                          format::shard_number(shard).value_or(0) % call.size),
             .operation = "save",
-            .path = to_utf8(call.directory / shard->name),
+            .path = to_utf8(call.directory / name),
             .advice = text("Check that nothing else removes files there. {}", caching_advice)});
 }
 

@@ -52,6 +52,26 @@ public:
     return head ? std::optional(status_of(*head)) : std::nullopt;
   }
 
+  // A listing gives 1,000 sizes for a request. It is no snapshot, so what it lacks is asked for.
+  std::vector<std::optional<std::uint64_t>> sizes(const std::vector<std::string>& names) override {
+    constexpr std::size_t most_unlisted = 4;
+    if (names.size() <= most_unlisted) return Store::sizes(names);
+    std::map<std::string, std::uint64_t> listed;
+    for (Entry& entry : folder_.list()) {
+      if (!entry.is_folder) listed.emplace(std::move(entry.name), entry.size_bytes);
+    }
+    std::vector<std::optional<std::uint64_t>> found(names.size());
+    std::vector<std::size_t> unlisted;
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      const auto entry = listed.find(names[i]);
+      entry == listed.end() ? unlisted.push_back(i) : void(found[i] = entry->second);
+    }
+    folder_.for_each(unlisted.size(), [&](const Folder& own, std::size_t i) {
+      if (const auto head = own.head(names[unlisted[i]])) found[unlisted[i]] = head->size_bytes;
+    });
+    return found;
+  }
+
   std::shared_ptr<Object> open(std::string_view name, ReadHints hints) override {
     return open_download(folder_, name, hints);
   }

@@ -25,17 +25,6 @@ struct Probed {
   std::set<std::string> places; // whose servers honour conditions
 };
 
-std::map<std::string, std::uint64_t> objects_of(const Manifest& manifest) {
-  std::map<std::string, std::uint64_t> sizes;
-  for (const ShardInfo& shard : manifest.shards) {
-    sizes[shard.name] = format::shard_file_bytes(shard);
-    if (shard.sealed) sizes[shard.sealed->name] = shard.sealed->file_bytes;
-    if (!shard.parity) continue;
-    sizes[format::parity_name(shard.name)] = format::ParityShape::of(shard).file_bytes();
-  }
-  return sizes;
-}
-
 // What every rank does.
 class Contribution : public Transaction {
 public:
@@ -122,7 +111,7 @@ public:
     manifest_ = manifest;
     read_back_ = read_back;
     Manifest decoded = format::decode_manifest(manifest);
-    objects_ = objects_of(decoded);
+    objects_ = format::object_sizes(decoded);
     if (format::requires_sealed_files(manifest)) sealing_ = std::move(decoded);
   }
 

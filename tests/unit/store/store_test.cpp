@@ -62,6 +62,17 @@ TEST_CASE("An object is read back in any range, and never past its end", "[store
   CHECK(at.get("a").empty());
 }
 
+TEST_CASE("The sizes of few and of many objects are those of each", "[store]") {
+  StoreFixture at(EACH_STORE());
+  std::vector<std::string> names{"missing"};
+  std::vector<std::optional<std::uint64_t>> sizes{std::nullopt};
+  for (std::size_t size = 0; size < 8; ++size) {
+    at.put(names.emplace_back(std::to_string(9 - size)), std::string(size, 'x'));
+    sizes.emplace_back(size);
+    CHECK(at.place->sizes(names) == sizes);
+  }
+}
+
 TEST_CASE("A draft replaces an object only when it is told to", "[store]") {
   const StoreFixture at(EACH_STORE());
   at.put("name", "old");
