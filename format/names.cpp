@@ -100,6 +100,12 @@ bool is_kept_name(std::string_view name) {
   return name.starts_with(hidden_prefix) && name.ends_with(kept_suffix);
 }
 
+bool is_unfinished_name(std::string_view name) {
+  if (!name.starts_with(hidden_prefix)) return false;
+  name.remove_prefix(hidden_prefix.size());
+  return name.starts_with("draft-") || from_hex(name.substr(0, id_digits));
+}
+
 bool is_bookkeeping_name(std::string_view name) {
   return name.starts_with(hidden_prefix) || name.ends_with(seal_suffix) ||
          parse_tombstone_name(name) || rendezvous_serial(name) ||

@@ -45,6 +45,9 @@ inline constexpr std::string_view run_mark_prefix = "run-";
 std::string kept_name(std::string_view name, unsigned number);
 bool is_kept_name(std::string_view name);
 
+// Whether the name is that of an export's or an adapter's work in progress, which a kill can leave.
+bool is_unfinished_name(std::string_view name);
+
 // Whether the name is one that the library gives to a seal, to a kept file, to temporary files, or
 // to the bookkeeping of a run. Such entries come and go, so no seal covers them.
 bool is_bookkeeping_name(std::string_view name);

@@ -129,7 +129,8 @@ private:
     open_folders_.push_back(status);
     look_ahead_below(path, children);
     for (const std::string& child : children) {
-      if (format::is_kept_name(child)) continue; // a damaged file that a repair has set aside
+      // These hold damaged or partial files, which would pass for a part of the model.
+      if (format::is_kept_name(child) || format::is_unfinished_name(child)) continue;
       const aio::Path child_path = path / from_utf8(child);
       add(child_path, joined(name, child), source_status(context_, child_path));
     }
