@@ -9,7 +9,15 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 
 # These have stages of their own in run.sh.
-collect_ignore = ["bare_root", "browser", "buckets", "filesystems", "jax_arrays", "network"]
+collect_ignore = [
+    "bare_root",
+    "browser",
+    "buckets",
+    "filesystems",
+    "jax_arrays",
+    "network",
+    "titan",
+]
 
 
 def pytest_configure(config):

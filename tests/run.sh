@@ -4,6 +4,7 @@
 #   tests/run.sh            the release and Python suites
 #   tests/run.sh STAGE...   only those: release pytest dev filesystems network buckets jax browser
 #                           wheel asan fuzz tsan windows arm macos builds slow windows_slow
+#                           torchtitan
 #
 # docs/testing.md describes the stages and the settings.
 set -euo pipefail
@@ -107,6 +108,21 @@ stage_jax() {
   build_release
   with_release timeout --foreground -s KILL 600 tests/scripts/isolated.sh \
     python -m pytest -q -rs -n "$jobs" tests/jax_arrays
+}
+
+stage_torchtitan() {
+  install_packages iproute2 openssl util-linux
+  use_servers || return 0
+  build_release
+  install_s3fs
+  local pins=tests/titan/requirements.txt packages=$cache/torchtitan
+  if ! cmp -s "$pins" "$packages/installed.txt"; then
+    rm -rf "$packages"
+    pip_install --no-deps --target "$packages" -r "$pins"
+    cp "$pins" "$packages/installed.txt"
+  fi
+  HF_HUB_OFFLINE=1 with_release timeout --foreground -s KILL 1800 tests/scripts/isolated.sh \
+    env "PYTHONPATH=$builds/release/python:$packages:$cache/s3fs" python -m pytest -q -rs tests/titan
 }
 
 stage_browser() {

@@ -20,8 +20,7 @@ launcher=()
 if [[ " $* " == *" buckets "* ]]; then # its server and its clients get no network but loopback
   install_packages iproute2 util-linux
   use_servers
-  # s3fs needs an older botocore than the tests pin, so the two get a folder of their own.
-  [[ -d $cache/s3fs ]] || python -m pip install --quiet --target "$cache/s3fs" s3fs boto3
+  install_s3fs
   PYTHONPATH=$cache/s3fs:$PYTHONPATH
   python -c 'from bench import data; data.published(data.WEIGHT_MODELS[0])'
   launcher=(env HF_HUB_OFFLINE=1 tests/scripts/isolated.sh)

@@ -72,6 +72,11 @@ use_python() {
   [[ $PATH == "$venv/bin:"* ]] || export PATH=$venv/bin:$PATH
 }
 
+# s3fs needs an older botocore than the tests pin, so the two get a folder of their own.
+install_s3fs() {
+  [[ -d $cache/s3fs ]] || python -m pip install --quiet --target "$cache/s3fs" s3fs boto3
+}
+
 # from_conda_forge NAME PACKAGE... installs the packages into $cache/NAME, unless they are there.
 from_conda_forge() {
   [[ ! -s $cache/$1/conda-meta/history ]] || return 0

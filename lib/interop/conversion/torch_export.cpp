@@ -70,7 +70,7 @@ std::optional<std::vector<json::Member>> files_in_state(const Manifest& manifest
   return has_any && std::ranges::all_of(entries, is_file) ? std::optional(entries) : std::nullopt;
 }
 
-// Under FSDP, Accelerate keeps a sharded state in such a folder.
+// torchtitan keeps its state in such a folder, and Accelerate a sharded state of FSDP.
 struct DcpFolder {
   std::string metadata_path;
   std::vector<dcp::Entry> entries;
@@ -189,8 +189,11 @@ Export plan_native(aio::Context& context, const Origin& origin, const std::strin
     refuse("{} was not saved by an adapter; `dscheckpoint load` gives its files back",
            to_utf8(place));
   torch::PickleSource source(context, derivation);
+  // torchtitan's own manager saves the whole state as one DCP folder.
   const std::optional<std::vector<json::Member>> values =
-      files_in_state(manifest, source.tree.root());
+      manifest.metadata.contains("torchtitan")
+          ? std::vector<json::Member>{{".metadata", source.tree.root()}}
+          : files_in_state(manifest, source.tree.root());
   if (!values) return plan_torch_file(context, std::move(derivation), name, false);
 
   const std::string folder = origin.tag.empty() ? "" : origin.tag + "/";
@@ -201,7 +204,7 @@ Export plan_native(aio::Context& context, const Origin& origin, const std::strin
     paths.insert(value.key);
     const std::string path = folder + std::string(value.key);
     parsing(place / from_utf8(value.key), {}, [&] {
-      if (path.ends_with("/.metadata")) {
+      if (("/" + path).ends_with("/.metadata")) {
         dcp_folders.push_back(pickle_items(source, path, value.value, files));
       } else {
         files.emplace_back(path, torch::StatePickler(source, value.value).run());

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import _native
 from .._api import open_reader
 from .._arrays.libraries import Framework
 from .._errors import UsageError
@@ -31,11 +32,20 @@ class Reader:
     """
 
     def __init__(self, path: PathLike, io: IoOptions | None = None) -> None:
-        self._native = open_reader(path, io, read_ahead=True)
+        self._adopt(open_reader(path, io, read_ahead=True), os.fspath(path))
         weakref.finalize(self, self._native.release)
-        self._path = os.fspath(path)
-        self.id = self._native.id()
-        self.metadata = self._native.metadata()
+
+    @classmethod
+    def _of(cls, native: _native.Reader) -> "Reader":
+        """For the length of a resume's callback, which is lent `native`."""
+        reader = cls.__new__(cls)
+        reader._adopt(native, "a step of the run")
+        return reader
+
+    def _adopt(self, native: _native.Reader, path: str) -> None:
+        self._native, self._path = native, path
+        self.id = native.id()
+        self.metadata = native.metadata()
 
     def __repr__(self) -> str:
         return f"<Reader of {self._path!r}: {len(self._native.names())} tensors>"

@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, SupportsFloat, SupportsIndex
@@ -267,9 +267,9 @@ class Manager:
         framework: Framework | None = None,
         opaque: bool = True,  # it concerns only other programs' files
     ) -> tuple[int, Any] | None:
-        native, queue = self._parts()
-        queue.check_caller()
         state = None
+        with self._ranks._calling(self.root):
+            patterns = patterns_of(only)
 
         def load(reader: _native.Reader) -> None:
             nonlocal state
@@ -286,9 +286,23 @@ class Manager:
                 rename=rename,
             )
 
+        step = self._resume(wanted, load, fills=into is not None, is_partial=patterns is not None)
+        return None if step is None else (step, state)
+
+    def _resume(
+        self,
+        wanted: Any,
+        load: Callable[[_native.Reader], None],
+        *,
+        fills: bool = True,
+        is_partial: bool = False,
+    ) -> int | None:
+        """Calls `load` for one step after another, until no rank meets damage. `fills` says that it
+        writes to existing tensors, and `is_partial` that a pruned step will do."""
+        native, queue = self._parts()
+        queue.check_caller()
         with self._ranks._calling(self.root), queue.lock, queue.uploading():
-            patterns = patterns_of(only)
-            if into is not None:
+            if fills:
                 fence_all()
             queue.wait()
             with Callbacks(DamagedError, IncompleteError) as callbacks:
@@ -296,13 +310,12 @@ class Manager:
                     callbacks.checking(load),
                     None if wanted == "best" else wanted,
                     wanted == "best",
-                    patterns is not None,
+                    is_partial,
                 )
         self._must_claim_mirror = False
-        if step is None:
-            return None
-        logger.info("restored step %d from %s", step, self.root)
-        return step, state
+        if step is not None:
+            logger.info("restored step %d from %s", step, self.root)
+        return step
 
     def steps(self) -> list[StepInfo]:
         """What the folder holds now, from the oldest save to the latest."""

@@ -111,6 +111,9 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         if checkpoint_id is not None:
             self.checkpoint_id = checkpoint_id
 
+    def _open(self) -> Reader:
+        return Reader(located(self.checkpoint_id), io=self._io)
+
     def read_metadata(self, **kwargs: Any) -> Any:
         # torch's load() swallows a failure here, and asks again with a rank. Only if that gives an
         # answer does it go on to a call whose failure reaches the caller.
@@ -118,7 +121,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
             return dcp.Metadata({}, planner_data={})
         self._failure = None
         try:
-            self._reader = Reader(located(self.checkpoint_id), io=self._io)
+            self._reader = self._open()
             self._leaves = self._flatten(self._reader.outline())
         except Error as error:
             self._failure = error
@@ -287,6 +290,27 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
                 )
             target.copy_(copy)
             planner.commit_tensor(item, target)
+
+
+class _OwnPartReader(StorageReader):
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(reader._path)
+        self._given = reader
+
+    def _open(self) -> Reader:
+        return self._given
+
+    def _refuse_dropping(self, unread: list[str], plan: Any, planner: Any) -> None:
+        """What this rank does not read may be another's."""
+
+
+def load_own_part(state: dict[str, Any], reader: Reader) -> None:
+    """Does torch's load() for this rank alone, with no collective. A failure is raised as it is."""
+    try:
+        dcp.load(state, storage_reader=_OwnPartReader(reader), planner=LoadPlanner(), no_dist=True)
+    except dcp.CheckpointException as wrapper:
+        ((error, _),) = wrapper.failures.values()
+        raise error from None
 
 
 def _pickled(value: Any) -> io.BytesIO:
