@@ -2,21 +2,24 @@
 
 import os
 import signal
+import tempfile
 import threading
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import peft
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate import Accelerator
+from accelerate import Accelerator, ParallelismConfig
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin, ProjectConfiguration
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+from transformers.distributed import DistributedConfig
 
 import dscheckpoint.accelerate
 import dscheckpoint.transformers
@@ -46,6 +49,24 @@ def allow_fsdp_on_cpus():
             PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
     AcceleratorState.__init__ = initialise
+
+
+def allow_tensor_parallelism_on_cpus():
+    """Accelerate refuses it unless it counts several accelerators."""
+    ParallelismConfig._validate_accelerator = lambda *_: None
+
+
+def llama(lora=False, **sharding):
+    """`sharding` has the sizes of a DistributedConfig. GPT-2 has no plan for tensor parallelism."""
+    transformers.set_seed(0)
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, tie_word_embeddings=True)
+    with tempfile.TemporaryDirectory() as folder:
+        with mock.patch.object(transformers.PreTrainedModel, "should_save_on_this_rank"):
+            transformers.LlamaForCausalLM(config).save_pretrained(folder)
+        named = {"distributed_config": DistributedConfig(**sharding)} if sharding else {}
+        model = transformers.LlamaForCausalLM.from_pretrained(folder, **named).train()
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")) if lora else model
 
 
 def fsdp_arguments(kind):
@@ -85,11 +106,19 @@ def settings(folder, steps, **more):
     return {"output_dir": folder, "max_steps": steps} | usual | quiet | more
 
 
-def make_trainer(folder, steps, lora=False, cls=Trainer, callbacks=None, sharding=None, **more):
+def make_trainer(
+    folder, steps, lora=False, cls=Trainer, callbacks=None, sharding=None, mesh=None, **more
+):
     more |= fsdp_arguments(sharding) if sharding else {}
     arguments = TrainingArguments(**settings(folder, steps, **more))
     data = {"train_dataset": samples(), "eval_dataset": samples(4)}
-    return cls(language_model(lora), arguments, callbacks=callbacks, **data)
+    if not mesh:
+        return cls(language_model(lora), arguments, callbacks=callbacks, **data)
+    allow_tensor_parallelism_on_cpus()
+    only_model, arguments.save_only_model = arguments.save_only_model, True
+    trainer = cls(llama(lora, **mesh), arguments, callbacks=callbacks, **data)
+    arguments.save_only_model = only_model
+    return trainer
 
 
 def fingerprint(model, optimizer):
@@ -173,7 +202,7 @@ class Counter:
         self.step = state["step"]
 
 
-def prepared(folder, sharding=None, **project):
+def prepared(folder, sharding=None, mesh=None, **project):
     describe_launch()
     plugin = None
     if sharding:
@@ -182,8 +211,14 @@ def prepared(folder, sharding=None, **project):
             fsdp_version=2, state_dict_type=f"{sharding}_STATE_DICT"
         )
     config = ProjectConfiguration(folder, **project)
-    accelerator = Accelerator(cpu=True, project_config=config, fsdp_plugin=plugin)
-    model = language_model()
+    layout = None
+    if mesh:
+        allow_tensor_parallelism_on_cpus()
+        layout = ParallelismConfig(**mesh)
+    accelerator = Accelerator(
+        cpu=True, project_config=config, fsdp_plugin=plugin, parallelism_config=layout
+    )
+    model = llama(**mesh) if mesh else language_model()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     accelerator.register_for_checkpointing(counter := Counter())
@@ -193,9 +228,13 @@ def prepared(folder, sharding=None, **project):
 def accelerate_loop(rank, folder, steps, job):
     """As train(), in a loop of its own."""
     accelerator, model, optimizer, schedule, counter = prepared(
-        folder, job.get("sharding"), automatic_checkpoint_naming=True, total_limit=2
+        folder,
+        job.get("sharding"),
+        job.get("mesh"),
+        automatic_checkpoint_naming=True,
+        total_limit=2,
     )
-    torch.manual_seed(rank)
+    torch.manual_seed(0 if "mesh" in job else rank)
     installing = job.get("install", {})
     handle = (
         None if installing is None else dscheckpoint.accelerate.install(accelerator, **installing)

@@ -11,7 +11,7 @@ import accelerate
 from accelerate import Accelerator
 
 from . import _audit, _native
-from ._adapters.hugging_face import folders
+from ._adapters.hugging_face import folders, model_folder, tensor_parallel
 from ._adapters.hugging_face.fsdp import Slot
 from ._adapters.hugging_face.overlap import late_optimizers
 from ._adapters.hugging_face.parts import Part
@@ -32,6 +32,7 @@ _PREFIX = "checkpoint_"
 _RELIED_ON = {
     "save_state": ("output_dir", "safe_serialization", "save_model_func_kwargs"),
     "load_state": ("input_dir", "load_kwargs", "load_model_func_kwargs"),
+    "save_model": ("model", "save_directory", "max_shard_size", "safe_serialization"),
     "end_training": (),
 }
 
@@ -58,6 +59,7 @@ class Installation:
         self._run: Run | None = None  # on the main process, with automatic naming
         self._record: _native.RunRecord | None = None  # there too, for the next save
         self._has_resumed_latest = False
+        self._is_saving = False  # while Accelerate's own save_state() runs
         if mirror is not None and self._automatic_folder() is None:
             raise UsageError("a mirror needs automatic_checkpoint_naming, which numbers the steps")
         self._schedule = Schedule(
@@ -105,6 +107,14 @@ class Installation:
     def _settle_here(self) -> None:
         self._writer.settle_here(self._last_parts)
 
+    def _is_tensor_parallel(self) -> bool:
+        return tensor_parallel.is_used(self._accelerator, self._accelerator._models)
+
+    def _as_fsdp(self, applies: bool) -> contextlib.AbstractContextManager[None]:
+        if applies and self._is_tensor_parallel():
+            return tensor_parallel.accelerator_as_fsdp(self._accelerator)
+        return contextlib.nullcontext()
+
     def _parts(self) -> list[Part]:
         """What load_state() will look for. A hook may store the weights in its own way."""
         accelerator = self._accelerator
@@ -121,7 +131,7 @@ class Installation:
         models = [] if accelerator._save_model_state_pre_hook else accelerator._models
         weights = each(models, "a model's weights", "model.safetensors", "pytorch_model.bin")
         moments = each(accelerator._optimizers, "an optimizer's state", "optimizer.bin")
-        if accelerator.is_fsdp2:
+        if accelerator.is_fsdp2 or self._is_tensor_parallel():
             weights = [
                 Part(own.description, Slot.of_model(i).names) for i, own in enumerate(weights)
             ]
@@ -199,9 +209,12 @@ class Installation:
 
         def write(scratch: Path) -> None:
             settings.automatic_checkpoint_naming = False  # it would delete before it has saved
+            self._is_saving = True
             try:
-                self._originals["save_state"](os.fspath(scratch), *positional, **named)
+                with self._as_fsdp(True):
+                    self._originals["save_state"](os.fspath(scratch), *positional, **named)
             finally:
+                self._is_saving = False
                 settings.iteration = step  # until the save has started on every rank
                 settings.automatic_checkpoint_naming = run is not None
 
@@ -232,6 +245,18 @@ class Installation:
         if not (may_return if self._background is None else self._background):
             self._writer.wait()
         return target
+
+    def _save_model(
+        self, model: Any, save_directory: PathLike, *positional: Any, **named: Any
+    ) -> None:
+        def write(place: Path) -> None:
+            self._originals["save_model"](model, os.fspath(place), *positional, **named)
+
+        folder = Path(os.path.abspath(save_directory))
+        if self._is_saving:  # a hook is writing to the scratch folder
+            return write(folder)
+        names = model_folder.write_atomically(folder, write, self._accelerator.is_main_process)
+        return model_folder.seal_weights(folder, names, self._saver.options)
 
     def _lacks(self, folder: Path) -> str | None:
         """Accelerate writes these last, and goes on without a random state that it cannot read."""
@@ -283,7 +308,8 @@ class Installation:
     ) -> None:
         self._saver.gather(self._settle_before_load)
         folder = self._choose(input_dir)
-        with serving(folder, self._saver.options.io):
+        has_pieces = tensor_parallel.holds_pieces(folder)
+        with serving(folder, self._saver.options.io), self._as_fsdp(has_pieces):
             self._originals["load_state"](os.fspath(folder), *positional, **named)
         for optimizer in self._accelerator._optimizers:
             match_parameter_layouts(optimizer)

@@ -11,7 +11,7 @@ import transformers
 from transformers import Trainer, TrainerCallback
 
 from . import _native
-from ._adapters.hugging_face import folders, fsdp, trainer_survey
+from ._adapters.hugging_face import folders, fsdp, model_folder, tensor_parallel, trainer_survey
 from ._adapters.hugging_face.edits import Watch
 from ._adapters.hugging_face.patches import SORT_CHECKPOINTS
 from ._adapters.hugging_face.run import Run
@@ -35,6 +35,8 @@ _RELIED_ON = {
     "save_model": ("output_dir", "_internal_call"),
     "_save": ("output_dir", "state_dict"),
     "_save_checkpoint": ("model", "trial"),
+    "_save_optimizer_and_scheduler": ("output_dir",),
+    "_load_optimizer_and_scheduler": ("checkpoint",),
     "_get_output_dir": ("trial",),
     "_push_from_checkpoint": ("checkpoint_folder",),
     "_load_from_checkpoint": ("resume_from_checkpoint", "model"),
@@ -72,6 +74,7 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         self.saver = saver
         self.scratch: Path | None = None  # while Trainer's own code writes a checkpoint
         self.spares_gather = False  # for that checkpoint
+        self.model_files: list[str] = []  # what save_model() has just written outside a checkpoint
         self.signal = 0
         self._trainer = trainer
         self._background, self._overlap = background, overlap
@@ -91,6 +94,14 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
 
     def serving(self, folder: Any) -> contextlib.AbstractContextManager[None]:
         return serving(folder, self.saver.options.io)
+
+    def is_tensor_parallel(self) -> bool:
+        return tensor_parallel.is_used(self._trainer.accelerator, [self._trainer.model])
+
+    def as_fsdp(self, applies: bool) -> contextlib.AbstractContextManager[None]:
+        if applies and self.is_tensor_parallel():
+            return tensor_parallel.trainer_as_fsdp(self._trainer)
+        return contextlib.nullcontext()
 
     def _run_in(self, folder: Any) -> Run:
         """A search for hyperparameters gives each trial a folder, which is not mirrored."""
@@ -265,9 +276,10 @@ class _Adapter(TrainerCallback):  # type: ignore[misc]
         waits = self._must_wait(users) or is_taken or bool(self.signal)
         is_watched = waits and bool(users)
         exposure = trainer_survey.exposure(trainer)
-        # Under FSDP, the pieces of the weights are enough unless user code may look for their file.
+        # The pieces of sharded weights are enough, unless user code may look for their file.
         needs_file = users or exposure.sees_folder or trainer.args.save_only_model
-        self.spares_gather = trainer.is_fsdp_enabled and not needs_file
+        is_sharded = trainer.is_fsdp_enabled or self.is_tensor_parallel()
+        self.spares_gather = is_sharded and not needs_file
 
         def write(scratch: Path) -> None:
             nonlocal best
@@ -346,7 +358,39 @@ class _Below(Trainer):  # type: ignore[misc]
         adapter_weights = fsdp.gathered_adapter(self.model)
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if self.args.should_save and hasattr(model, "save_pretrained"):
-            self._save(output_dir, adapter_weights)  # with the config and the tokenizer
+            with tensor_parallel.without_collectives(model):
+                self._save(output_dir, adapter_weights)  # with the config and the tokenizer
+
+    def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
+        adapter = self._dscheckpoint
+        is_collective = getattr(self, "is_distributed_loading_by_transformers", False)
+        if adapter.scratch is not None or not (self.args.should_save or is_collective):
+            super()._save(output_dir, state_dict)
+            return
+        adapter.model_files = model_folder.write_atomically(
+            Path(os.path.abspath(output_dir or self.args.output_dir)),
+            lambda draft: Trainer._save(self, os.fspath(draft), state_dict),
+            self.args.should_save,
+        )
+        if is_collective:  # Trainer lets no rank return before the files are there
+            self.accelerator.wait_for_everyone()
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with self._dscheckpoint.as_fsdp(self._dscheckpoint.scratch is not None):
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        with self._dscheckpoint.as_fsdp(tensor_parallel.holds_pieces(resume_from_checkpoint)):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        with self._dscheckpoint.as_fsdp(tensor_parallel.holds_pieces(checkpoint)):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_best_model(self) -> None:
+        best = self.state.best_model_checkpoint
+        with self._dscheckpoint.as_fsdp(tensor_parallel.holds_pieces(best)):
+            super()._load_best_model()
 
     def _maybe_log_save_evaluate(self, *positional: Any, **named: Any) -> None:
         super()._maybe_log_save_evaluate(*positional, **named)
@@ -387,13 +431,21 @@ class _Above:
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if self._dscheckpoint.scratch is None:
+            if self.args.should_save:  # Trainer copies these files to its output folder
+                model_folder.remove_seals(Path(self.args.output_dir), os.listdir(checkpoint_folder))
             self._original("_push_from_checkpoint")(checkpoint_folder)
 
     def save_model(self, output_dir: Any = None, *positional: Any, **named: Any) -> None:
-        folder = Path(output_dir or self.args.output_dir)
-        with self._dscheckpoint.editing(folder):
+        adapter, folder = self._dscheckpoint, Path(output_dir or self.args.output_dir)
+        adapter.model_files = []
+        with adapter.editing(folder):
             self._original("save_model")(output_dir, *positional, **named)
-        if self._dscheckpoint.scratch is None and self.args.should_save and folder.is_dir():
+        if adapter.scratch is None and self.args.should_save and folder.is_dir():
+            # Only now are the weights as a subclass wants them. A seal must not reach the Hub,
+            # where it would outlast the weights that it describes.
+            is_internal = named.get("_internal_call") or any(positional[:1])
+            if not self.args.push_to_hub and not is_internal:
+                model_folder.seal_weights(folder, adapter.model_files, adapter.saver.options)
             writable = (
                 each for each in folder.iterdir() if each.is_file() and os.access(each, os.W_OK)
             )

@@ -333,8 +333,8 @@ def test_what_is_not_served_is_refused_at_install(jobs):
         ):
             install(trainer)
         with (
-            mock.patch.object(jobs.Accelerator, "parallelism_config", ParallelismConfig(tp_size=2)),
-            pytest.raises(UsageError, match="tensor, context and sequence parallelism"),
+            mock.patch.object(jobs.Accelerator, "parallelism_config", ParallelismConfig(cp_size=2)),
+            pytest.raises(UsageError, match="context and sequence parallelism"),
         ):
             install(trainer)
         install(trainer)

@@ -36,8 +36,8 @@ class Capture:
         self._folder = folder
         self._caller: FrameType | None = None
 
-    def run(self, write: Callable[[], _Result]) -> _Result:
-        self._caller = sys._getframe()
+    def run(self, write: Callable[[], _Result], *, wants_real_files: bool) -> _Result:
+        self._caller = None if wants_real_files else sys._getframe()
         try:
             with (
                 TORCH_SAVE.handled_by(self._save),
@@ -48,11 +48,12 @@ class Capture:
         finally:
             self._caller = None
 
-    def _name_to_take(self, file: object) -> str | None:
+    def _name_to_take(self, file: object, must_take: bool = False) -> str | None:
         """None if the call must write a real file. That includes a call for a name that a hook has
         taken already, as with a link."""
         name = name_in(self._folder, file)
-        if name is None or self._caller is None or has_user_frame(sys._getframe(), self._caller):
+        is_users = self._caller is None or has_user_frame(sys._getframe(), self._caller)
+        if name is None or (is_users and not must_take):
             return None
         if os.path.lexists(self._folder / name):
             return None

@@ -10,6 +10,7 @@ import contextlib
 import glob
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,11 @@ from ..._loading.reader import Reader
 from ..._results import StoredTensor
 from .folders import PLACEHOLDER_SIZES, name_in
 from .patches import LOAD_FSDP_MODEL, LOAD_FSDP_OPTIMIZER, SAVE_FSDP_MODEL, SAVE_FSDP_OPTIMIZER
+
+# It takes the place of Accelerate's plugin where there is none; see tensor_parallel.py.
+STAND_IN_PLUGIN = SimpleNamespace(
+    fsdp_version=2, state_dict_type=SimpleNamespace(name="SHARDED_STATE_DICT")
+)
 
 
 class Slot(NamedTuple):
@@ -116,14 +122,18 @@ def _share(state: dict[str, Any], is_main: bool) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def capturing(name_to_take: Callable[[Path], str | None], shares: dict[str, Any]) -> Iterator[None]:
-    """Puts this rank's share of each state into `shares`, by the path of its placeholder."""
+def capturing(
+    name_to_take: Callable[[Path, bool], str | None], shares: dict[str, Any]
+) -> Iterator[None]:
+    """Puts this rank's share of each state into `shares`, by the path of its placeholder.
+    `name_to_take` is also told whether the framework has no way to write that file itself."""
 
     def take(
         slot: Slot, plugin: Any, accelerator: Any, folder: Any, get: Callable[[bool], Any]
     ) -> bool:
         is_full = plugin.state_dict_type.name == "FULL_STATE_DICT"
-        name = name_to_take(Path(folder, slot.full if is_full else slot.sharded))
+        file = Path(folder, slot.full if is_full else slot.sharded)
+        name = name_to_take(file, plugin is STAND_IN_PLUGIN)
         if name is not None:
             share = _share(get(is_full), accelerator.is_main_process)
             shares[name] = share if is_full else {slot.key: share}

@@ -22,6 +22,7 @@ from ..._saving.completion import OnDone
 from .capture import Capture
 from .edits import Watch
 from .folders import PLACEHOLDER, entries
+from .model_folder import remove_seals
 from .parts import Part, refuse_shadowed, refuse_unusable
 from .scratch import Scratch, real_files
 
@@ -111,9 +112,13 @@ class Saver:
         if kind not in ("NO", "DEEPSPEED", "FSDP") and not kind.startswith("MULTI_"):
             raise UsageError(f"the distributed type {kind} is not served")
         layout = getattr(accelerator, "parallelism_config", None)
-        if layout is not None and layout.non_data_parallel_size > 1:
-            raise UsageError("tensor, context and sequence parallelism are not served")
         self._uses_deepspeed = kind == "DEEPSPEED"
+        if layout is not None and layout.non_data_parallel_size > layout.tp_size:
+            raise UsageError("context and sequence parallelism are not served")
+        if layout is not None and layout.tp_enabled and (alone or self._uses_deepspeed):
+            raise UsageError(
+                "tensor parallelism is served only if every rank saves, without DeepSpeed"
+            )
         if self._uses_deepspeed:
             importlib.import_module("...deepspeed", __package__)  # registers its classes
             size = int(os.environ.get("WORLD_SIZE", 1))
@@ -251,7 +256,7 @@ class Saver:
         files: dict[str, Any] = {}
 
         def write_here() -> None:
-            write(written) if exposure.follows_framework else capture.run(lambda: write(written))
+            capture.run(lambda: write(written), wants_real_files=exposure.follows_framework)
 
         def collect() -> list[str]:
             (written / _UNUSABLE_SCRIPT).unlink(missing_ok=True)
@@ -285,6 +290,7 @@ class Saver:
                 if not hidden:
                     refuse_shadowed(target, names, self.options.io)
                     target.mkdir(exist_ok=True)
+                    remove_seals(target, names)
             return names_by_rank
 
         def start(taken: set[str]) -> None:

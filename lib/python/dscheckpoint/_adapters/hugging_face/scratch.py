@@ -16,6 +16,7 @@ from ... import _native
 from ..._errors import UsageError
 from ..publish import is_folder
 from .folders import Signature, Workspace, entries, free_name, signature
+from .model_folder import remove_seals
 
 
 def real_files(folder: Path, *, may_be_open: bool) -> dict[str, Path]:
@@ -111,6 +112,7 @@ class Scratch:
         rejected = []
         if is_folder(self._target):
             self.draft.chmod(stat.S_IMODE(self.draft.stat().st_mode & self._target.stat().st_mode))
+            remove_seals(self._target, self._sealed)
             moved = self._move(self._target, self.draft, dict.fromkeys(self._sealed))
             rejected = [self._target / each.relative_to(self.draft) for each in moved]
             self._target.rmdir()

@@ -14,6 +14,7 @@ from .fsdp import Slot
 from .overlap import late_optimizers, may_change_its_weights
 from .parts import Part
 from .saver import Exposure
+from .tensor_parallel import refuse_unserved_sharding
 from .user_code import is_user_function, overriders
 
 PREFIX = f"{trainer_utils.PREFIX_CHECKPOINT_DIR}-"
@@ -42,11 +43,9 @@ def _subclasses_with(trainer: Any, method: str) -> list[type]:
 def refuse_unserved(trainer: Any) -> None:
     arguments = trainer.args
     plugin = trainer.accelerator.state.deepspeed_plugin if trainer.is_deepspeed_enabled else None
+    refuse_unserved_sharding(trainer.model)
     unserved = {
         "FSDP on XLA is not served": trainer.is_fsdp_xla_enabled,
-        "a model that from_pretrained() has sharded is not served; use Trainer's fsdp argument": (
-            getattr(trainer, "is_distributed_loading_by_transformers", False)
-        ),
         "SageMaker's model parallelism is not served": transformers.utils.is_sagemaker_mp_enabled(),
         "save_on_each_node is not served: all ranks must share one folder": (
             arguments.save_on_each_node and arguments.world_size > 1
