@@ -161,4 +161,16 @@ void sync_after_killed_repair(aio::Context& context, const Stored& stored) {
   }
 }
 
+void clear_if_deleted(aio::Context& context, const Stored& stored) {
+  const Place& directory = stored.directory;
+  if (!directory.is_local()) return;
+  tidying(context, [&] {
+    if (aio::status_if_present(context, manifest_path(directory))) return;
+    for (const FileInfo& file : stored.manifest.files) {
+      if (file.sealed) aio::discard_file(context, aio::path_below(directory, file.path));
+    }
+    aio::discard_directory(context, directory);
+  });
+}
+
 } // namespace dscheckpoint::store

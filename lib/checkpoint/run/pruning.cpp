@@ -1,12 +1,11 @@
 #include "checkpoint/run/pruning.hpp"
 
-#include "aio/paths.hpp"
 #include "base/failure.hpp"
 #include "checkpoint/derive/rewriting.hpp"
 #include "checkpoint/run/retention.hpp"
 #include "format/checksum.hpp"
 #include "format/placeholder.hpp"
-#include "store/saves.hpp"
+#include "store/sealed_keeping.hpp"
 
 #include <algorithm>
 #include <cerrno>
@@ -46,18 +45,6 @@ std::uint64_t derived_bytes(const Derivation& derivation) {
   std::uint64_t total = content_bytes(outline); // of the tensors, as an outline has no extents
   for (const FileInfo& file : outline.files) total += own_bytes(outline, file);
   return total;
-}
-
-// A job that deletes the step during its pruning cannot remove the folder, nor the sealed files
-// that get their names afterwards.
-void clear_if_deleted(aio::Context& context, const store::Stored& step) {
-  if (!step.directory.is_local() ||
-      aio::status_if_present(context, store::manifest_path(step.directory)))
-    return;
-  for (const FileInfo& file : step.manifest.files) {
-    if (file.sealed) aio::discard_file(context, aio::path_below(step.directory, file.path));
-  }
-  aio::discard_directory(context, step.directory);
 }
 
 std::optional<std::uint64_t> bytes_to_drop(aio::Context& context, store::Stored stored,
@@ -225,15 +212,14 @@ void prune_step(aio::Context& context, const Step& step, const std::vector<std::
                     .is_same_save = true,
                     .change = [&](Derivation& derivation) { drop_from_step(derivation, drop); },
                     .base = has_base ? base : aio::Path()};
-  const auto tidy = [&] { store::tidying(context, [&] { clear_if_deleted(context, stored); }); };
   SaveResult saved;
   try {
     saved = rewrite(stored, how);
   } catch (const Error&) {
-    tidy();
+    store::clear_if_deleted(context, stored);
     throw;
   }
-  tidy();
+  store::clear_if_deleted(context, stored);
   for (const std::string& warning : saved.statistics.warnings) context.warn(warning);
   for (const std::string& fallback : saved.statistics.fallbacks) context.note_fallback(fallback);
 }
