@@ -6,6 +6,14 @@
 #include <latch>
 
 namespace dscheckpoint::testing {
+namespace {
+
+// Polls, because latch::wait() of GCC 12 can miss its wake-up on Windows, and then never returns.
+void await(const std::latch& latch) {
+  while (!latch.try_wait()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+} // namespace
 
 TEST_CASE("a crew runs all its jobs side by side, on idle threads and on new ones", "[engine]") {
   aio::Crew crew;
@@ -17,12 +25,13 @@ TEST_CASE("a crew runs all its jobs side by side, on idle threads and on new one
     for (unsigned job = 0; job < count; ++job) {
       crew.start(
           [&done_count, begun] {
-            begun->arrive_and_wait();
+            begun->count_down();
+            await(*begun);
             ++done_count;
           },
           [idle] { idle->count_down(); });
     }
-    idle->wait();
+    await(*idle);
   }
   CHECK(done_count == 14);
 }
