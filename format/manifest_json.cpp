@@ -357,9 +357,7 @@ bool matches_stamp(std::string_view source) {
 }
 
 std::optional<std::string> undo_text_conversion(std::string_view source) {
-  constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
-  std::string original(
-      source.substr(source.starts_with(byte_order_mark) ? byte_order_mark.size() : 0));
+  std::string original(without_byte_order_mark(source));
   std::erase(original, '\r');
   original.erase(original.find_last_not_of('\n') + 1);
   original += '\n';

@@ -24,6 +24,11 @@ std::string text(fmt::format_string<const Arguments&...> pattern, const Argument
 std::size_t decode_utf8(std::string_view rest, char32_t& character);
 bool is_utf8(std::string_view value);
 
+// Editors on Windows may put this mark at the start of a text file.
+inline std::string_view without_byte_order_mark(std::string_view content) {
+  return content.substr(content.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+}
+
 // Whether a terminal would act on the character, or reorder the line for it, instead of showing it.
 bool is_control(char32_t character);
 // `value` with control characters and invalid bytes written as escapes.

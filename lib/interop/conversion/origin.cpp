@@ -201,8 +201,7 @@ std::string read_source_file(aio::Context& context, const store::Place& path) {
 
 std::string latest_tag(aio::Context& context, const store::Place& folder) {
   constexpr std::string_view spaces = " \t\r\n";
-  std::string tag = read_source_file(context, folder / "latest");
-  if (tag.starts_with("\xEF\xBB\xBF")) tag.erase(0, 3); // a byte order mark
+  std::string tag(without_byte_order_mark(read_source_file(context, folder / "latest")));
   tag.erase(tag.find_last_not_of(spaces) + 1).erase(0, tag.find_first_not_of(spaces));
   parsing(folder / "latest", {}, [&] {
     if (tag.empty() || !is_utf8(tag)) malformed("it does not name a tag");

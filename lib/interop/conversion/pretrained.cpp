@@ -277,15 +277,16 @@ Export plan_pretrained(aio::Context& context, Model model, const ConvertOptions&
            "load such a state. Write it as a .safetensors file, and load that into the PEFT model",
            quote(tensor.name));
   }
-  const std::string content = content_of(*config);
+  // from_pretrained cannot parse a config that starts with a byte order mark.
+  const std::string content(without_byte_order_mark(content_of(*config)));
   const json::Document document =
       parsing(config_name,
               options.config_from.empty() ? "Mend that file in the source"
                                           : "Mend that file in the folder of the config",
               [&] { return read_python_json(Region::holding(content)); });
   leave_out_tied_head(all, document.root());
-  if (options.dtype && !is_adapter)
-    config->data = Region::holding(with_dtype(content, *options.dtype)).data();
+  const bool is_cast = options.dtype && !is_adapter;
+  config->data = Region::holding(is_cast ? with_dtype(content, *options.dtype) : content).data();
 
   Export out{checkpoint::derived_set(context, std::move(all))};
   const Manifest& manifest = out.source->manifest();

@@ -170,8 +170,7 @@ WeightMap parse_index(std::string_view source) {
   if (source.starts_with("\xFF\xFE") || source.starts_with("\xFE\xFF")) {
     malformed("it is UTF-16 text; save it as UTF-8");
   }
-  if (source.starts_with("\xEF\xBB\xBF")) source.remove_prefix(3);
-  const json::Document document(source);
+  const json::Document document(without_byte_order_mark(source));
   WeightMap weights;
   for (const json::Member& member : document.root().at("weight_map").members()) {
     std::string_view file = member.value.string();

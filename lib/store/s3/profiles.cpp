@@ -24,7 +24,7 @@ std::string read_if_present(const aio::Path& path) {
   check_limit("the size of an AWS settings file", file->status().size_bytes, most_bytes);
   std::string content(file->status().size_bytes, '\0');
   file->read(0, std::as_writable_bytes(std::span(content)));
-  return content.starts_with("\xEF\xBB\xBF") ? content.substr(3) : content;
+  return std::string(without_byte_order_mark(content));
 }
 
 // Turns `profile  "my lab"` into `profile my lab`.

@@ -145,6 +145,19 @@ def test_from_pretrained_opens_an_export_of_a_sharded_or_wrapped_state(jobs):
     assert_opens_as("release", model)
 
 
+@pytest.mark.parametrize("dtype", [None, "f32"])
+def test_a_config_that_notepad_saved_gives_the_same_export(jobs, dtype):
+    model = jobs.language_model()
+    model.config.save_pretrained("base")
+    config = Path("base/config.json")
+    clean = config.read_bytes().replace(b"\n", b"\r\n")
+    config.write_bytes(b"\xef\xbb\xbf" + clean)
+    dscheckpoint.save(model.state_dict(), "weights")
+    dscheckpoint.convert("weights", "release", config_from="base", dtype=dtype)
+    assert Path("release/config.json").read_bytes() == clean
+    assert_opens_as("release", model)
+
+
 def test_a_trainer_prunes_as_it_goes_keeps_its_best_model_and_resumes_only_whole_steps(jobs):
     job = {
         "cls": jobs.WithEpochMetric,
