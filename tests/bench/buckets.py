@@ -102,6 +102,7 @@ def compare(title, state, server, endpoint, rounds, at_least):
         return contend
 
     found = clients(state, server.bucket, endpoint)
+    found["obstore"][0]()  # the turns are shuffled, so a reader of its file may come first
     times = take_turns({name: contender(*each) for name, each in found.items()}, rounds)
     show_rates(title, times, size)
     for measure in ("save", "load"):
