@@ -24,7 +24,7 @@ std::string text(fmt::format_string<const Arguments&...> pattern, const Argument
 std::size_t decode_utf8(std::string_view rest, char32_t& character);
 bool is_utf8(std::string_view value);
 
-// Editors on Windows may put this mark at the start of a text file.
+// A view of `content` without the UTF-8 byte order mark that a Windows editor may put first.
 inline std::string_view without_byte_order_mark(std::string_view content) {
   return content.substr(content.starts_with("\xEF\xBB\xBF") ? 3 : 0);
 }

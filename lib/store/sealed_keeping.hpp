@@ -25,9 +25,9 @@ void publish_keeping(aio::Context& context, const Place& directory, const Manife
 // drafts show that. If the seal has such drafts, this syncs the folders of all its small files.
 void sync_after_killed_repair(aio::Context& context, const Stored& stored);
 
-// Call this after rewriting `stored` in place. Another job that deleted the checkpoint meanwhile
-// could remove neither its folder nor the sealed files that got their names afterwards, so this
-// does. A failure is only a warning.
+// Removes the sealed files and the folder of `stored` if its manifest is gone. Call it after a
+// rewrite in place: a job that deletes the checkpoint during the rewrite has to leave the folder,
+// and the rewrite may then put sealed files into it. A failure is only a warning.
 void clear_if_deleted(aio::Context& context, const Stored& stored);
 
 } // namespace dscheckpoint::store
