@@ -23,8 +23,9 @@ namespace nb = nanobind;
 // On a GPU it is the pair of a cuda::Transfers and either of the first two.
 Data data_from(nb::handle memory, std::uint64_t size_bytes);
 // For a target it may also be [address] or [tuple], for memory that has never been touched; that
-// joins `fresh`.
+// joins `fresh`. {"widen": address} takes `size_bytes` of BF16 elements into an array of F32.
 Target target_from(nb::handle memory, std::uint64_t size_bytes, aio::FreshMemory& fresh);
+void bind_cuda(nb::module_& module);
 
 // Raises a pending KeyboardInterrupt. The caller does not hold the GIL.
 void check_signals();

@@ -1,5 +1,8 @@
 """into=, only=, slices= and map_location=."""
 
+import json
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -190,3 +193,23 @@ def test_a_tensor_from_a_missing_device_needs_map_location():
     for place in ("cpu", torch.device("cpu"), {"cuda:99": "cpu"}):
         assert_same(dscheckpoint.load("ckpt", map_location=place), torch.arange(3))
     assert dscheckpoint.load("ckpt", map_location="meta").is_meta
+
+
+@pytest.mark.parametrize("source", ["ours", "odd.safetensors"])
+def test_a_cast_of_every_bf16_value_to_fp32_is_exact(source):
+    codes = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).repeat(3)
+    values = codes.view(torch.bfloat16).reshape(-1, 256)
+    dscheckpoint.save({"w": values}, "ours")
+    # The data starts at an odd offset, so each page's end cuts an element in two.
+    entry = {"dtype": "BF16", "shape": list(values.shape), "data_offsets": [0, values.nbytes]}
+    header = json.dumps({"w": entry}).encode().ljust(201)
+    with open("odd.safetensors", "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header + codes.numpy().tobytes())
+        file.flush()
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # for direct reads
+    expected = codes.reshape(-1, 256).int() << 16
+    for part in (slice(None), (slice(3, 700), slice(5, 9))):
+        target = torch.ones(expected[part].shape)
+        dscheckpoint.load(source, {"w": target}, cast=True, slices={"w": part}, io=SMALL_BLOCKS)
+        assert torch.equal(target.view(torch.int32), expected[part])

@@ -266,6 +266,11 @@ class Filler:
             self._filled[view.identity] = (holder, box)
             if view.dtype == wanted.dtype:
                 self._request(wanted.name, view, box)
+            elif (wanted.dtype, view.dtype) == ("BF16", "F32") and type(view.memory) is int:
+                narrow = view._replace(
+                    memory={"widen": view.memory}, size_bytes=view.size_bytes // 2
+                )
+                self._request(wanted.name, narrow, box)
             else:
                 self._casts.append(wanted)
         elif earlier != (holder, box):
