@@ -41,6 +41,10 @@ def _serve(function, arguments, rank, size, folder, address):
     try:
         if address:
             dist.init_process_group("gloo", address, rank=rank, world_size=size)
+            # A rank that ends at once would cut the connection that another is still making.
+            (folder / f"joined-{rank}").touch()
+            while len(list(folder.glob("joined-*"))) < size:
+                time.sleep(0.002)
         outcome = pickle.dumps(Outcome(function(rank, *arguments)))
     except BaseException as error:
         outcome = pickle.dumps(Outcome(error=_portable(error), trace=traceback.format_exc()))
