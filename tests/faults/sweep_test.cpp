@@ -15,6 +15,15 @@ bool is_queue_call(Call call) {
   return call == Call::make_queue || call == Call::submit || call == Call::reap;
 }
 
+// These calls take a path and no open file, so every backend makes them alike.
+bool is_about_names(Call call) {
+  using enum Call;
+  return std::set{path_status,      volume_status, list,     make_directory, rename,
+                  rename_exclusive, exchange,      link,     remove,         remove_directory,
+                  sync_directory,   real_path,     read_link}
+      .contains(call);
+}
+
 // Calls that may have dropped data when they fail, and so must be neither repeated nor ignored.
 bool is_final(const Event& event) {
   return event.call == Call::sync || event.call == Call::sync_directory ||
@@ -119,6 +128,7 @@ public:
     unsigned point_count = 0;
     for (const auto& [call, count] : run_unharmed()) {
       if (!direct_io && !is_transfer(call) && call != Call::advise) continue;
+      if (backend_ != Backend::threads && is_about_names(call)) continue;
       for (unsigned index = 0; index < count; ++index) {
         if (!stride_.take()) continue;
         ++point_count;
@@ -173,7 +183,7 @@ private:
   void try_point(Point point) {
     for (const Injury& injury : injuries()) {
       if (!injury.applies_to(point.call)) continue;
-      // Over the two backends, each twin strikes each point both once and from then on.
+      // The twins take turns from point to point, and the other way round on the other backend.
       const unsigned turn = (point.index + (backend_ == Backend::threads ? 0 : 1)) % 2;
       if (injury.twin != turn) try_fault(injury, point, Duration::once, "once");
       if (injury.twin != 1 - turn) try_fault(injury, point, Duration::same_call, "from then on");
