@@ -20,16 +20,6 @@ std::string box_text(const Box& box) {
 
 std::uint64_t end_of(const Box& box, std::size_t axis) { return box.start[axis] + box.shape[axis]; }
 
-bool intersect(const Box& one, const Box& other) {
-  for (std::size_t axis = 0; axis < one.shape.size(); ++axis) {
-    if (std::max(one.start[axis], other.start[axis]) >=
-        std::min(end_of(one, axis), end_of(other, axis))) {
-      return false;
-    }
-  }
-  return true;
-}
-
 std::size_t most_divided_axis(const std::vector<const Box*>& boxes, std::size_t rank) {
   std::size_t best = 0;
   std::size_t most_starts = 0;
@@ -47,6 +37,25 @@ std::size_t most_divided_axis(const std::vector<const Box*>& boxes, std::size_t 
 } // namespace
 
 Box whole_box(const Shape& shape) { return {Shape(shape.size(), 0), shape}; }
+
+bool intersect(const Box& one, const Box& other) {
+  for (std::size_t axis = 0; axis < one.shape.size(); ++axis) {
+    if (std::max(one.start[axis], other.start[axis]) >=
+        std::min(end_of(one, axis), end_of(other, axis))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool holds(const Box& outer, const Box& inner) {
+  for (std::size_t axis = 0; axis < outer.shape.size(); ++axis) {
+    if (inner.start[axis] < outer.start[axis] || end_of(inner, axis) > end_of(outer, axis)) {
+      return false;
+    }
+  }
+  return true;
+}
 
 Box box_from(const Shape& shape, std::uint64_t first, std::uint64_t most) {
   Box box{Shape(shape.size()), Shape(shape.size(), 1)};

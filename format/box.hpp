@@ -8,6 +8,8 @@
 namespace dscheckpoint::format {
 
 Box whole_box(const Shape& shape);
+bool intersect(const Box& one, const Box& other); // whether they share an element
+bool holds(const Box& outer, const Box& inner);
 // Returns the largest box that starts at element `first` and holds at most `most` elements that are
 // contiguous in row-major order.
 Box box_from(const Shape& shape, std::uint64_t first, std::uint64_t most);

@@ -28,7 +28,7 @@ std::string encode_manifest(const Manifest& manifest);
 
 enum class Coverage {
   whole,
-  part, // of one rank: the pieces need not tile their tensors
+  part, // of some ranks: the pieces and the grids need not tile their tensors
 };
 
 // Throws ErrorKind::damaged, or ErrorKind::usage for a newer format or a manifest over a limit.
@@ -39,5 +39,8 @@ Manifest decode_manifest(std::string_view source, Coverage coverage = Coverage::
 void check_contents(const Manifest& manifest, Coverage coverage = Coverage::whole);
 // Refuses impossible shards, and extents that do not add up to their piece or file.
 void check_extents(const Manifest& manifest);
+// The same for the extents of one piece, whose size is `size_bytes`.
+void check_piece_extents(const Manifest& manifest, const std::vector<Extent>& extents,
+                         std::uint64_t size_bytes);
 
 } // namespace dscheckpoint::format

@@ -6,7 +6,9 @@
 #include "format/manifest.hpp"
 #include "format/names.hpp"
 #include "format/sealed.hpp"
+#include "format/segment.hpp"
 #include "format/shard.hpp"
+#include "format/tiling.hpp"
 #include "format/xor_parity.hpp"
 
 #include <unordered_set>
@@ -50,10 +52,29 @@ void check_pieces(const TensorInfo& tensor, format::Coverage coverage) {
   if (coverage == format::Coverage::whole) format::check_tiling(std::move(filled), tensor.shape);
 }
 
-void check_tensor(const Manifest& manifest, const TensorInfo& tensor, format::Coverage coverage) {
+// Checks each tiling once, against the first tensor that has it. `shapes` remembers those.
+void check_tiling_of(const Manifest& manifest, const TensorInfo& tensor, format::Coverage coverage,
+                     std::vector<const Shape*>& shapes) {
+  const std::size_t index = tensor.tiling.value();
+  if (index >= shapes.size()) refuse("there is no tiling {}", index);
+  if (const Shape* known = std::exchange(shapes[index], &tensor.shape)) {
+    if (*known != tensor.shape) refuse("its tiling is that of a tensor of another shape");
+    return;
+  }
+  const bool is_whole = coverage == format::Coverage::whole;
+  const std::uint64_t rank_count =
+      is_whole ? manifest.index.segments.size() : limits::max_group_size;
+  const Tiling& tiling = manifest.index.tilings[index];
+  for (const Grid& grid : tiling) format::check_grid(grid, tensor.shape, rank_count);
+  if (is_whole) format::check_tiles(tiling, tensor.shape);
+}
+
+void check_tensor(const Manifest& manifest, const TensorInfo& tensor, format::Coverage coverage,
+                  std::vector<const Shape*>& tiled_shapes) {
   check_limit("the length of the name", tensor.name.size(), limits::max_name_bytes);
   if (!is_utf8(tensor.name)) refuse("the name is not UTF-8");
   byte_size(tensor.dtype, tensor.shape);
+  if (tensor.tiling) return check_tiling_of(manifest, tensor, coverage, tiled_shapes);
   if (!tensor.alias_of) return check_pieces(tensor, coverage);
   if (*tensor.alias_of >= manifest.tensors.size()) refuse("it is an alias of no tensor");
   const TensorInfo& target = manifest.tensors[*tensor.alias_of];
@@ -113,6 +134,25 @@ void check_extent_list(const Manifest& manifest, const std::vector<Extent>& exte
   }
 }
 
+void check_segments(const Manifest& manifest) {
+  std::uint64_t first_free_shard = 0;
+  for (const Extent& segment : manifest.index.segments) {
+    if (segment.size_bytes == 0) continue;
+    check_extent_list(manifest, {segment});
+    check_limit("the size of a segment of the index", segment.size_bytes,
+                limits::max_manifest_bytes);
+    if (segment.shard < first_free_shard || manifest.shards[segment.shard].sealed ||
+        segment.size_bytes % format::segment_entry_bytes != 0) {
+      refuse("a segment of the index is out of order, or is no list of entries");
+    }
+    first_free_shard = segment.shard + 1;
+  }
+  if (first_free_shard == 0 && !manifest.index.segments.empty() &&
+      !manifest.index.tilings.empty()) {
+    refuse("the index has no segment");
+  }
+}
+
 } // namespace
 
 std::uint64_t content_bytes(const Manifest& manifest) {
@@ -134,12 +174,15 @@ void format::check_contents(const Manifest& manifest, Coverage coverage) {
   check_limit("the folder count", manifest.directories.size(), limits::max_files);
   check_metadata(manifest.metadata);
   NameSet names(manifest.tensors.size());
+  std::vector<const Shape*> tiled_shapes(manifest.index.tilings.size());
   for (const TensorInfo& tensor : manifest.tensors) {
     about_tensor(tensor.name, [&] {
       if (!names.insert(tensor.name).second) refuse("the name is used twice");
-      check_tensor(manifest, tensor, coverage);
+      check_tensor(manifest, tensor, coverage, tiled_shapes);
     });
   }
+  if (std::ranges::count(tiled_shapes, nullptr) > 0) refuse("a tiling belongs to no tensor");
+  if (!tiled_shapes.empty() && is_in_place(manifest)) refuse("a seal cannot have an index");
   check_paths(manifest);
   for (const FileInfo& file : manifest.files) {
     check_metadata(file.metadata);
@@ -150,17 +193,21 @@ void format::check_contents(const Manifest& manifest, Coverage coverage) {
   content_bytes(manifest);
 }
 
+void format::check_piece_extents(const Manifest& manifest, const std::vector<Extent>& extents,
+                                 std::uint64_t size_bytes) {
+  check_extent_list(manifest, extents);
+  if (total_size(extents) != size_bytes) refuse("its extents do not add up to its size");
+}
+
 void format::check_extents(const Manifest& manifest) {
   if (!from_hex(manifest.id)) refuse("the id is not 32 hex digits");
   check_shards(manifest);
+  check_segments(manifest);
   for (const TensorInfo& tensor : manifest.tensors) {
     about_tensor(tensor.name, [&] {
       for (const Piece& piece : tensor.pieces) {
-        check_extent_list(manifest, piece.data);
         const Shape& shape = piece.box ? piece.box->shape : tensor.shape;
-        if (total_size(piece.data) != byte_size(tensor.dtype, shape)) {
-          refuse("its extents do not add up to its size");
-        }
+        check_piece_extents(manifest, piece.data, byte_size(tensor.dtype, shape));
       }
     });
   }

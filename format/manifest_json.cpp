@@ -1,11 +1,14 @@
 #include "base/failure.hpp"
 #include "dscheckpoint/limits.hpp"
 #include "format/checksum.hpp"
+#include "format/index_json.hpp"
 #include "format/json.hpp"
 #include "format/json_cursor.hpp"
 #include "format/manifest.hpp"
+#include "format/manifest_values.hpp"
 #include "format/parity.hpp"
 #include "format/sealed.hpp"
+#include "format/segment.hpp"
 
 #include <array>
 #include <charconv>
@@ -37,6 +40,8 @@ void write_tensor(json::Writer& out, const TensorInfo& tensor) {
   out.key("dtype").string(to_string(tensor.dtype)).key("shape").wholes(tensor.shape);
   if (tensor.alias_of) {
     out.key("alias_of").whole(*tensor.alias_of);
+  } else if (tensor.tiling) {
+    out.key("tiling").whole(*tensor.tiling);
   } else if (tensor.pieces.size() == 1 && !tensor.pieces.front().box) {
     write_extents(out, tensor.pieces.front().data);
   } else {
@@ -114,26 +119,8 @@ void write_list(json::Writer& out, std::string_view key, const std::vector<Entry
   out.end_array();
 }
 
-template <class Read>
-auto read_list(const json::Value& list, std::string_view what, std::size_t limit, Read read) {
-  check_limit(what, list.size(), limit);
-  std::vector<decltype(read(list))> out;
-  out.reserve(list.size());
-  for (const json::Value& element : list.elements()) out.push_back(read(element));
-  return out;
-}
-
-Shape read_shape(const json::Value& list) {
-  return read_list(list, "the number of dimensions", limits::max_rank,
-                   [](const json::Value& length) { return length.whole(); });
-}
-
 std::vector<Extent> read_extents(const json::Value& list) {
-  return read_list(list, "the number of extents", SIZE_MAX, [](const json::Value& extent) {
-    if (extent.size() != 3) malformed("an extent must be [shard, offset, size]");
-    const std::vector<json::Value> fields = extent.elements();
-    return Extent{fields[0].whole(), fields[1].whole(), fields[2].whole()};
-  });
+  return read_list(list, "the number of extents", SIZE_MAX, read_extent);
 }
 
 Metadata read_metadata(const std::optional<json::Value>& object) {
@@ -150,7 +137,7 @@ Piece read_piece(const json::Value& entry) {
           read_extents(entry.at("data"))};
 }
 
-TensorInfo read_tensor(const json::Value& entry) {
+TensorInfo read_tensor(bool has_index, const json::Value& entry) {
   TensorInfo tensor{.name = std::string(entry.at("name").string())};
   const std::string_view dtype_name = entry.at("dtype").string();
   const std::optional<DType> dtype = parse_dtype(dtype_name);
@@ -163,9 +150,12 @@ TensorInfo read_tensor(const json::Value& entry) {
   const auto data = entry.find("data");
   const auto pieces = entry.find("pieces");
   const auto alias = entry.find("alias_of");
-  if ((data ? 1 : 0) + (pieces ? 1 : 0) + (alias ? 1 : 0) != 1) {
-    malformed("tensor {} needs exactly one of data, pieces and alias_of", quote(tensor.name));
+  const auto tiling = has_index ? entry.find("tiling") : std::nullopt;
+  if ((data ? 1 : 0) + (pieces ? 1 : 0) + (tiling ? 1 : 0) + (alias ? 1 : 0) != 1) {
+    malformed("tensor {} needs exactly one of data, pieces, tiling and alias_of",
+              quote(tensor.name));
   }
+  if (tiling) tensor.tiling = tiling->whole();
   if (data) tensor.pieces.push_back({std::nullopt, read_extents(*data)});
   if (alias) tensor.alias_of = alias->whole();
   if (pieces) {
@@ -305,8 +295,8 @@ void check_readable(const json::Value& root) {
            found, format_version);
   }
   for (const json::Value& feature : root.at("requires").elements()) {
-    constexpr std::array known{tiered_feature, sealed_feature, in_place_feature,
-                               small_files_feature, pruned_feature};
+    constexpr std::array known{tiered_feature,      sealed_feature, in_place_feature,
+                               small_files_feature, pruned_feature, index_feature};
     if (std::ranges::count(known, feature.string()) > 0) continue;
     refuse("it requires the feature {}, which this release lacks; upgrade dscheckpoint",
            quote(feature.string()));
@@ -323,24 +313,25 @@ Manifest read_manifest(std::string_view source) {
   const auto state = root.find("state");
   const auto run = root.find("run");
   const auto spare = root.find("spare");
-  const bool in_place =
-      std::ranges::any_of(root.at("requires").elements(), [](const json::Value& feature) {
-        return feature.string() == in_place_feature;
-      });
+  const auto is_required = [&](std::string_view feature) {
+    return std::ranges::count(root.at("requires").elements(), feature, &json::Value::string) > 0;
+  };
+  const bool has_index = is_required(index_feature);
   return {.id = read_string(root.at("id")),
           .created = read_string(root.at("created")),
           .writer = read_string(root.at("writer")),
           .metadata = read_metadata(root.at("metadata")),
           .shards = read_list(root.at("shards"), "the shard count", limits::max_shards, read_shard),
-          .tensors =
-              read_list(root.at("tensors"), "the tensor count", limits::max_tensors, read_tensor),
+          .tensors = read_list(root.at("tensors"), "the tensor count", limits::max_tensors,
+                               std::bind_front(read_tensor, has_index)),
           .files = read_list(root.at("files"), "the file count", limits::max_files, read_file),
           .directories =
               read_list(root.at("directories"), "the folder count", limits::max_files, read_string),
           .state = state && split ? std::move(split->member) : "",
           .run = run ? std::optional(read_run(*run)) : std::nullopt,
           .has_spare = spare && spare->boolean(),
-          .in_place = in_place};
+          .in_place = is_required(in_place_feature),
+          .index = has_index ? read_index(root.at("index")) : PieceIndex{}};
 }
 
 } // namespace
@@ -386,12 +377,15 @@ std::string encode_manifest(const Manifest& manifest) {
   }
   if (std::ranges::any_of(manifest.files, is_small)) out.string(small_files_feature);
   if (manifest.run && !manifest.run->pruned.empty()) out.string(pruned_feature);
+  const bool has_index = !manifest.index.tilings.empty() || !manifest.index.segments.empty();
+  if (has_index) out.string(index_feature);
   out.end_array();
   out.new_line().key("id").string(manifest.id).key("created").string(manifest.created);
   out.key("writer").string(manifest.writer);
   write_metadata(out.new_line(), manifest.metadata);
   write_list(out, "shards", manifest.shards, write_shard);
   write_list(out, "tensors", manifest.tensors, write_tensor);
+  if (has_index) write_index(out.new_line().key("index"), manifest.index);
   write_list(out, "files", manifest.files, write_file);
   out.new_line().key("directories").strings(manifest.directories);
   if (manifest.has_spare) out.key("spare").boolean(true);

@@ -1,26 +1,25 @@
 #include "format/notes.hpp"
 
 #include "base/failure.hpp"
-#include "format/box.hpp"
 #include "format/checksum.hpp"
-#include "format/json.hpp"
-#include "format/manifest.hpp"
+#include "format/codec/zstd_frames.hpp"
 
 namespace dscheckpoint::format {
 namespace {
 
-// Returns the first line of `rest`, and leaves what follows it.
-std::string_view take_line(std::string_view& rest) {
-  const std::size_t end = rest.find('\n');
-  if (end == std::string_view::npos) malformed("it is truncated");
-  const std::string_view line = rest.substr(0, end);
-  rest.remove_prefix(end + 1);
-  return line;
-}
+// Bounds the memory that a damaged note can ask for.
+constexpr std::size_t greatest_ratio = 4096;
 
-std::uint32_t small_whole(const json::Value& value) {
-  if (value.whole() > UINT32_MAX) malformed("a number is too large");
-  return static_cast<std::uint32_t>(value.whole());
+// The notes of all ranks lie in a key-value store at once, and their lists of names shrink well.
+std::optional<std::string> compressed(const std::string& body) {
+  if (body.size() < limits::page_bytes) return std::nullopt;
+  std::string packed(body.size() / 2, '\0');
+  const std::optional<std::size_t> size =
+      Compressor(Compressor::Kind::matches)
+          .compress(bytes_of(body), std::as_writable_bytes(std::span(packed)));
+  if (!size || body.size() / greatest_ratio > *size) return std::nullopt;
+  packed.resize(*size);
+  return packed;
 }
 
 void write_noted_fault(json::Writer& out, const Fault& fault) {
@@ -58,19 +57,6 @@ Fault read_noted_fault(const json::Value& entry) {
           .advice = words("advice")};
 }
 
-Claim read_claim(const json::Value& entry, const Manifest& manifest) {
-  const std::vector<json::Value> fields = entry.elements();
-  if (fields.size() != 5) malformed("a claim must be [tensor, start, shape, holders, digest]");
-  const std::optional<Checksum> digest = from_hex(fields[4].string());
-  if (!digest || fields[0].whole() >= manifest.tensors.size()) malformed("a claim is impossible");
-  Claim claim{fields[0].whole(), {}, small_whole(fields[3]), *digest};
-  for (const json::Value& start : fields[1].elements()) claim.box.start.push_back(start.whole());
-  for (const json::Value& length : fields[2].elements()) claim.box.shape.push_back(length.whole());
-  amending([&] { check_box(claim.box, manifest.tensors[claim.tensor].shape); },
-           [](Fault& fault) { fault.kind = ErrorKind::damaged; });
-  return claim;
-}
-
 } // namespace
 
 ErrorKind error_kind_named(std::string_view name) {
@@ -86,7 +72,10 @@ std::string encode_note(const Note& note) {
   out.begin_object().key("session").string(note.session).key("rank").whole(note.rank);
   out.key("size").whole(note.group_size).key("faults").begin_array();
   for (const Fault& fault : note.faults) write_noted_fault(out, fault);
-  const std::string rest = out.end_array().end_object().take() + '\n' + note.body;
+  out.end_array();
+  const std::optional<std::string> packed = compressed(note.body);
+  if (packed) out.key("length").whole(note.body.size());
+  const std::string rest = out.end_object().take() + '\n' + (packed ? *packed : note.body);
   return to_hex(checksum(bytes_of(rest))) + '\n' + rest;
 }
 
@@ -105,31 +94,28 @@ Note decode_note(std::string_view source) {
             .rank = small_whole(head.at("rank")),
             .group_size = small_whole(head.at("size")),
             .body = std::string(source)};
+  if (const auto length = head.find("length")) {
+    if (length->whole() / greatest_ratio > source.size()) malformed("its length is impossible");
+    note.body.resize(length->whole());
+    Decompressor().decompress(bytes_of(source), std::as_writable_bytes(std::span(note.body)));
+  }
   for (const json::Value& entry : head.at("faults").elements()) {
     note.faults.push_back(read_noted_fault(entry));
   }
   return note;
 }
 
-std::string encode_part(const Manifest& manifest, const std::vector<Claim>& claims,
-                        std::uint64_t reused_bytes) {
-  json::Writer out;
-  out.begin_object().key("reused").whole(reused_bytes).key("claims").begin_array();
-  for (const Claim& claim : claims) {
-    out.begin_array().whole(claim.tensor).wholes(claim.box.start).wholes(claim.box.shape);
-    out.whole(claim.holders).string(to_hex(claim.digest)).end_array();
-  }
-  return out.end_array().end_object().take() + '\n' + encode_manifest(manifest);
+std::string_view take_line(std::string_view& rest) {
+  const std::size_t end = rest.find('\n');
+  if (end == std::string_view::npos) malformed("it is truncated");
+  const std::string_view line = rest.substr(0, end);
+  rest.remove_prefix(end + 1);
+  return line;
 }
 
-Part decode_part(std::string_view source) {
-  const json::Document head(take_line(source));
-  Part part{.manifest = decode_manifest(source, Coverage::part),
-            .reused_bytes = head.root().at("reused").whole()};
-  for (const json::Value& entry : head.root().at("claims").elements()) {
-    part.claims.push_back(read_claim(entry, part.manifest));
-  }
-  return part;
+std::uint32_t small_whole(const json::Value& value) {
+  if (value.whole() > UINT32_MAX) malformed("a number is too large");
+  return static_cast<std::uint32_t>(value.whole());
 }
 
 } // namespace dscheckpoint::format

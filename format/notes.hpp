@@ -1,8 +1,9 @@
-// What the ranks of a group write to each other while they save. None of it outlasts the save.
+// The messages that the ranks of a group write to each other. None outlasts its call.
 #pragma once
 
 #include "dscheckpoint/error.hpp"
 #include "dscheckpoint/manifest.hpp"
+#include "format/json.hpp"
 
 namespace dscheckpoint::format {
 
@@ -16,28 +17,14 @@ struct Note {
   std::string body;
 };
 
-// A checksum, a line of JSON, and the body. Decoding throws ErrorKind::damaged.
+// A checksum, a line of JSON, and the body, compressed if it is long. Decoding throws
+// ErrorKind::damaged.
 std::string encode_note(const Note& note);
 bool looks_like_note(std::string_view head); // by its first bytes, which may be cut short
 Note decode_note(std::string_view source);
 
-// A rank's statement that it holds a replica of a piece, whichever rank writes that piece.
-struct Claim {
-  std::size_t tensor = 0; // an index into the part's tensors
-  Box box;
-  std::uint32_t holders = 1;
-  Checksum digest;
-};
-
-// What one rank has written: a manifest whose pieces need not tile their tensors.
-struct Part {
-  Manifest manifest;
-  std::vector<Claim> claims;
-  std::uint64_t reused_bytes = 0;
-};
-
-std::string encode_part(const Manifest& manifest, const std::vector<Claim>& claims,
-                        std::uint64_t reused_bytes);
-Part decode_part(std::string_view source);
+// For the decoders of notes and of their bodies.
+std::string_view take_line(std::string_view& rest); // returns the first line, and leaves the rest
+std::uint32_t small_whole(const json::Value& value);
 
 } // namespace dscheckpoint::format

@@ -1,52 +1,34 @@
-// One manifest from the parts of many ranks, in time that grows with the number of pieces.
+// Merging what the ranks of a group have written, and making the checkpoint's manifest from that.
 #pragma once
 
-#include "format/notes.hpp"
-#include "format/state/merge.hpp"
+#include "format/parts.hpp"
 
-#include <set>
 #include <unordered_map>
 
 namespace dscheckpoint::format {
 
-// Whatever the ranks disagree on is refused as ErrorKind::usage.
+// Takes out of one rank's manifest what the plan has already, and with `is_indexed` the pieces that
+// are in the rank's segment.
+Part part_of(Part own, bool is_indexed);
+
+// A merger is used once.
 class PartMerger {
 public:
-  // The first part gives the id and the other fields that describe the save. Each part has passed
-  // check_contents() and check_extents().
+  // Rank 0 starts from the group's plan, with the tilings that the checkpoint keeps. The other
+  // ranks start from nothing.
+  explicit PartMerger(Manifest plan = {});
+
+  // Parts come in the order of their ranks. The first gives the fields that describe the save. Each
+  // has passed check_contents() and check_extents().
   void add(std::uint32_t rank, Part part);
-  // The result has passed them too, as a whole.
-  [[nodiscard]] Manifest finish();
+  [[nodiscard]] Part take() { return std::move(merged_); }
+  // For rank 0. The result has passed those checks as a whole. `has_twins` says that the plan has
+  // let several ranks write equal replicas of one piece.
+  [[nodiscard]] Part finish(bool has_twins);
 
 private:
-  using BoxKey = std::pair<Shape, Shape>;
-
-  struct Replicas {
-    Checksum digest;
-    std::uint32_t first_rank = 0;
-    std::uint32_t holders = 0;
-    std::uint32_t seen = 0;
-    std::set<BoxKey> stored; // the boxes within it that some rank has written
-  };
-
-  struct Record {
-    std::uint32_t first_rank = 0;
-    std::map<BoxKey, Replicas> replicas;
-  };
-
-  using Claimed = std::vector<std::pair<const Box*, Replicas*>>;
-
-  std::size_t place_of(std::uint32_t rank, const TensorInfo& tensor);
-  Replicas& add_claim(std::uint32_t rank, std::size_t place, const Claim& claim);
-  void add_pieces(TensorInfo& tensor, std::size_t place, const Claimed& claimed);
-  void add_alias(std::size_t place, std::size_t target);
-  void finish_tensor(std::size_t place);
-
-  Manifest manifest_;
+  Part merged_;
   std::unordered_map<std::string, std::size_t> places_;
-  std::vector<Record> records_; // one for each tensor
-  std::set<std::string> directories_;
-  state::StateMerger state_;
 };
 
 } // namespace dscheckpoint::format

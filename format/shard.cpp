@@ -126,6 +126,17 @@ BlockTable decode_table(std::span<const std::byte> bytes, const ShardInfo& shard
   return table;
 }
 
+std::pair<std::size_t, std::size_t> BlockTable::blocks_of(const Extent& extent) const {
+  if (!fits(extent.offset, extent.size_bytes, stream_bytes())) {
+    malformed("the manifest names bytes past the end of this shard's blocks");
+  }
+  const auto count_up_to = [&](std::uint64_t offset) {
+    return static_cast<std::size_t>(
+        std::ranges::upper_bound(blocks, offset, {}, &BlockEntry::stream_offset) - blocks.begin());
+  };
+  return {count_up_to(extent.offset) - 1, count_up_to(extent.offset + extent.size_bytes - 1)};
+}
+
 Checksum pad_and_checksum(std::span<std::byte> buffer, std::size_t size_bytes) {
   const std::span padded = buffer.first(round_up(size_bytes));
   std::ranges::fill(padded.subspan(size_bytes), std::byte{0});

@@ -29,7 +29,17 @@ struct BlockTable {
   [[nodiscard]] std::uint64_t stream_bytes() const {
     return blocks.empty() ? 0 : blocks.back().stream_offset + blocks.back().decoded_bytes;
   }
+  // Returns the indexes [first, second) of the blocks that hold an extent, which is not empty.
+  // Throws ErrorKind::damaged if it reaches past the stream.
+  [[nodiscard]] std::pair<std::size_t, std::size_t> blocks_of(const Extent& extent) const;
 };
+
+// The stream offsets [first, second) that an extent and a block share.
+inline std::pair<std::uint64_t, std::uint64_t> shared_range(const Extent& extent,
+                                                            const BlockEntry& block) {
+  return {std::max(extent.offset, block.stream_offset),
+          std::min(extent.offset + extent.size_bytes, block.stream_offset + block.decoded_bytes)};
+}
 
 void encode_shard_header(std::string_view id, std::span<std::byte> page);
 

@@ -39,6 +39,10 @@ endforeach()
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   add_subdirectory(cuda)
   target_link_libraries(unit_tests PRIVATE cuda_stand_in)
+  add_executable(simulate_ranks EXCLUDE_FROM_ALL bench/simulate_ranks.cpp support/simulated_ranks.cpp)
+  dscheckpoint_settings(simulate_ranks)
+  target_include_directories(simulate_ranks PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(simulate_ranks PRIVATE dscheckpoint)
 endif()
 
 # The checkout's path is compiled into this one small file, so that ccache can share all the others.

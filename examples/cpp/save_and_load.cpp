@@ -29,7 +29,7 @@ void save_model(const std::filesystem::path& path) {
 
 void read_model(const std::filesystem::path& path) {
   const dsc::Reader reader(path);
-  for (const dsc::TensorInfo& tensor : reader.manifest().tensors) {
+  for (const dsc::TensorInfo& tensor : reader.outline().tensors) {
     std::cout << tensor.name << ' ' << dsc::to_string(tensor.dtype) << '\n';
   }
 

@@ -29,21 +29,22 @@ std::vector<NonfiniteTensor> list_nonfinite(const std::vector<TensorInfo>& tenso
 
 } // namespace
 
-BlockScan::BlockScan(const Manifest& manifest)
+BlockScan::BlockScan(const Manifest& manifest, const AddIndexed& add_indexed)
     : stretches_(manifest.shards.size()), counts_(manifest.tensors.size()) {
-  for (std::size_t i = 0; i < manifest.tensors.size(); ++i) {
-    const TensorInfo& tensor = manifest.tensors[i];
-    tensors_.push_back({tensor.name, tensor.dtype, tensor.shape, {}, tensor.alias_of});
-    if (!can_be_nonfinite(tensor.dtype)) continue;
-    std::uint64_t position = 0;
-    for (const Piece& piece : tensor.pieces) {
-      for (const Extent& extent : piece.data) {
-        stretches_[extent.shard].push_back(
-            {extent.offset, extent.offset + extent.size_bytes, 0, i, position});
-        position += extent.size_bytes;
-      }
+  std::vector<std::uint64_t> positions(counts_.size());
+  const auto add = [&](std::size_t tensor, const Piece& piece) {
+    if (!can_be_nonfinite(tensors_[tensor].dtype)) return;
+    for (const Extent& extent : piece.data) {
+      stretches_[extent.shard].push_back(
+          {extent.offset, extent.offset + extent.size_bytes, 0, tensor, positions[tensor]});
+      positions[tensor] += extent.size_bytes;
     }
+  };
+  for (const TensorInfo& tensor : manifest.tensors) {
+    tensors_.push_back({tensor.name, tensor.dtype, tensor.shape, {}, tensor.alias_of});
+    for (const Piece& piece : tensor.pieces) add(tensors_.size() - 1, piece);
   }
+  if (add_indexed) add_indexed(add);
   for (std::vector<Stretch>& stretches : stretches_) {
     std::ranges::sort(stretches, {}, &Stretch::begin);
     std::uint64_t furthest = 0;

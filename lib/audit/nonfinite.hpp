@@ -3,6 +3,7 @@
 
 #include "audit/session.hpp"
 #include "audit/values.hpp"
+#include "checkpoint/read/piece_index.hpp"
 #include "dscheckpoint/audit.hpp"
 
 #include <array>
@@ -12,7 +13,9 @@ namespace dscheckpoint::auditing {
 // Counts in the blocks of one of our checkpoints as an audit reads them, so it reads nothing.
 class BlockScan {
 public:
-  explicit BlockScan(const Manifest& manifest);
+  // `add_indexed` is given a function, to which it passes the pieces that `manifest` does not list.
+  using AddIndexed = std::function<void(const checkpoint::PieceVisitor&)>;
+  explicit BlockScan(const Manifest& manifest, const AddIndexed& add_indexed = {});
 
   // A checkpoint::BlockWatch.
   void see(std::size_t shard, std::uint64_t offset, std::span<const std::byte> content);

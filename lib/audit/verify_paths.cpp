@@ -20,14 +20,20 @@ void judge_ours(aio::Context& context, bool nonfinite, Verdict& verdict) {
   verdict.format = native_format;
   verdict.checksummed = true;
   std::optional<BlockScan> scan;
+  std::vector<checkpoint::ShardFault> unscanned;
   verdict.report =
-      checkpoint::diagnose(context, store::Place(verdict.path), [&](const Manifest& manifest) {
-        for (const ShardInfo& shard : manifest.shards)
+      checkpoint::diagnose(context, store::Place(verdict.path), [&](const store::Stored& stored) {
+        for (const ShardInfo& shard : stored.manifest.shards)
           verdict.size_bytes += format::stored_bytes(shard);
         if (!nonfinite) return checkpoint::BlockWatch();
-        return checkpoint::BlockWatch(std::bind_front(&BlockScan::see, &scan.emplace(manifest)));
+        scan.emplace(stored.manifest, [&](const checkpoint::PieceVisitor& add) {
+          checkpoint::visit_indexed_pieces(context, stored, add, &unscanned);
+        });
+        return checkpoint::BlockWatch(std::bind_front(&BlockScan::see, &*scan));
       });
   if (scan) verdict.nonfinite = scan->result();
+  // A read of the index that has failed only for the scan would leave its counts too low.
+  if (verdict.report.ok() && !unscanned.empty()) verdict.report.faults = {unscanned.front().fault};
 }
 
 void judge_sealed(aio::Context& context, const aio::Path& sealed, Verdict& verdict) {

@@ -111,13 +111,14 @@ void add_source(aio::Context& context, const Place& directory, const Manifest& m
     if (aio::status_if_present(context, path)) context.privacy().add_source(path);
   };
   add(directory / format::manifest_name);
-  for (const ShardInfo& shard : manifest.shards) {
+  aio::side_by_side(manifest.shards.size(), [&](std::size_t index) {
+    const ShardInfo& shard = manifest.shards[index];
     add(directory / shard.name);
-    if (!shard.sealed || shard.sealed->offset != 0) continue;
+    if (!shard.sealed || shard.sealed->offset != 0) return;
     const auto [root, path] = sealed_place(directory, *shard.sealed);
     add(directory / shard.sealed->name);
     add(root / from_utf8(path));
-  }
+  });
 }
 
 } // namespace dscheckpoint::store

@@ -3,6 +3,7 @@
 // tests/unit/store/store_test.cpp holds every store to this contract.
 #pragma once
 
+#include "aio/side_by_side.hpp"
 #include "store/object.hpp"
 
 namespace dscheckpoint::store {
@@ -36,9 +37,8 @@ public:
   // this is far cheaper than a status() of each.
   [[nodiscard]] virtual std::vector<std::optional<std::uint64_t>>
   sizes(const std::vector<std::string>& names) {
-    std::vector<std::optional<std::uint64_t>> found;
-    found.reserve(names.size());
-    for (const std::string& name : names) found.push_back(size_in(status(name)));
+    std::vector<std::optional<std::uint64_t>> found(names.size());
+    aio::side_by_side(names.size(), [&](std::size_t i) { found[i] = size_in(status(names[i])); });
     return found;
   }
   virtual std::unique_ptr<Channel> make_channel(unsigned depth, std::size_t buffer_bytes) = 0;

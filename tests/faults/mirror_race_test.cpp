@@ -30,7 +30,7 @@ public:
       });
       const Ending ending = attempt([&] {
         checkpoint::Mirror mirror(checkpoint::RunFolder(store::Place(root / name)),
-                                  {.mirror = mirror_path});
+                                  {.mirror = mirror_path}, nullptr);
         mirror.follow({.id = name, .folder_mark = name});
         aio::Context context(small_io(os));
         mirror.take_over(context);

@@ -46,6 +46,22 @@ Model::Model(unsigned seed) : config(R"({"generation": )" + std::to_string(seed)
   tensors["weight"] = random_bytes(13'000, seed + 100);
 }
 
+Contents Model::part_of(std::uint32_t rank) const {
+  Contents part;
+  const std::string& weight = tensors.at("weight");
+  const std::uint64_t begin = weight.size() * rank / rank_count;
+  const std::uint64_t size = weight.size() * (rank + 1) / rank_count - begin;
+  part.tensors.push_back(
+      {"weight", DType::u8, {weight.size()}, {weight.data() + begin, size}, Box{{begin}, {size}}});
+  const std::string& mask = tensors.at("mask");
+  part.add("mask", DType::u8, {mask.size()}, mask);
+  part.tensors.back().replica = Replica{rank, rank_count};
+  const std::string& bias = tensors.at("bias");
+  if (rank == 2) part.add("bias", DType::u8, {bias.size()}, bias);
+  if (rank == 1) part.files.push_back({"config.json", {config.data(), config.size()}});
+  return part;
+}
+
 Contents Model::contents() const {
   Contents contents;
   for (const auto& [name, bytes] : tensors) contents.add(name, DType::u8, {bytes.size()}, bytes);

@@ -18,12 +18,16 @@ struct Model {
 
   [[nodiscard]] Contents contents() const;
   [[nodiscard]] Contents sealed_contents() const; // "weight" is also all of "tensors/weight.bin"
+  // For a group of `rank_count`: a tensor in pieces, a replicated one, one that a single rank has,
+  // and a file.
+  [[nodiscard]] Contents part_of(std::uint32_t rank) const;
   [[nodiscard]] Tree folder(const std::string& name) const; // as such a model is published
 
   Tree tensors;
   std::string config;
 };
 
+inline constexpr std::uint32_t rank_count = 3;
 inline constexpr unsigned generation_count = 3;
 const Model& model(unsigned generation); // from 1
 

@@ -16,7 +16,6 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr std::uint32_t rank_count = 3;
 constexpr milliseconds hasty(80);
 constexpr milliseconds patient(20'000);
 const Path group_path = "/ckpt";
@@ -24,23 +23,6 @@ const Path group_path = "/ckpt";
 using Disk = std::shared_ptr<SimulatedDisk>;
 using RankHook = std::function<Fate(std::uint32_t rank, const Event&)>;
 using Endings = std::array<Ending, rank_count>;
-
-// A tensor in pieces, a replicated one, one that a single rank has, and a file.
-Contents part_of(const Model& whole, std::uint32_t rank) {
-  Contents part;
-  const std::string& weight = whole.tensors.at("weight");
-  const std::uint64_t begin = weight.size() * rank / rank_count;
-  const std::uint64_t size = weight.size() * (rank + 1) / rank_count - begin;
-  part.tensors.push_back(
-      {"weight", DType::u8, {weight.size()}, {weight.data() + begin, size}, Box{{begin}, {size}}});
-  const std::string& mask = whole.tensors.at("mask");
-  part.add("mask", DType::u8, {mask.size()}, mask);
-  part.tensors.back().replica = Replica{rank, rank_count};
-  const std::string& bias = whole.tensors.at("bias");
-  if (rank == 2) part.add("bias", DType::u8, {bias.size()}, bias);
-  if (rank == 1) part.files.push_back({"config.json", {whole.config.data(), whole.config.size()}});
-  return part;
-}
 
 struct Launch {
   unsigned generation = 2;
@@ -60,10 +42,11 @@ Endings launch_ranks(const Disk& disk, const Launch& launch) {
       });
       SaveOptions options = small_save(small_io(os), true);
       options.io.threads = 1;
+      if (launch.generation == 2) options.most_listed_pieces = 0; // the others list their pieces
       options.group = std::make_shared<Group>(rank, rank_count, launch.job, launch.timeout);
       Ending& ending = endings[rank];
       ending = attempt([&] {
-        return save(part_of(model(launch.generation), rank), group_path, options).statistics;
+        return save(model(launch.generation).part_of(rank), group_path, options).statistics;
       });
       if (ending.succeeded() && launch.on_success) launch.on_success();
       if (!os->misuses().empty()) ending.wrong = os->misuses().front();

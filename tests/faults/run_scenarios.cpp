@@ -84,7 +84,8 @@ Scenario mirroring() {
       .has_committed = true};
   const auto run = [launch](const Place& place) {
     checkpoint::Mirror mirror(checkpoint::RunFolder(store::Place(place.root / "local/run")),
-                              {.retention = {.keep_last = 1}, .mirror = place.root / "run"});
+                              {.retention = {.keep_last = 1}, .mirror = place.root / "run"},
+                              nullptr);
     mirror.follow(launch);
     aio::Context context(place.io);
     return context

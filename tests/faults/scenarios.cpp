@@ -1,6 +1,7 @@
 #include "faults/scenarios.hpp"
 
 #include "aio/forwarding_os.hpp"
+#include "aio/side_by_side.hpp"
 #include "dscheckpoint/copy.hpp"
 #include "faults/simulated_disk.hpp"
 #include "format/galois.hpp"
@@ -39,6 +40,21 @@ Tree saved(unsigned generation) {
   write_tree(*disk, ".", model(generation).folder("source"));
   save_files({"source"}, "checkpoint", small_save(small_io(disk), false));
   return below(read_tree(*disk, "."), "checkpoint/");
+}
+
+// The folder "checkpoint", saved by a group with a piece index.
+Tree saved_with_index(unsigned generation) {
+  const auto disk = std::make_shared<SimulatedDisk>();
+  const auto save_part = [&](std::size_t index) {
+    const auto rank = static_cast<std::uint32_t>(index);
+    SaveOptions options = small_save(small_io(disk), false);
+    options.shard_size_bytes = 1 << 20;
+    options.group = std::make_shared<Group>(rank, rank_count, "the job");
+    options.most_listed_pieces = 0;
+    save(model(generation).part_of(rank), "/checkpoint", options);
+  };
+  aio::side_by_side(rank_count, save_part, 1);
+  return read_tree(*disk, ".");
 }
 
 using Saver = std::function<SaveResult(const Path& root, const Path& path, SaveOptions)>;
@@ -430,6 +446,8 @@ std::vector<Scenario> make_scenarios() {
       seal_scenario(),
       converting_to_a_file(),
       {"read", saved(new_generation), read_checkpoint},
+      {"read with an index", saved_with_index(new_generation), read_checkpoint},
+      {"verify with an index", saved_with_index(new_generation), verify_checkpoint},
       covered_read_scenario(),
       {"stream", saved(new_generation), std::bind_front(stream_tensors, "checkpoint")},
       {"stream of a torch file", torch_source(), std::bind_front(stream_tensors, "model.pt")},

@@ -54,7 +54,14 @@ def read_manifest(path):
     require((manifest["format"], manifest["version"]) == ("dscheckpoint", 1), "format and version")
     require(
         set(manifest["requires"])
-        <= {"tiered-codec", "sealed-files", "sealed-in-place", "small-files", "pruned"},
+        <= {
+            "tiered-codec",
+            "sealed-files",
+            "sealed-in-place",
+            "small-files",
+            "pruned",
+            "piece-index",
+        },
         f"unknown in {manifest['requires']}",
     )
     return manifest
@@ -275,11 +282,37 @@ class Checkpoint:
         require(8 * len(data) == math.prod(tensor["shape"]) * BITS[tensor["dtype"]], "tensor size")
         return data
 
+    def indexed_pieces(self, tensor):
+        require("piece-index" in self.manifest["requires"], "the index's feature")
+        index = self.manifest["index"]
+        for first_rank, first_start, shape, *repeats in index["tilings"][tensor["tiling"]]:
+            cells, filled = [(first_rank, first_start)], list(shape)
+            for axis, count, step in repeats:
+                cells = [
+                    (rank + i * step, [*at[:axis], at[axis] + i * filled[axis], *at[axis + 1 :]])
+                    for i in range(count)
+                    for rank, at in cells
+                ]
+                filled[axis] *= count
+            for rank, start in cells:
+                numbers = struct.pack(f"<{1 + 2 * len(shape)}Q", len(shape), *start, *shape)
+                key = xxhash.xxh3_128_intdigest(numbers + tensor["name"].encode()) >> 32
+                segment = index["segments"][rank]
+                entries = [
+                    (high << 32 | low, [segment[0] - distance, *extent])
+                    for high, low, distance, *extent in struct.iter_unpack(
+                        "<QIIQQ", self.join([segment])
+                    )
+                ]
+                require(entries == sorted(entries, key=lambda each: each[0]), "a segment's order")
+                data = [extent for found, extent in entries if found == key]
+                yield {"start": start, "shape": shape, "data": data}
+
     def assemble(self, tensor):
         """Places each element of each piece. An element is a string of bits, the lowest first."""
         bits = BITS[tensor["dtype"]]
         elements = {}
-        for piece in tensor["pieces"]:
+        for piece in self.indexed_pieces(tensor) if "tiling" in tensor else tensor["pieces"]:
             digits = "".join(f"{byte:08b}"[::-1] for byte in self.join(piece["data"]))
             sides = zip(piece["start"], piece["shape"], strict=True)
             places = itertools.product(*(range(start, start + size) for start, size in sides))

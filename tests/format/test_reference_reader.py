@@ -96,6 +96,14 @@ def test_the_fixture_with_planes_holds_its_known_values():
     assert [writer.decode() == manifest["id"] for writer in writers] == [False, True]
 
 
+def test_the_fixture_with_an_index_holds_its_known_values():
+    sizes = {"grid": 24, "other": 24, "ragged": 30, "long": 10_000, "whole": 7}
+    expected = {name: noise(size, seed) for seed, (name, size) in enumerate(sizes.items(), 1)}
+    checkpoint = Checkpoint(FIXTURE.with_name("format-1-indexed"))
+    assert checkpoint.tensors == expected | {"tied": expected["grid"]}
+    assert checkpoint.manifest["requires"] == ["piece-index"]
+
+
 def tiered_tensors():
     """Each exponent is half as common as the one before."""
     data, tensors = noise(80_000, 1), {"signed": b"", "positive": b"", "negative": b""}

@@ -40,15 +40,15 @@ public:
     }
   }
 
-  std::optional<Listing> list() override {
+  std::optional<Listing> list(unsigned round) override {
     const std::lock_guard lock(mutex());
     if (!boards().contains(path_)) return std::nullopt;
     const Board& board = boards()[path_];
-    Listing listing{board.notes.contains(key(Slot::broadcast, 0)),
-                    board.notes.contains(key(Slot::verdict, 0))};
+    Listing listing;
+    listing.note_words([&](Slot slot) { return board.notes.contains(key(slot, 0)); });
     for (std::uint32_t rank = 0; rank < call_.size; ++rank) {
+      if (board.notes.contains(key({Slot::report, round}, rank))) listing.reported.push_back(rank);
       if ((rank == 0) == (call_.rank == 0)) continue;
-      if (board.notes.contains(key(Slot::report, rank))) listing.reported.push_back(rank);
       if (board.left.contains(rank)) listing.left.push_back(rank);
     }
     return listing;
@@ -75,14 +75,16 @@ public:
   }
 
 private:
-  using Key = std::pair<Slot, std::uint32_t>;
+  using Key = std::pair<std::string, std::uint32_t>;
   struct Board {
     std::map<Key, format::Note> notes;
     std::map<std::uint32_t, std::uint64_t> heartbeats;
     std::set<std::uint32_t> left;
   };
 
-  static Key key(Slot slot, std::uint32_t rank) { return {slot, slot == Slot::report ? rank : 0}; }
+  static Key key(Slot slot, std::uint32_t rank) {
+    return {slot.word(), slot.kind == Slot::report ? rank : 0};
+  }
   static std::mutex& mutex() {
     static std::mutex shared;
     return shared;

@@ -31,6 +31,8 @@ struct CallId : store::Call {
   [[nodiscard]] bool is_alone() const { return size == 1; }
   [[nodiscard]] Venue venue() const { return {directory, serial, key_prefix}; }
   [[nodiscard]] CallId at(const Venue& venue) const; // this call moved there, without a farewell
+  // Makes it the call that `number`, which is random, stands for. It is outside every count.
+  void name_by(std::uint64_t number);
 
   store::Place directory;
   std::shared_ptr<KeyValueStore> key_value_store; // null if the ranks communicate in `directory`

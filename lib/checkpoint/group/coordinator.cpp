@@ -15,6 +15,7 @@ public:
   void check() override {}
   bool wait_for(const std::function<bool()>& done) override { return done(); }
 
+  void ask(std::string /*body*/) override {}
   void broadcast(std::string /*body*/) override {}
   void gather(const std::function<void(const format::Note&)>& /*take*/) override {}
   void prepare_outcome(std::string /*body*/) override {}
@@ -22,6 +23,7 @@ public:
   bool await_departures() noexcept override { return true; }
   void await_readers() noexcept override {}
 
+  std::optional<std::string> await_question() override { refuse_following(); }
   std::string await_broadcast() override { refuse_following(); }
   void report(std::string /*body*/, std::vector<Fault> /*findings*/) override {
     refuse_following();

@@ -6,6 +6,8 @@
 namespace dscheckpoint::checkpoint {
 
 // Rank 0 broadcasts what is to be done, each other rank reports, and all ranks learn one outcome.
+// Before its broadcast, rank 0 may ask a few questions, which the others answer by reports too. A
+// report goes to the rank's parent in the group's tree, and stands for all the ranks below it.
 // Every method that waits throws as soon as another rank has failed or its heartbeat times out.
 class Coordinator {
 public:
@@ -20,10 +22,14 @@ public:
   // Waits for `done`, and returns false if that takes longer than the group's timeout.
   virtual bool wait_for(const std::function<bool()>& done) = 0;
 
-  // Rank 0 calls these four in order. gather() passes the reports to `take` in rank order.
-  // prepare_outcome() writes the outcome in advance, so that a full disk cannot stop conclude().
-  virtual void broadcast(std::string body) = 0;
+  // Every rank calls it after each question and after the broadcast. It passes the reports of the
+  // rank's children to `take`, in rank order.
   virtual void gather(const std::function<void(const format::Note&)>& take) = 0;
+
+  // Rank 0 calls these four in order, the first of them up to three times. prepare_outcome() writes
+  // the outcome in advance, so that a full disk cannot stop conclude().
+  virtual void ask(std::string body) = 0;
+  virtual void broadcast(std::string body) = 0;
   virtual void prepare_outcome(std::string body) = 0;
   virtual void conclude() = 0;
   // For rank 0, after abort(). Waits a few seconds at most for the ranks that may still be writing,
@@ -33,7 +39,9 @@ public:
   // since their key-value store may end with this process.
   virtual void await_readers() noexcept = 0;
 
-  // Every other rank calls these three in order.
+  // Every other rank calls these, with a report after each question and after the broadcast.
+  // await_question() returns nothing once the broadcast has come instead.
+  virtual std::optional<std::string> await_question() = 0;
   virtual std::string await_broadcast() = 0;
   virtual void report(std::string body, std::vector<Fault> findings) = 0;
   virtual std::string await_outcome() = 0;

@@ -9,9 +9,8 @@ std::string lead_exchange(Coordinator& coordinator, const Group::Work& work,
                           const Combine& combine) {
   try {
     coordinator.broadcast({});
-    std::vector<std::string> results{work ? work() : ""};
-    coordinator.gather([&](const format::Note& note) { results.push_back(note.body); });
-    std::string outcome = combine ? combine(std::move(results)) : "";
+    const std::string joined = collect_results(coordinator, work ? work() : "");
+    std::string outcome = combine ? combine(split_results(joined)) : "";
     coordinator.prepare_outcome(outcome);
     coordinator.conclude();
     return outcome;
@@ -24,12 +23,34 @@ std::string lead_exchange(Coordinator& coordinator, const Group::Work& work,
 
 } // namespace
 
+// Each result is a line with its size, and then its bytes.
+std::string join_results(const std::vector<std::string>& results) {
+  std::string joined;
+  for (const std::string& result : results) joined += text("{}\n{}", result.size(), result);
+  return joined;
+}
+
+std::string collect_results(Coordinator& coordinator, const std::string& own) {
+  std::string joined = join_results({own});
+  coordinator.gather([&](const format::Note& note) { joined += note.body; });
+  return joined;
+}
+
+std::vector<std::string> split_results(std::string_view joined) {
+  std::vector<std::string> results;
+  while (!joined.empty()) {
+    const std::uint64_t size = json::Document(format::take_line(joined)).root().whole();
+    joined.remove_prefix(results.emplace_back(joined.substr(0, size)).size());
+  }
+  return results;
+}
+
 std::string exchange(Coordinator& coordinator, const CallId& call, const Group::Work& work,
                      const Combine& combine) {
   if (call.rank == 0) return lead_exchange(coordinator, work, combine);
-  std::string result = work ? work() : "";
+  const std::string result = work ? work() : "";
   if (!coordinator.await_broadcast().empty()) refuse("rank 0 is not waiting, as this rank is");
-  coordinator.report(std::move(result), {});
+  coordinator.report(collect_results(coordinator, result), {});
   return coordinator.await_outcome();
 }
 

@@ -16,6 +16,12 @@ std::string exchange(const CallId& call, const Group::Work& work, const Combine&
 std::string exchange(Coordinator& coordinator, const CallId& call, const Group::Work& work = {},
                      const Combine& combine = {});
 
+// Joined results may be joined further by appending them to each other.
+std::string join_results(const std::vector<std::string>& results);
+// Gathers the joined results of the rank's children, and returns them behind its own.
+std::string collect_results(Coordinator& coordinator, const std::string& own);
+std::vector<std::string> split_results(std::string_view joined);
+
 // Returns whether another rank has joined the call or withdrawn from it. Does not join the call.
 bool is_awaited(const CallId& call, const IoOptions& options);
 

@@ -9,8 +9,6 @@
 #include "store/manifest.hpp"
 #include "store/saves.hpp"
 
-#include <sstream>
-
 namespace dscheckpoint {
 
 Group::Group(std::uint32_t rank, std::uint32_t size, std::string_view job,
@@ -39,23 +37,8 @@ Group::Group(std::uint32_t rank, std::uint32_t size, std::shared_ptr<KeyValueSto
 
 std::vector<std::string> Group::gather(const std::filesystem::path& place, const Work& work,
                                        const IoOptions& options) {
-  // The outcome is a line with the results' sizes, and then the results.
-  const auto join = [](const std::vector<std::string>& results) {
-    std::string joined;
-    for (const std::string& result : results) joined += text("{} ", result.size());
-    joined += '\n';
-    for (const std::string& result : results) joined += result;
-    return joined;
-  };
-  const std::string joined =
-      checkpoint::exchange({this, place, checkpoint::Topic::exchange}, work, join, options);
-  std::size_t offset = joined.find('\n') + 1;
-  std::istringstream sizes(joined.substr(0, offset));
-  std::vector<std::string> results;
-  for (std::size_t size = 0; sizes >> size; offset += size) {
-    results.push_back(joined.substr(offset, size));
-  }
-  return results;
+  return checkpoint::split_results(checkpoint::exchange({this, place, checkpoint::Topic::exchange},
+                                                        work, checkpoint::join_results, options));
 }
 
 std::string Group::broadcast(const std::filesystem::path& place, const Work& work,
@@ -106,6 +89,11 @@ checkpoint::CallId::CallId(Group* group, aio::Path path, Topic topic, Turn turn)
   if (key_value_store) {
     key_prefix = text("{}/{}-{}/", job_id, name_hash(), next(group->counts_by_name_[name]));
   }
+}
+
+void checkpoint::CallId::name_by(std::uint64_t number) {
+  serial = (number >> 2U) | (std::uint64_t{1} << 62U); // above those of any topic
+  key_prefix = text("{}/{}/", job_id, serial);
 }
 
 checkpoint::CallId checkpoint::CallId::at(const Venue& venue) const {

@@ -1,6 +1,7 @@
 // A key-value store cannot be listed, so each note is announced by an entry in a log. A short note
 // is part of its entry, and a long one has a key of its own. Every rank reads the log `news`. Only
-// rank 0 reads the log `ranks`, whose size grows with the group.
+// rank 0 reads the log `ranks`, in which all ranks enter and leave, and its children report. Any
+// other rank R that has children reads their reports in the log `R.inbox`.
 #include "checkpoint/group/key_value_board.hpp"
 
 #include "aio/ticker.hpp"
@@ -9,6 +10,7 @@
 #include "checkpoint/group/liveness.hpp"
 #include "store/saves.hpp"
 
+#include <algorithm>
 #include <sstream>
 #include <utility>
 
@@ -86,9 +88,10 @@ public:
     keys_.begin_parting();
     keys_.remove({key_of(call_.rank, "alive")});
     for (const Slot slot : keyed_notes_) {
-      if (slot != Slot::verdict || departure.last) keys_.remove({note_key(slot, call_.rank)});
+      if (slot.kind != Slot::verdict || departure.last) keys_.remove({note_key(slot, call_.rank)});
     }
     if (departure.last) keys_.remove({"news", "ranks"});
+    if (call_.rank != 0 && has_children_) keys_.remove({inbox_of(call_.rank)});
     if (!departure.last) announce(call_.rank == 0 ? "news" : "ranks", "left");
     keys_.flush();
   }
@@ -100,14 +103,14 @@ public:
   void discard_draft() override { draft_.clear(); }
 
   void post(Slot slot) override {
-    if (slot == Slot::verdict) keys_.begin_parting();
+    if (slot.kind == Slot::verdict) keys_.begin_parting();
     std::string note = std::exchange(draft_, {});
     if (note.size() > logged_note_bytes / call_.size) {
       keys_.set(note_key(slot, call_.rank), std::exchange(note, {}));
       keyed_notes_.push_back(slot);
     }
-    announce(slot == Slot::report ? "ranks" : "news", word_of(slot), note);
-    if (slot != Slot::verdict) return;
+    announce(slot.kind == Slot::report ? inbox_of(call_.parent()) : "news", slot.word(), note);
+    if (slot.kind != Slot::verdict) return;
     const LogEntry* first = find_entry(slot, 0);
     if (first != nullptr && first->rank == call_.rank) return;
     throw Error(Fault{.kind = ErrorKind::exists,
@@ -115,16 +118,18 @@ public:
                       .path = to_utf8(call_.directory)});
   }
 
-  std::optional<Listing> list() override {
-    const auto logs = call_.rank == 0 ? keys_.get_all({"news", "ranks"}) : keys_.get_all({"news"});
+  std::optional<Listing> list(unsigned round) override {
+    const auto logs =
+        has_children_ ? keys_.get_all({"news", inbox_of(call_.rank)}) : keys_.get_all({"news"});
     news_ = parse_log(logs.front());
-    Listing listing{!news_["call"].empty(), !news_["verdict"].empty(), {}, ranks_in(news_["left"])};
+    Listing listing{.left = ranks_in(news_["left"])};
+    listing.note_words([&](Slot slot) { return !news_[slot.word()].empty(); });
+    if (!has_children_) return listing;
+    inbox_ = parse_log(logs.back());
+    listing.reported = ranks_in(inbox_[Slot{Slot::report, round}.word()]);
     if (call_.rank != 0) return listing;
-    Log ranks = parse_log(logs.back());
-    listing.reported = ranks_in(ranks["part"]);
-    listing.left = ranks_in(ranks["left"]);
-    listing.entered = ranks_in(ranks["entered"]);
-    for (LogEntry& entry : ranks["part"]) reports_.try_emplace(entry.rank, std::move(entry));
+    listing.left = ranks_in(inbox_["left"]);
+    listing.entered = ranks_in(inbox_["entered"]);
     return listing;
   }
 
@@ -152,13 +157,9 @@ private:
     return text("{}.{}", rank, what);
   }
 
-  static std::string note_key(Slot slot, std::uint32_t rank) {
-    return key_of(rank, slot == Slot::verdict ? "verdict" : "note");
-  }
-
-  static const char* word_of(Slot slot) {
-    if (slot == Slot::report) return "part";
-    return slot == Slot::broadcast ? "call" : "verdict";
+  static std::string note_key(Slot slot, std::uint32_t rank) { return key_of(rank, slot.word()); }
+  static std::string inbox_of(std::uint32_t rank) {
+    return rank == 0 ? "ranks" : key_of(rank, "inbox");
   }
 
   void announce(const std::string& log, std::string_view word, std::string_view note = {}) {
@@ -167,18 +168,22 @@ private:
 
   // Only a verdict may be asked for before a listing has shown it.
   const LogEntry* find_entry(Slot slot, std::uint32_t rank) {
-    if (slot == Slot::report) return reports_.contains(rank) ? &reports_[rank] : nullptr;
-    const char* word = word_of(slot);
-    if (slot == Slot::verdict && news_[word].empty()) news_ = parse_log(keys_.get("news"));
+    const std::string word = slot.word();
+    if (slot.kind == Slot::report) {
+      const auto found = std::ranges::find(inbox_[word], rank, &LogEntry::rank);
+      return found == inbox_[word].end() ? nullptr : &*found;
+    }
+    if (slot.kind == Slot::verdict && news_[word].empty()) news_ = parse_log(keys_.get("news"));
     return news_[word].empty() ? nullptr : &news_[word].front();
   }
 
   CallId call_;
+  bool has_children_ = !call_.children().empty();
   KeyValueClient keys_;
   std::string draft_;
-  std::vector<Slot> keyed_notes_;             // this rank's notes that have keys of their own
-  Log news_;                                  // as it was last read
-  std::map<std::uint32_t, LogEntry> reports_; // likewise, by rank
+  std::vector<Slot> keyed_notes_; // this rank's notes that have keys of their own
+  Log news_;                      // as it was last read
+  Log inbox_;                     // likewise
   std::optional<aio::Ticker> heartbeat_;
 };
 

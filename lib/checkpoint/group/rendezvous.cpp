@@ -4,7 +4,6 @@
 #include "store/saves.hpp"
 
 #include <algorithm>
-#include <set>
 #include <thread>
 
 namespace dscheckpoint::checkpoint {
@@ -51,7 +50,7 @@ Rendezvous::Rendezvous(aio::Context& context, CallId call, std::string_view phas
         progress_ = {progress_.phase, latest.bytes_done, latest.bytes_total};
         if (Clock::now() >= next_check_) check();
       }),
-      liveness_(call_.timeout), reported_(call_.rank == 0 ? call_.size : 0) {}
+      liveness_(call_.timeout) {}
 
 void Rendezvous::attend(const std::function<void()>& work) {
   try {
@@ -120,7 +119,7 @@ void Rendezvous::check_origin(const format::Note& note) const {
 }
 
 void Rendezvous::read_verdict() {
-  std::optional<format::Note> note = board_->read(Slot::verdict, 0);
+  std::optional<format::Note> note = board_->read({Slot::verdict}, 0);
   if (!note) return;
   told_ = true;
   if (note->faults.empty()) {
@@ -143,12 +142,12 @@ std::optional<format::Note> Rendezvous::read_farewell() {
   const Clock::duration interval = milliseconds(250) + 4 * poll_interval();
   if (!call_.farewell || Clock::now() < last_farewell_check_ + interval) return std::nullopt;
   last_farewell_check_ = Clock::now();
-  return make_board(context_, call_.at(*call_.farewell))->read(Slot::verdict, 0);
+  return make_board(context_, call_.at(*call_.farewell))->read({Slot::verdict}, 0);
 }
 
 void Rendezvous::note_others(const store::NoteBoard::Listing& listing) {
   for (const std::uint32_t rank : listing.reported) {
-    if (rank < reported_.size()) reported_[rank] = true;
+    if (std::ranges::binary_search(children_, rank)) reported_.insert(rank);
   }
   for (const std::uint32_t rank : listing.left) {
     if (outcome_) return;
@@ -169,8 +168,8 @@ void Rendezvous::check_heartbeats() {
     given_up_on_.push_back(rank);
   };
   if (call_.rank != 0) judge(0);
-  for (std::uint32_t rank = 1; rank < reported_.size(); ++rank) {
-    if (!reported_[rank]) judge(rank);
+  for (const std::uint32_t rank : children_) {
+    if (!reported_.contains(rank)) judge(rank);
   }
   if (absent.empty() && dead.empty()) return;
   std::string cause =
@@ -191,7 +190,7 @@ void Rendezvous::check() {
   // A rank says farewell after its last call has ended. If that was this call, then a listing that
   // is made after the farewell was read shows the verdict.
   std::optional<format::Note> farewell = read_farewell();
-  const std::optional<store::NoteBoard::Listing> listing = board_->list();
+  const std::optional<store::NoteBoard::Listing> listing = board_->list(round_);
   if (!listing) {
     fail_here(ErrorKind::incomplete,
               "the other ranks have gone on without this one, or their folder was removed",
@@ -199,6 +198,7 @@ void Rendezvous::check() {
   }
   if (listing->has_verdict) read_verdict();
   has_broadcast_ = listing->has_broadcast;
+  questions_listed_ = listing->question_count;
   note_others(*listing);
   if (farewell && !outcome_) {
     departed_ = farewell->rank;
@@ -243,19 +243,24 @@ bool Rendezvous::wait(const std::function<bool()>& done, std::optional<Clock::du
   return true;
 }
 
-void Rendezvous::broadcast(std::string body) {
-  session_ = store::new_id();
+void Rendezvous::announce(unsigned round, std::string body) {
+  if (session_.empty()) session_ = store::new_id();
+  round_ = round;
+  reported_.clear();
   draft(std::move(body), {});
-  board_->post(Slot::broadcast);
+  board_->post({Slot::broadcast, round});
 }
 
 void Rendezvous::gather(const std::function<void(const format::Note&)>& take) {
-  check();
-  for (std::uint32_t rank = 1; rank < call_.size; ++rank) {
-    wait([&] { return static_cast<bool>(reported_[rank]); });
+  if (!children_.empty()) check();
+  for (const std::uint32_t rank : children_) {
+    wait([&] { return reported_.contains(rank); });
     std::optional<format::Note> note;
-    if (!wait([&] { return (note = board_->read(Slot::report, rank)).has_value(); },
-              call_.timeout)) {
+    if (!wait(
+            [&] {
+              return (note = board_->read({Slot::report, round_}, rank)).has_value();
+            },
+            call_.timeout)) {
       fail_here(ErrorKind::io, text("the report of rank {} is listed, but is not there", rank),
                 "Check the file system");
     }
@@ -268,7 +273,7 @@ void Rendezvous::gather(const std::function<void(const format::Note&)>& take) {
 void Rendezvous::conclude() {
   done_own_part_ = true;
   try {
-    board_->post(Slot::verdict);
+    board_->post({Slot::verdict});
   } catch (const Error&) {
     check(); // throws if another rank has posted a failure first
     if (!outcome_) throw;
@@ -279,11 +284,11 @@ void Rendezvous::conclude() {
 
 // Only ranks that have entered matter: one that enters later finds the verdict before it writes.
 bool Rendezvous::await_departures() noexcept {
-  if (session_.empty()) return true; // nothing was broadcast
+  if (session_.empty() || round_ != 0) return true; // no rank has been told to write
   try {
     for (const Clock::time_point end = Clock::now() + parting_wait(); Clock::now() < end;
          std::this_thread::sleep_for(poll_interval())) {
-      const store::NoteBoard::Listing listing = board_->list().value();
+      const store::NoteBoard::Listing listing = board_->list(round_).value();
       std::set<std::uint32_t> present(listing.entered.begin(), listing.entered.end());
       for (const std::uint32_t rank : listing.left) present.erase(rank);
       if (present.empty()) return listing.has_verdict;
@@ -305,18 +310,31 @@ void Rendezvous::await_readers() noexcept {
   }
 }
 
-std::string Rendezvous::await_broadcast() {
+std::string Rendezvous::receive(unsigned round) {
   std::optional<format::Note> note;
-  wait([&] { return has_broadcast_ && (note = board_->read(Slot::broadcast, 0)); });
-  session_ = note->session;
+  wait([&] { return (note = board_->read({Slot::broadcast, round}, 0)).has_value(); });
+  if (session_.empty()) session_ = note->session;
   check_origin(*note);
+  round_ = round;
+  reported_.clear();
   return std::move(note->body);
+}
+
+std::optional<std::string> Rendezvous::await_question() {
+  wait([&] { return has_broadcast_ || questions_listed_ > question_count_; });
+  if (questions_listed_ <= question_count_) return std::nullopt;
+  return receive(++question_count_);
+}
+
+std::string Rendezvous::await_broadcast() {
+  if (await_question()) refuse("rank 0 is saving, and this rank is not");
+  return receive(0);
 }
 
 void Rendezvous::report(std::string body, std::vector<Fault> findings) {
   draft(std::move(body), std::move(findings));
-  done_own_part_ = true;
-  board_->post(Slot::report);
+  done_own_part_ = round_ == 0;
+  board_->post({Slot::report, round_});
 }
 
 std::string Rendezvous::await_outcome() {
@@ -329,7 +347,7 @@ void Rendezvous::abort(const std::exception_ptr& why) noexcept {
   try {
     board_->discard_draft();
     draft({}, faults_in(why));
-    board_->post(Slot::verdict);
+    board_->post({Slot::verdict});
     told_ = true;
   } catch (const std::exception&) {
     // Another rank posted a verdict first, or the others will see this rank leave or time out.

@@ -6,6 +6,8 @@
 #include "checkpoint/group/coordinator.hpp"
 #include "checkpoint/group/liveness.hpp"
 
+#include <set>
+
 namespace dscheckpoint::checkpoint {
 
 inline constexpr std::string_view caching_advice =
@@ -22,13 +24,15 @@ public:
   void check() override;
   bool wait_for(const std::function<bool()>& done) override { return wait(done, call_.timeout); }
 
-  void broadcast(std::string body) override;
+  void ask(std::string body) override { announce(++question_count_, std::move(body)); }
+  void broadcast(std::string body) override { announce(0, std::move(body)); }
   void gather(const std::function<void(const format::Note&)>& take) override;
   void prepare_outcome(std::string body) override { draft(std::move(body), {}); }
   void conclude() override;
   bool await_departures() noexcept override;
   void await_readers() noexcept override;
 
+  std::optional<std::string> await_question() override;
   std::string await_broadcast() override;
   void report(std::string body, std::vector<Fault> findings) override;
   std::string await_outcome() override;
@@ -40,6 +44,8 @@ private:
   void leave() noexcept;
   bool wait(const std::function<bool()>& done, std::optional<Clock::duration> longest = {});
   void draft(std::string body, std::vector<Fault> faults);
+  void announce(unsigned round, std::string body);
+  std::string receive(unsigned round);
   void check_origin(const format::Note& note) const;
   void read_verdict();
   std::optional<format::Note> read_farewell();
@@ -64,7 +70,11 @@ private:
   bool entered_ = false;
   bool has_broadcast_ = false;
   bool done_own_part_ = false;
-  std::vector<bool> reported_; // by rank; only rank 0 keeps it
+  unsigned question_count_ = 0; // that this rank has asked or received
+  unsigned questions_listed_ = 0;
+  unsigned round_ = 0; // to which the next report belongs
+  std::vector<std::uint32_t> children_ = call_.children();
+  std::set<std::uint32_t> reported_; // the children that have reported in that round
   std::optional<std::string> outcome_;
   std::exception_ptr failure_; // another rank's failure, once it is known
   bool told_ = false;          // some rank has posted the verdict

@@ -1,5 +1,7 @@
 #include "checkpoint/read/extent_index.hpp"
 
+#include "checkpoint/read/piece_index.hpp"
+
 #include <algorithm>
 #include <set>
 
@@ -39,6 +41,19 @@ void ExtentIndex::name_affected(const Extent& lost, Fault& fault) {
        range != ranges.end() && range->begin < lost.offset + lost.size_bytes; ++range) {
     if (range->end > lost.offset) unvisited.push_back(range->owner);
   }
+  name_with_dependents(std::move(unvisited), fault);
+}
+
+void ExtentIndex::name_indexed(aio::Context& context, const store::Stored& stored,
+                               const Extent& lost, Fault& fault) {
+  if (lost.size_bytes == 0 || manifest_.index.tilings.empty()) return;
+  if (ranges_.empty()) build_index();
+  if (!indexed_) indexed_.emplace(manifest_);
+  name_with_dependents(indexed_tensors_in(context, stored, *indexed_, lost), fault);
+}
+
+void ExtentIndex::name_with_dependents(std::vector<std::size_t> unvisited, Fault& fault) const {
+  const std::set<std::string> named_files(fault.files.begin(), fault.files.end());
   std::set<std::size_t> affected;
   while (!unvisited.empty()) {
     const std::size_t owner = unvisited.back();
@@ -52,9 +67,10 @@ void ExtentIndex::name_affected(const Extent& lost, Fault& fault) {
   for (const std::size_t owner : affected) {
     if (owner < manifest_.tensors.size()) {
       fault.tensors.push_back(manifest_.tensors[owner].name);
-    } else {
-      fault.files.push_back(manifest_.files[owner - manifest_.tensors.size()].path);
+      continue;
     }
+    const std::string& path = manifest_.files[owner - manifest_.tensors.size()].path;
+    if (!named_files.contains(path)) fault.files.push_back(path);
   }
 }
 

@@ -1,8 +1,8 @@
 // Maps a range of a shard back to the tensors and files that are stored there.
 #pragma once
 
-#include "dscheckpoint/error.hpp"
-#include "dscheckpoint/manifest.hpp"
+#include "format/tiling.hpp"
+#include "store/manifest.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -11,8 +11,12 @@ class ExtentIndex {
 public:
   explicit ExtentIndex(const Manifest& manifest) : manifest_(manifest) {}
 
-  // Adds to `fault` the tensors, aliases and files that have bytes in `lost`.
+  // Adds to `fault` the tensors, aliases and files that have bytes in `lost`. It reads nothing, and
+  // so passes over the tensors that have a tiling.
   void name_affected(const Extent& lost, Fault& fault);
+  // Adds those too. It may read a segment of the PieceIndex of `stored`, which has this manifest.
+  void name_indexed(aio::Context& context, const store::Stored& stored, const Extent& lost,
+                    Fault& fault);
 
 private:
   struct Range {
@@ -23,10 +27,12 @@ private:
   };
 
   void build_index();
+  void name_with_dependents(std::vector<std::size_t> unvisited, Fault& fault) const;
 
   const Manifest& manifest_;
   std::vector<std::vector<Range>> ranges_;             // for each shard, ordered by their beginning
   std::multimap<std::size_t, std::size_t> dependents_; // a tensor's aliases, and files that list it
+  std::optional<format::PiecesByRank> indexed_;
 };
 
 } // namespace dscheckpoint::checkpoint

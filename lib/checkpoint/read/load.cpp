@@ -1,22 +1,11 @@
 #include "checkpoint/read/load.hpp"
 
 #include "base/failure.hpp"
-#include "base/numbers.hpp"
 #include "checkpoint/read/small_files.hpp"
 #include "device/copies.hpp"
 #include "format/sealed.hpp"
 
 namespace dscheckpoint::checkpoint {
-namespace {
-
-// The stream offsets [first, second) that an extent and a block share.
-std::pair<std::uint64_t, std::uint64_t> shared_range(const Extent& extent,
-                                                     const format::BlockEntry& block) {
-  return {std::max(extent.offset, block.stream_offset),
-          std::min(extent.offset + extent.size_bytes, block.stream_offset + block.decoded_bytes)};
-}
-
-} // namespace
 
 template <class Deliver>
 void Load::Want::for_each(std::uint64_t from, std::uint64_t to, Deliver deliver) const {
@@ -32,6 +21,10 @@ void Load::add_tensor(const TensorInfo& tensor, const std::optional<Box>& slice,
                       const Target& target, std::uint64_t offset) {
   const std::uint64_t size_bytes = byte_size(tensor.dtype, slice ? slice->shape : tensor.shape);
   if (size_bytes > 0 && (offset >= window_.second || offset + size_bytes <= window_.first)) return;
+  if (tensor.tiling) {
+    queries_.push_back({&tensor, slice ? *slice : format::whole_box(tensor.shape)});
+    return indexed_.push_back({slice, &target, offset, window_});
+  }
   if (!slice && tensor.pieces.size() == 1 && !tensor.pieces.front().box) {
     return add_bytes(tensor.pieces.front().data, target, offset);
   }
@@ -82,7 +75,19 @@ void Load::add_extents(const std::vector<Extent>& extents, const format::Overlap
   }
 }
 
+void Load::add_indexed(aio::Context& context) {
+  std::vector<TensorInfo> tensors = find_pieces(context, *stored_, queries_);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const TensorInfo tensor = std::move(tensors[i]);
+    const Indexed& request = indexed_[i];
+    window_ = request.window;
+    about_tensor(tensor.name,
+                 [&] { add_tensor(tensor, request.slice, *request.target, request.offset); });
+  }
+}
+
 void Load::run(aio::Context& context) {
+  if (!indexed_.empty()) add_indexed(context);
   for (auto& [shard, job] : jobs_) job.may_lend = targets_ == Targets::fresh;
   if (stored_ != nullptr) return run_on_shards(context);
   std::vector<PlainJob> plain;
@@ -116,17 +121,10 @@ bool Load::Job::takes_much_of(std::uint64_t size_bytes) const {
 
 std::vector<std::size_t> Load::Job::choose(const format::BlockTable& table) {
   std::map<std::size_t, std::vector<const Want*>> needed;
-  const std::vector<format::BlockEntry>& blocks = table.blocks;
   for (const Want& want : wants) {
     const Extent& extent = want.extent;
-    if (!fits(extent.offset, extent.size_bytes, table.stream_bytes())) {
-      malformed("the manifest names bytes past the end of this shard's blocks");
-    }
-    auto block =
-        std::ranges::upper_bound(blocks, extent.offset, {}, &format::BlockEntry::stream_offset) - 1;
-    for (; block != blocks.end(); ++block) {
-      const auto [begin, end] = shared_range(extent, *block);
-      if (begin >= end) break;
+    for (auto [index, last] = table.blocks_of(extent); index < last; ++index) {
+      const auto [begin, end] = format::shared_range(extent, table.blocks[index]);
       const std::uint64_t from = want.piece_offset + (begin - extent.offset);
       const std::uint64_t to = from + (end - begin);
       bool wanted = want.overlap == nullptr || want.overlap->touches(from, to);
@@ -134,7 +132,7 @@ std::vector<std::size_t> Load::Job::choose(const format::BlockTable& table) {
         wanted = false;
         want.for_each(from, to, [&](auto... /*range*/) { wanted = true; });
       }
-      if (wanted) needed[static_cast<std::size_t>(block - blocks.begin())].push_back(&want);
+      if (wanted) needed[index].push_back(&want);
     }
   }
   std::vector<std::size_t> chosen;
@@ -148,7 +146,7 @@ std::vector<std::size_t> Load::Job::choose(const format::BlockTable& table) {
 std::span<std::byte> Load::Job::lend(std::size_t position, const format::BlockEntry& block) {
   if (!may_lend) return {};
   for (const Want* want : chosen_[position].wants) {
-    const auto [begin, end] = shared_range(want->extent, block);
+    const auto [begin, end] = format::shared_range(want->extent, block);
     if (end - begin != block.decoded_bytes) continue;
     const std::uint64_t from = want->piece_offset + (begin - want->extent.offset);
     std::span<std::byte> lent;
@@ -171,7 +169,7 @@ std::uint64_t Load::Job::take(std::size_t position, const format::BlockEntry& bl
       delivered += content.size();
       continue;
     }
-    const auto [begin, end] = shared_range(want->extent, block);
+    const auto [begin, end] = format::shared_range(want->extent, block);
     const std::span bytes = content.subspan(begin - block.stream_offset, end - begin);
     const std::uint64_t from = want->piece_offset + (begin - want->extent.offset);
     want->for_each(from, from + bytes.size(), [&](auto source, auto target, auto size) {

@@ -1,6 +1,7 @@
 // Loading: turns requests for tensors, slices and files into reads of the blocks that hold them.
 #pragma once
 
+#include "checkpoint/read/piece_index.hpp"
 #include "checkpoint/read/plain_reader.hpp"
 #include "dscheckpoint/reader.hpp"
 #include "format/box.hpp"
@@ -24,7 +25,8 @@ public:
       : files_(&files), targets_(targets) {}
 
   // The bytes go to `target` from `offset` on; the caller has checked that they fit. `tensor` must
-  // not be an alias. If its pieces do not cover it, the rest of the target stays untouched.
+  // not be an alias. If its pieces do not cover it, the rest of the target stays untouched. One
+  // with a tiling must be an entry of the checkpoint's manifest.
   void add_tensor(const TensorInfo& tensor, const std::optional<Box>& slice, const Target& target,
                   std::uint64_t offset);
   // The same for extents that hold the bytes one after another.
@@ -57,6 +59,14 @@ private:
     void for_each(std::uint64_t from, std::uint64_t to, Deliver deliver) const;
   };
 
+  // A request for a tensor whose pieces are still to be found in the index.
+  struct Indexed {
+    std::optional<Box> slice;
+    const Target* target;
+    std::uint64_t offset;
+    std::pair<std::uint64_t, std::uint64_t> window;
+  };
+
   struct SmallFile {
     const FileInfo* file;
     const Target* target;
@@ -85,6 +95,7 @@ private:
   void add_extents(const std::vector<Extent>& extents, const format::Overlap* overlap,
                    const Target& target, std::uint64_t offset, Kind kind);
 
+  void add_indexed(aio::Context& context);
   void run_on_shards(aio::Context& context);
 
   const store::Stored* stored_ = nullptr;
@@ -93,6 +104,8 @@ private:
   std::deque<format::Overlap> overlaps_;
   std::map<std::size_t, Job> jobs_;
   std::vector<SmallFile> small_files_;
+  std::vector<Indexed> indexed_;
+  std::vector<PieceQuery> queries_; // one for each of those
   std::uint64_t total_bytes_ = 0;
   std::pair<std::uint64_t, std::uint64_t> window_{0, UINT64_MAX};
 };

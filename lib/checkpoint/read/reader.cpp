@@ -101,7 +101,15 @@ Reader::~Reader() {
 
 Reader::State& Reader::state() const { return state_->for_this_process(); }
 
-const Manifest& Reader::manifest() const { return state_->set->manifest(); }
+const Manifest& Reader::outline() const { return state_->set->manifest(); }
+
+const Manifest& Reader::manifest() const {
+  if (outline().index.tilings.empty()) return outline();
+  State& own = state();
+  const std::lock_guard lock(own.listing_mutex);
+  if (!own.with_all_pieces) own.with_all_pieces = own.set->with_all_pieces();
+  return *own.with_all_pieces;
+}
 
 const TensorInfo* Reader::find(std::string_view name) const {
   const auto found = state_->tensors.find(name);

@@ -95,6 +95,8 @@ struct Reader::State {
   std::unordered_map<std::string_view, const TensorInfo*> tensors;
   std::unordered_map<std::string_view, const FileInfo*> files;
   checkpoint::ReadAhead read_ahead;
+  std::mutex listing_mutex;                // guards the next
+  std::optional<Manifest> with_all_pieces; // made by the first Reader::manifest() that needs it
 
 private:
   std::atomic<std::uint64_t> background_process_{0};

@@ -112,7 +112,12 @@ public:
     for (std::size_t i = 1; i < plan_.jobs.size(); ++i) {
       pass.later_read_count += stored_.manifest.shards[plan_.jobs[i].first].block_count;
     }
-    run_pass(context_, *store_, group_, pass);
+    const auto name_indexed = [&](Fault& fault) {
+      const auto lost = losses_.find({fault.path, fault.offset});
+      if (lost != losses_.end()) extent_index_.name_indexed(context_, stored_, lost->second, fault);
+    };
+    amending([&] { run_pass(context_, *store_, group_, pass); }, name_indexed);
+    for (ShardFault& found : faults_) name_indexed(found.fault);
     std::ranges::stable_sort(faults_, {}, [](const ShardFault& found) {
       return std::tie(found.fault.path, found.fault.offset);
     });
@@ -275,6 +280,9 @@ private:
     Fault fault = unless_replaced(error.fault(), lost.shard);
     const std::lock_guard lock(fault_mutex_);
     extent_index_.name_affected(lost, fault);
+    if (plan_.names_indexed && !stored_.manifest.index.tilings.empty()) {
+      losses_[{fault.path, fault.offset}] = lost;
+    }
     const std::optional<SealedPart>& part = stored_.manifest.shards[lost.shard].sealed;
     // An empty sealed file has no extent, so the index cannot name it.
     if (part && part->file_bytes == 0) fault.files.push_back(part->path);
@@ -293,6 +301,8 @@ private:
   std::mutex fault_mutex_;
   ExtentIndex extent_index_;
   std::vector<ShardFault> faults_;
+  // What each fault has lost, by its path and offset. The workers cannot read the index meanwhile.
+  std::map<std::pair<std::string, std::optional<std::uint64_t>>, Extent> losses_;
 };
 
 } // namespace

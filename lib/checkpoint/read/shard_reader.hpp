@@ -34,6 +34,8 @@ struct ReadPlan {
   std::uint64_t total_bytes = 0;
   // A verification also checks headers, never reads from the page cache, and goes on after a fault.
   bool verifying = false;
+  // Whether faults also name the tensors of a PieceIndex, which may take a further read.
+  bool names_indexed = true;
 };
 
 struct ShardFault {

@@ -34,6 +34,20 @@ TensorInfo as_bytes(const TensorInfo& tensor) {
   return out;
 }
 
+// Returns a box of whole rows that holds the bytes [begin, end) of a tensor, and little else.
+Box rows_around(const TensorInfo& tensor, std::uint64_t begin, std::uint64_t end) {
+  const std::uint64_t bits = element_bits(tensor.dtype);
+  Box first = format::box_from(tensor.shape, begin * 8 / bits, 1);
+  const Box last = format::box_from(tensor.shape, (end * 8 - 1) / bits, 1);
+  bool is_spread = false; // over several indexes of an earlier axis
+  for (std::size_t axis = 0; axis < tensor.shape.size(); ++axis) {
+    if (is_spread) first.start[axis] = 0;
+    first.shape[axis] = is_spread ? tensor.shape[axis] : last.start[axis] - first.start[axis] + 1;
+    is_spread = is_spread || first.shape[axis] > 1;
+  }
+  return first;
+}
+
 class StoredTensors final : public TensorSet {
 public:
   StoredTensors(aio::Context& context, store::Stored stored)
@@ -60,23 +74,31 @@ public:
 
   void read(std::span<const TensorRange> ranges) const override {
     Load load(stored_, Targets::fresh);
+    std::vector<PieceQuery> queries;
+    std::vector<const TensorRange*> queried;
     for (const TensorRange& range : ranges) {
-      const Target& target = range.out;
-      const bool is_file = range.tensor >= tensors().size();
-      if (!is_file && target.size_bytes() == size_bytes(range.tensor)) {
-        load.add_tensor(tensors()[range.tensor], std::nullopt, target, 0);
+      if (range.tensor >= tensors().size()) {
+        add_range(load, file_as_bytes(range.tensor - tensors().size()), range);
         continue;
       }
-      const TensorInfo bytes = is_file ? file_as_bytes(range.tensor - tensors().size())
-                                       : as_bytes(tensors()[range.tensor]);
-      for (std::uint64_t done = 0; done < target.size_bytes();) {
-        const Box box =
-            format::box_from(bytes.shape, range.offset + done, target.size_bytes() - done);
-        load.add_tensor(bytes, box, target, done);
-        done += byte_size(DType::u8, box.shape);
+      const TensorInfo& tensor = tensors()[range.tensor];
+      const std::uint64_t size = range.out.size_bytes();
+      if (size == size_bytes(range.tensor)) {
+        load.add_tensor(tensor, std::nullopt, range.out, 0);
+      } else if (!tensor.tiling) {
+        add_range(load, as_bytes(tensor), range);
+      } else if (size > 0) {
+        queries.push_back({&tensor, rows_around(tensor, range.offset, range.offset + size)});
+        queried.push_back(&range);
       }
     }
+    const std::vector<TensorInfo> found = find_pieces(context_, stored_, queries);
+    for (std::size_t i = 0; i < found.size(); ++i) add_range(load, as_bytes(found[i]), *queried[i]);
     load.run(context_);
+  }
+
+  [[nodiscard]] Manifest with_all_pieces() const override {
+    return checkpoint::with_all_pieces(context_, stored_);
   }
 
   [[nodiscard]] bool can_stream(std::size_t tensor) const override {
@@ -87,6 +109,16 @@ public:
   }
 
 private:
+  static void add_range(Load& load, const TensorInfo& bytes, const TensorRange& range) {
+    const Target& target = range.out;
+    for (std::uint64_t done = 0; done < target.size_bytes();) {
+      const Box box =
+          format::box_from(bytes.shape, range.offset + done, target.size_bytes() - done);
+      load.add_tensor(bytes, box, target, done);
+      done += byte_size(DType::u8, box.shape);
+    }
+  }
+
   [[nodiscard]] TensorInfo file_as_bytes(std::size_t index) const {
     const FileInfo& file = manifest().files[index];
     if (manifest().in_place) refuse("{} is a seal; name what it seals", to_utf8(path()));

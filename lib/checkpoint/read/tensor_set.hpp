@@ -44,6 +44,8 @@ public:
   [[nodiscard]] virtual const store::Place& path() const = 0;
   [[nodiscard]] virtual const Manifest& manifest() const = 0;
   [[nodiscard]] virtual Manifest take_manifest() = 0; // the set cannot be used afterwards
+  // Returns the manifest with the pieces that its PieceIndex holds, if it has one.
+  [[nodiscard]] virtual Manifest with_all_pieces() const { return manifest(); }
   // Returns the same set for another context. It takes no lock of this one.
   [[nodiscard]] virtual std::unique_ptr<TensorSet> reopen(aio::Context& context) const = 0;
 

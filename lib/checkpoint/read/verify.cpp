@@ -2,7 +2,7 @@
 
 #include "base/failure.hpp"
 #include "base/numbers.hpp"
-#include "checkpoint/read/shard_reader.hpp"
+#include "checkpoint/read/piece_index.hpp"
 #include "checkpoint/read/small_files.hpp"
 #include "dscheckpoint/aio.hpp"
 #include "format/checksum.hpp"
@@ -147,6 +147,7 @@ Verification verify_shards(aio::Context& context, const store::Stored& stored,
   std::deque<VerifyJob> jobs(manifest.shards.size());
   const auto note_use = [&](const std::vector<Extent>& extents) {
     for (const Extent& extent : extents) {
+      if (extent.size_bytes == 0) continue;
       std::uint64_t& used = jobs[extent.shard].used_bytes;
       used = std::max(used, extent.offset + extent.size_bytes);
     }
@@ -155,6 +156,14 @@ Verification verify_shards(aio::Context& context, const store::Stored& stored,
     for (const Piece& piece : tensor.pieces) note_use(piece.data);
   }
   for (const FileInfo& file : manifest.files) note_use(file.data);
+  note_use(manifest.index.segments);
+  std::vector<ShardFault> index_faults;
+  // A check of only some shards is about their bytes, and does not read the others' segments.
+  if (shards.size() == manifest.shards.size()) {
+    visit_indexed_pieces(
+        context, stored, [&](std::size_t /*tensor*/, const Piece& piece) { note_use(piece.data); },
+        &index_faults);
+  }
 
   ReadPlan plan{.phase = "verify", .verifying = true};
   for (const std::size_t index : shards) {
@@ -172,7 +181,12 @@ Verification verify_shards(aio::Context& context, const store::Stored& stored,
                             {},
                             shards};
   VerifyReport& report = verification.report;
-  for (ShardFault& found : read_shards(context, stored, plan)) {
+  std::vector<ShardFault> faults = read_shards(context, stored, plan);
+  std::set<std::size_t> faulty; // such a shard explains why its segment could not be read
+  for (const ShardFault& found : faults) faulty.insert(found.shard);
+  std::ranges::copy_if(index_faults, std::back_inserter(faults),
+                       [&](const ShardFault& found) { return !faulty.contains(found.shard); });
+  for (ShardFault& found : faults) {
     if (format::is_in_place(manifest) && !manifest.shards[found.shard].sealed) {
       found.fault.files.clear(); // a pack holds only copies, so the files are unharmed
     }

@@ -68,12 +68,12 @@ void warn_of_unpublished(aio::Context& context, const store::Stored& stored) {
 }
 
 VerifyReport diagnose(aio::Context& context, const store::Place& directory,
-                      const std::function<BlockWatch(const Manifest&)>& make_watch) {
+                      const std::function<BlockWatch(const store::Stored&)>& make_watch) {
   const Recovered found = open_or_recover(context, directory);
   warn_of_unpublished(context, found.stored);
-  return diagnose(context, found,
-                  verify_stored(context, found.stored,
-                                make_watch ? make_watch(found.stored.manifest) : BlockWatch()));
+  return diagnose(
+      context, found,
+      verify_stored(context, found.stored, make_watch ? make_watch(found.stored) : BlockWatch()));
 }
 
 std::string edit_advice(const store::Stored& stored) {

@@ -7,9 +7,9 @@
 namespace dscheckpoint::checkpoint {
 
 // As dscheckpoint::verify(), but it throws if there is no manifest to go by, not even a backup. The
-// manifest that `make_watch` is given lasts until it returns.
+// checkpoint that `make_watch` is given lasts until it returns.
 VerifyReport diagnose(aio::Context& context, const store::Place& directory,
-                      const std::function<BlockWatch(const Manifest&)>& make_watch = {});
+                      const std::function<BlockWatch(const store::Stored&)>& make_watch = {});
 // Its steps after opening, for a caller that verifies only some shards.
 void warn_of_unpublished(aio::Context& context, const store::Stored& stored);
 VerifyReport diagnose(aio::Context& context, const Recovered& found,

@@ -1,7 +1,7 @@
 // The Run of a framework such as transformers.Trainer, which names its own folders and whose
 // adapter writes each checkpoint. For each save, the adapter calls prepare(), writes the step, and
-// calls note_committed() and delete_surplus(). Only rank 0 has a FrameworkRun. Warnings go to the
-// options' `on_warning`.
+// calls note_committed() and delete_surplus(). Other ranks only help with uploads. Warnings go to
+// the options' `on_warning`.
 #pragma once
 
 #include "checkpoint/run/run.hpp"

@@ -106,7 +106,8 @@ void Manager::wait_for_mirror(bool with_group) {
   const auto wait_here = [&] {
     has_waited = true;
     queue_->retire(true);
-    if (state_->uploader() != nullptr) state_->wait_for_mirror();
+    // In the call, the other ranks go on helping until rank 0 has answered.
+    if (call.rank == 0) state_->wait_for_mirror();
   };
   try {
     const auto coordinator = checkpoint::make_coordinator(context, call, "mirror");
@@ -118,6 +119,7 @@ void Manager::wait_for_mirror(bool with_group) {
     if (!has_waited) wait_here(); // another rank's failure must not keep a step from the mirror
     throw;
   }
+  if (state_->team() != nullptr) state_->team()->stop();
   queue_->throw_unnoticed();
 }
 
@@ -150,7 +152,7 @@ void Manager::withdraw(const Fault& why) {
 
 void Manager::stop_mirror() {
   queue_->check_process();
-  if (state_->uploader() != nullptr) state_->uploader()->stop();
+  state_->stop_mirror();
 }
 
 } // namespace dscheckpoint

@@ -7,10 +7,11 @@
 
 namespace dscheckpoint::checkpoint {
 
-Mirror::Mirror(const RunFolder& folder, const ManagerOptions& options)
+Mirror::Mirror(const RunFolder& folder, const ManagerOptions& options,
+               std::shared_ptr<UploadTeam> team)
     : from_(folder.root(), folder.naming()),
       to_(store::Place(options.mirror), folder.naming()), rules_{options.retention},
-      verify_(options.save.verify), cache_(to_) {
+      verify_(options.save.verify), team_(std::move(team)), cache_(to_) {
   if (options.mirror_keep_last != 0) rules_.keep_last = options.mirror_keep_last;
 }
 
@@ -205,9 +206,9 @@ void Mirror::upload(aio::Context& context, std::uint64_t step) {
     overwrite = to_.make_way(context, *there, source->lineage);
   }
   CopyResult unused;
-  copy_step(context, from_.path_of(step), to_.path_of(step),
-            {.overwrite = overwrite, .verify = verify_}, unused, ChangedFiles::replace,
-            [&] { claim(context, launch); });
+  copy_step(
+      context, from_.path_of(step), to_.path_of(step), {.overwrite = overwrite, .verify = verify_},
+      unused, ChangedFiles::replace, [&] { claim(context, launch); }, team_.get());
   {
     const std::lock_guard lock(claim_mutex_);
     end_contest(context, launch, step);

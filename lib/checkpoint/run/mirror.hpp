@@ -3,6 +3,7 @@
 #pragma once
 
 #include "checkpoint/run/retention.hpp"
+#include "checkpoint/run/upload_team.hpp"
 #include "checkpoint/run/writer_mark.hpp"
 
 #include <mutex>
@@ -22,7 +23,7 @@ struct Launch {
 // Only one thread at a time may call upload(). Any thread may call the other functions.
 class Mirror {
 public:
-  Mirror(const RunFolder& folder, const ManagerOptions& options);
+  Mirror(const RunFolder& folder, const ManagerOptions& options, std::shared_ptr<UploadTeam> team);
 
   [[nodiscard]] const Rules& rules() const { return rules_; }
   void follow(Launch launch);
@@ -59,6 +60,7 @@ private:
   const RunFolder to_;   // the mirror, likewise
   Rules rules_;
   const bool verify_;
+  const std::shared_ptr<UploadTeam> team_; // null without a group
   StepCache cache_;
 
   std::mutex claim_mutex_; // guards the next two, and is held while requests are sent

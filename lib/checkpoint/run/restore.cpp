@@ -32,6 +32,12 @@ Proposal decode_proposal(const std::string& body) {
           std::string(document.root().at("name").string())};
 }
 
+Fault met_on(std::uint32_t rank, const Error& error) {
+  Fault fault = error.fault();
+  fault.cause = text("on rank {}: {}", rank, fault.cause);
+  return fault;
+}
+
 // One rank's side of a resume. Each proposal is one call of the group, whose outcome is an empty
 // string if every rank has loaded the step.
 class Restoration {
@@ -47,7 +53,7 @@ public:
       const std::unique_ptr<Coordinator> coordinator = make_coordinator(context_, call, "resume");
       coordinator->attend([&] {
         if (first) work_.prepare();
-        settled = call.rank == 0 ? lead(*coordinator, call) : follow(*coordinator);
+        settled = call.rank == 0 ? lead(*coordinator, call) : follow(*coordinator, call);
       });
     }
     return proposal_.step;
@@ -81,11 +87,11 @@ private:
       proposal_ = {step->step, {}, step->in_mirror, step->name};
       try {
         Reader reader = open();
-        const std::optional<RunRecord>& run = reader.manifest().run;
+        const std::optional<RunRecord>& run = reader.outline().run;
         if (run && !run->pruned.empty() && !wanted_.takes_pruned) { // since it was listed
           throw Error(pruned_fault(step->path, run->pruned));
         }
-        proposal_.id = reader.manifest().id;
+        proposal_.id = reader.outline().id;
         return reader;
       } catch (const Error& error) {
         pass_over(error);
@@ -99,20 +105,18 @@ private:
     const std::optional<Reader> reader = propose();
     coordinator.broadcast(encode_proposal(proposal_));
     std::optional<Fault> found;
-    const auto note_failure = [&](std::uint32_t rank, const Error& error) {
+    const auto note_failure = [&](const Error& error) {
       if (found) return;
       found = error.fault();
-      if (call.is_alone() || !is_damage(error)) return pass_over(error);
-      found->cause = text("on rank {}: {}", rank, found->cause);
-      pass_over(Error(*found));
+      pass_over(error);
     };
     try {
       if (reader) work_.load(proposal_.step.value(), *reader);
     } catch (const Error& error) {
-      note_failure(0, error);
+      note_failure(call.is_alone() || !is_damage(error) ? error : Error(met_on(0, error)));
     }
     coordinator.gather([&](const format::Note& note) {
-      if (!note.faults.empty()) note_failure(note.rank, Error(note.faults));
+      if (!note.faults.empty()) note_failure(Error(note.faults));
     });
     if (reader && !found) {
       candidates_.value().accept();
@@ -128,22 +132,25 @@ private:
     if (candidates_.value().reject(error)) work_.on_damage(candidate_);
   }
 
-  bool follow(Coordinator& coordinator) {
+  bool follow(Coordinator& coordinator, const CallId& call) {
     proposal_ = decode_proposal(coordinator.await_broadcast());
     std::vector<Fault> damage;
     try {
       if (proposal_.step) load_proposed(*proposal_.step);
     } catch (const Error& error) {
       if (!is_damage(error)) throw;
-      damage.push_back(error.fault());
+      damage.push_back(met_on(call.rank, error));
     }
+    coordinator.gather([&](const format::Note& note) {
+      if (damage.empty()) damage = note.faults;
+    });
     coordinator.report({}, std::move(damage));
     return coordinator.await_outcome().empty();
   }
 
   void load_proposed(std::uint64_t step) const {
     const Reader reader = open();
-    if (reader.manifest().id != proposal_.id) {
+    if (reader.outline().id != proposal_.id) {
       fail(ErrorKind::incomplete, "it is not the checkpoint that rank 0 sees");
     }
     work_.load(step, reader);

@@ -59,10 +59,10 @@ ManagerOptions checked_options(const aio::Path& root, ManagerOptions options) {
 
 Run::Run(RunFolder folder, ManagerOptions options)
     : folder_(std::move(folder)), options_(std::move(options)),
-      cache_(folder_), launch_{store::new_id()} {
+      team_(UploadTeam::make(folder_.root(), options_)), cache_(folder_), launch_{store::new_id()} {
   const std::shared_ptr<Group>& group = options_.save.group;
   if (options_.mirror.empty() || (group && group->rank() != 0)) return;
-  mirror_ = std::make_shared<Mirror>(folder_, options_);
+  mirror_ = std::make_shared<Mirror>(folder_, options_, team_);
   uploader_ = Uploader::make(options_.mirror, options_.save.io, options_.retention.keep_last,
                              std::bind_front(&Mirror::upload, mirror_));
 }
@@ -224,6 +224,10 @@ Duties Run::begin_save(std::uint64_t step, std::optional<double> metric) {
             self->note_committed(context, *save, std::nullopt);
             self->send_to_mirror(save->step);
             self->delete_surplus(context);
+          },
+      .on_committed =
+          [team = team_](const SaveResult& result) {
+            if (team) team->note_saved(result.id, result.stored_bytes);
           }};
 }
 
@@ -434,7 +438,14 @@ void Run::tell_of_mirror() const {
   for (const std::string& warning : uploader_->take_warnings()) options_.on_warning(warning);
 }
 
+void Run::stop_mirror() const {
+  if (uploader_) uploader_->stop();
+  if (team_) team_->stop();
+}
+
 void Run::wait_for_mirror() {
+  if (team_) team_->finish(options_.background.on_wait);
+  if (!uploader_) return;
   uploader_->wait(options_.background.on_wait);
   aio::Context context(options_.save.io);
   away_from_signals(context, *this, [&] { // retention has skipped any step being uploaded

@@ -70,9 +70,13 @@ public:
   [[nodiscard]] bool holds_another_lineage(aio::Context& context, std::uint64_t step);
   // Null without a mirror, and on every rank but 0.
   [[nodiscard]] Uploader* uploader() const { return uploader_.get(); }
+  // Null without a mirror, or without a group.
+  [[nodiscard]] UploadTeam* team() const { return team_.get(); }
   // Passes the uploader's warnings to `on_warning`, on this thread.
   void tell_of_mirror() const;
+  // On rank 0 it waits for all uploads, and on another rank for its own share of them.
   void wait_for_mirror();
+  void stop_mirror() const; // cancels the uploads, until the next save or wait
 
 private:
   void enter(aio::Context& context, std::uint64_t step, const store::Spared& spared);
@@ -87,6 +91,7 @@ private:
 
   const RunFolder folder_;
   const ManagerOptions options_;
+  std::shared_ptr<UploadTeam> team_;
   std::shared_ptr<Mirror> mirror_;
   std::shared_ptr<Uploader> uploader_;
 

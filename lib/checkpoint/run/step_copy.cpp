@@ -91,7 +91,7 @@ Fault another_run_in(const aio::Path& mirror) {
 
 void copy_step(aio::Context& context, const store::Place& from, const store::Place& to,
                CopyOptions options, CopyResult& result, ChangedFiles changed,
-               const std::function<void()>& before_commit) {
+               const std::function<void()>& before_commit, UploadTeam* team) {
   if (store::open(context, from)->presence() == store::Presence::absent) {
     fail(ErrorKind::incomplete, text("{} has been deleted meanwhile", to_utf8(from)));
   }
@@ -110,12 +110,26 @@ void copy_step(aio::Context& context, const store::Place& from, const store::Pla
     options.overwrite = options.overwrite || same;
   }
   bool is_refused = false;
-  try {
-    copy_checkpoint(context, source, to, options, result, [&] {
-      is_refused = true;
+  bool has_all_objects = false;
+  const auto copy_in = [&](const std::optional<CallId>& call) {
+    const auto approve = [&] {
+      has_all_objects = is_refused = true;
       if (before_commit) before_commit();
       is_refused = false;
-    });
+    };
+    copy_checkpoint(context, source, to, options, result, approve, call);
+  };
+  try {
+    if (const auto call = team != nullptr ? team->take_call(source.manifest.id) : std::nullopt) {
+      try {
+        return copy_in(call);
+      } catch (const Error& error) {
+        if (has_all_objects) throw;
+        context.report(context.latest_progress()); // throws if it is this rank that was cancelled
+        context.warn(text("rank 0 sends {} alone: {}", to_utf8(from), error.fault().cause));
+      }
+    }
+    copy_in(std::nullopt);
   } catch (const Error& error) {
     // Another process, such as a reader that has resumed the run, may have copied the same step.
     if (is_refused || error.kind() != ErrorKind::exists) throw;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/run/run_folder.hpp"
+#include "checkpoint/run/upload_team.hpp"
 #include "dscheckpoint/copy.hpp"
 
 namespace dscheckpoint::checkpoint {
@@ -15,10 +16,11 @@ Fault another_run_in(const aio::Path& mirror);
 enum class ChangedFiles { replace, report };
 
 // Copies the checkpoint unless `to` already holds an intact copy, which it verifies. A damaged copy
-// is replaced. `before_commit` is as for copy_checkpoint().
+// is replaced. `before_commit` is as for copy_checkpoint(). With `team`, the group's other ranks
+// help.
 void copy_step(aio::Context& context, const store::Place& from, const store::Place& to,
                CopyOptions options, CopyResult& result, ChangedFiles changed,
-               const std::function<void()>& before_commit = {});
+               const std::function<void()>& before_commit = {}, UploadTeam* team = nullptr);
 
 // Copies a step of a mirror into a run folder on a disk, and sets aside any step with its name. A
 // framework takes every folder with a step's name for a whole step, so the copy gets that name

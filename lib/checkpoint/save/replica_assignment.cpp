@@ -66,21 +66,23 @@ std::vector<Checksum> digests_of(aio::Context& context, const std::vector<const 
 Box box_of(const TensorData& entry) { return entry.box.value_or(format::whole_box(entry.shape)); }
 
 // Returns the part of a replicated piece that this rank writes, if any. A large piece is cut into
-// slices of rows, at most one per holder. A hash of the piece's name and position picks the holder
-// of the first slice, which spreads small pieces over the ranks.
+// slices of rows, at most one per holder. A hash of the tensor's name picks the holder of the first
+// slice, which spreads small tensors over the ranks, and leaves the pieces of each a regular grid.
 std::optional<TensorData> own_slice(const TensorData& entry) {
   const auto [index, holders] = entry.replica.value();
   Box box = box_of(entry);
-  const std::uint64_t first =
-      format::checksum(bytes_of(entry.name + shape_text(box.start))).low % holders;
-  const std::uint64_t place = (index + holders - first) % holders;
+  std::uint64_t first = format::checksum(bytes_of(entry.name)).low % holders;
   const auto rows =
       std::ranges::find_if(box.shape, [](std::uint64_t length) { return length > 1; });
   const std::uint64_t row_count =
       rows == box.shape.end() || element_bits(entry.dtype) < 8 ? 1 : *rows;
-  const std::uint64_t slices =
-      std::clamp<std::uint64_t>(entry.data.size_bytes() / smallest_slice_bytes, 1,
-                                std::min<std::uint64_t>(holders, row_count));
+  std::uint64_t slices = std::clamp<std::uint64_t>(entry.data.size_bytes() / smallest_slice_bytes,
+                                                   1, std::min<std::uint64_t>(holders, row_count));
+  if (box.shape != entry.shape) { // only equal slices on consecutive holders keep that grid
+    while (holders % slices != 0 || row_count % slices != 0) --slices;
+    first -= first % slices;
+  }
+  const std::uint64_t place = (index + holders - first) % holders;
   if (place >= slices) return std::nullopt;
   if (slices == 1) return TensorData{entry.name, entry.dtype, entry.shape, entry.data, entry.box};
 
@@ -116,12 +118,13 @@ Holdings assign_replicas(aio::Context& context, Contents& contents, std::uint32_
       refuse("tensor {} has {} holders in a group of {}", quote(entry.name), entry.replica->holders,
              group_size);
     }
-    holdings.claims.push_back({places.at(entry.name), box_of(entry), entry.replica->holders, {}});
+    holdings.replicas.push_back(
+        {{places.at(entry.name), box_of(entry), entry.replica->holders}, entry.replica->index});
     replicated.push_back(&entry.data);
     if (std::optional<TensorData> slice = own_slice(entry)) own.push_back(std::move(*slice));
   }
   const std::vector<Checksum> digests = digests_of(context, replicated);
-  for (std::size_t i = 0; i < digests.size(); ++i) holdings.claims[i].digest = digests[i];
+  for (std::size_t i = 0; i < digests.size(); ++i) holdings.replicas[i].claim.digest = digests[i];
   contents.tensors = std::move(own);
   return holdings;
 }

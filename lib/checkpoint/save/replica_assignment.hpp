@@ -3,14 +3,19 @@
 
 #include "aio/context.hpp"
 #include "dscheckpoint/save.hpp"
-#include "format/notes.hpp"
+#include "format/parts.hpp"
 
 namespace dscheckpoint::checkpoint {
 
 // The tensors and replicas that a rank holds, including those that other ranks write.
 struct Holdings {
+  struct Replicated {
+    format::Claim claim;
+    std::uint32_t index; // as in Replica
+  };
+
   std::vector<TensorInfo> tensors; // without pieces or aliases
-  std::vector<format::Claim> claims;
+  std::vector<Replicated> replicas;
 };
 
 // Validates `contents`, hashes every replicated piece, and removes from `contents` the parts that

@@ -1,12 +1,10 @@
 #include "checkpoint/save/save.hpp"
 
 #include "base/failure.hpp"
-#include "checkpoint/group/rendezvous.hpp"
+#include "checkpoint/group/visibility.hpp"
 #include "format/checksum.hpp"
 #include "format/manifest.hpp"
-#include "format/names.hpp"
 #include "format/parity.hpp"
-#include "format/part_merge.hpp"
 #include "store/manifest.hpp"
 
 #include <array>
@@ -35,50 +33,27 @@ SaveResult decode_outcome(const std::string& id, const std::string& body) {
   return result;
 }
 
-// Waits until rank 0 sees every shard of the manifest. The other ranks' shards are durable, but
-// this machine may see them late, or may not share their folder at all.
-void await_shards(Coordinator& coordinator, const CallId& call, store::Store& place,
-                  const Manifest& manifest) {
-  std::map<std::string, std::uint64_t> unseen = format::object_sizes(manifest);
-  const auto all_there = [&] {
-    std::vector<std::string> names;
-    names.reserve(unseen.size());
-    for (const auto& each : unseen) names.push_back(each.first);
-    const auto sizes = place.sizes(names);
-    for (std::size_t i = 0; i < names.size(); ++i) {
-      if (sizes[i] == unseen.at(names[i])) unseen.erase(names[i]);
-    }
-    // In a huge folder, only a listing refreshes an NFS client.
-    if (!unseen.empty()) static_cast<void>(place.list());
-    return unseen.empty();
-  };
-  if (coordinator.wait_for(all_there)) return;
-  const std::string& name = unseen.begin()->first;
-  const std::string shard = name.substr(0, name.rfind('.')) + ".shard";
-  throw Error(
-      Fault{.kind = ErrorKind::incomplete,
-            .cause = text("rank {} has written this shard, but rank 0 does not find it whole",
-                          format::shard_number(shard).value_or(0) % call.size),
-            .operation = "save",
-            .path = to_utf8(call.directory / name),
-            .advice = text("Check that nothing else removes files there. {}", caching_advice)});
-}
+// What rank 0 broadcasts once the plan is agreed.
+struct Order {
+  std::string id;
+  bool is_indexed = false;
+  std::string base; // the name of the folder that a Manager has chosen as the base
 
-// Waits until this rank sees rank 0's pending marker. Ranks that communicate through a key-value
-// store have no other proof that they share the destination.
-void await_marker(Coordinator& coordinator, const CallId& call, store::Store& place,
-                  const std::string& id) {
-  const std::string marker = format::marker_name(id, format::Role::pending);
-  const auto is_there = [&] { return place.status(marker).has_value(); };
-  if (coordinator.wait_for(is_there)) return;
-  throw Error(Fault{.kind = ErrorKind::incomplete,
-                    .cause = "rank 0 has begun its save, but this rank does not find it there",
-                    .operation = "save",
-                    .path = to_utf8(call.directory),
-                    .advice = text("All ranks must name one folder on a shared file system, or "
-                                   "one place in a bucket. {}",
-                                   caching_advice)});
-}
+  [[nodiscard]] std::string encode() const {
+    json::Writer out;
+    out.begin_object().key("id").string(id).key("indexed").boolean(is_indexed);
+    return out.key("base").string(base).end_object().take();
+  }
+
+  static Order decode(const std::string& body) {
+    const json::Document document(body);
+    const json::Value root = document.root();
+    Order order{std::string(root.at("id").string()), root.at("indexed").boolean(),
+                std::string(root.at("base").string())};
+    if (!format::from_hex(order.id)) malformed("rank 0's word names no save");
+    return order;
+  }
+};
 
 // Runs `work`. If it throws, tells the other ranks before the caller's transaction is rolled back,
 // so that they stop adding files to the transaction.
@@ -192,17 +167,26 @@ SaveResult Save::transact(Coordinator& coordinator, store::Store& place, const C
     for (const SealedItems& file : builder.sealed) {
       transaction->check_sealed_path(*file.path, may_replace());
     }
-    coordinator.broadcast(transaction->id() +
-                          (duties_.before ? to_utf8(options_.base.filename()) : ""));
-    Written written = write_data(context(), destination, contents, builder, options_);
+    Plan plan = make_plan(coordinator, builder);
+    const Order order{transaction->id(), plan.is_indexed(),
+                      duties_.before ? to_utf8(options_.base.filename()) : ""};
+    coordinator.broadcast(order.encode());
+    Written written =
+        write_data(context(), destination, contents, builder, options_, order.is_indexed);
+    if (!is_alone()) { // a lone process's manifest is already complete
+      format::PartMerger merger(std::move(plan.manifest));
+      collect_parts(coordinator, merger, std::move(written), order.is_indexed);
+      written = merger.finish(plan.has_twins);
+      await_objects(coordinator, call_, directory(), place, format::object_sizes(written.manifest));
+    }
     written.manifest.run = options_.run;
-    merge_parts(coordinator, place, written);
     if (duties_.amend) duties_.amend(written.manifest);
 
     const SaveResult result = stage(context(), destination, written, options_);
     coordinator.prepare_outcome(encode_outcome(result));
     coordinator.check();
     transaction->commit(may_replace());
+    if (duties_.on_committed) duties_.on_committed(result);
     if (duties_.after) duties_.after(context());
     amending([&] { coordinator.conclude(); },
              [](Fault& fault) {
@@ -212,43 +196,56 @@ SaveResult Save::transact(Coordinator& coordinator, store::Store& place, const C
   });
 }
 
-void Save::merge_parts(Coordinator& coordinator, store::Store& place, Written& written) {
-  if (!holdings_) return; // a lone process's manifest is already complete
-  format::PartMerger merger;
-  merger.add(0, {std::move(written.manifest), holdings_->claims});
-  coordinator.gather([&](const format::Note& note) {
-    format::Part part = format::decode_part(note.body);
-    written.reused_bytes += part.reused_bytes;
-    merger.add(note.rank, std::move(part));
-  });
-  written.manifest = merger.finish();
-  await_shards(coordinator, call_, place, written.manifest);
+Intent Save::intent_of(const ManifestBuilder& builder) {
+  return {call_, builder.manifest, holdings_.value(),
+          size_of_entries(context(), builder, options_)};
+}
+
+Plan Save::make_plan(Coordinator& coordinator, const ManifestBuilder& builder) {
+  if (!is_alone()) {
+    return lead_planning(coordinator, intent_of(builder), options_.most_listed_pieces);
+  }
+  format::ManifestSize size = size_of_entries(context(), builder, options_);
+  size.add_notes(builder.manifest);
+  size.add_tensors(builder.manifest);
+  size.check();
+  return {};
+}
+
+void Save::collect_parts(Coordinator& coordinator, format::PartMerger& merger, Written own,
+                         bool is_indexed) const {
+  merger.add(call_.rank, format::part_of(std::move(own), is_indexed));
+  coordinator.gather(
+      [&](const format::Note& note) { merger.add(note.rank, format::decode_part(note.body)); });
 }
 
 SaveResult Save::follow(Coordinator& coordinator, const Contents& contents) {
-  const Holdings& holdings = holdings_.value();
-  ManifestBuilder builder(contents, &holdings.tensors);
-  const std::string word = coordinator.await_broadcast();
-  const std::string id = word.substr(0, format::id_digits);
-  if (!format::from_hex(id)) refuse("rank 0 is not saving, as this rank is");
-  if (word.size() > id.size()) {
-    options_.base = directory().parent_path() / from_utf8(word.substr(id.size())).filename();
+  ManifestBuilder builder(contents, &holdings_.value().tensors);
+  follow_planning(coordinator, intent_of(builder));
+  const Order order = Order::decode(coordinator.await_broadcast());
+  const std::string& id = order.id;
+  if (!order.base.empty()) {
+    options_.base = directory().parent_path() / from_utf8(order.base).filename();
   }
   has_base_ = !options_.base.empty();
   const std::unique_ptr<store::Store> place = store::open(context(), directory());
-  if (call_.key_value_store) await_marker(coordinator, call_, *place, id);
+  if (call_.key_value_store) await_marker(coordinator, directory(), *place, id);
   const std::unique_ptr<store::Transaction> transaction =
       store::commits(context(), directory())->join(call_, id);
   const Destination destination{directory(), *place, *transaction, call_};
   return telling_first(coordinator, [&] {
     for (const SealedItems& file : builder.sealed) transaction->check_sealed_path(*file.path, true);
-    const Written own = write_data(context(), destination, contents, builder, options_);
+    Written own = write_data(context(), destination, contents, builder, options_, order.is_indexed);
     transaction->persist();
-    std::string part = format::encode_part(own.manifest, holdings.claims, own.reused_bytes);
+    format::PartMerger merger;
+    collect_parts(coordinator, merger, std::move(own), order.is_indexed);
+    std::string part = format::encode_part(merger.take());
     coordinator.check();
     transaction->hand_over();
     coordinator.report(std::move(part), {});
-    return decode_outcome(id, coordinator.await_outcome());
+    const SaveResult result = decode_outcome(id, coordinator.await_outcome());
+    if (duties_.on_committed) duties_.on_committed(result);
+    return result;
   });
 }
 

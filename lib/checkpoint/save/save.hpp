@@ -2,8 +2,9 @@
 #pragma once
 
 #include "checkpoint/group/coordinator.hpp"
-#include "checkpoint/save/replica_assignment.hpp"
+#include "checkpoint/save/planning.hpp"
 #include "checkpoint/write/writer.hpp"
+#include "format/part_merge.hpp"
 #include "store/registry.hpp"
 
 namespace dscheckpoint::checkpoint {
@@ -17,7 +18,10 @@ struct Duties {
   std::function<bool()> may_replace;
   std::function<void(Manifest&)> amend; // runs when all data is written
   std::function<void(aio::Context&)> after;
-  std::optional<Venue> farewell; // of the Manager, for every rank; see CallId
+
+  // These two are for every rank.
+  std::optional<Venue> farewell;                       // of the Manager; see CallId
+  std::function<void(const SaveResult&)> on_committed; // rank 0 runs it before `after`
 };
 
 // Constructing a Save counts as the group's next call for the path, and validates the options. From
@@ -52,7 +56,10 @@ private:
   SaveResult transact(Coordinator& coordinator, store::Store& place, const Contents& contents,
                       ManifestBuilder& builder);
   SaveResult follow(Coordinator& coordinator, const Contents& contents);
-  void merge_parts(Coordinator& coordinator, store::Store& place, Written& written);
+  [[nodiscard]] Intent intent_of(const ManifestBuilder& builder);
+  Plan make_plan(Coordinator& coordinator, const ManifestBuilder& builder);
+  void collect_parts(Coordinator& coordinator, format::PartMerger& merger, Written own,
+                     bool is_indexed) const;
 
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   CallId call_;

@@ -29,7 +29,8 @@ std::uint64_t PlannedShard::raw_bytes() const {
   return total;
 }
 
-BlockPlan::BlockPlan(const ManifestBuilder& builder, std::size_t block_bytes) {
+BlockPlan::BlockPlan(const ManifestBuilder& builder, std::size_t block_bytes)
+    : block_bytes_(block_bytes) {
   for (const SealedItems& file : builder.sealed) add_sealed(file, block_bytes);
   bool shared_block_open = false;
   std::uint32_t largest = 0;
@@ -131,6 +132,7 @@ void BlockPlan::gather(const PlannedBlock& block, std::span<std::byte> out) cons
 
 void BlockPlan::name_contents(const PlannedBlock& block, Fault& fault) const {
   for (const Segment& segment : segments(block)) {
+    if (segment.item->name == nullptr) continue;
     std::vector<std::string>& names = segment.item->is_file ? fault.files : fault.tensors;
     if (names.empty() || names.back() != *segment.item->name) names.push_back(*segment.item->name);
   }
@@ -148,6 +150,28 @@ void BlockPlan::record_extents() const {
       extents.back().size_bytes += segment.size_bytes;
     }
   }
+}
+
+Extent BlockPlan::append(const Item& item, std::uint64_t shard_bytes, std::uint64_t first_number,
+                         std::vector<PlannedShard>& shards) {
+  const std::uint64_t size = item.data->size_bytes();
+  std::uint64_t start = 0;
+  if (!shards.empty() && !shards.back().sealed) {
+    const std::vector<PlannedBlock*>& blocks = shards.back().blocks;
+    start = blocks.back()->stream_offset + blocks.back()->size_bytes;
+    const std::uint64_t count = blocks.size() + divide_up(size, block_bytes_);
+    if (!fits(start, size, shard_bytes) || count > limits::max_blocks_per_shard) start = 0;
+  }
+  if (start == 0) shards.push_back({first_number + shards.size()});
+  PlannedShard& shard = shards.back();
+  for (std::uint64_t done = 0; done < size; done += block_bytes_) {
+    const auto part =
+        static_cast<std::uint32_t>(std::min<std::uint64_t>(size - done, block_bytes_));
+    appended_.push_back({segments_.size(), 1, part, item.dtype, shard.number, start + done});
+    segments_.push_back({&item, done, 0, part});
+    shard.blocks.push_back(&appended_.back());
+  }
+  return {shard.number, start, size};
 }
 
 void place_in_shards(const std::vector<PlannedBlock*>& blocks, std::uint64_t shard_bytes,

@@ -3,6 +3,7 @@
 
 #include "checkpoint/write/manifest_builder.hpp"
 
+#include <deque>
 #include <functional>
 
 namespace dscheckpoint::checkpoint {
@@ -53,6 +54,10 @@ public:
   void name_contents(const PlannedBlock& block, Fault& fault) const;
   // Fills in each item's extents. Call it once every block has been assigned to a shard.
   void record_extents() const;
+  // Gives one more item blocks of its own, after record_extents(), and returns where it will lie.
+  // That is at the end of the last of `shards` if it fits there, and otherwise in a new one.
+  Extent append(const Item& item, std::uint64_t shard_bytes, std::uint64_t first_number,
+                std::vector<PlannedShard>& shards);
 
 private:
   struct SealedFile {
@@ -63,9 +68,11 @@ private:
 
   void add_sealed(const SealedItems& file, std::size_t block_bytes);
 
+  std::size_t block_bytes_;
   std::vector<Segment> segments_;
   std::vector<PlannedBlock> blocks_; // the blocks of sealed files come first
   std::vector<SealedFile> sealed_;
+  std::deque<PlannedBlock> appended_;
 };
 
 // Assigns `blocks` to new shards of at most `shard_bytes`, which are appended to `shards`.

@@ -9,7 +9,7 @@ namespace dscheckpoint::checkpoint {
 struct Item {
   const Data* data;
   DType dtype;
-  const std::string* name;
+  const std::string* name; // null for a segment of the index
   bool is_file;
   std::vector<Extent>* extents; // points into the builder's manifest
 };

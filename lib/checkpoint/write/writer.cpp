@@ -11,6 +11,7 @@
 #include "checkpoint/write/xor_writer.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
+#include "format/segment.hpp"
 #include "store/manifest.hpp"
 
 #include <chrono>
@@ -70,8 +71,23 @@ void sign(Manifest& manifest, const Destination& destination) {
   manifest.writer = text("dscheckpoint {}", version());
 }
 
+format::ManifestSize size_of_entries(const aio::Context& context, const ManifestBuilder& builder,
+                                     const SaveOptions& options) {
+  std::uint64_t total = 0;
+  for (const Item& item : builder.items) total += item.data->size_bytes();
+  const std::uint64_t limit = options.shard_size_bytes;
+  const std::uint64_t block_bytes = context.options().block_size_bytes;
+  const std::uint64_t shard_bytes =
+      options.parity > 0 ? shard_bytes_with_parity(total, limit, block_bytes, options.parity)
+                         : limit;
+  format::ManifestSize size;
+  size.add_shards(divide_up(total, shard_bytes) + builder.sealed.size(), options.parity > 0);
+  size.add_files(builder.manifest.files);
+  return size;
+}
+
 Written write_data(aio::Context& context, const Destination& destination, const Contents& contents,
-                   ManifestBuilder& builder, const SaveOptions& options) {
+                   ManifestBuilder& builder, const SaveOptions& options, bool is_indexed) {
   BlockPlan block_plan(builder, std::min<std::uint64_t>(context.options().block_size_bytes,
                                                         round_down(options.shard_size_bytes)));
   std::vector<PlannedBlock*> blocks = block_plan.unsealed_blocks();
@@ -92,6 +108,15 @@ Written write_data(aio::Context& context, const Destination& destination, const 
   block_plan.place_sealed(part_bytes, reused.size(), shards);
   place_in_shards(blocks, shard_bytes, reused.size(), shards);
   block_plan.record_extents();
+  std::string segment(is_indexed ? format::segment_bytes(builder.manifest.tensors) : 0, '\0');
+  const Data segment_data(segment.data(), segment.size());
+  const Item segment_item{&segment_data, DType::u8, nullptr, false, nullptr};
+  Extent segment_place;
+  if (!segment.empty()) {
+    segment_place = block_plan.append(segment_item, shard_bytes, reused.size(), shards);
+    std::ranges::copy(format::encode_segment(builder.manifest.tensors, segment_place.shard),
+                      segment.begin());
+  }
 
   const format::ParityPlan parity = plan_parity(reused, shards, options.parity);
   SaveOptions of_shards = options;
@@ -108,6 +133,7 @@ Written write_data(aio::Context& context, const Destination& destination, const 
   check_sources_unchanged(context, contents);
   format::check_extents(manifest);
   if (options.verify) read_back(context, stored);
+  if (is_indexed) manifest.index.segments = {segment_place};
   Written written{std::move(manifest)};
   for (const ShardInfo& shard : reused) written.reused_bytes += format::stored_bytes(shard);
   return written;

@@ -1,8 +1,9 @@
-// The steps of writing a checkpoint. distributed/save.hpp puts them together.
+// The steps of writing a checkpoint. save/save.hpp puts them together.
 #pragma once
 
 #include "checkpoint/write/destination.hpp"
 #include "checkpoint/write/manifest_builder.hpp"
+#include "format/parts.hpp"
 
 namespace dscheckpoint::checkpoint {
 
@@ -10,14 +11,16 @@ void check_options(const SaveOptions& options);
 
 void sign(Manifest& manifest, const Destination& destination); // sets ID, time and writer
 
-struct Written {
-  Manifest manifest;
-  std::uint64_t reused_bytes = 0;
-};
+using Written = format::Part;
 
-// Writes this rank's shards, and returns when they are durable. Takes the builder's manifest.
+// Returns about how much the entries of this rank's files and shards will add to the manifest.
+format::ManifestSize size_of_entries(const aio::Context& context, const ManifestBuilder& builder,
+                                     const SaveOptions& options);
+
+// Writes this rank's shards, and returns when they are durable. Takes the builder's manifest. With
+// `is_indexed` it also writes the rank's segment, and the result names that.
 Written write_data(aio::Context& context, const Destination& destination, const Contents& contents,
-                   ManifestBuilder& builder, const SaveOptions& options);
+                   ManifestBuilder& builder, const SaveOptions& options, bool is_indexed);
 // Writes the manifest, and its spare copy if there is parity, so that only the commit remains.
 SaveResult stage(aio::Context& context, const Destination& destination, Written& written,
                  const SaveOptions& options);

@@ -73,7 +73,8 @@ struct PlainValue {
 
 struct Inspection {
   std::string format;
-  Manifest manifest; // for another format: only metadata, state, and tensors without their pieces
+  // As Reader::outline(). For another format: only metadata, state, and tensors without pieces.
+  Manifest manifest;
   // 32 hex digits that depend only on the tensors' names, dtypes, shapes and bytes. Digests detect
   // accidents, not forgery. This and `tensor_digests` are empty without InspectOptions::digest.
   std::string digest;

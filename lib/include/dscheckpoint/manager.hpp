@@ -164,8 +164,8 @@ public:
   std::optional<std::uint64_t> mirrored_step();
   // Calls wait(), and then waits until the mirror has every step that it should keep. If an upload
   // fails, it throws, and the retries go on. Every rank must call it, unless `with_group` is false,
-  // in which case only rank 0 waits. The destructor also waits, without the group, and prints a
-  // failure.
+  // in which case another rank waits only for its own share of an upload that has begun. The
+  // destructor also waits, without the group, and prints a failure.
   void wait_for_mirror(bool with_group = true);
   void stop_mirror(); // cancels the uploads, until the next save or wait_for_mirror()
 

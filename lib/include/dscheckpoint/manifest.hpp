@@ -75,8 +75,36 @@ struct TensorInfo {
   std::string name;
   DType dtype = DType::u8;
   Shape shape;
-  std::vector<Piece> pieces;           // they tile the tensor; none for an alias
+  std::vector<Piece> pieces;           // they tile the tensor; none with either member below
   std::optional<std::size_t> alias_of; // index of the tensor that holds this one's bytes
+  // Set if the pieces are in the checkpoint's PieceIndex: the position in its `tilings`.
+  std::optional<std::size_t> tiling = std::nullopt;
+};
+
+// One level of a Grid. All that the earlier levels fill is laid `count` times in a row along
+// `axis`. In each copy the ranks are `rank_step` higher than in the one before.
+struct Repeat {
+  std::uint64_t axis = 0;
+  std::uint64_t count = 0;
+  std::uint64_t rank_step = 0;
+
+  auto operator<=>(const Repeat&) const = default;
+};
+
+// Equal pieces, called cells, that fill a box without gaps.
+struct Grid {
+  Box first;              // the cell with the lowest start
+  std::uint64_t rank = 0; // which has written that cell
+  std::vector<Repeat> repeats = {};
+};
+
+using Tiling = std::vector<Grid>; // grids that cover each element of a tensor exactly once
+
+// Takes the place of the lists of pieces in a checkpoint of many ranks. The tilings say which rank
+// has written each piece, and that rank's segment, which lies in one of its shards, says where.
+struct PieceIndex {
+  std::vector<Tiling> tilings;  // tensors that are divided alike share one
+  std::vector<Extent> segments; // by rank; the size is 0 for a rank that has none
 };
 
 // A saved file: its own data, followed by the bytes of the tensors listed.
@@ -128,6 +156,7 @@ struct Manifest {
   std::optional<RunRecord> run;
   bool has_spare = false; // a spare copy of the manifest is stored beside it
   bool in_place = false;  // this is a seal's manifest: the files lie outside its folder
+  PieceIndex index;       // empty, unless some tensor has a `tiling`
 };
 
 // The bytes of all tensors and files, with aliases and the tensors inside files counted once.

@@ -110,6 +110,11 @@ public:
   Reader& operator=(Reader&&) noexcept;
   ~Reader();
 
+  // Returns the manifest as it is stored, at no cost. In a checkpoint with a PieceIndex, a divided
+  // tensor has a `tiling` and no `pieces`. So it has in find(), tensor() and a stream.
+  [[nodiscard]] const Manifest& outline() const;
+  // Returns the manifest with the pieces of every tensor. With a PieceIndex, the first call reads
+  // every rank's segment, and needs time and memory for each piece.
   [[nodiscard]] const Manifest& manifest() const;
   [[nodiscard]] const TensorInfo* find(std::string_view name) const; // null if there is none
   [[nodiscard]] const TensorInfo& tensor(std::string_view name) const;

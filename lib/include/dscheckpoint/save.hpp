@@ -136,6 +136,9 @@ struct SaveOptions {
   // Makes save_files() keep only the name and the tensors of an unknown pickled class.
   bool skip_unknown = false;
   std::optional<RunRecord> run; // for the manifest; a Manager sets it, and only rank 0's is used
+  // If the divided tensors of a group have more pieces than this, the checkpoint gets a PieceIndex
+  // in place of a manifest that lists them all. Only rank 0's value applies.
+  std::uint64_t most_listed_pieces = 65'536;
 };
 
 struct SaveResult {

@@ -56,7 +56,7 @@ class Installation:
         self._writer = writer  # the same, unless only the main process saves
         self._background, self._overlap, self._on_done = background, overlap, on_done
         self._mirror, self._pruning = mirror, rule
-        self._run: Run | None = None  # on the main process, with automatic naming
+        self._run: Run | None = None  # with automatic naming
         self._record: _native.RunRecord | None = None  # there too, for the next save
         self._has_resumed_latest = False
         self._is_saving = False  # while Accelerate's own save_state() runs
@@ -174,9 +174,8 @@ class Installation:
         if self._run is None or self._run.root != root:
             limit = self._accelerator.project_configuration.total_limit
             keep_last = 0 if limit is None else max(limit, 1)
-            self._run = Run(
-                root, _PREFIX, self._saver.options, keep_last, self._mirror, self._pruning
-            )
+            options, group = self._saver.options, self._writer.group
+            self._run = Run(root, _PREFIX, options, keep_last, self._mirror, self._pruning, group)
         return self._run
 
     def _prepare(self, root: Path, step: int) -> None:
@@ -230,6 +229,7 @@ class Installation:
         # Scripts put files of their own into the folder when this returns, so it is there at once.
         self._writer.save(
             write,
+            run=self._run_in(run) if run else None,
             record=self._record if run else None,
             step=step if run else None,
             hidden=False,

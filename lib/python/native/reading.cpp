@@ -17,14 +17,14 @@ nb::object find_tensor(const Reader& reader, std::string_view name) {
   const TensorInfo* tensor = reader.find(name);
   if (tensor == nullptr) return nb::none();
   const TensorInfo& holder =
-      tensor->alias_of ? reader.manifest().tensors[*tensor->alias_of] : *tensor;
+      tensor->alias_of ? reader.outline().tensors[*tensor->alias_of] : *tensor;
   return nb::make_tuple(to_python(to_string(tensor->dtype)), nb::tuple(nb::cast(tensor->shape)),
                         to_python(holder.name));
 }
 
 nb::list tensor_names(const Reader& reader) {
   nb::list names;
-  for (const TensorInfo& tensor : reader.manifest().tensors) names.append(to_python(tensor.name));
+  for (const TensorInfo& tensor : reader.outline().tensors) names.append(to_python(tensor.name));
   return names;
 }
 
@@ -89,10 +89,10 @@ private:
 // Each is (path, size, whether it is sealed, the names of its tensors, its metadata).
 nb::list list_files(const Reader& reader) {
   nb::list files;
-  for (const FileInfo& file : reader.manifest().files) {
+  for (const FileInfo& file : reader.outline().files) {
     nb::list names;
     for (const std::size_t index : file.tensors)
-      names.append(to_python(reader.manifest().tensors[index].name));
+      names.append(to_python(reader.outline().tensors[index].name));
     files.append(
         nb::make_tuple(to_python(file.path), file.size_bytes, file.sealed, names, file.metadata));
   }
@@ -146,19 +146,19 @@ nb::dict copy_between(const Path& source, const Path& destination, const IoOptio
 void bind_reading(nb::module_& module) {
   nb::class_<Reader>(module, "Reader")
       .def("__init__", open_reader)
-      .def("run", [](const Reader& self) { return self.manifest().run; })
-      .def("id", [](const Reader& self) { return self.manifest().id; })
-      .def("writer", [](const Reader& self) { return to_python(self.manifest().writer); })
+      .def("run", [](const Reader& self) { return self.outline().run; })
+      .def("id", [](const Reader& self) { return self.outline().id; })
+      .def("writer", [](const Reader& self) { return to_python(self.outline().writer); })
       .def("names", tensor_names)
       .def("find", find_tensor)
       .def("state",
            [](const Reader& self) {
-             const std::optional<std::string> whole = state::with_weight_files(self.manifest());
-             return to_python(whole ? *whole : self.manifest().state);
+             const std::optional<std::string> whole = state::with_weight_files(self.outline());
+             return to_python(whole ? *whole : self.outline().state);
            })
       .def("pruned",
-           [](const Reader& self) { return self.manifest().run.value_or(RunRecord{}).pruned; })
-      .def("metadata", [](const Reader& self) { return self.manifest().metadata; })
+           [](const Reader& self) { return self.outline().run.value_or(RunRecord{}).pruned; })
+      .def("metadata", [](const Reader& self) { return self.outline().metadata; })
       .def("files", list_files)
       .def("read", read_tensors)
       .def("read_file", read_file)

@@ -61,12 +61,10 @@ std::optional<aio::Path> resume_framework(FrameworkRun& run, nb::handle check,
 }
 
 void finish_mirror(const FrameworkRun& self) {
-  checkpoint::Uploader* uploader = self.run().uploader();
-  if (uploader == nullptr) return;
   try {
     self.run().wait_for_mirror();
   } catch (...) {
-    uploader->stop();
+    self.run().stop_mirror();
     throw;
   }
 }
@@ -181,6 +179,12 @@ void bind_runs(nb::module_& module) {
           Released())
       .def(
           "ancestors", [](const FrameworkRun& self) { return self.run().ancestors(); }, Released())
+      .def(
+          "note_saved",
+          [](const FrameworkRun& self, const std::string& id, std::uint64_t stored_bytes) {
+            if (self.run().team() != nullptr) self.run().team()->note_saved(id, stored_bytes);
+          },
+          Released())
       .def("tell_of_mirror", [](const FrameworkRun& self) { self.run().tell_of_mirror(); })
       .def("finish_mirror", finish_mirror, Released());
 }

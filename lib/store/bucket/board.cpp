@@ -12,7 +12,7 @@
 namespace dscheckpoint::store::bucket {
 namespace {
 
-// The other ranks list only the top, which has rank 0's objects and the verdict.
+// Ranks without children list only the top, which has rank 0's objects and the verdict.
 constexpr std::string_view others_prefix = "ranks/";
 
 std::string name_for(std::uint32_t rank, std::string_view what) {
@@ -27,8 +27,13 @@ std::optional<std::uint32_t> rank_in(std::string_view name, std::string_view wha
 }
 
 bool belongs_on_board(const Entry& entry) {
-  return entry.name == "call" || entry.name == "verdict" || rank_in(entry.name, "alive") ||
-         rank_in(entry.name, "part") || rank_in(entry.name, "left");
+  using Slot = NoteBoard::Slot;
+  const auto is_broadcast = [&](Slot slot) { return entry.name == slot.word(); };
+  const auto is_report = [&](Slot slot) { return rank_in(entry.name, slot.word()).has_value(); };
+  return is_broadcast({Slot::verdict}) || rank_in(entry.name, "alive") ||
+         rank_in(entry.name, "left") ||
+         std::ranges::any_of(Slot::all_of(Slot::broadcast), is_broadcast) ||
+         std::ranges::any_of(Slot::all_of(Slot::report), is_report);
 }
 
 void remove_board(const Folder& board, const std::vector<Entry>& entries) {
@@ -84,9 +89,9 @@ public:
 
   void post(Slot slot) override {
     using Kind = Patience::Kind;
-    const Kind kind = slot != Slot::verdict ? Kind::usual
-                      : tells_of_failure_   ? Kind::clearing
-                                            : Kind::steady;
+    const Kind kind = slot.kind != Slot::verdict ? Kind::usual
+                      : tells_of_failure_        ? Kind::clearing
+                                                 : Kind::steady;
     if (folder_.with(kind).put_if(name_of(slot, call_.rank), draft_, "")) return;
     throw Error(Fault{.kind = ErrorKind::exists,
                       .cause = "another note is there",
@@ -95,16 +100,17 @@ public:
                       .advice = "Give each launch and each group a job name of its own"});
   }
 
-  std::optional<Listing> list() override {
-    const std::vector<Entry> entries = folder_.list(call_.rank == 0);
+  std::optional<Listing> list(unsigned round) override {
+    const std::vector<Entry> entries = folder_.list(!call_.children().empty());
     if (entries.empty()) return std::nullopt;
     Listing listing;
+    listing.note_words(
+        [&](Slot slot) { return std::ranges::count(entries, slot.word(), &Entry::name) > 0; });
+    const std::string report = Slot{Slot::report, round}.word();
     for (const Entry& entry : entries) {
-      listing.has_broadcast = listing.has_broadcast || entry.name == "call";
-      listing.has_verdict = listing.has_verdict || entry.name == "verdict";
-      if (const auto rank = rank_in(entry.name, "part")) listing.reported.push_back(*rank);
+      if (const auto rank = rank_in(entry.name, report)) listing.reported.push_back(*rank);
       const auto left = rank_in(entry.name, "left");
-      if (left && *left != call_.rank) listing.left.push_back(*left);
+      if (left && (*left == 0) != (call_.rank == 0)) listing.left.push_back(*left);
     }
     return listing;
   }
@@ -128,8 +134,7 @@ public:
 
 private:
   static std::string name_of(Slot slot, std::uint32_t rank) {
-    if (slot == Slot::report) return name_for(rank, "part");
-    return slot == Slot::broadcast ? "call" : "verdict";
+    return slot.kind == Slot::report ? name_for(rank, slot.word()) : slot.word();
   }
 
   static std::size_t count_left(const std::vector<Entry>& entries) {

@@ -1,9 +1,10 @@
 #include "store/bucket/folder.hpp"
 
+#include "aio/side_by_side.hpp"
 #include "base/failure.hpp"
 
 #include <algorithm>
-#include <future>
+#include <thread>
 
 namespace dscheckpoint::store::bucket {
 namespace {
@@ -141,25 +142,16 @@ void Folder::remove_all(const std::vector<std::string>& names) const {
 
 void Folder::for_each(std::size_t count,
                       const std::function<void(const Folder&, std::size_t)>& work) const {
-  constexpr std::size_t most_at_once = 16;
   // Only the caller's thread may look for its signals.
   const Folder elsewhere =
       patience_.kind == Patience::Kind::usual ? with(Patience::Kind::steady) : *this;
-  std::atomic<std::size_t> next{0};
-  const auto serve = [&](const Folder& folder) {
-    try {
-      for (std::size_t index = next++; index < count; index = next++) work(folder, index);
-    } catch (...) {
-      next = count;
-      throw;
-    }
-  };
-  std::vector<std::future<void>> helpers;
-  while (helpers.size() + 1 < std::min(count, most_at_once)) {
-    helpers.push_back(std::async(std::launch::async, serve, elsewhere));
-  }
-  serve(*this);
-  for (std::future<void>& helper : helpers) helper.get();
+  const std::thread::id caller = std::this_thread::get_id();
+  aio::side_by_side(
+      count,
+      [&](std::size_t index) {
+        work(std::this_thread::get_id() == caller ? *this : elsewhere, index);
+      },
+      1);
 }
 
 } // namespace dscheckpoint::store::bucket

@@ -1,6 +1,7 @@
 #include "store/file/clearing.hpp"
 
 #include "aio/paths.hpp"
+#include "aio/side_by_side.hpp"
 #include "format/names.hpp"
 #include "store/file/lease.hpp"
 #include "store/file/rendezvous_folder.hpp"
@@ -81,12 +82,14 @@ void clear_dead(aio::Context& context, const Place& directory) {
 
 bool discard_shards(aio::Context& context, const Place& directory, const SaveFiles& files) {
   // A parity file is known only by the shards beside it, so those go last.
-  bool all = true;
+  std::atomic<bool> all = true;
   for (const bool shards : {false, true}) {
-    for (const std::string& name : files.shards) {
-      if (name.ends_with(".shard") != shards) continue;
-      all = aio::discard_file(context, directory / name) && all;
-    }
+    aio::side_by_side(files.shards.size(), [&](std::size_t index) {
+      const std::string& name = files.shards[index];
+      if (name.ends_with(".shard") == shards && !aio::discard_file(context, directory / name)) {
+        all = false;
+      }
+    });
     if (!all) break;
   }
   return all;

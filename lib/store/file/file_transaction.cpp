@@ -1,5 +1,6 @@
 #include "store/file/file_transaction.hpp"
 
+#include "aio/side_by_side.hpp"
 #include "base/failure.hpp"
 #include "format/manifest.hpp"
 #include "format/sealed.hpp"
@@ -30,9 +31,12 @@ const Path& as_destination(aio::Context& context, const Place& directory) {
 }
 
 // Looks at the ACL only of a file whose mode keeps somebody out, which saves a request per shard.
-void keep_as_private_as(aio::Context& context, const Path& file) {
-  const auto status = aio::status_if_present(context, file);
-  if (status && !status->world_readable) context.privacy().add_replaced(file);
+void keep_as_private_as(aio::Context& context, const Place& directory, const SaveFiles& files) {
+  aio::side_by_side(files.shards.size(), [&](std::size_t index) {
+    const Path file = directory / files.shards[index];
+    const auto status = aio::status_if_present(context, file);
+    if (status && !status->world_readable) context.privacy().add_replaced(file);
+  });
 }
 
 // A sealed file is written at the top of the checkpoint, outside any private subfolder of its path.
@@ -99,8 +103,7 @@ void FileTransaction::check_destination(bool overwrite) {
   vouched_ = vouched_by_manifest(context_, directory_);
   context_.privacy().add_replaced(manifest_path(directory_));
   for (const auto& [id, files] : list_saves(context_, directory_)) {
-    if (files.has_marker()) continue;
-    for (const std::string& name : files.shards) keep_as_private_as(context_, directory_ / name);
+    if (!files.has_marker()) keep_as_private_as(context_, directory_, files);
   }
   if (const std::optional<Stored> old = open_if_sealing(context_, directory_)) {
     for (const SealedPart& file : format::sealed_files(old->manifest)) {
@@ -116,10 +119,8 @@ void FileTransaction::check_sealed_path(std::string_view path, bool replace) {
 
 // The manifest describes what every rank has written, so it is as private as their shards.
 void FileTransaction::confine_marker() {
-  if (call_.size > 1) {
-    const SaveFiles files = list_saves(context_, directory_)[id_];
-    for (const std::string& name : files.shards) keep_as_private_as(context_, directory_ / name);
-  }
+  if (call_.size > 1)
+    keep_as_private_as(context_, directory_, list_saves(context_, directory_)[id_]);
   aio::confine(context_, lease_.file());
 }
 
@@ -339,7 +340,9 @@ void FileTransaction::remove_for_all() noexcept {
     const aio::Status renamed = aio::rename_path(context_, marker(Role::pending), dead, true);
     if (renamed.cause != aio::Cause::not_found) aio::check(renamed, marker(Role::pending));
     const SaveFiles files = list_saves(context_, directory_)[id_];
-    for (const std::string& name : files.shards) aio::discard_file(context_, directory_ / name);
+    aio::side_by_side(files.shards.size(), [&](std::size_t index) {
+      aio::discard_file(context_, directory_ / files.shards[index]);
+    });
   });
 }
 

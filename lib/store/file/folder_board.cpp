@@ -9,6 +9,7 @@
 #include "store/file/rendezvous_folder.hpp"
 
 #include <algorithm>
+#include <set>
 
 namespace dscheckpoint::store {
 namespace {
@@ -62,17 +63,21 @@ public:
     aio::rename_checked(context_, own_file(Folder::draft), path_of(slot, call_.rank), false);
   }
 
-  std::optional<Listing> list() override {
+  std::optional<Listing> list(unsigned round) override {
     std::vector<std::string> names = folder_.names_in(folder_.path());
     if (names.empty()) return std::nullopt;
-    Listing listing{std::ranges::binary_search(names, Folder::call),
-                    std::ranges::binary_search(names, Folder::verdict)};
-    if (call_.rank == 0) names = folder_.names_in(folder_.others());
+    Listing listing;
+    listing.note_words([&](Slot slot) { return std::ranges::binary_search(names, slot.word()); });
+    if (call_.rank != 0 && std::ranges::binary_search(names, text("0{}", Folder::left)))
+      listing.left = {0};
+    names = children_.empty() ? std::vector<std::string>() : folder_.names_in(folder_.others());
+    const std::string suffix = '.' + Slot{Slot::report, round}.word();
     for (const std::string& name : names) {
-      if (const auto rank = rank_in(name, Folder::part)) listing.reported.push_back(*rank);
-      if (const auto rank = rank_in(name, Folder::left)) listing.left.push_back(*rank);
+      if (const auto rank = rank_in(name, suffix)) listing.reported.push_back(*rank);
+      const auto left = rank_in(name, Folder::left);
+      if (left && call_.rank == 0) listing.left.push_back(*left);
     }
-    add_unlisted_notes(listing);
+    add_unlisted_notes(listing, round);
     return listing;
   }
 
@@ -112,31 +117,28 @@ private:
   }
 
   [[nodiscard]] Path path_of(Slot slot, std::uint32_t rank) const {
-    if (slot == Slot::report) return folder_.file_of(rank, Folder::part);
-    return folder_.path() / (slot == Slot::broadcast ? Folder::call : Folder::verdict);
+    if (slot.kind == Slot::report) return folder_.file_of(rank, '.' + slot.word());
+    return folder_.path() / slot.word();
   }
 
   // A mount may go on serving an old listing. Ranks that wait for each other's notes would then do
   // so for ever, as both have a heartbeat. So now and then the notes are also sought by name.
-  void add_unlisted_notes(Listing& listing) {
+  void add_unlisted_notes(Listing& listing, unsigned round) {
+    const bool is_due = Clock::now() >= next_search_;
+    if (is_due) next_search_ = Clock::now() + search_interval();
     const auto exists = [&](Slot slot, std::uint32_t rank) {
-      return aio::status_if_present(context_, path_of(slot, rank)).has_value();
+      const Path path = path_of(slot, rank);
+      if (is_due && aio::status_if_present(context_, path)) found_.insert(path);
+      return found_.contains(path);
     };
-    if (Clock::now() >= next_search_) {
-      next_search_ = Clock::now() + search_interval();
-      found_.has_broadcast = listing.has_broadcast || exists(Slot::broadcast, 0);
-      found_.has_verdict = listing.has_verdict || exists(Slot::verdict, 0);
-      found_.reported.clear();
-      std::ranges::sort(listing.reported);
-      for (std::uint32_t rank = 1; call_.rank == 0 && rank < call_.size; ++rank) {
-        if (!std::ranges::binary_search(listing.reported, rank) && exists(Slot::report, rank)) {
-          found_.reported.push_back(rank);
-        }
+    if (!is_due && found_.empty()) return;
+    listing.note_words([&](Slot slot) { return exists(slot, 0); });
+    const std::set<std::uint32_t> listed(listing.reported.begin(), listing.reported.end());
+    for (const std::uint32_t rank : children_) {
+      if (!listed.contains(rank) && exists({Slot::report, round}, rank)) {
+        listing.reported.push_back(rank);
       }
     }
-    listing.has_broadcast = listing.has_broadcast || found_.has_broadcast;
-    listing.has_verdict = listing.has_verdict || found_.has_verdict;
-    listing.reported.insert(listing.reported.end(), found_.reported.begin(), found_.reported.end());
   }
 
   [[nodiscard]] Clock::duration search_interval() const {
@@ -183,12 +185,13 @@ private:
   aio::Context& context_;
   Place directory_;
   Call call_;
+  std::vector<std::uint32_t> children_ = call_.children();
   Folder folder_;
   std::optional<aio::NewDirectories> new_directories_;
   bool directory_is_new_ = false;
   std::optional<Heartbeat> heartbeat_; // from entering to leaving
   Clock::time_point next_search_ = Clock::now() + search_interval();
-  Listing found_; // by the last search
+  std::set<Path> found_; // the notes that a search has found
 };
 
 } // namespace

@@ -2,6 +2,7 @@
 
 #include "aio/file.hpp"
 #include "aio/paths.hpp"
+#include "aio/side_by_side.hpp"
 #include "base/failure.hpp"
 #include "format/manifest.hpp"
 #include "format/names.hpp"
@@ -100,10 +101,16 @@ SaveFiles own_files(aio::Context& context, const Place& directory, const std::st
   own.pending = files.pending && is_own_marker(Role::pending);
   own.dead = files.dead && is_own_marker(Role::dead);
 
-  std::vector<std::string> doubtful;
-  for (const std::string& name : files.shards) {
-    const Content content =
+  std::vector<Content> contents(files.shards.size());
+  aio::side_by_side(contents.size(), [&](std::size_t index) {
+    const std::string& name = files.shards[index];
+    contents[index] =
         vouched.contains(name) ? Content::ours : content_of(context, directory / name);
+  });
+  std::vector<std::string> doubtful;
+  for (std::size_t index = 0; index < contents.size(); ++index) {
+    const std::string& name = files.shards[index];
+    const Content content = contents[index];
     if (content == Content::gone) continue;
     (content == Content::foreign ? doubtful : own.shards).push_back(name);
     real = real || content == Content::ours;

@@ -1,12 +1,13 @@
 #include "store/file/rendezvous_folder.hpp"
 
 #include "aio/paths.hpp"
+#include "aio/side_by_side.hpp"
 #include "base/text.hpp"
 #include "store/file/lease.hpp"
 #include "store/file/ownership.hpp"
+#include "store/note_board.hpp"
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 
 namespace dscheckpoint::store {
@@ -42,16 +43,19 @@ std::vector<std::string> RendezvousFolder::names_in(const aio::Path& folder) con
 }
 
 std::vector<aio::Path> RendezvousFolder::files() const {
+  using Slot = NoteBoard::Slot;
+  std::vector<std::string> suffixes{std::string(alive), std::string(left), std::string(draft)};
+  for (const Slot slot : Slot::all_of(Slot::report)) suffixes.push_back('.' + slot.word());
+  std::vector<std::string> words{std::string(made), Slot{Slot::verdict}.word()};
+  for (const Slot slot : Slot::all_of(Slot::broadcast)) words.push_back(slot.word());
   std::vector<aio::Path> found;
   for (const aio::Path& folder : {path_, others()}) {
     const auto status = aio::status_if_present(context_, folder, aio::Links::keep);
     if (!status || status->type != aio::FileType::directory) break;
     for (const std::string& name : names_in(folder)) {
-      const bool of_a_rank =
-          std::ranges::any_of(std::array{alive, part, left, draft}, [&](std::string_view suffix) {
-            return rank_in(name, suffix).has_value();
-          });
-      if (of_a_rank || name == call || name == verdict || name == made) {
+      const bool of_a_rank = std::ranges::any_of(
+          suffixes, [&](std::string_view suffix) { return rank_in(name, suffix).has_value(); });
+      if (of_a_rank || std::ranges::count(words, name) > 0) {
         found.push_back(folder / name);
       }
     }
@@ -73,7 +77,8 @@ bool RendezvousFolder::is_abandoned() const {
 void RendezvousFolder::remove() const {
   const auto status = aio::status_if_present(context_, path_, aio::Links::keep);
   if (!status || status->type != aio::FileType::directory) return;
-  for (const aio::Path& file : files()) aio::discard_file(context_, file);
+  const std::vector<aio::Path> found = files();
+  aio::side_by_side(found.size(), [&](std::size_t i) { aio::discard_file(context_, found[i]); });
   aio::discard_directory(context_, others());
   aio::discard_directory(context_, path_);
 }

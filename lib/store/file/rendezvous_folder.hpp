@@ -1,9 +1,9 @@
 // The folder in which the ranks of a group meet: its layout, and its removal.
 //
-//   JOB-N.meeting/        call  verdict  0.alive  0.tmp  0.left  made
-//   JOB-N.meeting/ranks/  R.alive  R.tmp  R.part  R.left, for each rank but 0
+//   JOB-N.meeting/        askK  call  verdict  0.alive  0.tmp  0.left  made
+//   JOB-N.meeting/ranks/  R.alive  R.tmp  R.answerK  R.part  R.left, for each rank but 0
 //
-// Only rank 0 has to list a folder that grows with the group.
+// Only the ranks that have children, one in 32, have to list a folder that grows with the group.
 #pragma once
 
 #include "aio/context.hpp"
@@ -12,12 +12,9 @@ namespace dscheckpoint::store {
 
 class RendezvousFolder {
 public:
-  static constexpr std::string_view call = "call";       // rank 0's word on what is to be done
-  static constexpr std::string_view verdict = "verdict"; // how it ended; the first one holds
   static constexpr std::string_view made = "made"; // the ranks created the checkpoint's folder
-  // The suffixes of a rank's files.
+  // The suffixes of a rank's files, apart from its notes.
   static constexpr std::string_view alive = ".alive"; // locked, and extended as a sign of life
-  static constexpr std::string_view part = ".part";
   static constexpr std::string_view left = ".left";
   static constexpr std::string_view draft = ".tmp";
 

@@ -109,6 +109,14 @@ TEST_CASE("the checkpoint with sealed files and zstd planes still opens", "[fixt
   CHECK(std::ranges::count(reader.manifest().files, true, &FileInfo::sealed) == 3);
 }
 
+TEST_CASE("the checkpoint with a piece index still opens", "[fixture]") {
+  Model model;
+  model.expected = {{"grid", fixture_noise(24, 1)},     {"tied", fixture_noise(24, 1)},
+                    {"other", fixture_noise(24, 2)},    {"ragged", fixture_noise(30, 3)},
+                    {"long", fixture_noise(10'000, 4)}, {"whole", fixture_noise(7, 5)}};
+  check_holds(fixtures_folder() / "format-1-indexed", model);
+}
+
 TEST_CASE("the seal with an XOR shard still verifies, and brings back a lost file", "[fixture]") {
   const Scratch scratch;
   const fs::path path = scratch / "sealed";

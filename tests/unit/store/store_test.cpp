@@ -261,30 +261,40 @@ TEST_CASE("A note board keeps notes and heartbeats until the last rank leaves",
   }
   CHECK(first->heartbeat(1).value() != beat);
 
+  first->draft({.body = "why?"});
+  first->post({Slot::broadcast, 1});
+  CHECK(second->list(0).value().question_count == 1);
+  CHECK(second->read({Slot::broadcast, 1}, 0).value().body == "why?");
+  second->draft({.rank = 1, .body = "because"});
+  second->post({Slot::report, 1});
+  CHECK(first->list(0).value().reported.empty());
+  CHECK(first->list(1).value().reported == std::vector<std::uint32_t>{1});
+  CHECK(first->read({Slot::report, 1}, 1).value().body == "because");
+
   first->draft({.body = "begin"});
-  CHECK(!second->list().value().has_broadcast);
-  CHECK(!second->read(Slot::broadcast, 0));
-  first->post(Slot::broadcast);
-  CHECK(second->list().value().has_broadcast);
-  CHECK(second->read(Slot::broadcast, 0).value().body == "begin");
+  CHECK(!second->list(0).value().has_broadcast);
+  CHECK(!second->read({Slot::broadcast}, 0));
+  first->post({Slot::broadcast});
+  CHECK(second->list(0).value().has_broadcast);
+  CHECK(second->read({Slot::broadcast}, 0).value().body == "begin");
   second->draft({.rank = 1, .body = "done"});
-  second->post(Slot::report);
-  CHECK(first->list().value().reported == std::vector<std::uint32_t>{1});
-  CHECK(first->read(Slot::report, 1).value().body == "done");
+  second->post({Slot::report});
+  CHECK(first->list(0).value().reported == std::vector<std::uint32_t>{1});
+  CHECK(first->read({Slot::report}, 1).value().body == "done");
 
   first->draft({.body = "late"});
   second->draft({.rank = 1, .body = "early"});
-  second->post(Slot::verdict);
-  CHECK_THROWS_AS(first->post(Slot::verdict), Error);
-  CHECK(first->list().value().has_verdict);
-  CHECK(first->read(Slot::verdict, 0).value().body == "early");
+  second->post({Slot::verdict});
+  CHECK_THROWS_AS(first->post({Slot::verdict}), Error);
+  CHECK(first->list(0).value().has_verdict);
+  CHECK(first->read({Slot::verdict}, 0).value().body == "early");
 
   CHECK(!first->others_have_left());
   second->leave({});
   CHECK(first->others_have_left());
-  CHECK(first->list().value().left == std::vector<std::uint32_t>{1});
+  CHECK(first->list(0).value().left == std::vector<std::uint32_t>{1});
   first->leave({});
-  CHECK(!first->list());
+  CHECK(!first->list(0));
   CHECK(at.names().empty());
 }
 

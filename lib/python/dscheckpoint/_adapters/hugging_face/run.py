@@ -9,6 +9,8 @@ from ... import _native
 from ..._callbacks import Callbacks
 from ..._errors import DamagedError, Error, IncompleteError
 from ..._options import SaveOptions
+from ..._ranks.group import Group
+from ..._results import SaveResult
 from ..._saving.background import unfinished_uploads
 
 # Reads a checkpoint's folder, and raises unless it is whole.
@@ -16,7 +18,7 @@ Check = Callable[[Path], None]
 
 
 class Run:
-    """One launch. Only rank 0 may call its methods."""
+    """One launch. Ranks other than 0 may call only note_saved() and finish_mirror()."""
 
     def __init__(
         self,
@@ -26,10 +28,16 @@ class Run:
         keep_last: int,
         mirror: Path | str | None,
         pruning: _native.Pruning,
+        group: Group | None,
     ) -> None:
         self.root, self.mirror, self._prefix = root, mirror, prefix
         self.native = _native.FrameworkRun(
-            root, prefix, options.native(), keep_last, mirror, pruning
+            root,
+            prefix,
+            options.native(group._native if group else None),
+            keep_last,
+            mirror,
+            pruning,
         )
 
     def path_of(self, step: int) -> Path:
@@ -74,6 +82,11 @@ class Run:
     def _await_at_exit(self) -> None:
         if self.mirror is not None:
             unfinished_uploads.add(self.finish_mirror)
+
+    def note_saved(self, result: SaveResult) -> None:
+        """Every rank calls it before send_to_mirror(), and then uploads its own shards."""
+        self._await_at_exit()
+        self.native.note_saved(result.id, result.stored_bytes)
 
     def send_to_mirror(self, step: int) -> None:
         self._await_at_exit()

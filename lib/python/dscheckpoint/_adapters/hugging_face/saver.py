@@ -24,6 +24,7 @@ from .edits import Watch
 from .folders import PLACEHOLDER, entries
 from .model_folder import remove_seals
 from .parts import Part, refuse_shadowed, refuse_unusable
+from .run import Run
 from .scratch import Scratch, real_files
 
 _UNUSABLE_SCRIPT = "zero_to_fp32.py"  # DeepSpeed's; it calls torch.load
@@ -234,6 +235,7 @@ class Saver:
         self,
         write: Callable[[Path], None],
         *,
+        run: Run | None,
         record: _native.RunRecord | None,
         step: int | None,
         hidden: bool,
@@ -267,6 +269,8 @@ class Saver:
             return list(files)
 
         def finish(result: SaveResult) -> None:
+            if run:
+                run.note_saved(result)
             if scratch:
                 try:
                     scratch.publish(is_draft=hidden, forward=exposure.sees_folder)
