@@ -1,24 +1,16 @@
-"""Benchmarks of saves by many ranks."""
+"""Benchmarks of saves and loads by two real ranks."""
 
 import multiprocessing
 import os
-import resource
-import secrets
-import time
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
-import numpy as np
 import torch
 
 import dscheckpoint
-from dscheckpoint import _native, _options
 
 from . import data
 from .measure import evict, ratios, remove, show, show_rates, take_turns, timed
 
 RANKS = 2
-TENSORS = 1000
-PIECE_BYTES = 64
 
 
 def _contend_on_rank(rank, folder, rounds, results):
@@ -96,56 +88,4 @@ def ranks(folder, rounds):
             show(f"{measure}: {ours} / torch DCP", values, at_least=1)
 
 
-def _simulate(path, size):
-    """Threads stand for ranks. They call the extension directly, as they would else spend their
-    time queueing for the GIL. Rank 0 is held at its fence until all others have reported."""
-    job = secrets.token_hex(8)
-    piece = np.ones(PIECE_BYTES, np.uint8)
-    names = [f"layers.{index}.weight" for index in range(TENSORS)]
-    io = dscheckpoint.IoOptions(backend="threads", threads=1, queue_depth=1)
-
-    def arguments(rank):
-        box = (rank, 0), (1, PIECE_BYTES)
-        address = piece.ctypes.data
-        tensors = [(name, "U8", (size, PIECE_BYTES), address, box, None) for name in names]
-        group = dscheckpoint.Group(rank=rank, size=size, job=job)._native
-        options = _options.SaveOptions(compress="none", io=io).native(group)
-        return _native.Contents(tensors, [], "", {}, []), path, options
-
-    saver = _native.BackgroundSaver(0)
-    leader = saver.save(*arguments(0), names)
-    with ThreadPoolExecutor(size) as pool:
-        others = [pool.submit(_native.save, *arguments(rank)) for rank in range(1, size)]
-        while len(list(path.glob("*.meeting/ranks/*.part"))) < size - 1:
-            if wait(others, 0.2, FIRST_EXCEPTION).done:
-                break  # one has failed, and the leader raises why
-        start = time.perf_counter()
-        leader.fence()
-        while not (path / "manifest.json").exists() and not leader.done():
-            time.sleep(0.002)
-        commit = time.perf_counter() - start
-        leader.wait()
-        for other in others:
-            other.result()
-    opening, reader = timed(lambda: dscheckpoint.Reader(path))
-    if not reader.load(only=names[-1], framework="numpy")[names[-1]].all():
-        raise RuntimeError(f"{path} did not come back as it was saved")
-    remove(path)
-    return {"commit": commit, "open": opening}
-
-
-def many_ranks(folder, rounds):
-    """Rank 0's time from the last report to the commit, and a reader's time to open the result."""
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    sizes = few, many = 128, 1024
-    times = take_turns({n: lambda n=n: _simulate(folder / "ckpt", n) for n in sizes}, rounds)
-    print(f"\n## Simulated ranks, each with a piece of {TENSORS:,} tensors")
-    for measure in ("commit", "open"):
-        for size in sizes:
-            show(f"seconds to {measure}, {size:,} ranks", times[size, measure])
-        growth = ratios(times, (few, measure), (many, measure))
-        show(f"{measure}: {many:,} ranks / {few} ranks", growth, at_most=many // few)
-
-
-SUITES = {each.__name__: each for each in (ranks, many_ranks)}
+SUITES = {"ranks": ranks}

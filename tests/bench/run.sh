@@ -12,7 +12,7 @@ install_packages fio libaio-dev time
 use_python
 pip_install -r tests/bench/requirements.txt
 configure_release
-build release dscheckpoint_cli _native
+build release dscheckpoint_cli _native simulate_ranks
 export AWS_EC2_METADATA_DISABLED=true # some peers import cloud SDKs, though all files are local
 export DSCHECKPOINT_CLI=$builds/release/dscheckpoint
 export PYTHONPATH=$builds/release/python:tests
