@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import warnings
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 import dscheckpoint
 from dscheckpoint.dcp import LoadPlanner, SavePlanner, StorageReader, StorageWriter
 from python.launch import results_of, run_ranks
-from python.support import described, names_in, wait_until
+from python.support import described, manifest, names_in, wait_until
 
 from .support import generation, litter, number_at, on_each_server
 
@@ -112,3 +113,30 @@ def test_a_killed_rank_fails_the_others_and_is_cleared_away(server, url, monkeyp
     time.sleep(2.1)
     dscheckpoint.save(generation(2), url, overwrite=True)
     assert litter(server, url) == []
+
+
+@on_each_server
+def test_ranks_mirror_an_indexed_step_together_and_another_number_resumes_it(server, url):
+    whole = torch.randn(66_000, 160, generator=torch.Generator().manual_seed(0))  # 42 MB
+
+    def rows_of(tensor, rank, size):
+        pieces = [((row, 0), tensor[row : row + 1]) for row in range(rank, len(tensor), size)]
+        return {"w": dscheckpoint.Sharded(tensor.shape, pieces)}
+
+    def train(rank):
+        warnings.simplefilter("error")  # rank 0 warns if it has to send another rank's shards
+        with dscheckpoint.Manager("run", mirror=url, group=dscheckpoint.Group()) as run:
+            run.save_async(1, rows_of(whole, rank, 3))
+
+    def resume(rank):
+        found = torch.zeros_like(whole)
+        with dscheckpoint.Manager("empty", mirror=url, group=dscheckpoint.Group()) as run:
+            step, _ = run.restore_latest(into=rows_of(found, rank, 2))
+        return step, torch.equal(found[rank::2], whole[rank::2]), found[1 - rank :: 2].any().item()
+
+    results_of(train, 3)
+    assert manifest("run/step-00000001")["index"]["tilings"] == [
+        [[0, [0, 0], [1, 160], [0, 3, 1], [0, 22_000, 0]]]
+    ]
+    assert results_of(resume, 2) == 2 * [(1, True, False)]
+    assert litter(server, f"{url}/step-00000001") == []

@@ -141,6 +141,17 @@ def test_a_preempted_run_goes_on_from_its_mirror_and_takes_its_pruned_best_step(
     assert dscheckpoint.Manager("run").steps()[0].pruned
 
 
+def test_every_rank_is_asked_to_upload_and_rank_0_stands_in_for_one_that_cannot(jobs):
+    def train(rank, folder, steps, job):
+        small_blocks = dscheckpoint.IoOptions(block_size="4K")  # a tiny step is left to rank 0
+        options = {"mirror": f"mirror-{rank}", "io": small_blocks}
+        return jobs.train(rank, folder, steps, job | {"install": options})
+
+    (warning,) = run(train, 2, "run", 2, sharding="SHARDED")[2]
+    assert "rank 0 sends the shards of rank 1" in warning
+    assert dscheckpoint.verify("mirror-0/checkpoint-2").ok
+
+
 @pytest.mark.parametrize("sharding", ["SHARDED", "FULL"])
 def test_a_subclass_that_looks_at_the_files_finds_real_ones(jobs, sharding):
     class Looking(jobs.Trainer):
