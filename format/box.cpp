@@ -14,10 +14,6 @@ std::uint64_t volume(const Shape& shape) {
   return count;
 }
 
-std::string box_text(const Box& box) {
-  return text("{} at {}", shape_text(box.shape), shape_text(box.start));
-}
-
 std::uint64_t end_of(const Box& box, std::size_t axis) { return box.start[axis] + box.shape[axis]; }
 
 std::size_t most_divided_axis(const std::vector<const Box*>& boxes, std::size_t rank) {
@@ -32,6 +28,35 @@ std::size_t most_divided_axis(const std::vector<const Box*>& boxes, std::size_t 
     }
   }
   return best;
+}
+
+// The boxes intersect.
+Box shared_box(Box one, const Box& other) {
+  for (std::size_t axis = 0; axis < one.shape.size(); ++axis) {
+    const std::uint64_t end = std::min(end_of(one, axis), end_of(other, axis));
+    one.start[axis] = std::max(one.start[axis], other.start[axis]);
+    one.shape[axis] = end - one.start[axis];
+  }
+  return one;
+}
+
+// Halves the tensor until one element is left that none of the boxes, which are disjoint, holds.
+Shape find_gap(const std::vector<const Box*>& boxes, const Shape& shape) {
+  Box part = whole_box(shape);
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    while (part.shape[axis] > 1) {
+      const std::uint64_t length = part.shape[axis];
+      part.shape[axis] = length / 2;
+      std::uint64_t covered = 0;
+      for (const Box* box : boxes) {
+        if (intersect(*box, part)) covered += volume(shared_box(*box, part).shape);
+      }
+      if (covered < volume(part.shape)) continue;
+      part.start[axis] += length / 2;
+      part.shape[axis] = length - length / 2;
+    }
+  }
+  return part.start;
 }
 
 } // namespace
@@ -57,6 +82,10 @@ bool holds(const Box& outer, const Box& inner) {
   return true;
 }
 
+std::string box_text(const Box& box) {
+  return text("{} at {}", shape_text(box.shape), shape_text(box.start));
+}
+
 Box box_from(const Shape& shape, std::uint64_t first, std::uint64_t most) {
   Box box{Shape(shape.size()), Shape(shape.size(), 1)};
   bool growing = true;
@@ -79,7 +108,7 @@ void check_box(const Box& box, const Shape& shape) {
   if (!inside) refuse("the box {} is not inside the shape {}", box_text(box), shape_text(shape));
 }
 
-void check_tiling(std::vector<const Box*> boxes, const Shape& shape) {
+void check_tiling(std::vector<const Box*> boxes, const Shape& shape, const NamePiece& name_piece) {
   if (shape.empty() && boxes.size() > 1) refuse("a scalar has {} pieces", boxes.size());
   // Sweeping along one axis compares each box only with the few that it is level with.
   const std::size_t axis = most_divided_axis(boxes, shape.size());
@@ -88,14 +117,18 @@ void check_tiling(std::vector<const Box*> boxes, const Shape& shape) {
   for (auto one = boxes.begin(); one != boxes.end(); ++one) {
     for (auto other = one + 1; other != boxes.end(); ++other) {
       if ((*other)->start[axis] >= end_of(**one, axis)) break;
-      if (intersect(**one, **other)) {
-        refuse("the pieces {} and {} overlap", box_text(**one), box_text(**other));
-      }
+      if (!intersect(**one, **other)) continue;
+      const Shape element = shared_box(**one, **other).start;
+      const auto name = [&](const Box* box) {
+        return name_piece ? name_piece(*box, element) : box_text(*box);
+      };
+      refuse("the pieces {} and {} overlap", name(*one), name(*other));
     }
     covered += volume((*one)->shape);
   }
   if (covered != volume(shape)) {
-    refuse("the pieces cover {} of {} elements", covered, volume(shape));
+    refuse("the pieces cover {} of {} elements, and none has the one at {}", covered, volume(shape),
+           shape_text(find_gap(boxes, shape)));
   }
 }
 

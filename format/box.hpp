@@ -4,6 +4,8 @@
 #include "dscheckpoint/tensor.hpp"
 
 #include <algorithm>
+#include <functional>
+#include <string>
 
 namespace dscheckpoint::format {
 
@@ -14,8 +16,12 @@ bool holds(const Box& outer, const Box& inner);
 // contiguous in row-major order.
 Box box_from(const Shape& shape, std::uint64_t first, std::uint64_t most);
 void check_box(const Box& box, const Shape& shape); // refuses a box that is not inside the shape
-// Refuses non-empty boxes that overlap or leave a gap. Each has passed check_box().
-void check_tiling(std::vector<const Box*> boxes, const Shape& shape);
+// Refuses non-empty boxes that overlap or leave a gap. Each has passed check_box(). If a box
+// stands for many pieces, `name_piece` describes the one that holds `element`.
+using NamePiece = std::function<std::string(const Box& box, const Shape& element)>;
+void check_tiling(std::vector<const Box*> boxes, const Shape& shape,
+                  const NamePiece& name_piece = {});
+std::string box_text(const Box& box); // "[2, 3] at [4, 0]"
 
 // Where the elements that two boxes share lie in the row-major bytes of each: equal runs of bytes,
 // which come in the same order on both sides.

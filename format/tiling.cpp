@@ -197,7 +197,15 @@ void check_tiles(const Tiling& tiling, const Shape& shape) {
   regions.reserve(tiling.size());
   std::vector<const Box*> boxes;
   for (const Grid& grid : tiling) boxes.push_back(&regions.emplace_back(region_of(grid)));
-  check_tiling(std::move(boxes), shape);
+  const auto name_piece = [&](const Box& region, const Shape& element) {
+    std::string name;
+    for_each_cell({tiling[static_cast<std::size_t>(&region - regions.data())]},
+                  {element, Shape(element.size(), 1)}, [&](std::uint64_t rank, const Box& cell) {
+                    name = text("{} of rank {}", box_text(cell), rank);
+                  });
+    return name;
+  };
+  check_tiling(std::move(boxes), shape, name_piece);
 }
 
 Tiling folded(Tiling tiling) {

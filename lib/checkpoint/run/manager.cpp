@@ -21,6 +21,13 @@ struct Manager::State : checkpoint::Run {
     return call;
   }
 
+  // A Manager without a mirror does not make such a call.
+  [[nodiscard]] checkpoint::CallId next_mirror_call(bool with_group = true) const {
+    checkpoint::CallId call = next_call(with_group);
+    call.absence_advice = "Every rank's Manager must have the mirror, and must make this call";
+    return call;
+  }
+
   checkpoint::Duties duties_of(std::uint64_t step, std::optional<double> metric) {
     checkpoint::Duties duties = begin_save(step, metric);
     duties.farewell = farewell;
@@ -101,7 +108,7 @@ void Manager::wait_for_mirror(bool with_group) {
   if (options.mirror.empty()) return wait();
   queue_->check_process();
   aio::Context context(options.save.io);
-  const checkpoint::CallId call = state_->next_call(with_group);
+  const checkpoint::CallId call = state_->next_mirror_call(with_group);
   bool has_waited = false;
   const auto wait_here = [&] {
     has_waited = true;
@@ -128,7 +135,7 @@ void Manager::claim_mirror() {
   if (options.mirror.empty()) return;
   queue_->check_process();
   aio::Context context(options.save.io);
-  const checkpoint::CallId call = state_->next_call();
+  const checkpoint::CallId call = state_->next_mirror_call();
   const auto coordinator = checkpoint::make_coordinator(context, call, "mirror");
   coordinator->attend([&] {
     if (call.rank == 0) state_->claim(context, {call.job_id});

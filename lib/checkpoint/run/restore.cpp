@@ -32,6 +32,9 @@ Proposal decode_proposal(const std::string& body) {
           std::string(document.root().at("name").string())};
 }
 
+// The Fault::operation of a rank that does not find the step which rank 0 has proposed.
+constexpr const char* finding_step = "find";
+
 Fault met_on(std::uint32_t rank, const Error& error) {
   Fault fault = error.fault();
   fault.cause = text("on rank {}: {}", rank, fault.cause);
@@ -66,8 +69,12 @@ private:
     if (proposal_.in_mirror && options_.mirror.empty()) {
       refuse("rank 0 resumes from its mirror, and this rank's Manager has none");
     }
+    return open_step(proposed_place(), io);
+  }
+
+  [[nodiscard]] store::Place proposed_place() const {
     const store::Place root = proposal_.in_mirror ? store::Place(options_.mirror) : folder_.root();
-    return open_step(root / from_utf8(proposal_.name), io);
+    return root / from_utf8(proposal_.name);
   }
 
   // Sets `proposal_` to the next candidate whose manifest can be read, and opens that step.
@@ -116,7 +123,10 @@ private:
       note_failure(call.is_alone() || !is_damage(error) ? error : Error(met_on(0, error)));
     }
     coordinator.gather([&](const format::Note& note) {
-      if (!note.faults.empty()) note_failure(Error(note.faults));
+      if (note.faults.empty()) return;
+      Fault fault = note.faults.front();
+      if (fault.operation == finding_step) fault.kind = ErrorKind::io; // it stops the resume
+      note_failure(Error(fault));
     });
     if (reader && !found) {
       candidates_.value().accept();
@@ -149,11 +159,23 @@ private:
   }
 
   void load_proposed(std::uint64_t step) const {
-    const Reader reader = open();
-    if (reader.outline().id != proposal_.id) {
-      fail(ErrorKind::incomplete, "it is not the checkpoint that rank 0 sees");
-    }
-    work_.load(step, reader);
+    const auto open_proposed = [&] {
+      Reader reader = open();
+      if (reader.outline().id != proposal_.id) {
+        throw Error(Fault{.kind = ErrorKind::incomplete,
+                          .cause = "it is not the checkpoint that rank 0 sees",
+                          .path = to_utf8(proposed_place())});
+      }
+      return reader;
+    };
+    // Rank 0 has just read this manifest, so its absence here is no damage. If the step has been
+    // replaced meanwhile, rank 0 finds that out and lists the run again.
+    const auto blame_the_path = [](Fault& fault) {
+      if (fault.kind != ErrorKind::incomplete) return;
+      fault.operation = finding_step;
+      fault.advice = "All ranks must name the same run folder and the same mirror, and see them";
+    };
+    work_.load(step, amending(open_proposed, blame_the_path));
   }
 
   const RunFolder& folder_;

@@ -3,6 +3,8 @@
 #include "support/watched_os.hpp"
 #include "unit/ranks.hpp"
 
+#include <dscheckpoint/copy.hpp>
+
 namespace dscheckpoint::testing {
 namespace {
 
@@ -53,9 +55,9 @@ TEST_CASE("A group's mistake is refused before any rank writes", "[group][concur
   shard_count = 0;
   const std::string named = "rank " + std::to_string(odd);
   check_all_say(save_with("gap", [](Contents& own) { own.tensors.erase(own.tensors.begin()); }),
-                "the pieces cover");
+                "none has the one at [" + std::to_string(odd) + ", 0]");
   check_all_say(save_with("overlap", [](Contents& own) { own.tensors[0].box->start[0] = 0; }),
-                "overlap");
+                "[1, 1] at [0, 0] of " + named);
   check_all_say(save_with("dtype", [](Contents& own) { own.tensors[1].dtype = DType::i8; }), named);
   check_all_say(save_with("bytes",
                           [](Contents& own) {
@@ -152,6 +154,25 @@ TEST_CASE("Ranks below another rank save, gather and resume", "[group][concurren
   CHECK(!is_wrong);
   CHECK(warnings.find("on rank 34: a flipped bit") != std::string::npos);
   if (keys) CHECK(keys->size() == 0);
+}
+
+TEST_CASE("A step that one rank does not find stops a resume, and is not passed over",
+          "[group][concurrent]") {
+  const Scratch scratch;
+  for (const char* root : {"mirror", "another"}) {
+    Manager run(scratch / root);
+    run.save(1, {});
+    run.save(2, {});
+  }
+  copy_checkpoints(scratch / "mirror", scratch / "run");
+  fs::remove_all(scratch / "run" / "step-00000002");
+  const char* mistaken = GENERATE("typo", "another");
+  const auto failures = on_ranks(2, [&](std::uint32_t rank) {
+    Manager run(scratch / "run",
+                {.save = as_rank(rank, 2), .mirror = scratch / (rank == 0 ? "mirror" : mistaken)});
+    run.restore_latest([](std::uint64_t /*step*/, const Reader& /*reader*/) {});
+  });
+  check_all_say(failures, "the same mirror");
 }
 
 TEST_CASE("A parent names its child that does not come", "[group][concurrent]") {
