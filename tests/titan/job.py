@@ -136,6 +136,7 @@ def _train(rank, port, out, steps, manager, layout, ema, seed_only, at_step, opt
         weights=whole["model"],
         first=trained[0] if trained else None,
         warned=[str(w.message) for w in caught if w.category is dscheckpoint.CheckpointWarning],
+        others_warned=[str(w.message) for w in caught],
     )
 
 

@@ -92,6 +92,7 @@ def test_a_flipped_bit_in_a_stock_checkpoint_stops_every_rank():
 def test_four_ranks_resume_on_two():
     saved = run("out", 2, ranks=4)
     found = run("out", 2, layout=LAYOUTS["tensor"], exclude_from_loading=["dataloader"])
+    assert not any("single process" in each for each in found.others_warned)
     assert found.first is None and found.state[0] == saved.state[0]
 
 

@@ -14,7 +14,7 @@ from ._adapters.hugging_face import fsdp, model_folder, tensor_parallel, trainer
 from ._adapters.hugging_face.saver import Saver, require_methods
 from ._adapters.hugging_face.serving import serving_placeholders
 from ._adapters.hugging_face.trainer_adapter import TrainerAdapter
-from ._errors import Preempted, UsageError
+from ._errors import Preempted, UsageError, warn
 from ._loading.moments import match_parameter_layouts
 from ._options import Compress, IoOptions, PathLike, SaveOptions, Share, Size, globs, pruning
 from ._paths import locate_place
@@ -154,10 +154,18 @@ class _Above:
         adapter.model_files = []
         with adapter.editing(folder):
             self._original("save_model")(output_dir, *positional, **named)
+        is_internal = named.get("_internal_call") or any(positional[:1])
+        is_by_user = adapter.scratch is None and self.args.should_save and not is_internal
+        if is_by_user and not adapter.model_files and trainer_survey.has_sharded_state(self):
+            warn(
+                f"save_model() has written no model to {folder}, as Trainer gathers none under "
+                "SHARDED_STATE_DICT. First call trainer.accelerator.state.fsdp_plugin."
+                'set_state_dict_type("FULL_STATE_DICT") on every rank, or run `dscheckpoint '
+                "convert --pretrained` on a checkpoint"
+            )
         if adapter.scratch is None and self.args.should_save and folder.is_dir():
             # Only now are the weights as a subclass wants them. A seal must not reach the Hub,
             # where it would outlast the weights that it describes.
-            is_internal = named.get("_internal_call") or any(positional[:1])
             if not self.args.push_to_hub and not is_internal:
                 model_folder.seal_weights(folder, adapter.model_files, adapter.saver.options)
             writable = (

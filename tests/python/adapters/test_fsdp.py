@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -139,6 +140,23 @@ def test_a_preempted_run_goes_on_from_its_mirror_and_takes_its_pruned_best_step(
     found = run(jobs.train, 2, "run", 12, install=options, resume="auto", **job)
     assert found == (wanted, ended[0].error.step + 1, [])
     assert dscheckpoint.Manager("run").steps()[0].pruned
+
+
+def test_save_model_says_when_a_sharded_state_gives_no_model_and_its_advice_works(jobs):
+    def save(rank):
+        trainer = jobs.make_trainer("run", 1, sharding="SHARDED")
+        dscheckpoint.transformers.install(trainer)
+        trainer.train()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer.save_model("nothing")
+            trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+            trainer.save_model("model")
+        return jobs.our_warnings(caught)
+
+    (warning,), others = results_of(save, 2)
+    assert "no model to nothing" in warning and others == []
+    assert dscheckpoint.load("model/model.safetensors")
 
 
 def test_every_rank_is_asked_to_upload_and_rank_0_stands_in_for_one_that_cannot(jobs):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -307,7 +308,10 @@ class _OwnPartReader(StorageReader):
 def load_own_part(state: dict[str, Any], reader: Reader) -> None:
     """Does torch's load() for this rank alone, with no collective. A failure is raised as it is."""
     try:
-        dcp.load(state, storage_reader=_OwnPartReader(reader), planner=LoadPlanner(), no_dist=True)
+        with warnings.catch_warnings():  # torch takes no_dist for a missing process group
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            own = _OwnPartReader(reader)
+            dcp.load(state, storage_reader=own, planner=LoadPlanner(), no_dist=True)
     except dcp.CheckpointException as wrapper:
         ((error, _),) = wrapper.failures.values()
         raise error from None

@@ -159,3 +159,9 @@ def required_parts(trainer: Any) -> list[Part]:
         if loader == "train" or not overriders(trainer, loader)
         for part in loaded
     ]
+
+
+def has_sharded_state(trainer: Any) -> bool:
+    if not trainer.is_fsdp_enabled:
+        return False
+    return "SHARDED" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
