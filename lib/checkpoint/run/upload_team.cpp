@@ -76,7 +76,8 @@ std::optional<CallId> UploadTeam::take_call(const std::string& id) {
 
 void UploadTeam::serve(const IoOptions& io) {
   std::unique_lock lock(mutex_);
-  while (!expected_.empty()) {
+  // stop() takes the thread away. A save that ends meanwhile must not keep it running.
+  while (!expected_.empty() && thread_.joinable()) {
     for (const std::string& id : std::deque(expected_)) {
       lock.unlock();
       bool is_offered = false;
