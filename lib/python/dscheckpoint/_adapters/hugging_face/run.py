@@ -28,7 +28,7 @@ class Run:
         keep_last: int,
         mirror: Path | str | None,
         pruning: _native.Pruning,
-        group: Group | None,
+        group: Group | None = None,
     ) -> None:
         self.root, self.mirror, self._prefix = root, mirror, prefix
         self.native = _native.FrameworkRun(
