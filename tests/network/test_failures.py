@@ -3,10 +3,13 @@
 import contextlib
 import errno
 import os
+import time
 
 import pytest
 
 import dscheckpoint
+from dscheckpoint import _native
+from dscheckpoint._options import SaveOptions
 
 from .support import (
     SAVING,
@@ -60,17 +63,24 @@ def test_a_full_disk_fails_a_save_and_keeps_the_old_checkpoint(views, cli, free_
 
 
 def stall(start, views, path):
-    """Starts a save on client a, which writes its shards and then waits for a rank that never
-    comes."""
+    """Starts a save by two ranks on client a, which write their shards and then wait for a fence
+    that never comes."""
 
-    def save_as_rank_0():
-        group = dscheckpoint.Group(rank=0, size=2, job="stalled")
-        dscheckpoint.save(
-            {"own": dscheckpoint.PerRank(weight_of(2))}, views.a / path, overwrite=True, group=group
-        )
+    def save_without_fence():
+        weight, held = weight_of(2), []
+        for rank in range(2):
+            group = dscheckpoint.Group(rank=rank, size=2, job="stalled")
+            tensor = (str(rank), "U8", (weight.nbytes,), weight.ctypes.data, None, None)
+            contents = _native.Contents([tensor], [], "", {}, [])
+            options = SaveOptions(overwrite=True).native(group._native)
+            saver = _native.BackgroundSaver(0)
+            held += saver, saver.save(contents, views.a / path, options, [str(rank)])
+        while not held[1].done():
+            time.sleep(0.05)
+        held[1].wait()
 
     before = set((views.server / path).glob("*.shard"))
-    job = start(save_as_rank_0, forked=True)
+    job = start(save_without_fence, forked=True)
     wait_until(lambda: set((views.server / path).glob("*.shard")) - before or not job.is_running())
     assert job.is_running(), job.result()
     return job
