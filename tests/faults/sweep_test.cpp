@@ -128,7 +128,7 @@ public:
     unsigned point_count = 0;
     for (const auto& [call, count] : run_unharmed()) {
       if (!direct_io && !is_transfer(call) && call != Call::advise) continue;
-      if (backend_ != Backend::threads && is_about_names(call)) continue;
+      if (backend_ == Backend::uring && is_about_names(call)) continue; // Wine sweeps only IOCP
       for (unsigned index = 0; index < count; ++index) {
         if (!stride_.take()) continue;
         ++point_count;

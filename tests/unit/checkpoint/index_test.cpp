@@ -205,7 +205,9 @@ TEST_CASE("An indexed checkpoint reuses the shards of its base", "[index]") {
   const MeshModel changed(9);
   changed.save_to(scratch / "next", [&](SaveOptions& options) { options.base = scratch / "base"; });
   const Reader reader(scratch / "next");
-  CHECK(fs::hard_link_count(scratch / "next" / reader.outline().shards.at(0).name) == 2);
+  // A table's checksum covers the ID of the save that has written the shard.
+  CHECK(reader.outline().shards.at(0).table_checksum ==
+        Reader(scratch / "base").outline().shards.at(0).table_checksum);
   fs::remove_all(scratch / "base");
   check_holds(scratch / "next", changed.whole);
 }
