@@ -83,6 +83,11 @@ std::optional<std::uint64_t> shard_number(std::string_view name) {
   return number_before(suffix_of(Role::shard), name);
 }
 
+std::uint32_t saving_rank(std::string_view name, std::uint32_t group_size) {
+  const std::string shard = std::string(name.substr(0, name.rfind('.'))) + ".shard";
+  return static_cast<std::uint32_t>(shard_number(shard).value_or(0) % group_size);
+}
+
 std::optional<std::uint64_t> rendezvous_serial(std::string_view name) {
   return number_before(suffix_of(Role::rendezvous), name);
 }

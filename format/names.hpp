@@ -36,6 +36,8 @@ std::string rendezvous_name(std::string_view job_id, std::uint64_t serial);
 std::string marker_name(std::string_view id, Role role);
 std::optional<OwnFile> parse_own_name(std::string_view name);     // none for anybody else's file
 std::optional<std::uint64_t> shard_number(std::string_view name); // none unless it is a shard
+// Returns the rank that has saved a shard, or its parity or sealed file, in a group of this size.
+std::uint32_t saving_rank(std::string_view name, std::uint32_t group_size);
 std::optional<std::uint64_t> rendezvous_serial(std::string_view name);
 
 // The empty file in a run folder that holds the run's ID starts with this.

@@ -66,7 +66,8 @@ private:
   void copy_objects() {
     const auto copy_if = [&](const std::function<bool(std::uint32_t rank)>& is_wanted) {
       for (std::size_t index = 0; index < source_.manifest.shards.size(); ++index) {
-        if (is_wanted(rank_of(source_.manifest.shards[index], call_))) objects_.copy_shard(index);
+        const std::string& shard = source_.manifest.shards[index].name;
+        if (is_wanted(format::saving_rank(shard, call_.size))) objects_.copy_shard(index);
       }
     };
     objects_.find_leftovers();

@@ -26,7 +26,8 @@ void transfer_share(aio::Context& context, Coordinator& coordinator, const CallI
       store::commits(context, directory)->join(call, offer[copy_id]);
   ObjectCopy objects(context, source, directory, *transaction, !offer[is_verified].empty());
   for (std::size_t index = 0; index < source.manifest.shards.size(); ++index) {
-    if (rank_of(source.manifest.shards[index], call) == call.rank) objects.copy_shard(index);
+    const std::string& shard = source.manifest.shards[index].name;
+    if (format::saving_rank(shard, call.size) == call.rank) objects.copy_shard(index);
   }
   transaction->persist();
   coordinator.check();
@@ -34,10 +35,6 @@ void transfer_share(aio::Context& context, Coordinator& coordinator, const CallI
 }
 
 } // namespace
-
-std::uint32_t rank_of(const ShardInfo& shard, const store::Call& call) {
-  return static_cast<std::uint32_t>(format::shard_number(shard.name).value_or(0) % call.size);
-}
 
 std::set<std::uint32_t> lead_shared_copy(aio::Context& context, const CallId& call,
                                          const CopyOffer& offer,
@@ -59,8 +56,8 @@ std::set<std::uint32_t> lead_shared_copy(aio::Context& context, const CallId& ca
     }
     std::map<std::string, std::uint64_t> sent;
     for (const auto& [name, size_bytes] : format::object_sizes(offer.source.manifest)) {
-      const std::string shard = name.substr(0, name.rfind('.')) + ".shard";
-      if (helpers.contains(rank_of({shard}, call))) sent[name_in_copy(offer.id, name)] = size_bytes;
+      if (!helpers.contains(format::saving_rank(name, call.size))) continue;
+      sent[name_in_copy(offer.id, name)] = size_bytes;
     }
     await_objects(*coordinator, call, offer.directory, *store::open(context, offer.directory),
                   std::move(sent));

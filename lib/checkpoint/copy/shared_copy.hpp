@@ -12,9 +12,6 @@
 
 namespace dscheckpoint::checkpoint {
 
-// Returns the rank that has saved the shard.
-std::uint32_t rank_of(const ShardInfo& shard, const store::Call& call);
-
 // The copy that rank 0 has begun.
 struct CopyOffer {
   const store::Stored& source;

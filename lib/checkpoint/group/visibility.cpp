@@ -22,11 +22,10 @@ void await_objects(Coordinator& coordinator, const CallId& call, const store::Pl
   };
   if (coordinator.wait_for(all_there)) return;
   const std::string& name = unseen.begin()->first;
-  const std::string shard = name.substr(0, name.rfind('.')) + ".shard";
   throw Error(
       Fault{.kind = ErrorKind::incomplete,
             .cause = text("rank {} has written this shard, but rank 0 does not find it whole",
-                          format::shard_number(shard).value_or(0) % call.size),
+                          format::saving_rank(name, call.size)),
             .operation = "save",
             .path = to_utf8(directory / name),
             .advice = text("Check that nothing else removes files there. {}", caching_advice)});

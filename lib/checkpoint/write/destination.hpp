@@ -19,7 +19,7 @@ struct Destination {
   // Whether the shard's number is one that this rank would use. In an incremental save, each rank
   // reuses only such shards of the base.
   [[nodiscard]] bool is_own_number(std::string_view shard_name) const {
-    return format::shard_number(shard_name).value_or(0) % call.size == call.rank;
+    return format::saving_rank(shard_name, call.size) == call.rank;
   }
 };
 
